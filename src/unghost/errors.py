@@ -1,0 +1,69 @@
+"""Every error that unghost raises. No message holds a value, key, namespace or subject."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unghost.rules.verdict import Verdict
+    from unghost.store.records import Record
+
+
+class Error(Exception):
+    """The base of every unghost error."""
+
+    exit_code = 2
+
+
+class InvalidInput(Error, ValueError):
+    """An argument or a file is malformed or over a limit. Nothing was changed."""
+
+
+class StorageError(Error):
+    """The home is missing, closed or unreadable, or its disk refused a write."""
+
+
+class KeyringError(Error):
+    """The keyring is missing, foreign, short or damaged. This is never a forget."""
+
+
+class DamagedRecord(Error):
+    """A record or its key is damaged. From `records()`, `.whole` has those that could be read."""
+
+    def __init__(self, message: str, whole: list[Record] | None = None) -> None:
+        super().__init__(message)
+        self.whole = whole or []
+
+
+class WriteRefused(Error):
+    """The write's name is blocked, or was forgotten after its mark."""
+
+
+class VersionConflict(WriteRefused):
+    """`if_version` did not find a live record of that version."""
+
+
+class InvalidReceipt(Error):
+    """A receipt is not what the trusted key signed."""
+
+    exit_code = 1
+
+
+class _VerdictError(Error, RuntimeError):
+    exit_code = 1
+
+    def __init__(self, verdict: Verdict) -> None:
+        reasons = "".join(f" [{signal.code}] {signal.reason}" for signal in verdict.signals)
+        super().__init__(f"{verdict.status}: {verdict.summary}{reasons}")
+        self.verdict = verdict
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.verdict,)
+
+
+class ForgetVerificationError(_VerdictError):
+    """Another system's answer does not show erasure. See `.verdict`."""
+
+
+class ErasureRetentionViolation(_VerdictError):
+    """A forgotten value could not be shown to be invisible in time. See `.verdict`."""

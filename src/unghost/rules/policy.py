@@ -1,0 +1,42 @@
+"""The policy: what a forget must achieve, and who answers for the cases that stay open."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from unghost.errors import InvalidInput
+from unghost.rules.vocabulary import Scope, word
+
+
+@dataclass(frozen=True)
+class Policy:
+    scope: Scope = Scope.ERASURE
+    owner: str | None = None
+
+
+def parse_policy(settings: Mapping[str, object]) -> Policy:
+    known = ("scope", "owner")
+    named = {word(name): value for name, value in settings.items()}
+    for name in named:
+        if name not in known:
+            raise InvalidInput(f"There is an unknown setting. {suggest(name, known)}")
+    if len(named) != len(settings):
+        raise InvalidInput("A setting is given twice.")
+    owner = named.get("owner")
+    if owner is not None and not isinstance(owner, str):
+        raise InvalidInput("'owner' must be text.")
+    return Policy(parse_scope(named.get("scope")), owner or None)
+
+
+def parse_scope(value: object) -> Scope:
+    if value is None:
+        return Scope.ERASURE
+    if word(value) not in tuple(Scope):
+        raise InvalidInput("'scope' must be 'erasure' or 'visibility'.")
+    return Scope(word(value))
+
+
+def suggest(name: str, known: Collection[str]) -> str:
+    """Help with an unknown name without repeating it, since it may be the user's data."""
+    close = get_close_matches(name[:100], known, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"The known ones are: {', '.join(known)}."

@@ -1,0 +1,119 @@
+"""The one place that decides a status.
+
+1. A verdict is a function of the evidence and the scope, and of nothing else.
+2. Missing evidence counts against erasure: `Evidence()` is `unverified`.
+3. A verdict lists every signal that fired, also those that a worse one outranks.
+"""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from unghost.rules.vocabulary import SIGNALS, SUMMARIES, VISIBILITY_SIGNALS, Scope, Signal, Status, word
+
+# Each item is a short phrase that says where. It goes into receipts, so it names no user data.
+Places = tuple[str, ...]
+
+
+class Attestation(Enum):
+    NONE = auto()
+    UNBOUND = auto()
+    BOUND = auto()
+
+
+class Evidence(Struct, frozen=True, kw_only=True):
+    """What is known about one forget, of one record or of many."""
+
+    matched: bool = True
+    hearsay: bool = False  # Another system's account, rather than our own observation.
+
+    # What must be shown.
+    attestation: Attestation = Attestation.NONE
+    backend_status: str = ""
+    converged: bool = False
+    reads_pinned: bool = False
+    backups_declared: bool = False
+
+    # What was found.
+    held: bool = False
+    readable: bool = False
+    within_lag: bool = False
+    tombstone_payload: bool = False
+    ttl_shadow: bool = False
+    restore_pending: bool = False
+    silent_nodes: Places = ()
+    plaintext_replicas: Places = ()
+    residue: Places = ()
+    retained_keys: Places = ()
+    retained_backups: Places = ()
+    scan_gaps: Places = ()
+
+
+class Verdict(Struct, frozen=True):
+    """A status, the signals behind it, and one sentence that an agent may repeat."""
+
+    status: Status
+    signals: tuple[Signal, ...]
+    summary: str
+
+    @property
+    def complete(self) -> bool:
+        return self.status.complete
+
+
+def judge(evidence: Evidence, scope: Scope = Scope.ERASURE) -> Verdict:
+    fired = {
+        code: found
+        for code, found in _findings(evidence)
+        if found and (scope is Scope.ERASURE or code in VISIBILITY_SIGNALS)
+    }
+    status = _status(evidence, scope, set(fired))
+    signals = tuple(_signal(code, found) for code, found in fired.items())
+    return Verdict(status, signals, _summary(status, evidence.hearsay))
+
+
+def _findings(e: Evidence) -> Iterator[tuple[str, bool | Places]]:
+    yield "legal-hold", e.held
+    yield "readable", e.readable
+    yield "residue", e.residue
+    yield "tombstone-payload", e.tombstone_payload
+    yield "key-retained", e.retained_keys
+    yield "ttl-shadow", e.ttl_shadow
+    yield "backup-retained", e.retained_backups
+    yield "within-lag", e.silent_nodes or e.within_lag
+    yield "no-attestation", e.matched and e.attestation is Attestation.NONE
+    yield "unbound-attestation", e.matched and e.attestation is Attestation.UNBOUND
+    yield "replica-unconfirmed", e.plaintext_replicas or not (e.converged or e.reads_pinned)
+    yield "weak-status", e.matched and word(e.backend_status) not in ("erased", "purged")
+    yield "scan-inconclusive", e.scan_gaps
+    yield "backups-unknown", not e.backups_declared
+    yield "restore-pending", e.restore_pending
+
+
+def _status(evidence: Evidence, scope: Scope, codes: set[str]) -> Status:
+    reached = {_leads_to(code, evidence) for code in codes}
+    # Finding nothing means absent only if no copy shows the record and every copy was asked.
+    if not evidence.matched and reached <= {Status.UNVERIFIED} and "replica-unconfirmed" not in codes:
+        return Status.ABSENT
+    best = Status.ERASED if scope is Scope.ERASURE else Status.HIDDEN
+    return next((status for status in Status if status in reached), best)
+
+
+def _leads_to(code: str, evidence: Evidence) -> Status:
+    if code == "readable" and evidence.within_lag:
+        return Status.QUARANTINED
+    return SIGNALS[code][0]
+
+
+def _signal(code: str, found: bool | Places) -> Signal:
+    _, reason, next_step = SIGNALS[code]
+    where = f": {'; '.join(found)}" if isinstance(found, tuple) else ""
+    return Signal(code, f"{reason}{where}.", next_step)
+
+
+def _summary(status: Status, hearsay: bool) -> str:
+    sentence = SUMMARIES[status]
+    if not hearsay:
+        return sentence
+    return f"Going only by what the other system claims, {sentence[0].lower()}{sentence[1:]}"

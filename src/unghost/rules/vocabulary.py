@@ -1,0 +1,134 @@
+"""The statuses and signals that the library, the CLI and receipts share."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Status(StrEnum):
+    """How far a forget got. Of those that apply, the first listed wins."""
+
+    ABSENT = "absent"
+    HELD = "held"
+    GHOST = "ghost"
+    QUARANTINED = "quarantined"
+    UNVERIFIED = "unverified"
+    HIDDEN = "hidden"
+    ERASED = "erased"
+
+    @property
+    def complete(self) -> bool:
+        return self in (Status.ABSENT, Status.HIDDEN, Status.ERASED)
+
+
+class Scope(StrEnum):
+    """What a policy asks of a forget."""
+
+    ERASURE = "erasure"
+    VISIBILITY = "visibility"
+
+
+class Signal(Struct, frozen=True):
+    """One finding that stands between a forget and its completion."""
+
+    code: str
+    reason: str
+    next_step: str
+
+
+# An agent may repeat these, so only the last one speaks of erasure.
+SUMMARIES = {
+    Status.ABSENT: "Nothing matched, so there was nothing to forget.",
+    Status.HELD: "The data is out of use, but a legal hold keeps it stored until the hold is released.",
+    Status.GHOST: "The forget is not complete: there is evidence that the data still exists.",
+    Status.QUARANTINED: "The forget is not complete yet: it may still be on its way to other copies.",
+    Status.UNVERIFIED: "The forget was accepted, but the data has not been shown to be gone from storage.",
+    Status.HIDDEN: "The data can no longer be read, but it may still be stored.",
+    Status.ERASED: "The data is erased: its destruction is attested on every known copy.",
+}
+
+# code: (the status it leads to, reason, next step)
+SIGNALS = {
+    "legal-hold": (
+        Status.HELD,
+        "A legal hold covers the record",
+        "Release the hold when it ends; destruction follows.",
+    ),
+    "readable": (
+        Status.GHOST,
+        "A read after the forget returned the value",
+        "Keep the key out of use, forget it again, and read every replica once the lag has passed.",
+    ),
+    "residue": (
+        Status.GHOST,
+        "A scan found the value's bytes",
+        "Purge the store's files, then scan again.",
+    ),
+    "tombstone-payload": (
+        Status.GHOST,
+        "The tombstone or an audit event carries the value",
+        "Remove the payload there, and have the store write tombstones without one.",
+    ),
+    "key-retained": (
+        Status.GHOST,
+        "A key that opens the value was not destroyed with it",
+        "Destroy the key, then judge the forget again.",
+    ),
+    "ttl-shadow": (
+        Status.GHOST,
+        "The record expired, but its storage was not reclaimed",
+        "Run the store's retention sweep.",
+    ),
+    "backup-retained": (
+        Status.GHOST,
+        "A backup, snapshot or key mirror can still yield the value",
+        "Purge that copy, or wait until it ages out.",
+    ),
+    "within-lag": (
+        Status.QUARANTINED,
+        "The forget may not have reached every node that serves reads",
+        "Verify again when the lag has passed and every node answers.",
+    ),
+    "no-attestation": (
+        Status.UNVERIFIED,
+        "Nothing attests that the value was destroyed",
+        "Get an attestation of destruction that names this record and version.",
+    ),
+    "unbound-attestation": (
+        Status.UNVERIFIED,
+        "No attestation is tied to this record id and version",
+        "Get one that names both.",
+    ),
+    "replica-unconfirmed": (
+        Status.UNVERIFIED,
+        "The replicas are not confirmed to have applied the forget",
+        "Confirm that every replica has converged.",
+    ),
+    "weak-status": (
+        Status.UNVERIFIED,
+        "The back end's own status is neither 'erased' nor 'purged'",
+        "Ask the back end to purge the record.",
+    ),
+    "scan-inconclusive": (
+        Status.UNVERIFIED,
+        "The scan cannot show that the value is gone",
+        "Make every file readable to the scan, and scan before the forget as well as after.",
+    ),
+    "backups-unknown": (
+        Status.UNVERIFIED,
+        "Nobody declared whether there are backups",
+        "List the backups, or declare that there are none.",
+    ),
+    "restore-pending": (
+        Status.UNVERIFIED,
+        "The data was rolled back, and nobody has accepted that yet",
+        "Check that this is the copy you want, then run `unghost restore --finish`.",
+    ),
+}
+
+VISIBILITY_SIGNALS = frozenset({"readable", "within-lag", "replica-unconfirmed"})
+
+
+def word(value: object) -> str:
+    """A word as the rules compare it: without case or surrounding space."""
+    return value.strip().casefold() if isinstance(value, str) else ""
