@@ -1,0 +1,145 @@
+"""The file operations whose spelling differs between Linux, macOS and Windows."""
+
+import errno
+import os
+import sys
+from pathlib import Path
+
+from unghost.errors import StorageError
+
+FileId = tuple[int, int]
+
+if sys.platform == "win32":
+    from filelock import FileLock, Timeout
+
+    _BINARY = os.O_BINARY
+
+    # Callers hold their home's thread lock, so seeking and then reading is safe.
+    def _pread(fd: int, size: int, offset: int) -> bytes:
+        os.lseek(fd, offset, os.SEEK_SET)
+        return os.read(fd, size)
+
+    def _pwrite(fd: int, data: bytes, offset: int) -> int:
+        os.lseek(fd, offset, os.SEEK_SET)
+        return os.write(fd, data)
+
+    class _Lock:
+        def __init__(self, path: str, fd: int) -> None:
+            self._lock = FileLock(f"{path}.lock", thread_local=False)
+
+        def acquire(self, wait: bool) -> bool:
+            try:
+                self._lock.acquire(blocking=wait, poll_interval=0.002)
+            except Timeout:
+                return False
+            return True
+
+        def release(self) -> None:
+            self._lock.release()
+
+else:
+    import fcntl
+
+    _BINARY = 0
+    _pread, _pwrite = os.pread, os.pwrite
+
+    class _Lock:
+        """`flock` on the open file: it waits without polling, and it dies with its process."""
+
+        def __init__(self, path: str, fd: int) -> None:
+            self._fd = fd
+
+        def acquire(self, wait: bool) -> bool:
+            try:
+                fcntl.flock(self._fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                return False
+            return True
+
+        def release(self) -> None:
+            fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+
+def _sync(fd: int) -> None:
+    if sys.platform == "darwin":
+        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # There, fsync stops at the drive's cache.
+    elif sys.platform == "win32":
+        os.fsync(fd)
+    else:
+        os.fdatasync(fd)
+
+
+class File:
+    """An open file that is read and written in place."""
+
+    def __init__(self, path: str, flags: int = os.O_RDWR) -> None:
+        self._raw = open(os.open(path, flags | _BINARY, 0o600), "rb", buffering=0)  # noqa: SIM115
+        self._fd = self._raw.fileno()
+        self.lock = _Lock(path, self._fd)
+
+    def read(self, size: int, offset: int) -> bytes:
+        return _pread(self._fd, size, offset)
+
+    def write(self, data: bytes, offset: int) -> None:
+        if _pwrite(self._fd, data, offset) != len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def sync(self) -> None:
+        _sync(self._fd)
+
+    def size(self) -> int:
+        return os.lseek(self._fd, 0, os.SEEK_END)
+
+    def id(self) -> FileId:
+        status = os.fstat(self._fd)
+        return status.st_dev, status.st_ino
+
+    def close(self) -> None:
+        self._raw.close()
+        self._fd = -1  # The number may be reused for somebody else's file.
+
+
+def file_id(path: str) -> FileId | None:
+    """Which file is at this path now, if any."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def create(path: Path, content: bytes) -> None:
+    """Make a private file that is either whole or not there."""
+    draft = path.with_name(f"{path.name}.new")
+    file = File(str(draft), os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+    try:
+        file.write(content, 0)
+        file.sync()
+    finally:
+        file.close()
+    publish(draft, path)
+
+
+def publish(draft: Path, path: Path) -> None:
+    draft.replace(path)
+    _sync_folder(path.parent)
+
+
+def make_folder(path: Path, mode: int = 0o777) -> None:
+    if not path.parent.is_dir():
+        make_folder(path.parent)
+    path.mkdir(mode, exist_ok=True)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    if sys.platform != "win32":  # Windows cannot open a folder.
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+
+def failure(doing: str, error: OSError) -> StorageError:
+    return StorageError(f"Cannot {doing}: {error.strerror or type(error).__name__}.")

@@ -1,0 +1,1 @@
+"""The keys: small, apart from the data, and overwritten in place."""

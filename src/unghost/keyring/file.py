@@ -1,0 +1,175 @@
+"""The keyring as one file of fixed-size slots.
+
+1. A key is on disk before it is handed out, and no slot is handed out twice.
+2. A key is overwritten only by naming its id, so a stale slot number cannot hit a bystander.
+3. What cannot be read is damaged or missing. Only an explicit marker means destroyed.
+
+Everything that writes expects the caller to hold `lock`.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from unghost import disk
+from unghost.errors import KeyringError
+from unghost.keyring import header, slots
+from unghost.keyring.folder import KEYRING
+from unghost.keyring.header import Head
+from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
+
+_FIRST_LEASE = 32
+_LARGEST_LEASE = 8192
+
+
+class Doomed(NamedTuple):
+    """A key to destroy, and what its marker will say."""
+
+    ref: KeyRef
+    cause: Cause
+    position: int
+
+
+class FileKeyring:
+    def __init__(self, folder: Path) -> None:
+        self._path = str(folder / KEYRING)
+        self._lease = range(0)
+        self._lease_size = _FIRST_LEASE
+        self._file = self._open()
+        try:
+            identity = header.parse_identity(self._file.read(header.IDENTITY_SPAN, 0))
+            if identity is None:
+                raise self._error("is damaged, or is not an unghost keyring")
+            self.home, self.root_key = identity
+            self._id = self._file.id()
+            self.head()
+        except BaseException:
+            self.close()
+            raise
+        self.lock = self._file.lock
+
+    def close(self) -> None:
+        self._file.close()
+
+    def was_replaced(self) -> bool:
+        return disk.file_id(self._path) != self._id
+
+    # The header
+
+    def head(self) -> Head:
+        head = self._read_head() or self._read_head()  # Twice: the first may have met a write.
+        if head is not None and head.home != self.home:
+            raise self._error("was overwritten by another home's")
+        if self._file.size() < _offset(head.slots if head else 0):
+            raise self._error("is shorter than it should be")
+        if head is None:
+            raise self._error("has a damaged header")
+        return head
+
+    def glance(self) -> bytes:
+        """The head's bytes, unchecked. They change with every forget."""
+        return self._file.read(header.HEAD_SIZE, header.HEAD_AT)
+
+    def stamp(self) -> bytes:
+        return self._file.read(header.STAMP_SIZE, header.STAMP_AT)
+
+    def set_stamp(self, stamp: bytes) -> None:
+        self._file.write(stamp, header.STAMP_AT)
+
+    # Reading slots
+
+    def key(self, number: int) -> bytes | None:
+        """The key in a slot, if it is live. `slot` tells why it is not."""
+        return slots.live_key(number, self._read(number)) or slots.live_key(number, self._read(number))
+
+    def slot(self, number: int) -> Slot:
+        slot = slots.decode(number, self._read(number))
+        return slots.decode(number, self._read(number)) if slot.state is State.DAMAGED else slot
+
+    def slots(self, numbers: range) -> list[Slot]:
+        raw = self._read(numbers.start, len(numbers))
+        size = slots.SIZE
+        return [slots.decode(n, raw[i * size : (i + 1) * size]) for i, n in enumerate(numbers)]
+
+    def read_back(self, refs: list[KeyRef]) -> list[Slot]:
+        """Read from the file that is at the path now, which may not be the one we wrote."""
+        found = _read_slots(self._file, refs)
+        if not self.was_replaced():
+            return found
+        with closing(disk.File(self._path, os.O_RDONLY)) as file:
+            return _read_slots(file, refs)
+
+    # Handing out keys
+
+    def take(self, count: int) -> tuple[int, list[bytes]]:
+        """The keys of a run of unused slots, at least one and at most `count`, and where the run starts."""
+        while True:
+            if not self._lease:
+                self._extend()
+            run = self._lease[:count]
+            # An older copy written over this file can have leased our slots to someone else.
+            keys = slots.unused_keys(run.start, self._read(run.start, len(run)))
+            self._lease = self._lease[len(keys) or 1 :]
+            if keys:
+                return run.start, keys
+
+    def label(self, start: int, kind: Kind, tags: Sequence[bytes]) -> None:
+        self._file.write(slots.labelled(start, self._read(start, len(tags)), kind, tags), _offset(start))
+
+    def sync(self) -> None:
+        self._file.sync()
+
+    def _extend(self) -> None:
+        head = self.head()
+        lease = range(head.slots, head.slots + self._lease_size)
+        self._file.write(slots.fresh(lease), _offset(lease.start))
+        self.sync()  # First, or a power cut could leave a head that counts slots the file lacks.
+        self._write_head(head._replace(slots=lease.stop))
+        self.sync()
+        self._lease, self._lease_size = lease, min(2 * self._lease_size, _LARGEST_LEASE)
+
+    # Destroying keys
+
+    def destroy(self, doomed: Iterable[Doomed], reached: tuple[int, bytes] | None = None) -> None:
+        """Overwrite keys, note the ledger entry that this reaches, and sync."""
+        for ref, cause, position in doomed:
+            slot = self.slot(ref.slot)
+            # A marker is written again: after a failed sync it may be in the page cache alone.
+            if slot.id == ref.id or slot.state is State.DAMAGED:
+                self._file.write(slots.marker(ref, cause, position), _offset(ref.slot))
+        if reached:
+            self._write_head(Head(self.home, self.head().slots, *reached))
+        self.sync()
+
+    def _open(self) -> disk.File:
+        try:
+            return disk.File(self._path)
+        except FileNotFoundError:
+            raise self._error("is missing") from None
+        except OSError as error:
+            raise disk.failure(f"open {self._path} for reading and writing", error) from None
+
+    def _read(self, start: int, count: int = 1) -> bytes:
+        return self._file.read(count * slots.SIZE, _offset(start))
+
+    def _read_head(self) -> Head | None:
+        return header.parse_head(self._file.read(header.HEAD_SPAN, header.HEAD_AT))
+
+    def _write_head(self, head: Head) -> None:
+        self._file.write(header.head_bytes(head), header.HEAD_AT)
+
+    def _error(self, problem: str) -> KeyringError:
+        return KeyringError(
+            f"The keyring {self._path} {problem}. Nothing can be read without it, and nothing was "
+            "forgotten by this. Put this home's keyring back, or name its folder with keys= or --keys."
+        )
+
+
+def _read_slots(file: disk.File, refs: list[KeyRef]) -> list[Slot]:
+    return [slots.decode(ref.slot, file.read(slots.SIZE, _offset(ref.slot))) for ref in refs]
+
+
+def _offset(number: int) -> int:
+    return header.SLOTS_AT + number * slots.SIZE

@@ -1,0 +1,138 @@
+"""One slot of a keyring, as bytes. The layout is in docs/formats.md.
+
+A slot has two halves, each with its own checksum: the key, and a label that says what the key
+is for. Labelling never changes the key's bytes, so a torn label cannot cost a key.
+"""
+
+import os
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from hashlib import blake2b
+from typing import NamedTuple
+from zlib import crc32
+
+SIZE = 64  # Divides a sector, so that no slot crosses one.
+KEY_SIZE = 32
+LABEL_AT = 40
+
+_LIVE = struct.Struct("<B3x32s")
+_DESTROYED = struct.Struct("<BB2x16sQ8x")
+_LABEL = struct.Struct("<B3x16s")
+_HALVES = struct.Struct("40s24s")
+_NO_LABEL = bytes(SIZE - LABEL_AT)
+
+
+class State(IntEnum):
+    MISSING = -1  # Beyond the end of the keyring. Never stored.
+    DAMAGED = 0  # Fails its checksum. Never stored.
+    LIVE = 1
+    DESTROYED = 3  # 2 is kept for a key under a legal hold.
+
+
+class Kind(IntEnum):
+    RECORD = 1
+    NAMESPACE = 2
+    SUBJECT = 3
+    BLOCK = 4
+
+
+class Cause(IntEnum):
+    FORGOTTEN = 1
+    EXPIRED = 2
+    DISCARDED = 3  # A lifted block, or a key whose write was never committed.
+
+
+class KeyRef(NamedTuple):
+    """Names one key. The id tells it from another key that some other keyring has in that slot."""
+
+    slot: int
+    id: bytes
+
+
+class Label(NamedTuple):
+    kind: Kind
+    tag: bytes
+
+
+class Slot(NamedTuple):
+    state: State
+    id: bytes = b""
+    cause: int = 0
+    position: int = 0
+    label: Label | None = None
+
+    def is_live(self, ref: KeyRef) -> bool:
+        return self.state is State.LIVE and self.id == ref.id
+
+    def is_destroyed(self, ref: KeyRef) -> bool:
+        return self.state is State.DESTROYED and self.id == ref.id
+
+
+_KINDS = {kind.value: kind for kind in Kind}
+_LIVE_BYTE = State.LIVE.value
+
+
+def key_id(key: bytes) -> bytes:
+    return blake2b(key=key, digest_size=16, person=b"unghost-id").digest()
+
+
+def checked(body: bytes, number: int = 0) -> bytes:
+    """Append a checksum. Seeding it with the slot's number also catches a misplaced write."""
+    return body + crc32(body, number).to_bytes(4, "little")
+
+
+def is_whole(raw: bytes, number: int = 0) -> bool:
+    return crc32(raw, number) == 0x2144DF1C  # What CRC-32 gives for any data followed by its own checksum.
+
+
+def fresh(numbers: range) -> bytes:
+    """A run of slots with new random keys."""
+    keys = struct.iter_unpack(f"{KEY_SIZE}s", os.urandom(KEY_SIZE * len(numbers)))
+    bodies = (_LIVE.pack(_LIVE_BYTE, key) for (key,) in keys)
+    return b"".join([checked(body, number) + _NO_LABEL for number, body in zip(numbers, bodies, strict=True)])
+
+
+def marker(ref: KeyRef, cause: Cause, position: int) -> bytes:
+    """What overwrites a key. It is explicit so that zeroes from a fault are never a forget."""
+    return checked(_DESTROYED.pack(State.DESTROYED, cause, ref.id, position), ref.slot)
+
+
+def labelled(start: int, raw: bytes, kind: Kind, tags: Sequence[bytes]) -> bytes:
+    """A run of slots with these labels, and their keys as they were."""
+    halves = zip(_HALVES.iter_unpack(raw), tags, strict=True)
+    return b"".join([key + checked(_LABEL.pack(kind, tag), n) for n, ((key, _), tag) in enumerate(halves, start)])
+
+
+def unused_keys(start: int, raw: bytes) -> list[bytes]:
+    """The keys of a run of slots, up to the first that is not live and unlabelled."""
+    keys = []
+    for number, at in enumerate(range(0, len(raw), SIZE), start):
+        slot = raw[at : at + SIZE]
+        if not (key := live_key(number, slot)) or slot[LABEL_AT:] != _NO_LABEL:
+            break
+        keys.append(key)
+    return keys
+
+
+def live_key(number: int, raw: bytes) -> bytes | None:
+    if len(raw) == SIZE and raw[0] == _LIVE_BYTE and is_whole(raw[:LABEL_AT], number):
+        return raw[4 : 4 + KEY_SIZE]
+    return None
+
+
+def decode(number: int, raw: bytes) -> Slot:
+    if len(raw) < SIZE:
+        return Slot(State.MISSING)
+    label = _label(number, raw[LABEL_AT:])
+    if key := live_key(number, raw):
+        return Slot(State.LIVE, key_id(key), label=label)
+    if raw[0] == State.DESTROYED and is_whole(raw[:LABEL_AT], number):
+        _, cause, identity, position = _DESTROYED.unpack_from(raw)
+        return Slot(State.DESTROYED, identity, cause, position, label)
+    return Slot(State.DAMAGED, label=label)
+
+
+def _label(number: int, raw: bytes) -> Label | None:
+    kind, tag = _LABEL.unpack_from(raw)
+    return Label(_KINDS[kind], tag) if kind in _KINDS and is_whole(raw, number) else None
