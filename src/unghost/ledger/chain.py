@@ -1,0 +1,114 @@
+"""Ledger entries and the chain that links them. An entry holds random ids, never a name."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from hashlib import sha256
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from unghost.errors import StorageError
+from unghost.rules.vocabulary import Scope, Status
+
+FORMAT = 1
+NO_HASH = bytes(32)
+
+
+class Event(StrEnum):
+    CREATED = "created"
+    INTENT = "intent"  # Step 1 of a forget or an expiry.
+    OUTCOME = "outcome"  # Step 3, and each later change of a case's status.
+    UNBLOCKED = "unblocked"
+    RESTORED = "restored"
+    RESTORE_FINISHED = "restore-finished"
+    KEYS_REVIVED = "keys-revived"  # An older keyring held destroyed keys; they were destroyed again.
+    REMAINS_REMOVED = "remains-removed"  # Restored data held records of a forgotten namespace or subject.
+
+
+class Operation(StrEnum):
+    FORGET_KEY = "forget-key"
+    FORGET_NAMESPACE = "forget-namespace"
+    FORGET_SUBJECT = "forget-subject"
+    EXPIRE = "expire"
+
+
+class LoggedKey(Struct, frozen=True, array_like=True, gc=False):
+    slot: int
+    id: str
+    version: int = 0  # 0 for a namespace or subject, and for a record that only another copy has.
+
+
+class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    format: int
+    position: int
+    previous: str
+    event: Event
+    at: float
+    # Keys that must be destroyed once this entry is in the ledger.
+    records: tuple[LoggedKey, ...] = ()
+    scopes: tuple[LoggedKey, ...] = ()
+    # intent and outcome
+    transaction: str = ""
+    # intent
+    operation: Operation | None = None
+    matched: bool = False
+    scope: Scope = Scope.ERASURE
+    block: bool = False
+    reference: str | None = None
+    request: str = ""
+    resumes: int = 0
+    # outcome
+    status: Status | None = None
+    receipt: str = ""
+    # created
+    home: str = ""
+    signer: str = ""
+    # restored: the keyring's head, which this ledger lacks. keys-revived: the older keyring's.
+    keyring_at: tuple[int, str] | None = None
+
+
+class Link(NamedTuple):
+    """An entry as it is stored."""
+
+    position: int
+    hash: bytes
+    body: bytes
+
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Entry).decode
+
+
+def link(entry: Entry) -> Link:
+    body = _encode(entry)
+    return Link(entry.position, sha256(body).digest(), body)
+
+
+def parse(stored: Link) -> Entry | None:
+    """The entry, or None if it is damaged."""
+    if not isinstance(stored.body, bytes) or sha256(stored.body).digest() != stored.hash:
+        return None
+    try:
+        entry = _decode(stored.body)
+    except msgspec.DecodeError:
+        return None
+    return entry if (entry.format, entry.position) == (FORMAT, stored.position) else None
+
+
+def require(stored: Link | None, position: int) -> Entry:
+    entry = parse(stored) if stored else None
+    if entry is None:
+        raise StorageError(f"Ledger entry {position} is damaged. Put back a copy of the data folder.")
+    return entry
+
+
+def first_break(links: Iterable[Link]) -> int | None:
+    """The position of the first entry that is damaged or does not follow the one before."""
+    previous = NO_HASH
+    for stored in links:
+        entry = parse(stored)
+        if entry is None or entry.previous != previous.hex():
+            return stored.position
+        previous = stored.hash
+    return 1 if previous == NO_HASH else None
