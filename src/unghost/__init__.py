@@ -1,0 +1,54 @@
+"""Agent memory that forgets for real and can show it.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from unghost.errors import (
+    DamagedRecord,
+    ErasureRetentionViolation,
+    Error,
+    ForgetVerificationError,
+    InvalidInput,
+    InvalidReceipt,
+    KeyringError,
+    StorageError,
+    VersionConflict,
+    WriteRefused,
+)
+from unghost.guard.answers import ForgetResult
+from unghost.guard.verifying import forget_and_verify
+from unghost.ledger.receipts import Case, Receipt, Ref, verify_receipt
+from unghost.rules.claims import assert_lawful_erasure
+from unghost.rules.contract import Contract
+from unghost.rules.verdict import Verdict
+from unghost.rules.vocabulary import Signal, Status
+from unghost.store.memory import Memory, open
+from unghost.store.records import Plan, Record
+
+__all__ = [
+    "Case",
+    "Contract",
+    "DamagedRecord",
+    "ErasureRetentionViolation",
+    "Error",
+    "ForgetResult",
+    "ForgetVerificationError",
+    "InvalidInput",
+    "InvalidReceipt",
+    "KeyringError",
+    "Memory",
+    "Plan",
+    "Receipt",
+    "Record",
+    "Ref",
+    "Signal",
+    "Status",
+    "StorageError",
+    "Verdict",
+    "VersionConflict",
+    "WriteRefused",
+    "assert_lawful_erasure",
+    "forget_and_verify",
+    "open",
+    "verify_receipt",
+]

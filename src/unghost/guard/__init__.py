@@ -1,0 +1,1 @@
+"""Verifying forgets on stores that are not ours."""

@@ -1,0 +1,70 @@
+"""What a foreign forget returned, read as a contract, a lag and evidence."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+
+from unghost.errors import InvalidInput
+from unghost.rules.claims import claimed_evidence, fields
+from unghost.rules.contract import Contract
+from unghost.rules.verdict import Attestation, Evidence, judge
+from unghost.rules.vocabulary import Status
+
+
+@dataclass(frozen=True)
+class ForgetResult:
+    """What a back end's forget can return to describe itself. A lag of None is unknown."""
+
+    key: str
+    tombstone_seq: int
+    returned_at: float
+    shard_lag_ms: float | None
+    contract_guarantees_sync_tombstone: bool
+    contract_guarantees_tombstone_aware_sweeper: bool = False
+    contract_guarantees_timely_purge: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    contract: Contract
+    lag: float | None  # In seconds.
+    claims: Evidence
+
+
+def read_answer(returned: object) -> Answer:
+    refuse_async(returned)
+    response = fields(returned, "The forget's answer") if isinstance(returned, Mapping) else None
+
+    def stated(name: str) -> object:
+        return getattr(returned, name, None) if response is None else response.get(name)
+
+    contract = Contract(
+        sync_tombstone=stated("contract_guarantees_sync_tombstone") is True,
+        tombstone_aware_sweeper=stated("contract_guarantees_tombstone_aware_sweeper") is True,
+        timely_purge=stated("contract_guarantees_timely_purge") is True,
+    )
+    return Answer(contract, _lag(stated("shard_lag_ms")), claimed_evidence(response, None))
+
+
+def refuse_async(returned: object) -> None:
+    if inspect.isawaitable(returned):
+        if inspect.iscoroutine(returned):
+            returned.close()
+        raise InvalidInput("The memory's read and forget must be plain functions, not async ones.")
+
+
+def _lag(milliseconds: object) -> float | None:
+    if isinstance(milliseconds, bool) or not isinstance(milliseconds, Real):
+        return None
+    lag = float(milliseconds) / 1000
+    return None if math.isnan(lag) or lag < 0 else lag
+
+
+def best_claims(answers: list[Answer]) -> Evidence:
+    """A repeated forget often answers with less than the first. An admission in any of them stands."""
+    claims = [answer.claims for answer in reversed(answers)]
+    admitted = [each for each in claims if judge(each).status is Status.GHOST]
+    attested = [each for each in claims if each.attestation is Attestation.BOUND]
+    return (admitted or attested or claims[-1:])[0]

@@ -1,0 +1,1 @@
+"""The store: sealed records on one side, their keys on the other."""

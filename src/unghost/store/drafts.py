@@ -1,0 +1,95 @@
+"""A draft is a write that has passed every check that needs no store."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from unghost import times
+from unghost.errors import InvalidInput
+from unghost.rules.durations import seconds
+from unghost.rules.policy import suggest
+from unghost.rules.vocabulary import word
+from unghost.store import names
+from unghost.store.values import encode_value, encode_vector
+
+LINE_FIELDS = ("key", "value", "namespace", "subjects", "ttl", "created_at", "expires_at", "vector")
+ITEM_FIELDS = (*LINE_FIELDS, "if_version", "since")
+
+
+class Draft(Struct, frozen=True, gc=False):
+    key: str
+    value: bytes
+    namespace: names.Namespace
+    subjects: tuple[str, ...]
+    ttl: float | None
+    created_at: float | None
+    expires_at: float | None
+    vector: bytes | None
+    if_version: int | None
+    since: int | None
+
+
+def draft(
+    key: object,
+    value: object,
+    namespace: object = None,
+    subjects: object = None,
+    ttl: object = None,
+    created_at: object = None,
+    expires_at: object = None,
+    vector: object = None,
+    if_version: object = None,
+    since: object = None,
+) -> Draft:
+    if ttl is not None and expires_at is not None:
+        raise InvalidInput("Give 'ttl' or 'expires_at', not both.")
+    return Draft(
+        names.name(key, "The key"),
+        encode_value(value),
+        names.namespace(namespace),
+        names.subjects(subjects),
+        None if ttl is None else seconds(ttl, "The ttl"),
+        None if created_at is None else times.parse(created_at, "'created_at'"),
+        None if expires_at is None else times.parse(expires_at, "'expires_at'"),
+        None if vector is None else encode_vector(vector),
+        None if if_version is None else _integer(if_version, "'if_version'"),
+        None if since is None else _integer(since, "'since'"),
+    )
+
+
+def named_fields(item: Mapping[Any, Any], known: tuple[str, ...]) -> dict[str, Any]:
+    """An unknown field is an error: a misspelt 'subjects' would put a record beyond its forget."""
+    fields = {field if field in known else _known(field, known): value for field, value in item.items()}
+    if len(fields) != len(item):
+        raise InvalidInput("It names the same field twice.")
+    for field in ("key", "value"):
+        if field not in fields:
+            raise InvalidInput(f"It has no '{field}'.")
+    return fields
+
+
+def from_item(item: object, shared: dict[str, Any]) -> Draft:
+    """One item of `write_many`. Its own fields win over the shared ones, but subjects add up."""
+    if isinstance(item, tuple | list) and len(item) == 2:
+        return draft(*item, **shared)
+    if not isinstance(item, Mapping):
+        raise InvalidInput("It must be a dict with 'key' and 'value', or a (key, value) pair.")
+    own = named_fields(item, ITEM_FIELDS)
+    fields = shared | {field: value for field, value in own.items() if value is not None or field not in shared}
+    fields["subjects"] = shared["subjects"] + names.subjects(own.get("subjects"))
+    if own.get("expires_at") is not None:
+        fields["ttl"] = own.get("ttl")
+    return draft(**fields)
+
+
+def _known(field: object, known: tuple[str, ...]) -> str:
+    if word(field) not in known:
+        raise InvalidInput(f"It has an unknown field. {suggest(word(field), known)}")
+    return word(field)
+
+
+def _integer(value: object, what: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise InvalidInput(f"{what} must be an integer.")
+    return value

@@ -1,0 +1,1 @@
+"""Databases that can hold the data side."""

@@ -1,0 +1,145 @@
+"""The data side in one SQLite file, with a sync at every commit."""
+
+import sqlite3
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from unghost import disk
+from unghost.errors import StorageError
+
+FILE = "memory.db"
+FORMAT = 1
+
+_APPLICATION_ID = int.from_bytes(b"ungh", "big")
+_SETTINGS = """
+PRAGMA synchronous = FULL;
+PRAGMA fullfsync = ON;
+PRAGMA secure_delete = FAST;
+PRAGMA temp_store = MEMORY;
+PRAGMA trusted_schema = OFF;
+PRAGMA cache_size = -32768;
+PRAGMA journal_size_limit = 16777216;
+"""
+_SCHEMA = f"""
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE state (
+    home BLOB NOT NULL, stamp BLOB NOT NULL, restored_at INTEGER NOT NULL, restore_pending INTEGER NOT NULL
+);
+CREATE TABLE records (
+    slot INTEGER PRIMARY KEY, id BLOB NOT NULL, tag BLOB NOT NULL, current INTEGER NOT NULL,
+    version INTEGER NOT NULL, expires_at REAL, scopes BLOB NOT NULL, sealed BLOB
+);
+CREATE INDEX records_by_tag ON records (tag);
+CREATE INDEX records_by_expiry ON records (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX stray_records ON records (slot) WHERE version = 0;
+CREATE TABLE scopes (
+    slot INTEGER PRIMARY KEY, id BLOB NOT NULL, tag BLOB NOT NULL, kind INTEGER NOT NULL,
+    parent INTEGER, stray INTEGER NOT NULL
+);
+CREATE INDEX scopes_by_tag ON scopes (tag);
+CREATE INDEX scopes_by_parent ON scopes (parent) WHERE parent IS NOT NULL;
+CREATE TABLE members (
+    scope INTEGER NOT NULL, record INTEGER NOT NULL, PRIMARY KEY (scope, record)
+) WITHOUT ROWID;
+CREATE TABLE tombstones (tag BLOB PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID;
+CREATE TABLE ledger (
+    position INTEGER PRIMARY KEY, event TEXT NOT NULL, token BLOB, hash BLOB NOT NULL, body BLOB NOT NULL
+);
+CREATE UNIQUE INDEX ledger_by_token ON ledger (token) WHERE token IS NOT NULL;
+CREATE TABLE receipts (
+    position INTEGER PRIMARY KEY, intent INTEGER NOT NULL, id TEXT NOT NULL, reference TEXT,
+    envelope BLOB NOT NULL
+);
+CREATE INDEX receipts_by_intent ON receipts (intent);
+CREATE INDEX receipts_by_reference ON receipts (reference) WHERE reference IS NOT NULL;
+CREATE TABLE cases (
+    intent INTEGER PRIMARY KEY, open INTEGER NOT NULL, retry INTEGER NOT NULL, interrupted INTEGER NOT NULL
+);
+CREATE INDEX cases_to_retry ON cases (intent) WHERE retry = 1;
+"""
+_ADVICE = {
+    sqlite3.SQLITE_FULL: "Free some space and try again; nothing acknowledged was lost.",
+    sqlite3.SQLITE_IOERR: "Check the disk and its free space; nothing acknowledged was lost.",
+    sqlite3.SQLITE_READONLY: "The data folder must be writable, also for reading.",
+    sqlite3.SQLITE_CANTOPEN: "The data folder must exist and be writable, also for reading.",
+    sqlite3.SQLITE_BUSY: "Another program keeps the file locked.",
+}
+
+
+class SqliteEngine:
+    """One connection. The caller keeps threads apart."""
+
+    def __init__(self, path: Path, *, new: bool = False) -> None:
+        self._path, self._wal = str(path), f"{path}-wal"
+        uri = f"{path.as_uri()}?mode={'rwc' if new else 'rw'}"
+        self._opened = disk.file_id(self._path)
+        try:
+            self._db = sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None, check_same_thread=False)
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
+        try:
+            self._prepare(new)
+        except BaseException:
+            self.close()
+            raise
+        self._opened_wal = disk.file_id(self._wal)
+
+    def _prepare(self, new: bool) -> None:
+        try:
+            self._db.executescript(_SETTINGS + (f"BEGIN; {_SCHEMA} COMMIT;" if new else ""))
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
+        if self.one("PRAGMA application_id") != (_APPLICATION_ID,):
+            raise StorageError(f"{self._path} is damaged, or is not an unghost database.")
+        (version,) = self.one("PRAGMA user_version")
+        if version != FORMAT:
+            raise StorageError(f"The data has format {version}. Upgrade unghost to open it.")
+        if not new:
+            self.one("PRAGMA journal_mode = WAL")
+            self.one("SELECT 1 FROM state")  # Opens the log, which `was_replaced` watches.
+
+    def close(self) -> None:
+        with suppress(sqlite3.Error):
+            self._db.close()
+
+    def was_replaced(self) -> bool:
+        """Whether a commit would now go to a file that nobody else will ever open."""
+        return disk.file_id(self._wal) != self._opened_wal or disk.file_id(self._path) != self._opened
+
+    def rows(self, sql: str, arguments: Sequence[object] = ()) -> list[Any]:
+        try:
+            return self._db.execute(sql, arguments).fetchall()
+        except (sqlite3.Error, UnicodeError) as error:
+            raise self._failure(error) from None
+
+    def one(self, sql: str, arguments: Sequence[object] = ()) -> Any:
+        rows = self.rows(sql, arguments)
+        return rows[0] if rows else None
+
+    def many(self, sql: str, arguments: Iterable[Sequence[object]]) -> None:
+        try:
+            self._db.executemany(sql, arguments)
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
+
+    def begin(self, *, write: bool = True) -> None:
+        self.rows("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def commit(self) -> None:
+        self.rows("COMMIT")
+
+    def rollback(self) -> None:
+        with suppress(sqlite3.Error):
+            self._db.rollback()
+
+    def is_intact(self) -> bool:
+        return self.rows("PRAGMA integrity_check(1)") == [("ok",)]
+
+    def _failure(self, error: Exception) -> StorageError:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in _ADVICE:
+            return StorageError(f"Cannot use {self._path}: {error}. {_ADVICE[code]}")
+        return StorageError(f"{self._path} is damaged. Put back a copy of the data folder.")

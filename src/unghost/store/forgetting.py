@@ -1,0 +1,183 @@
+"""Step 1 of a forget: find the records, remove their rows and log the intent."""
+
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from unghost.errors import InvalidInput, StorageError
+from unghost.keyring.slots import Kind
+from unghost.ledger.chain import Entry, Event, LoggedKey, Operation
+from unghost.ledger.receipts import Receipt, Ref
+from unghost.rules.references import refuse_names_in
+from unghost.store import names, recovery, scopes
+from unghost.store.records import Plan
+from unghost.store.sealing import Row, block_tags, token_tag
+from unghost.store.settling import logged_records, logged_scopes, settle
+from unghost.store.sides import Claims, Sides
+from unghost.store.tables import ScopeRow
+
+_OPERATIONS = {
+    Kind.RECORD: Operation.FORGET_KEY,
+    Kind.NAMESPACE: Operation.FORGET_NAMESPACE,
+    Kind.SUBJECT: Operation.FORGET_SUBJECT,
+}
+
+
+class Target(NamedTuple):
+    """A record or namespace called `name` inside `parents`, or a subject."""
+
+    kind: Kind
+    parents: names.Namespace
+    name: str
+
+
+@dataclass(frozen=True)
+class Request:
+    target: Target
+    reference: str | None
+    token: str | None
+    block: bool
+
+
+class _Match(NamedTuple):
+    rows: list[Row]
+    scopes: list[ScopeRow]
+    resumes: Entry | None
+    found: bool  # On any copy, so it can be true with no rows here.
+
+    def logged(self) -> tuple[tuple[LoggedKey, ...], tuple[LoggedKey, ...]]:
+        records, scopes = logged_records(self.rows), logged_scopes(self.scopes)
+        if self.resumes is None:
+            return records, scopes
+        by_id = {key.id: key for key in records + self.resumes.records}
+        return tuple(by_id.values()), tuple(dict.fromkeys(scopes + self.resumes.scopes))
+
+
+def key_target(key: object, namespace: object) -> Target:
+    return Target(Kind.RECORD, names.namespace(namespace), names.name(key, "The key"))
+
+
+def namespace_target(namespace: object) -> Target:
+    labels = names.namespace(namespace)
+    if not labels:
+        raise InvalidInput("The namespace must not be empty: no call forgets everything at once.")
+    return Target(Kind.NAMESPACE, labels[:-1], labels[-1])
+
+
+def subject_target(subject: object) -> Target:
+    return Target(Kind.SUBJECT, (), names.name(subject, "The subject"))
+
+
+def request(target: Target, reference: object, token: object, block: bool = False) -> Request:
+    checked = names.optional_name(reference, "The reference")
+    if checked:
+        # A parent such as "7" or "v2" is in many an innocent ticket number, and names nobody.
+        telling = [label for label in target.parents if len(label) > 2 or not label.isascii()]
+        refuse_names_in(checked, [target.name, *telling])
+    return Request(target, checked, names.optional_name(token, "The idempotency token"), bool(block))
+
+
+def plan(sides: Sides, asked: Request) -> Plan:
+    repeated = _repeated(sides, asked)
+    records = repeated.records if repeated else _match(sides, asked.target).logged()[0]
+    return Plan(len(records), tuple(Ref(key.id, key.version) for key in records))
+
+
+def forget(sides: Sides, asked: Request) -> Receipt:
+    if repeated := _repeated(sides, asked):
+        return sides.journal.receipt_for(repeated.position)
+    with sides.transaction() as claims:
+        intent = _remove(sides, claims, asked)
+    if asked.target.kind is not Kind.RECORD:
+        sides.cache.clear()
+    try:
+        receipt = settle(sides, fresh=intent)[intent.position]
+    except StorageError as error:
+        raise StorageError(f"{error} The forget is recorded, and the next call will finish it.") from None
+    sides.cache.head = sides.keyring.glance()  # Only we moved it, and what that outdated is cleared.
+    return receipt
+
+
+def unblock(sides: Sides, target: Target) -> bool:
+    blocks = sides.tables.scopes(_block_tag(sides, target))
+    if blocks:
+        with sides.transaction():
+            sides.tables.remove((), blocks)
+            sides.journal.append(Event.UNBLOCKED, scopes=logged_scopes(blocks))
+        recovery.advance(sides)
+    return bool(blocks)
+
+
+def _match(sides: Sides, target: Target) -> _Match:
+    path = scopes.find(sides, Kind.NAMESPACE, target.parents)
+    if len(path) < len(target.parents):
+        return _Match([], [], None, found=False)
+    tag = scopes.tag_below(sides, path, target.kind, target.name)
+    resumes = _half_forgotten(sides, tag, _OPERATIONS[target.kind])
+    if target.kind is Kind.RECORD:
+        rows = sides.tables.tagged(tag)
+        return _Match(rows, [], resumes, found=bool(rows or resumes))
+    own = sides.tables.scopes(tag)
+    rows = list({row.slot: row for scope in own for row in sides.tables.members(scope.slot)}.values())
+    # Nothing says whose a stray is, so it may be sealed under this key.
+    elsewhere = bool(own) and (any(scope.stray for scope in own) or sides.tables.has_strays())
+    return _Match(rows, sides.tables.with_descendants(own), resumes, found=bool(rows or resumes or elsewhere))
+
+
+def _half_forgotten(sides: Sides, tag: bytes, operation: Operation) -> Entry | None:
+    """This name's last forget, if its caller never saw it complete. Asking again is not `absent`."""
+    case = sides.journal.case_of_last_forget(tag)
+    if case is None or not (case.open or case.interrupted):
+        return None
+    intent = sides.journal.entry(case.intent)
+    return intent if intent.matched and intent.operation is operation else None
+
+
+def _remove(sides: Sides, claims: Claims, asked: Request) -> Entry:
+    target = asked.target
+    match = _match(sides, target)
+    records, scope_keys = match.logged()
+    token, fingerprint = _token_tags(sides, asked)
+    sides.tables.remove(match.rows, match.scopes)
+    intent, _ = sides.journal.append(
+        Event.INTENT,
+        token=token,
+        transaction=os.urandom(16).hex(),
+        operation=_OPERATIONS[target.kind],
+        matched=match.found,
+        records=records,
+        scopes=scope_keys,
+        scope=sides.policy.scope,
+        block=asked.block,
+        reference=asked.reference,
+        request=fingerprint,
+        resumes=match.resumes.position if match.resumes else 0,
+    )
+    # Also when nothing matched, since the write that this forget overtook may be the name's first.
+    path = scopes.ensure(sides, claims, Kind.NAMESPACE, target.parents)
+    tags = {scopes.tag_below(sides, path, target.kind, target.name), *(row.tag for row in match.rows)}
+    sides.tables.add_tombstones((tag, intent.position) for tag in tags)
+    if asked.block and not sides.tables.scopes(block := _block_tag(sides, target)):
+        scopes.create(sides, claims, Kind.BLOCK, block)  # In the keyring, so that it outlives a restore.
+    return intent
+
+
+def _block_tag(sides: Sides, target: Target) -> bytes:
+    return block_tags(sides.keyring.root_key, target.kind, (*target.parents, target.name))[-1]
+
+
+def _token_tags(sides: Sides, asked: Request) -> tuple[bytes | None, str]:
+    """Keyed hashes of the token, and of the token with what it asked for."""
+    if asked.token is None:
+        return None, ""
+    root = sides.keyring.root_key
+    return token_tag(root, [asked.token]), token_tag(root, [asked.token, *asked.target, asked.block]).hex()
+
+
+def _repeated(sides: Sides, asked: Request) -> Entry | None:
+    token, fingerprint = _token_tags(sides, asked)
+    earlier = sides.journal.intent_of(token) if token else None
+    if earlier and earlier.request != fingerprint:
+        # Its receipt would say `erased` about something else.
+        raise InvalidInput("This idempotency token was already used for a different forget.")
+    return earlier

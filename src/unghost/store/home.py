@@ -1,0 +1,147 @@
+"""One process's hold on a home: its open files, its locks, and what a fork does to them."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from unghost import disk
+from unghost.errors import StorageError
+from unghost.store import layout, recovery
+from unghost.store.layout import Layout
+from unghost.store.sides import Sides
+
+_T = TypeVar("_T")
+
+
+class Home:
+    """Threads take turns on `_mutex`. Processes that change anything take turns on the keyring's lock."""
+
+    def __init__(self, where: Layout, clock: Callable[[], float], *, create: bool) -> None:
+        self.layout = where
+        self._clock = clock
+        self._mutex = threading.RLock()
+        self._sides: Sides | None = None
+        self._head_seen = b""
+        self._closed = False
+        self._changing = False
+        with _registry:
+            _homes.add(self)
+            try:
+                if create:
+                    layout.create_if_new(where, clock)
+            except OSError as error:
+                raise disk.failure(f"make a home at {where.home}", error) from None
+        try:
+            self.read(lambda sides: None)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        with self._mutex:
+            self._closed = True
+            self._detach()
+
+    def read(self, work: Callable[[Sides], _T]) -> _T:
+        """Never waits for another process. A read needs the row and the key, so either side can refuse it."""
+        with self._mutex:
+            try:
+                sides = self._attached()
+                head = sides.keyring.glance()
+                sides.cache.require(head)
+                if head != self._head_seen:
+                    self._catch_up(sides)
+                return work(sides)
+            except OSError as error:
+                raise self._failure(error) from None
+
+    @contextmanager
+    def exclusive(self, *, thorough: bool = False) -> Iterator[Sides]:
+        with self._mutex:
+            try:
+                sides = self._locked()
+                try:
+                    self._changing = True
+                    sides.cache.require(sides.keyring.glance())
+                    recovery.reconcile(sides, thorough=thorough)
+                    yield sides
+                finally:
+                    self._changing = False
+                    sides.keyring.lock.release()
+            except OSError as error:
+                raise self._failure(error) from None
+
+    def _catch_up(self, sides: Sides) -> None:
+        # Whoever holds the lock has reconciled the two sides, or is doing it.
+        if sides.keyring.lock.acquire(wait=False):
+            try:
+                with suppress(StorageError):  # A full disk should not stop reads.
+                    recovery.reconcile(sides)
+                self._head_seen = sides.keyring.glance()
+            finally:
+                sides.keyring.lock.release()
+
+    def _locked(self) -> Sides:
+        while True:
+            sides = self._opened()
+            sides.keyring.lock.acquire(wait=True)
+            if not _swapped(sides):  # Asked under the lock, since it may happen while we wait.
+                return sides
+            sides.keyring.lock.release()
+            self._detach()
+
+    def _attached(self) -> Sides:
+        """The files that are at the home's paths now."""
+        if _swapped(self._opened()):
+            self._detach()
+        return self._opened()
+
+    def _opened(self) -> Sides:
+        if self._closed:
+            raise StorageError("The memory is closed.")
+        if self._changing:
+            raise StorageError("The memory was called from inside one of its own calls.")
+        if self._sides is None:
+            self._sides = layout.attach(self.layout, self._clock)
+        return self._sides
+
+    def _detach(self) -> None:
+        sides, self._sides, self._head_seen = self._sides, None, b""
+        if sides:
+            sides.close()
+
+    def _failure(self, error: OSError) -> StorageError:
+        return disk.failure(f"use the home at {self.layout.home}", error)
+
+
+def _swapped(sides: Sides) -> bool:
+    return sides.keyring.was_replaced() or sides.engine.was_replaced()
+
+
+# A SQLite connection, a lock and a lease must not cross a fork. So every home closes its files
+# just before one, and parent and child each open their own on the next call.
+_homes: "weakref.WeakSet[Home]" = weakref.WeakSet()
+_registry = threading.RLock()
+_paused: list[Home] = []
+
+
+def _before_fork() -> None:
+    _registry.acquire()
+    for home in list(_homes):
+        home._mutex.acquire()
+        _paused.append(home)
+        if not home._changing:
+            home._detach()
+
+
+def _after_fork() -> None:
+    while _paused:
+        _paused.pop()._mutex.release()
+    _registry.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -1,0 +1,77 @@
+"""Importing JSON lines: streamed, and all or nothing."""
+
+import io
+import json
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from unghost import documents
+from unghost.errors import DamagedRecord, InvalidInput
+from unghost.store import admission, drafts, writing
+from unghost.store.drafts import Draft
+from unghost.store.names import require_unicode
+from unghost.store.records import ImportResult
+from unghost.store.sides import Sides
+
+MAX_LINE = 64 << 20
+
+_BATCH_BYTES = 4 << 20
+
+
+def import_lines(sides: Sides, source: BinaryIO) -> ImportResult:
+    imported = skipped = expired = 0
+    try:
+        with sides.transaction() as claims:
+            now = float(sides.clock())
+            for batch in _batches(source):
+                wanted = admission.never_forgotten(sides, batch)
+                live = [draft for draft in wanted if draft.expires_at is None or draft.expires_at > now]
+                imported += len(writing.put(sides, claims, live, now))
+                skipped += len(batch) - len(wanted)
+                expired += len(wanted) - len(live)
+    except (InvalidInput, DamagedRecord) as error:
+        raise type(error)(f"{error} Nothing was imported.") from None
+    return ImportResult(imported, skipped, expired)
+
+
+def _batches(source: BinaryIO) -> Iterator[list[Draft]]:
+    batch, size = [], 0
+    for number, line in _lines(source):
+        try:
+            batch.append(_draft(line))
+        except InvalidInput as error:
+            raise InvalidInput(f"Line {number}: {error}") from None
+        size += len(line)
+        if len(batch) == writing.BATCH or size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _draft(line: str) -> Draft:
+    require_unicode(line, "It is not saved as UTF-8, so it")
+    item = documents.parse(line, "It", MAX_LINE) if line != "[" else []
+    if not isinstance(item, dict):
+        raise InvalidInput("It is not a JSON object. The file must have one object on each line.")
+    return drafts.draft(**drafts.named_fields(item, drafts.LINE_FIELDS))
+
+
+def _lines(source: BinaryIO) -> Iterator[tuple[int, str]]:
+    buffered = io.BufferedReader(source)  # type: ignore[type-var]
+    number, text = 0, None
+    try:
+        encoding = json.detect_encoding(buffered.peek(4)[:4])
+        # Bad bytes come through as surrogates, so that the error can name their line.
+        text = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
+        while line := text.readline(MAX_LINE + 1):
+            number += 1
+            if not line.isspace():
+                yield number, line.removesuffix("\n")
+        return
+    except OSError as error:
+        problem = f"The file cannot be read: {error.strerror or 'it is not open for reading'}."
+    except UnicodeError:
+        problem = "The file is not Unicode text; save it as UTF-8."
+    finally:
+        (text.detach() if text else buffered).detach()  # The caller closes its own file.
+    raise InvalidInput(f"Line {number + 1}: {problem}")

@@ -1,0 +1,167 @@
+"""The ledger, its receipts and its cases as the database keeps them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from unghost.errors import InvalidReceipt, StorageError
+from unghost.ledger import chain, dsse, receipts
+from unghost.ledger.chain import Entry, Event, Link
+from unghost.ledger.receipts import Receipt
+from unghost.store.engines.sqlite import SqliteEngine
+
+_STANDING = """
+SELECT home, stamp, restored_at, restore_pending, position, hash,
+    (SELECT event FROM ledger ORDER BY position DESC LIMIT 1), EXISTS (SELECT 1 FROM cases WHERE retry = 1)
+FROM state, ledger
+WHERE position = (SELECT position FROM ledger WHERE event != 'outcome' ORDER BY position DESC LIMIT 1)
+"""
+_PAGE = 64
+
+
+class Standing(NamedTuple):
+    """Where the data stands, in the terms in which it is compared with the keyring."""
+
+    home: bytes
+    stamp: bytes
+    restored_at: int
+    restore_pending: int
+    position: int  # Of the anchor: the last entry that the keyring's head should name.
+    hash: bytes
+    tip_event: str
+    has_retries: int
+
+
+class CaseRow(NamedTuple):
+    """Kept only for a forget whose own call did not see it through."""
+
+    intent: int
+    open: int
+    retry: int  # Its keys are not yet confirmed destroyed.
+    interrupted: int  # They were not when its own call ended.
+
+
+class Journal:
+    def __init__(self, engine: SqliteEngine, clock: Callable[[], float], signer: dsse.Signer) -> None:
+        self._engine, self._clock, self._signer = engine, clock, signer
+
+    # State
+
+    def begin_home(self, home: bytes, stamp: bytes) -> None:
+        self._engine.rows("INSERT INTO state VALUES (?, ?, 0, 0)", (home, stamp))
+        self.append(Event.CREATED, home=home.hex(), signer=self._signer.fingerprint)
+
+    def standing(self) -> Standing:
+        found = self._engine.one(_STANDING)
+        if found is None:
+            raise StorageError("The database has lost its ledger. Put back a copy of the data folder.")
+        return Standing(*found)
+
+    def set_stamp(self, stamp: bytes) -> None:
+        self._engine.rows("UPDATE state SET stamp = ?", (stamp,))
+
+    def set_restored(self, position: int, *, pending: bool) -> None:
+        self._engine.rows("UPDATE state SET restored_at = ?, restore_pending = ?", (position, int(pending)))
+
+    # The chain
+
+    def tip(self) -> tuple[int, bytes]:
+        found = self._engine.one("SELECT position, hash FROM ledger ORDER BY position DESC LIMIT 1")
+        return found or (0, chain.NO_HASH)
+
+    def append(
+        self, event: Event, *, beyond: int = 0, token: bytes | None = None, **fields: Any
+    ) -> tuple[Entry, bytes]:
+        """Add an entry and return it with its hash. `beyond` skips positions that a lost ledger used."""
+        position, previous = self.tip()
+        entry = Entry(
+            format=chain.FORMAT,
+            position=max(position, beyond) + 1,
+            previous=previous.hex(),
+            event=event,
+            at=float(self._clock()),
+            **fields,
+        )
+        link = chain.link(entry)
+        sql = "INSERT INTO ledger VALUES (?, ?, ?, ?, ?)"
+        self._engine.rows(sql, (link.position, event.value, token, link.hash, link.body))
+        return entry, link.hash
+
+    def link(self, position: int) -> Link | None:
+        found = self._engine.one("SELECT position, hash, body FROM ledger WHERE position = ?", (position,))
+        return Link(*found) if found else None
+
+    def entry(self, position: int) -> Entry:
+        return chain.require(self.link(position), position)
+
+    def links(self, after: int = 0) -> Iterator[Link]:
+        sql = f"SELECT position, hash, body FROM ledger WHERE position > ? ORDER BY position LIMIT {_PAGE}"
+        while page := self._engine.rows(sql, (after,)):
+            yield from map(Link._make, page)
+            after = page[-1][0]
+
+    def anchors_after(self, position: int) -> list[int]:
+        return self._column("SELECT position FROM ledger WHERE position > ? AND event != 'outcome'", position)
+
+    def last(self, event: Event) -> int | None:
+        return self._column("SELECT max(position) FROM ledger WHERE event = ?", event.value)[0]  # type: ignore[no-any-return]
+
+    def intent_of(self, token: bytes) -> Entry | None:
+        found = self._column("SELECT position FROM ledger WHERE token = ?", token)
+        return self.entry(found[0]) if found else None
+
+    # Receipts
+
+    def add_receipt(self, position: int, intent: int, receipt: Receipt) -> None:
+        row = (position, intent, receipt.id, receipt.reference, msgspec.msgpack.encode(receipt._envelope))
+        self._engine.rows("INSERT INTO receipts VALUES (?, ?, ?, ?, ?)", row)
+
+    def newest_receipt(self, intent: int) -> Receipt | None:
+        return next(self._receipts("WHERE intent = ? ORDER BY position DESC LIMIT 1", intent), None)
+
+    def receipt_for(self, intent: int) -> Receipt:
+        receipt = self.newest_receipt(intent)
+        if receipt is None:
+            raise StorageError(f"The receipt for ledger entry {intent} is missing from the database.")
+        return receipt
+
+    def receipts(self, reference: str | None = None) -> Iterator[Receipt]:
+        if reference is None:
+            return self._receipts("ORDER BY position")
+        return self._receipts("WHERE reference = ? ORDER BY position", reference)
+
+    def _receipts(self, clause: str, *arguments: object) -> Iterator[Receipt]:
+        for stored in self._column(f"SELECT envelope FROM receipts {clause}", *arguments):
+            try:
+                envelope = msgspec.msgpack.decode(stored, type=dsse.Envelope)
+                # The data side cannot vouch for a status.
+                dsse.verified_payload(envelope, self._signer.public_key)
+            except (ValueError, TypeError, msgspec.DecodeError, InvalidReceipt):
+                raise StorageError("A stored receipt is damaged or was changed.") from None
+            yield receipts.from_envelope(envelope)
+
+    # Cases
+
+    def case_of_last_forget(self, tag: bytes) -> CaseRow | None:
+        found = self._engine.one(
+            "SELECT intent, open, retry, interrupted FROM tombstones JOIN cases ON intent = position WHERE tag = ?",
+            (tag,),
+        )
+        return CaseRow(*found) if found else None
+
+    def open_cases(self) -> list[int]:
+        return self._column("SELECT intent FROM cases WHERE open = 1 ORDER BY intent")
+
+    def retries(self) -> list[int]:
+        return self._column("SELECT intent FROM cases WHERE retry = 1 ORDER BY intent")
+
+    def put_case(self, case: CaseRow) -> None:
+        self._engine.rows(
+            "INSERT INTO cases VALUES (?, ?, ?, ?) "
+            "ON CONFLICT (intent) DO UPDATE SET open = excluded.open, retry = excluded.retry",
+            [int(field) for field in case],
+        )
+
+    def _column(self, sql: str, *arguments: object) -> list[Any]:
+        return [value for (value,) in self._engine.rows(sql, arguments)]

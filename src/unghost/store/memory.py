@@ -1,0 +1,277 @@
+"""The store's public face. Each call checks its arguments, takes the home, and delegates."""
+
+import builtins
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, BinaryIO, Literal, Self, overload
+
+import msgspec
+
+from unghost.errors import InvalidInput
+from unghost.ledger import dsse
+from unghost.ledger.receipts import Case, Receipt, Ref
+from unghost.rules.durations import Duration, seconds
+from unghost.store import (
+    admission,
+    drafts,
+    forgetting,
+    importing,
+    layout,
+    names,
+    reading,
+    recovery,
+    retention,
+    settling,
+    writing,
+)
+from unghost.store.doctor import examine
+from unghost.store.home import Home
+from unghost.store.layout import Location
+from unghost.store.names import NamespaceLike
+from unghost.store.records import Finding, ImportResult, Plan, Record, SweepResult
+
+
+def open(
+    home_or_url: Location,
+    *,
+    keys: Location | None = None,
+    clock: Callable[[], float] = time.time,
+    create: bool = True,
+) -> "Memory":
+    """Open the memory in a folder, making it if `create` allows. `keys` puts the keys elsewhere."""
+    return Memory(Home(layout.locate(home_or_url, keys), clock, create=create))
+
+
+class Memory:
+    """Agent memory whose forget destroys the record's key. Get one from `unghost.open`.
+
+    Threads may share it, and several processes may open one home.
+    """
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._home.close()
+
+    # Writing
+
+    def write(
+        self,
+        key: str,
+        value: Any,
+        *,
+        namespace: NamespaceLike = (),
+        ttl: Duration | None = None,
+        subjects: Iterable[str] = (),
+        vector: Sequence[float] | None = None,
+        if_version: int | None = None,
+        since: int | None = None,
+    ) -> Ref:
+        """Store a JSON value durably. It replaces the old one, and keeps its subjects and its expiry.
+
+        `if_version` requires a live record of that version. `since` takes a `mark()`, and refuses
+        the write if its key, namespace or a subject was forgotten after it.
+        """
+        draft = drafts.draft(key, value, namespace, subjects, ttl, vector=vector, if_version=if_version, since=since)
+        return self._put([draft])[0]
+
+    def write_many(
+        self,
+        items: Iterable[Mapping[str, Any] | tuple[str, Any]],
+        *,
+        namespace: NamespaceLike = (),
+        ttl: Duration | None = None,
+        subjects: Iterable[str] = (),
+        since: int | None = None,
+    ) -> list[Ref]:
+        """Store all of the items or none. Each is a dict of `write`'s arguments, or a (key, value) pair."""
+        if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+            raise InvalidInput("write_many takes a list of dicts or of (key, value) pairs.")
+        shared = {"namespace": namespace, "ttl": ttl, "subjects": names.subjects(subjects), "since": since}
+        checked = []
+        for number, item in enumerate(items, 1):
+            try:
+                checked.append(drafts.from_item(item, shared))
+            except InvalidInput as error:
+                raise InvalidInput(f"Item {number}: {error} Nothing was written.") from None
+        return self._put(checked)
+
+    def import_file(self, source: Location | BinaryIO) -> ImportResult:
+        """Import JSON lines, all or none. It skips lines whose key, namespace or subject was forgotten."""
+        if not isinstance(source, str | os.PathLike):
+            with self._home.exclusive() as sides:
+                return importing.import_lines(sides, source)
+        try:
+            with builtins.open(source, "rb") as file:
+                return self.import_file(file)
+        except OSError as error:
+            raise InvalidInput(f"Cannot read {os.fspath(source)}: {error.strerror}.") from None
+
+    def mark(self) -> int:
+        """The present, to pass as `since` to a write that may land late."""
+        with self._home.exclusive() as sides:
+            return sides.journal.standing().position
+
+    def _put(self, checked: list[drafts.Draft]) -> list[Ref]:
+        refs = []
+        with self._home.exclusive() as sides, sides.transaction() as claims:
+            now = float(sides.clock())
+            for start in range(0, len(checked), writing.BATCH):
+                batch = checked[start : start + writing.BATCH]
+                admission.admit(sides, batch)
+                refs += [Ref(row.id.hex(), row.version) for row in writing.put(sides, claims, batch, now)]
+        return refs
+
+    # Reading
+
+    def read(self, key: str, *, namespace: NamespaceLike = ()) -> Any:
+        """The value, or None."""
+        opened = self._find(key, namespace)
+        return msgspec.json.decode(opened.payload.value) if opened else None
+
+    def get(self, key: str, *, namespace: NamespaceLike = ()) -> Record | None:
+        opened = self._find(key, namespace)
+        return reading.to_record(opened) if opened else None
+
+    def records(self, namespace: NamespaceLike = ()) -> list[Record]:
+        """Every live record at or below the namespace, in order of namespace and key."""
+        labels = names.namespace(namespace)
+        return self._home.read(lambda sides: reading.at_or_below(sides, labels))
+
+    def _find(self, key: str, namespace: NamespaceLike) -> reading.Opened | None:
+        name, labels = names.name(key, "The key"), names.namespace(namespace)
+        return self._home.read(lambda sides: reading.find(sides, name, labels))
+
+    # Forgetting. The overloads tell a type checker that only a dry run returns a `Plan`.
+
+    # fmt: off
+    @overload
+    def forget(self, key: str, *, namespace: NamespaceLike = ..., reference: str | None = ...,
+               idempotency_token: str | None = ..., dry_run: Literal[False] = ...) -> Receipt: ...
+    @overload
+    def forget(self, key: str, *, namespace: NamespaceLike = ..., reference: str | None = ...,
+               idempotency_token: str | None = ..., dry_run: Literal[True]) -> Plan: ...
+    # fmt: on
+    def forget(
+        self,
+        key: str,
+        *,
+        namespace: NamespaceLike = (),
+        reference: str | None = None,
+        idempotency_token: str | None = None,
+        dry_run: bool = False,
+    ) -> Receipt | Plan:
+        """Forget every version of one record. Only a receipt whose status is `erased` means erasure.
+
+        `reference`, a ticket number, goes into the receipt. The same `idempotency_token` returns the
+        same forget's receipt. `dry_run` changes nothing.
+        """
+        target = forgetting.key_target(key, namespace)
+        return self._forget(forgetting.request(target, reference, idempotency_token), dry_run)
+
+    # fmt: off
+    @overload
+    def forget_namespace(self, namespace: str | Sequence[str], *, reference: str | None = ...,
+                         idempotency_token: str | None = ..., block: bool = ...,
+                         dry_run: Literal[False] = ...) -> Receipt: ...
+    @overload
+    def forget_namespace(self, namespace: str | Sequence[str], *, reference: str | None = ...,
+                         idempotency_token: str | None = ..., block: bool = ...,
+                         dry_run: Literal[True]) -> Plan: ...
+    # fmt: on
+    def forget_namespace(
+        self,
+        namespace: str | Sequence[str],
+        *,
+        reference: str | None = None,
+        idempotency_token: str | None = None,
+        block: bool = False,
+        dry_run: bool = False,
+    ) -> Receipt | Plan:
+        """Forget everything at or below a namespace. `block` refuses writes there until `unblock`."""
+        target = forgetting.namespace_target(namespace)
+        return self._forget(forgetting.request(target, reference, idempotency_token, block), dry_run)
+
+    # fmt: off
+    @overload
+    def forget_subject(self, subject: str, *, reference: str | None = ...,
+                       idempotency_token: str | None = ..., block: bool = ...,
+                       dry_run: Literal[False] = ...) -> Receipt: ...
+    @overload
+    def forget_subject(self, subject: str, *, reference: str | None = ...,
+                       idempotency_token: str | None = ..., block: bool = ...,
+                       dry_run: Literal[True]) -> Plan: ...
+    # fmt: on
+    def forget_subject(
+        self,
+        subject: str,
+        *,
+        reference: str | None = None,
+        idempotency_token: str | None = None,
+        block: bool = False,
+        dry_run: bool = False,
+    ) -> Receipt | Plan:
+        """Forget every record that ever named a subject. `block` refuses new ones until `unblock`."""
+        target = forgetting.subject_target(subject)
+        return self._forget(forgetting.request(target, reference, idempotency_token, block), dry_run)
+
+    def unblock(self, *, namespace: NamespaceLike = None, subject: str | None = None) -> bool:
+        """Allow writes again. Returns whether exactly this name was blocked."""
+        if (namespace is None) == (subject is None):
+            raise InvalidInput("Name either a namespace or a subject to unblock.")
+        target = forgetting.namespace_target(namespace) if subject is None else forgetting.subject_target(subject)
+        with self._home.exclusive() as sides:
+            return forgetting.unblock(sides, target)
+
+    def _forget(self, request: forgetting.Request, dry_run: bool) -> Receipt | Plan:
+        with self._home.exclusive() as sides:
+            return forgetting.plan(sides, request) if dry_run else forgetting.forget(sides, request)
+
+    # Retention
+
+    def renew(self, key: str, ttl: Duration | None, *, namespace: NamespaceLike = ()) -> bool:
+        """Make a live record expire `ttl` from now, or with None never. Returns False on a miss."""
+        name, labels = names.name(key, "The key"), names.namespace(namespace)
+        lifetime = None if ttl is None else seconds(ttl, "The ttl")
+        with self._home.exclusive() as sides:
+            return retention.renew(sides, name, labels, lifetime)
+
+    def sweep(self) -> SweepResult:
+        """Destroy the keys of expired records, and judge the open cases again."""
+        with self._home.exclusive() as sides:
+            return retention.sweep(sides)
+
+    # Evidence and upkeep
+
+    def cases(self) -> list[Case]:
+        """The forgets that are not complete, oldest first."""
+        with self._home.exclusive() as sides:
+            return list(settling.open_cases(sides))
+
+    def receipts(self, reference: str | None = None) -> list[Receipt]:
+        """Every receipt, or those with one reference, oldest first."""
+        wanted = names.optional_name(reference, "The reference")
+        with self._home.exclusive() as sides:
+            return list(sides.journal.receipts(wanted))
+
+    def public_key(self) -> str:
+        """The PEM key that verifies this home's receipts."""
+        return self._home.read(lambda sides: dsse.to_pem(sides.signer.public_key))
+
+    def finish_restore(self) -> list[Receipt]:
+        """Accept data that was rolled back. Returns the new receipts of the cases that this changes."""
+        with self._home.exclusive(thorough=True) as sides:
+            return recovery.finish_restore(sides)
+
+    def doctor(self) -> list[Finding]:
+        """Replay the whole ledger against the keyring, then check every key, record and receipt."""
+        with self._home.exclusive(thorough=True) as sides:
+            return examine(sides, self._home.layout.keys)

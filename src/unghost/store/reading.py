@@ -1,0 +1,89 @@
+"""Reading records. Every read fetches its row and its keys anew, so nothing stale is served."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from unghost.errors import DamagedRecord
+from unghost.keyring.slots import Kind
+from unghost.ledger.receipts import Ref
+from unghost.store import scopes
+from unghost.store.cache import keep
+from unghost.store.names import Namespace
+from unghost.store.records import Record
+from unghost.store.sealing import Payload, Row, unseal
+from unghost.store.sides import Sides
+
+
+class Opened(NamedTuple):
+    row: Row
+    keys: list[bytes]
+    payload: Payload
+
+
+def open_row(sides: Sides, row: Row) -> Opened | None:
+    """None if one of the row's keys was destroyed, which is to say that it was forgotten."""
+    own, within = sides.keyring.key(row.slot), _scope_keys(sides, row)
+    if own and within is not None and (payload := unseal(row, keys := [own, *within])):
+        return Opened(row, keys, payload)
+    refs = [row.key_ref, *row.scope_refs()]
+    if any(sides.keyring.slot(ref.slot).is_destroyed(ref) for ref in refs):
+        return None
+    for ref in refs:
+        scopes.usable_key(sides.keyring, ref)  # Raises for the key at fault, if it is a key.
+    raise DamagedRecord(f"Record {row.id.hex()} is damaged in the data. It was not forgotten.")
+
+
+def live(sides: Sides, row: Row | None, now: float) -> Opened | None:
+    return None if row is None or row.expired(now) else open_row(sides, row)
+
+
+def find(sides: Sides, key: str, namespace: Namespace) -> Opened | None:
+    tag = scopes.record_tag(sides, namespace, key)
+    return live(sides, sides.tables.current(tag), sides.clock()) if tag else None
+
+
+def at_or_below(sides: Sides, namespace: Namespace) -> list[Record]:
+    found: list[Record] = []
+    damaged: list[str] = []
+    now = sides.clock()
+    with sides.snapshot():
+        for row in _rows_below(sides, namespace):
+            try:
+                if opened := live(sides, row, now):
+                    found.append(to_record(opened))
+            except DamagedRecord:
+                damaged.append(row.id.hex())
+    found.sort(key=lambda record: (record.namespace, record.key))
+    if damaged:
+        raise DamagedRecord(f"{len(damaged):,} of the records cannot be read; the first is {damaged[0]}.", found)
+    return found
+
+
+def to_record(opened: Opened) -> Record:
+    row, _, payload = opened
+    return Record(
+        payload.key,
+        payload.namespace,
+        msgspec.json.decode(payload.value),
+        payload.subjects,
+        Ref(row.id.hex(), row.version),
+        payload.created_at,
+        payload.updated_at,
+        row.expires_at,
+    )
+
+
+def _scope_keys(sides: Sides, row: Row) -> list[bytes] | None:
+    if (cached := sides.cache.keys.get(row.scopes)) is not None:
+        return cached
+    refs = row.scope_refs()
+    keys = [key for ref in refs if (key := sides.keyring.key(ref.slot))]
+    return keep(sides.cache.keys, row.scopes, keys) if len(keys) == len(refs) else None
+
+
+def _rows_below(sides: Sides, namespace: Namespace) -> Iterator[Row]:
+    path = scopes.find(sides, Kind.NAMESPACE, namespace)
+    if len(path) == len(namespace):
+        yield from sides.tables.all_current(path[-1].row.slot if path else None)

@@ -1,0 +1,50 @@
+"""What the store's calls return, other than receipts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from unghost.ledger.receipts import Case, Receipt, Ref
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A live record. Times are seconds since the epoch, from the store's clock."""
+
+    key: str
+    namespace: tuple[str, ...]
+    value: Any
+    subjects: tuple[str, ...]
+    ref: Ref
+    created_at: float
+    updated_at: float
+    expires_at: float | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a forget would remove. It is unsigned and proves nothing."""
+
+    count: int
+    records: tuple[Ref, ...]
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    expired: int
+    waiting: int  # Expired but left in place: a restore is pending, or the record is damaged.
+    receipts: tuple[Receipt, ...]  # For the expiries, and for each case that changed.
+    cases: tuple[Case, ...]  # Those still open.
+
+
+@dataclass(frozen=True)
+class ImportResult:
+    imported: int
+    skipped: int  # Lines whose key, namespace or subject was forgotten.
+    expired: int  # Lines whose `expires_at` had passed.
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    ok: bool
+    detail: str

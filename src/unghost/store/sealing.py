@@ -1,0 +1,110 @@
+"""From names to tags, and from records to ciphertext. The formulas are in docs/formats.md."""
+
+import os
+import struct
+from collections.abc import Iterable
+from hashlib import blake2b
+from typing import NamedTuple
+
+import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec import Struct
+
+from unghost.keyring.slots import KeyRef, Kind
+
+_FORMAT = b"\x01"
+_NONCE_SIZE = 12
+_KEY_REF = struct.Struct("<Q16s")
+_BOUND = struct.Struct("<16s16sQd")
+
+
+class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Everything about a record that is secret."""
+
+    key: str
+    namespace: tuple[str, ...]
+    subjects: tuple[str, ...]
+    value: bytes
+    created_at: float
+    updated_at: float
+    vector: bytes | None = None
+
+
+class Row(NamedTuple):
+    """A record as the database has it. A stray, which only another copy holds, is not sealed."""
+
+    slot: int
+    id: bytes
+    tag: bytes
+    version: int
+    expires_at: float | None
+    scopes: bytes
+    sealed: bytes | None
+
+    @property
+    def key_ref(self) -> KeyRef:
+        return KeyRef(self.slot, self.id)
+
+    def scope_refs(self) -> list[KeyRef]:
+        return [KeyRef(*ref) for ref in _KEY_REF.iter_unpack(self.scopes)]
+
+    def expired(self, now: float) -> bool:
+        return self.expires_at is not None and self.expires_at <= now
+
+    def resealed(self, keys: list[bytes], payload: Payload) -> "Row":
+        return self._replace(sealed=seal(keys, self.id, self.tag, self.version, self.expires_at, payload))
+
+
+_pack = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder(Payload).decode
+
+
+def pack_refs(refs: Iterable[KeyRef]) -> bytes:
+    return b"".join([_KEY_REF.pack(*ref) for ref in refs])
+
+
+def name_tag(parent_key: bytes, kind: Kind, name: str) -> bytes:
+    return _tag(parent_key, bytes([kind]) + name.encode(), b"unghost-name")
+
+
+def block_tags(root_key: bytes, kind: Kind, labels: tuple[str, ...]) -> list[bytes]:
+    """One tag for each prefix. They are under the root key, since a block outlives its parents' keys."""
+    tags = [bytes([kind]) * 16]
+    for label in labels:
+        tags.append(_tag(root_key, tags[-1] + label.encode(), b"unghost-block"))
+    return tags[1:]
+
+
+def token_tag(root_key: bytes, parts: list[object]) -> bytes:
+    return _tag(root_key, _pack(parts), b"unghost-token")
+
+
+def seal(keys: list[bytes], identity: bytes, tag: bytes, version: int, expiry: float | None, secret: Payload) -> bytes:
+    """`keys` is the record's own, then those of its scopes. Losing any one of them loses the record."""
+    nonce = os.urandom(_NONCE_SIZE)
+    return _FORMAT + nonce + _cipher(keys).encrypt(nonce, _pack(secret), _bound(identity, tag, version, expiry))
+
+
+def unseal(row: Row, keys: list[bytes]) -> Payload | None:
+    sealed = row.sealed or b""
+    if sealed[:1] != _FORMAT:
+        return None
+    nonce, ciphertext = sealed[1 : 1 + _NONCE_SIZE], sealed[1 + _NONCE_SIZE :]
+    try:
+        return _unpack(_cipher(keys).decrypt(nonce, ciphertext, _bound(row.id, row.tag, row.version, row.expires_at)))
+    except (InvalidTag, ValueError, struct.error):
+        return None
+
+
+def _tag(key: bytes, message: bytes, purpose: bytes) -> bytes:
+    return blake2b(message, key=key, digest_size=16, person=purpose).digest()
+
+
+def _cipher(keys: list[bytes]) -> AESGCM:
+    return AESGCM(blake2b(b"".join(keys[1:]), key=keys[0], digest_size=32, person=b"unghost-seal").digest())
+
+
+def _bound(identity: bytes, tag: bytes, version: int, expiry: float | None) -> bytes:
+    """The tag and the expiry are bound too, so a row can be neither renamed nor kept alive."""
+    return _BOUND.pack(identity, tag, version, -1.0 if expiry is None else expiry)

@@ -1,0 +1,172 @@
+"""The queries on records and scopes, in SQL that is not particular to one engine."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from unghost.errors import StorageError
+from unghost.keyring.slots import KeyRef, Kind
+from unghost.store.engines.sqlite import SqliteEngine
+from unghost.store.sealing import Row
+
+_ROW = "slot, id, tag, version, expires_at, scopes, sealed"
+_BARE_ROW = "slot, id, tag, version, expires_at, scopes, NULL"  # Enough to remove a record.
+_SCOPE = "slot, id, tag, kind, parent, stray"
+_PAGE = 256
+
+
+class ScopeRow(NamedTuple):
+    """A namespace, a subject or a block. A stray was found in the keyring, not made in this data."""
+
+    slot: int
+    id: bytes
+    tag: bytes
+    kind: int
+    parent: int | None
+    stray: int
+
+    @property
+    def key_ref(self) -> KeyRef:
+        return KeyRef(self.slot, self.id)
+
+
+def _row(values: Sequence[object]) -> Row:
+    """SQLite has no checksums, so damage can arrive as a value of the wrong type."""
+    match values:
+        case (int(), bytes(), bytes(), int(), float() | None, bytes() as scopes, bytes() | None):
+            if len(scopes) % 24 == 0:
+                return Row._make(values)
+    raise StorageError("A row of the database is damaged. Put back a copy of the data folder.")
+
+
+def _marks(arguments: Sequence[object]) -> str:
+    return ", ".join("?" * len(arguments)) or "NULL"
+
+
+class Tables:
+    def __init__(self, engine: SqliteEngine) -> None:
+        self._engine = engine
+
+    # Records
+
+    def current(self, tag: bytes) -> Row | None:
+        found = self._engine.rows(f"SELECT {_ROW} FROM records WHERE tag = ? AND current = 1", (tag,))
+        return _row(found[0]) if found else None
+
+    def tagged(self, tag: bytes) -> list[Row]:
+        """Every record of this name: the current one, expired ones that it replaced, and strays."""
+        return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE tag = ? ORDER BY slot", tag)
+
+    def members(self, scope: int) -> list[Row]:
+        return self._rows(f"SELECT {_BARE_ROW} FROM members JOIN records ON slot = record WHERE scope = ?", scope)
+
+    def records_in(self, slots: range) -> list[Row]:
+        return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE slot >= ? AND slot < ?", slots.start, slots.stop)
+
+    def all_current(self, scope: int | None) -> Iterator[Row]:
+        if scope is None:
+            return self._paged(f"SELECT {_ROW} FROM records WHERE current = 1 AND slot > ? ORDER BY slot")
+        return self._paged(
+            f"SELECT {_ROW} FROM members JOIN records ON slot = record "
+            "WHERE scope = ? AND current = 1 AND record > ? ORDER BY record",
+            scope,
+        )
+
+    def all_sealed(self) -> Iterator[Row]:
+        return self._paged(f"SELECT {_ROW} FROM records WHERE version > 0 AND slot > ? ORDER BY slot")
+
+    def expired_slots(self, now: float) -> list[int]:
+        return [slot for (slot,) in self._engine.rows("SELECT slot FROM records WHERE expires_at <= ?", (now,))]
+
+    def record(self, slot: int) -> Row:
+        return _row(self._engine.one(f"SELECT {_ROW} FROM records WHERE slot = ?", (slot,)) or ())
+
+    def has_strays(self) -> bool:
+        return self._engine.one("SELECT 1 FROM records WHERE version = 0 LIMIT 1") is not None
+
+    def in_use(self, tags: list[bytes]) -> set[bytes]:
+        """Those of the tags that have a current record."""
+        sql = f"SELECT tag FROM records WHERE current = 1 AND tag IN ({_marks(tags)})"
+        return {tag for (tag,) in self._engine.rows(sql, tags)}
+
+    def insert(self, rows: Iterable[Row]) -> None:
+        sql = f"INSERT INTO records ({_ROW}, current) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+        self._engine.many(sql, [(*row, 1 if row.version else 0) for row in rows])
+
+    def update(self, row: Row) -> None:
+        sql = "UPDATE records SET version = ?, expires_at = ?, scopes = ?, sealed = ? WHERE slot = ?"
+        self._engine.rows(sql, (row.version, row.expires_at, row.scopes, row.sealed, row.slot))
+
+    def retire(self, slot: int) -> None:
+        self._engine.rows("UPDATE records SET current = 0 WHERE slot = ?", (slot,))
+
+    def add_members(self, memberships: list[tuple[int, int]]) -> None:
+        """Each is a scope's slot and a record's."""
+        self._engine.many("INSERT INTO members VALUES (?, ?)", memberships)
+
+    def remove(self, records: Sequence[Row], scopes: Sequence[ScopeRow] = ()) -> None:
+        memberships = ((scope.slot, row.slot) for row in records for scope in row.scope_refs())
+        self._engine.many("DELETE FROM members WHERE scope = ? AND record = ?", memberships)
+        self._engine.many("DELETE FROM records WHERE slot = ?", ((row.slot,) for row in records))
+        if scopes:
+            self._engine.many("DELETE FROM scopes WHERE slot = ?", ((scope.slot,) for scope in scopes))
+
+    # Namespaces, subjects and blocks
+
+    def scopes(self, tag: bytes) -> list[ScopeRow]:
+        """Usually one. There can be more after both sides were rolled back in turn."""
+        return sorted(self._scopes("tag = ?", tag), key=lambda scope: scope.stray)
+
+    def scopes_in(self, slots: range) -> list[ScopeRow]:
+        return self._scopes("slot >= ? AND slot < ?", slots.start, slots.stop)
+
+    def with_descendants(self, scopes: Iterable[ScopeRow]) -> list[ScopeRow]:
+        found = {scope.slot: scope for scope in scopes}
+        waiting = list(found)
+        while waiting:
+            for child in self._scopes("parent = ?", waiting.pop()):
+                if found.setdefault(child.slot, child) is child:
+                    waiting.append(child.slot)
+        return list(found.values())
+
+    def add_scope(self, scope: ScopeRow) -> None:
+        self._engine.rows(f"INSERT INTO scopes ({_SCOPE}) VALUES (?, ?, ?, ?, ?, ?)", scope)
+
+    def set_parent(self, slot: int, parent: int) -> None:
+        self._engine.rows("UPDATE scopes SET parent = ? WHERE slot = ?", (parent, slot))
+
+    def slots_needed(self) -> int:
+        """How long the keyring must be to hold the key of everything that was written to this data."""
+        highest = self._engine.rows(
+            "SELECT max(slot) FROM records WHERE version > 0 "
+            "UNION ALL SELECT max(slot) FROM scopes WHERE stray = 0 AND kind != ?",
+            (int(Kind.BLOCK),),
+        )
+        return max((slot + 1 for (slot,) in highest if slot is not None), default=0)
+
+    # Tombstones
+
+    def forgotten_at(self, tags: list[bytes]) -> dict[bytes, int]:
+        """For those of the names that were forgotten, the ledger position of the last time."""
+        return dict(self._engine.rows(f"SELECT tag, position FROM tombstones WHERE tag IN ({_marks(tags)})", tags))
+
+    def has_tombstones(self) -> bool:
+        return self._engine.one("SELECT 1 FROM tombstones LIMIT 1") is not None
+
+    def add_tombstones(self, tombstones: Iterable[tuple[bytes, int]]) -> None:
+        self._engine.many(
+            "INSERT INTO tombstones VALUES (?, ?) ON CONFLICT (tag) DO UPDATE "
+            "SET position = excluded.position WHERE excluded.position > tombstones.position",
+            tombstones,
+        )
+
+    def _rows(self, sql: str, *arguments: object) -> list[Row]:
+        return [_row(values) for values in self._engine.rows(sql, arguments)]
+
+    def _scopes(self, where: str, *arguments: object) -> list[ScopeRow]:
+        return [ScopeRow(*row) for row in self._engine.rows(f"SELECT {_SCOPE} FROM scopes WHERE {where}", arguments)]
+
+    def _paged(self, sql: str, *arguments: object) -> Iterator[Row]:
+        after = -1
+        while page := self._rows(f"{sql} LIMIT {_PAGE}", *arguments, after):
+            yield from page
+            after = page[-1].slot

@@ -1,0 +1,101 @@
+"""Writing records, inside a transaction and under the keyring's lock."""
+
+from unghost.errors import VersionConflict
+from unghost.keyring.slots import Kind
+from unghost.store import names, reading, scopes
+from unghost.store.cache import Placement, keep
+from unghost.store.drafts import Draft
+from unghost.store.reading import Opened
+from unghost.store.sealing import Payload, Row, name_tag, pack_refs, seal
+from unghost.store.sides import Claims, Sides
+
+BATCH = 500  # A batch's tags are the arguments of one query.
+
+_New = tuple[Draft, Placement, bytes]
+
+
+def put(sides: Sides, claims: Claims, drafts: list[Draft], now: float) -> list[Row]:
+    """Write one batch. New names go in together; the rest follow one by one, in their order."""
+    places = [_placement(sides, claims, draft) for draft in drafts]
+    tags = [name_tag(place.tag_key, Kind.RECORD, draft.key) for draft, place in zip(drafts, places, strict=True)]
+    items = list(zip(drafts, places, tags, strict=True))
+    used, new = sides.tables.in_use(tags), {}
+    for index, item in enumerate(items):
+        if item[2] not in used and item[0].if_version is None:
+            new[index] = item
+        used.add(item[2])
+    inserted = dict(zip(new, _insert(sides, claims, list(new.values()), now), strict=True))
+    return [inserted.get(index) or _replace(sides, claims, item, now) for index, item in enumerate(items)]
+
+
+def _placement(sides: Sides, claims: Claims, draft: Draft) -> Placement:
+    address = (draft.namespace, draft.subjects)
+    if known := sides.cache.placements.get(address):
+        return known
+    path = scopes.ensure(sides, claims, Kind.NAMESPACE, draft.namespace)
+    within = path + [scopes.ensure(sides, claims, Kind.SUBJECT, (subject,))[0] for subject in draft.subjects]
+    place = Placement(
+        path[-1].key if path else sides.keyring.root_key,
+        [scope.row.slot for scope in within],
+        [scope.key for scope in within],
+        pack_refs(scope.row.key_ref for scope in within),
+    )
+    return keep(sides.cache.placements, address, place)
+
+
+def _insert(sides: Sides, claims: Claims, items: list[_New], now: float) -> list[Row]:
+    if not items:
+        return []
+    rows, memberships = [], []
+    taken = claims.take(Kind.RECORD, [tag for _, _, tag in items])
+    for (draft, place, tag), (slot, identity, key) in zip(items, taken, strict=True):
+        created_at = now if draft.created_at is None else draft.created_at
+        payload = Payload(draft.key, draft.namespace, draft.subjects, draft.value, created_at, now, draft.vector)
+        expires_at = _expiry(draft, None, now)
+        sealed = seal([key, *place.keys], identity, tag, 1, expires_at, payload)
+        rows.append(Row(slot, identity, tag, 1, expires_at, place.packed, sealed))
+        memberships += [(scope, slot) for scope in place.slots]
+    sides.tables.insert(rows)
+    sides.tables.add_members(memberships)
+    return rows
+
+
+def _replace(sides: Sides, claims: Claims, item: _New, now: float) -> Row:
+    draft, _, tag = item
+    row = sides.tables.current(tag)
+    old = reading.live(sides, row, now)
+    if draft.if_version is not None and (old is None or old.row.version != draft.if_version):
+        found = f"version {old.row.version}" if old else "no live record"
+        raise VersionConflict(f"The write expected version {draft.if_version}, but found {found}.")
+    if old:
+        return _update(sides, claims, old, draft, now)
+    if row:
+        # Nothing renews an expired record. It stays, unreadable, for a sweep or a forget to find.
+        sides.tables.retire(row.slot)
+    return _insert(sides, claims, [item], now)[0]
+
+
+def _update(sides: Sides, claims: Claims, old: Opened, draft: Draft, now: float) -> Row:
+    # Subjects only accumulate, because earlier versions survive in backups.
+    had = set(old.payload.subjects)
+    joining = tuple(subject for subject in draft.subjects if subject not in had)
+    subjects = old.payload.subjects + joining
+    names.require_few_subjects(len(subjects))
+    added = [scopes.ensure(sides, claims, Kind.SUBJECT, (subject,))[0] for subject in joining]
+    row = old.row._replace(
+        version=old.row.version + 1,
+        expires_at=_expiry(draft, old.row.expires_at, now),
+        scopes=old.row.scopes + pack_refs(scope.row.key_ref for scope in added),
+    ).resealed(
+        old.keys + [scope.key for scope in added],
+        Payload(draft.key, draft.namespace, subjects, draft.value, old.payload.created_at, now, draft.vector),
+    )
+    sides.tables.update(row)
+    sides.tables.add_members([(scope.row.slot, row.slot) for scope in added])
+    return row
+
+
+def _expiry(draft: Draft, kept: float | None, now: float) -> float | None:
+    if draft.ttl is not None:
+        return now + draft.ttl
+    return kept if draft.expires_at is None else draft.expires_at
