@@ -1,0 +1,3 @@
+from unghost.cli import main
+
+main()

@@ -1,0 +1,72 @@
+"""The command line. A command parses, calls the library and prints."""
+
+import inspect
+import io
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from unghost.cli import demo, evidence, forgetting, records, upkeep
+from unghost.errors import Error
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # They would print local variables, which hold values.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "write": records.write,
+    "read": records.read,
+    "list": records.list_records,
+    "import": records.import_file,
+    "forget": forgetting.forget,
+    "unblock": forgetting.unblock,
+    "verify": evidence.verify,
+    "pubkey": evidence.pubkey,
+    "receipts": evidence.receipts,
+    "cases": evidence.cases,
+    "check": evidence.check,
+    "sweep": upkeep.sweep,
+    "restore": upkeep.restore,
+    "doctor": upkeep.doctor,
+    "demo": demo.demo,
+}
+for _name, _command in COMMANDS.items():
+    # A paragraph that starts with \b keeps its line breaks.
+    app.command(_name, help=(inspect.getdoc(_command) or "").replace("Examples:", "\b\nExamples:"))(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("unghost"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Agent memory that forgets for real and can show it. Start with: unghost demo
+
+    Options follow the command. Exit 0 means complete or valid, 1 incomplete, invalid or a miss, 2 an error.
+    """
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        app(prog_name="unghost")
+    except Error as error:
+        print(f"unghost: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except OSError as error:
+        print(f"unghost: {error.strerror}{f': {error.filename}' if error.filename else ''}.", file=sys.stderr)
+        sys.exit(Error.exit_code)

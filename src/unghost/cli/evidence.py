@@ -1,0 +1,176 @@
+"""Commands that show and check evidence."""
+
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from unghost import documents, times
+from unghost.cli import output
+from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory, read_file
+from unghost.errors import InvalidInput, InvalidReceipt
+from unghost.ledger import dsse
+from unghost.ledger.receipts import MAX_BYTES, Case, Receipt, verify_receipt
+from unghost.rules.claims import claimed_evidence, fields
+from unghost.rules.policy import parse_scope
+from unghost.rules.verdict import judge
+from unghost.rules.vocabulary import Status
+from unghost.store import layout
+
+_MAX_PEM = 1 << 20
+_MAX_ANSWER = 64 << 20
+
+
+def verify(
+    receipt: Annotated[str, typer.Argument(help="A receipt's JSON file, or - for standard input.")],
+    key: Annotated[str | None, typer.Option(metavar="PEM", help="A public key file. Default: the home's key.")] = None,
+    require: Annotated[Status | None, typer.Option(case_sensitive=False, help="Fail on any other status.")] = None,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check a receipt's signature.
+
+    A valid receipt can still say that the forget is incomplete, so scripts should use --require.
+
+    Examples:
+      unghost verify receipt.json --require erased
+      unghost verify receipt.json --key public.pem
+    """
+    pem = _home_key(home, keys) if key is None else read_file(key, _MAX_PEM)
+    try:
+        signed = verify_receipt(read_file(receipt, MAX_BYTES), pem)
+    except InvalidReceipt as error:
+        if as_json:
+            output.print_json({"valid": False, "ok": False, "error": str(error)})
+        else:
+            print(f"Invalid. {error}")
+        output.finish(ok=False)
+    ok = require in (None, signed.status)
+    if as_json:
+        output.print_json({"valid": True, "ok": ok, **msgspec.to_builtins(signed._statement)})
+    else:
+        print("The signature is valid." if ok else f"The signature is valid, but the status is not {require}.")
+        output.print_receipt(signed)
+        print("Not covered:", *signed._statement.not_covered, sep="\n  ")
+    output.finish(ok)
+
+
+def pubkey(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
+    """Print the public key that verifies this home's receipts.
+
+    Examples:
+      unghost pubkey > public.pem
+    """
+    pem = _home_key(home, keys)
+    if as_json:
+        output.print_json({"public_key": pem})
+    else:
+        print(pem, end="")
+
+
+def receipts(
+    receipt_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only this receipt.")] = None,
+    reference: Annotated[str | None, typer.Option(metavar="TICKET", help="Only those with this reference.")] = None,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the receipts, oldest first, or print one again.
+
+    Examples:
+      unghost receipts --reference DSR-1042
+      unghost receipts 6f1c0e5b9a7d4c38b2e1f0a9d8c7b6a5 --json > receipt.json
+    """
+    with open_memory(home, keys) as memory, output.working("Verifying"):
+        found = memory.receipts(reference)
+    if receipt_id is not None:
+        _print_one(next((receipt for receipt in found if receipt.id == receipt_id), None), as_json)
+    elif as_json:
+        output.print_json([output.receipt_json(receipt) for receipt in found])
+    elif found:
+        output.table(("Issued", "Operation", "Status", "Count", "Reference", "Receipt"), map(_receipt_row, found))
+    else:
+        print("No receipts.")
+
+
+def cases(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
+    """List the forgets that are not complete.
+
+    If there are any, it exits with 1.
+
+    Examples:
+      unghost cases
+    """
+    with open_memory(home, keys) as memory:
+        found = memory.cases()
+    if as_json:
+        output.print_json([case_json(case) for case in found])
+    elif found:
+        output.table(("Opened", "Status", "Signals", "Reference", "Owner", "Next step"), map(_case_row, found))
+    else:
+        print("No open cases.")
+    output.finish(not found)
+
+
+def check(
+    file: Annotated[str, typer.Argument(help="A JSON file, or - for standard input.")], as_json: JsonOption = False
+) -> None:
+    """Judge another system's answer to a forget.
+
+    FILE is a JSON object with forget_response, audit_trail and optionally scope. This judges what that system
+    claims, and observes nothing itself.
+
+    Examples:
+      unghost check answer.json
+    """
+    answer = fields(documents.parse(read_file(file, _MAX_ANSWER), "The file", _MAX_ANSWER), "The file")
+    # A misspelt audit trail would otherwise pass for an empty one, and hide what it admits.
+    if "forget_response" not in answer or (
+        "audit_trail" not in answer and answer.keys() - {"forget_response", "scope"}
+    ):
+        raise InvalidInput("The file must have the fields 'forget_response' and 'audit_trail'.")
+    evidence = claimed_evidence(answer["forget_response"], answer.get("audit_trail"))
+    verdict = judge(evidence, parse_scope(answer.get("scope")))
+    if as_json:
+        output.print_json(msgspec.to_builtins(verdict) | {"complete": verdict.complete})
+    else:
+        output.print_verdict(verdict)
+    output.finish(verdict.complete)
+
+
+def case_json(case: Case) -> dict[str, Any]:
+    return {
+        "id": case.id,
+        "status": case.status,
+        "signals": msgspec.to_builtins(case.signals),
+        "reference": case.reference,
+        "opened_at": times.iso(case.opened_at),
+        "owner": case.owner,
+        "receipt": case.receipt.id,
+    }
+
+
+def _home_key(home: str | None, keys: str | None) -> str:
+    """Without opening the store, so that receipts can be verified while its data is away."""
+    return dsse.to_pem(layout.signer_of(layout.locate(home_folder(home), keys)).public_key)
+
+
+def _print_one(receipt: Receipt | None, as_json: bool) -> None:
+    if receipt is None:
+        output.note("No such receipt.")
+    elif as_json:
+        print(receipt.to_json())
+    else:
+        output.print_receipt(receipt)
+    output.finish(receipt is not None)
+
+
+def _receipt_row(receipt: Receipt) -> tuple[object, ...]:
+    issued = times.short(times.parse(receipt._statement.issued_at, "The receipt's time"))
+    return issued, receipt._statement.operation, receipt.status, receipt.count, receipt.reference, receipt.id
+
+
+def _case_row(case: Case) -> tuple[object, ...]:
+    codes = ", ".join(signal.code for signal in case.signals)
+    return times.short(case.opened_at), case.status, codes, case.reference, case.owner, case.signals[0].next_step

@@ -1,0 +1,57 @@
+"""Options that several commands share, and what they lead to."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from unghost.errors import InvalidInput
+from unghost.store import memory
+
+
+def _once(values: list[str] | None) -> list[str] | None:
+    """The parser would quietly keep only the last, and the user would think that all were done."""
+    if values and len(values) > 1:
+        raise typer.BadParameter("give it only once.")
+    return values
+
+
+HomeOption = Annotated[
+    str | None,
+    typer.Option("--home", metavar="DIR", envvar="UNGHOST_HOME", help="The home. Default: the platform's data folder."),
+]
+KeysOption = Annotated[
+    str | None, typer.Option("--keys", metavar="DIR", envvar="UNGHOST_KEYS", help="The keys, if not in HOME/keys.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+NamespaceOption = Annotated[
+    list[str] | None, typer.Option("--ns", metavar="A/B", callback=_once, help="A namespace, such as users/alice.")
+]
+SubjectOption = Annotated[
+    list[str] | None, typer.Option("--subject", metavar="ID", callback=_once, help="Whom the records are about.")
+]
+
+
+def only(values: list[str] | None) -> str | None:
+    return values[0] if values else None
+
+
+def home_folder(home: str | None) -> str:
+    if home is not None:
+        return home
+    from platformdirs import user_data_dir
+
+    return user_data_dir("unghost", appauthor=False)
+
+
+def open_memory(home: str | None, keys: str | None, *, create: bool = False) -> memory.Memory:
+    return memory.open(home_folder(home), keys=keys, create=create)
+
+
+def read_file(path: str, limit: int) -> bytes:
+    """A file, or standard input for `-`."""
+    with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+        content = file.read(limit + 1)
+    if len(content) > limit:
+        raise InvalidInput(f"The input is larger than {limit >> 20} MiB.")
+    return content

@@ -1,0 +1,100 @@
+"""Printing: results to standard output, notes and progress to standard error.
+
+Rich is imported only where it draws something, which keeps start-up short.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import BinaryIO, NoReturn
+
+import typer
+
+from unghost.ledger.receipts import Receipt
+from unghost.rules.verdict import Verdict
+from unghost.rules.vocabulary import Status
+
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_COLOURS = {Status.ERASED: "green", Status.GHOST: "red"}
+
+
+def harmless(text: str) -> str:
+    """Stored text must not be able to steer the terminal."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def receipt_json(receipt: Receipt) -> object:
+    return json.loads(receipt.to_json())
+
+
+def finish(ok: bool) -> NoReturn:
+    raise typer.Exit(0 if ok else 1)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = [Column(heading, overflow="fold") for heading in headings]
+    drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        drawn.add_row(*(Text("" if cell is None else harmless(str(cell))) for cell in row))
+    # In a pipe each row stays on one line, for grep.
+    Console(width=None if sys.stdout.isatty() else 100_000).print(drawn)
+
+
+def print_verdict(verdict: Verdict) -> None:
+    typer.secho(verdict.status, fg=_COLOURS.get(verdict.status, "yellow"), bold=True, nl=False)
+    print(f": {verdict.summary}")
+    for signal in verdict.signals:
+        print(f"  {signal.code}: {signal.reason}\n    Next: {signal.next_step}")
+
+
+def print_receipt(receipt: Receipt) -> None:
+    print_verdict(receipt.verdict)
+    reference = f", reference {harmless(receipt.reference)}" if receipt.reference else ""
+    print(f"{counted(receipt.count, 'record')}, receipt {receipt.id}{reference}")
+
+
+@contextmanager
+def working(what: str) -> Iterator[None]:
+    """A moving bar for work of unknown length. It is shown only on a terminal."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TimeElapsedColumn
+
+    with Progress(what, BarColumn(), TimeElapsedColumn(), console=Console(stderr=True), transient=True) as bar:
+        bar.add_task(what, total=None)
+        yield
+
+
+@contextmanager
+def reading(file: BinaryIO, size: int, what: str) -> Iterator[BinaryIO]:
+    """The file, with a bar that follows the reads if its size is known."""
+    if not (size and sys.stderr.isatty()):
+        with working(what):
+            yield file
+        return
+    from rich.console import Console
+    from rich.progress import wrap_file
+
+    with wrap_file(file, size, description=what, console=Console(stderr=True), transient=True) as wrapped:
+        yield wrapped

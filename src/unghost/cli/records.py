@@ -1,0 +1,154 @@
+"""Commands that write and read records."""
+
+import json
+import os
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from unghost import documents, times
+from unghost.cli import output
+from unghost.cli.options import HomeOption, JsonOption, KeysOption, NamespaceOption, only, open_memory, read_file
+from unghost.cli.output import counted
+from unghost.errors import DamagedRecord
+from unghost.store.importing import MAX_LINE
+from unghost.store.records import Record
+
+_PREVIEW = 60
+
+
+def write(
+    key: str,
+    value: Annotated[str, typer.Argument(help="Text. With - it is read from standard input.")],
+    ns: NamespaceOption = None,
+    ttl: Annotated[str | None, typer.Option(metavar="DURATION", help="Expire after this long, such as 30d.")] = None,
+    subject: Annotated[list[str] | None, typer.Option(metavar="ID", help="Whom it is about. Repeatable.")] = None,
+    parse_json: Annotated[bool, typer.Option("--parse-json", help="Read VALUE as JSON, not as text.")] = False,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Store a value under a key.
+
+    Examples:
+      unghost write tz America/Denver --ns users/alice --subject alice --ttl 30d
+      unghost write prefs '{"theme": "dark"}' --parse-json
+    """
+    if value == "-":  # Bad bytes become surrogates, which the store refuses by name.
+        value = read_file("-", MAX_LINE).decode("utf-8-sig", "surrogateescape").removesuffix("\n").removesuffix("\r")
+    parsed = documents.parse(value, "The value", MAX_LINE) if parse_json else value
+    with open_memory(home, keys, create=True) as memory:
+        ref = memory.write(key, parsed, namespace=only(ns), ttl=ttl, subjects=subject or ())
+    if as_json:
+        output.print_json({"id": ref.id, "version": ref.version})
+    else:
+        print(f"Wrote version {ref.version} of record {ref.id}.")
+
+
+def read(
+    key: str, ns: NamespaceOption = None, home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False
+) -> None:
+    """Print a value. A miss exits with 1.
+
+    Examples:
+      unghost read tz --ns users/alice
+    """
+    with open_memory(home, keys) as memory:
+        value = memory.read(key, namespace=only(ns))
+    if as_json:
+        output.print_json(value)
+    elif value is None:
+        output.note("No such record.")
+    else:
+        text = _as_text(value)
+        print("\n".join(map(output.harmless, text.expandtabs().split("\n"))) if sys.stdout.isatty() else text)
+    output.finish(value is not None)
+
+
+def list_records(
+    ns: NamespaceOption = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Show only the first N.")] = None,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the records at or below a namespace.
+
+    Examples:
+      unghost list --ns users/alice
+      unghost list --json
+    """
+    try:
+        with open_memory(home, keys) as memory, output.working("Reading"):
+            found = memory.records(only(ns))
+    except DamagedRecord as error:
+        _print_records(error.whole, limit, as_json)
+        raise
+    _print_records(found, limit, as_json)
+
+
+def import_file(
+    file: Annotated[str, typer.Argument(help="JSON lines. With - they are read from standard input.")],
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Import JSON lines, all of them or none.
+
+    Each line is {"key": ..., "value": ...} and may add namespace, subjects, ttl, created_at, expires_at and
+    vector. Lines whose key, namespace or subject was forgotten are skipped.
+
+    Examples:
+      unghost import memories.jsonl
+    """
+    with (
+        open(sys.stdin.fileno() if file == "-" else file, "rb", closefd=file != "-") as source,
+        open_memory(home, keys, create=True) as memory,
+        output.reading(source, os.fstat(source.fileno()).st_size, "Importing") as lines,
+    ):
+        result = memory.import_file(lines)
+    if as_json:
+        output.print_json(asdict(result))
+    else:
+        print(f"Imported {counted(result.imported, 'record')}.")
+        for count, why in ((result.skipped, "named something forgotten"), (result.expired, "had expired")):
+            if count:
+                print(f"Skipped {counted(count, 'line')} that {why}.")
+    output.note("Warning: the source is still plaintext, and no forget reaches it. Delete it when you can.")
+
+
+def _print_records(found: list[Record], limit: int | None, as_json: bool) -> None:
+    shown = found[:limit]
+    if as_json:
+        output.print_json([_record_json(record) for record in shown])
+        return
+    if shown:
+        output.table(("Namespace", "Key", "Value", "Subjects", "Version", "Expires"), map(_record_row, shown))
+    output.note(f"{f'{len(shown):,} of ' if len(shown) < len(found) else ''}{counted(len(found), 'record')}.")
+
+
+def _record_row(record: Record) -> tuple[object, ...]:
+    text = _as_text(record.value)
+    preview = text if len(text) <= _PREVIEW else f"{text[: _PREVIEW - 3]}..."
+    expires = None if record.expires_at is None else times.short(record.expires_at)
+    return "/".join(record.namespace), record.key, preview, ", ".join(record.subjects), record.ref.version, expires
+
+
+def _record_json(record: Record) -> dict[str, Any]:
+    return {
+        "key": record.key,
+        "namespace": record.namespace,
+        "value": record.value,
+        "subjects": record.subjects,
+        "id": record.ref.id,
+        "version": record.ref.version,
+        "created_at": times.iso(record.created_at),
+        "updated_at": times.iso(record.updated_at),
+        "expires_at": None if record.expires_at is None else times.iso(record.expires_at),
+    }
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
