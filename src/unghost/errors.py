@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from unghost.store.records import Record
 
 
+# Copying files over a live folder would leave the newer log to be applied to the older database.
+RESTORE_ADVICE = "Remove the data folder, and put a copy in its place."
+
+
 class Error(Exception):
     """The base of every unghost error."""
 

@@ -1,5 +1,6 @@
 """Moments in time: seconds since the epoch inside, ISO 8601 outside."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -10,6 +11,19 @@ _YEAR_5000 = 95_617_584_000
 
 def iso(moment: float) -> str:
     return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def checked_clock(clock: Callable[[], float]) -> Callable[[], float]:
+    """A time that cannot be printed must never reach the ledger, where it would stay."""
+
+    def now() -> float:
+        moment = clock() if callable(clock) else None
+        if not isinstance(moment, (int, float)) or not 0 <= moment < _YEAR_5000:
+            raise InvalidInput("The clock must be a function that returns seconds since 1970.")
+        return float(moment)
+
+    now()
+    return now
 
 
 def short(moment: float) -> str:

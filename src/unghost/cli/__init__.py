@@ -60,6 +60,8 @@ def _root(
 
 
 def main() -> None:
+    if None in (sys.stdin, sys.stdout, sys.stderr):
+        sys.exit("unghost: Standard input, output and error must be open. Redirect them to the null device instead.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:

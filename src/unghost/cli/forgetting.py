@@ -12,6 +12,7 @@ from unghost.cli import output
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, NamespaceOption, SubjectOption, only, open_memory
 from unghost.cli.output import counted
 from unghost.errors import InvalidInput
+from unghost.rules.vocabulary import Status
 from unghost.store.memory import Memory
 from unghost.store.records import Plan
 
@@ -54,6 +55,8 @@ def forget(
         print(receipt.to_json())
     else:
         output.print_receipt(receipt)
+    if receipt.status is Status.ABSENT and key is not None and ns is None:
+        output.note("Only the root namespace was searched. Name another with --ns.")
     output.finish(receipt.complete)
 
 
@@ -108,7 +111,7 @@ def _confirm(plan: Plan) -> None:
     if plan.count <= 1:
         return
     question = f"This forgets {counted(plan.count, 'record')}, and no backup can bring them back."
-    if not (sys.stdin and sys.stdin.isatty()):
+    if not sys.stdin.isatty():
         raise InvalidInput(f"{question} Add --yes to go on.")
     print(f"{question} Go on? [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):

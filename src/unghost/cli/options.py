@@ -1,7 +1,7 @@
 """Options that several commands share, and what they lead to."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 
@@ -48,9 +48,13 @@ def open_memory(home: str | None, keys: str | None, *, create: bool = False) -> 
     return memory.open(home_folder(home), keys=keys, create=create)
 
 
-def read_file(path: str, limit: int) -> bytes:
+def open_input(path: str) -> BinaryIO:
     """A file, or standard input for `-`."""
-    with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+    return open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-")
+
+
+def read_file(path: str, limit: int) -> bytes:
+    with open_input(path) as file:
         content = file.read(limit + 1)
     if len(content) > limit:
         raise InvalidInput(f"The input is larger than {limit >> 20} MiB.")

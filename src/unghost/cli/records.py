@@ -10,9 +10,19 @@ import typer
 
 from unghost import documents, times
 from unghost.cli import output
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, NamespaceOption, only, open_memory, read_file
+from unghost.cli.options import (
+    HomeOption,
+    JsonOption,
+    KeysOption,
+    NamespaceOption,
+    only,
+    open_input,
+    open_memory,
+    read_file,
+)
 from unghost.cli.output import counted
 from unghost.errors import DamagedRecord
+from unghost.store.drafts import draft
 from unghost.store.importing import MAX_LINE
 from unghost.store.records import Record
 
@@ -35,10 +45,12 @@ def write(
     Examples:
       unghost write tz America/Denver --ns users/alice --subject alice --ttl 30d
       unghost write prefs '{"theme": "dark"}' --parse-json
+      unghost write offset -- -7
     """
     if value == "-":  # Bad bytes become surrogates, which the store refuses by name.
         value = read_file("-", MAX_LINE).decode("utf-8-sig", "surrogateescape").removesuffix("\n").removesuffix("\r")
     parsed = documents.parse(value, "The value", MAX_LINE) if parse_json else value
+    draft(key, parsed, only(ns), subject, ttl)  # A refused write must not leave a new home behind.
     with open_memory(home, keys, create=True) as memory:
         ref = memory.write(key, parsed, namespace=only(ns), ttl=ttl, subjects=subject or ())
     if as_json:
@@ -104,7 +116,7 @@ def import_file(
       unghost import memories.jsonl
     """
     with (
-        open(sys.stdin.fileno() if file == "-" else file, "rb", closefd=file != "-") as source,
+        open_input(file) as source,
         open_memory(home, keys, create=True) as memory,
         output.reading(source, os.fstat(source.fileno()).st_size, "Importing") as lines,
     ):

@@ -9,8 +9,10 @@ from numbers import Real
 from unghost.errors import InvalidInput
 from unghost.rules.claims import claimed_evidence, fields
 from unghost.rules.contract import Contract
-from unghost.rules.verdict import Attestation, Evidence, judge
+from unghost.rules.verdict import Evidence, judge
 from unghost.rules.vocabulary import Status
+
+_SILENCE = claimed_evidence(None, None)
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,12 @@ class Answer:
 
 def read_answer(returned: object) -> Answer:
     refuse_async(returned)
-    response = fields(returned, "The forget's answer") if isinstance(returned, Mapping) else None
+    try:
+        response = fields(returned, "The answer") if isinstance(returned, Mapping) else None
+        claims = claimed_evidence(response, None)
+    except InvalidInput:
+        # The forget has been made, so it must still be verified. What we cannot read shows nothing.
+        return Answer(Contract(), None, Evidence(hearsay=True))
 
     def stated(name: str) -> object:
         return getattr(returned, name, None) if response is None else response.get(name)
@@ -45,7 +52,7 @@ def read_answer(returned: object) -> Answer:
         tombstone_aware_sweeper=stated("contract_guarantees_tombstone_aware_sweeper") is True,
         timely_purge=stated("contract_guarantees_timely_purge") is True,
     )
-    return Answer(contract, _lag(stated("shard_lag_ms")), claimed_evidence(response, None))
+    return Answer(contract, _lag(stated("shard_lag_ms")), claims)
 
 
 def refuse_async(returned: object) -> None:
@@ -63,8 +70,7 @@ def _lag(milliseconds: object) -> float | None:
 
 
 def best_claims(answers: list[Answer]) -> Evidence:
-    """A repeated forget often answers with less than the first. An admission in any of them stands."""
-    claims = [answer.claims for answer in reversed(answers)]
+    """The newest answer that says anything, except that an admission in any of them stands."""
+    claims = [answer.claims for answer in reversed(answers) if answer.claims != _SILENCE]
     admitted = [each for each in claims if judge(each).status is Status.GHOST]
-    attested = [each for each in claims if each.attestation is Attestation.BOUND]
-    return (admitted or attested or claims[-1:])[0]
+    return (admitted or claims or [_SILENCE])[0]

@@ -47,6 +47,8 @@ def forget_and_verify(memory: Forgetful, key: str, *, max_wait_ms: float = 2000)
     """
     if isinstance(max_wait_ms, bool) or not isinstance(max_wait_ms, int | float) or not 0 <= max_wait_ms < math.inf:
         raise InvalidInput("'max_wait_ms' must be a number of milliseconds, zero or more.")
+    if not all(callable(getattr(memory, call, None)) for call in ("read", "forget")):
+        raise InvalidInput("The memory must have the methods read(key) and forget(key, idempotency_token=None).")
     if key is None or key == "":
         raise InvalidInput("The key must not be empty.")
     return Verification(memory, key, time.monotonic, time.sleep).run(max_wait_ms / 1000)
@@ -90,7 +92,7 @@ class Verification:
             # Unknown lag is not zero lag, so the run is taken as late as it can be.
             settled_at = deadline - margin if lag is None else forgot_at + lag
             self._sleep_until(min(settled_at, deadline))
-            within_lag = settled_at > max(deadline, self._clock())
+            within_lag = settled_at > max(deadline, self._clock()) or (lag is None and not margin)
             seen = self._run_of_reads()
             if seen is _Read.MISS and not within_lag:
                 return self._verdict(seen)

@@ -35,6 +35,7 @@ class Kind(IntEnum):
     NAMESPACE = 2
     SUBJECT = 3
     BLOCK = 4
+    LINK = 5  # Ties a record to a subject that joined it later. Its key is not used.
 
 
 class Cause(IntEnum):

@@ -1,6 +1,6 @@
 """Ledger entries and the chain that links them. An entry holds random ids, never a name."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import StrEnum
 from hashlib import sha256
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from unghost.errors import StorageError
+from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.rules.vocabulary import Scope, Status
 
 FORMAT = 1
@@ -23,6 +23,7 @@ class Event(StrEnum):
     RESTORED = "restored"
     RESTORE_FINISHED = "restore-finished"
     KEYS_REVIVED = "keys-revived"  # An older keyring held destroyed keys; they were destroyed again.
+    CARRIED_OVER = "carried-over"  # Keys that the lost part of the ledger had destroyed.
     REMAINS_REMOVED = "remains-removed"  # Restored data held records of a forgotten namespace or subject.
 
 
@@ -48,6 +49,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Keys that must be destroyed once this entry is in the ledger.
     records: tuple[LoggedKey, ...] = ()
     scopes: tuple[LoggedKey, ...] = ()
+    cause: int = 1  # For their markers: forgotten, unless stated.
     # intent and outcome
     transaction: str = ""
     # intent
@@ -66,6 +68,11 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     signer: str = ""
     # restored: the keyring's head, which this ledger lacks. keys-revived: the older keyring's.
     keyring_at: tuple[int, str] | None = None
+
+
+def count(records: Collection[LoggedKey]) -> int:
+    """A stray may be only a write that a crash cut short, so it counts only where nothing else does."""
+    return sum(key.version > 0 for key in records) or len(records)
 
 
 class Link(NamedTuple):
@@ -99,7 +106,7 @@ def parse(stored: Link) -> Entry | None:
 def require(stored: Link | None, position: int) -> Entry:
     entry = parse(stored) if stored else None
     if entry is None:
-        raise StorageError(f"Ledger entry {position} is damaged. Put back a copy of the data folder.")
+        raise StorageError(f"Ledger entry {position} is damaged. {RESTORE_ADVICE}")
     return entry
 
 

@@ -1,7 +1,10 @@
 """Reading another system's forget response and audit trail as evidence."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sized
+from datetime import date
 from typing import Any
+from uuid import UUID
 
 from unghost.errors import ForgetVerificationError, InvalidInput
 from unghost.rules.verdict import Attestation, Evidence, Places, judge
@@ -11,6 +14,10 @@ Fields = dict[str, Any]
 
 _ATTESTATIONS = ("destruction_receipt", "purge_attestation", "destroyed_at")
 _IDENTITY = ("record_id", "record_version")
+_DECISIVE = frozenset(
+    "forget_response audit_trail scope status replica_convergence read_path retention expired_at reclaimed_at "  # noqa: SIM905
+    "backups purged_at tombstone original_value redaction_preimage event transaction_id key_id".split()
+).union(_ATTESTATIONS, _IDENTITY)
 
 
 def assert_lawful_erasure(
@@ -37,7 +44,7 @@ def claimed_evidence(forget_response: object, audit_trail: object) -> Evidence:
         converged=word(response.get("replica_convergence")) == "confirmed",
         reads_pinned=word(response.get("read_path")) == "primary",
         backups_declared=True,  # A response speaks for its backups by listing them, or none.
-        tombstone_payload=any(map(_carries_payload, [*_objects(response.get("tombstone")), *events])),
+        tombstone_payload=any(map(_carries_payload, [*_objects(response.get("tombstone"), "'tombstone'"), *events])),
         ttl_shadow=not _missing(retention.get("expired_at")) and not _shown(retention.get("reclaimed_at")),
         retained_keys=_retained_keys(events),
         retained_backups=_retained_backups(response.get("backups")),
@@ -50,10 +57,10 @@ def fields(value: object, what: str) -> Fields:
         return {}
     if not isinstance(value, Mapping):
         raise InvalidInput(f"{what} must be an object with named fields.")
-    named = {word(name) or str(name): item for name, item in value.items()}
-    if len(named) != len(value):
+    repeated = {name for name, times in Counter(map(word, value)).items() if times > 1}
+    if repeated & _DECISIVE:
         raise InvalidInput(f"{what} has two fields whose names differ only in case or spacing.")
-    return named
+    return {word(name): item for name, item in value.items()}
 
 
 def _items(value: object, what: str) -> list[Any]:
@@ -64,10 +71,17 @@ def _items(value: object, what: str) -> list[Any]:
     return list(value)
 
 
-def _objects(value: object) -> list[Fields]:
+def _objects(value: object, what: str) -> list[Fields]:
     """The objects in a field that may also be opaque, such as a receipt number."""
     items = value if isinstance(value, list | tuple) else [value]
-    return [fields(item, "A part of the response") for item in items if isinstance(item, Mapping)]
+    return [fields(item, what) for item in items if not _opaque(item)]
+
+
+def _opaque(value: object) -> bool:
+    """Anything else could hold fields that we would not see, so `fields` gets to refuse it."""
+    if isinstance(value, str):
+        return not value.lstrip().startswith("{")
+    return value is None or isinstance(value, int | float | bytes | date | UUID)
 
 
 def _empty(value: object) -> bool:
@@ -80,6 +94,8 @@ def _missing(value: object) -> bool:
 
 def _shown(value: object) -> bool:
     """Whether a field speaks for erasure. Zero does not: many encoders write it for "unset"."""
+    if isinstance(value, Mapping | list | tuple):
+        return not all(map(_missing, value.values() if isinstance(value, Mapping) else value))
     return not _missing(value) and value != 0
 
 
@@ -122,7 +138,7 @@ def _attestation(response: Fields, events: list[Fields]) -> Attestation:
 
 
 def _names_another(attestation: object, response: Fields) -> bool:
-    return any(_differ(part, response, name) for part in _objects(attestation) for name in _IDENTITY)
+    return any(_differ(part, response, name) for part in _objects(attestation, "An attestation") for name in _IDENTITY)
 
 
 def _retained_keys(events: list[Fields]) -> Places:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from unghost import times
-from unghost.errors import DamagedRecord, StorageError
+from unghost.errors import RESTORE_ADVICE, DamagedRecord, StorageError
 from unghost.keyring.slots import State
 from unghost.ledger import chain
 from unghost.ledger.chain import Event
@@ -31,7 +31,7 @@ def examine(sides: Sides, key_folder: Path) -> list[Finding]:
 def _database(sides: Sides) -> Finding:
     if sides.engine.is_intact():
         return Finding("database", True, "Passes SQLite's integrity check.")
-    return Finding("database", False, "Fails SQLite's integrity check. Put back a copy of the data folder.")
+    return Finding("database", False, f"Fails SQLite's integrity check. {RESTORE_ADVICE}")
 
 
 def _keyring(sides: Sides) -> Finding:

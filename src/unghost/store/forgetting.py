@@ -1,12 +1,13 @@
 """Step 1 of a forget: find the records, remove their rows and log the intent."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from unghost.errors import InvalidInput, StorageError
-from unghost.keyring.slots import Kind
-from unghost.ledger.chain import Entry, Event, LoggedKey, Operation
+from unghost.keyring.slots import Cause, Kind
+from unghost.ledger.chain import Entry, Event, LoggedKey, Operation, count
 from unghost.ledger.receipts import Receipt, Ref
 from unghost.rules.references import refuse_names_in
 from unghost.store import names, recovery, scopes
@@ -72,7 +73,7 @@ def request(target: Target, reference: object, token: object, block: bool = Fals
     checked = names.optional_name(reference, "The reference")
     if checked:
         # A parent such as "7" or "v2" is in many an innocent ticket number, and names nobody.
-        telling = [label for label in target.parents if len(label) > 2 or not label.isascii()]
+        telling = [label for label in target.parents if not re.fullmatch(r"[a-z]?[0-9]{1,2}", label)]
         refuse_names_in(checked, [target.name, *telling])
     return Request(target, checked, names.optional_name(token, "The idempotency token"), bool(block))
 
@@ -80,7 +81,7 @@ def request(target: Target, reference: object, token: object, block: bool = Fals
 def plan(sides: Sides, asked: Request) -> Plan:
     repeated = _repeated(sides, asked)
     records = repeated.records if repeated else _match(sides, asked.target).logged()[0]
-    return Plan(len(records), tuple(Ref(key.id, key.version) for key in records))
+    return Plan(count(records), tuple(Ref(key.id, key.version) for key in records))
 
 
 def forget(sides: Sides, asked: Request) -> Receipt:
@@ -103,7 +104,7 @@ def unblock(sides: Sides, target: Target) -> bool:
     if blocks:
         with sides.transaction():
             sides.tables.remove((), blocks)
-            sides.journal.append(Event.UNBLOCKED, scopes=logged_scopes(blocks))
+            sides.journal.append(Event.UNBLOCKED, scopes=logged_scopes(blocks), cause=Cause.DISCARDED)
         recovery.advance(sides)
     return bool(blocks)
 

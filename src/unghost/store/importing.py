@@ -22,7 +22,7 @@ def import_lines(sides: Sides, source: BinaryIO) -> ImportResult:
     imported = skipped = expired = 0
     try:
         with sides.transaction() as claims:
-            now = float(sides.clock())
+            now = sides.clock()
             for batch in _batches(source):
                 wanted = admission.never_forgotten(sides, batch)
                 live = [draft for draft in wanted if draft.expires_at is None or draft.expires_at > now]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from unghost.errors import InvalidReceipt, StorageError
+from unghost.errors import RESTORE_ADVICE, InvalidReceipt, StorageError
 from unghost.ledger import chain, dsse, receipts
 from unghost.ledger.chain import Entry, Event, Link
 from unghost.ledger.receipts import Receipt
@@ -55,7 +55,7 @@ class Journal:
     def standing(self) -> Standing:
         found = self._engine.one(_STANDING)
         if found is None:
-            raise StorageError("The database has lost its ledger. Put back a copy of the data folder.")
+            raise StorageError(f"The database has lost its ledger. {RESTORE_ADVICE}")
         return Standing(*found)
 
     def set_stamp(self, stamp: bytes) -> None:
@@ -80,7 +80,7 @@ class Journal:
             position=max(position, beyond) + 1,
             previous=previous.hex(),
             event=event,
-            at=float(self._clock()),
+            at=self._clock(),
             **fields,
         )
         link = chain.link(entry)

@@ -1,6 +1,7 @@
 """Where a home keeps its files, and how a new one is made."""
 
 import os
+import re
 import tomllib
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -21,6 +22,8 @@ from unghost.store.tables import Tables
 
 Location = str | os.PathLike[str]
 
+_UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # Surrogates in between stand for a file name's bytes.
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -33,20 +36,20 @@ class Layout:
 
 
 def locate(home: Location, keys: Location | None) -> Layout:
-    root = _folder(home, "The home")
-    layout = Layout(root, root / "keys" if keys is None else _folder(keys, "The key folder"))
-    data, key_folder = (Path(os.path.realpath(path)) for path in (layout.database.parent, layout.keys))
+    root = path(home, "The home")
+    layout = Layout(root, root / "keys" if keys is None else path(keys, "The key folder"))
+    data, key_folder = (Path(os.path.realpath(side)) for side in (layout.database.parent, layout.keys))
     if key_folder.is_relative_to(data) or data.is_relative_to(key_folder):
         raise InvalidInput("The keys must lie apart from the data, or every backup would undo later forgets.")
     return layout
 
 
-def _folder(location: object, what: str) -> Path:
+def path(location: object, what: str) -> Path:
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise InvalidInput(f"{what} must be the path of a folder.")
+    if not isinstance(text, str) or not text or _UNUSABLE.search(text):
+        raise InvalidInput(f"{what} must be a path.")
     if "://" in text:
-        raise InvalidInput(f"{what} must be a folder. This version of unghost opens no URLs.")
+        raise InvalidInput(f"{what} must be a path. This version of unghost opens no URLs.")
     return Path(os.path.expanduser(text)).absolute()
 
 

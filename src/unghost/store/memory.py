@@ -30,6 +30,7 @@ from unghost.store.home import Home
 from unghost.store.layout import Location
 from unghost.store.names import NamespaceLike
 from unghost.store.records import Finding, ImportResult, Plan, Record, SweepResult
+from unghost.times import checked_clock
 
 
 def open(
@@ -40,7 +41,7 @@ def open(
     create: bool = True,
 ) -> "Memory":
     """Open the memory in a folder, making it if `create` allows. `keys` puts the keys elsewhere."""
-    return Memory(Home(layout.locate(home_or_url, keys), clock, create=create))
+    return Memory(Home(layout.locate(home_or_url, keys), checked_clock(clock), create=create))
 
 
 class Memory:
@@ -107,10 +108,12 @@ class Memory:
     def import_file(self, source: Location | BinaryIO) -> ImportResult:
         """Import JSON lines, all or none. It skips lines whose key, namespace or subject was forgotten."""
         if not isinstance(source, str | os.PathLike):
+            if not hasattr(source, "readinto"):
+                raise InvalidInput("import_file takes a path, or a file that was opened in binary mode.")
             with self._home.exclusive() as sides:
                 return importing.import_lines(sides, source)
         try:
-            with builtins.open(source, "rb") as file:
+            with builtins.open(layout.path(source, "The source"), "rb") as file:
                 return self.import_file(file)
         except OSError as error:
             raise InvalidInput(f"Cannot read {os.fspath(source)}: {error.strerror}.") from None
@@ -123,7 +126,7 @@ class Memory:
     def _put(self, checked: list[drafts.Draft]) -> list[Ref]:
         refs = []
         with self._home.exclusive() as sides, sides.transaction() as claims:
-            now = float(sides.clock())
+            now = sides.clock()
             for start in range(0, len(checked), writing.BATCH):
                 batch = checked[start : start + writing.BATCH]
                 admission.admit(sides, batch)

@@ -17,7 +17,7 @@ from unghost.ledger.receipts import Receipt
 from unghost.store import settling
 from unghost.store.journal import CaseRow, Standing
 from unghost.store.sides import Sides
-from unghost.store.survey import survey
+from unghost.store.survey import JUST_RESTORED, survey
 
 
 def reconcile(sides: Sides, *, thorough: bool = False) -> None:
@@ -99,7 +99,7 @@ def _still_there(sides: Sides, after: int, revived: list[int], needed_after: int
             continue
         for key in settling.doomed_by(entry):
             slot = sides.keyring.slot(key.ref.slot)
-            if slot.is_live(key.ref) and entry.event is Event.INTENT:
+            if slot.is_live(key.ref) and entry.event in (Event.INTENT, Event.CARRIED_OVER):
                 revived.append(entry.position)
             if slot.is_live(key.ref) or slot.state is State.DAMAGED:
                 yield key
@@ -126,7 +126,7 @@ def _log_restore(sides: Sides, head: Head) -> None:
         keyring_at = (head.position, head.hash.hex())
         entry, _ = sides.journal.append(Event.RESTORED, beyond=head.position, keyring_at=keyring_at)
         sides.journal.set_restored(entry.position, pending=True)
-        sides.journal.set_stamp(b"")  # Forces a survey, also after a crash.
+        sides.journal.set_stamp(JUST_RESTORED)
     advance(sides)
 
 

@@ -3,6 +3,7 @@
 import os
 
 from unghost.errors import DamagedRecord
+from unghost.keyring.slots import Cause
 from unghost.ledger.chain import Event, Operation
 from unghost.ledger.receipts import Receipt
 from unghost.store import reading, settling
@@ -17,7 +18,7 @@ _BATCH = 10_000
 def renew(sides: Sides, key: str, namespace: Namespace, ttl: float | None) -> bool:
     opened = reading.find(sides, key, namespace)
     if opened:
-        row = opened.row._replace(expires_at=None if ttl is None else float(sides.clock()) + ttl)
+        row = opened.row._replace(expires_at=None if ttl is None else sides.clock() + ttl)
         with sides.transaction():
             sides.tables.update(row.resealed(opened.keys, opened.payload))
     return opened is not None
@@ -54,6 +55,7 @@ def _expire(sides: Sides, rows: list[Row]) -> Receipt:
             transaction=os.urandom(16).hex(),
             operation=Operation.EXPIRE,
             matched=True,
+            cause=Cause.EXPIRED,
             records=settling.logged_records(rows),
             scope=sides.policy.scope,
         )

@@ -16,6 +16,7 @@ from unghost.keyring.slots import KeyRef, Kind
 _FORMAT = b"\x01"
 _NONCE_SIZE = 12
 _KEY_REF = struct.Struct("<Q16s")
+_LINK = struct.Struct("<QQ")
 _BOUND = struct.Struct("<16s16sQd")
 
 
@@ -62,6 +63,14 @@ _unpack = msgspec.msgpack.Decoder(Payload).decode
 
 def pack_refs(refs: Iterable[KeyRef]) -> bytes:
     return b"".join([_KEY_REF.pack(*ref) for ref in refs])
+
+
+def link_tag(scope: int, record: int) -> bytes:
+    return _LINK.pack(scope, record)
+
+
+def linked(tag: bytes) -> tuple[int, ...]:
+    return _LINK.unpack(tag)
 
 
 def name_tag(parent_key: bytes, kind: Kind, name: str) -> bytes:

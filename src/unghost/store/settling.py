@@ -12,8 +12,8 @@ from unghost import times
 from unghost.errors import KeyringError
 from unghost.keyring.file import Doomed
 from unghost.keyring.slots import Cause, KeyRef, State
-from unghost.ledger import receipts
-from unghost.ledger.chain import Entry, Event, LoggedKey, Operation
+from unghost.ledger import chain, receipts
+from unghost.ledger.chain import Entry, Event, LoggedKey
 from unghost.ledger.receipts import Case, Check, LedgerPosition, Receipt, Ref, Statement
 from unghost.rules.verdict import Attestation, Evidence, Verdict, judge
 from unghost.store.journal import CaseRow
@@ -53,12 +53,7 @@ def logged_scopes(rows: Iterable[ScopeRow]) -> tuple[LoggedKey, ...]:
 
 
 def doomed_by(entry: Entry) -> list[Doomed]:
-    cause = Cause.FORGOTTEN
-    if entry.operation is Operation.EXPIRE:
-        cause = Cause.EXPIRED
-    elif entry.event is Event.UNBLOCKED:
-        cause = Cause.DISCARDED
-    keys = entry.scopes + entry.records
+    keys, cause = entry.scopes + entry.records, Cause(entry.cause)
     return [Doomed(KeyRef(key.slot, bytes.fromhex(key.id)), cause, entry.position) for key in keys]
 
 
@@ -148,7 +143,7 @@ def _issue(sides: Sides, intent: Entry, verdict: Verdict, seen: _Seen, earlier: 
         transaction=intent.transaction,
         operation=str(intent.operation),
         status=verdict.status,
-        count=len(intent.records),
+        count=chain.count(intent.records),
         signals=verdict.signals,
         summary=verdict.summary,
         reference=intent.reference,
@@ -168,7 +163,7 @@ def _issue(sides: Sides, intent: Entry, verdict: Verdict, seen: _Seen, earlier: 
 def _checks(intent: Entry, seen: _Seen) -> tuple[Check, ...]:
     found = f"{seen.destroyed:,} of {seen.keys:,} keys read back as destroyed"
     return (
-        Check("data", "rows removed in one transaction", f"{len(intent.records):,} removed"),
+        Check("data", "rows removed in one transaction", f"{chain.count(intent.records):,} removed"),
         Check("keyring", "slots overwritten, synced and read back", found if seen.synced else f"failed; {found}"),
         Check("copies of the data", "not read", "they hold only ciphertext that needs those keys"),
     )

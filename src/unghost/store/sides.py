@@ -39,7 +39,7 @@ class Claims:
             self._keyring.label(start, kind, tags[len(taken) : len(taken) + len(keys)])
             taken += [(number, key_id(key), key) for number, key in enumerate(keys, start)]
         # A record's label rides on a later sync, which keeps an ordinary write at one.
-        self._must_sync |= kind is not Kind.RECORD
+        self._must_sync |= kind is not Kind.RECORD and bool(tags)
         return taken
 
     def _note(self, run: range) -> None:

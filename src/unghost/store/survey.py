@@ -5,16 +5,20 @@ write. A key that the data does not know is never destroyed here, since a newer 
 be restored. It becomes a stray, so that a forget of its name still finds it.
 """
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from unghost.keyring.header import STAMP_SIZE
 from unghost.keyring.slots import Cause, Kind, Slot, State
-from unghost.ledger.chain import Event
+from unghost.ledger.chain import Event, LoggedKey
 from unghost.store import scopes
-from unghost.store.sealing import Row
+from unghost.store.sealing import Row, linked
 from unghost.store.settling import logged_records, logged_scopes
 from unghost.store.sides import Sides
 from unghost.store.tables import ScopeRow
+
+JUST_RESTORED = b""  # As the data's stamp it equals no keyring's, so the survey also follows a crash.
 
 _CHUNK = 4096
 _ENDLESS = 1 << 62
@@ -24,6 +28,7 @@ _ENDLESS = 1 << 62
 class _Leftovers:
     dead_scopes: list[ScopeRow] = field(default_factory=list)
     lost_blocks: list[bytes] = field(default_factory=list)
+    links: list[tuple[int, ...]] = field(default_factory=list)
 
 
 def chunks(count: int) -> Iterator[range]:
@@ -31,18 +36,40 @@ def chunks(count: int) -> Iterator[range]:
 
 
 def survey(sides: Sides) -> None:
-    count = sides.keyring.head().slots
-    left = _Leftovers()
+    count, left = sides.keyring.head().slots, _Leftovers()
+    logged = set(sides.journal.anchors_after(0)) if sides.journal.standing().stamp == JUST_RESTORED else None
+    # Labels are about to change, so data that matched the old stamp must no longer match.
+    sides.keyring.set_stamp(stamp := os.urandom(STAMP_SIZE))
     with sides.transaction() as claims:
         for numbers in chunks(count):
-            _compare(sides, numbers, left)
+            slots = dict(zip(numbers, sides.keyring.slots(numbers), strict=True))
+            _compare(sides, _known(sides, numbers), slots, left)
+            if logged is not None:
+                _carry_over(sides, slots, logged)
         for row in _known(sides, range(count, _ENDLESS)).values():
             _drop_if_keyless(sides, row, left)
+        sides.tables.add_members([(s, r) for s, r in left.links if _is_ours(sides, s) and _is_ours(sides, r)])
         _remove_remains(sides, left.dead_scopes)
-        sides.journal.set_stamp(sides.keyring.stamp())
+        sides.tables.prune_members()
+        sides.journal.set_stamp(stamp)
         for tag in left.lost_blocks:
             scopes.create(sides, claims, Kind.BLOCK, tag)
         sides.keyring.sync()
+
+
+def _carry_over(sides: Sides, slots: dict[int, Slot], logged: set[int]) -> None:
+    """Log what the lost entries had destroyed, in case the keyring is rolled back next."""
+    lost: dict[int, list[LoggedKey]] = {}
+    for number, slot in slots.items():
+        if slot.state is State.DESTROYED and slot.position and slot.position not in logged:
+            lost.setdefault(slot.cause, []).append(LoggedKey(number, slot.id.hex()))
+    for cause, keys in lost.items():
+        sides.journal.append(Event.CARRIED_OVER, records=tuple(keys), cause=cause)
+
+
+def _is_ours(sides: Sides, number: int) -> bool:
+    row = _known(sides, range(number, number + 1)).get(number)
+    return row is not None and sides.keyring.slot(number).id == row.id
 
 
 def _known(sides: Sides, numbers: range) -> dict[int, Row | ScopeRow]:
@@ -50,16 +77,15 @@ def _known(sides: Sides, numbers: range) -> dict[int, Row | ScopeRow]:
     return {row.slot: row for row in rows}
 
 
-def _compare(sides: Sides, numbers: range, left: _Leftovers) -> None:
-    known = _known(sides, numbers)
-    for number, slot in zip(numbers, sides.keyring.slots(numbers), strict=True):
+def _compare(sides: Sides, known: dict[int, Row | ScopeRow], slots: dict[int, Slot], left: _Leftovers) -> None:
+    for number, slot in slots.items():
         row = known.get(number)
         if row and slot.state is not State.DAMAGED and slot.id != row.id and _drop_if_keyless(sides, row, left):
             row = None
         if slot.state is State.DESTROYED and slot.cause == Cause.FORGOTTEN and slot.label:
             sides.tables.add_tombstones([(slot.label.tag, slot.position)])
         if row is None:
-            _adopt(sides, number, slot)
+            _adopt(sides, number, slot, left)
         elif slot.is_destroyed(row.key_ref):
             _bury(sides, row, left)
         elif slot.is_live(row.key_ref) and slot.label is None:
@@ -67,12 +93,14 @@ def _compare(sides: Sides, numbers: range, left: _Leftovers) -> None:
             sides.keyring.label(number, kind, [row.tag])  # An older keyring has the key but no label.
 
 
-def _adopt(sides: Sides, number: int, slot: Slot) -> None:
+def _adopt(sides: Sides, number: int, slot: Slot, left: _Leftovers) -> None:
     if slot.state is not State.LIVE or slot.label is None:
         return
     kind, tag = slot.label
     if kind is Kind.RECORD:
         sides.tables.insert([Row(number, slot.id, tag, 0, None, b"", None)])
+    elif kind is Kind.LINK:
+        left.links.append(linked(tag))
     else:
         sides.tables.add_scope(ScopeRow(number, slot.id, tag, int(kind), None, stray=1))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from unghost.errors import StorageError
+from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.keyring.slots import KeyRef, Kind
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.sealing import Row
@@ -35,7 +35,7 @@ def _row(values: Sequence[object]) -> Row:
         case (int(), bytes(), bytes(), int(), float() | None, bytes() as scopes, bytes() | None):
             if len(scopes) % 24 == 0:
                 return Row._make(values)
-    raise StorageError("A row of the database is damaged. Put back a copy of the data folder.")
+    raise StorageError(f"A row of the database is damaged. {RESTORE_ADVICE}")
 
 
 def _marks(arguments: Sequence[object]) -> str:
@@ -101,7 +101,14 @@ class Tables:
 
     def add_members(self, memberships: list[tuple[int, int]]) -> None:
         """Each is a scope's slot and a record's."""
-        self._engine.many("INSERT INTO members VALUES (?, ?)", memberships)
+        self._engine.many("INSERT INTO members VALUES (?, ?) ON CONFLICT DO NOTHING", memberships)
+
+    def prune_members(self) -> None:
+        """`remove` leaves those that came from the keyring, and an older keyring could reuse their slots."""
+        self._engine.rows(
+            "DELETE FROM members "
+            "WHERE record NOT IN (SELECT slot FROM records) OR scope NOT IN (SELECT slot FROM scopes)"
+        )
 
     def remove(self, records: Sequence[Row], scopes: Sequence[ScopeRow] = ()) -> None:
         memberships = ((scope.slot, row.slot) for row in records for scope in row.scope_refs())

@@ -6,7 +6,7 @@ from unghost.store import names, reading, scopes
 from unghost.store.cache import Placement, keep
 from unghost.store.drafts import Draft
 from unghost.store.reading import Opened
-from unghost.store.sealing import Payload, Row, name_tag, pack_refs, seal
+from unghost.store.sealing import Payload, Row, link_tag, name_tag, pack_refs, seal
 from unghost.store.sides import Claims, Sides
 
 BATCH = 500  # A batch's tags are the arguments of one query.
@@ -92,6 +92,8 @@ def _update(sides: Sides, claims: Claims, old: Opened, draft: Draft, now: float)
     )
     sides.tables.update(row)
     sides.tables.add_members([(scope.row.slot, row.slot) for scope in added])
+    # Earlier versions are sealed without these keys, so restored data must learn whose they became.
+    claims.take(Kind.LINK, [link_tag(scope.row.slot, row.slot) for scope in added])
     return row
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from unghost import disk
-from unghost.errors import StorageError
+from unghost.errors import RESTORE_ADVICE, StorageError
+from unghost.store.engines.pinning import Pin, pin
 
 FILE = "memory.db"
 FORMAT = 1
@@ -75,6 +76,7 @@ class SqliteEngine:
     def __init__(self, path: Path, *, new: bool = False) -> None:
         self._path, self._wal = str(path), f"{path}-wal"
         uri = f"{path.as_uri()}?mode={'rwc' if new else 'rw'}"
+        self._pin: Pin | None = None
         self._opened = disk.file_id(self._path)
         try:
             self._db = sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None, check_same_thread=False)
@@ -100,8 +102,10 @@ class SqliteEngine:
         if not new:
             self.one("PRAGMA journal_mode = WAL")
             self.one("SELECT 1 FROM state")  # Opens the log, which `was_replaced` watches.
+            self._pin = pin(self._path)
 
     def close(self) -> None:
+        self._pin = None  # First, so that the last connection can fold the log into the file.
         with suppress(sqlite3.Error):
             self._db.close()
 
@@ -142,4 +146,4 @@ class SqliteEngine:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in _ADVICE:
             return StorageError(f"Cannot use {self._path}: {error}. {_ADVICE[code]}")
-        return StorageError(f"{self._path} is damaged. Put back a copy of the data folder.")
+        return StorageError(f"{self._path} is damaged. {RESTORE_ADVICE}")
