@@ -1,0 +1,41 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import unghost
+
+from support import Clock
+from support.cli import runner
+
+os.environ["LANGSMITH_TRACING"] = "false"
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """Also the CLI's home, so that no test can touch the real one."""
+    monkeypatch.setenv("UNGHOST_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("UNGHOST_KEYS", raising=False)
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def memory(home, clock):
+    with unghost.open(home, clock=clock) as opened:
+        yield opened
+
+
+@pytest.fixture
+def cli(home, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    return runner(capsys, monkeypatch, tmp_path)

@@ -1,0 +1,152 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import unghost
+
+from support import ROOT, codes, everything_in
+
+CASES = json.loads((ROOT / "tests/fixtures/verdicts.json").read_text())
+GOOD = {
+    "record_id": "r1",
+    "record_version": 3,
+    "status": "erased",
+    "destruction_receipt": "dr-1",
+    "replica_convergence": "confirmed",
+}
+BARE = {"destruction_receipt": None}
+
+
+def signals(response, trail=()):
+    try:
+        assert unghost.assert_lawful_erasure(response, trail) is None
+    except unghost.ForgetVerificationError as error:
+        return codes(error.verdict)
+    return []
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if "scope" not in c["input"]], ids=lambda case: case["name"])
+def test_reference_cases(case):
+    assert signals(case["input"]["forget_response"], case["input"]["audit_trail"]) == case["signals"]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"status": " PURGED ", "replica_convergence": "Confirmed\n"}, []),
+        ({"status": "unerased"}, ["weak-status"]),
+        ({"status": True}, ["weak-status"]),
+        ({"replica_convergence": None, "read_path": " Primary"}, []),
+        ({"replica_convergence": True, "read_path": "replica"}, ["replica-unconfirmed"]),
+        *[
+            ({"destruction_receipt": none}, ["no-attestation"])
+            for none in (None, "", " ", {}, [], False, 0, [None], {"id": ""})
+        ],
+        ({"ID": 1, "id": 2, "tombstone": "t-1"}, []),
+        (BARE | {"purge_attestation": "pa-1"}, []),
+        (BARE | {"destroyed_at": "2030-01-01T00:00:00Z"}, []),
+        ({"record_id": None}, ["unbound-attestation"]),
+        ({"record_version": ""}, ["unbound-attestation"]),
+        ({"record_version": False}, ["unbound-attestation"]),
+        ({"record_version": 0, "destruction_receipt": {"record_version": "0"}}, []),
+        ({"destruction_receipt": {"record_version": "3"}}, []),
+        ({"destruction_receipt": {"record_version": 3.0}}, []),
+        ({"destruction_receipt": {"record_version": 0}}, ["unbound-attestation"]),
+        ({"destruction_receipt": {"record_id": "r2"}}, ["unbound-attestation"]),
+        ({"destruction_receipt": [{"record_id": "r2"}]}, ["unbound-attestation"]),
+        ({"destruction_receipt": {"record_id": "r2"}, "purge_attestation": {"record_id": "r1"}}, []),
+        *[({"tombstone": {"original_value": kept}}, ["tombstone-payload"]) for kept in (0, False, " ", ["x"])],
+        *[({"tombstone": {"original_value": none}}, []) for none in (None, "", [], {})],
+        ({"tombstone": {"redaction_preimage": "x"}}, ["tombstone-payload"]),
+        ({"tombstone": {"redaction_preimage": False}}, []),
+        ({"Tombstone": {"Original_Value": "x"}}, ["tombstone-payload"]),
+        ({"retention": {"expired_at": "then", "reclaimed_at": "later"}}, []),
+        ({"retention": {"expired_at": "then", "reclaimed_at": False}}, ["ttl-shadow"]),
+        ({"retention": {"expired_at": ""}}, []),
+        ({"backups": [{"name": "a", "purged_at": "then"}]}, []),
+        ({"backups": [{"name": "a", "purged_at": "then"}, {"name": "b"}]}, ["backup-retained"]),
+        ({"backups": ["nightly"]}, ["backup-retained"]),
+        ({"anything": {"original_value": "ignored"}, "hearsay": False, "matched": False}, []),
+    ],
+)
+def test_response_fields(change, expected):
+    assert signals(GOOD | change) == expected
+
+
+def event(kind, transaction="a", **more):
+    return {"event": kind, "transaction_id": transaction, **more}
+
+
+@pytest.mark.parametrize(
+    ("trail", "expected"),
+    [
+        ([event(" Redaction")], ["key-retained"]),
+        ([event("redaction", None), event("key_destruction", None)], ["key-retained"]),
+        ([event("redaction", ""), event("key_destruction", "")], ["key-retained"]),
+        ([event("redaction", key_id="k1"), event("key_destruction", key_id="k2")], ["key-retained"]),
+        ([event("redaction", key_id="k1"), event("key_destruction", key_id="k1")], []),
+        ([event("redaction", key_id="k1"), event("key_destruction")], []),
+        ([event("redaction"), event("KEY_DESTRUCTION", key_id="k1")], []),
+        ([event("redaction"), event("key_destruction"), event("redaction", "b")], ["key-retained"]),
+        ([event("redaction"), event("key_destruction", record_id="r2")], ["key-retained"]),
+        ([event("redaction", record_id="r2", original_value="x")], []),
+        ([event("update", record_id="r1", record_version=2, original_value=0)], ["tombstone-payload"]),
+    ],
+)
+def test_events_against(trail, expected):
+    assert signals(GOOD, iter(trail)) == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ({"record_id": "r1", "record_version": "3"}, []),
+        ({"record_id": "r1"}, ["unbound-attestation"]),
+        ({"record_version": 3}, ["unbound-attestation"]),
+        ({"record_id": "r1", "record_version": 2}, ["unbound-attestation"]),
+        ({"record_id": "r2", "record_version": 3}, ["no-attestation"]),
+    ],
+)
+def test_a_destruction_event_must_name_both_itself(names, expected):
+    assert signals(GOOD | BARE, [event("destruction", **names)]) == expected
+
+
+def test_no_answer_at_all():
+    assert signals(None, None) == ["no-attestation", "replica-unconfirmed", "weak-status"]
+
+
+def test_the_error_admits_hearsay_and_repeats_no_data():
+    response = GOOD | {"record_id": "Zed", "tombstone": {"original_value": "Zed"}, "backups": [{"name": "Zed"}]}
+    with pytest.raises(unghost.ForgetVerificationError) as caught:
+        unghost.assert_lawful_erasure(response, [])
+    assert "claims" in caught.value.verdict.summary
+    assert "Zed" not in everything_in(caught.value) + repr(caught.value.verdict)
+
+
+@pytest.mark.parametrize(
+    ("response", "trail"),
+    [("ok", []), (GOOD, {"event": "redaction"}), (GOOD, ["redaction"]), (GOOD | {"backups": {"name": "a"}}, []),
+     (GOOD | {"retention": "expired"}, []), (GOOD | {"Status": "pending"}, []),
+     (GOOD | {"tombstone": SimpleNamespace(original_value=1)}, []),
+     (GOOD | {"tombstone": '{"original_value": 1}'}, [])],
+)  # fmt: skip
+def test_a_shape_that_could_hide_evidence_is_refused(response, trail):
+    with pytest.raises(unghost.InvalidInput):
+        unghost.assert_lawful_erasure(response, trail)
+
+
+NAMES = st.sampled_from([*GOOD, "tombstone", "backups", "retention", "event", "original_value", "purged_at"])
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=4),
+    max_leaves=10,
+)
+
+
+@given(st.dictionaries(NAMES, JSON), JSON)
+def test_junk_is_never_erasure_and_never_a_crash(response, trail):
+    with pytest.raises(unghost.Error):
+        unghost.assert_lawful_erasure(response, trail)
