@@ -8,7 +8,7 @@ import unghost
 from support import Clock
 from support.cli import runner
 
-os.environ["LANGSMITH_TRACING"] = "false"
+os.environ.update(LANGSMITH_TRACING="false", MEM0_TELEMETRY="False", ANONYMIZED_TELEMETRY="False")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

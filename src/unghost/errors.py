@@ -47,6 +47,18 @@ class VersionConflict(WriteRefused):
     """`if_version` did not find a live record of that version."""
 
 
+class Quarantined(WriteRefused):
+    """The key was forgotten through a guard, and the value is not yet shown to be invisible."""
+
+
+class BackendError(Error):
+    """A guarded store failed, or refused a purge. Its own message is left out, since it may quote data."""
+
+
+class MissingExtra(Error, ImportError):
+    """A feature needs a package that is not installed. The message names the extra."""
+
+
 class InvalidReceipt(Error):
     """A receipt is not what the trusted key signed."""
 

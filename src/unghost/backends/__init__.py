@@ -1,0 +1,1 @@
+"""One module for each foreign store. Each has `connect(location)`."""

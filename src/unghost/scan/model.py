@@ -1,0 +1,55 @@
+"""What goes into a scan, what comes out, and what a format's decoder provides."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+Needle = str | tuple[float, ...]  # A text, or a vector.
+Source = Path | bytes  # A file, a folder, or the image of a file in memory.
+
+
+class Hit(NamedTuple):
+    needle: int  # Its index. A result never holds the value.
+    path: str
+    form: str  # Such as "UTF-16" or "SQLite overflow pages". It names no file, so a receipt can hold it.
+    where: str  # Such as "byte 4,096".
+
+
+class Skip(NamedTuple):
+    path: str
+    reason: str  # It names no file, so a receipt can hold it.
+
+
+@dataclass(frozen=True)
+class ScanResult:
+    hits: tuple[Hit, ...]  # At most one for each needle, file and form.
+    skipped: tuple[Skip, ...]
+    files: int
+    size: int
+
+    @property
+    def clean(self) -> bool:
+        return not self.hits and not self.skipped
+
+
+class Piece(NamedTuple):
+    """Decoded bytes, which the scanner searches as it would a plain file. Text is UTF-8."""
+
+    form: str
+    where: str
+    data: bytes
+
+
+class Unreadable(Exception):
+    """A decoder cannot read all of a file. The message says why, and names no file and no value."""
+
+
+class Format(Protocol):
+    """A module in `scan.formats`. A file's raw bytes are searched as well, whatever its format."""
+
+    def recognises(self, path: Path, head: bytes) -> bool:
+        """`head` is the file's first 4,096 bytes."""
+
+    def decode(self, path: Path) -> Iterator[Piece]:
+        """Stream what the raw bytes hide, without changing any file. Pieces before an `Unreadable` count."""
