@@ -1,0 +1,186 @@
+"""The back end. A key at the root is a memory id, and a value is the memory's text."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from unghost import extras
+from unghost.backends.mem0 import forgetting, messages, names, values
+from unghost.backends.mem0.forgetting import Parts
+from unghost.backends.mem0.names import CONVERSATIONS
+from unghost.backends.mem0.vacuum import vacuum
+from unghost.backends.mem0.vectors import Point
+from unghost.errors import BackendError, InvalidInput
+from unghost.guard.protocol import Name, Namespace, Replica, Traces
+from unghost.rules.contract import Contract
+
+# Local Qdrant is not safe for threads, and back ends on one folder share its client.
+LOCK = threading.RLock()
+
+
+class Mem0:
+    """mem0 on a vector store whose files and replicas cannot be seen from here."""
+
+    name = "mem0"
+    forms = ("row", "vector", "history", "message", "entity")
+    contract = Contract()
+
+    def __init__(self, parts: Parts, identity: str, dimensions: int | None, embed: Callable[[str], Any]) -> None:
+        self.identity = identity
+        self._parts, self._dimensions, self._embed = parts, dimensions, embed
+        self.owned = ExitStack()  # What `close` closes.
+
+    def read(self, key: str, *, namespace: Namespace = ()) -> Any:
+        with LOCK:
+            if namespace == CONVERSATIONS:
+                return [message.content for message in self._parts.history.conversations().get(key, [])] or None
+            point = self._parts.memories.get(names.id_of(key, namespace))
+        return None if point is None or values.expired(point) else point.text
+
+    def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
+        """Like mem0's `update`, this keeps the owner and metadata that the value does not replace."""
+        if namespace == CONVERSATIONS:
+            raise InvalidInput("mem0's messages can be read and forgotten, but not written.")
+        fields, vector = values.unpack(value, self._dimensions)
+        vector = vector or values.checked(self._embed(fields["data"]), self._dimensions)
+        if not names.is_id(key, namespace):
+            fields[names.FIELD] = names.encode(key, namespace)
+        with LOCK:
+            self._put(names.id_of(key, namespace), fields, vector)
+
+    def forget(self, key: str, *, namespace: Namespace = ()) -> None:
+        self.forget_many([(namespace, key)])
+
+    def forget_many(self, records: Sequence[Name]) -> None:
+        ids = {names.id_of(key, namespace) for namespace, key in records if namespace != CONVERSATIONS}
+        with LOCK:
+            forgetting.forget(self._parts, ids, {key for namespace, key in records if namespace == CONVERSATIONS})
+
+    def native_forget(self, key: str, namespace: Namespace) -> None:
+        """What `Memory.delete` runs, without its telemetry. A whole `Memory` would need an LLM's API key."""
+        memory = object.__new__(extras.require("mem0", "mem0").Memory)
+        memory.vector_store, memory.db, memory._entity_store = self._parts.memories, self._parts.history, None
+        with LOCK:
+            if point := self._parts.memories.get(names.id_of(key, namespace)):
+                memory._delete_memory(point.id, point)
+
+    def canonical(self, key: str, namespace: Namespace) -> Name:
+        if not names.is_id(key, namespace):
+            return namespace, key
+        with LOCK:
+            point = self._parts.memories.get(key.lower())
+        return names.name_of(key.lower(), point.payload if point else {})
+
+    def keys(self, namespace: Namespace) -> list[Name]:
+        """With the memories that mem0 deleted, which live on in its history."""
+        with LOCK:
+            stored = {point.id: point.payload for point in self._parts.memories.all()}
+            stored = {memory_id: {} for memory_id in self._parts.history.deleted_ids()} | stored
+            found = [(CONVERSATIONS, scope) for scope in self._parts.history.conversations()]
+        listed: list[Name] = [*(names.name_of(*record) for record in stored.items()), *found]
+        return [name for name in listed if name[0][: len(namespace)] == namespace]
+
+    def keys_of(self, subject: str) -> list[Name]:
+        """A user's memories and conversations, and deleted memories that an entity of theirs still names."""
+        subject = subject.strip()  # As mem0 does before it stores one.
+        with LOCK:
+            stored, entities = self._parts.memories.all(), self._parts.entities.all()
+            scopes = self._parts.history.conversations()
+        found = [names.name_of(*point) for point in stored if _user(point) == subject]
+        linked = {memory_id for entity in entities if _user(entity) == subject for memory_id in entity.links}
+        found += [((), memory_id) for memory_id in sorted(linked - {point.id for point in stored})]
+        return found + [(CONVERSATIONS, s) for s in scopes if messages.parse_scope(s).get("user_id") == subject]
+
+    def traces(self, key: str, namespace: Namespace) -> Traces:
+        with LOCK:
+            if namespace == CONVERSATIONS:
+                return Traces(messages.telling(key, self._parts.history.conversations()))
+            memory_id = names.id_of(key, namespace)
+            point, changes = forgetting.find(self._parts, [memory_id])[memory_id]
+            texts = values.texts(point, changes) or self._derived(memory_id)
+            return Traces(texts, list(self._parts.memories.vectors([memory_id]).values()))
+
+    def live_traces(self) -> list[Traces]:
+        """Memories only. A message or an entity that holds a forgotten text is residue, whoever else needs it."""
+        with LOCK:
+            stored = {point.id: point for point in self._parts.memories.all()}
+            changes, vectors = self._parts.history.changes(stored), self._parts.memories.vectors(list(stored))
+        return [
+            Traces(values.texts(point, changes[key]), [vectors[key]] if key in vectors else [])
+            for key, point in stored.items()
+        ]
+
+    def remains(self, key: str, namespace: Namespace) -> list[str]:
+        if namespace == CONVERSATIONS:
+            return ["message"] if self.read(key, namespace=namespace) else []
+        memory_id = names.id_of(key, namespace)
+        with LOCK:
+            found = {form for form, _ in forgetting.kept_for_others(self._parts, memory_id)}
+            found |= {"row", "vector"} if self._parts.memories.get(memory_id) else set()
+            found |= {"history"} if self._parts.history.changes([memory_id])[memory_id] else set()
+            found |= {"entity"} if self._parts.entities.linked_to([memory_id]) else set()
+        return [form for form in self.forms if form in found]
+
+    def files(self) -> list[Path] | None:
+        return None
+
+    def purge(self) -> None:
+        with LOCK:
+            vacuum(self._parts.history.path)
+        raise BackendError("mem0's history was purged, but only a local Qdrant vector store can be purged from here.")
+
+    def canary(self, text: str) -> dict[str, Any]:
+        if self._dimensions is None:
+            raise InvalidInput("A probe needs embedding_dims in the embedder's part of the mem0 configuration.")
+        return values.canary(text, self._dimensions)
+
+    def close(self) -> None:
+        with LOCK:
+            self.owned.close()
+
+    def _derived(self, memory_id: str) -> list[str]:
+        """All that there is to look for once the memory and its history are gone."""
+        kept = [text for _, text in forgetting.kept_for_others(self._parts, memory_id)]
+        return kept + [entity.text for entity in self._parts.entities.linked_to([memory_id])]
+
+    def _put(self, memory_id: str, fields: dict[str, Any], vector: list[float]) -> None:
+        old = self._parts.memories.get(memory_id)
+        if old is None and names.is_derived(memory_id) and names.FIELD not in fields:
+            # With the record gone, `canonical` cannot tell which quarantined key this id stands for.
+            raise InvalidInput("This id stands for a key that is not stored. Write the key itself.")
+        now = datetime.now(UTC).isoformat()
+        payload = {"created_at": now, "role": "user", **(old.payload if old else {}), **fields, "updated_at": now}
+        if old and values.expired(old) and "expiration_date" not in fields:
+            del payload["expiration_date"]  # Or the new text could never be read.
+        self._parts.memories.put(Point(memory_id, payload), vector)
+        change = (old.text, fields["data"], "UPDATE") if old else (None, fields["data"], "ADD")
+        noted = {column: payload.get(column) for column in ("created_at", "updated_at", "actor_id", "role")}
+        self._parts.history.add_history(memory_id, *change, **noted)
+
+
+class LocalMem0(Mem0):
+    """mem0 on a local Qdrant folder, whose lock keeps every other client out."""
+
+    # mem0 has no sweeper, and keeps a deleted text for ever.
+    contract = Contract(sync_tombstone=True, tombstone_aware_sweeper=True)
+    folder: Path
+
+    def replicas(self) -> list[Replica]:
+        return []
+
+    def files(self) -> list[Path] | None:
+        beside = (Path(f"{self._parts.history.path}{suffix}") for suffix in ("", "-journal", "-wal", "-shm"))
+        return [self.folder, *(path for path in beside if path.exists())]
+
+    def purge(self) -> None:
+        with LOCK:
+            forgetting.drop_stale_notes(self._parts)  # mem0 may since have evicted a message by itself.
+            for path in (self._parts.history.path, *self.folder.glob("collection/**/storage.sqlite")):
+                vacuum(path)
+
+
+def _user(point: Point) -> str | None:
+    return messages.scope_of(point.payload).get("user_id")

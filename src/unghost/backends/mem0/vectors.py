@@ -1,0 +1,133 @@
+"""One collection of mem0's vector store, listed to the end."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from unghost import extras
+
+LINKS = "linked_memory_ids"
+_PAGE = 5000
+
+
+class Point(NamedTuple):
+    id: str
+    payload: dict[str, Any]
+
+    @property
+    def text(self) -> str:
+        return str(self.payload.get("data") or "")
+
+    @property
+    def links(self) -> list[str]:
+        """The memories that an entity was found in."""
+        linked = self.payload.get(LINKS)
+        return linked if isinstance(linked, list) else []
+
+
+class Collection(Protocol):
+    def get(self, vector_id: str) -> Point | None: ...
+
+    def all(self) -> list[Point]: ...
+
+    def linked_to(self, ids: Sequence[str]) -> list[Point]: ...
+
+    def vectors(self, ids: Sequence[str]) -> dict[str, list[float]]: ...
+
+    def put(self, point: Point, vector: list[float]) -> None: ...
+
+    def relink(self, entity: Point, links: list[str]) -> None: ...
+
+    def delete(self, vector_id: str) -> None: ...
+
+
+class QdrantCollection:
+    """Qdrant's own client. mem0's wrapper cannot page, creates what is missing, and downloads a BM25 model."""
+
+    def __init__(self, client: Any, name: str, *, local: bool) -> None:
+        self._client, self._name, self._local = client, name, local
+        self._models = extras.require("qdrant_client.models", "mem0")
+
+    def get(self, vector_id: str) -> Point | None:
+        found = self._client.retrieve(self._name, [vector_id])
+        return _point(found[0]) if found else None
+
+    def all(self) -> list[Point]:
+        return self._scroll(None)
+
+    def linked_to(self, ids: Sequence[str]) -> list[Point]:
+        if not self._local:  # A server in strict mode refuses to filter on a field that mem0 does not index.
+            return _linked(self.all(), ids)
+        condition = self._models.FieldCondition(key=LINKS, match=self._models.MatchAny(any=list(ids)))
+        return self._scroll(self._models.Filter(must=[condition]))
+
+    def vectors(self, ids: Sequence[str]) -> dict[str, list[float]]:
+        found = self._client.retrieve(self._name, list(ids), with_payload=False, with_vectors=True)
+        dense = {str(row.id): row.vector.get("") if isinstance(row.vector, dict) else row.vector for row in found}
+        return {memory_id: vector for memory_id, vector in dense.items() if vector}
+
+    def put(self, point: Point, vector: list[float]) -> None:
+        row = self._models.PointStruct(id=point.id, vector={"": vector}, payload=point.payload)
+        self._client.upsert(self._name, [row])
+
+    def relink(self, entity: Point, links: list[str]) -> None:
+        self._client.set_payload(self._name, {LINKS: links}, points=[entity.id])
+
+    def delete(self, vector_id: str) -> None:
+        self._client.delete(self._name, self._models.PointIdsList(points=[vector_id]))
+
+    def _scroll(self, condition: Any) -> list[Point]:
+        points: list[Point] = []
+        offset, more = None, self._client.collection_exists(self._name)  # mem0 makes the entities' on first use.
+        while more:
+            rows, offset = self._client.scroll(self._name, condition, limit=_PAGE, offset=offset)
+            points += map(_point, rows)
+            more = offset is not None
+        return points
+
+
+class OtherCollection:
+    """Any other provider, through mem0's wrapper, which returns no vectors."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    def get(self, vector_id: str) -> Point | None:
+        found = self._store.get(vector_id=vector_id)
+        return _point(found) if found else None
+
+    def all(self) -> list[Point]:
+        limit = 1000  # There is no offset, so ask for more until a page is not full.
+        while len(rows := self._first(limit)) >= limit:
+            limit *= 4
+        return [_point(row) for row in rows]
+
+    def linked_to(self, ids: Sequence[str]) -> list[Point]:
+        return _linked(self.all(), ids)
+
+    def vectors(self, ids: Sequence[str]) -> dict[str, list[float]]:
+        return {}
+
+    def put(self, point: Point, vector: list[float]) -> None:
+        if self.get(point.id):
+            self._store.update(vector_id=point.id, vector=vector, payload=point.payload)
+        else:
+            self._store.insert(vectors=[vector], ids=[point.id], payloads=[point.payload])
+
+    def relink(self, entity: Point, links: list[str]) -> None:
+        self._store.update(vector_id=entity.id, vector=None, payload={**entity.payload, LINKS: links})
+
+    def delete(self, vector_id: str) -> None:
+        self._store.delete(vector_id=vector_id)
+
+    def _first(self, limit: int) -> Sequence[Any]:
+        rows: Sequence[Any] = self._store.list(filters={}, top_k=limit)
+        return rows[0] if rows and isinstance(rows[0], list) else rows  # Providers differ.
+
+
+def _point(row: Any) -> Point:
+    return Point(str(row.id), dict(row.payload or {}))
+
+
+def _linked(entities: list[Point], ids: Sequence[str]) -> list[Point]:
+    wanted = set(ids)
+    return [entity for entity in entities if not wanted.isdisjoint(entity.links)]
