@@ -1,0 +1,91 @@
+"""What is in a Chroma folder, and the few things that only its files can tell."""
+
+import json
+import re
+import sqlite3
+import struct
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unghost.errors import BackendError
+from unghost.guard.protocol import Traces, texts_in
+
+DATABASE = "chroma.sqlite3"
+INDEX_FILES = ("header.bin", "data_level0.bin", "length.bin", "link_lists.bin", "index_metadata.pickle")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_INDEX_HEADER = struct.Struct("=iQQQQ")  # Version, offset of level 0, capacity, elements, bytes for each.
+
+
+def reader(folder: Path) -> sqlite3.Connection:
+    """Read-only, because this SQLite cannot see the locks of Chroma's own, and might roll back a live journal."""
+    return sqlite3.connect(f"{(folder / DATABASE).as_uri()}?mode=ro", uri=True)
+
+
+def query(folder: Path, sql: str, *parameters: object) -> list[Any]:
+    with closing(reader(folder)) as database:
+        return database.execute(sql, parameters).fetchall()
+
+
+def stamp(folder: Path) -> tuple[int, int, int]:
+    """It changes whenever anyone writes, and opening a client is a write."""
+    status = (folder / DATABASE).stat()
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def collections(folder: Path) -> list[tuple[str, str, str]]:
+    """The name, tenant and database of each. Chroma's API cannot list tenants."""
+    sql = "SELECT c.name, d.tenant_id, d.name FROM collections c JOIN databases d ON d.id = c.database_id ORDER BY c.id"
+    return query(folder, sql)
+
+
+def is_blank(folder: Path, collection_id: object) -> bool:
+    """Whether a collection has no record, and nothing in the write log that could become one."""
+    sql = """SELECT EXISTS (SELECT 1 FROM segments s JOIN embeddings e ON e.segment_id = s.id WHERE s.collection = :id)
+                 OR EXISTS (SELECT 1 FROM embeddings_queue WHERE topic LIKE '%/' || :id)"""
+    with closing(reader(folder)) as database:
+        return not database.execute(sql, {"id": str(collection_id)}).fetchone()[0]
+
+
+def logged(folder: Path, collection_id: object, flat: str) -> Traces:
+    """The versions of a record that the write log still holds, with their vectors exactly as they were given."""
+    sql = "SELECT metadata, vector FROM embeddings_queue WHERE topic LIKE ? AND id = ?"
+    rows = query(folder, sql, f"%/{collection_id}", flat)
+    texts = texts_in([json.loads(fields) for fields, _ in rows if fields])
+    return Traces(texts, [np.frombuffer(vector, "<f4").tolist() for _, vector in rows if vector])
+
+
+def indexes(folder: Path) -> Iterator[Path]:
+    """The folders of vector indexes. Chroma leaves those of deleted collections behind, and these are included."""
+    for path in folder.iterdir():
+        if _UUID.fullmatch(path.name) and any((path / name).is_file() for name in INDEX_FILES):
+            yield path
+
+
+def remove_index(index: Path) -> None:
+    """Only Chroma's own files go."""
+    for name in INDEX_FILES:
+        (index / name).unlink(missing_ok=True)
+    if index.is_symlink():
+        index.unlink()
+    elif not any(index.iterdir()):
+        index.rmdir()
+
+
+def zero_unused(index: Path, *, normalised: bool) -> None:
+    """hnswlib saves the room it has not used yet straight from the heap, which may hold what was just forgotten."""
+    version, _, _, count, size = _INDEX_HEADER.unpack_from((index / "header.bin").read_bytes())
+    if version != 1:
+        raise BackendError("Cannot purge: this version of Chroma has an unknown index format.")
+    _zero_from(index / "data_level0.bin", count * size)
+    _zero_from(index / "length.bin", count * 4 if normalised else 0)  # Only normalised vectors have a length there.
+
+
+def _zero_from(path: Path, offset: int) -> None:
+    size = path.stat().st_size
+    with path.open("r+b") as file:
+        file.truncate(min(offset, size))
+        file.truncate(size)

@@ -1,0 +1,345 @@
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import uuid
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from unghost.backends.chroma import copying, engine, layout
+from unghost.backends.urls import connect
+from unghost.errors import BackendError, InvalidInput
+from unghost.scan.scanner import scan
+
+from support.stores import chroma
+from support.stores.chroma import SIZE, client
+
+chromadb = pytest.importorskip("chromadb")
+
+SECRET = 'Alice\'s "diagnosis" is Ménière, since 2019'
+PLACES = [("default_tenant", "default_database"), ("acme", "notes")]
+
+
+@pytest.fixture
+def store(tmp_path):
+    with chroma.start(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def backend(store):
+    with closing(connect(store.url)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def forgotten(backend):
+    value = backend.canary(SECRET)
+    backend.write("secret-key", value)
+    backend.forget("secret-key")
+    return [(SECRET, value)]
+
+
+def add_neighbours(folder):
+    """All that a copy through the public API would lose or change."""
+    vectors = np.random.default_rng(1).normal(size=(30, 4))
+    with client(folder) as default:
+        default._admin_client.create_tenant("acme")
+        default._admin_client.create_tenant("idle")
+        default._admin_client.create_database("notes", "acme")
+        default.create_collection("never-used", metadata={"hnsw:space": "ip", "owner": "bob"})
+    with client(folder, tenant="acme", database="notes") as acme:
+        settings = {"hnsw": {"space": "l2", "ef_construction": 77, "sync_threshold": 20}}
+        notes = acme.create_collection("memories", configuration=settings, metadata={"n": 1, "on": True})
+        metadata = {"tags": ["b", "a"], "int": 1, "float": 1.0, "bool": True, "empty": ""}
+        notes.add([f"n{n}" for n in range(27)], vectors[:27], [metadata] * 27, [f"note {n}" for n in range(27)])
+        notes.add(["bare"], vectors[27:28])
+        notes.add(["linked", "blank"], vectors[28:], documents=[None, ""], uris=["file:///a.png", None])
+        notes.update(["n3"], vectors[:1] * 2)
+
+
+def contents(folder, places=PLACES[:1]):
+    found = {}
+    for tenant, database in places:
+        with client(folder, tenant=tenant, database=database) as opened:
+            for collection in opened.list_collections():
+                rows = dict(collection.get(include=["documents", "metadatas", "uris", "embeddings"]))
+                rows["embeddings"] = pytest.approx(np.array(rows["embeddings"]), rel=1e-5)
+                rows["types"] = [{name: type(part) for name, part in (row or {}).items()} for row in rows["metadatas"]]
+                found[collection.id] = collection.name, collection.metadata, collection.configuration_json, rows
+    return found
+
+
+def assert_same(before, after):
+    assert before.keys() == after.keys()
+    for name, (*settings, rows) in after.items():
+        assert (*settings, rows | {"embeddings": rows["embeddings"].expected}) == before[name]
+
+
+def test_a_write_replaces_the_whole_record(backend):
+    vector = [1.0] + [0.0] * (SIZE - 1)
+    for value in (
+        {"document": "one", "metadata": {"a": 1, "b": ["x"]}, "uri": "file:///a"},
+        {"document": "", "metadata": {"c": False, "b": 0}, "uri": "file:///b"},
+        {"document": "three", "metadata": {"b": ["y"]}, "uri": "file:///b"},
+        {},
+    ):
+        backend.write("k", value | {"embedding": vector})
+        assert backend.read("k") == value | {"embedding": vector}
+    assert backend.remains("k", ())
+    backend.forget("k")
+    backend.forget_many([((), "k"), ((), "k")])
+    backend.forget_many([])
+    assert (backend.read("k"), backend.remains("k", ()), len(backend.keys(()))) == (None, [], 200)
+
+
+def test_bad_values_change_nothing(backend):
+    good, before = backend.canary("x"), backend.read("filler-1")
+    faults = [{"embedding": [1.0]}, {"embedding": [float("nan")] * SIZE}, {"embedding": "x" * SIZE}, {"document": 3}]
+    faults += [{"other": 1}, *({"metadata": bad} for bad in ({"chroma:uri": "x"}, {"a": None}, {"a": {}}, [1]))]
+    for value in ("text", {"document": "would need a model"}, *(good | fault for fault in faults)):
+        with pytest.raises(InvalidInput):
+            backend.write("filler-1", value)
+    assert backend.read("filler-1") == before
+
+
+def test_wrong_urls_make_no_store(store, tmp_path):
+    (tmp_path / "empty").mkdir()
+    for url in (
+        f"chroma://{tmp_path}/empty?collection=memories",
+        f"chroma://{store.handles}",
+        f"chroma://{store.handles}?collection=other",
+        f"{store.url}&tenant=other",
+    ):
+        with pytest.raises(InvalidInput):
+            connect(url)
+    assert not list((tmp_path / "empty").iterdir())
+
+
+def test_namespaces_and_subjects_match_exactly(backend, store):
+    owners = {("acme",): "al", ("acme", "x"): ["bo", "al"], ("acme-corp",): "alice", ("%",): 7, ("acme/x",): "7"}
+    for namespace, user in owners.items():
+        backend.write("k", backend.canary("x") | {"metadata": {"user": user}}, namespace=namespace)
+    assert backend.keys(("acme",)) == backend.keys_of("al") == [(("acme",), "k"), (("acme", "x"), "k")]
+    assert backend.keys(("%",)) == [(("%",), "k")]
+    assert backend.keys_of("7") == [(("%",), "k"), (("acme/x",), "k")]
+    assert backend.canonical("acme/k", ()) == (("acme",), "k")
+    with closing(connect(store.url.replace("&subject=user", ""))) as blind, pytest.raises(InvalidInput):
+        blind.keys_of("al")
+
+
+def test_no_embedding_function_runs(store, monkeypatch):
+    add_neighbours(store.handles)  # These collections name the default function, which downloads a model.
+    monkeypatch.setattr(chromadb.api.types.DefaultEmbeddingFunction, "__call__", lambda *_: pytest.fail("embedded"))
+    with closing(connect(f"{store.url}&tenant=acme&database=notes")) as backend:
+        backend.write("k", backend.canary(SECRET))
+        backend.purge()
+        assert backend.read("k") == backend.canary(SECRET)
+    with closing(connect(f"chroma://{store.handles}?collection=never-used")) as backend, pytest.raises(InvalidInput):
+        backend.canary(SECRET)
+
+
+def test_the_scan_sees_every_version_until_the_purge(backend, store):
+    canaries = [(text, backend.canary(text)) for text in ("an earlier version", SECRET)]
+    for _, value in canaries:
+        backend.write("secret-key", value)
+    traces = backend.traces("secret-key", ())
+    assert set(traces.texts) == {"an earlier version", SECRET}
+    needles = [*traces.texts, *(tuple(value["embedding"]) for _, value in canaries), "secret-key"]
+    backend.native_forget("secret-key", ())
+    assert store.count_left(canaries) == 2
+    assert {hit.needle for hit in scan(backend.files(), needles).hits} == set(range(5))
+    backend.purge()
+    assert backend.read("secret-key") is None
+    assert store.count_left(canaries) == 0
+    assert scan(backend.files(), needles).clean
+
+
+def test_the_scan_sees_a_vector_that_only_the_index_holds(backend):
+    for number in range(20):
+        backend.write(f"k{number}", backend.canary(f"text {number}"))
+    backend.write("last", backend.canary("the one that stays in the log"))
+    backend.purge()
+    vectors = [tuple(backend.traces(f"k{number}", ()).vectors[0]) for number in range(20)]
+    assert {hit.needle for hit in scan(backend.files(), vectors).hits} == set(range(20))
+
+
+def test_a_purge_keeps_everything_else(backend, store, forgotten):
+    folder = store.handles
+    add_neighbours(folder)
+    foreign = [folder / "notes.txt", folder / str(uuid.uuid4()) / "mine", next(layout.indexes(folder)) / "mine"]
+    for path in foreign:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("not Chroma's")
+    (folder / layout.DATABASE).chmod(0o640)
+    if os.geteuid() == 0:
+        os.chown(folder / layout.DATABASE, 1234, 1234)
+    before, status = contents(folder, PLACES), (folder / layout.DATABASE).stat()
+    assert any("note 5" in traces.texts for traces in backend.live_traces())
+    backend.purge()
+    assert store.count_left(forgotten) == 0
+    assert_same(before, contents(folder, PLACES))
+    assert all(path.read_text() == "not Chroma's" for path in foreign)
+    assert ("idle",) in layout.query(folder, "SELECT id FROM tenants")
+    now = (folder / layout.DATABASE).stat()
+    assert (now.st_mode, now.st_uid, now.st_gid) == (status.st_mode, status.st_uid, status.st_gid)
+    with client(folder, tenant="acme", database="notes") as acme:
+        notes = acme.get_collection("memories")
+        notes.add(["new"], [[9.0] * 4])
+        assert notes.query([[9.0] * 4], n_results=1)["ids"] == [["new"]]
+        assert len(notes.query([[9.0] * 4], n_results=40)["ids"][0]) == 31
+        assert notes.get(where_document={"$contains": "note 26"}, where={"tags": {"$contains": "a"}})["ids"] == ["n26"]
+
+
+def test_a_deleted_collection_goes_too(backend, store):
+    value = backend.canary(SECRET)
+    with client(store.handles) as opened:
+        gone = opened.create_collection("gone", configuration={"hnsw": {"sync_threshold": 2}})
+        gone.add(["a", "b"], [value["embedding"]] * 2, documents=[SECRET] * 2)
+        opened.delete_collection("gone")
+    assert store.count_left([(SECRET, value)]) == 1
+    backend.purge()
+    assert store.count_left([(SECRET, value)]) == 0
+
+
+@pytest.mark.parametrize("survivors", [0, 1])
+def test_no_memory_of_the_process_reaches_a_small_index(backend, store, survivors):
+    backend.forget_many(backend.keys(())[survivors:])
+    backend.purge()
+    assert len(backend.keys(())) == survivors
+    backend.forget("filler-9")
+    assert backend.read("filler-9") is None
+    assert len(indexes := list(layout.indexes(store.handles))) == survivors
+    for index in indexes:
+        assert not any((index / "data_level0.bin").read_bytes()[300:] + (index / "length.bin").read_bytes()[4:])
+    assert scan(backend.files(), ["filler-9"]).clean
+    with client(store.handles) as opened:
+        collection = opened.get_collection("memories")
+        collection.add(["new"], [[1.0] * SIZE])
+        assert len(collection.query([[1.0] * SIZE], n_results=5)["ids"][0]) == survivors + 1
+
+
+def test_more_records_than_a_batch(backend, store):
+    with client(store.handles) as opened:
+        size = opened.get_max_batch_size()
+        many = opened.create_collection("many", configuration={"hnsw": {"ef_construction": 8, "max_neighbors": 4}})
+        many.add([f"u/{number}" for number in range(size)], np.random.default_rng(0).random((size, 2)))
+        many.add(["u/last", "other"], [[1, 2], [3, 4]])
+    with closing(connect(f"chroma://{store.handles}?collection=many")) as second:
+        assert backend.read("filler-1")  # Another back end on the folder is no obstacle.
+        second.purge()
+        assert len(names := second.keys(("u",))) == size + 1
+        second.forget_many(names)
+        assert second.keys(()) == [((), "other")]
+
+
+def test_it_sees_what_another_engine_wrote(backend, store):
+    assert backend.read("new") is None
+    with engine.opened(store.handles) as api:
+        records = {f"new{number}": {"embedding": [number + 1.0] * SIZE} for number in range(1001)}
+        engine.collection(api, "memories", *PLACES[0]).upsert(records)  # Enough to save the index and trim the log.
+    assert backend.read("new0") == {"embedding": [1.0] * SIZE}
+
+
+def test_it_shares_the_applications_client_but_will_not_purge_under_it(backend, store, forgotten):
+    with client(store.handles) as application:
+        collection = application.get_collection("memories")
+        vector = backend.read("filler-1")["embedding"]
+        assert collection.query([vector], n_results=1)["ids"] == [["filler-1"]]
+        backend.forget("filler-1")
+        assert collection.query([vector], n_results=1)["ids"] != [["filler-1"]]
+        with pytest.raises(BackendError, match="this process"):
+            backend.purge()
+    backend.purge()
+    assert store.count_left(forgotten) == 0
+
+
+def test_it_will_not_purge_under_another_process(backend, store):
+    code = "import chromadb, sys; client = chromadb.PersistentClient(sys.argv[1]); print(flush=True); sys.stdin.read()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, store.handles], **pipes) as child:
+        child.stdout.readline()
+        with pytest.raises(BackendError, match=f"process {child.pid}"):
+            backend.purge()
+
+
+def test_a_write_during_the_purge_is_kept_or_refused(backend, store, monkeypatch):
+    verify = copying.verify
+
+    def interfere(*folders):
+        code = "import sqlite3, sys; sqlite3.connect(sys.argv[1], timeout=0).execute('BEGIN IMMEDIATE')"
+        other = subprocess.run([sys.executable, "-c", code, store.handles / layout.DATABASE], capture_output=True)
+        assert b"locked" in other.stderr
+        with client(store.handles) as late:
+            late.get_collection("memories").add(["late"], [[1.0] * SIZE])
+        verify(*folders)
+
+    monkeypatch.setattr(copying, "verify", interfere)
+    with pytest.raises(BackendError, match="meanwhile"):
+        backend.purge()
+    assert backend.read("late")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DELETE FROM embeddings WHERE embedding_id = 'filler-199'",
+        "UPDATE embedding_metadata SET string_value = 'other' WHERE id = 5",
+        "UPDATE collections SET config_json_str = '{ }'",
+        None,
+    ],
+)
+def test_a_faulty_copy_replaces_nothing(backend, store, monkeypatch, damage):
+    build = copying.build
+
+    def faulty(source, draft):
+        build(source, draft)
+        if damage:
+            with closing(sqlite3.connect(draft / layout.DATABASE)) as database, database:
+                database.execute(damage)
+        else:
+            layout.zero_unused(next(layout.indexes(draft)), normalised=False)  # Every vector loses its length.
+
+    monkeypatch.setattr(copying, "build", faulty)
+    before, files = contents(store.handles), set(store.handles.rglob("*"))
+    with pytest.raises(BackendError, match="differ"):
+        backend.purge()
+    assert set(store.handles.rglob("*")) == files
+    assert_same(before, contents(store.handles))
+
+
+KILLED = """
+import importlib, os, signal, sys
+from unghost.backends.urls import connect
+module, name, calls = importlib.import_module(sys.argv[2]), sys.argv[3], [None] * int(sys.argv[4])
+real = getattr(module, name)
+def step(*arguments, **options):
+    real(*arguments, **options)
+    calls.pop()
+    if not calls:
+        os.kill(os.getpid(), signal.SIGKILL)
+setattr(module, name, step)
+connect(sys.argv[1]).purge()
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "step", "calls"),
+    [("backends.chroma.copying", "_fill", "1"), ("disk", "publish", "1"), ("disk", "publish", "2")],
+    ids=["while copying", "between the renames", "before the old index goes"],
+)
+def test_a_killed_purge_leaves_a_whole_store(backend, store, forgotten, tmp_path, module, step, calls):
+    backend.close()
+    before = contents(shutil.copytree(store.handles, tmp_path / "before"))
+    child = subprocess.run([sys.executable, "-c", KILLED, store.url, f"unghost.{module}", step, calls])
+    assert child.returncode == -signal.SIGKILL
+    assert_same(before, contents(store.handles))  # Chroma's own client, with no repair.
+    assert backend.files() == [store.handles]
+    backend.purge()
+    assert store.count_left(forgotten) == 0
+    assert len(list(store.handles.iterdir())) == 2
+    assert_same(before, contents(store.handles))
