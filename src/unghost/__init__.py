@@ -3,7 +3,9 @@
 The names in `__all__` are the public interface. Every submodule is private.
 """
 
+from unghost.backends.urls import connect
 from unghost.errors import (
+    BackendError,
     DamagedRecord,
     ErasureRetentionViolation,
     Error,
@@ -11,11 +13,15 @@ from unghost.errors import (
     InvalidInput,
     InvalidReceipt,
     KeyringError,
+    MissingExtra,
+    Quarantined,
     StorageError,
     VersionConflict,
     WriteRefused,
 )
 from unghost.guard.answers import ForgetResult
+from unghost.guard.guard import Guard
+from unghost.guard.protocol import Replica, Traces
 from unghost.guard.verifying import forget_and_verify
 from unghost.ledger.receipts import Case, Receipt, Ref, verify_receipt
 from unghost.rules.claims import assert_lawful_erasure
@@ -26,6 +32,7 @@ from unghost.store.memory import Memory, open
 from unghost.store.records import Plan, Record
 
 __all__ = [
+    "BackendError",
     "Case",
     "Contract",
     "DamagedRecord",
@@ -33,21 +40,27 @@ __all__ = [
     "Error",
     "ForgetResult",
     "ForgetVerificationError",
+    "Guard",
     "InvalidInput",
     "InvalidReceipt",
     "KeyringError",
     "Memory",
+    "MissingExtra",
     "Plan",
+    "Quarantined",
     "Receipt",
     "Record",
     "Ref",
+    "Replica",
     "Signal",
     "Status",
     "StorageError",
+    "Traces",
     "Verdict",
     "VersionConflict",
     "WriteRefused",
     "assert_lawful_erasure",
+    "connect",
     "forget_and_verify",
     "open",
     "verify_receipt",

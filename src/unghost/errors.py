@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from unghost.ledger.receipts import Receipt
     from unghost.rules.verdict import Verdict
     from unghost.store.records import Record
 
@@ -74,7 +75,7 @@ class _VerdictError(Error, RuntimeError):
         self.verdict = verdict
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.verdict,)
+        return type(self), (self.verdict,), vars(self)
 
 
 class ForgetVerificationError(_VerdictError):
@@ -82,4 +83,8 @@ class ForgetVerificationError(_VerdictError):
 
 
 class ErasureRetentionViolation(_VerdictError):
-    """A forgotten value could not be shown to be invisible in time. See `.verdict`."""
+    """A forgotten value could not be shown to be invisible in time. From a guard it also has the `.receipt`."""
+
+    def __init__(self, verdict: Verdict, receipt: Receipt | None = None) -> None:
+        super().__init__(verdict)
+        self.receipt = receipt

@@ -5,12 +5,13 @@ import sqlite3
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import typer
 
-from unghost.cli import output
+from unghost.cli import incident, output
+from unghost.cli.incident import Step, shown
 from unghost.cli.options import JsonOption
 from unghost.errors import InvalidReceipt
 from unghost.ledger.receipts import verify_receipt
@@ -18,13 +19,6 @@ from unghost.rules.vocabulary import Status
 from unghost.store import memory
 
 ALICE, BOB = "12 Alder Lane, Denver", "7 Birch Road, Oslo"
-
-
-@dataclass(frozen=True)
-class Step:
-    action: str
-    observed: str
-    as_expected: bool
 
 
 def demo(as_json: JsonOption = False) -> None:
@@ -39,6 +33,8 @@ def demo(as_json: JsonOption = False) -> None:
         acts = {
             f"SQLite {sqlite3.sqlite_version}, with secure_delete off as upstream ships it": list(_plain(Path(folder))),
             "unghost": list(_sealed(Path(folder))),
+            "A simulated shard whose slowest replica lags 240 ms": list(incident.unguarded(Path(folder, "guard"))),
+            "The same shard under the guard": list(incident.guarded(Path(folder, "guard"))),
         }
     if as_json:
         output.print_json({title: [asdict(step) for step in steps] for title, steps in acts.items()})
@@ -51,7 +47,7 @@ def demo(as_json: JsonOption = False) -> None:
 def _print_act(title: str, steps: list[Step]) -> None:
     typer.secho(title, bold=True)
     for step in steps:
-        print(f"  {step.action:<34}{step.observed}{'' if step.as_expected else '   <- not as expected'}")
+        print(f"  {step.action:<40}{step.observed}{'' if step.as_expected else '   <- not as expected'}")
     print()
 
 
@@ -107,7 +103,7 @@ def _select(folder: Path) -> object:
 
 
 def _read(action: str, value: object, expected: str | None) -> Step:
-    return Step(action, "nothing" if value is None else repr(value), value == expected)
+    return Step(action, shown(value), value == expected)
 
 
 def _search(action: str, folder: Path, *, expected: bool) -> Step:

@@ -147,7 +147,7 @@ def case_json(case: Case) -> dict[str, Any]:
         "reference": case.reference,
         "opened_at": times.iso(case.opened_at),
         "owner": case.owner,
-        "receipt": case.receipt.id,
+        "receipt": case.receipt.id if case.receipt else None,
     }
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from unghost.errors import InvalidInput
-from unghost.rules.claims import claimed_evidence, fields
+from unghost.rules.claims import claimed_evidence, fields, identifier
 from unghost.rules.contract import Contract
 from unghost.rules.verdict import Evidence, judge
 from unghost.rules.vocabulary import Status
@@ -33,6 +33,7 @@ class Answer:
     contract: Contract
     lag: float | None  # In seconds.
     claims: Evidence
+    record_id: str | None = None  # To tell its events in an audit trail from other records'.
 
 
 def read_answer(returned: object) -> Answer:
@@ -52,7 +53,7 @@ def read_answer(returned: object) -> Answer:
         tombstone_aware_sweeper=stated("contract_guarantees_tombstone_aware_sweeper") is True,
         timely_purge=stated("contract_guarantees_timely_purge") is True,
     )
-    return Answer(contract, _lag(stated("shard_lag_ms")), claims)
+    return Answer(contract, _lag(stated("shard_lag_ms")), claims, identifier(response or {}, "record_id"))
 
 
 def refuse_async(returned: object) -> None:
@@ -69,8 +70,8 @@ def _lag(milliseconds: object) -> float | None:
     return None if math.isnan(lag) or lag < 0 else lag
 
 
-def best_claims(answers: list[Answer]) -> Evidence:
-    """The newest answer that says anything, except that an admission in any of them stands."""
-    claims = [answer.claims for answer in reversed(answers) if answer.claims != _SILENCE]
+def standing_claims(in_order: list[Evidence]) -> Evidence:
+    """Those of the newest answer that says anything, except that an admission in any of them stands."""
+    claims = [each for each in reversed(in_order) if each != _SILENCE]
     admitted = [each for each in claims if judge(each).status is Status.GHOST]
     return (admitted or claims or [_SILENCE])[0]

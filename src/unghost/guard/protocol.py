@@ -66,7 +66,7 @@ class Optional(Protocol):
         """Having this means that there are no others. Without it, the guard assumes a load balancer."""
 
     def files(self) -> Sequence[Source] | None:
-        """All that the primary keeps on disk. None if that cannot be read from here."""
+        """All that the primary keeps on disk, or without `replicas` every node. None if that cannot be read here."""
 
     def traces(self, key: str, namespace: Namespace) -> Traces:
         """With earlier versions, vectors and expired rows. Without this, the texts in the value are used."""
@@ -81,6 +81,9 @@ class Optional(Protocol):
         """Rewrite the files of every node without what was deleted, or raise `BackendError`."""
 
     def audit_trail(self, key: str, namespace: Namespace) -> Iterable[dict[str, Any]]: ...
+
+    def forget_status(self, key: str, namespace: Namespace) -> dict[str, Any]:
+        """What `forget` would answer now, without forgetting. With it, an admission can be taken back."""
 
     def unmerge(self, key: str, namespace: Namespace) -> tuple[Sequence[Any], Any] | None:
         """A resurrected record's parts from before the tombstone, and its clean value. None if unknown."""

@@ -1,6 +1,5 @@
 """Forget a key on any memory, and return only when the value is shown to be invisible."""
 
-import math
 import secrets
 import time
 import weakref
@@ -12,7 +11,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from unghost.errors import ErasureRetentionViolation, InvalidInput
-from unghost.guard.answers import Answer, best_claims, read_answer, refuse_async
+from unghost.guard.answers import Answer, read_answer, refuse_async, standing_claims
 from unghost.ledger.receipts import Receipt
 from unghost.rules.contract import Contract, allows_fast_path
 from unghost.rules.verdict import Verdict, judge
@@ -21,7 +20,6 @@ MISSES_IN_A_ROW = 20  # Behind a load balancer, one miss may have come from the 
 
 _FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.08
-_LAST_RUN_MARGIN = 0.05
 
 # The ids of the memories that broke their contract.
 _distrusted: set[int] = set()
@@ -45,13 +43,23 @@ def forget_and_verify(memory: Forgetful, key: str, *, max_wait_ms: float = 2000)
     The verdict is `erased` only with an attestation. Raises `ErasureRetentionViolation` if the value
     is not shown to be invisible within `max_wait_ms`. It cannot stop others from writing the key.
     """
-    if isinstance(max_wait_ms, bool) or not isinstance(max_wait_ms, int | float) or not 0 <= max_wait_ms < math.inf:
-        raise InvalidInput("'max_wait_ms' must be a number of milliseconds, zero or more.")
+    max_wait = wait_in_seconds(max_wait_ms)
     if not all(callable(getattr(memory, call, None)) for call in ("read", "forget")):
         raise InvalidInput("The memory must have the methods read(key) and forget(key, idempotency_token=None).")
     if key is None or key == "":
         raise InvalidInput("The key must not be empty.")
-    return Verification(memory, key, time.monotonic, time.sleep).run(max_wait_ms / 1000)
+    return Verification(memory, key, time.monotonic, time.sleep).run(max_wait)
+
+
+def wait_in_seconds(max_wait_ms: object) -> float:
+    if isinstance(max_wait_ms, bool) or not isinstance(max_wait_ms, int | float) or not 0 <= max_wait_ms < 1e12:
+        raise InvalidInput("'max_wait_ms' must be a number of milliseconds, zero or more.")
+    return max_wait_ms / 1000
+
+
+def last_run_margin(max_wait: float) -> float:
+    """With an unknown lag, how long before the deadline the reads start."""
+    return min(0.05, max_wait / 10)
 
 
 class Verification:
@@ -82,7 +90,7 @@ class Verification:
         missed = self._contract.sync_tombstone and self._read() is _Read.MISS  # 2
         if missed and allows_fast_path(self._contract, first.lag):  # 3
             return self._verdict(_Read.MISS)
-        return self._quarantine(forgot_at, deadline, min(_LAST_RUN_MARGIN, max_wait / 10))  # 4
+        return self._quarantine(forgot_at, deadline, last_run_margin(max_wait))  # 4
 
     def _quarantine(self, forgot_at: float, deadline: float, margin: float) -> Verdict:
         pause = _FIRST_PAUSE
@@ -133,7 +141,7 @@ class Verification:
         return _Read.VALUE
 
     def _verdict(self, seen: _Read, within_lag: bool = False) -> Verdict:
-        claims = best_claims(self._answers)
+        claims = standing_claims([answer.claims for answer in self._answers])
         return judge(
             replace(
                 claims,

@@ -19,6 +19,8 @@ class Event(StrEnum):
     CREATED = "created"
     INTENT = "intent"  # Step 1 of a forget or an expiry.
     OUTCOME = "outcome"  # Step 3, and each later change of a case's status.
+    GUARDED = "guarded"  # A forget on a foreign store. Its outcomes follow later.
+    DISCARDED = "discarded"  # A guard is done with a witness, a name or a case.
     UNBLOCKED = "unblocked"
     RESTORED = "restored"
     RESTORE_FINISHED = "restore-finished"
@@ -32,6 +34,7 @@ class Operation(StrEnum):
     FORGET_NAMESPACE = "forget-namespace"
     FORGET_SUBJECT = "forget-subject"
     EXPIRE = "expire"
+    RECONCILE = "reconcile"
 
 
 class LoggedKey(Struct, frozen=True, array_like=True, gc=False):

@@ -89,7 +89,7 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Case:
-    """A forget that is not complete. `receipt` is its newest one."""
+    """A forget that is not complete. `receipt` is its newest one, if it has got that far."""
 
     id: str
     status: Status
@@ -97,7 +97,7 @@ class Case:
     reference: str | None
     opened_at: float
     owner: str | None
-    receipt: Receipt
+    receipt: Receipt | None
 
 
 def issue(statement: Statement, signer: dsse.Signer) -> Receipt:

@@ -99,7 +99,7 @@ def _shown(value: object) -> bool:
     return not _missing(value) and value != 0
 
 
-def _identifier(source: Fields, name: str) -> str | None:
+def identifier(source: Fields, name: str) -> str | None:
     value = source.get(name)
     if _missing(value):
         return None
@@ -107,11 +107,11 @@ def _identifier(source: Fields, name: str) -> str | None:
 
 
 def _same(one: Fields, other: Fields, name: str) -> bool:
-    return _identifier(one, name) is not None and _identifier(one, name) == _identifier(other, name)
+    return identifier(one, name) is not None and identifier(one, name) == identifier(other, name)
 
 
 def _differ(one: Fields, other: Fields, name: str) -> bool:
-    pair = {_identifier(one, name), _identifier(other, name)}
+    pair = {identifier(one, name), identifier(other, name)}
     return len(pair) == 2 and None not in pair
 
 
@@ -125,7 +125,7 @@ def _of_kind(events: list[Fields], kind: str) -> list[Fields]:
 
 
 def _attestation(response: Fields, events: list[Fields]) -> Attestation:
-    identified = all(_identifier(response, name) is not None for name in _IDENTITY)
+    identified = all(identifier(response, name) is not None for name in _IDENTITY)
     bound = [
         identified and not _names_another(response[name], response)
         for name in _ATTESTATIONS
@@ -144,11 +144,11 @@ def _names_another(attestation: object, response: Fields) -> bool:
 def _retained_keys(events: list[Fields]) -> Places:
     destroyed: dict[str | None, set[str | None]] = {}
     for event in _of_kind(events, "key_destruction"):
-        destroyed.setdefault(_identifier(event, "transaction_id"), set()).add(_identifier(event, "key_id"))
+        destroyed.setdefault(identifier(event, "transaction_id"), set()).add(identifier(event, "key_id"))
     destroyed.pop(None, None)  # Two missing transaction ids do not match.
     for redaction in _of_kind(events, "redaction"):
-        keys = destroyed.get(_identifier(redaction, "transaction_id"))
-        key = _identifier(redaction, "key_id")
+        keys = destroyed.get(identifier(redaction, "transaction_id"))
+        key = identifier(redaction, "key_id")
         if not keys or not (key is None or key in keys or None in keys):
             return ("a redaction has no key destruction in its own transaction",)
     return ()

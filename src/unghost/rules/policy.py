@@ -1,31 +1,48 @@
 """The policy: what a forget must achieve, and who answers for the cases that stay open."""
 
+import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 
 from unghost.errors import InvalidInput
+from unghost.rules.durations import seconds
 from unghost.rules.vocabulary import Scope, word
+
+_URL = re.compile(r"https?://(\w[\w-]{0,62}(\.[\w-]{1,63})*|\[[0-9a-fA-F:]+\])(:\d{1,5})?([/?][!-~]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Policy:
     scope: Scope = Scope.ERASURE
     owner: str | None = None
+    webhook: str | None = field(default=None, repr=False)
+    witness_limit: float = seconds("30d")
 
 
 def parse_policy(settings: Mapping[str, object]) -> Policy:
-    known = ("scope", "owner")
+    known = [each.name for each in fields(Policy)]
     named = {word(name): value for name, value in settings.items()}
     for name in named:
         if name not in known:
             raise InvalidInput(f"There is an unknown setting. {suggest(name, known)}")
     if len(named) != len(settings):
         raise InvalidInput("A setting is given twice.")
-    owner = named.get("owner")
+    owner, limit = named.get("owner"), named.get("witness_limit")
     if owner is not None and not isinstance(owner, str):
         raise InvalidInput("'owner' must be text.")
-    return Policy(parse_scope(named.get("scope")), owner or None)
+    return Policy(
+        parse_scope(named.get("scope")),
+        owner or None,
+        _webhook(named.get("webhook")),
+        Policy.witness_limit if limit is None else seconds(limit, "'witness_limit'"),
+    )
+
+
+def _webhook(url: object) -> str | None:
+    if url is None or (isinstance(url, str) and _URL.fullmatch(url)):
+        return url
+    raise InvalidInput("'webhook' must be an http or https URL in ASCII, without a user name.")
 
 
 def parse_scope(value: object) -> Scope:

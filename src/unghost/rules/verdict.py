@@ -5,8 +5,9 @@
 3. A verdict lists every signal that fired, also those that a worse one outranks.
 """
 
-from collections.abc import Iterator
-from enum import Enum, auto
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Any
 
 from msgspec import Struct
 
@@ -15,11 +16,15 @@ from unghost.rules.vocabulary import SIGNALS, SUMMARIES, VISIBILITY_SIGNALS, Sco
 # Each item is a short phrase that says where. It goes into receipts, so it names no user data.
 Places = tuple[str, ...]
 
+_STRONG = ("erased", "purged")
+_FLAGS = ("hearsay", "held", "readable", "tombstone_payload", "ttl_shadow", "restore_pending")
+_PLACES = ("silent_nodes", "plaintext_replicas", "residue", "retained_keys", "retained_backups", "scan_gaps")
 
-class Attestation(Enum):
-    NONE = auto()
-    UNBOUND = auto()
-    BOUND = auto()
+
+class Attestation(IntEnum):
+    NONE = 0
+    UNBOUND = 1
+    BOUND = 2
 
 
 class Evidence(Struct, frozen=True, kw_only=True):
@@ -73,6 +78,33 @@ def judge(evidence: Evidence, scope: Scope = Scope.ERASURE) -> Verdict:
     return Verdict(status, signals, _summary(status, evidence.hearsay))
 
 
+def combine(parts: Sequence[Evidence]) -> Evidence:
+    """The evidence on many records as one: what must be shown, for all; what was found, for any."""
+    matched = [part for part in parts if part.matched]
+    weak = [part.backend_status for part in matched if word(part.backend_status) not in _STRONG]
+    # One record's lag must not excuse another that was read after its own.
+    late = any(part.readable and not part.within_lag for part in parts)
+    lagging = any(part.within_lag for part in parts)
+    places: dict[str, Any] = {name: _all_places(parts, name) for name in _PLACES}
+    flags: dict[str, Any] = {name: any(getattr(part, name) for part in parts) for name in _FLAGS}
+    if late and lagging:
+        places["silent_nodes"] += ("the lag has not passed for every record",)
+    return Evidence(
+        matched=bool(matched),
+        attestation=min((part.attestation for part in matched), default=Attestation.NONE),
+        backend_status=weak[0] if weak else "purged",
+        converged=all(part.converged or part.reads_pinned for part in parts),
+        backups_declared=all(part.backups_declared for part in parts),
+        within_lag=lagging and not late,
+        **flags,
+        **places,
+    )
+
+
+def _all_places(parts: Sequence[Evidence], name: str) -> Places:
+    return tuple(dict.fromkeys(place for part in parts for place in getattr(part, name)))
+
+
 def _findings(e: Evidence) -> Iterator[tuple[str, bool | Places]]:
     yield "legal-hold", e.held
     yield "readable", e.readable
@@ -85,7 +117,7 @@ def _findings(e: Evidence) -> Iterator[tuple[str, bool | Places]]:
     yield "no-attestation", e.matched and e.attestation is Attestation.NONE
     yield "unbound-attestation", e.matched and e.attestation is Attestation.UNBOUND
     yield "replica-unconfirmed", e.plaintext_replicas or not (e.converged or e.reads_pinned)
-    yield "weak-status", e.matched and word(e.backend_status) not in ("erased", "purged")
+    yield "weak-status", e.matched and word(e.backend_status) not in _STRONG
     yield "scan-inconclusive", e.scan_gaps
     yield "backups-unknown", not e.backups_declared
     yield "restore-pending", e.restore_pending

@@ -92,7 +92,7 @@ SIGNALS = {
     "no-attestation": (
         Status.UNVERIFIED,
         "Nothing attests that the value was destroyed",
-        "Get an attestation of destruction that names this record and version.",
+        "Purge the store, or get an attestation of destruction that names this record and version.",
     ),
     "unbound-attestation": (
         Status.UNVERIFIED,
@@ -112,7 +112,7 @@ SIGNALS = {
     "scan-inconclusive": (
         Status.UNVERIFIED,
         "The scan cannot show that the value is gone",
-        "Make every file readable to the scan, and scan before the forget as well as after.",
+        "Remove that cause if you can, then purge and judge the case again.",
     ),
     "backups-unknown": (
         Status.UNVERIFIED,

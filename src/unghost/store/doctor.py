@@ -78,7 +78,7 @@ def _records(sides: Sides) -> Finding:
     now = sides.clock()
     for row in sides.tables.all_sealed():
         try:
-            if reading.open_row(sides, row):
+            if (opened := reading.open_row(sides, row)) and not opened.reserved:
                 expired += row.expired(now)
                 live += not row.expired(now)
         except DamagedRecord:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,9 +11,9 @@ from unghost.keyring.slots import Cause, Kind
 from unghost.ledger.chain import Entry, Event, LoggedKey, Operation, count
 from unghost.ledger.receipts import Receipt, Ref
 from unghost.rules.references import refuse_names_in
-from unghost.store import names, recovery, scopes
+from unghost.store import names, recovery, scopes, tokens
 from unghost.store.records import Plan
-from unghost.store.sealing import Row, block_tags, token_tag
+from unghost.store.sealing import Row, block_tags
 from unghost.store.settling import logged_records, logged_scopes, settle
 from unghost.store.sides import Claims, Sides
 from unghost.store.tables import ScopeRow
@@ -70,22 +71,27 @@ def subject_target(subject: object) -> Target:
 
 
 def request(target: Target, reference: object, token: object, block: bool = False) -> Request:
-    checked = names.optional_name(reference, "The reference")
-    if checked:
-        # A parent such as "7" or "v2" is in many an innocent ticket number, and names nobody.
-        telling = [label for label in target.parents if not re.fullmatch(r"[a-z]?[0-9]{1,2}", label)]
-        refuse_names_in(checked, [target.name, *telling])
+    checked = checked_reference(reference, [target.name], target.parents)
     return Request(target, checked, names.optional_name(token, "The idempotency token"), bool(block))
 
 
+def checked_reference(reference: object, forgotten: Sequence[str], parents: names.Namespace) -> str | None:
+    checked = names.optional_name(reference, "The reference")
+    if checked:
+        # A parent such as "7" or "v2" is in many an innocent ticket number, and names nobody.
+        telling = [label for label in parents if not re.fullmatch(r"[a-z]?[0-9]{1,2}", label)]
+        refuse_names_in(checked, [*forgotten, *telling])
+    return checked
+
+
 def plan(sides: Sides, asked: Request) -> Plan:
-    repeated = _repeated(sides, asked)
+    repeated = tokens.earlier(sides, _token(sides, asked))
     records = repeated.records if repeated else _match(sides, asked.target).logged()[0]
     return Plan(count(records), tuple(Ref(key.id, key.version) for key in records))
 
 
 def forget(sides: Sides, asked: Request) -> Receipt:
-    if repeated := _repeated(sides, asked):
+    if repeated := tokens.earlier(sides, _token(sides, asked)):
         return sides.journal.receipt_for(repeated.position)
     with sides.transaction() as claims:
         intent = _remove(sides, claims, asked)
@@ -138,11 +144,11 @@ def _remove(sides: Sides, claims: Claims, asked: Request) -> Entry:
     target = asked.target
     match = _match(sides, target)
     records, scope_keys = match.logged()
-    token, fingerprint = _token_tags(sides, asked)
+    token = _token(sides, asked)
     sides.tables.remove(match.rows, match.scopes)
     intent, _ = sides.journal.append(
         Event.INTENT,
-        token=token,
+        token=token.tag,
         transaction=os.urandom(16).hex(),
         operation=_OPERATIONS[target.kind],
         matched=match.found,
@@ -151,7 +157,7 @@ def _remove(sides: Sides, claims: Claims, asked: Request) -> Entry:
         scope=sides.policy.scope,
         block=asked.block,
         reference=asked.reference,
-        request=fingerprint,
+        request=token.request,
         resumes=match.resumes.position if match.resumes else 0,
     )
     # Also when nothing matched, since the write that this forget overtook may be the name's first.
@@ -167,18 +173,5 @@ def _block_tag(sides: Sides, target: Target) -> bytes:
     return block_tags(sides.keyring.root_key, target.kind, (*target.parents, target.name))[-1]
 
 
-def _token_tags(sides: Sides, asked: Request) -> tuple[bytes | None, str]:
-    """Keyed hashes of the token, and of the token with what it asked for."""
-    if asked.token is None:
-        return None, ""
-    root = sides.keyring.root_key
-    return token_tag(root, [asked.token]), token_tag(root, [asked.token, *asked.target, asked.block]).hex()
-
-
-def _repeated(sides: Sides, asked: Request) -> Entry | None:
-    token, fingerprint = _token_tags(sides, asked)
-    earlier = sides.journal.intent_of(token) if token else None
-    if earlier and earlier.request != fingerprint:
-        # Its receipt would say `erased` about something else.
-        raise InvalidInput("This idempotency token was already used for a different forget.")
-    return earlier
+def _token(sides: Sides, asked: Request) -> tokens.Token:
+    return tokens.tagged(sides, asked.token, [*asked.target, asked.block])

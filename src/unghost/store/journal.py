@@ -131,6 +131,9 @@ class Journal:
             return self._receipts("ORDER BY position")
         return self._receipts("WHERE reference = ? ORDER BY position", reference)
 
+    def receipts_after(self, position: int) -> Iterator[Receipt]:
+        return self._receipts("WHERE position > ? ORDER BY position", position)
+
     def _receipts(self, clause: str, *arguments: object) -> Iterator[Receipt]:
         for stored in self._column(f"SELECT envelope FROM receipts {clause}", *arguments):
             try:

@@ -17,12 +17,12 @@ from unghost.store import (
     drafts,
     forgetting,
     importing,
+    issuing,
     layout,
     names,
     reading,
     recovery,
     retention,
-    settling,
     writing,
 )
 from unghost.store.doctor import examine
@@ -124,14 +124,10 @@ class Memory:
             return sides.journal.standing().position
 
     def _put(self, checked: list[drafts.Draft]) -> list[Ref]:
-        refs = []
         with self._home.exclusive() as sides, sides.transaction() as claims:
-            now = sides.clock()
-            for start in range(0, len(checked), writing.BATCH):
-                batch = checked[start : start + writing.BATCH]
+            for batch in writing.batches(checked):
                 admission.admit(sides, batch)
-                refs += [Ref(row.id.hex(), row.version) for row in writing.put(sides, claims, batch, now)]
-        return refs
+            return writing.put_all(sides, claims, checked)
 
     # Reading
 
@@ -257,7 +253,7 @@ class Memory:
     def cases(self) -> list[Case]:
         """The forgets that are not complete, oldest first."""
         with self._home.exclusive() as sides:
-            return list(settling.open_cases(sides))
+            return list(issuing.open_cases(sides))
 
     def receipts(self, reference: str | None = None) -> list[Receipt]:
         """Every receipt, or those with one reference, oldest first."""

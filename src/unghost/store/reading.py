@@ -21,6 +21,10 @@ class Opened(NamedTuple):
     keys: list[bytes]
     payload: Payload
 
+    @property
+    def reserved(self) -> bool:
+        return self.payload.namespace[:1] == ("",)
+
 
 def open_row(sides: Sides, row: Row) -> Opened | None:
     """None if one of the row's keys was destroyed, which is to say that it was forgotten."""
@@ -49,9 +53,9 @@ def at_or_below(sides: Sides, namespace: Namespace) -> list[Record]:
     damaged: list[str] = []
     now = sides.clock()
     with sides.snapshot():
-        for row in _rows_below(sides, namespace):
+        for row in rows_below(sides, namespace):
             try:
-                if opened := live(sides, row, now):
+                if (opened := live(sides, row, now)) and not opened.reserved:
                     found.append(to_record(opened))
             except DamagedRecord:
                 damaged.append(row.id.hex())
@@ -83,7 +87,7 @@ def _scope_keys(sides: Sides, row: Row) -> list[bytes] | None:
     return keep(sides.cache.keys, row.scopes, keys) if len(keys) == len(refs) else None
 
 
-def _rows_below(sides: Sides, namespace: Namespace) -> Iterator[Row]:
+def rows_below(sides: Sides, namespace: Namespace) -> Iterator[Row]:
     path = scopes.find(sides, Kind.NAMESPACE, namespace)
     if len(path) == len(namespace):
         yield from sides.tables.all_current(path[-1].row.slot if path else None)

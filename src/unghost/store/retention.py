@@ -6,7 +6,7 @@ from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Cause
 from unghost.ledger.chain import Event, Operation
 from unghost.ledger.receipts import Receipt
-from unghost.store import reading, settling
+from unghost.store import issuing, reading, settling
 from unghost.store.names import Namespace
 from unghost.store.records import SweepResult
 from unghost.store.sealing import Row
@@ -34,7 +34,7 @@ def sweep(sides: Sides) -> SweepResult:
         if rows := [row for slot in slots[start : start + _BATCH] if (row := _truly_expired(sides, slot))]:
             expiries.append(_expire(sides, rows))
     expired = sum(receipt.count for receipt in expiries)
-    return SweepResult(expired, len(due) - expired, (*rejudged, *expiries), tuple(settling.open_cases(sides)))
+    return SweepResult(expired, len(due) - expired, (*rejudged, *expiries), tuple(issuing.open_cases(sides)))
 
 
 def _truly_expired(sides: Sides, slot: int) -> Row | None:

@@ -4,18 +4,17 @@ Both steps can be repeated, so the same code finishes a forget that was interrup
 an open case again.
 """
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from unghost import times
 from unghost.errors import KeyringError
 from unghost.keyring.file import Doomed
 from unghost.keyring.slots import Cause, KeyRef, State
-from unghost.ledger import chain, receipts
+from unghost.ledger import chain
 from unghost.ledger.chain import Entry, Event, LoggedKey
-from unghost.ledger.receipts import Case, Check, LedgerPosition, Receipt, Ref, Statement
-from unghost.rules.verdict import Attestation, Evidence, Verdict, judge
+from unghost.ledger.receipts import Check, Receipt
+from unghost.rules.verdict import Attestation, Evidence, judge
+from unghost.store.issuing import issue
 from unghost.store.journal import CaseRow
 from unghost.store.sealing import Row
 from unghost.store.sides import Sides
@@ -79,7 +78,8 @@ def settle(sides: Sides, intents: Iterable[Entry] = (), *, fresh: Entry | None =
             verdict = judge(evidence, intent.scope)
             earlier = None if intent is fresh else sides.journal.newest_receipt(position)
             if earlier is None or earlier.verdict != verdict:
-                issued[position] = _issue(sides, intent, verdict, seen[position], earlier)
+                checked = _checks(intent, seen[position])
+                issued[position] = issue(sides, intent, verdict, earlier, intent.records, checked, NOT_COVERED)
             retry = not seen[position].confirmed or (lingering and not intent.matched)
             if intent is not fresh or retry or not verdict.complete:
                 sides.journal.put_case(CaseRow(position, not verdict.complete, retry, interrupted=retry))
@@ -87,14 +87,9 @@ def settle(sides: Sides, intents: Iterable[Entry] = (), *, fresh: Entry | None =
 
 
 def judge_open_cases(sides: Sides) -> list[Receipt]:
-    return list(settle(sides, map(sides.journal.entry, sides.journal.open_cases())).values())
-
-
-def open_cases(sides: Sides) -> Iterator[Case]:
-    for position in sides.journal.open_cases():
-        intent, receipt = sides.journal.entry(position), sides.journal.receipt_for(position)
-        owner = sides.policy.owner
-        yield Case(intent.transaction, receipt.status, receipt.signals, intent.reference, intent.at, owner, receipt)
+    """Our own. A guard's need their back end."""
+    intents = map(sides.journal.entry, sides.journal.open_cases())
+    return list(settle(sides, (intent for intent in intents if intent.event is Event.INTENT)).values())
 
 
 def _destroy(sides: Sides, cases: dict[int, Entry], anchor: tuple[int, bytes]) -> dict[int, _Seen]:
@@ -129,35 +124,6 @@ def _evidence(seen: _Seen, matched: bool, restore_pending: bool) -> Evidence:
         converged=True,
         backups_declared=True,
     )
-
-
-def _issue(sides: Sides, intent: Entry, verdict: Verdict, seen: _Seen, earlier: Receipt | None) -> Receipt:
-    receipt_id = os.urandom(16).hex()
-    outcome, digest = sides.journal.append(
-        Event.OUTCOME, transaction=intent.transaction, status=verdict.status, receipt=receipt_id
-    )
-    statement = Statement(
-        format=receipts.FORMAT,
-        id=receipt_id,
-        home=sides.keyring.home.hex(),
-        transaction=intent.transaction,
-        operation=str(intent.operation),
-        status=verdict.status,
-        count=chain.count(intent.records),
-        signals=verdict.signals,
-        summary=verdict.summary,
-        reference=intent.reference,
-        supersedes=earlier.id if earlier else None,
-        requested_at=times.iso(intent.at),
-        issued_at=times.iso(outcome.at),
-        ledger=LedgerPosition(outcome.position, digest.hex()),
-        records=tuple([Ref(key.id, key.version) for key in intent.records]),
-        checked=_checks(intent, seen),
-        not_covered=NOT_COVERED,
-    )
-    receipt = receipts.issue(statement, sides.signer)
-    sides.journal.add_receipt(outcome.position, intent.position, receipt)
-    return receipt
 
 
 def _checks(intent: Entry, seen: _Seen) -> tuple[Check, ...]:

@@ -1,7 +1,10 @@
 """Writing records, inside a transaction and under the keyring's lock."""
 
+from collections.abc import Iterator
+
 from unghost.errors import VersionConflict
 from unghost.keyring.slots import Kind
+from unghost.ledger.receipts import Ref
 from unghost.store import names, reading, scopes
 from unghost.store.cache import Placement, keep
 from unghost.store.drafts import Draft
@@ -12,6 +15,15 @@ from unghost.store.sides import Claims, Sides
 BATCH = 500  # A batch's tags are the arguments of one query.
 
 _New = tuple[Draft, Placement, bytes]
+
+
+def batches(drafts: list[Draft]) -> Iterator[list[Draft]]:
+    return (drafts[start : start + BATCH] for start in range(0, len(drafts), BATCH))
+
+
+def put_all(sides: Sides, claims: Claims, drafts: list[Draft]) -> list[Ref]:
+    now = sides.clock()
+    return [Ref(row.id.hex(), row.version) for batch in batches(drafts) for row in put(sides, claims, batch, now)]
 
 
 def put(sides: Sides, claims: Claims, drafts: list[Draft], now: float) -> list[Row]:

@@ -1,0 +1,160 @@
+"""The order of a guarded forget, over one back end or several.
+
+open the case -> scan -> forget and verify -> purge, if asked -> scan -> destroy the witness -> sign
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from unghost.errors import BackendError, ErasureRetentionViolation, InvalidInput
+from unghost.guard import casebook, closing, examining, opening, webhook
+from unghost.guard.casebook import Casebook
+from unghost.guard.examining import Examination
+from unghost.guard.opening import Selection
+from unghost.guard.protocol import Name
+from unghost.guard.quarantine import Quarantine, Sight, Time, discover, wait_out
+from unghost.guard.reconciling import plan_repair
+from unghost.guard.requests import Request
+from unghost.guard.site import Site
+from unghost.guard.state import CaseFile, Item
+from unghost.ledger.chain import Entry
+from unghost.ledger.receipts import Case, Receipt
+from unghost.store import reserved
+from unghost.store.home import Home
+from unghost.store.records import Plan
+
+_Work = dict[Site, list[Item]]
+
+
+class Casework:
+    def __init__(
+        self, home: Home, sites: Sequence[Site], time: Time, on_case: Callable[[Case], object] | None = None
+    ) -> None:
+        if len({site.identity for site in sites}) < len(sites):
+            raise InvalidInput("The same back end is named twice.")
+        self.book, self._sites, self._time, self._on_case = Casebook(home), sites, time, on_case
+        for site in sites:
+            discover(self.book, site)
+
+    def plan(self, request: Request) -> Plan:
+        return Plan(sum(item.matched for each in self._select(request) for item in each.items), ())
+
+    def forget(self, request: Request, max_wait: float, *, purge: bool) -> Receipt:
+        intent = self.book.home.read(lambda sides: opening.earlier_intent(sides, self._sites, request))
+        if intent is None:
+            names = {site: opening.names_for(self.book, site, request) for site in self._sites}
+            with self.book.locked(name for listed in names.values() for name in listed):
+                intent = self._open(request, self._select(request, names))
+        return self._see_through(intent, max_wait, purge)
+
+    def reconcile(self, request: Request, max_wait: float, *, keep: bool, purge: bool) -> Receipt:
+        [site] = self._sites
+        [name] = opening.names_for(self.book, site, request)
+        with self.book.locked([name]):
+            repair = plan_repair(self.book, site, discover(self.book, site), name, keep, self._time.now())
+            intent = self._open(request, [repair]) if repair else None
+        if intent:
+            return self._see_through(intent, max_wait, purge)
+        items = self.book.items(site, [name])
+        if not items:
+            raise InvalidInput("This key has no open case, and the back end knows of no merge. Nothing was changed.")
+        case = self.book.home.read(lambda sides: casebook.case_file(sides, items[-1].cases[-1]))
+        self._judge({site: items}, {}, {}, ())
+        return self.book.home.read(lambda sides: sides.journal.receipt_for(case.intent if case else 0))
+
+    def sweep(self, max_wait: float, *, purge: bool) -> list[Receipt]:
+        """Take every open case as far as it can go. Raises if a purge that was asked for did not run."""
+        work = {site: self.book.items(site) for site in self._sites}
+        stored = self.book.home.read(lambda sides: reserved.everything(sides, casebook.CASES))
+        # A case without items is waiting only for its receipt, or for a restore to be accepted.
+        idle = [case.transaction for raw in stored if not (case := casebook.decode(raw, CaseFile)).pending]
+        issued, failures = self._run(work, max_wait, purge, idle)
+        webhook.deliver(self.book.home, self._time.sleep, insist=True)
+        for site, reason in failures.items():
+            raise BackendError(f"{site.name} was not purged, and its cases stay open: {reason}")
+        return issued
+
+    def retire(self, replica: str) -> bool:
+        knowing = [site for site in self._sites if replica in self.book.notes(site).replicas]
+        for site in knowing:
+            self.book.change_notes(site, lambda notes: replace(notes, replicas=sorted({*notes.replicas} - {replica})))
+        return bool(knowing)
+
+    def _select(self, request: Request, names: dict[Site, list[Name]] | None = None) -> list[Selection]:
+        names = names or {site: opening.names_for(self.book, site, request) for site in self._sites}
+        now = self._time.now()
+        return [opening.select(self.book, site, discover(self.book, site), names[site], request, now) for site in names]
+
+    def _open(self, request: Request, selections: list[Selection]) -> Entry:
+        with self.book.home.exclusive() as sides:
+            return opening.open_case(sides, request, selections)
+
+    def _see_through(self, intent: Entry, max_wait: float, purge: bool) -> Receipt:
+        self._run(self._pending(intent), max_wait, purge, [intent.transaction])
+        webhook.deliver(self.book.home, self._time.sleep, insist=False)
+        receipt = self.book.home.read(lambda sides: sides.journal.receipt_for(intent.position))
+        if any(item.quarantined for items in self._pending(intent).values() for item in items):
+            raise ErasureRetentionViolation(receipt.verdict, receipt)
+        return receipt
+
+    def _pending(self, intent: Entry) -> _Work:
+        case = self.book.home.read(lambda sides: casebook.case_file(sides, intent.transaction))
+        members = case.pending if case else []
+        found = {
+            site: self.book.items(site, [m.name for m in members if m.site == site.identity]) for site in self._sites
+        }
+        return {site: [item for item in items if intent.transaction in item.cases] for site, items in found.items()}
+
+    def _run(
+        self, work: _Work, max_wait: float, purge: bool, cases: Iterable[str]
+    ) -> tuple[list[Receipt], dict[Site, str]]:
+        sights = self._verify({site: [i for i in items if i.quarantined] for site, items in work.items()}, max_wait)
+        failures = {}
+        if purge:
+            failures = {site: reason for site in self._sites if (reason := examining.purge(self.book, site))}
+            # The purge served every open case. It took time, so each released key is read again.
+            work = {site: self.book.items(site) for site in self._sites}
+            sights = {item: sight for item, sight in sights.items() if not sight.clear}
+        return self._judge(work, sights, failures, cases), failures
+
+    def _verify(self, work: _Work, max_wait: float) -> dict[str, Sight]:
+        quarantines = {site: Quarantine(self.book, site, self._time) for site, items in work.items() if items}
+        for site in quarantines:
+            examining.sight_first(self.book, site, discover(self.book, site), work[site])
+        for site, quarantine in quarantines.items():
+            quarantine.begin(work[site], max_wait)
+        wait_out(list(quarantines.values()), self._time, self._time.now() + max_wait)
+        return {item: sight for each in quarantines.values() for item, sight in each.sights.items()}
+
+    def _judge(
+        self, work: _Work, sights: dict[str, Sight], failures: dict[Site, str], cases: Iterable[str]
+    ) -> list[Receipt]:
+        touched = set(cases)
+        for site, known in work.items():
+            if items := self.book.reload(site, known):
+                examination = Examination(self.book, site, items, sights, failures.get(site, ""))
+                touched |= self._record(examination)
+        with self.book.home.exclusive() as sides:
+            issued = closing.sign(sides, touched)
+        for case, receipt in issued:
+            if not receipt.complete:
+                self._tell_owner(case)
+        return [receipt for _, receipt in issued]
+
+    def _record(self, examination: Examination) -> set[str]:
+        with self.book.locked(item.name for item in examination.items):
+            items = list(filter(examination.covers, self.book.reload(examination.site, examination.items)))
+            for item in items:
+                item.evidence = examination.weigh(item)
+            with self.book.home.exclusive() as sides:
+                return closing.record(sides, examination, items)
+
+    def _tell_owner(self, case: Case) -> None:
+        if self._on_case:
+            with suppress(Exception):
+                self._on_case(case)
+                return
+            warnings.warn("The on_case callback raised an exception. The case is still listed.", stacklevel=1)

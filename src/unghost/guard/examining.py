@@ -1,0 +1,147 @@
+"""Gathering the evidence on a back end's open items. The rules turn it into a status."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from unghost.errors import BackendError, InvalidInput
+from unghost.guard.casebook import Casebook
+from unghost.guard.inspection import Inspection, inspect
+from unghost.guard.quarantine import Sight, discover, look
+from unghost.guard.site import NOTHING, Nodes, Site
+from unghost.guard.state import Item, Witness
+from unghost.guard.witness import is_ghost_of
+from unghost.ledger.receipts import Check
+from unghost.rules.claims import claimed_evidence
+from unghost.rules.verdict import Attestation, Evidence, Places, combine
+
+
+class Examination:
+    """One scan of one back end, and the evidence that it and a read of each key give."""
+
+    def __init__(self, book: Casebook, site: Site, items: list[Item], sights: dict[str, Sight], refusal: str) -> None:
+        self.site, self.items, self._sights, self._refusal = site, items, sights, refusal
+        self._nodes = discover(book, site)
+        self._witnesses = book.witnesses(items)
+        # A scan shows nothing about a purge that came after it, or about a witness that has since changed.
+        self._basis = {item.id: (item.purged, item.token) for item in items}
+        self._scan: Inspection = inspect(site, self._nodes, list(self._witnesses.values()))
+
+    def covers(self, item: Item) -> bool:
+        return self._basis.get(item.id) == (item.purged, item.token)
+
+    def weigh(self, item: Item) -> Evidence:
+        witness = self._witnesses.get(item.id)
+        if witness and not item.purged:
+            item.seen |= self._scan.sighted(witness)
+        sight = self._sight(item, witness)
+        claims, remains, unread = self._testimony(item)
+        return Evidence(
+            matched=item.matched,
+            # Our attestation is the purge. The scan signals say whether it can be believed.
+            attestation=Attestation.BOUND if item.purged else claims.attestation,
+            backend_status="purged" if item.purged else claims.backend_status,
+            converged=not item.quarantined and not sight.silent,
+            backups_declared=self.site.backups is not None,
+            readable=bool(sight.readable),
+            within_lag=sight.within_lag,
+            silent_nodes=sight.silent,
+            plaintext_replicas=tuple(node for node in sight.readable if node != self.site.label()),
+            # Until the lag has passed, a replica's bytes are the forget still on its way.
+            residue=() if item.quarantined else self._scan.places(witness, self._scan.residue) + remains,
+            retained_backups=self._scan.places(witness, self._scan.in_backups) + claims.retained_backups,
+            scan_gaps=self._doubts(item, witness, claims) + unread if item.matched else (),
+            tombstone_payload=claims.tombstone_payload,
+            retained_keys=claims.retained_keys,
+            ttl_shadow=claims.ttl_shadow,
+        )
+
+    def checks(self, items: Sequence[Item]) -> list[Check]:
+        label, count = self.site.label(), len(items)
+        nodes = "through its load balancer" if self._nodes.balanced else f"on {1 + len(self._nodes.replicas)} nodes"
+        forms = f" of {', '.join(self.site.forms)}" if self.site.forms else ""
+        return [
+            Check(
+                label, f"read after the lag, {nodes}", f"{sum(not i.quarantined for i in items):,} of {count:,} missed"
+            ),
+            Check(label, f"purge{forms}", f"ran for {sum(item.purged for item in items):,} of {count:,}"),
+            *self._scan.checks,
+        ]
+
+    def _sight(self, item: Item, witness: Witness | None) -> Sight:
+        known = self._sights.get(item.id)
+        if item.quarantined:
+            return known if known and not known.clear else Sight(within_lag=True)
+        if known and known.clear:
+            return known
+        # The key is free again, so another value there is a new record and no concern of this case.
+        return look(self.site, self._nodes, item, partial(is_ghost_of, None if item.rewritten else witness))
+
+    def _doubts(self, item: Item, witness: Witness | None, claims: Evidence) -> Places:
+        doubts = self._scan.doubts(item, witness)
+        if self._refusal and not item.purged:
+            return (*doubts, f"the purge did not run ({self._refusal.rstrip('.')})")
+        if claims.attestation is Attestation.BOUND and not item.purged:
+            return (*doubts, "no purge has run, and the store's own word is not enough")
+        return doubts
+
+    def _testimony(self, item: Item) -> tuple[Evidence, Places, Places]:
+        """What the back end itself says: its claims, the forms it still has, and what could not be asked."""
+        stored = item.claims or Evidence()
+        if item.name == NOTHING:
+            return stored, (), ()
+        try:
+            return self._claims(item, stored), self._remains(item), ()
+        except (BackendError, InvalidInput):
+            return stored, (), (f"{self.site.label()} gave no readable account of the record",)
+
+    def _claims(self, item: Item, stored: Evidence) -> Evidence:
+        namespace, key = item.name
+        trail = self.site.listed("audit_trail", key, namespace) if self.site.has("audit_trail") else []
+        if self.site.has("forget_status"):
+            return claimed_evidence(self.site.ask("forget_status", key, namespace), trail)
+        # The answer to the forget cannot be had again, so what it admitted stands.
+        admitted = claimed_evidence({"record_id": item.record_id}, trail)
+        return replace(
+            combine([stored, admitted]), attestation=stored.attestation, backend_status=stored.backend_status
+        )
+
+    def _remains(self, item: Item) -> Places:
+        if not self.site.has("remains") or item.rewritten or self.site.read(item.name) is not None:
+            return ()
+        return tuple(
+            f"{form} in {self.site.label()}" for form in self.site.listed("remains", item.name[1], item.name[0])
+        )
+
+
+def sight_first(book: Casebook, site: Site, nodes: Nodes, items: list[Item]) -> None:
+    """Scan before the forget. A scanner that never saw the value has shown only that it is blind."""
+    witnesses = book.witnesses(item for item in items if item.sent_at is None and not item.seen)
+    scan = inspect(site, nodes, list(witnesses.values()), before=True)
+    if scan.residue:
+        with book.locked(item.name for item in items):
+            unsent = [item for item in book.reload(site, items) if item.id in witnesses and not item.purged]
+            for item in unsent:
+                item.seen |= scan.sighted(witnesses[item.id])
+            book.save(site, unsent)
+
+
+def purge(book: Casebook, site: Site) -> str:
+    """One purge for every released item. Returns why it did not run, if it did not."""
+    with book.locked(None):  # No guarded call touches the store while its files are rewritten.
+        ready = [item for item in book.items(site) if item.matched and not item.quarantined]
+        if not ready:
+            return ""
+        if not site.has("purge"):
+            return f"{site.name} has no purge."
+        if down := [site.label(replica) for replica in discover(book, site).replicas if replica.read is None]:
+            return f"{down[0]} cannot be reached."
+        try:
+            site.ask("purge")
+        except BackendError as error:
+            return str(error)
+        for item in ready:
+            item.purged = True
+        book.save(site, ready)
+    return ""

@@ -1,0 +1,161 @@
+"""The guard's public face."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypedDict, Unpack
+
+from unghost.errors import InvalidInput, Quarantined
+from unghost.guard import requests
+from unghost.guard.casework import Casework
+from unghost.guard.protocol import Name
+from unghost.guard.quarantine import Time
+from unghost.guard.requests import Request
+from unghost.guard.site import Site
+from unghost.guard.verifying import wait_in_seconds
+from unghost.ledger.chain import Operation
+from unghost.ledger.receipts import Case, Receipt
+from unghost.rules.contract import Contract
+from unghost.store import memory
+from unghost.store.layout import Location
+from unghost.store.names import NamespaceLike
+
+
+class ForgetOptions(TypedDict, total=False):
+    max_wait_ms: float
+    purge: bool
+    reference: str | None
+    idempotency_token: str | None
+    dry_run: bool
+
+
+class Guard:
+    """Verified forgetting on a store that you already run. Threads and processes may share a home.
+
+    `backups` lists the store's backup folders, and `[]` declares that it has none. `on_case` is called
+    with each case that is left open. If `clock` has a `sleep` method, that is used for waiting.
+    """
+
+    def __init__(
+        self,
+        backend: Any,
+        *,
+        home: Location,
+        contract: Contract | None = None,
+        backups: Iterable[Location] | None = None,
+        keys: Location | None = None,
+        on_case: Callable[[Case], object] | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        if on_case is not None and not callable(on_case):
+            raise InvalidInput("'on_case' must be a function that takes a case.")
+        self._site = Site(backend, contract, backups)
+        self._memory = memory.open(home, keys=keys, clock=clock)
+        try:
+            waiting = Time(clock, getattr(clock, "sleep", time.sleep))
+            self._work = Casework(self._memory._home, [self._site], waiting, on_case)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the home. The back end is its owner's to close."""
+        self._memory.close()
+
+    def read(self, key: str, *, namespace: NamespaceLike = ()) -> Any:
+        """The back end's value, or None. A quarantined key misses."""
+        name = self._name(key, namespace)
+        with self._work.book.locked([name]):
+            quarantined = any(item.quarantined for item in self._work.book.items(self._site, [name]))
+            return None if quarantined else self._site.read(name)
+
+    def write(self, key: str, value: Any, *, namespace: NamespaceLike = ()) -> Any:
+        """Write to the back end, or raise `Quarantined`. The check and the write share the key's lock."""
+        name = self._name(key, namespace)
+        if value is None:
+            raise InvalidInput("The value must not be None, which is what a miss reads as.")
+        with self._work.book.locked([name]):
+            items = self._work.book.items(self._site, [name])
+            if any(item.quarantined for item in items):
+                raise Quarantined("This key was forgotten, and that is not yet verified. Try again after a sweep.")
+            replaced = [item for item in items if not item.rewritten]
+            for item in replaced:
+                item.rewritten = True
+            self._work.book.save(self._site, replaced)
+            return self._site.write(name, value)
+
+    def forget(self, key: str, *, namespace: NamespaceLike = (), **options: Unpack[ForgetOptions]) -> Any:
+        """Forget a key, and return a `Receipt` once every node misses it. See `forget_many` for the options."""
+        return self.forget_many([key], namespace=namespace, **options)
+
+    def forget_many(
+        self, keys: Iterable[str], *, namespace: NamespaceLike = (), **options: Unpack[ForgetOptions]
+    ) -> Any:
+        """Forget keys with one wait, one purge and one receipt.
+
+        The options are `max_wait_ms=2000`, `purge=False`, `reference`, `idempotency_token` and `dry_run`.
+        At the deadline it raises `ErasureRetentionViolation`, and the case stays open.
+        """
+        return self._forget(requests.for_keys(keys, namespace), **options)
+
+    def forget_namespace(self, namespace: NamespaceLike, **options: Unpack[ForgetOptions]) -> Any:
+        return self._forget(requests.for_namespace(namespace), **options)
+
+    def forget_subject(self, subject: str, **options: Unpack[ForgetOptions]) -> Any:
+        return self._forget(requests.for_subject(subject), **options)
+
+    def reconcile(
+        self,
+        key: str,
+        *,
+        keep: bool = False,
+        namespace: NamespaceLike = (),
+        max_wait_ms: float = 2000,
+        purge: bool = False,
+    ) -> Receipt:
+        """Repair a record into which a forgotten value was merged. With `keep`, its new parts are written back."""
+        request = requests.for_keys([key], namespace, Operation.RECONCILE)
+        return self._work.reconcile(request, wait_in_seconds(max_wait_ms), keep=bool(keep), purge=purge)
+
+    def sweep(self, *, max_wait_ms: float = 2000) -> list[Receipt]:
+        """Carry on with every open case, and return the receipts of those that changed."""
+        return self._work.sweep(wait_in_seconds(max_wait_ms), purge=False)
+
+    def purge(self, *, max_wait_ms: float = 2000) -> list[Receipt]:
+        """A sweep with one purge for all open cases. Raises `BackendError` if the store refuses it."""
+        return self._work.sweep(wait_in_seconds(max_wait_ms), purge=True)
+
+    def retire(self, replica: str) -> bool:
+        """Declare that a replica, and its disk, is gone for good. Returns whether it was known."""
+        return self._work.retire(replica)
+
+    def cases(self) -> list[Case]:
+        return self._memory.cases()
+
+    def receipts(self, reference: str | None = None) -> list[Receipt]:
+        return self._memory.receipts(reference)
+
+    def public_key(self) -> str:
+        return self._memory.public_key()
+
+    def _name(self, key: str, namespace: NamespaceLike) -> Name:
+        request = requests.for_keys([key], namespace)
+        return self._site.name_of(request.keys[0], request.namespace)
+
+    def _forget(
+        self,
+        request: Request,
+        *,
+        max_wait_ms: float = 2000,
+        purge: bool = False,
+        reference: str | None = None,
+        idempotency_token: str | None = None,
+        dry_run: bool = False,
+    ) -> Any:
+        request, max_wait = requests.signed_as(request, reference, idempotency_token), wait_in_seconds(max_wait_ms)
+        return self._work.plan(request) if dry_run else self._work.forget(request, max_wait, purge=purge)

@@ -1,0 +1,117 @@
+"""Scanning a back end's files and backups for witnesses: one pass, however many there are."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from unghost.errors import BackendError
+from unghost.guard.site import Nodes, Site, sources
+from unghost.guard.state import Item, Witness
+from unghost.guard.witness import needles
+from unghost.ledger.receipts import Check
+from unghost.rules.verdict import Places
+from unghost.scan.model import Needle, Source
+
+_LIVE_CHUNK = 8 << 20
+
+
+@dataclass
+class Inspection:
+    """Places name a node and a form, never a file: a path can hold a person's name."""
+
+    residue: dict[Needle, set[str]] = field(default_factory=dict)
+    in_backups: dict[Needle, set[str]] = field(default_factory=dict)
+    shared: set[Needle] = field(default_factory=set)  # Live records hold these too.
+    gaps: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    ran: bool = False
+
+    def sighted(self, witness: Witness) -> set[int]:
+        return {index for index, needle in enumerate(needles(witness)) if needle in self.residue}
+
+    def places(self, witness: Witness | None, found: dict[Needle, set[str]]) -> Places:
+        own = [needle for needle in needles(witness or Witness()) if needle not in self.shared]
+        return tuple(sorted({place for needle in own for place in found.get(needle, ())}))
+
+    def doubts(self, item: Item, witness: Witness | None) -> Places:
+        """Why finding nothing would not show that this item's value is gone."""
+        if witness is None:
+            return ("there is no witness to look for: it has passed the policy's limit, or was never taken",)
+        if not needles(witness):
+            return ("the value is too short to look for",)
+        doubts = list(self.gaps)
+        seen = {needle for index, needle in enumerate(needles(witness)) if index in item.seen}
+        for kind, parts in (("text", witness.texts), ("vector", witness.vectors)):
+            own = {part for part in parts if part not in self.shared}
+            if parts and not own:
+                doubts.append(f"a live record has the same {kind}")
+            elif own and self.ran and not own & seen:
+                doubts.append(f"it never saw the {kind}, so it may be blind to this store")
+        return tuple(doubts)
+
+
+def inspect(site: Site, nodes: Nodes, witnesses: Sequence[Witness], *, before: bool = False) -> Inspection:
+    """`before` the forget, the point is only to see the value, so backups and live records are left out."""
+    wanted = list(dict.fromkeys(needle for witness in witnesses for needle in needles(witness)))
+    result = Inspection()
+    if not wanted:
+        return result
+    for label, files in _node_files(site, nodes):
+        if files is None:
+            result.gaps.append(f"the files of {label} cannot be read from here, so run the guard where they can")
+        else:
+            _scan_copy(label, files, wanted, result, result.residue)
+            result.ran = True
+    if not before:
+        for number, folder in enumerate(site.backups or (), 1):
+            _scan_copy(f"backup {number} of {site.name}", [folder], wanted, result, result.in_backups)
+        result.shared = _in_live_records(site, [*result.residue.keys() | result.in_backups.keys()])
+    return result
+
+
+def _node_files(site: Site, nodes: Nodes) -> Iterator[tuple[str, Sequence[Source] | None]]:
+    try:
+        yield site.label(), site.files()
+    except BackendError:
+        yield site.label(), None
+    for replica in nodes.replicas:
+        yield site.label(replica), None if replica.files is None else sources(replica.files)
+
+
+def _scan_copy(
+    label: str, files: Sequence[Source], wanted: list[Needle], result: Inspection, found: dict[Needle, set[str]]
+) -> None:
+    from unghost.scan.scanner import scan  # It loads NumPy, which a store alone does not need.
+
+    scanned = scan(files, wanted)
+    for hit in scanned.hits:
+        found.setdefault(wanted[hit.needle], set()).add(f"{hit.form} in {label}")
+    result.gaps += sorted({f"a file of {label} was skipped ({skip.reason.rstrip('.')})" for skip in scanned.skipped})
+    parts = len({hit.needle for hit in scanned.hits})
+    how = f"scanned {scanned.files:,} files, {scanned.size:,} bytes, for {len(wanted):,} texts and vectors"
+    result.checks.append(Check(label, how, f"{parts:,} found, {len(scanned.skipped):,} files skipped"))
+
+
+def _in_live_records(site: Site, found: list[Needle]) -> set[Needle]:
+    """The same scanner judges this, so that whatever it would match in a bystander is set aside."""
+    from unghost.scan.scanner import scan
+
+    try:
+        return {
+            found[hit.needle] for chunk in (_live_bytes(site) if found else ()) for hit in scan([chunk], found).hits
+        }
+    except BackendError:
+        return set()  # Then every hit counts as residue.
+
+
+def _live_bytes(site: Site) -> Iterator[bytes]:
+    chunk = bytearray(b"\0")
+    for traces in site.live_traces():
+        for text in traces.texts:
+            chunk += text.encode(errors="replace") + b"\0"
+        for vector in traces.vectors:
+            chunk += struct.pack(f"<{len(vector)}d", *vector) + bytes(8)
+        if len(chunk) > _LIVE_CHUNK:
+            yield bytes(chunk)
+            chunk = bytearray(b"\0")
+    yield bytes(chunk)

@@ -1,0 +1,115 @@
+"""What a store's own delete leaves: write canaries, delete them, and look."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+
+from unghost.errors import BackendError
+from unghost.guard import canaries
+from unghost.guard.canaries import Canary
+from unghost.guard.inspection import Inspection, inspect
+from unghost.guard.protocol import Replica
+from unghost.guard.quarantine import Time
+from unghost.guard.site import Nodes, Site
+from unghost.guard.state import Witness
+from unghost.guard.verifying import MISSES_IN_A_ROW
+from unghost.guard.witness import capture
+
+_POLL = 0.002
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    store: str
+    namespace: str
+    canaries: int
+    seen_before: int  # By the scan. What it did not see then, it cannot call gone.
+    left: int
+    places: dict[str, int]
+    lag_ms: dict[str, float | None]  # None for a node that was silent, or still had a canary at the end.
+    contract: dict[str, str]
+    gaps: list[str]
+    undeleted: int  # Canaries that a query still finds after the clean-up.
+
+    @property
+    def clean(self) -> bool:
+        converged = None not in self.lag_ms.values()
+        return self.left == 0 and self.seen_before == self.canaries and converged and not self.gaps
+
+
+def probe(site: Site, time: Time, count: int = 20, max_wait: float = 10.0) -> ProbeResult:
+    namespace = canaries.scratch_namespace()
+    planted = canaries.make(site, namespace, count)
+    try:
+        for canary in planted:
+            site.write(canary.name, canary.value)
+        _lags(site, planted, time, max_wait, present=True)
+        witnesses = [capture(site, site.nodes(), canary.name) or Witness() for canary in planted]
+        before = inspect(site, site.nodes(), witnesses, before=True)
+        read_own_delete = all([_delete(site, canary) for canary in planted])  # noqa: C419 - Every one is deleted.
+        lags = _lags(site, planted, time, max_wait, present=False)
+        after = inspect(site, site.nodes(), witnesses, before=True)
+        places = [_places(site, *pair, after) for pair in zip(planted, witnesses, strict=True)]
+    finally:
+        site.forget({canary.name: f"{namespace[1]}-{number}" for number, canary in enumerate(planted)})
+    return ProbeResult(
+        store=site.name,
+        namespace="/".join(namespace),
+        canaries=count,
+        seen_before=sum(bool(before.sighted(witness)) for witness in witnesses),
+        left=sum(map(bool, places)),
+        places=dict(Counter(place for found in places for place in found).most_common()),
+        lag_ms=lags,
+        contract=_contract(site, read_own_delete, any(places)),
+        gaps=after.gaps,
+        undeleted=sum(bool(_queried(site, canary)) for canary in planted),
+    )
+
+
+def _delete(site: Site, canary: Canary) -> bool:
+    """Returns whether the next read missed."""
+    if site.has("native_forget"):
+        site.ask("native_forget", canary.name[1], canary.name[0])
+    else:
+        site.forget({canary.name: canary.name[1] + canary.text[:16]})
+    return site.read(canary.name) is None
+
+
+def _lags(site: Site, planted: list[Canary], time: Time, max_wait: float, *, present: bool) -> dict[str, float | None]:
+    """How long each node takes to show the last change. Changes are applied in order, so that canary tells."""
+    began, nodes = time.now(), site.nodes()
+    waiting = {site.label(node): node for node in (None, *nodes.replicas) if node is None or node.read}
+    lags: dict[str, float | None] = {site.label(node): None for node in (None, *nodes.replicas)}
+    while waiting and (elapsed := time.now() - began) <= max_wait:
+        for label, node in list(waiting.items()):
+            if _agrees(site, nodes, node, planted[-1], present):
+                lags[label] = round(elapsed * 1000, 1)
+                del waiting[label]
+        time.sleep(_POLL)
+    return lags
+
+
+def _agrees(site: Site, nodes: Nodes, node: Replica | None, canary: Canary, present: bool) -> bool:
+    reads = MISSES_IN_A_ROW if node is None else 1  # The back end's own read may be balanced.
+    with suppress(BackendError):
+        return all((site.read(canary.name, node) is not None) == present for _ in range(reads))
+    return False
+
+
+def _places(site: Site, canary: Canary, witness: Witness, scan: Inspection) -> set[str]:
+    return {*scan.places(witness, scan.residue), *_queried(site, canary)}
+
+
+def _queried(site: Site, canary: Canary) -> list[str]:
+    forms = site.listed("remains", canary.name[1], canary.name[0]) if site.has("remains") else []
+    readable = ["readable record"] if site.read(canary.name) is not None else []
+    return [f"{form} in {site.label()}, by query" for form in (*readable, *forms)]
+
+
+def _contract(site: Site, read_own_delete: bool, residue: bool) -> dict[str, str]:
+    sweeper = "promised" if site.contract and site.contract.tombstone_aware_sweeper else "not promised"
+    return {
+        "async-tombstone": "met: each read after a delete missed" if read_own_delete else "not met: a read saw it",
+        "blind-sweeper": f"not observed; {sweeper}",
+        "slow-purge": "not met by the delete: it left the value" if residue else "nothing was found to purge",
+    }

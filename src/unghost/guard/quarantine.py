@@ -1,0 +1,244 @@
+"""Forgetting quarantined keys, and releasing each once every node is shown to miss it.
+
+1. Forget under the item's token. Unless the fast path applies, do it once more.
+2. If the contract says that reads see the tombstone, hold the back end to that at once.
+3. Wait for the lag, then read every node. A value means another forget, with back-off.
+4. At the deadline, what is not released stays quarantined, for a sweep in any process.
+
+Every step loads its items under their keys' locks, so none can forget a record that was
+written after another process released the key. Nothing sleeps with a lock.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from unghost.errors import BackendError
+from unghost.guard import verifying
+from unghost.guard.answers import read_answer, standing_claims
+from unghost.guard.calls import translated
+from unghost.guard.casebook import Casebook
+from unghost.guard.protocol import Replica
+from unghost.guard.site import Nodes, Site
+from unghost.guard.state import Item, Phase
+from unghost.guard.witness import fingerprint, is_ghost_of
+from unghost.rules.contract import Contract, allows_fast_path
+from unghost.rules.verdict import Attestation, Places
+
+DEFAULT_WAIT = 2.0
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.04
+
+
+@dataclass(frozen=True)
+class Time:
+    now: Callable[[], float]
+    sleep: Callable[[float], None]
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What reading one key on every node showed."""
+
+    readable: Places = ()
+    silent: Places = ()
+    within_lag: bool = False
+
+    @property
+    def clear(self) -> bool:
+        return not (self.readable or self.silent or self.within_lag)
+
+
+def discover(book: Casebook, site: Site) -> Nodes:
+    """Also remembers the replicas, since a store stops listing one that is down."""
+    known = set(book.notes(site).replicas)
+    nodes = site.nodes(known)
+    if new := {replica.name for replica in nodes.replicas if replica.name} - known:
+        book.change_notes(site, lambda notes: replace(notes, replicas=sorted(new.union(notes.replicas))))
+    return nodes
+
+
+def look(site: Site, nodes: Nodes, item: Item, wrong: Callable[[Any], bool], reads: int | None = None) -> Sight:
+    """Read the key on every node. `wrong` says which answers count against the forget."""
+    readable, silent = [], []
+    for replica in (None, *nodes.replicas):
+        run = reads or (verifying.MISSES_IN_A_ROW if nodes.balanced else 1)
+        try:
+            if any(wrong(site.read(item.name, replica)) for _ in range(run)):
+                readable.append(site.label(replica))
+        except BackendError:
+            silent.append(f"{site.label(replica)} did not answer")
+    return Sight(tuple(readable), tuple(silent))
+
+
+class Quarantine:
+    def __init__(self, book: Casebook, site: Site, time: Time) -> None:
+        self._book, self._site, self._time = book, site, time
+        self._distrusted = book.notes(site).distrusted
+        self._contract = Contract()
+        self._nodes = Nodes((), balanced=True)
+        self._pending: list[Item] = []
+        self._pause = _FIRST_PAUSE
+        self._broken = False
+        self.sights: dict[str, Sight] = {}
+
+    def begin(self, items: list[Item], max_wait: float) -> None:
+        with self._book.locked(item.name for item in items):
+            self._pending = [item for item in self._book.reload(self._site, items) if item.quarantined]
+            for item in self._pending:
+                item.patience = item.patience or max_wait or DEFAULT_WAIT
+            self._send(self._pending)  # 1
+            fast = all(allows_fast_path(self._contract, self._lag(item, observed=True)) for item in self._pending)
+            if not fast:
+                self._send([item for item in self._pending if item.sent_at is not None], barrier=False)
+            self._book.save(self._site, self._pending)
+            if self._contract.sync_tombstone:
+                self._test_contract(release=fast and self._nodes.balanced)  # 2
+
+    def poll(self, *, last: bool) -> None:
+        """Read the keys whose lag has passed. At the deadline read all, for the evidence."""
+        with self._book.locked(item.name for item in self._pending):
+            self._pending = [item for item in self._book.reload(self._site, self._pending) if item.quarantined]
+            if any(sight.silent for sight in self.sights.values()):
+                self._nodes = discover(self._book, self._site)  # A node may be back.
+            behind = tuple(
+                f"{self._site.label(each)} has not applied it" for each in self._nodes.replicas if _behind(each)
+            )
+            changed = [item for item in self._pending if self._check(item, behind, last)]  # 3
+            self._book.save(self._site, changed)  # Before any write-back, which must not be taken for a ghost.
+            again = [item for item in changed if item.quarantined]
+            self._send(again)
+            self._book.save(self._site, again)
+            self._pending = [item for item in self._pending if item.quarantined]
+
+    def next_poll(self) -> float | None:
+        """When to poll again, or None if there is no more to do."""
+        if not self._pending or self._broken:
+            return None
+        now, soonest = self._time.now(), min(map(self._settles_at, self._pending))
+        if soonest > now:
+            return soonest
+        pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+        return now + pause
+
+    @property
+    def may_poll(self) -> bool:
+        return bool(self._pending) and not self._broken
+
+    def _check(self, item: Item, behind: Places, last: bool) -> bool:
+        """Returns whether the item moved on, or needs sending again."""
+        if item.sent_at is None:
+            self.sights[item.id] = Sight(silent=(f"{self._site.label()} did not take the forget",), within_lag=True)
+            return True
+        early = bool(behind) or self._time.now() < self._settles_at(item)
+        if early and not last:
+            return False
+        if item.phase is Phase.WRITE_BACK:
+            clean = fingerprint(_clean(item))
+            seen = look(self._site, self._nodes, item, lambda value: fingerprint(value) != clean)
+            seen = Sight((), seen.silent + tuple(f"{node} lacks the clean value" for node in seen.readable))
+        else:
+            seen = look(self._site, self._nodes, item, lambda value: value is not None)
+        self.sights[item.id] = sight = Sight(seen.readable, seen.silent + behind, early)
+        item.matched |= bool(sight.readable)
+        if sight.clear:
+            self._advance(item)
+        return sight.clear or bool(sight.readable)
+
+    def _advance(self, item: Item) -> None:
+        if item.phase is Phase.FORGET and item.keep and item.clean is not None:
+            item.phase, item.sent_at, item.rewritten = Phase.WRITE_BACK, None, True
+            self.sights[item.id] = Sight(within_lag=True)
+        else:
+            item.phase, item.clean = Phase.RELEASED, None
+
+    def _send(self, items: list[Item], *, barrier: bool = True) -> None:
+        for item in items:
+            with suppress(BackendError):
+                self._write_clean(item)
+        forgetting = {item.name: item for item in items if item.phase is Phase.FORGET}
+        for name, returned in self._site.forget({name: item.token for name, item in forgetting.items()}).items():
+            self._note(forgetting[name], returned)
+        if items and barrier:
+            self._nodes = discover(self._book, self._site)  # After the forget, so that `applied` covers it.
+
+    def _write_clean(self, item: Item) -> None:
+        if item.phase is Phase.OVERWRITE:
+            self._site.write(item.name, _clean(item))
+            item.restart(Phase.FORGET)  # After a crash, the earlier token may have been spent.
+        elif item.phase is Phase.WRITE_BACK and item.sent_at is None:
+            if self._site.read(item.name) is None:  # Otherwise it was written just before a crash.
+                self._site.write(item.name, _clean(item))
+            item.sent_at = self._time.now()
+
+    def _note(self, item: Item, returned: Any) -> None:
+        answer = read_answer(returned)
+        if not self._distrusted:
+            self._contract = self._site.contract or answer.contract
+        item.sent_at = self._time.now() if item.sent_at is None else item.sent_at
+        item.lag = max((lag for lag in (item.lag, answer.lag) if lag is not None), default=None)
+        item.claims = standing_claims([item.claims or answer.claims, answer.claims])
+        item.record_id = answer.record_id or item.record_id
+        item.matched |= answer.claims.attestation is not Attestation.NONE
+
+    def _test_contract(self, *, release: bool) -> None:
+        sent = [item for item in self._pending if item.phase is Phase.FORGET and item.sent_at is not None]
+        witnesses = self._book.witnesses(sent)
+        for item in sent:
+            values: list[Any] = []
+            with suppress(BackendError):
+                values.append(self._site.read(item.name))
+            if values and is_ghost_of(witnesses.get(item.id), values[0]):
+                self.sights[item.id], self._broken = Sight(readable=(self._site.label(),)), True
+            elif release and values and values[0] is None:
+                self.sights[item.id] = Sight()
+                self._advance(item)
+        if self._broken:
+            self._book.change_notes(self._site, lambda notes: replace(notes, distrusted=True))
+        if release:
+            self._book.save(self._site, sent)
+            self._pending = [item for item in self._pending if item.quarantined]
+
+    def _lag(self, item: Item, *, observed: bool = False) -> float | None:
+        """None if unknown. A replica that can say when it has caught up needs no waiting by the clock."""
+        if self._nodes.balanced:
+            return item.lag
+        asked = [each for each in self._nodes.replicas if observed or (each.read and not each.applied)]
+        lags = [each.lag_ms for each in asked]
+        return None if None in lags else max([item.lag or 0.0, *(lag / 1000 for lag in lags if lag)])
+
+    def _settles_at(self, item: Item) -> float:
+        lag = self._lag(item)
+        wait = item.patience - verifying.last_run_margin(item.patience) if lag is None else lag
+        return 0.0 if item.sent_at is None else item.sent_at + wait
+
+
+def wait_out(quarantines: list[Quarantine], time: Time, deadline: float) -> None:
+    """All back ends and all keys share one wait."""
+    while True:
+        last = time.now() >= deadline
+        for quarantine in quarantines:
+            if quarantine.may_poll:
+                quarantine.poll(last=last)
+        moments = [moment for quarantine in quarantines if (moment := quarantine.next_poll()) is not None]
+        if last or not moments:
+            return  # 4
+        # A hair more, so that rounding cannot leave the clock just short of the moment for ever.
+        time.sleep(max(min(*moments, deadline) - time.now(), 1e-6))
+
+
+def _behind(replica: Replica) -> bool:
+    if replica.applied is None or replica.read is None:
+        return False
+    try:
+        return not translated("ask a replica", replica.applied)
+    except BackendError:
+        return True
+
+
+def _clean(item: Item) -> Any:
+    return msgspec.msgpack.decode(item.clean or b"\xc0")

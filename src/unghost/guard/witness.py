@@ -1,0 +1,75 @@
+"""Taking a value's likeness before it is forgotten, and knowing it again."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from unghost.errors import BackendError
+from unghost.guard.protocol import Name, Traces, texts_in
+from unghost.guard.site import Nodes, Site
+from unghost.guard.state import Witness
+from unghost.guard.verifying import MISSES_IN_A_ROW
+from unghost.scan.model import Needle
+
+# Shorter texts turn up in files by chance, or in a store's own words. They are a last resort.
+_TELLING, _SHORTEST = 8, 4
+_MOST_TEXTS = 64
+
+
+def values_everywhere(site: Site, nodes: Nodes, name: Name) -> list[Any]:
+    """The different values that the nodes have. Only the primary has to answer."""
+    values = [site.read(name) for _ in range(MISSES_IN_A_ROW if nodes.balanced else 1)]
+    for replica in nodes.replicas:
+        with suppress(BackendError):
+            values.append(site.read(name, replica))
+    return list({fingerprint(value): value for value in values if value is not None}.values())
+
+
+def capture(site: Site, nodes: Nodes, name: Name) -> Witness | None:
+    """None if no node has any trace of the record."""
+    values, traces = values_everywhere(site, nodes, name), site.traces(name)
+    if not (values or traces.texts or traces.vectors):
+        return None
+    # An adapter that gives traces knows best which parts of its values are the user's.
+    return witness_of(values, traces if traces.texts or traces.vectors else Traces(texts_in(values)))
+
+
+def witness_of(values: Sequence[Any], traces: Traces) -> Witness:
+    from unghost.scan.scanner import searchable
+
+    sizes = {text: len(text.encode()) for text in map(_encodable, traces.texts) if searchable(text)}
+    least = _TELLING if any(size >= _TELLING for size in sizes.values()) else _SHORTEST
+    texts = sorted((text for text, size in sizes.items() if size >= least), key=len, reverse=True)
+    vectors = dict.fromkeys(tuple(map(float, vector)) for vector in traces.vectors)
+    return Witness(tuple(map(fingerprint, values)), tuple(texts[:_MOST_TEXTS]), tuple(filter(searchable, vectors)))
+
+
+def needles(witness: Witness) -> list[Needle]:
+    return [*witness.texts, *witness.vectors]
+
+
+def fingerprint(value: Any) -> str:
+    """Equal only for equal values of the same type: `0` is not `false`."""
+    return json.dumps(_plain(value))
+
+
+def is_ghost_of(witness: Witness | None, value: Any) -> bool:
+    """Whether this is the forgotten value, alone or merged with others."""
+    parts: Iterable[Any] = [value, *value] if isinstance(value, list) else [value]
+    return witness is not None and any(fingerprint(part) in witness.values for part in parts)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {"fields": sorted([fingerprint(name), _plain(item)] for name, item in value.items())}
+    if isinstance(value, set | frozenset):
+        return {"set": sorted(map(fingerprint, value))}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, str | int | float | None) else {"other": repr(value)}
+
+
+def _encodable(text: str) -> str:
+    """The longest stretch without a lone surrogate."""
+    return max(text.encode(errors="surrogatepass").decode(errors="replace").split("\ufffd"), key=len)

@@ -1,0 +1,183 @@
+"""A replicated store that misbehaves in the ways that real ones do, on an injected clock."""
+
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from unghost.errors import BackendError, InvalidInput
+from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
+from unghost.rules.durations import Duration, seconds
+from unghost.testing.clock import FakeClock
+from unghost.testing.node import Node, Stored
+
+GHOSTS = frozenset({"tombstone-payload", "key-retained", "ttl-shadow"})
+
+
+class LaggingShard:
+    """Three replicas behind a load balancer: a leader, one at a quarter of `lag_ms`, and one at all of it.
+
+    A forget returns at once and spreads with the lag. A write made meanwhile is merged with the
+    value that a replica still has. `ghosts` adds the faults named by those signals, and `backup()`
+    an old backup. With `opaque`, a guard cannot read the replicas one by one.
+    """
+
+    name = "LaggingShard"
+    forms = ("record", "log")
+
+    def __init__(
+        self,
+        *,
+        lag_ms: float = 240,
+        retention: Duration = "30d",
+        blind_sweeper: bool = True,
+        ghosts: Iterable[str] = (),
+        opaque: bool = False,
+        clock: Callable[[], float] | None = None,
+    ) -> None:
+        self.ghosts = set(ghosts)
+        if not self.ghosts <= GHOSTS:
+            raise InvalidInput(f"The ghosts are: {', '.join(sorted(GHOSTS))}.")
+        self.clock: Any = clock or FakeClock()
+        self.identity = f"LaggingShard {os.urandom(8).hex()}"
+        self.replicas = None if opaque else self._replicas
+        self._lag_ms, self._retention, self._blind = lag_ms, seconds(retention), blind_sweeper
+        self._nodes = [Node(f"replica {n}", lag_ms * share / 1000) for n, share in enumerate((0, 0.25, 1))]
+        self._turns = itertools.cycle(self._nodes)
+        self._tokens: set[str] = set()
+        self._payloads: dict[str, Any] = {}
+        self._backups: list[set[str]] = []
+
+    # As an agent sees it
+
+    def read(self, key: str, *, replica: int | None = None) -> Any:
+        """From the next replica in turn, or from replica 0, 1 or 2."""
+        stored = self._node(replica).live(key, self.clock())
+        return stored.value if stored else None
+
+    def write(self, key: str, value: Any) -> None:
+        now, nodes = self.clock(), self._caught_up()
+        stale = next((s for n in nodes if n.up and n.awaits_tombstone(key) and (s := n.live(key, now))), None)
+        current = stale or nodes[0].live(key, now)
+        old = (*stale.old, stale.new) if stale else ()
+        self._send(
+            key, Stored(json.loads(json.dumps(value)), current.expires_at if current else now + self._retention, old)
+        )
+
+    def forget(self, key: str, idempotency_token: str | None = None) -> dict[str, Any]:
+        if idempotency_token is None or idempotency_token not in self._tokens:
+            self._tokens.add(idempotency_token or "")
+            if "tombstone-payload" in self.ghosts and (value := self.read(key, replica=0)) is not None:
+                self._payloads[key] = value
+            self._send(key, None)
+        return self.forget_status(key, ())
+
+    # For the test's author
+
+    def sweep(self) -> None:
+        """Each replica reclaims what has expired and renews the rest. A blind one renews forgotten values too."""
+        now = self.clock()
+        for node in (node for node in self._caught_up() if node.up):
+            for key, stored in list(node.records.items()):
+                if stored.expires_at <= now:
+                    if "ttl-shadow" not in self.ghosts:
+                        del node.records[key]
+                elif self._blind or not (stored.old or node.awaits_tombstone(key)):
+                    node.renew(key, now + self._retention)
+
+    def expires_at(self, key: str, *, replica: int) -> float | None:
+        stored = self._node(replica).records.get(key)
+        return stored.expires_at if stored else None
+
+    def stop(self, replica: int) -> None:
+        self._follower(replica).up = False
+
+    def start(self, replica: int) -> None:
+        self._follower(replica).up = True
+
+    def backup(self) -> None:
+        self._backups.append(set(self._node(0).records))
+
+    def drop_backups(self) -> None:
+        self._backups.clear()
+
+    # For a guard
+
+    def forget_status(self, key: str, namespace: Namespace) -> dict[str, Any]:
+        shadow = self._node(0).records.get(key)
+        return {
+            "status": "forgotten",
+            "shard_lag_ms": self._lag_ms,
+            "contract_guarantees_tombstone_aware_sweeper": not self._blind,
+            "tombstone": {"original_value": self._payloads.get(key)},
+            "retention": {"expired_at": shadow.expires_at if shadow and shadow.expires_at <= self.clock() else None},
+            "backups": [{"name": "backup", "purged_at": None} for keys in self._backups if key in keys],
+        }
+
+    def audit_trail(self, key: str, namespace: Namespace) -> list[dict[str, Any]]:
+        redaction = {"event": "redaction", "transaction_id": "t1"}
+        return [redaction] if "key-retained" in self.ghosts else [redaction, redaction | {"event": "key_destruction"}]
+
+    def keys(self, namespace: Namespace) -> list[Name]:
+        return [] if namespace else [((), key) for key in self._node(0).records]
+
+    def traces(self, key: str, namespace: Namespace) -> Traces:
+        return Traces(
+            texts_in([node.records[key].value for node in self._caught_up() if node.up and key in node.records])
+        )
+
+    def live_traces(self) -> Iterator[Traces]:
+        leader = self._node(0)
+        return (Traces(texts_in(stored.new)) for key in leader.records if (stored := leader.live(key, self.clock())))
+
+    def unmerge(self, key: str, namespace: Namespace) -> tuple[tuple[Any, ...], Any] | None:
+        stored = self._node(0).live(key, self.clock())
+        return (stored.old, stored.new) if stored else None
+
+    def files(self) -> list[bytes]:
+        nodes = self._caught_up()[: 1 if self.replicas else None]
+        return [*(node.image() for node in nodes), json.dumps(list(self._payloads.values())).encode()]
+
+    def purge(self) -> None:
+        """It also clears what a ghost left, once that ghost is taken out of `ghosts`."""
+        if not all(node.up for node in self._caught_up()):
+            raise BackendError("A replica is down.")
+        if "tombstone-payload" not in self.ghosts:
+            self._payloads.clear()
+        for node in self._nodes:
+            if "ttl-shadow" not in self.ghosts:
+                node.records = {key: stored for key in node.records if (stored := node.live(key, self.clock()))}
+            node.compact()
+
+    def _replicas(self) -> list[Replica]:
+        return [
+            Replica(node.name, partial(self.read, replica=n), node.lag * 1000, [node.image()])
+            if node.up
+            else Replica(node.name, None)
+            for n, node in enumerate(self._caught_up())
+            if n
+        ]
+
+    def _send(self, key: str, change: Stored | None) -> None:
+        for node in self._nodes:
+            node.inbox.append((self.clock() + node.lag, key, change))
+        self._caught_up()
+
+    def _caught_up(self) -> list[Node]:
+        for node in self._nodes:
+            node.catch_up(self.clock(), keep_expired="ttl-shadow" in self.ghosts)
+        return self._nodes
+
+    def _node(self, replica: int | None) -> Node:
+        nodes = self._caught_up()
+        node = next(node for node in self._turns if node.up) if replica is None else nodes[replica]
+        if not node.up:
+            raise BackendError(f"{node.name} is down.")
+        return node
+
+    def _follower(self, replica: int) -> Node:
+        if replica not in (1, 2):
+            raise InvalidInput("Only replicas 1 and 2 can be stopped and started.")
+        return self._caught_up()[replica]
