@@ -1,0 +1,111 @@
+"""A connection to one server, which threads may share and which outlives the server's restarts."""
+
+import ipaddress
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from unghost.backends import langgraph_items
+from unghost.backends.langgraph_postgres.options import Address, driver
+from unghost.guard.protocol import Namespace
+
+_T = TypeVar("_T")
+
+_DEFAULTS = {"connect_timeout": "3", "tcp_user_timeout": "10000", "fallback_application_name": "unghost"}
+# Row security would hide rows from a forget and from its check alike. Off, it makes such a query fail.
+_SESSION = {"statement_timeout": "30s", "lock_timeout": "5s", "row_security": "off"}
+
+
+def is_loopback(host: str | None) -> bool:
+    """Also true of a Unix socket, which has a path or no address."""
+    if not host or host == "localhost" or host[0] in "/@":
+        return True
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def spelled(address: Address) -> str:
+    host, port = address
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class Node:
+    def __init__(self, libpq: dict[str, str], session: dict[str, str] | None = None) -> None:
+        self._libpq, self._session = libpq, _SESSION | (session or {})
+        self._connection: Any = None
+        self._lock = threading.RLock()
+
+    def at(self, address: Address) -> "Node":
+        """Another server of the cluster, with the same user, database and options."""
+        same = {name: value for name, value in self._libpq.items() if name != "hostaddr"}
+        return Node(same | {"host": address[0], "port": str(address[1]), "target_session_attrs": "any"})
+
+    def twin(self, **session: str) -> "Node":
+        return Node(self._libpq, session)
+
+    def run(self, work: Callable[[Any], _T]) -> _T:
+        """`work` gets the connection. It runs again if that had been lost, so it must be idempotent."""
+        with self._lock:
+            if self._connection is not None and not self._connection.closed:
+                try:
+                    return work(self._connection)
+                except driver().OperationalError:
+                    if not self._connection.closed:
+                        raise
+            self._connection = self._connect()
+            return work(self._connection)
+
+    def _connect(self) -> Any:
+        # A prepared statement would not survive a pooler.
+        connection = driver().connect(**_DEFAULTS | self._libpq, autocommit=True, prepare_threshold=None)
+        try:
+            connection.execute(
+                "SELECT set_config(name, value, false) FROM unnest(%s::text[], %s::text[]) AS s(name, value)",
+                [list(self._session), list(self._session.values())],
+            )
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def execute(self, query: str, *values: Any) -> None:
+        self.run(lambda connection: connection.execute(query, values or None))
+
+    def rows(self, query: str, *values: Any) -> list[tuple[Any, ...]]:
+        return self.run(lambda connection: list(connection.execute(query, values or None)))
+
+    def one(self, query: str, *values: Any) -> Any:
+        rows = self.rows(query, *values)
+        return rows[0][0] if rows else None
+
+    def setting(self, name: str) -> Any:
+        """In its base unit. None if this version lacks it, or the user may not see it."""
+        return self.one("SELECT setting FROM pg_settings WHERE name = %s", name)
+
+    def address(self) -> Address:
+        return self.run(lambda connection: (connection.info.host, connection.info.port))
+
+    def system(self) -> int:
+        """The identifier that a primary shares with its standbys."""
+        return int(self.one("SELECT system_identifier FROM pg_control_system()")) % 2**64
+
+    def flushed(self) -> str:
+        return str(self.one("SELECT pg_current_wal_flush_lsn()::text"))
+
+    def has_replayed(self, position: str) -> bool:
+        return bool(self.one("SELECT pg_is_in_recovery() AND pg_last_wal_replay_lsn() >= %s::pg_lsn", position))
+
+    def read(self, key: str, *, namespace: Namespace = ()) -> Any:
+        """Not LangGraph's `get`, which is an UPDATE: it fails on a standby, and can revive an expired item."""
+        return self.one(
+            "SELECT value FROM store WHERE prefix = %s AND key = %s AND (expires_at IS NULL OR expires_at > now())",
+            langgraph_items.prefix(namespace),
+            key,
+        )
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connection is not None:
+                self._connection.close()

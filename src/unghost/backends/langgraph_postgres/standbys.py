@@ -1,0 +1,155 @@
+"""Which standbys there are, and where each can be read.
+
+A server knows who follows it, but not where they listen. So each follower that it lists is matched with a server
+that we can reach and that says it is that follower. One that stays unmatched counts as down.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from unghost.backends.langgraph_postgres import folders
+from unghost.backends.langgraph_postgres.node import Node, is_loopback, spelled
+from unghost.backends.langgraph_postgres.options import Address, Options, driver
+from unghost.errors import InvalidInput
+
+# A base backup is not a standby, and a sender that is starting up has not yet taken its slot.
+_FOLLOWERS = """
+    SELECT s.slot_name::text, r.application_name, host(r.client_addr), r.pid IS NOT NULL,
+           extract(epoch FROM r.replay_lag)::float8 * 1000, s.slot_type = 'logical'
+    FROM pg_stat_replication r
+    FULL JOIN (SELECT * FROM pg_replication_slots WHERE NOT temporary) s ON s.active_pid = r.pid
+    WHERE (s.database IS NULL OR s.database = current_database())
+      AND (s.slot_name IS NOT NULL OR r.application_name <> 'pg_basebackup'
+           AND coalesce(r.state, '') NOT IN ('startup', 'backup'))
+    ORDER BY 1, 2, r.backend_start
+"""
+_ITSELF = """
+    SELECT pg_postmaster_start_time()::text, current_setting('primary_slot_name'), r.conninfo, r.sender_port,
+           host(inet_server_addr())
+    FROM (SELECT) AS one LEFT JOIN pg_stat_wal_receiver r ON true WHERE pg_is_in_recovery()
+"""
+
+
+@dataclass(frozen=True)
+class Standby:
+    name: str
+    node: Node | None
+    lag_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class _Follower:
+    """As its upstream lists it."""
+
+    slot: str | None
+    application: str | None
+    host: str | None
+    connected: bool
+    lag_ms: float | None
+    logical: bool | None
+
+    @property
+    def name(self) -> str:
+        if self.slot:
+            return f"{'subscriber' if self.logical else 'standby'} on slot {self.slot}"
+        return f"standby {self.application}"
+
+
+@dataclass(frozen=True)
+class _Server:
+    """As it describes itself."""
+
+    node: Node
+    started: str  # Tells two addresses of one server from two servers.
+    slot: str
+    application: str | None
+    upstream_port: int | None
+    host: str | None
+    delay_ms: float
+
+    def is_(self, follower: _Follower, ports: set[int]) -> bool:
+        if follower.logical or (self.upstream_port is not None and self.upstream_port not in ports):
+            return False
+        if follower.slot or self.slot:
+            return follower.slot == self.slot and follower.connected == (self.upstream_port is not None)
+        same_host = follower.host == self.host or (is_loopback(follower.host) and is_loopback(self.host))
+        return same_host and self.application == follower.application
+
+
+class Standbys:
+    def __init__(self, primary: Node, options: Options) -> None:
+        self._primary, self._options, self._system = primary, options, primary.system()
+        self._nodes: dict[Address, Node] = {}
+
+    def check_declared(self) -> None:
+        for address in self._options.replicas:
+            try:
+                foreign = self._node(address).system() != self._system
+            except driver().OperationalError:
+                continue
+            if foreign:
+                raise InvalidInput(f"The replica at {spelled(address)} belongs to another cluster.")
+
+    def find(self) -> list[Standby]:
+        """Names never depend on whether a standby is up, since the guard takes a vanished name for a lost node."""
+        declared = {address: self._describe(address) for address in self._options.replicas}
+        unmatched = {server.started: server for server in declared.values() if server}
+        found = list(self._followers(self._primary, "", unmatched, set(unmatched)))
+        some_are_down = any(standby.node is None for standby in found)
+        for address, server in declared.items():
+            name = f"standby at {spelled(address)}"
+            if server is None and not some_are_down:  # Otherwise it may be one of those, under its lasting name.
+                found.append(Standby(name, None))
+            elif server and (not server.slot or server.started in unmatched):
+                # Without a slot, only its address is left of it when it stops.
+                found.append(Standby(name, server.node, server.delay_ms))
+                if unmatched.pop(server.started, None):
+                    found += self._followers(server.node, f" behind {name}", unmatched, set(unmatched))
+        return found
+
+    def _followers(self, node: Node, behind: str, unmatched: dict[str, _Server], met: set[str]) -> Iterator[Standby]:
+        ports, names = {node.address()[1], int(node.setting("port"))}, Counter[str]()
+        for follower in (_Follower(*row) for row in node.rows(_FOLLOWERS)):
+            names[follower.name] += 1
+            name = follower.name + (f" ({names[follower.name]})" if names[follower.name] > 1 else "") + behind
+            server = _match(follower, ports, unmatched.values())
+            if server is None and follower.connected and not follower.logical:
+                server = _match(follower, ports, (local for local in self._local() if local.started not in met))
+            if server is None:
+                yield Standby(name, None, follower.lag_ms)
+                continue
+            unmatched.pop(server.started, None)
+            met.add(server.started)
+            yield Standby(name, server.node, max(server.delay_ms, follower.lag_ms or 0))
+            yield from self._followers(server.node, f" behind {name}", unmatched, met)
+
+    def _local(self) -> Iterator[_Server]:
+        if folder := folders.data_folder(self._primary, self._options.data):
+            yield from filter(None, map(self._describe, folders.local_standbys(self._system, folder.stat().st_uid)))
+
+    def _node(self, address: Address) -> Node:
+        return self._nodes.setdefault(address, self._primary.at(address))
+
+    def _describe(self, address: Address) -> _Server | None:
+        """None if it is down, of another cluster, or promoted: none of those will apply a forget."""
+        node, psycopg = self._node(address), driver()
+        try:
+            rows = node.rows(_ITSELF)
+            if not rows or node.system() != self._system:
+                return None
+            delay_ms = float(node.setting("recovery_min_apply_delay"))
+        except psycopg.OperationalError:
+            return None
+        started, slot, conninfo, upstream_port, host = rows[0]
+        link = psycopg.conninfo.conninfo_to_dict(conninfo or "")
+        application = link.get("application_name") or link.get("fallback_application_name")
+        return _Server(node, started, slot, application, upstream_port, host, delay_ms)
+
+    def close(self) -> None:
+        for node in self._nodes.values():
+            node.close()
+
+
+def _match(follower: _Follower, ports: set[int], servers: Iterable[_Server]) -> _Server | None:
+    return next((server for server in servers if server.is_(follower, ports)), None)
