@@ -41,6 +41,33 @@ class Piece(NamedTuple):
     data: bytes
 
 
+class IndexedText(NamedTuple):
+    """A text rebuilt from a full-text index, as `spellings.as_indexed` gives it."""
+
+    form: str
+    where: str
+    data: bytes
+    trigrams: bool  # Otherwise the index is one of words.
+
+
+class IndexedTerms(NamedTuple):
+    """The terms that a full-text index keeps of one deleted text, in no order."""
+
+    form: str
+    where: str
+    terms: frozenset[str]
+    trigrams: bool
+
+
+class Match(NamedTuple):
+    """A needle in some bytes, before it is known which file they are from."""
+
+    needle: int
+    form: str
+    at: int
+    whole: bool
+
+
 class Unreadable(Exception):
     """A decoder cannot read all of a file. The message says why, and names no file and no value."""
 

@@ -1,76 +1,88 @@
-"""Searching files, and what their formats hide, for texts and vectors."""
+"""Searching files, and what their formats hide, for texts and vectors. No file is changed."""
 
-import base64
-import importlib
-import json
-import math
-import pkgutil
-import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from unghost.errors import InvalidInput
-from unghost.scan import formats
-from unghost.scan.model import Hit, Needle, Piece, ScanResult, Skip, Source, Unreadable
+from unghost.scan import vectors
+from unghost.scan.examining import Examination, Place
+from unghost.scan.model import Needle, ScanResult, Skip, Source
+from unghost.scan.reading import Opener
+from unghost.scan.search import Search
+from unghost.scan.walking import Stamp, Walk, stamp
+
+_PASSES = 5
 
 
 def searchable(needle: Needle) -> bool:
-    return bool(needle) if isinstance(needle, str) else any(needle) and all(map(math.isfinite, needle))
-
-
-def _patterns(needle: Needle) -> Iterator[tuple[str, bytes]]:
+    """A text must not be empty. A vector must be finite, with two elements or more that are not zero."""
     if isinstance(needle, str):
-        for text in [needle] + [needle[i : i + 64] for i in range(0, len(needle) - 128, 64)]:
-            raw = text.encode(errors="surrogatepass")
-            yield "UTF-8", raw
-            for only in (True, False):
-                if (escaped := json.dumps(text, ensure_ascii=only)[1:-1].encode(errors="surrogatepass")) != raw:
-                    yield "JSON escapes", escaped
-            yield "UTF-16", text.encode("utf-16-le", "surrogatepass")
-            if len(raw) >= 8:
-                for shift in range(3):
-                    yield "base64", base64.b64encode(raw[shift : shift + (len(raw) - shift) // 3 * 3])
-        return
-    norm = math.hypot(*needle)
-    for values in (needle[:8], [value / norm for value in needle[:8]]):
-        for code in ("<f", ">f", "<d", ">d"):
-            yield "vector", b"".join(struct.pack(code, value) for value in values)
-        yield "pickled vector", b"G".join(struct.pack(">d", value) for value in values)
-
-
-def _pieces(source: Source) -> Iterator[Piece]:
-    data = source if isinstance(source, bytes) else source.read_bytes()
-    yield Piece("", "raw bytes", data)
-    if isinstance(source, Path):
-        for found in pkgutil.iter_modules(formats.__path__):
-            module = importlib.import_module(f"{formats.__name__}.{found.name}")
-            if hasattr(module, "recognises") and module.recognises(source, data[:4096]):
-                yield from module.decode(source)
+        return bool(needle)
+    return not isinstance(needle, bytes) and vectors.searchable(needle)
 
 
 def scan(
     sources: Iterable[Source], needles: Sequence[Needle], *, progress: Callable[[int], None] | None = None
 ) -> ScanResult:
+    """Look for every needle in every source. `progress` is told of each further number of bytes read."""
     if not all(map(searchable, needles)):
-        raise InvalidInput("An empty text or vector cannot be searched for.")
-    patterns = [(index, *pattern) for index, needle in enumerate(needles) for pattern in _patterns(needle)]
-    hits, skipped, files, size = {}, [], 0, 0
-    for top in sources:
-        listed = [p for p in top.rglob("*") if p.is_file()] if isinstance(top, Path) and top.is_dir() else [top]
-        for source in listed:
-            name = "(memory)" if isinstance(source, bytes) else str(source)
-            files += 1
-            try:
-                for piece in _pieces(source):
-                    size += len(piece.data)
-                    if progress and not piece.form:
-                        progress(len(piece.data))
-                    for index, form, pattern in patterns:
-                        if pattern in piece.data:
-                            hit = Hit(index, name, piece.form or form, piece.where)
-                            hits[hit[:3]] = hit
-            except Unreadable as error:
-                skipped.append(Skip(name, str(error)))
-            except OSError as error:
-                skipped.append(Skip(name, f"It cannot be read: {error.strerror}."))
-    return ScanResult(tuple(hits.values()), tuple(skipped), files, size)
+        raise InvalidInput(
+            "A text to scan for must not be empty, and a vector needs finite numbers, two or more of them not zero."
+        )
+    sources = list(sources)
+    paths = [Path(source) for source in sources if not isinstance(source, bytes)]
+    with closing(Opener()) as opener:
+        # A guard explains a hit on disk by finding it in live values too, so that search must miss no fragment.
+        run = _Run(Search(needles, thorough=not paths), opener, progress or _ignore)
+        for index, source in enumerate(sources):
+            if isinstance(source, bytes):
+                run.image(source, f"(memory {index})")
+        unlisted = run.folders(paths) if paths else []
+    skipped = [*unlisted, *(skip for skips in run.skipped.values() for skip in skips)]
+    return ScanResult(run.search.hits(), tuple(sorted(set(skipped))), len(run.sizes), sum(run.sizes.values()))
+
+
+def _ignore(count: int) -> None:
+    """The progress of a scan that nobody watches."""
+
+
+class _Run:
+    def __init__(self, search: Search, opener: Opener, progress: Callable[[int], None]) -> None:
+        self.search, self._opener, self._progress = search, opener, progress
+        self.skipped: dict[str, list[Skip]] = {}
+        self.sizes: dict[str, int] = {}
+        self._read: dict[Path, Stamp] = {}
+
+    def image(self, data: bytes, name: str) -> None:
+        examination = Examination(self.search, self._opener, len(data), self._progress)
+        examination.image(data, Place(name))
+        self.skipped[name], self.sizes[name] = examination.skipped, len(data)
+
+    def folders(self, tops: Sequence[Path]) -> list[Skip]:
+        """A server may move bytes from a file not yet read to one that was, or that was not there.
+
+        So a second pass reads what is new or changed, and more follow while files vanish before they are read.
+        """
+        for number in range(_PASSES):
+            walk = Walk(tops)
+            torn = [path for path, now in walk if self._read.get(path) != now and not self._file(path, now, walk)]
+            if number and not torn and not walk.vanished:
+                break
+        return walk.skipped + [Skip(str(path), "Files kept moving while they were read.") for path in walk.vanished]
+
+    def _file(self, path: Path, before: Stamp, walk: Walk) -> bool:
+        """False if it is worth another try, because it changed while a decoder failed on it."""
+        name, size = str(path), before[1]
+        examination = Examination(self.search, self._opener, size, _ignore if path in self._read else self._progress)
+        examination.file(path, Place(name))
+        try:
+            settled = not examination.skipped or stamp(path.stat()) == before
+        except FileNotFoundError:
+            walk.vanished.append(path)
+            self.skipped.pop(name, None)
+            return True
+        except OSError:
+            settled = True
+        self._read[path], self.skipped[name], self.sizes[name] = before, examination.skipped, size
+        return settled

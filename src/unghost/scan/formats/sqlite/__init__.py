@@ -1,0 +1,59 @@
+"""SQLite databases, write-ahead logs and journals.
+
+SQLite itself shows only what is live, and opening a database can change it. So this reads the pages.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from unghost.scan.formats.sqlite import fulltext, overflow
+from unghost.scan.formats.sqlite.pages import JOURNAL, WAL, Database, Journal, Log, Pages
+from unghost.scan.model import IndexedTerms, IndexedText, Piece
+from unghost.scan.reading import SQLITE, Opener
+
+
+def recognises(path: Path, head: bytes) -> bool:
+    # With journal_mode=PERSIST a commit zeroes the journal's header and leaves its pages.
+    return head.startswith((SQLITE, JOURNAL, *WAL)) or (path.name.endswith("-journal") and head[:28] == bytes(28))
+
+
+def decode(path: Path) -> Iterator[Piece]:
+    """What is plain bytes. The scanner calls `read`, which also gives what full-text indexes hold."""
+    with closing(Opener()) as opener, opener.open(path) as file:
+        yield from (piece for piece in read(file, path, opener) if isinstance(piece, Piece))
+
+
+def read(file: BinaryIO, path: Path | None, opener: Opener) -> Iterator[Piece | IndexedText | IndexedTerms]:
+    head = file.read(16)
+    with ExitStack() as stack:
+
+        def beside(name: str, magic: tuple[bytes, ...]) -> BinaryIO | None:
+            with suppress(FileNotFoundError):
+                if path and name != path.name and path.with_name(name).is_file():
+                    other = stack.enter_context(opener.open(path.with_name(name)))
+                    return other if other.read(16).startswith(magic) else None
+            return None
+
+        name = path.name if path else ""
+        if head == SQLITE:
+            database, log = Database(file), beside(f"{name}-wal", WAL)
+            yield from _free_pages(database)
+            yield from overflow.values(database)
+            yield from fulltext.of_database(database, Log(log, database).current() if log else database.page)
+            return
+        main = beside(name.rpartition("-")[0] or name, (SQLITE,))
+        behind = Database(main) if main else None
+        pages: Pages = Log(file, behind) if head.startswith(WAL) else Journal(file, behind)
+        for slot, page in pages.all():
+            yield Piece(pages.form, pages.where(slot), page)
+        yield from overflow.values(pages)
+        current = behind and (pages.current() if isinstance(pages, Log) else behind.page)
+        yield from fulltext.of_log(pages, current)
+
+
+def _free_pages(database: Database) -> Iterator[Piece]:
+    """The raw bytes have these too. This says that no row holds them."""
+    for number in database.free():
+        yield Piece("SQLite free page", f"page {number:,}", database.page(number))

@@ -1,0 +1,156 @@
+"""The pages in SQLite's three kinds of file. See https://www.sqlite.org/fileformat2.html."""
+
+import os
+import struct
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from unghost.scan.model import Unreadable
+
+WAL = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")
+JOURNAL = b"\xd9\xd5\x05\xf9\x20\xa1\x63\xd7"
+_SIZES = [1 << bits for bits in range(9, 17)]
+
+Lookup = Callable[[int], bytes]  # A page by its number, or nothing.
+
+
+def u32(data: bytes, at: int = 0) -> int:
+    return int.from_bytes(data[at : at + 4])
+
+
+def _read(file: BinaryIO, at: int, size: int) -> bytes:
+    file.seek(at)
+    return file.read(size)
+
+
+class Pages:
+    """A file's page images, each in a numbered slot. A log can hold several of one page."""
+
+    form: str
+    unit: str
+
+    def __init__(self, file: BinaryIO, size: int, behind: "Database | None") -> None:
+        if size not in _SIZES:
+            raise Unreadable("It is a SQLite file with a damaged header.")
+        self.file, self.size, self.behind = file, size, behind
+        self.length = file.seek(0, os.SEEK_END)
+        self.usable: int = behind.usable if behind else size
+        self.offsets: range | list[int] = []
+        self.numbers: range | list[int] = []
+
+    def at(self, slot: int) -> bytes:
+        return _read(self.file, self.offsets[slot], self.size)[: self.usable]
+
+    def all(self) -> Iterator[tuple[int, bytes]]:
+        start, block = 0, b""
+        for slot, offset in enumerate(self.offsets):
+            if offset + self.size > start + len(block):
+                start, block = offset, _read(self.file, offset, 1 << 18)
+            yield slot, block[offset - start : offset - start + self.usable]
+
+    def where(self, slot: int) -> str:
+        return f"{self.unit} {slot + 1:,}"
+
+    def slot_of(self, number: int, seen_from: int) -> int | None:
+        """The image in this file that a pointer in another slot means."""
+        raise NotImplementedError
+
+    def lookup(self, seen_from: int) -> Lookup:
+        def page(number: int) -> bytes:
+            slot = self.slot_of(number, seen_from)
+            if slot is not None:
+                return self.at(slot)
+            return self.behind.page(number) if self.behind else b""
+
+        return page
+
+
+class Database(Pages):
+    form, unit = "SQLite", "page"
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.header = _read(file, 0, 100)
+        size = int.from_bytes(self.header[16:18])
+        super().__init__(file, 65536 if size == 1 else size, None)
+        self.usable = self.size - self.header[20]
+        self.offsets = range(0, self.length, self.size)
+        self.numbers = range(1, len(self.offsets) + 1)
+
+    def slot_of(self, number: int, seen_from: int) -> int | None:
+        return number - 1 if number in self.numbers else None
+
+    def page(self, number: int) -> bytes:
+        return self.at(number - 1) if number in self.numbers else b""
+
+    def free(self) -> Iterator[int]:
+        trunk, met = u32(self.header, 32), set()
+        while trunk not in met and (page := self.page(trunk)):
+            met.add(trunk)
+            yield trunk
+            yield from (u32(page, at) for at in range(8, min(8 + 4 * u32(page, 4), len(page)), 4))
+            trunk = u32(page)
+
+
+class Log(Pages):
+    """Every frame counts, also those from before the log last started over."""
+
+    form, unit = "SQLite WAL", "frame"
+
+    def __init__(self, file: BinaryIO, behind: Database | None) -> None:
+        header = _read(file, 0, 32)
+        super().__init__(file, u32(header, 8), behind)
+        self.offsets = range(32 + 24, self.length, 24 + self.size)
+        self.numbers = []
+        self._salt = header[16:24]
+        self._salts: list[bytes] = []
+        self._commits: list[int] = []
+        self._slots: dict[tuple[bytes, int], list[int]] = defaultdict(list)
+        for slot, offset in enumerate(self.offsets):
+            number, commit, salt = struct.unpack(">II8s", _read(file, offset - 24, 16).ljust(16))
+            self.numbers.append(number)
+            self._salts.append(salt)
+            self._slots[salt, number].append(slot)
+            if commit:
+                self._commits.append(slot)
+
+    def slot_of(self, number: int, seen_from: int) -> int | None:
+        """The newest as of the commit that wrote the pointer."""
+        later = bisect_left(self._commits, seen_from)
+        commit = self._commits[later] if later < len(self._commits) else len(self.offsets)
+        slots = self._slots.get((self._salts[seen_from], number), [])
+        count = bisect_right(slots, commit)
+        return slots[count - 1] if count else None
+
+    def current(self) -> Lookup:
+        """The database as a reader would see it."""
+        assert self.behind
+        commits = [slot for slot in self._commits if self._salts[slot] == self._salt]
+        return self.lookup(commits[-1]) if commits else self.behind.page
+
+
+class Journal(Pages):
+    form, unit = "SQLite journal", "record"
+
+    def __init__(self, file: BinaryIO, behind: Database | None) -> None:
+        header = _read(file, 0, 28)
+        super().__init__(file, u32(header, 24) or (behind.size if behind else 4096), behind)
+        sector = u32(header, 20) or 512
+        self.offsets, self.numbers = [], []
+        at = sector
+        while at + 4 < self.length:
+            border = -(-at // sector) * sector
+            # A transaction that spills from the cache starts another header, at the next sector.
+            if (mark := _read(file, border, 28))[:8] in (JOURNAL, bytes(8)) and u32(mark, 24) == self.size:
+                at = border + sector
+                continue
+            self.numbers.append(u32(_read(file, at, 4)))
+            self.offsets.append(at + 4)
+            at += self.size + 8
+        self._slots: dict[int, list[int]] = defaultdict(list)
+        for slot, number in enumerate(self.numbers):
+            self._slots[number].append(slot)
+
+    def slot_of(self, number: int, seen_from: int) -> int | None:
+        return min(self._slots.get(number, ()), key=lambda slot: abs(slot - seen_from), default=None)

@@ -1,0 +1,79 @@
+"""Searching bytes for all the needles at once, and keeping what was found."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from unghost.scan.model import Hit, IndexedTerms, IndexedText, Match, Needle, Piece
+from unghost.scan.spellings import PLAIN
+from unghost.scan.texts import IndexedTexts, Texts
+from unghost.scan.vectors import Vectors
+
+CHUNK = 1 << 19
+
+
+class Search:
+    def __init__(self, needles: Sequence[Needle], *, thorough: bool = False) -> None:
+        self._texts = {index: needle for index, needle in enumerate(needles) if isinstance(needle, str)}
+        vectors = {index: needle for index, needle in enumerate(needles) if not isinstance(needle, str)}
+        self._finders: list[Texts | Vectors] = [Texts(self._texts, thorough=thorough)] if self._texts else []
+        self._finders += [Vectors(vectors)] if vectors else []
+        self._overlap = max((finder.reach for finder in self._finders), default=0)
+        self._indexed: dict[bool, IndexedTexts] = {}
+        self._thorough = thorough
+        # By needle, path and what the bytes were decoded from.
+        self._whole: dict[tuple[int, str, str], dict[str, Hit]] = {}
+        self._parts: dict[tuple[int, str, str], Hit] = {}
+
+    def hits(self) -> tuple[Hit, ...]:
+        """A fragment is news only where the whole was not found."""
+        found = [hit for forms in self._whole.values() for hit in forms.values()]
+        found += [hit for key, hit in self._parts.items() if key not in self._whole]
+        return tuple(sorted({hit[:3]: hit for hit in found}.values()))
+
+    def stream(self, chunks: Iterable[bytes], path: str, within: str) -> None:
+        """Search the bytes of a file. `within` names the containers that it was taken from, if any."""
+        for start, data in self._overlapping(chunks):
+            self._keep(self._find(data), path, within, lambda at, start=start: f"byte {start + at:,}")  # type: ignore[misc]
+
+    def piece(self, piece: Piece | IndexedText | IndexedTerms, path: str, within: str) -> None:
+        matches: Iterable[Match]
+        if isinstance(piece, Piece):
+            chunks = (bytes(piece.data[at : at + CHUNK]) for at in range(0, len(piece.data), CHUNK))
+            matches = (match for _, data in self._overlapping(chunks) for match in self._find(data))
+        elif isinstance(piece, IndexedText):
+            matches = self._as_indexed(piece.trigrams).in_order.find(piece.data)
+        else:
+            matches = self._as_indexed(piece.trigrams).among(piece.terms)
+        self._keep(matches, path, joined(within, piece.form), lambda _: piece.where)
+
+    def _as_indexed(self, trigrams: bool) -> IndexedTexts:
+        if trigrams not in self._indexed:
+            self._indexed[trigrams] = IndexedTexts(self._texts, trigrams, thorough=self._thorough)
+        return self._indexed[trigrams]
+
+    def _find(self, data: bytes) -> Iterator[Match]:
+        for finder in self._finders:
+            yield from finder.find(data)
+
+    def _overlapping(self, chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+        """Each chunk after the end of the last, so that whatever crosses a border is whole in one."""
+        start, tail = 0, b""
+        for chunk in chunks:
+            data = tail + chunk
+            yield start, data
+            tail = data[max(len(data) - self._overlap, 0) :]
+            start += len(data) - len(tail)
+
+    def _keep(self, matches: Iterable[Match], path: str, within: str, where: Callable[[int], str]) -> None:
+        for needle, spelling, at, whole in matches:
+            key = needle, path, within
+            if spelling in self._whole.get(key, ()) or (not whole and key in self._parts):
+                continue
+            form = within if within and spelling == PLAIN else joined(within, spelling)
+            if whole:
+                self._whole.setdefault(key, {})[spelling] = Hit(needle, path, form, where(at))
+            else:
+                self._parts[key] = Hit(needle, path, joined(form, "fragment"), where(at))
+
+
+def joined(outer: str, inner: str) -> str:
+    return f"{outer}, {inner}" if outer else inner
