@@ -1,0 +1,174 @@
+"""Reading, writing and forgetting the rows of one LanceDB table.
+
+This goes through Lance, the library below LanceDB, so that a table's embedding functions never run.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from unghost import extras
+from unghost.backends import flat_names
+from unghost.backends.lancedb import purge, rows
+from unghost.backends.urls import Location
+from unghost.errors import BackendError, InvalidInput
+from unghost.guard.protocol import Name, Namespace, Replica, Traces
+from unghost.rules.contract import Contract
+from unghost.rules.durations import seconds
+
+_KEYS_IN_A_DELETE = 5000
+
+
+class LanceDB:
+    name = "LanceDB"
+    forms = ("row", "old version", "index", "vector", "log")
+    # Nothing expires, so no sweeper can renew. Old versions stay until somebody cleans them up.
+    contract = Contract(sync_tombstone=True, tombstone_aware_sweeper=True)
+
+    def __init__(self, table: Path, key: str, subject: str | None, abandoned_after: float) -> None:
+        self.identity = repr(("lancedb", str(table), key))
+        self._table, self._key, self._subject, self._abandoned_after = table, key, subject, abandoned_after
+        self._history = rows.History(table, key)
+
+    def read(self, key: str, *, namespace: Namespace = ()) -> rows.Row | list[rows.Row] | None:
+        """Lance does not keep keys unique, so several rows with one key come as a list."""
+        dataset = purge.latest(self._table)
+        keys = self._stored(dataset, [(namespace, key)])
+        if not keys:
+            return None
+        found = dataset.scanner(filter=rows.one_of(self._key, keys), blob_handling="all_binary").to_table()
+        values = [self._value(row) for row in found.to_pylist()]
+        return values[0] if len(values) == 1 else values or None
+
+    def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
+        dataset = purge.latest(self._table)
+        keys = self._stored(dataset, [(namespace, key)])
+        if not keys:
+            raise InvalidInput("The table's keys are integers, so it takes no other key and has no namespaces.")
+        if not isinstance(value, dict) or value.keys() - (set(dataset.schema.names) - {self._key}):
+            raise InvalidInput("A LanceDB value is a dict of the table's columns, without the key column.")
+        row = _arrow_row(value | {self._key: keys[0]}, dataset.schema)
+        dataset.merge_insert(self._key).when_matched_update_all().when_not_matched_insert_all().execute(row)
+
+    def forget(self, key: str, *, namespace: Namespace = ()) -> None:
+        self.forget_many([(namespace, key)])
+
+    def forget_many(self, names: Sequence[Name]) -> None:
+        dataset = purge.latest(self._table)
+        keys = self._stored(dataset, names)
+        for start in range(0, len(keys), _KEYS_IN_A_DELETE):
+            # A delete saves its predicate even if nothing matches, which would put back a key that a purge removed.
+            if present := self._select(dataset, rows.one_of(self._key, keys[start : start + _KEYS_IN_A_DELETE])):
+                dataset.delete(rows.one_of(self._key, present))
+
+    def native_forget(self, key: str, namespace: Namespace) -> None:
+        self.forget(key, namespace=namespace)
+
+    def canonical(self, key: str, namespace: Namespace) -> Name:
+        return flat_names.split(flat_names.join(key, namespace))
+
+    def keys(self, namespace: Namespace) -> list[Name]:
+        prefix, stored = flat_names.prefix(namespace), map(str, self._select(purge.latest(self._table), None))
+        return [flat_names.split(flat) for flat in stored if flat.startswith(prefix)]
+
+    def keys_of(self, subject: str) -> list[Name]:
+        if not self._subject:
+            raise InvalidInput("To forget a subject, name the column that holds it: add &subject=COLUMN.")
+        dataset = purge.latest(self._table)
+        wanted, names = rows.stored(subject, _subject_type(dataset.schema, self._subject)), {}
+        for batch in dataset.to_batches(columns={"key": rows.quoted(self._key), "of": _subject_sql(self._subject)}):
+            for key, owners in zip(*batch.to_pydict().values(), strict=True):
+                if wanted is not None and wanted in (owners if isinstance(owners, list) else [owners]):
+                    if key is None:
+                        raise BackendError("A row of this subject has no key, so it cannot be forgotten by one.")
+                    names[key] = flat_names.split(str(key))
+        return list(names.values())
+
+    def replicas(self) -> list[Replica]:
+        return []
+
+    def files(self) -> list[Path] | None:
+        return None if purge.stored_elsewhere(purge.latest(self._table)) else [self._table]
+
+    def traces(self, key: str, namespace: Namespace) -> Traces:
+        live = self.read(key, namespace=namespace)
+        keys = self._stored(purge.latest(self._table), [(namespace, key)])
+        earlier = [self._value(row) for stored in keys for row in self._history.rows(stored)]
+        return rows.traces([*(live if isinstance(live, list) else [live or {}]), *earlier])
+
+    def live_traces(self) -> Iterator[Traces]:
+        dataset = purge.latest(self._table)
+        yield Traces(dataset.schema.names)
+        for batch in dataset.scanner(blob_handling="all_binary").to_batches():
+            yield from (rows.traces([row]) for row in batch.to_pylist())
+
+    def remains(self, key: str, namespace: Namespace) -> list[str]:
+        """Of the latest version. The older ones are for the scan, since they stay until the purge."""
+        return [] if self.read(key, namespace=namespace) is None else ["row"]
+
+    def purge(self) -> None:
+        purge.purge(self._table, self._key, self._abandoned_after)
+
+    def canary(self, text: str) -> rows.Row:
+        fields = [field for field in purge.latest(self._table).schema if field.name != self._key]
+        return rows.canary(text, sorted(fields, key=lambda field: field.name == self._subject))
+
+    def close(self) -> None:
+        """Each call opens the latest version, so only this cache of keys is left to release."""
+        self._history = rows.History(self._table, self._key)
+
+    def _stored(self, dataset: Any, names: Sequence[Name]) -> list[str | int]:
+        kind = dataset.schema.field(self._key).type
+        keys = (rows.stored(flat_names.join(key, namespace), kind) for namespace, key in names)
+        return [key for key in keys if key is not None]
+
+    def _select(self, dataset: Any, where: str | None) -> list[str | int]:
+        keys = dataset.to_table(columns={"key": rows.quoted(self._key)}, filter=where).column(0)
+        return list(keys.drop_null().unique().to_pylist())
+
+    def _value(self, row: rows.Row) -> rows.Row:
+        return {column: part for column, part in row.items() if column != self._key and part is not None}
+
+
+def connect(location: Location) -> LanceDB:
+    location.allow_only(("table", "key", "subject", "abandoned_after"))
+    extras.require("lance", "lancedb")
+    folder, name, key = location.existing_path(), location.option("table"), location.option("key")
+    if not name or not key:
+        raise InvalidInput("A lancedb URL needs ?table=NAME&key=COLUMN.")
+    table = folder / f"{name}.lance"
+    if table.parent != folder or not (table / "_versions").is_dir():
+        raise InvalidInput("The LanceDB folder has no such table.")
+    dataset, subject = purge.latest(table), location.option("subject")
+    if key not in dataset.schema.names or not rows.is_name(dataset.schema.field(key).type):
+        raise InvalidInput("The key must be one of the table's text or integer columns.")
+    if subject is not None:
+        _subject_type(dataset.schema, subject)
+    wait = seconds(location.option("abandoned_after") or "1h", "abandoned_after", allow_zero=True)
+    return LanceDB(table.resolve(), key, subject, wait)
+
+
+def _subject_type(schema: Any, path: str) -> Any:
+    kind = rows.arrow().struct(list(schema))
+    for name in path.split("."):
+        if not rows.arrow().types.is_struct(kind) or kind.get_field_index(name) < 0:
+            raise InvalidInput("The table has no such subject column.")
+        kind = kind.field(name).type
+    kind = kind.value_type if rows.is_list(kind) else kind
+    if not rows.is_name(kind):
+        raise InvalidInput("The subject column must hold texts or integers, or lists of them.")
+    return kind
+
+
+def _subject_sql(path: str) -> str:
+    return ".".join(map(rows.quoted, path.split(".")))
+
+
+def _arrow_row(row: rows.Row, schema: Any) -> Any:
+    if any(not field.nullable and row.get(field.name) is None for field in schema):
+        raise InvalidInput("The value lacks a column that the table requires.")
+    try:
+        return rows.arrow().Table.from_pylist([row], schema)
+    except (TypeError, ValueError, OverflowError):
+        pass  # Arrow's message quotes the value, so it must not be chained.
+    raise InvalidInput("The value does not fit the types of the table's columns.")

@@ -1,0 +1,134 @@
+"""Between Arrow rows and a guard's keys, values and traces."""
+
+import random
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from unghost import extras
+from unghost.errors import InvalidInput
+from unghost.guard.protocol import Traces, texts_in
+
+Row = dict[str, Any]
+_SHORTEST_RUN = 16  # Of text inside binary data. Shorter ones occur by chance.
+
+
+def arrow() -> Any:
+    return extras.require("pyarrow", "lancedb")
+
+
+def quoted(column: str) -> str:
+    return "`" + column.replace("`", "``") + "`"
+
+
+def is_text(kind: Any) -> bool:
+    return bool(arrow().types.is_string(kind) or arrow().types.is_large_string(kind))
+
+
+def is_name(kind: Any) -> bool:
+    """Whether a column of this type can hold keys or subjects."""
+    return is_text(kind) or bool(arrow().types.is_integer(kind))
+
+
+def is_list(kind: Any) -> bool:
+    return bool(arrow().types.is_list(kind) or arrow().types.is_large_list(kind))
+
+
+def stored(name: str, kind: Any) -> str | int | None:
+    """A key or subject as a column of this type holds it, or None if it cannot."""
+    if is_text(kind):
+        return name
+    if not re.fullmatch("0|-?[1-9][0-9]{0,19}", name):
+        return None
+    lowest = -(2 ** (kind.bit_width - 1)) if arrow().types.is_signed_integer(kind) else 0
+    return int(name) if lowest <= int(name) < lowest + 2**kind.bit_width else None
+
+
+def one_of(column: str, values: Iterable[str | int]) -> str:
+    """A predicate. In Lance's SQL only the quote is special inside a text: a backslash is not."""
+    literals = ("'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(value) for value in values)
+    return f"{quoted(column)} IN ({', '.join(literals)})"
+
+
+def traces(rows: Iterable[Row]) -> Traces:
+    leaves = list(_leaves(list(rows)))
+    vectors = [leaf for leaf in leaves if isinstance(leaf, tuple)]
+    return Traces(list(dict.fromkeys(texts_in(leaves))), list(dict.fromkeys(vectors)))
+
+
+def _leaves(item: Any) -> Iterator[Any]:
+    if isinstance(item, list) and len(item) > 1 and all(isinstance(number, float) for number in item):
+        yield tuple(item)
+    elif isinstance(item, dict | list | tuple):
+        for part in item.values() if isinstance(item, dict) else item:
+            yield from _leaves(part)
+    elif isinstance(item, bytes):
+        runs = texts_in(item)
+        yield from (run for run in runs if len(runs) == 1 or len(run) >= _SHORTEST_RUN)
+    else:
+        yield item
+
+
+def canary(text: str, fields: list[Any]) -> Row:
+    """The text goes in the first text column. Every vector column gets a vector, and required ones a blank."""
+    column = next((field.name for field in fields if is_text(field.type)), None)
+    if column is None:
+        raise InvalidInput("The table has no text column, other than its key, for a canary.")
+    numbers = random.Random(text)
+    needed = [field for field in fields if not field.nullable or _is_vector(field.type)]
+    return {field.name: _filler(field.type, numbers) for field in needed} | {column: text}
+
+
+def _is_vector(kind: Any) -> bool:
+    return bool(arrow().types.is_fixed_size_list(kind) and arrow().types.is_floating(kind.value_type))
+
+
+def _filler(kind: Any, numbers: random.Random) -> Any:
+    types = arrow().types
+    if types.is_fixed_size_list(kind):
+        return [_filler(kind.value_type, numbers) for _ in range(kind.list_size)]
+    if types.is_struct(kind):
+        return {field.name: _filler(field.type, numbers) for field in kind}
+    if types.is_floating(kind):
+        return numbers.randrange(-1024, 1024) / 1024  # The same in float16.
+    if types.is_nested(kind):
+        return []
+    return False if types.is_boolean(kind) else 0 if types.is_primitive(kind) else ""
+
+
+class History:
+    """The rows in a table's data files, whether deleted, replaced or live. A data file never changes."""
+
+    def __init__(self, table: Path, column: str) -> None:
+        self._table, self._column = table, column
+        self._keys: dict[Path, Any] = {}  # So that 1,000 forgets read each file's keys once.
+
+    def rows(self, key: str | int) -> Iterator[Row]:
+        compute = extras.require("pyarrow.compute", "lancedb")
+        known = self._keys
+        self._keys = {p: known[p] if p in known else self._read_keys(p) for p in self._table.glob("data/*.lance")}
+        wanted = arrow().scalar(str(key))
+        for path, keys in self._keys.items():
+            if keys is not None and len(found := compute.indices_nonzero(compute.equal(keys, wanted))):
+                yield from self._take(path, found.to_pylist())
+
+    def _take(self, path: Path, positions: list[int]) -> list[Row]:
+        try:
+            return list(_reader(path).take_rows(positions).to_table().to_pylist())
+        except OSError:
+            if path.exists():
+                raise
+            return []  # Another process has just cleaned it up.
+
+    def _read_keys(self, path: Path) -> Any:
+        """None for a file without the column, or one that cannot be read, which a scan reports by itself."""
+        try:
+            keys = _reader(path, columns=[quoted(self._column)]).read_all().to_table().column(0)
+            return keys.cast(arrow().large_string()).combine_chunks()
+        except (OSError, ValueError):
+            return None
+
+
+def _reader(path: Path, **options: Any) -> Any:
+    return extras.require("lance.file", "lancedb").LanceFileReader(str(path), **options)
