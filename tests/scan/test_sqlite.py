@@ -84,7 +84,7 @@ def indexed(db, module, texts):
 
 @pytest.mark.parametrize("module", [*INDEXES, "fts4(body, order=desc, prefix='2,3')", "fts5(x, body, prefix=2)"])
 def test_an_index_gives_back_deleted_texts_until_it_is_rebuilt(db, tmp_path, module):
-    texts = [sentence(n, 900 if n % 50 == 0 else 9) for n in range(200)]
+    texts = [sentence(n, 600 if n % 100 == 0 else 9) for n in range(200)]
     indexed(db, module, texts)
     for rowid in range(1, 200, 10):
         db.execute("DELETE FROM f WHERE rowid = ?", [rowid])
@@ -108,9 +108,9 @@ def test_an_updated_row_keeps_its_old_text_in_the_index(db, tmp_path, module):
 @pytest.mark.parametrize("module", INDEXES[2:])
 def test_markers_alone_still_name_a_deleted_texts_terms(db, tmp_path, module):
     indexed(db, module, [sentence(n) for n in range(100)])
-    db.executescript("INSERT INTO f(f) VALUES ('optimize'); INSERT INTO f(f, rank) VALUES ('usermerge', 2)")
+    db.executescript("INSERT INTO f(f) VALUES ('optimize'); INSERT INTO f(f, rank) VALUES ('crisismerge', 2)")
     db.execute("INSERT INTO f(rowid, body) VALUES (500, ?)", [sentence(500)])
-    db.executescript("DELETE FROM f WHERE rowid = 500; INSERT INTO f(f, rank) VALUES ('merge', 50); VACUUM")
+    db.executescript("DELETE FROM f WHERE rowid = 500; VACUUM")
     assert found(tmp_path, [sentence(500), sentence(501)], "terms of a deleted row") == {0}
 
 
@@ -121,9 +121,11 @@ def test_segments_that_were_merged_away_stay_in_free_space(db, tmp_path, module)
     db.execute("BEGIN")
     db.executemany("INSERT INTO f(body) VALUES (?)", [[text] for text in texts])
     db.execute("COMMIT")
-    db.executescript("PRAGMA secure_delete=ON; DELETE FROM f WHERE rowid = 300; PRAGMA secure_delete=OFF")
+    db.executescript("PRAGMA secure_delete=ON; DELETE FROM f WHERE rowid % 50 = 0; PRAGMA secure_delete=OFF")
     db.execute("INSERT INTO f(f) VALUES ('optimize')")
-    assert found(tmp_path, [texts[299], sentence(999)], "FTS") == {0}
+    # The merged segment may be written over a few of the freed leaves.
+    assert len(found(tmp_path, texts[49::50], "FTS")) >= 6
+    assert found(tmp_path, [sentence(999)]) == set()
 
 
 @pytest.mark.parametrize("module", INDEXES)

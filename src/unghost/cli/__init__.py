@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from unghost.cli import backends, demo, evidence, forgetting, records, upkeep
+from unghost.cli import backends, demo, evidence, forgetting, records, scanning, upkeep
 from unghost.errors import Error
 
 app = typer.Typer(
@@ -31,6 +31,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "receipts": evidence.receipts,
     "cases": evidence.cases,
     "check": evidence.check,
+    "scan": scanning.scan,
     "probe": backends.probe,
     "sweep": upkeep.sweep,
     "restore": upkeep.restore,

@@ -41,7 +41,7 @@ _OPAQUE = {
     "an HDF5 file": rb"\x89HDF\r\n",
     "a pg_dump archive": rb"PGDMP\x01",
     "a PDF": rb"%PDF-\d",
-    "encrypted": rb"age-encryption\.org/|-----BEGIN (?:PGP MESSAGE|AGE ENCRYPTED)|Salted__|LUKS\xba\xbe|\$ANSIBLE_VAULT;",
+    "encrypted": rb"age-encryption\.org/|-----BEGIN (?:PGP MESSAGE|AGE ENCRYPTED)|Salted__|LUKS\xba\xbe",
 }
 _OPAQUE_MAGIC = re.compile(b"|".join(b"(%s)" % magic for magic in _OPAQUE.values()), re.DOTALL)
 _OPAQUE_NAMES = {

@@ -22,6 +22,7 @@ from unghost.scan.walking import Walk, cannot_read
 
 _HEAD = 4096
 _NOWHERE = Path(os.devnull)  # Nothing lies below it, so a decoder finds no neighbours of a file that is not on disk.
+_IMAGE = _NOWHERE / "image"
 
 
 @cache
@@ -58,7 +59,7 @@ class Examination:
 
     def image(self, data: bytes, place: Place) -> None:
         with self._skipping(place):
-            if any(module.recognises(_NOWHERE / "image", data[:_HEAD]) for module in _formats()):
+            if any(module.recognises(_IMAGE, data[:_HEAD]) for module in _formats()):
                 self._spool([data], "image", place)
             else:
                 self._examine(io.BytesIO(data), None, place)
@@ -69,13 +70,19 @@ class Examination:
         chunks = containers.chunks(file)
         self._search.stream(chunks if place.depth else self._counted(chunks), place.path, place.within)
         file.seek(0)
-        claimed = [module for module in _formats() if path and module.recognises(path, head)]
+        # Other decoders open a file in this process, so they never get one on which SQLite may hold locks.
         if sqlite.recognises(path or _NOWHERE, head):
             for found in sqlite.read(file, path, self._opener):
                 self._search.piece(found, place.path, place.within)
-        elif kind := containers.kind(head):
-            self._unpack(kind, file, path.stem if path else "image", place)
-        elif head and not claimed:
+        elif head and not (path and path.name.endswith("-shm")):
+            self._decode(file, path, head, place)
+
+    def _decode(self, file: BinaryIO, path: Path | None, head: bytes, place: Place) -> None:
+        claimed = [module for module in _formats() if path and module.recognises(path, head)]
+        if kind := containers.kind(head):
+            with self._skipping(place):
+                self._unpack(kind, file, path.stem if path else "image", place)
+        elif not claimed:
             containers.refuse_opaque(path.suffix if path else "", head)
         for module in claimed:
             with self._skipping(place):

@@ -52,7 +52,8 @@ class Opener:
         status = path.stat()
         name = os.fsencode(path.absolute())
         remote = io.BufferedReader(_RemoteFile(self, self.ask(0, -1, len(name), name)[0], status.st_size), 512)
-        if (status.st_dev, status.st_ino) in self._held or name.endswith(b"-shm") or remote.peek().startswith(SQLITE):
+        database = remote.peek()[:16] in (SQLITE, b"")  # A new one is empty until its first commit.
+        if database or name.endswith(b"-shm") or (status.st_dev, status.st_ino) in self._held:
             return remote
         remote.close()
         # It may have become a FIFO since it was listed.

@@ -1,11 +1,11 @@
 """The bytes that a text becomes in a file."""
 
 import base64
-import json
 import re
 import string
 import unicodedata
 from collections.abc import Iterator
+from json.encoder import encode_basestring, encode_basestring_ascii
 from typing import NamedTuple
 
 PLAIN = "UTF-8"
@@ -31,8 +31,8 @@ class _Dialect(NamedTuple):
     upper: bool = False
 
     def escape(self, text: str) -> str:
-        text = json.dumps(text, ensure_ascii=self.ascii_only)[1:-1]
-        for character in self.also:
+        text = (encode_basestring_ascii if self.ascii_only else encode_basestring)(text)[1:-1]
+        for character in filter(text.__contains__, self.also):
             written = '\\"' if character == '"' else character
             text = text.replace(written, "\\/" if character == "/" else f"\\u{ord(character):04x}")
         if self.upper:
@@ -68,21 +68,24 @@ def spellings(text: str) -> list[Spelling]:
 
 def _all(text: str) -> Iterator[Spelling]:
     yield Spelling(PLAIN, utf8(text))
-    for composition in ("NFC", "NFD"):
+    for composition in () if text.isascii() else ("NFC", "NFD"):
         yield Spelling(PLAIN, utf8(unicodedata.normalize(composition, text)))
     for order in ("le", "be"):
         yield Spelling("UTF-16", text.encode(f"utf-16-{order}", "surrogatepass"))
     yield from _base64("base64", utf8(text))
     if _NEVER_ESCAPED.fullmatch(text):
         return
-    escaped = [(dialect, dialect.escape(text)) for dialect in _DIALECTS]
-    for _, once in escaped:
+    escaped: dict[str, _Dialect] = {}
+    for dialect in _DIALECTS:
+        escaped.setdefault(dialect.escape(text), dialect)
+    for once in escaped:
         yield Spelling("JSON escapes", utf8(once))
-    for dialect, once in escaped:
-        for outer in (dialect, _MINIMAL, _ASCII):
+    for once, dialect in escaped.items():
+        for outer in dict.fromkeys((dialect, _MINIMAL, _ASCII)):
             yield Spelling("JSON inside JSON", utf8(outer.escape(once)))
-    for _, once in escaped[:2]:
-        yield from _base64("JSON in base64", utf8(once))
+    for once, dialect in escaped.items():
+        if once != text and dialect in (_MINIMAL, _ASCII):
+            yield from _base64("JSON in base64", utf8(once))
 
 
 def _base64(form: str, raw: bytes) -> Iterator[Spelling]:
