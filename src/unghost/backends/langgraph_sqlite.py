@@ -1,0 +1,197 @@
+"""LangGraph's SqliteStore.
+
+Its own `get` returns expired items and can revive them, and its `delete` leaves the vectors, so this uses SQL.
+Vectors are plain blobs, which need no sqlite-vec.
+"""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unghost import extras
+from unghost.backends import langgraph_items as items
+from unghost.backends.urls import Location
+from unghost.errors import BackendError, InvalidInput
+from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
+from unghost.rules.contract import Contract
+
+BUSY_SECONDS = 5.0
+
+_EXTRA = "langgraph-sqlite"
+_FORMS = {"store": "row", "store_vectors": "vector"}
+_COLUMNS = {"prefix", "key", "value", "created_at", "updated_at", "expires_at", "ttl_minutes"}
+_NAMED = "prefix = ? AND key = ?"
+_EXPIRED = "ifnull(julianday(expires_at) <= julianday('now'), 0)"
+# "/" follows "." in byte order. Unlike LIKE and GLOB, a range has no wildcards.
+_AT_OR_BELOW = ":top = '' OR prefix = :top OR (prefix >= :top || '.' AND prefix < :top || '/')"
+_ORPHAN = "(prefix, key) NOT IN (SELECT prefix, key FROM store)"
+_UPSERT = """INSERT INTO store (prefix, key, value) VALUES (?, ?, ?)
+    ON CONFLICT (prefix, key) DO UPDATE SET value = excluded.value, updated_at = CURRENT_TIMESTAMP"""
+_IN_USE = "Cannot purge while another connection has a transaction open. Let it finish, and purge again."
+
+
+class Canary(dict[str, Any]):
+    """A value that brings its own vector, so that a probe needs no embedding model."""
+
+    vector: Sequence[float] = ()
+
+
+class LangGraphSqlite:
+    name = "langgraph+sqlite"
+    contract = Contract(sync_tombstone=True, tombstone_aware_sweeper=True)
+    forms = ("row", "vector", "free page", "journal")
+    canonical = staticmethod(items.canonical)
+
+    def __init__(self, path: Path, secure_delete: bool | None = None) -> None:
+        self.identity = f"{self.name}://{path}"
+        self._path = path
+        self._secure_delete = secure_delete
+        with self._open() as db:
+            columns = {row[1] for row in db.execute("PRAGMA table_info(store)")}
+        if not columns >= _COLUMNS:
+            raise InvalidInput("The database holds no LangGraph store. Call the store's setup() first.")
+
+    def read(self, key: str, *, namespace: Namespace = ()) -> Any:
+        with self._open() as db:
+            query = f"SELECT value FROM store WHERE {_NAMED} AND NOT {_EXPIRED}"
+            row = db.execute(query, (items.prefix(namespace), key)).fetchone()
+        return json.loads(row[0]) if row else None
+
+    def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
+        """A live item keeps its expiry. Its vectors go, since they describe the old value."""
+        name, encoded = (items.prefix(namespace), key), _encode(items.writable(value, namespace))
+        with self._transaction() as db:
+            db.execute(f"DELETE FROM store WHERE {_NAMED} AND {_EXPIRED}", name)
+            db.execute(_UPSERT, (*name, encoded))
+            if _has_vectors(db):
+                db.execute(f"DELETE FROM store_vectors WHERE {_NAMED}", name)
+                if isinstance(value, Canary) and value.vector:
+                    insert = "INSERT INTO store_vectors (prefix, key, field_name, embedding) VALUES (?, ?, 'text', ?)"
+                    db.execute(insert, (*name, np.array(value.vector, np.float32).tobytes()))
+
+    def forget(self, key: str, *, namespace: Namespace = ()) -> None:
+        self.forget_many([(namespace, key)])
+
+    def forget_many(self, names: Sequence[Name]) -> None:
+        rows = [(items.prefix(namespace), key) for namespace, key in names]
+        with self._transaction() as db:
+            for table in _tables(db):
+                db.executemany(f"DELETE FROM {table} WHERE {_NAMED}", rows)
+
+    def native_forget(self, key: str, namespace: Namespace) -> None:
+        with self._open() as db:
+            store = extras.require("langgraph.store.sqlite", _EXTRA).SqliteStore(db)
+            store.is_setup = True  # Migrations are the application's business.
+            store.delete(namespace, key)
+
+    def keys(self, namespace: Namespace) -> list[Name]:
+        """Also those of which only a vector is left."""
+        with self._open() as db:
+            query = " UNION ".join(f"SELECT prefix, key FROM {table} WHERE {_AT_OR_BELOW}" for table in _tables(db))
+            return [(items.namespace_of(at), key) for at, key in db.execute(query, {"top": items.prefix(namespace)})]
+
+    def replicas(self) -> list[Replica]:
+        return []
+
+    def files(self) -> list[Path]:
+        """Not the `-shm` file, which holds only page numbers."""
+        return [path for suffix in ("", "-wal", "-journal") if (path := Path(f"{self._path}{suffix}")).exists()]
+
+    def traces(self, key: str, namespace: Namespace) -> Traces:
+        name = (items.prefix(namespace), key)
+        with self._open() as db:
+            values = [json.loads(value) for (value,) in db.execute(f"SELECT value FROM store WHERE {_NAMED}", name)]
+            return Traces(texts_in(values), list(_vectors(db, _NAMED, name)))
+
+    def live_traces(self) -> Iterator[Traces]:
+        """Only the store's items. A copy in a checkpointer's tables is no bystander, and must count as residue."""
+        with self._open() as db:
+            for prefix, key, value in db.execute("SELECT prefix, key, value FROM store"):
+                yield Traces([prefix, key, *texts_in(json.loads(value))], list(_vectors(db, _NAMED, (prefix, key))))
+
+    def remains(self, key: str, namespace: Namespace) -> list[str]:
+        name = (items.prefix(namespace), key)
+        with self._open() as db:
+            found = (t for t in _tables(db) if db.execute(f"SELECT 1 FROM {t} WHERE {_NAMED}", name).fetchone())
+            return [_FORMS[table] for table in found]
+
+    def purge(self) -> None:
+        """Each step is a transaction of SQLite's own, so an interruption loses nothing."""
+        with self._open() as db:
+            try:
+                if _has_vectors(db):
+                    db.execute(f"DELETE FROM store_vectors WHERE {_ORPHAN}")
+                db.execute("VACUUM")
+                # A reader of an older snapshot makes this clear nothing, and it raises no error.
+                busy = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                    raise
+                busy = True
+        if busy:
+            raise BackendError(_IN_USE)
+
+    def canary(self, text: str) -> Canary:
+        value = Canary(items.canary(text))
+        with self._open() as db:
+            # A vector of any other size would make the application's searches fail.
+            if model := next(_vectors(db, "1 LIMIT 1", ()), None):
+                random = np.random.default_rng(list(hashlib.sha256(text.encode()).digest()))
+                value.vector = random.uniform(-1, 1, len(model)).astype(np.float32).tolist()
+        return value
+
+    def close(self) -> None:
+        """No connection outlives a call."""
+
+    @contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
+        # One for each call: when a scan closes the file, POSIX drops the locks of any connection that is still open.
+        uri = f"{self._path.as_uri()}?mode=rw"
+        with closing(sqlite3.connect(uri, BUSY_SECONDS, uri=True, isolation_level=None)) as db:
+            if self._secure_delete is not None:
+                db.execute(f"PRAGMA secure_delete = {int(self._secure_delete)}")
+            yield db
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._open() as db, db:
+            db.execute("BEGIN IMMEDIATE")
+            yield db
+
+
+def _has_vectors(db: sqlite3.Connection) -> bool:
+    return bool(db.execute("PRAGMA table_info(store_vectors)").fetchall())
+
+
+def _tables(db: sqlite3.Connection) -> list[str]:
+    return list(_FORMS) if _has_vectors(db) else ["store"]
+
+
+def _vectors(db: sqlite3.Connection, where: str, parameters: Sequence[str]) -> Iterator[list[float]]:
+    if _has_vectors(db):
+        query = f"SELECT embedding FROM store_vectors WHERE length(embedding) > 0 AND {where}"
+        for (blob,) in db.execute(query, parameters).fetchall():
+            yield np.frombuffer(blob, np.float32).tolist()
+
+
+def _encode(value: dict[str, Any]) -> bytes:
+    """As the store does, so that it can load whatever is written here."""
+    orjson = extras.require("orjson", _EXTRA)
+    try:
+        return bytes(orjson.dumps(value))
+    except TypeError:
+        raise InvalidInput("A LangGraph item needs text for field names, and integers of at most 64 bits.") from None
+
+
+def connect(location: Location) -> LangGraphSqlite:
+    location.allow_only(["secure_delete"])
+    choices, chosen = {None: None, "on": True, "off": False}, location.option("secure_delete")
+    if chosen not in choices:
+        raise InvalidInput("The option 'secure_delete' is 'on' or 'off'.")
+    return LangGraphSqlite(location.existing_path(), choices[chosen])
