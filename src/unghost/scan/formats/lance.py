@@ -23,7 +23,7 @@ _BETWEEN = b"\xff"  # No UTF-8 has it, so the end of one value and the start of 
 def recognises(path: Path, head: bytes) -> bool:
     if not head or ".manifest" in path.name:
         return False
-    version = _version(path)
+    version = _version(path) if path.is_file() else None  # A file inside a container has only a name and a head.
     if version is None:
         # Cut short or still being written. Its pages are there, and nothing can decode them.
         in_table = any((folder / "_versions").is_dir() for folder in path.absolute().parents[1:3])
