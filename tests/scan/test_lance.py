@@ -1,3 +1,4 @@
+import gzip
 import sys
 
 import pytest
@@ -41,6 +42,12 @@ def test_a_data_file_without_its_table(table, tmp_path):
     (tmp_path / "odd %41 #?").mkdir()
     copy = next(table.glob("data/*")).rename(tmp_path / "odd %41 #?" / "copy.bak")
     assert found(copy.parent, [SECRET]) == {0}
+
+
+def test_files_that_are_not_on_disk(table, tmp_path):
+    (packed := tmp_path / "data.lance.gz").write_bytes(gzip.compress(next(table.glob("data/*")).read_bytes()))
+    result = scan([packed, b"an image in memory"], [SECRET, "image in memory"])
+    assert ({hit.needle for hit in result.hits}, result.skipped) == ({0, 1}, ())
 
 
 @pytest.mark.parametrize("version", ["0.1", "2.0", "2.1", "2.2"])
