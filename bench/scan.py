@@ -18,7 +18,8 @@ from pathlib import Path
 
 BLOCK = 10**6
 FILES = 10
-WORDS = ["the", "user", "prefers", "lives", "in", "at", "works", "asked", "about", "meeting", "time", "zone", "street", "order", "note", "said", "that", "their", "and"]
+PHRASE = "the user prefers lives in at works asked about meeting time zone street order note said that their and"
+WORDS = PHRASE.split()
 
 
 def lines(draw: random.Random) -> bytes:

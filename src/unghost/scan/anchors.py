@@ -9,6 +9,8 @@ _GROUP = 48  # The library uses SIMD only for a few dozen patterns, and only whe
 _MOST_GROUPS = 6
 _SMALL = 200_000  # Patterns times bytes. Below this, building an automaton costs more than it saves.
 _SLICE = 1 << 15  # The library returns a list, which this keeps short where a pattern matches everywhere.
+# Where the patterns share three rare bytes it looks for those instead, which is 20 times slower in binary files.
+_DECOYS = [bytes([first, first + 1]) * 4 for first in (0xF5, 0xF7, 0xF9, 0xFB)]
 
 
 class Anchors:
@@ -44,7 +46,7 @@ class Anchors:
     @cached_property
     def _screens(self) -> list[BytesAhoCorasick]:
         starts = range(0, len(self._patterns), _GROUP)
-        return [BytesAhoCorasick(self._patterns[at : at + _GROUP], MatchKind.LeftmostFirst) for at in starts]
+        return [BytesAhoCorasick(_DECOYS + self._patterns[at : at + _GROUP], MatchKind.LeftmostFirst) for at in starts]
 
     @cached_property
     def _exact(self) -> BytesAhoCorasick:

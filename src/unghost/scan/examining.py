@@ -32,6 +32,19 @@ def _formats() -> list[Format]:
     return [cast(Format, module) for module in modules if hasattr(module, "recognises") and module is not sqlite]
 
 
+def _has_decoder(name: Path, head: bytes) -> bool:
+    """For bytes that are not yet in a file."""
+    for module in _formats():
+        try:
+            if module.recognises(name, head):
+                return True
+        except OSError:
+            # It needs the file to tell. That is worth writing only if the name points to that format.
+            if name.suffix == f".{getattr(module, '__name__', '').rpartition('.')[2]}":
+                return True
+    return False
+
+
 class Place(NamedTuple):
     """Where a file is, as a result tells it."""
 
@@ -59,7 +72,7 @@ class Examination:
 
     def image(self, data: bytes, place: Place) -> None:
         with self._skipping(place):
-            if any(module.recognises(_IMAGE, data[:_HEAD]) for module in _formats()):
+            if _has_decoder(_IMAGE, data[:_HEAD]):
                 self._spool([data], "image", place)
             else:
                 self._examine(io.BytesIO(data), None, place)
@@ -102,7 +115,7 @@ class Examination:
         chunks = self._allowance.spend(containers.decompressed(kind, file))
         first = next(chunks, b"")
         head, unpacked = first[:_HEAD], _NOWHERE / name
-        if containers.kind(head) or any(module.recognises(unpacked, head) for module in (sqlite, *_formats())):
+        if containers.kind(head) or sqlite.recognises(unpacked, head) or _has_decoder(unpacked, head):
             self._spool(chain([first], chunks), name, inner)
         else:
             self._search.stream(chain([first], chunks), inner.path, inner.within)

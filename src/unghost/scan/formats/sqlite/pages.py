@@ -11,6 +11,8 @@ from unghost.scan.model import Unreadable
 
 WAL = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")
 JOURNAL = b"\xd9\xd5\x05\xf9\x20\xa1\x63\xd7"
+_BLOCK = 1 << 16
+_KEPT = 128
 _SIZES = [1 << bits for bits in range(9, 17)]
 
 Lookup = Callable[[int], bytes]  # A page by its number, or nothing.
@@ -20,9 +22,25 @@ def u32(data: bytes, at: int = 0) -> int:
     return int.from_bytes(data[at : at + 4])
 
 
-def _read(file: BinaryIO, at: int, size: int) -> bytes:
-    file.seek(at)
-    return file.read(size)
+class _Blocks:
+    """A file read in large blocks, since each read may be a request to another process."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._kept: dict[int, bytes] = {}
+        self.length = file.seek(0, os.SEEK_END)
+
+    def read(self, at: int, size: int) -> bytes:
+        number, start = divmod(at, _BLOCK)
+        block = self._kept.pop(number, None)
+        if block is None:
+            self._file.seek(number * _BLOCK)
+            block = self._file.read(_BLOCK)
+            if len(self._kept) >= _KEPT:
+                del self._kept[next(iter(self._kept))]
+        self._kept[number] = block
+        rest = start + size - _BLOCK
+        return block[start : start + size] + (self.read(at + size - rest, rest) if rest > 0 else b"")
 
 
 class Pages:
@@ -31,24 +49,20 @@ class Pages:
     form: str
     unit: str
 
-    def __init__(self, file: BinaryIO, size: int, behind: "Database | None") -> None:
+    def __init__(self, blocks: _Blocks, size: int, behind: "Database | None") -> None:
         if size not in _SIZES:
             raise Unreadable("It is a SQLite file with a damaged header.")
-        self.file, self.size, self.behind = file, size, behind
-        self.length = file.seek(0, os.SEEK_END)
+        self._blocks, self.size, self.behind = blocks, size, behind
+        self.length = blocks.length
         self.usable: int = behind.usable if behind else size
         self.offsets: range | list[int] = []
         self.numbers: range | list[int] = []
 
     def at(self, slot: int) -> bytes:
-        return _read(self.file, self.offsets[slot], self.size)[: self.usable]
+        return self._blocks.read(self.offsets[slot], self.usable)
 
     def all(self) -> Iterator[tuple[int, bytes]]:
-        start, block = 0, b""
-        for slot, offset in enumerate(self.offsets):
-            if offset + self.size > start + len(block):
-                start, block = offset, _read(self.file, offset, 1 << 18)
-            yield slot, block[offset - start : offset - start + self.usable]
+        return ((slot, self.at(slot)) for slot in range(len(self.offsets)))
 
     def where(self, slot: int) -> str:
         return f"{self.unit} {slot + 1:,}"
@@ -71,9 +85,10 @@ class Database(Pages):
     form, unit = "SQLite", "page"
 
     def __init__(self, file: BinaryIO) -> None:
-        self.header = _read(file, 0, 100)
+        blocks = _Blocks(file)
+        self.header = blocks.read(0, 100)
         size = int.from_bytes(self.header[16:18])
-        super().__init__(file, 65536 if size == 1 else size, None)
+        super().__init__(blocks, 65536 if size == 1 else size, None)
         self.usable = self.size - self.header[20]
         self.offsets = range(0, self.length, self.size)
         self.numbers = range(1, len(self.offsets) + 1)
@@ -99,8 +114,9 @@ class Log(Pages):
     form, unit = "SQLite WAL", "frame"
 
     def __init__(self, file: BinaryIO, behind: Database | None) -> None:
-        header = _read(file, 0, 32)
-        super().__init__(file, u32(header, 8), behind)
+        blocks = _Blocks(file)
+        header = blocks.read(0, 32)
+        super().__init__(blocks, u32(header, 8), behind)
         self.offsets = range(32 + 24, self.length, 24 + self.size)
         self.numbers = []
         self._salt = header[16:24]
@@ -108,7 +124,7 @@ class Log(Pages):
         self._commits: list[int] = []
         self._slots: dict[tuple[bytes, int], list[int]] = defaultdict(list)
         for slot, offset in enumerate(self.offsets):
-            number, commit, salt = struct.unpack(">II8s", _read(file, offset - 24, 16).ljust(16))
+            number, commit, salt = struct.unpack(">II8s", blocks.read(offset - 24, 16).ljust(16))
             self.numbers.append(number)
             self._salts.append(salt)
             self._slots[salt, number].append(slot)
@@ -134,18 +150,19 @@ class Journal(Pages):
     form, unit = "SQLite journal", "record"
 
     def __init__(self, file: BinaryIO, behind: Database | None) -> None:
-        header = _read(file, 0, 28)
-        super().__init__(file, u32(header, 24) or (behind.size if behind else 4096), behind)
+        blocks = _Blocks(file)
+        header = blocks.read(0, 28)
+        super().__init__(blocks, u32(header, 24) or (behind.size if behind else 4096), behind)
         sector = u32(header, 20) or 512
         self.offsets, self.numbers = [], []
         at = sector
         while at + 4 < self.length:
             border = -(-at // sector) * sector
             # A transaction that spills from the cache starts another header, at the next sector.
-            if (mark := _read(file, border, 28))[:8] in (JOURNAL, bytes(8)) and u32(mark, 24) == self.size:
+            if (mark := blocks.read(border, 28))[:8] in (JOURNAL, bytes(8)) and u32(mark, 24) == self.size:
                 at = border + sector
                 continue
-            self.numbers.append(u32(_read(file, at, 4)))
+            self.numbers.append(u32(blocks.read(at, 4)))
             self.offsets.append(at + 4)
             at += self.size + 8
         self._slots: dict[int, list[int]] = defaultdict(list)
