@@ -1,0 +1,112 @@
+"""A Redis server's own files, if it runs on this machine, and the purge of one server."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from unghost import extras
+from unghost.backends.redis_node import Node
+from unghost.scan.model import Source
+
+_SETTINGS = ("dir", "dbfilename", "appendfilename", "appenddirname", "logfile", "save")
+# A child that writes a snapshot or a log, or a replica that receives one. The last number is the process id.
+_TEMPORARY = re.compile(r"temp-(?:rewriteaof-(?:bg-)?|\d+\.)?(\d{1,9})\.(?:rdb|aof)")
+
+
+@dataclass(frozen=True)
+class Files:
+    snapshot: list[Path]
+    append_only: list[Path]
+    temporary: dict[Path, int]  # With the id of the process that wrote each.
+    log: list[Path]  # A crash report quotes the command that was running.
+
+
+def sources(node: Node) -> list[Source] | None:
+    files = _files(node, _settings(node))
+    if files is None:
+        return None
+    persisted = [*files.snapshot, *files.append_only, *files.temporary]
+    return [*persisted, *files.log, *_slow_log(node)] if persisted else []
+
+
+def purge(node: Node, deadline: float) -> None:
+    """Rewrite what the server keeps, and start no file that it would not have written itself."""
+    settings, info = _settings(node), node.info()
+    files = _files(node, settings)
+    if info.get("aof_enabled") == "1" or (files and files.append_only):
+        node.rewrite("BGREWRITEAOF", deadline)
+    # Where the files cannot be seen, a replica is taken to have kept the snapshot that it was first sent.
+    has_snapshot = bool(files.snapshot) if files else info["role"] != "master"
+    if has_snapshot or not settings or settings["save"]:
+        node.rewrite("BGSAVE", deadline)
+    for path, writer in files.temporary.items() if files else ():
+        if not extras.require("psutil", "redis").pid_exists(writer):
+            path.unlink(missing_ok=True)
+    node.call_if_allowed("SLOWLOG", "RESET")
+
+
+def _settings(node: Node) -> dict[str, str] | None:
+    settings = {}
+    for name in _SETTINGS:  # One at a time, as Redis 6 needs.
+        reply = node.call_if_allowed("CONFIG", "GET", name)
+        if reply is None:
+            return None
+        settings[name] = os.fsdecode(reply[1]) if reply else ""
+    return settings
+
+
+def _files(node: Node, settings: dict[str, str] | None) -> Files | None:
+    if not settings or not settings["dir"] or not _works_in(node, folder := Path(settings["dir"])):
+        return None
+    try:
+        top, parts = _listed(folder), _listed(folder / settings["appenddirname"]) if settings["appenddirname"] else []
+    except OSError:
+        return None
+    # Older servers do not tell the name, so it is taken from the ending.
+    stem = settings["appendfilename"]
+    part = re.compile(rf"(temp-)?{re.escape(stem)}(\.\d+\.(base|incr)\.(rdb|aof)|\.incr|\.manifest)?")
+    log = folder / settings["logfile"]
+    return Files(
+        snapshot=[path for path in top if path.name == settings["dbfilename"]],
+        append_only=[path for path in (*top, *parts) if (part.fullmatch(path.name) if stem else _is_log(path))],
+        temporary={path: int(match[1]) for path in top if (match := _TEMPORARY.fullmatch(path.name))},
+        log=[log] if os.path.isfile(log) and log.parts[1] not in ("dev", "proc") else [],
+    )
+
+
+def _is_log(path: Path) -> bool:
+    return path.suffix == ".aof" and not _TEMPORARY.fullmatch(path.name)
+
+
+def _listed(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if path.is_file())
+    except FileNotFoundError:
+        return []
+
+
+def _works_in(node: Node, folder: Path) -> bool:
+    """Whether the other end of our connection is a process on this machine, and this is its working folder.
+
+    A loopback address shows neither: it can be a tunnel or a container, whose paths only look like ours.
+    """
+    psutil = extras.require("psutil", "redis")
+    client = re.search(rb"\baddr=\S*:(\d+) ", node.call_if_allowed("CLIENT", "INFO") or b"")
+    pid = node.info("server").get("process_id")
+    if not client or not pid:
+        return False
+    try:
+        process = psutil.Process(int(pid))
+        peers = {connection.raddr.port for connection in process.net_connections("tcp") if connection.raddr}
+        # On Linux the link leads to the folder itself, even where a container has another name for it.
+        link = Path(f"/proc/{pid}/cwd")
+        return int(client[1]) in peers and folder.samefile(link if link.is_symlink() else process.cwd())
+    except (psutil.Error, OSError):
+        return False
+
+
+def _slow_log(node: Node) -> list[bytes]:
+    """It is in memory, but any client can ask it for the start of each argument of a slow command."""
+    entries = node.call_if_allowed("SLOWLOG", "GET", -1) or []
+    return [b"\0".join(argument for entry in entries for argument in entry[3])] if entries else []
