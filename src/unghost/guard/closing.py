@@ -1,8 +1,8 @@
 """Recording the evidence, and signing a receipt for each case whose verdict it changes.
 
 1. Save the items. Those that are complete pass their evidence to their cases.
-2. Destroy their witnesses and names, and read the keys back. The guard's own copy is a ghost too.
-3. Only then sign.
+2. Destroy their witnesses and names. The guard's own copy is a ghost too.
+3. Read the witnesses' keys back, and only then sign.
 """
 
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from unghost.guard.state import CaseFile, Item
 from unghost.ledger.chain import LoggedKey
 from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.verdict import Evidence, combine, judge
-from unghost.store import issuing, reserved
+from unghost.store import issuing, recovery, reserved
 from unghost.store.journal import CaseRow
 from unghost.store.sides import Sides
 
@@ -37,17 +37,19 @@ def record(sides: Sides, examination: Examination, items: list[Item]) -> set[str
     touched = {transaction for item in items for transaction in item.cases}
     cases = [case for transaction in touched if (case := casebook.case_file(sides, transaction))]
     by_id = {item.id: item for item in items}
-    for case in cases:
-        own = [by_id[member.item] for member in case.pending if member.item in by_id]
-        case.checks[identity] = examination.checks(own)
-        case.matched = list(dict.fromkeys(case.matched + [item.id for item in own if item.matched]))
-        _pass_on(case, done)
     limit = sides.clock() - sides.policy.witness_limit
-    spent = [(casebook.WITNESSES, item.id) for item in items if item.id in done or item.opened_at <= limit]
     with sides.transaction() as claims:
+        emptied = casebook.put_items(sides, claims, identity, items, done.values())
+        witnesses = [item.id for item in items if item.id in done or item.opened_at <= limit]
+        spent = reserved.discard(sides, emptied + [(casebook.WITNESSES, item) for item in witnesses])
+        for case in cases:
+            own = [by_id[member.item] for member in case.pending if member.item in by_id]
+            case.checks[identity] = examination.checks(own)
+            case.matched = list(dict.fromkeys(case.matched + [item.id for item in own if item.matched]))
+            case.spent += [spent[name] for item in own if (name := (casebook.WITNESSES, item.id)) in spent]
+            _pass_on(case, done)
         reserved.put(sides, claims, casebook.CASES, {case.transaction: casebook.encode(case) for case in cases})
-        doomed = reserved.discard(sides, spent + casebook.put_items(sides, claims, identity, items, done.values()))
-    reserved.destroy(sides, doomed)
+    recovery.advance(sides)
     return touched
 
 
@@ -69,8 +71,8 @@ def sign(sides: Sides, transactions: Iterable[str]) -> list[tuple[Case, Receipt]
             if verdict.complete and not case.pending:
                 sides.journal.put_case(CaseRow(case.intent, open=False, retry=False, interrupted=False))
                 closed.append((casebook.CASES, case.transaction))
-        doomed = reserved.discard(sides, closed)
-    reserved.destroy(sides, doomed)
+        reserved.discard(sides, closed)
+    recovery.advance(sides)
     return issued
 
 
@@ -87,4 +89,7 @@ def _evidence(sides: Sides, case: CaseFile) -> Evidence:
         items = casebook.items_of(sides, member.site, member.name)
         # An item that cannot be found has shown nothing.
         parts.append(next((item.evidence for item in items if item.id == member.item), Evidence()))
-    return replace(combine(parts), restore_pending=bool(sides.journal.standing().restore_pending))
+    evidence = combine(parts)
+    own = ("the guard's own witness",) if reserved.surviving(sides, case.spent) else ()
+    pending = bool(sides.journal.standing().restore_pending)
+    return replace(evidence, retained_keys=evidence.retained_keys + own, restore_pending=pending)

@@ -6,6 +6,7 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from unghost.guard.protocol import Name
+from unghost.keyring.slots import KeyRef
 from unghost.ledger.receipts import Check
 from unghost.rules.verdict import Evidence
 from unghost.rules.vocabulary import Scope
@@ -81,6 +82,7 @@ class CaseFile(Struct, kw_only=True):
     pending: list[Member]
     matched: list[str]
     finished: Evidence | None = None  # Of the matched items that are complete, together.
+    spent: list[KeyRef] = []  # The keys of their witnesses.
     checks: dict[str, list[Check]] = {}  # By site.
 
 

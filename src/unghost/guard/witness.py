@@ -14,7 +14,6 @@ from unghost.scan.model import Needle
 
 # Shorter texts turn up in files by chance, or in a store's own words. They are a last resort.
 _TELLING, _SHORTEST = 8, 4
-_MOST_TEXTS = 64
 
 
 def values_everywhere(site: Site, nodes: Nodes, name: Name) -> list[Any]:
@@ -40,9 +39,9 @@ def witness_of(values: Sequence[Any], traces: Traces) -> Witness:
 
     sizes = {text: len(text.encode()) for text in map(_encodable, traces.texts) if searchable(text)}
     least = _TELLING if any(size >= _TELLING for size in sizes.values()) else _SHORTEST
-    texts = sorted((text for text, size in sizes.items() if size >= least), key=len, reverse=True)
+    texts = [text for text, size in sizes.items() if size >= least]
     vectors = dict.fromkeys(tuple(map(float, vector)) for vector in traces.vectors)
-    return Witness(tuple(map(fingerprint, values)), tuple(texts[:_MOST_TEXTS]), tuple(filter(searchable, vectors)))
+    return Witness(tuple(map(fingerprint, values)), tuple(texts), tuple(filter(searchable, vectors)))
 
 
 def needles(witness: Witness) -> list[Needle]:
