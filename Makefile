@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench residue schedules clean
 
 demo: $(VENV)/.core
 	@$(BIN)/unghost demo
@@ -17,6 +17,14 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python bench/store.py
+	$(BIN)/python bench/scan.py
+	PYTHONPATH=tests $(BIN)/python bench/guard.py
+
+residue: $(VENV)/.dev
+	@PYTHONPATH=tests $(BIN)/python bench/residue.py
+
+schedules: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m support.schedules 10000
 
 clean:
 	rm -rf $(VENV) build dist

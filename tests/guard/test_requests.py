@@ -1,0 +1,196 @@
+"""Namespaces, subjects, batches, tokens, and telling the owner."""
+
+import http.server
+import json
+import threading
+
+import pytest
+
+import unghost
+from unghost.guard import inspection
+from unghost.testing import LaggingShard, check_backend
+
+from support import everything_in
+from support.journal_store import Bare, Journaled
+
+
+def test_a_namespace(guarding, store):
+    for namespace in (("acme",), ("acme", "below"), ("acme-corp",)):
+        store.write("k", f"a value in {' '.join(namespace)}.", namespace=namespace)
+    guard = guarding(store)
+    assert guard.forget_namespace("acme", dry_run=True).count == 2
+    assert (len(store.state()), guard.cases()) == (5, [])
+    assert guard.forget_namespace("acme").status == "ghost"
+    again = guard.forget_namespace("acme", purge=True)  # Its records are no longer listed, yet it is not absent.
+    assert (again.status, again.count, len(store.state()), guard.cases()) == ("erased", 2, 3, [])
+    assert guard.forget_namespace("acme").status == "absent"
+
+
+def test_asking_again_for_a_subject_spares_a_key_that_is_now_someone_elses(guarding, store):
+    store.write("seat", {"about": "alice", "text": "Alice's own words"})
+    guard = guarding(store)
+    guard.forget_subject("alice")
+    guard.write("seat", {"about": "bob", "text": "Bob sits here now"})
+    receipt = guard.forget_subject("alice", purge=True)
+    assert (receipt.status, receipt.count, guard.read("seat")["about"]) == ("erased", 1, "bob")
+
+
+def test_one_ghost_among_many_decides(guarding, store):
+    store.remains = lambda key, namespace: ["history"] if key == "kept" else []
+    guard = guarding(store)
+    receipt = guard.forget_many(["k", "kept", "never written"], purge=True)
+    assert (receipt.status, receipt.count) == ("ghost", 2)
+    del store.remains
+    assert [(receipt.status, receipt.count) for receipt in guard.sweep()] == [("erased", 2)]
+
+
+def test_a_thousand_forgets_share_one_wait_one_purge_and_one_scan(guarding, clock, monkeypatch):
+    shard, calls, scan_copy = LaggingShard(clock=clock), [], inspection._scan_copy
+    for number in range(1001):
+        shard.write(str(number), f"value {number * 7919:09d}.")
+    clock.sleep(1)
+    shard.purge = lambda: calls.append("purge") or LaggingShard.purge(shard)
+    monkeypatch.setattr(inspection, "_scan_copy", lambda label, *rest: calls.append(label) or scan_copy(label, *rest))
+    began = clock()
+    receipt = guarding(shard).forget_many(map(str, range(1000)), purge=True)
+    assert (receipt.status, receipt.count, clock() - began < 0.25) == ("erased", 1000, True)
+    one_pass = ["LaggingShard", "replica 1 of LaggingShard", "replica 2 of LaggingShard"]
+    assert calls == [*one_pass, "purge", *one_pass]
+    assert shard.keys(()) == [((), "1000")]
+
+
+def test_separate_forgets_share_a_purge(guarding, store):
+    guard = guarding(store)
+    guard.forget("k"), guard.forget("kept")
+    assert ([receipt.status for receipt in guard.purge()], guard.purge(), store.purges) == (["erased"] * 2, [], 1)
+
+
+def test_the_same_token_returns_the_same_receipt_and_spares_a_new_record(guarding, store):
+    guard = guarding(store)
+    receipt = guard.forget("k", purge=True, idempotency_token="t")
+    guard.write("k", "a new record")
+    assert (guard.forget("k", idempotency_token="t"), guard.read("k")) == (receipt, "a new record")
+    with pytest.raises(unghost.InvalidInput):
+        guard.forget("kept", idempotency_token="t")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda guard: guard.forget(""),
+        lambda guard: guard.forget("k", namespace=""),
+        lambda guard: guard.forget("k", reference="about k"),
+        lambda guard: guard.forget("k", max_wait_ms=-1),
+        lambda guard: guard.forget_many("k"),
+        lambda guard: guard.forget_many([]),
+        lambda guard: guard.forget_namespace(()),
+        lambda guard: guard.forget_subject(""),
+        lambda guard: guard.write("k", None),
+    ],
+)
+def test_bad_input_changes_nothing(guarding, store, call):
+    guard = guarding(store)
+    with pytest.raises(unghost.InvalidInput):
+        call(guard)
+    assert (len(store.state()), guard.cases()) == (2, [])
+
+
+def test_what_a_back_end_cannot_do_is_an_error_and_not_absent(guarding):
+    guard = guarding(Bare())
+    for call in (guard.forget_namespace, guard.forget_subject, lambda name: guard.forget("k", namespace=name)):
+        with pytest.raises(unghost.InvalidInput):
+            call("alice")
+    for options in ({"backend": "redis://"}, {"backend": Bare(), "backups": "one"}, {"backend": Bare(), "contract": 1}):
+        with pytest.raises(unghost.InvalidInput):
+            guarding(**options)
+
+
+def test_a_stores_own_error_is_not_passed_on(guarding, store):
+    store.read = {}.__getitem__
+    with pytest.raises(unghost.BackendError, match="KeyError") as caught:
+        guarding(store).read("canary")
+    assert "canary" not in everything_in(caught.value)
+
+
+@pytest.mark.parametrize("url", ["", "mysql://user:hunter2@localhost", "chroma:///no/such/hunter2?collection=c", None])
+def test_a_bad_url_is_not_repeated(url):
+    with pytest.raises(unghost.Error) as caught:
+        unghost.connect(url)
+    assert "hunter2" not in everything_in(caught.value)
+
+
+def test_the_callback_hears_of_each_open_case_once(guarding, store, home):
+    home.mkdir()
+    (home / "unghost.toml").write_text('owner = "privacy-team"')
+    heard = []
+    guard = guarding(store, on_case=heard.append)
+    guard.forget("k"), guard.sweep(), guard.purge()
+    assert [(case.status, case.owner) for case in heard] == [("ghost", "privacy-team")]
+    with pytest.warns(UserWarning, match="callback"):
+        assert guarding(store, on_case=lambda case: 1 / 0).forget("kept").status == "ghost"
+
+
+@pytest.fixture
+def receiver(home):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            status = server.refusals.pop() if server.refusals else 204
+            if status == 204:
+                server.bodies.append(body)
+            self.send_response(status)
+            self.end_headers()
+
+        def log_message(self, *arguments):
+            pass
+
+    server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+    server.refusals, server.bodies = [], []
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    home.mkdir()
+    (home / "unghost.toml").write_text(f'webhook = "http://127.0.0.1:{server.server_port}/cases"')
+    yield server
+    server.shutdown(), server.server_close()
+
+
+def test_the_webhook_gets_signed_receipts_and_is_retried(guarding, store, receiver):
+    receiver.refusals = [500, 302]
+    guard = guarding(store)
+    guard.forget("never written"), guard.forget("k"), guard.sweep(), guard.purge()
+    assert [unghost.verify_receipt(body, guard.public_key()).status for body in receiver.bodies] == ["ghost", "erased"]
+
+
+def test_what_the_webhook_missed_is_sent_by_a_later_sweep(guarding, store, receiver, cli):
+    receiver.refusals = [503] * 6
+    with guarding(store) as guard:
+        sent = [guard.forget("k").id, guard.forget("kept").id]
+    assert (cli("sweep", "--json").json["undelivered"], receiver.bodies) == (2, [])
+    assert cli("sweep", "--json").json["undelivered"] == 0
+    assert [json.loads(body)["id"] for body in receiver.bodies] == sent
+
+
+@pytest.mark.parametrize("backend", [LaggingShard, lambda: LaggingShard(opaque=True)], ids=["replicas", "opaque"])
+def test_the_shard_conforms(backend):
+    assert check_backend(backend()) is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"),
+    [
+        ({}, None),
+        ({"purge": lambda self: None}, "still ghost"),
+        ({"files": lambda self: [b"nothing"]}, "never saw"),
+        ({"keys": lambda self, namespace: Journaled.keys(self, namespace)[:10]}, "lists 10 records"),
+        ({"keys": lambda self, ns: [n for n in self.state() if "/".join(n[0]).startswith("/".join(ns))]}, "'acme'"),
+        ({"remains": lambda self, key, namespace: ["history"] if key == "canary-1" else []}, "history"),
+        ({"purge": lambda self: self.log.write_text("")}, "not forgotten"),
+    ],
+    ids=["sound", "no purge", "wrong files", "one page", "prefixes", "leaves history", "loses bystanders"],
+)
+def test_the_conformance_test_finds_a_faulty_adapter(tmp_path, fault, problem):
+    backend = type("Adapter", (Journaled,), fault)(tmp_path)
+    if problem is None:
+        assert check_backend(backend, records=12) is None
+    else:
+        with pytest.raises(AssertionError, match=problem):
+            check_backend(backend, records=12)

@@ -1,0 +1,47 @@
+"""How many canaries a store has left after its own delete, and after a guarded forget with a purge."""
+
+import importlib
+from contextlib import closing
+from dataclasses import dataclass
+
+import unghost
+from unghost.guard import canaries
+from unghost.guard.protocol import texts_in
+from unghost.guard.site import Site
+
+STORES = ("redis", "langgraph_sqlite", "langgraph_postgres", "mem0", "chroma", "lancedb")
+
+
+def start(name, folder):
+    return importlib.import_module(f"support.stores.{name}").start(folder)
+
+
+@dataclass
+class Row:
+    version: str
+    after_delete: int
+    status: str
+    after_purge: int
+    bystanders_lost: int
+
+
+def measure(name, folder, count=20, fillers=200):
+    """The counts come from the store's own helper, which uses nothing from unghost."""
+    with (
+        start(name, folder) as store,
+        closing(unghost.connect(store.url)) as backend,
+        unghost.Guard(backend, home=folder / "home", backups=[]) as guard,
+    ):
+        site = Site(backend)
+        kept, deleted, guarded = (canaries.make(site, canaries.scratch_namespace(), n) for n in (fillers, count, count))
+        for canary in (*kept[::2], *deleted, *guarded, *kept[1::2]):
+            site.write(canary.name, canary.value)
+        guard.forget("never written", namespace=kept[0].name[0])  # Waits for the replicas.
+        for canary in deleted:
+            backend.native_forget(canary.name[1], canary.name[0])
+        after_delete = store.count_left([(canary.text, canary.value) for canary in deleted])
+        receipt = guard.forget_many([c.name[1] for c in guarded], namespace=guarded[0].name[0], purge=True)
+        after_purge = store.count_left([(canary.text, canary.value) for canary in guarded])
+        lost = sum(canary.text not in texts_in(site.read(canary.name)) for canary in kept)
+        told = " ".join([receipt.status, *(signal.reason for signal in receipt.signals)])
+        return Row(store.version, after_delete, told, after_purge, lost)
