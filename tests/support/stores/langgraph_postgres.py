@@ -75,7 +75,7 @@ class Server:
 
     def configure(self, **settings):
         """Takes effect at the next start."""
-        with (self.folder / "postgresql.conf").open("a") as file:
+        with (self.folder / "postgresql.auto.conf").open("a") as file:
             file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
 
     def start(self):
@@ -91,6 +91,10 @@ class Server:
         with self.connect() as connection:
             cursor = connection.execute(query, values or None)
             return cursor.fetchall() if cursor.description else None
+
+    def await_follower(self, name):
+        query = "SELECT 1 FROM pg_stat_replication WHERE application_name = %s AND state = 'streaming'"
+        wait_for(lambda: self.sql(query, name))
 
     def store(self, **options):
         """LangGraph's own client, as a context manager."""
@@ -120,8 +124,8 @@ class Cluster:
         standby, upstream = Server(self.root / name), upstream or self.primary
         slots = ["-C", "-S", name] if slot else []
         _run("pg_basebackup", "-d", upstream.dsn, "-D", standby.folder, "-R", "-N", "-c", "fast", *slots)
-        self._launch(standby, settings)
-        wait_for(lambda: standby.sql("SELECT 1 FROM pg_stat_wal_receiver WHERE status = 'streaming'"))
+        self._launch(standby, {"primary_slot_name": name if slot else "", "cluster_name": name, **settings})
+        upstream.await_follower(name)
         return standby
 
     def _launch(self, server, settings):

@@ -14,7 +14,8 @@ from unghost.backends.langgraph_postgres.standbys import Standby
 from unghost.errors import BackendError
 
 # A rewrite takes as long as the table needs. Its commits must not hang on a synchronous standby.
-_SESSION = {"statement_timeout": "0", "synchronous_commit": "local"}
+# Others queue behind it while it waits for a lock, so it waits just long enough for autovacuum to give way.
+_SESSION = {"statement_timeout": "0", "lock_timeout": "2s", "synchronous_commit": "local"}
 _STATISTICS = "pg_catalog.pg_statistic, pg_catalog.pg_statistic_ext_data"
 _RELATIONS = (
     "SELECT unnest(%(t)s::regclass[]) UNION SELECT indexrelid FROM pg_index WHERE indrelid = ANY(%(t)s::regclass[])"

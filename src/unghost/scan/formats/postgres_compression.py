@@ -3,17 +3,38 @@
 What a delete leaves is often cut short or partly overwritten, and a library returns nothing for that.
 """
 
+from collections.abc import Iterator
+
+_LONGEST_GROUP = 25  # In pglz: a control byte, and the eight items that it describes.
+
 
 def _repeat(out: bytearray, distance: int, length: int) -> None:
     start = len(out) - distance
     out += out[start : start + length] if length <= distance else (out[start:] * (length // distance + 1))[:length]
 
 
-def pglz(data: bytes, size: int, *, headless: bool = False) -> bytes:
-    """About `size` bytes at most. With `headless`, the start is lost, and what refers to it becomes zeros."""
-    lost = 4096 if headless else 0
-    out, at, end = bytearray(lost), 0, len(data)
+def pglz(data: bytes, size: int) -> bytes:
+    """About `size` bytes at most."""
+    return _pglz(data, size, 0, None)
+
+
+def pglz_without_start(data: bytes, size: int) -> Iterator[bytes]:
+    """Any of the first bytes may begin a group, so each is tried until it falls into step with an earlier try.
+
+    What refers to the lost start becomes zeros.
+    """
+    visited = bytearray(len(data))
+    return (_pglz(data, size, at, visited) for at in range(_LONGEST_GROUP))
+
+
+def _pglz(data: bytes, size: int, at: int, visited: bytearray | None) -> bytes:
+    lost = 0 if visited is None else 4096
+    out, end = bytearray(lost), len(data)
     while at < end and len(out) < size + lost:
+        if visited is not None:
+            if visited[at]:
+                break
+            visited[at] = True
         control = data[at]
         at += 1
         if not control:
@@ -34,7 +55,7 @@ def pglz(data: bytes, size: int, *, headless: bool = False) -> bytes:
                 at += 1
             if 0 < distance <= len(out):
                 _repeat(out, distance, length)
-            elif not headless:
+            elif not lost:
                 return bytes(out)
     return bytes(out[lost:])
 

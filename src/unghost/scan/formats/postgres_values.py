@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from unghost.scan.formats.postgres_compression import lz4, pglz
+from unghost.scan.formats.postgres_compression import lz4, pglz, pglz_without_start
 from unghost.scan.model import Piece, Unreadable
 
 PAGE = 8192
@@ -141,7 +141,7 @@ class Values:
             info = int.from_bytes(data[:4], "little")
             size = info & _SIZE_BITS
             if first:
-                yield pglz(data, LIMIT, headless=True)  # Its parse falls into step after a few hundred bytes.
+                yield from pglz_without_start(data, min(len(data) * 128, LIMIT))
             elif _plausible(len(data) - 4, info) or (not _whole(chunks) and info >> 30 < len(_METHODS)):
                 value = _decompress(data[4:], info)
                 self._over_limit |= size > len(value) >= LIMIT
