@@ -1,4 +1,5 @@
 import shutil
+import socket
 import struct
 import subprocess
 import threading
@@ -143,6 +144,42 @@ def test_a_purge_clears_every_node_of_a_chain(pair, tmp_path):
             data = contents(server.folder)
             assert (SECRET.encode() in data, b"home-address" in data, KEPT.encode() in data) == (False, False, True)
         assert not (chained.folder / "appendonlydir").exists()
+
+
+def replayed(server):
+    """All of the backlog, as any client can have it by posing as a replica that resumes."""
+    info = server.client.info("replication")
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as link, link.makefile("rb") as stream:
+        link.sendall(f"PSYNC {info['master_replid']} {info['repl_backlog_first_byte_offset']}\r\n".encode())
+        assert stream.readline().startswith(b"+CONTINUE")
+        data = stream.read(info["repl_backlog_histlen"])
+    until(lambda: server.client.info("replication")["connected_slaves"] == info["connected_slaves"])
+    return data
+
+
+def test_a_purge_clears_the_replication_backlog_and_keeps_its_size(pair):
+    primary, replica = pair.handles
+    for server in pair.handles:
+        server.client.config_set("repl-backlog-size", 20_000_000)
+    primary.client.mset({f"filler:{number}": "x" * 5000 for number in range(1000)})
+    primary.client.set("alice:last", SECRET)
+    with closing(connect(pair.url)) as backend:
+        backend.forget_many(backend.keys(("alice",)))
+        replica.catch_up()
+        assert [replayed(server).count(SECRET.encode()) for server in pair.handles] == [2, 2]
+        backend.purge()
+    for server in pair.handles:
+        assert not any(text in replayed(server) for text in (SECRET.encode(), b"alice"))
+        assert server.client.config_get("repl-backlog-size") == {"repl-backlog-size": "20000000"}
+        assert server.client.dbsize() == 1001
+    assert primary.client.info("stats")["sync_full"] == 1
+
+
+def test_a_backlog_that_cannot_be_cleared_is_not_erased(pair, tmp_path):
+    for server in pair.handles:
+        server.client.execute_command("ACL", "SETUSER", "default", "-config|set")
+    assert forget(pair.url, tmp_path)[0] == "ghost"
+    assert SECRET.encode() in replayed(pair.handles[0])
 
 
 def test_a_lagging_replica_answers_stale_and_holds_up_the_purge(pair):

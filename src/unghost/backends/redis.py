@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from unghost.backends import redis_files
+from unghost.backends import redis_backlog, redis_files
 from unghost.backends import redis_values as values
 from unghost.backends.redis_node import PAGE, Node, wait
 from unghost.backends.urls import Location
@@ -27,7 +27,7 @@ _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 class Redis:
     # Expiry only ever deletes. Nothing bounds how long the files keep a deleted value.
     contract = Contract(sync_tombstone=True, tombstone_aware_sweeper=True)
-    forms = ("key", "append-only file", "snapshot", "slow log")
+    forms = ("key", "append-only file", "snapshot", "slow log", "replication backlog")
 
     def __init__(self, primary: Node, declared: Sequence[Address], purge_seconds: float) -> None:
         self._primary, self._declared, self._purge_seconds = primary, declared, purge_seconds
@@ -93,9 +93,11 @@ class Redis:
         history, offset, nodes = self._topology()
         if down := [node.name for node, up in nodes if not up]:
             raise BackendError(f"Cannot purge while the replica {down[0]} is down or is loading its first copy.")
-        for node, _ in nodes:  # One that is behind would write the value into its new files.
+        replicas = [node for node, _ in nodes]
+        for node in replicas:  # One that is behind would write the value into its new files.
             wait(partial(node.has_applied, history, offset), deadline, f"the replica {node.name} to catch up")
-        for node in (self._primary, *(node for node, _ in nodes)):
+        redis_backlog.clear(self._primary, replicas, offset, deadline)
+        for node in (self._primary, *replicas):
             redis_files.purge(node, deadline)
 
     def canary(self, text: str) -> str:

@@ -36,6 +36,14 @@ class Node:
         except self._redis.ResponseError:
             return None
 
+    def atomically(self, *commands: tuple[Any, ...]) -> bool:
+        """False if the server refuses."""
+        try:
+            self._all(commands, transaction=True)
+        except self._redis.ResponseError:
+            return False
+        return True
+
     def info(self, *section: str) -> dict[str, str]:
         lines = self.call("INFO", *section).decode(errors="replace").splitlines()
         return dict(line.split(":", 1) for line in lines if ":" in line)
@@ -111,8 +119,8 @@ class Node:
         info = self.info("persistence")
         return all(info.get(child, "0") == "0" for child in _CHILDREN)
 
-    def _all(self, commands: list[tuple[Any, ...]]) -> list[Any]:
-        with self._client.pipeline(transaction=False) as pipeline:
+    def _all(self, commands: Sequence[tuple[Any, ...]], *, transaction: bool = False) -> list[Any]:
+        with self._client.pipeline(transaction=transaction) as pipeline:
             for command in commands:
                 pipeline.execute_command(*command)
             return list(pipeline.execute())
