@@ -9,7 +9,7 @@ import pytest
 from unghost.backends import langgraph_sqlite
 from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
-from unghost.scan.scanner import scan
+from unghost.guard.guard import Guard
 
 from support.stores.langgraph_sqlite import application, embed, is_left, start, stored_bytes
 
@@ -197,17 +197,22 @@ def test_a_killed_purge_loses_nothing(path, journal):
             assert db.execute("SELECT count(*) FROM store JOIN store_vectors USING (prefix, key)").fetchone() == (100,)
 
 
-def test_a_checkpoint_with_the_same_text_stays_and_is_no_bystander(app, backend):
+@pytest.mark.parametrize("text", [SECRET, " ".join(f"word{number}" for number in range(2000))], ids=["short", "long"])
+def test_a_checkpoint_with_the_same_text_is_a_ghost_until_its_thread_goes(app, backend, tmp_path, text):
     from langgraph.checkpoint.base import empty_checkpoint
     from langgraph.checkpoint.sqlite import SqliteSaver
 
     saver, thread = SqliteSaver(app.conn), {"configurable": {"thread_id": "1", "checkpoint_ns": ""}}
-    saver.put(thread, {**empty_checkpoint(), "channel_values": {"messages": [SECRET]}}, {}, {})
-    backend.forget("home-address", namespace=ALICE)
-    backend.purge()
-    assert scan(backend.files(), [SECRET]).hits
-    assert not any(SECRET in traces.texts for traces in backend.live_traces())
-    assert saver.get(thread)["channel_values"] == {"messages": [SECRET]}
+    saver.put(thread, {**empty_checkpoint(), "channel_values": {"messages": [text]}}, {}, {})
+    app.put(ALICE, "said", {"text": text})
+    app.delete(ALICE, "home-address")
+    with Guard(backend, home=tmp_path / "guard", backups=[]) as guard:
+        receipt = guard.forget("said", namespace=ALICE, purge=True)
+        assert (receipt.status, [signal.code for signal in receipt.signals]) == ("ghost", ["residue"])
+        assert saver.get(thread)["channel_values"] == {"messages": [text]}
+        saver.delete_thread("1")
+        assert [receipt.status for receipt in guard.purge()] == ["erased"]
+    assert app.get(BOB, "note").value == {"text": KEPT}
 
 
 def test_a_canary_has_a_vector_like_the_applications(tmp_path):

@@ -151,7 +151,7 @@ class LangGraphSqlite:
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
-        # One for each call: when a scan closes the file, POSIX drops the locks of any connection that is still open.
+        # One for each call, so that threads share nothing and no snapshot of ours can hold up a purge.
         uri = f"{self._path.as_uri()}?mode=rw"
         with closing(sqlite3.connect(uri, BUSY_SECONDS, uri=True, isolation_level=None)) as db:
             if self._secure_delete is not None:
