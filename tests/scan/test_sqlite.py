@@ -107,10 +107,9 @@ def test_an_updated_row_keeps_its_old_text_in_the_index(db, tmp_path, module):
 
 @pytest.mark.parametrize("module", INDEXES[2:])
 def test_markers_alone_still_name_a_deleted_texts_terms(db, tmp_path, module):
-    indexed(db, module, [sentence(n) for n in range(100)])
-    db.executescript("INSERT INTO f(f) VALUES ('optimize'); INSERT INTO f(f, rank) VALUES ('crisismerge', 2)")
-    db.execute("INSERT INTO f(rowid, body) VALUES (500, ?)", [sentence(500)])
-    db.executescript("DELETE FROM f WHERE rowid = 500; VACUUM")
+    indexed(db, module, [sentence(500), sentence(1)])
+    db.execute("DELETE FROM f WHERE rowid = 1")
+    db.executescript("DELETE FROM f_data WHERE id >> 37 = 1; VACUUM")  # The segment with the positions.
     assert found(tmp_path, [sentence(500), sentence(501)], "terms of a deleted row") == {0}
 
 
@@ -123,8 +122,8 @@ def test_segments_that_were_merged_away_stay_in_free_space(db, tmp_path, module)
     db.execute("COMMIT")
     db.executescript("PRAGMA secure_delete=ON; DELETE FROM f WHERE rowid % 50 = 0; PRAGMA secure_delete=OFF")
     db.execute("INSERT INTO f(f) VALUES ('optimize')")
-    # The merged segment may be written over a few of the freed leaves.
-    assert len(found(tmp_path, texts[49::50], "FTS")) >= 6
+    # The merged segment is written over some of the freed leaves, so fragments count.
+    assert len({hit.needle for hit in scan([tmp_path], texts[49::50]).hits if "FTS" in hit.form}) >= 10
     assert found(tmp_path, [sentence(999)]) == set()
 
 

@@ -34,15 +34,7 @@ def _formats() -> list[Format]:
 
 def _has_decoder(name: Path, head: bytes) -> bool:
     """For bytes that are not yet in a file."""
-    for module in _formats():
-        try:
-            if module.recognises(name, head):
-                return True
-        except OSError:
-            # It needs the file to tell. That is worth writing only if the name points to that format.
-            if name.suffix == f".{getattr(module, '__name__', '').rpartition('.')[2]}":
-                return True
-    return False
+    return any(module.recognises(name, head) for module in _formats())
 
 
 class Place(NamedTuple):

@@ -32,14 +32,34 @@ def distinctive(window: bytes) -> bool:
     return len(set(window)) >= 8 and len(runs) >= 0.75 * (len(window) - 7)
 
 
-def _heads(data: bytes, stride: int, bits: int) -> NDArray[np.int64]:
+def _heads(data: bytes, stride: int) -> Hashes:
     """A cheap hash of 16 bytes of every window, which rules most of a file out."""
     count = (len(data) - WINDOW) // stride + 1
     mixed: Hashes = np.ndarray(count, "<u8", data, 0, (stride,)) * _ODD
     mixed += np.ndarray(count, "<u8", data, 24, (stride,))
-    mixed *= _ODD
-    mixed >>= np.uint64(64 - bits)
-    return mixed.view(np.int64)
+    return mixed
+
+
+class _Screen:
+    """A Bloom filter in rounds. Each table is small enough to stay in the cache, and lets a tenth through."""
+
+    def __init__(self, heads: Hashes) -> None:
+        bits = min(len(heads).bit_length() + 3, 23)
+        self._shift = np.uint64(64 - bits)
+        self._tables = np.zeros((4, 1 << bits), bool)
+        for table, factor in zip(self._tables, _FACTORS, strict=False):
+            table[self._cells(heads, factor)] = True
+
+    def _cells(self, heads: Hashes, factor: np.uint64) -> NDArray[np.int64]:
+        cells = heads * factor
+        cells >>= self._shift
+        return cells.view(np.int64)
+
+    def passed(self, heads: Hashes) -> Places:
+        places = self._tables[0].take(self._cells(heads, _FACTORS[0])).nonzero()[0]
+        for table, factor in zip(self._tables[1:], _FACTORS[1:], strict=False):
+            places = places.compress(table.take(self._cells(heads.take(places), factor)))
+        return places
 
 
 def _hashes(data: bytes, starts: Places, width: int) -> Hashes:
@@ -59,10 +79,7 @@ class Fragments:
         stride, self._step = next((pair for pair in _STRIDES if size // pair[0] <= _MOST_WINDOWS), _STRIDES[-1])
         if thorough:
             stride, self._step = 1 if size <= 8 * _MOST_WINDOWS else stride, 1
-        self._bits = min((size // stride).bit_length() + 7, 25)
-        self._screen = np.zeros(1 << self._bits, bool)
-        for text in self._texts:
-            self._screen[_heads(text, stride, self._bits)] = True
+        self._screen = _Screen(np.concatenate([_heads(text, stride) for text in self._texts]))
         self._tables = {width: self._table(texts, width, stride) for width in sorted({width for _, width in texts})}
 
     @staticmethod
@@ -77,7 +94,7 @@ class Fragments:
         """The index of each text that has a fragment here, in order, and where one starts."""
         if len(data) < WINDOW:
             return []
-        starts = np.flatnonzero(self._screen.take(_heads(data, self._step, self._bits))) * self._step
+        starts = self._screen.passed(_heads(data, self._step)) * self._step
         found: dict[int, int] = {}
         for width in self._tables if len(starts) else ():
             for at, owners in self._candidates(data, starts[starts <= len(data) - width], width):

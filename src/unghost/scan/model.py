@@ -76,7 +76,7 @@ class Format(Protocol):
     """A module in `scan.formats`. A file's raw bytes are searched as well, whatever its format."""
 
     def recognises(self, path: Path, head: bytes) -> bool:
-        """`head` is the file's first 4,096 bytes."""
+        """`head` is the file's first 4,096 bytes. For bytes in memory or in a stream, `path` does not exist."""
 
     def decode(self, path: Path) -> Iterator[Piece]:
         """Stream what the raw bytes hide, without changing any file. Pieces before an `Unreadable` count."""

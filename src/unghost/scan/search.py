@@ -1,6 +1,7 @@
 """Searching bytes for all the needles at once, and keeping what was found."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from unghost.scan.model import Hit, IndexedTerms, IndexedText, Match, Needle, Piece
 from unghost.scan.spellings import PLAIN
@@ -32,7 +33,7 @@ class Search:
     def stream(self, chunks: Iterable[bytes], path: str, within: str) -> None:
         """Search the bytes of a file. `within` names the containers that it was taken from, if any."""
         for start, data in self._overlapping(chunks):
-            self._keep(self._find(data), path, within, lambda at, start=start: f"byte {start + at:,}")  # type: ignore[misc]
+            self._keep(self._find(data), path, within, partial(_byte, start))
 
     def piece(self, piece: Piece | IndexedText | IndexedTerms, path: str, within: str) -> None:
         matches: Iterable[Match]
@@ -73,6 +74,10 @@ class Search:
                 self._whole.setdefault(key, {})[spelling] = Hit(needle, path, form, where(at))
             else:
                 self._parts[key] = Hit(needle, path, joined(form, "fragment"), where(at))
+
+
+def _byte(start: int, at: int) -> str:
+    return f"byte {start + at:,}"
 
 
 def joined(outer: str, inner: str) -> str:

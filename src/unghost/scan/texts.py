@@ -1,5 +1,6 @@
 """Finding texts, whole or in part."""
 
+import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
@@ -9,6 +10,7 @@ from unghost.scan.model import Match
 from unghost.scan.spellings import PLAIN, Spelling, as_indexed, spellings, terms, utf8
 
 _ANCHOR = 48  # A longer spelling is found by its start and then compared, which keeps the automaton small.
+_RAREST = 8  # The terms by which a text is looked up.
 
 
 class Texts:
@@ -57,10 +59,13 @@ class IndexedTexts:
         uses = Counter(term for found in self._terms.values() for term in found)
         self._by_rarest: dict[str, list[int]] = defaultdict(list)
         for needle, found in self._terms.items():
-            self._by_rarest[min(found, key=uses.__getitem__)].append(needle)
+            for term in heapq.nsmallest(_RAREST, sorted(found), key=uses.__getitem__):
+                self._by_rarest[term].append(needle)
+        self._fewest = 24 if trigrams else 6
 
     def among(self, present: frozenset[str]) -> Iterator[Match]:
-        for term in self._by_rarest.keys() & present:
-            for needle in self._by_rarest[term]:
-                if self._terms[needle] <= present:
-                    yield Match(needle, PLAIN, 0, whole=True)
+        """A fragment here is most of a text's terms and no others: the rest were overwritten."""
+        for needle in {needle for term in self._by_rarest.keys() & present for needle in self._by_rarest[term]}:
+            wanted = self._terms[needle]
+            if wanted <= present or (present < wanted and len(present) >= max(self._fewest, 0.75 * len(wanted))):
+                yield Match(needle, PLAIN, 0, whole=wanted <= present)

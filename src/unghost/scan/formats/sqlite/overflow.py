@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain as concatenated
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unghost.scan.formats.sqlite.pages import Pages, u32
 from unghost.scan.formats.sqlite.rows import chain
@@ -55,7 +56,7 @@ def _may_have_cells(page: bytes) -> bool:
     return u32(page, 4) < len(page) // 4
 
 
-def _pointers(page: bytes, starts: "np.typing.NDArray[np.bool_]") -> list[tuple[int, int]]:
+def _pointers(page: bytes, starts: NDArray[np.bool_]) -> list[tuple[int, int]]:
     if len(page) < 16:
         return []
     numbers = np.ndarray(len(page) - 3, ">u4", page, 0, (1,)).astype(np.uint32)

@@ -1,7 +1,7 @@
 """Putting the texts of a full-text index back together from its entries.
 
 A delete adds markers to a new segment and leaves the old one, which has every term's position.
-A merge of the two may drop the positions and keep the markers, which still name every term.
+Once that one is overwritten, the markers still name every term.
 """
 
 import struct
