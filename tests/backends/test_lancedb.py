@@ -75,6 +75,19 @@ def test_a_write_replaces_the_row(backend, path):
     assert (backend.read("k"), backend.remains("k", ()), len(backend.keys(()))) == (None, [], 200)
 
 
+def test_many_reads_of_one_version_never_hide_the_next(backend, store, path):
+    def texts():
+        return [(backend.read(f"filler-{number}") or {}).get("text") for number in range(20, 0, -1)]
+
+    assert texts() == [f"Filler number {number}" for number in range(20, 0, -1)]
+    other = connect(store.url)
+    other.forget("filler-2")
+    other.write("filler-1", {"text": "changed"})
+    assert texts()[-3:] == ["Filler number 3", None, "changed"]
+    other.forget_many(other.keys(()))
+    assert texts() == [None] * 20
+
+
 def test_bad_values_and_urls_change_nothing(backend, store, path):
     version = lance.dataset(path).version
     for value in (SECRET, {"id": "other"}, {"nope": 1}, {"vector": [1.0]}, {"vector": SECRET}, {"text": 3}):
@@ -245,6 +258,16 @@ def test_a_write_that_began_before_the_purge_commits_after_it(backend, store, pa
     assert backend.read("slow-1")
     stale.add(fillers(1, "stale"))
     assert backend.read("stale-0")
+
+
+def test_an_update_that_began_before_the_forget_cannot_bring_the_row_back(backend, path):
+    dataset, row = lance.dataset(path), pa.Table.from_pylist(fillers(1), schema())
+    transaction, _ = dataset.merge_insert("id").when_matched_update_all().execute_uncommitted(row)
+    backend.forget("filler-0")
+    backend.purge()
+    with pytest.raises(Exception, match="conflict"):
+        lance.LanceDataset.commit(dataset, transaction)
+    assert backend.read("filler-0") is None
 
 
 def test_abandoned_files_are_found_until_they_are_old_enough_to_go(backend, path):

@@ -9,7 +9,7 @@ from typing import Any
 
 from unghost import extras
 from unghost.backends import flat_names
-from unghost.backends.lancedb import purge, rows
+from unghost.backends.lancedb import lookup, purge, rows
 from unghost.backends.urls import Location
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard.protocol import Name, Namespace, Replica, Traces
@@ -28,16 +28,13 @@ class LanceDB:
     def __init__(self, table: Path, key: str, subject: str | None, abandoned_after: float) -> None:
         self.identity = repr(("lancedb", str(table), key))
         self._table, self._key, self._subject, self._abandoned_after = table, key, subject, abandoned_after
-        self._history = rows.History(table, key)
+        self._live, self._history = lookup.Live(key), lookup.History(table, key)
 
     def read(self, key: str, *, namespace: Namespace = ()) -> rows.Row | list[rows.Row] | None:
         """Lance does not keep keys unique, so several rows with one key come as a list."""
         dataset = purge.latest(self._table)
         keys = self._stored(dataset, [(namespace, key)])
-        if not keys:
-            return None
-        found = dataset.scanner(filter=rows.one_of(self._key, keys), blob_handling="all_binary").to_table()
-        values = [self._value(row) for row in found.to_pylist()]
+        values = [self._value(row) for stored in keys for row in self._live.find(dataset, stored)]
         return values[0] if len(values) == 1 else values or None
 
     def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
@@ -93,7 +90,7 @@ class LanceDB:
     def traces(self, key: str, namespace: Namespace) -> Traces:
         live = self.read(key, namespace=namespace)
         keys = self._stored(purge.latest(self._table), [(namespace, key)])
-        earlier = [self._value(row) for stored in keys for row in self._history.rows(stored)]
+        earlier = [self._value(row) for stored in keys for row in self._history.find(stored)]
         return rows.traces([*(live if isinstance(live, list) else [live or {}]), *earlier])
 
     def live_traces(self) -> Iterator[Traces]:
@@ -114,8 +111,8 @@ class LanceDB:
         return rows.canary(text, sorted(fields, key=lambda field: field.name == self._subject))
 
     def close(self) -> None:
-        """Each call opens the latest version, so only this cache of keys is left to release."""
-        self._history = rows.History(self._table, self._key)
+        """Each call opens the latest version, so only the cached keys are left to release."""
+        self._live, self._history = lookup.Live(self._key), lookup.History(self._table, self._key)
 
     def _stored(self, dataset: Any, names: Sequence[Name]) -> list[str | int]:
         kind = dataset.schema.field(self._key).type

@@ -3,7 +3,6 @@
 import random
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from unghost import extras
@@ -95,40 +94,3 @@ def _filler(kind: Any, numbers: random.Random) -> Any:
     if types.is_nested(kind):
         return []
     return False if types.is_boolean(kind) else 0 if types.is_primitive(kind) else ""
-
-
-class History:
-    """The rows in a table's data files, whether deleted, replaced or live. A data file never changes."""
-
-    def __init__(self, table: Path, column: str) -> None:
-        self._table, self._column = table, column
-        self._keys: dict[Path, Any] = {}  # So that 1,000 forgets read each file's keys once.
-
-    def rows(self, key: str | int) -> Iterator[Row]:
-        compute = extras.require("pyarrow.compute", "lancedb")
-        known = self._keys
-        self._keys = {p: known[p] if p in known else self._read_keys(p) for p in self._table.glob("data/*.lance")}
-        wanted = arrow().scalar(str(key))
-        for path, keys in self._keys.items():
-            if keys is not None and len(found := compute.indices_nonzero(compute.equal(keys, wanted))):
-                yield from self._take(path, found.to_pylist())
-
-    def _take(self, path: Path, positions: list[int]) -> list[Row]:
-        try:
-            return list(_reader(path).take_rows(positions).to_table().to_pylist())
-        except OSError:
-            if path.exists():
-                raise
-            return []  # Another process has just cleaned it up.
-
-    def _read_keys(self, path: Path) -> Any:
-        """None for a file without the column, or one that cannot be read, which a scan reports by itself."""
-        try:
-            keys = _reader(path, columns=[quoted(self._column)]).read_all().to_table().column(0)
-            return keys.cast(arrow().large_string()).combine_chunks()
-        except (OSError, ValueError):
-            return None
-
-
-def _reader(path: Path, **options: Any) -> Any:
-    return extras.require("lance.file", "lancedb").LanceFileReader(str(path), **options)

@@ -1,6 +1,6 @@
 """Lance data and index files, whose texts are compressed with FSST, LZ4 or zstd.
 
-Each file is read by itself, with Lance's own reader. Manifests and deletion files are not consulted, so deleted
+Each file is read by itself, with Lance's own reader. No manifest or deletion is applied, so deleted
 rows, old versions, dropped columns and files that no version refers to are all decoded alike.
 """
 
@@ -23,6 +23,8 @@ _BETWEEN = b"\xff"  # No UTF-8 has it, so the end of one value and the start of 
 def recognises(path: Path, head: bytes) -> bool:
     if not head or ".manifest" in path.name:
         return False
+    if _is_deletion_file(path):
+        return head.startswith(b"ARROW1")
     version = _version(path) if path.is_file() else None  # A file inside a container has only a name and a head.
     if version is None:
         # Cut short or still being written. Its pages are there, and nothing can decode them.
@@ -33,11 +35,9 @@ def recognises(path: Path, head: bytes) -> bool:
 
 def decode(path: Path) -> Iterator[Piece]:
     try:
-        reader = extras.require("lance.file", "lancedb").LanceFileReader
+        yield from _pieces(_batches(path))
     except MissingExtra:
         raise Unreadable("Decoding a Lance file needs unghost's extra 'lancedb'.") from None
-    try:
-        yield from _pieces(reader(str(path.absolute())))
     except (KeyboardInterrupt, GeneratorExit, SystemExit):
         raise
     except BaseException:  # noqa: BLE001  A panic in Rust is not an `Exception`.
@@ -52,9 +52,23 @@ def _version(path: Path) -> tuple[int, int] | None:
     return (major, minor) if magic == b"LANC" else None
 
 
-def _pieces(reader: Any) -> Iterator[Piece]:
+def _is_deletion_file(path: Path) -> bool:
+    return path.suffix == ".arrow" and path.absolute().parent.name == "_deletions"
+
+
+def _batches(path: Path) -> Iterator[Any]:
+    if _is_deletion_file(path):  # It should hold only row numbers, but it is compressed, so look.
+        with path.open("rb") as file:
+            reader = extras.require("pyarrow.ipc", "lancedb").open_file(file)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        reader = extras.require("lance.file", "lancedb").LanceFileReader(str(path.absolute()))
+        yield from reader.read_all(batch_size=_ROWS, batch_readahead=1).to_batches()
+
+
+def _pieces(batches: Iterator[Any]) -> Iterator[Piece]:
     first = 0
-    for batch in reader.read_all(batch_size=_ROWS, batch_readahead=1).to_batches():
+    for batch in batches:
         for number, column in enumerate(batch.columns):
             where = f"column {number + 1}, rows {first + 1:,} to {first + len(batch):,}"
             yield from (Piece("Lance rows", where, data) for data in _leaves(column))
