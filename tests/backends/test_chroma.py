@@ -213,7 +213,8 @@ def test_no_memory_of_the_process_reaches_a_small_index(backend, store, survivor
     assert len(backend.keys(())) == survivors
     backend.forget("filler-9")
     assert backend.read("filler-9") is None
-    assert len(indexes := list(layout.indexes(store.handles))) == survivors
+    indexes = list(layout.indexes(store.handles))
+    assert len(indexes) == survivors
     for index in indexes:
         assert not any((index / "data_level0.bin").read_bytes()[300:] + (index / "length.bin").read_bytes()[4:])
     assert scan(backend.files(), ["filler-9"]).clean
@@ -232,7 +233,8 @@ def test_more_records_than_a_batch(backend, store):
     with closing(connect(f"chroma://{store.handles}?collection=many")) as second:
         assert backend.read("filler-1")  # Another back end on the folder is no obstacle.
         second.purge()
-        assert len(names := second.keys(("u",))) == size + 1
+        names = second.keys(("u",))
+        assert len(names) == size + 1
         second.forget_many(names)
         assert second.keys(()) == [((), "other")]
 
@@ -343,3 +345,12 @@ def test_a_killed_purge_leaves_a_whole_store(backend, store, forgotten, tmp_path
     assert store.count_left(forgotten) == 0
     assert len(list(store.handles.iterdir())) == 2
     assert_same(before, contents(store.handles))
+
+
+def test_a_database_that_somebody_set_to_wal_mode(backend, store, forgotten):
+    with closing(sqlite3.connect(store.handles / layout.DATABASE, timeout=10)) as database:
+        assert database.execute("PRAGMA journal_mode = WAL").fetchone() == ("wal",)
+    backend.write("late", backend.canary("written to the log"))
+    backend.purge()
+    assert backend.read("late")["document"] == "written to the log"
+    assert store.count_left(forgotten) == 0
