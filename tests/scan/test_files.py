@@ -141,15 +141,23 @@ def test_a_decoder_that_crashes_is_a_skip_that_quotes_nothing(tmp_path, monkeypa
         assert "Alice" not in repr(result)
 
 
+def test_a_file_that_changed_under_its_decoder_is_read_again(tmp_path):
+    (tmp_path / "file").write_bytes(gzip.compress(DATA)[:-9])
+    (tmp_path / "new").write_bytes(gzip.compress(DATA))
+    assert not scan([tmp_path / "file"], ["Bob"]).clean
+    result = scan([tmp_path / "file"], ["Bob"], progress=lambda _: (tmp_path / "new").replace(tmp_path / "file"))
+    assert result.clean
+
+
 def test_a_missing_source_is_a_skip(tmp_path):
     assert scan([tmp_path / "none"], [TEXT]).skipped == ((str(tmp_path / "none"), "It does not exist."),)
 
 
 @posix
 def test_unreadable_files_and_folders_are_skips(tmp_path):
-    if os.geteuid() == 0:
-        pytest.skip("root reads everything")
     (tmp_path / "file").touch(0)
+    if os.access(tmp_path / "file", os.R_OK):
+        pytest.skip("root reads everything")
     (tmp_path / "folder").mkdir(0)
     reasons = [skip.reason for skip in scan([tmp_path], [TEXT]).skipped]
     (tmp_path / "folder").chmod(0o700)

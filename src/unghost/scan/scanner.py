@@ -1,5 +1,6 @@
 """Searching files, and what their formats hide, for texts and vectors. No file is changed."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -52,7 +53,7 @@ class _Run:
         self.search, self._opener, self._progress = search, opener, progress
         self.skipped: dict[str, list[Skip]] = {}
         self.sizes: dict[str, int] = {}
-        self._read: dict[Path, Stamp] = {}
+        self._read: dict[Path, Stamp | None] = {}
 
     def image(self, data: bytes, name: str) -> None:
         examination = Examination(self.search, self._opener, len(data), self._progress)
@@ -75,14 +76,29 @@ class _Run:
         """False if it is worth another try, because it changed while a decoder failed on it."""
         name, size = str(path), before[1]
         examination = Examination(self.search, self._opener, size, _ignore if path in self._read else self._progress)
+        log = _stamp(f"{path}-wal")  # A SQLite database is decoded with its log.
         examination.file(path, Place(name))
-        try:
-            settled = not examination.skipped or stamp(path.stat()) == before
-        except FileNotFoundError:
+        if examination.skipped and _is_gone(path):
             walk.vanished.append(path)
             self.skipped.pop(name, None)
             return True
-        except OSError:
-            settled = True
-        self._read[path], self.skipped[name], self.sizes[name] = before, examination.skipped, size
+        settled = not examination.skipped or (_stamp(name), _stamp(f"{path}-wal")) == (before, log)
+        self._read[path] = before if settled else None
+        self.skipped[name], self.sizes[name] = examination.skipped, size
         return settled
+
+
+def _is_gone(path: Path) -> bool:
+    """Being refused a look at it is not the same."""
+    try:
+        path.lstat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
+def _stamp(path: str) -> Stamp | None:
+    try:
+        return stamp(os.stat(path))
+    except OSError:
+        return None
