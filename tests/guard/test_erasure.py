@@ -237,3 +237,74 @@ def test_nothing_is_forgotten_before_the_case_is_on_disk(guarding, store):
     with failing("commit"), pytest.raises(unghost.StorageError):
         guard.forget("k")
     assert guard.read("k") == SECRET
+
+
+@pytest.mark.parametrize(("kept_elsewhere", "status"), [(True, "ghost"), (False, "unverified")])
+def test_boilerplate_shared_with_a_live_record_does_not_excuse_the_rest(guarding, store, kept_elsewhere, status):
+    opening = " ".join(f"clause {number} of the standard intake form applies;" for number in range(8))
+    store.write("alice", {"id": "record-000001", "text": f"{opening} Alice's diagnosis"})
+    store.write("bob", {"id": "record-000002", "text": f"{opening} Bob has a cold"})
+    if kept_elsewhere:
+        (store.folder / "checkpoint").write_text(f"{opening} Alice's diagnosis")
+    assert guarding(store).forget("alice", purge=True).status == status
+
+
+def test_a_record_that_comes_back_with_a_new_timestamp_is_no_bystander(guarding, store):
+    store.write("k", {"address": SECRET, "touched": "2030-01-01T10:00"})
+    guard = guarding(store)
+    guard.forget("k")
+    store.write("k", {"address": SECRET, "touched": "2030-02-02T11:11"})
+    assert [receipt.status for receipt in guard.purge()] == ["unverified"]
+
+
+def test_a_backup_that_was_once_declared_counts_until_it_is_retired(guarding, store, tmp_path):
+    backup = shutil.copytree(store.folder, tmp_path / "backup")
+    assert guarding(store, backups=[backup]).forget("k", purge=True).status == "ghost"
+    guard = guarding(store, backups=[])
+    assert (guard.purge(), guard.retire(backup)) == ([], True)
+    assert [receipt.status for receipt in guard.sweep()] == ["erased"]
+
+
+def test_a_listed_record_that_cannot_be_read_is_not_absent(guarding, store):
+    store.keys = lambda namespace: [(("a",), "expired")]
+    receipt = guarding(store).forget_namespace("a", purge=True)
+    assert (receipt.status, receipt.count) == ("unverified", 1)
+
+
+def test_a_history_without_its_record_is_not_absent(guarding, store):
+    store.remains = lambda key, namespace: ["history"]
+    guard = guarding(store)
+    assert guard.forget("deleted earlier").status == "ghost"
+    store.remains = lambda key, namespace: {}[key]
+    assert not guard.forget("never written").complete
+
+
+def test_what_a_query_still_finds_is_not_hidden(guarding, store, home):
+    home.mkdir()
+    (home / "unghost.toml").write_text('scope = "visibility"')
+    store.remains = lambda key, namespace: ["vector"]
+    assert guarding(store).forget("k").status == "ghost"
+
+
+def test_a_witness_that_only_a_newer_copy_of_the_home_has_goes_too(guarding, store, home, clock):
+    guarding(store).close()
+    old = copy_of(home / "data")
+    with guarding(store) as guard:
+        guard.forget("k")
+    newer = copy_of(home / "data")
+    put_back(old, home / "data")
+    with unghost.open(home, clock=clock) as memory:
+        memory.finish_restore()
+    store.write("k", SECRET)
+    assert guarding(store).forget("k", purge=True).status == "erased"
+    assert SECRET.encode() not in sealed_in(newer, home)
+
+
+def test_a_restored_home_drops_a_case_that_had_closed(guarding, store, home):
+    with guarding(store) as guard:
+        guard.forget("k")
+        old = copy_of(home / "data")
+        guard.purge()
+    put_back(old, home / "data")
+    guard = guarding(store)
+    assert (guard.sweep(), guard.cases()) == ([], [])

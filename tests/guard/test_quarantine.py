@@ -11,7 +11,7 @@ import unghost
 from unghost import Contract, ErasureRetentionViolation, Quarantined
 from unghost.testing import LaggingShard
 
-from support import DAY, ROOT, codes, everything_in, exit_code, posix_only, start_child
+from support import DAY, ROOT, codes, copy_of, everything_in, exit_code, posix_only, put_back, start_child
 from support.journal_store import Bare
 
 KEY, OLD, NEW = "user_pref:tz", "America/Denver", "UTC"
@@ -258,7 +258,7 @@ def test_a_shard_that_is_already_damaged(guarding, shard, keep, left):
     guard = guarding(shard)
     assert guard.reconcile(KEY, keep=keep, purge=True).status == "erased"
     assert (everywhere(shard), guard.read(KEY), guard.cases()) == ([left] * 3, left, [])
-    assert OLD.encode() not in b"".join(shard.files())
+    assert OLD.encode() not in b"".join(node.image() for node in shard._nodes)
 
 
 def merged_behind_the_guards_back(guard, shard, *values):
@@ -303,3 +303,52 @@ def test_parts_that_cannot_be_told_apart_are_left_to_the_owner(guarding, store):
     store.write("k", "12 Alder Lane, Denver; then 3 Cedar Way")
     assert not guard.reconcile("k", keep=True).complete
     assert store.read("k") == "12 Alder Lane, Denver; then 3 Cedar Way"
+
+
+def test_a_retry_can_still_ask_to_keep(guarding, shard):
+    damage(shard)
+    guard = guarding(shard)
+    violation(guard.reconcile, KEY, keep=False, max_wait_ms=100)
+    guard.reconcile(KEY, keep=True)
+    assert everywhere(shard) == [NEW] * 3
+
+
+def test_a_value_written_around_a_quarantine_gets_its_own_witness_and_token(guarding, shard, clock):
+    guard = guarding(shard)
+    violation(guard.forget, KEY, max_wait_ms=0)
+    clock.sleep(1)
+    shard.write(KEY, "written around the guard")
+    receipt = guard.forget(KEY, purge=True)
+    assert (receipt.status, receipt.count, everywhere(shard), guard.cases()) == ("erased", 2, [None] * 3, [])
+
+
+def test_a_restored_home_does_not_forget_a_record_written_since(guarding, shard, home, clock):
+    with guarding(shard) as guard:
+        violation(guard.forget, KEY, max_wait_ms=0)
+        old = copy_of(home / "data")
+        guard.sweep()
+        guard.write(KEY, "a new record")
+    put_back(old, home / "data")
+    shard._tokens.clear()  # Most stores take no token.
+    clock.sleep(1)
+    guard = guarding(shard)
+    guard.sweep()
+    assert guard.read(KEY) == "a new record"
+
+
+def test_another_keys_purge_does_not_soften_a_ghost(guarding, store):
+    store.forget = lambda key: key == "k" or store.write(key, None)
+    guard = guarding(store)
+    assert violation(guard.forget, "k", max_wait_ms=10).status == "ghost"
+    guard.forget("kept", purge=True)
+    assert [case.status for case in guard.cases()] == ["ghost"]
+
+
+def test_a_replica_that_appears_during_the_wait_is_read(guarding, store, clock):
+    late, began = unghost.Replica("late", lambda key: "12 Alder Lane, Denver", 0, []), clock()
+    store.replicas = lambda: [unghost.Replica("slow", store.read, 100, [])] + [late] * (clock() > began)
+    assert "readable" in codes(guarding(store).forget("k"))
+
+
+def test_a_clock_that_stands_still_does_not_hang_the_wait(guarding, shard):
+    assert violation(guarding(shard, clock=lambda: 1.8e9).forget, KEY, max_wait_ms=5).status == "quarantined"

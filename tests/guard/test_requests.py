@@ -54,7 +54,7 @@ def test_a_thousand_forgets_share_one_wait_one_purge_and_one_scan(guarding, cloc
     began = clock()
     receipt = guarding(shard).forget_many(map(str, range(1000)), purge=True)
     assert (receipt.status, receipt.count, clock() - began < 0.25) == ("erased", 1000, True)
-    one_pass = ["LaggingShard", "replica 1 of LaggingShard", "replica 2 of LaggingShard"]
+    one_pass = ["LaggingShard", *(f"replica {n} of LaggingShard" for n in range(3))]
     assert calls == [*one_pass, "purge", *one_pass]
     assert shard.keys(()) == [((), "1000")]
 
@@ -194,3 +194,51 @@ def test_the_conformance_test_finds_a_faulty_adapter(tmp_path, fault, problem):
     else:
         with pytest.raises(AssertionError, match=problem):
             check_backend(backend, records=12)
+
+
+def test_a_subject_is_not_absent_while_its_record_is_half_forgotten(guarding, store):
+    store.write("seat", {"about": "alice", "text": "Alice's own words"})
+    guard = guarding(store)
+    guard.forget("seat")
+    assert (guard.forget_subject("alice").status, guard.forget_subject("bob").status) == ("ghost", "absent")
+
+
+def test_a_key_that_changes_hands_after_the_listing_is_spared(guarding, store):
+    listings = iter([[((), "kept")], []])
+    store.keys_of = lambda subject: next(listings)
+    assert (guarding(store).forget_subject("alice").status, len(store.state())) == ("absent", 2)
+
+
+def test_a_key_that_cannot_be_deleted_does_not_hold_up_the_others(guarding, store):
+    store.forget = lambda key: {}[key] if key == "k" else Journaled.forget(store, key)
+    with pytest.raises(unghost.ErasureRetentionViolation):
+        guarding(store).forget_many(["k", "kept"], max_wait_ms=0)
+    assert store.read("kept") is None
+
+
+def test_a_listed_key_that_is_not_utf_8(guarding, store):
+    store.write("caf\udce9", "a value under a Latin-1 key", namespace=("a",))
+    assert guarding(store).forget_namespace("a", purge=True).status == "erased"
+
+
+@pytest.mark.parametrize(
+    "part", [{"keys": lambda ns: [(("a",), 7)]}, {"keys": lambda ns: ["k"]}, {"traces": lambda key, ns: ["text"]}]
+)
+def test_a_malformed_answer_is_an_error_that_leaves_no_case(guarding, store, part):
+    store.write("k", 1, namespace=("a",))
+    vars(store).update(part)
+    guard = guarding(store)
+    with pytest.raises(unghost.BackendError):
+        guard.forget_namespace("a")
+    assert (guard.cases(), guard.sweep()) == ([], [])
+
+
+def test_one_path_in_place_of_a_list_is_that_path(guarding, store):
+    store.files = lambda: str(store.folder)
+    assert guarding(store).forget("k", purge=True).status == "erased"
+
+
+def test_a_back_end_may_call_another_guard_on_the_same_home(guarding, store):
+    inner, outer = guarding(store), Bare()
+    outer.read = inner.read
+    assert guarding(outer).read("k") == store.read("k")

@@ -33,7 +33,7 @@ def sweep(
     backup: BackupOption = None,
     no_backups: NoBackupsOption = False,
     max_wait_ms: WaitOption = 2000,
-    retire: Annotated[list[str] | None, typer.Option(metavar="REPLICA", help="This replica is gone for good.")] = None,
+    retire: Annotated[list[str] | None, typer.Option(metavar="COPY", help="A replica or backup that is gone.")] = None,
     home: HomeOption = None,
     keys: KeysOption = None,
     as_json: JsonOption = False,
@@ -50,7 +50,7 @@ def sweep(
         if backend:
             memory, work = stack.enter_context(guarded(backend, backup, no_backups, home, keys))
             if not all([work.retire(replica) for replica in retire or ()]):  # noqa: C419 - Each is retired.
-                raise InvalidInput("No back end has a replica of that name. `unghost cases --json` has the names.")
+                raise InvalidInput("No back end has such a replica or backup. `unghost cases --json` has the names.")
             changed = work.sweep(max_wait_ms / 1000, purge=purge)
         else:
             require_backend(purge, backup, no_backups, retire)

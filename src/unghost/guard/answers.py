@@ -67,7 +67,7 @@ def _lag(milliseconds: object) -> float | None:
     if isinstance(milliseconds, bool) or not isinstance(milliseconds, Real):
         return None
     lag = float(milliseconds) / 1000
-    return None if math.isnan(lag) or lag < 0 else lag
+    return None if not math.isfinite(lag) or lag < 0 else lag
 
 
 def standing_claims(in_order: list[Evidence]) -> Evidence:

@@ -1,7 +1,7 @@
 """A guard's state in its home. Whoever changes an item holds its key's lock, and has loaded it under that lock."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from os import O_CREAT, O_RDWR
 from typing import TypeVar
@@ -14,16 +14,17 @@ from unghost.errors import StorageError
 from unghost.guard.protocol import Name
 from unghost.guard.site import Site
 from unghost.guard.state import CaseFile, Item, Notes, Witness
-from unghost.store import reserved
+from unghost.ledger.chain import Event
+from unghost.store import recovery, reserved
 from unghost.store.home import Home
 from unghost.store.reserved import Area
+from unghost.store.sealing import token_tag
 from unghost.store.sides import Claims, Sides
 
 _T = TypeVar("_T")
 
 FORMAT = b"\x01"
 CASES: Area = ("cases",)
-WITNESSES: Area = ("witnesses",)
 
 _NOTES: Area = ("sites",)
 _STRIPES = 32
@@ -33,23 +34,40 @@ class Casebook:
     def __init__(self, home: Home) -> None:
         self.home = home
         self._lock_folder = home.layout.home / "locks"
+        self._lock_names: dict[str, str] = {}
 
     @contextmanager
-    def locked(self, names: Iterable[Name] | None) -> Iterator[None]:
+    def locked(self, site: Site, names: Iterable[Name] | None) -> Iterator[None]:
         """Lock these keys, or with None all, against every thread and process. Keys share a few lock files."""
         stripes = range(_STRIPES) if names is None else sorted({crc32(_key(n).encode()) % _STRIPES for n in names})
+        folder = self._lock_folder / self._lock_name(site)
         with ExitStack() as held:
             try:
-                self._lock_folder.mkdir(exist_ok=True)
+                folder.mkdir(parents=True, exist_ok=True)
                 for stripe in stripes:
-                    file = held.enter_context(
-                        closing(disk.File(str(self._lock_folder / str(stripe)), O_RDWR | O_CREAT))
-                    )
+                    file = held.enter_context(closing(disk.File(str(folder / str(stripe)), O_RDWR | O_CREAT)))
                     file.lock.acquire(wait=True)
                     held.callback(file.lock.release)
             except OSError as error:
-                raise disk.failure(f"lock a key in {self._lock_folder}", error) from None
+                raise disk.failure(f"lock a key in {folder}", error) from None
             yield
+
+    def _lock_name(self, site: Site) -> str:
+        """Keyed, since an identity can hold a path with somebody's name."""
+        if site.identity not in self._lock_names:
+            tag = self.home.read(lambda sides: token_tag(sides.keyring.root_key, ["lock", site.identity]))
+            self._lock_names[site.identity] = tag.hex()
+        return self._lock_names[site.identity]
+
+    def note_rewrite(self) -> None:
+        """Move the keyring's head, so that a home restored to a time of quarantine knows it was restored."""
+        with self.home.exclusive() as sides:
+            with sides.transaction():
+                sides.journal.append(Event.REWRITTEN)
+            recovery.advance(sides)
+
+    def restored_at(self) -> int:
+        return self.home.read(lambda sides: sides.journal.standing().restored_at)
 
     def items(self, site: Site, names: Iterable[Name] | None = None) -> list[Item]:
         """The open items with these names, or all of them."""
@@ -69,9 +87,10 @@ class Casebook:
             with self.home.exclusive() as sides, sides.transaction() as claims:
                 put_items(sides, claims, site.identity, items)
 
-    def witnesses(self, items: Iterable[Item]) -> dict[str, Witness]:
+    def witnesses(self, site: Site, items: Iterable[Item]) -> dict[str, Witness]:
         """By item. One that has passed the policy's limit is missing."""
-        stored = self.home.read(lambda sides: {item.id: reserved.get(sides, WITNESSES, item.id) for item in items})
+        areas = {item.id: witness_area(site.identity, item.name) for item in items}
+        stored = self.home.read(lambda sides: {item: reserved.get(sides, area, item) for item, area in areas.items()})
         return {item: decode(raw, Witness) for item, raw in stored.items() if raw}
 
     def notes(self, site: Site) -> Notes:
@@ -79,11 +98,16 @@ class Casebook:
 
     def change_notes(self, site: Site, change: Callable[[Notes], Notes]) -> None:
         with self.home.exclusive() as sides, sides.transaction() as claims:
-            reserved.put(sides, claims, _NOTES, {site.identity: encode(change(_notes(sides, site)))})
+            reserved.put(sides, claims, {(_NOTES, site.identity): encode(change(_notes(sides, site)))})
 
 
 def items_area(identity: str) -> Area:
     return ("items", identity)
+
+
+def witness_area(identity: str, name: Name) -> Area:
+    """A namespace for each name, so that its key also takes witnesses that a restored home has lost sight of."""
+    return ("witnesses", f"{identity} {_key(name)}")
 
 
 def items_of(sides: Sides, identity: str, name: Name) -> list[Item]:
@@ -91,18 +115,23 @@ def items_of(sides: Sides, identity: str, name: Name) -> list[Item]:
     return decode(raw, list[Item]) if raw else []
 
 
-def put_items(
-    sides: Sides, claims: Claims, identity: str, items: list[Item], finished: Iterable[Item] = ()
-) -> list[tuple[Area, str]]:
-    """A name's items share one record. Returns the records that have none left, to be discarded."""
-    gone = {item.id: item.name for item in finished}
-    names = {*gone.values(), *(item.name for item in items)}
-    shelves = {name: {item.id: item for item in items_of(sides, identity, name)} for name in names}
+def put_items(sides: Sides, claims: Claims, identity: str, items: list[Item], done: Collection[str] = ()) -> list[Name]:
+    """A name's items share one record. Returns the names that have none left once those `done` are taken out."""
+    shelves = {name: {each.id: each for each in items_of(sides, identity, name)} for name in {i.name for i in items}}
     for item in items:
         shelves[item.name][item.id] = item
-    kept = {_key(name): [item for item in shelf.values() if item.id not in gone] for name, shelf in shelves.items()}
-    reserved.put(sides, claims, items_area(identity), {key: encode(left) for key, left in kept.items() if left})
-    return [(items_area(identity), key) for key, left in kept.items() if not left]
+    kept = {name: [item for item in shelf.values() if item.id not in done] for name, shelf in shelves.items()}
+    reserved.put(
+        sides, claims, {(items_area(identity), _key(name)): encode(left) for name, left in kept.items() if left}
+    )
+    return [name for name, left in kept.items() if not left]
+
+
+def discard(sides: Sides, identity: str, names: list[Name], items: list[Item]) -> None:
+    """These names with all their witnesses, and these items' witnesses."""
+    records = [(items_area(identity), _key(name)) for name in names]
+    records += [(witness_area(identity, item.name), item.id) for item in items]
+    reserved.discard(sides, records, [witness_area(identity, name) for name in names])
 
 
 def case_file(sides: Sides, transaction: str) -> CaseFile | None:
@@ -111,13 +140,14 @@ def case_file(sides: Sides, transaction: str) -> CaseFile | None:
 
 
 def encode(state: object) -> bytes:
-    return FORMAT + msgspec.msgpack.encode(state)
+    # The standard library's JSON, because a foreign store's key can hold bytes that are not UTF-8.
+    return FORMAT + json.dumps(msgspec.to_builtins(state)).encode()
 
 
 def decode(raw: bytes, kind: type[_T]) -> _T:
     if raw[:1] != FORMAT:
         raise StorageError("A guard's case has a newer format. Upgrade unghost to open it.")
-    return msgspec.msgpack.decode(raw[1:], type=kind)
+    return msgspec.convert(json.loads(raw[1:]), kind)
 
 
 def _notes(sides: Sides, site: Site) -> Notes:

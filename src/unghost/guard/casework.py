@@ -5,7 +5,8 @@ open the case -> scan -> forget and verify -> purge, if asked -> scan -> destroy
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -19,7 +20,7 @@ from unghost.guard.quarantine import Quarantine, Sight, Time, discover, wait_out
 from unghost.guard.reconciling import plan_repair
 from unghost.guard.requests import Request
 from unghost.guard.site import Site
-from unghost.guard.state import CaseFile, Item
+from unghost.guard.state import CaseFile, Item, Notes
 from unghost.ledger.chain import Entry
 from unghost.ledger.receipts import Case, Receipt
 from unghost.store import reserved
@@ -46,14 +47,16 @@ class Casework:
         intent = self.book.home.read(lambda sides: opening.earlier_intent(sides, self._sites, request))
         if intent is None:
             names = {site: opening.names_for(self.book, site, request) for site in self._sites}
-            with self.book.locked(name for listed in names.values() for name in listed):
+            with ExitStack() as held:
+                for site in sorted(names, key=lambda site: site.identity):
+                    held.enter_context(self.book.locked(site, names[site]))
                 intent = self._open(request, self._select(request, names))
         return self._see_through(intent, max_wait, purge)
 
     def reconcile(self, request: Request, max_wait: float, *, keep: bool, purge: bool) -> Receipt:
         [site] = self._sites
         [name] = opening.names_for(self.book, site, request)
-        with self.book.locked([name]):
+        with self.book.locked(site, [name]):
             repair = plan_repair(self.book, site, discover(self.book, site), name, keep, self._time.now())
             intent = self._open(request, [repair]) if repair else None
         if intent:
@@ -67,6 +70,8 @@ class Casework:
 
     def sweep(self, max_wait: float, *, purge: bool) -> list[Receipt]:
         """Take every open case as far as it can go. Raises if a purge that was asked for did not run."""
+        with self.book.home.exclusive() as sides:
+            closing.close_finished(sides)
         work = {site: self.book.items(site) for site in self._sites}
         stored = self.book.home.read(lambda sides: reserved.everything(sides, casebook.CASES))
         # A case without items is waiting only for its receipt, or for a restore to be accepted.
@@ -77,10 +82,17 @@ class Casework:
             raise BackendError(f"{site.name} was not purged, and its cases stay open: {reason}")
         return issued
 
-    def retire(self, replica: str) -> bool:
-        knowing = [site for site in self._sites if replica in self.book.notes(site).replicas]
+    def retire(self, copy: str) -> bool:
+        """A replica by its name, or a backup by its folder."""
+        folder = str(Path(copy).expanduser().absolute())
+
+        def without(notes: Notes) -> Notes:
+            replicas, backups = [n for n in notes.replicas if n != copy], [f for f in notes.backups if f != folder]
+            return replace(notes, replicas=replicas, backups=backups)
+
+        knowing = [site for site in self._sites if without(notes := self.book.notes(site)) != notes]
         for site in knowing:
-            self.book.change_notes(site, lambda notes: replace(notes, replicas=sorted({*notes.replicas} - {replica})))
+            self.book.change_notes(site, without)
         return bool(knowing)
 
     def _select(self, request: Request, names: dict[Site, list[Name]] | None = None) -> list[Selection]:
@@ -126,7 +138,7 @@ class Casework:
             examining.sight_first(self.book, site, discover(self.book, site), work[site])
         for site, quarantine in quarantines.items():
             quarantine.begin(work[site], max_wait)
-        wait_out(list(quarantines.values()), self._time, self._time.now() + max_wait)
+        wait_out(list(quarantines.values()), self._time, max_wait)
         return {item: sight for each in quarantines.values() for item, sight in each.sights.items()}
 
     def _judge(
@@ -145,7 +157,7 @@ class Casework:
         return [receipt for _, receipt in issued]
 
     def _record(self, examination: Examination) -> set[str]:
-        with self.book.locked(item.name for item in examination.items):
+        with self.book.locked(examination.site, (item.name for item in examination.items)):
             items = list(filter(examination.covers, self.book.reload(examination.site, examination.items)))
             for item in items:
                 item.evidence = examination.weigh(item)

@@ -6,13 +6,14 @@
 """
 
 from collections.abc import Iterable
+from functools import cache, partial
 
 from msgspec.structs import replace
 
 from unghost.guard import casebook
 from unghost.guard.examining import Examination
 from unghost.guard.state import CaseFile, Item
-from unghost.ledger.chain import LoggedKey
+from unghost.ledger.chain import Event, LoggedKey
 from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.verdict import Evidence, combine, judge
 from unghost.store import issuing, recovery, reserved
@@ -23,7 +24,9 @@ NOT_COVERED = (
     "process memory and swap",
     "blocks that a device or a filesystem keeps of rewritten files",
     "replicas, backups and logs that were neither listed nor declared",
-    "keys, namespaces and subjects, and parts of a value that are very short or that a live record also has",
+    "keys, namespaces, subjects, field names and short numbers",
+    "parts of a value that are very short, or that a live record also has",
+    "records of a namespace or subject that only a diverged replica has",
     "earlier versions of which the store kept no history",
     "writers that bypass the guard",
     "whatever the caller did with values that it read",
@@ -39,16 +42,16 @@ def record(sides: Sides, examination: Examination, items: list[Item]) -> set[str
     by_id = {item.id: item for item in items}
     limit = sides.clock() - sides.policy.witness_limit
     with sides.transaction() as claims:
-        emptied = casebook.put_items(sides, claims, identity, items, done.values())
-        witnesses = [item.id for item in items if item.id in done or item.opened_at <= limit]
-        spent = reserved.discard(sides, emptied + [(casebook.WITNESSES, item) for item in witnesses])
+        emptied = casebook.put_items(sides, claims, identity, items, done)
+        casebook.discard(sides, identity, emptied, [i for i in items if i.id in done or i.opened_at <= limit])
         for case in cases:
             own = [by_id[member.item] for member in case.pending if member.item in by_id]
             case.checks[identity] = examination.checks(own)
             case.matched = list(dict.fromkeys(case.matched + [item.id for item in own if item.matched]))
-            case.spent += [spent[name] for item in own if (name := (casebook.WITNESSES, item.id)) in spent]
+            if any(item.id in done for item in own):
+                case.discards.append(sides.journal.tip()[0])
             _pass_on(case, done)
-        reserved.put(sides, claims, casebook.CASES, {case.transaction: casebook.encode(case) for case in cases})
+        reserved.put(sides, claims, {(casebook.CASES, case.transaction): casebook.encode(case) for case in cases})
     recovery.advance(sides)
     return touched
 
@@ -59,10 +62,11 @@ def sign(sides: Sides, transactions: Iterable[str]) -> list[tuple[Case, Receipt]
     if not cases:
         return []
     issued, closed = [], []
+    survives = cache(partial(reserved.survives, sides))
     with sides.transaction():
         for case in sorted(cases, key=lambda case: case.intent):
             intent, earlier = sides.journal.entry(case.intent), sides.journal.newest_receipt(case.intent)
-            verdict = judge(_evidence(sides, case), intent.scope)
+            verdict = judge(_evidence(sides, case, any(map(survives, case.discards))), intent.scope)
             if earlier is None or earlier.verdict != verdict:
                 records = [LoggedKey(0, item) for item in case.matched]
                 checks = [check for checks in case.checks.values() for check in checks]
@@ -76,6 +80,15 @@ def sign(sides: Sides, transactions: Iterable[str]) -> list[tuple[Case, Receipt]
     return issued
 
 
+def close_finished(sides: Sides) -> None:
+    """A restored home can list a case whose file is gone. That is destroyed only when the case is complete."""
+    intents = map(sides.journal.entry, sides.journal.open_cases())
+    for intent in intents:
+        if intent.event is Event.GUARDED and casebook.case_file(sides, intent.transaction) is None:
+            with sides.transaction():
+                sides.journal.put_case(CaseRow(intent.position, open=False, retry=False, interrupted=False))
+
+
 def _pass_on(case: CaseFile, done: dict[str, Item]) -> None:
     finished = [done[member.item] for member in case.pending if member.item in done]
     shown = [item.evidence for item in finished if item.matched] + ([case.finished] if case.finished else [])
@@ -83,13 +96,13 @@ def _pass_on(case: CaseFile, done: dict[str, Item]) -> None:
     case.pending = [member for member in case.pending if member.item not in done]
 
 
-def _evidence(sides: Sides, case: CaseFile) -> Evidence:
+def _evidence(sides: Sides, case: CaseFile, witness_survives: bool) -> Evidence:
     parts = [case.finished] if case.finished else []
     for member in case.pending:
         items = casebook.items_of(sides, member.site, member.name)
         # An item that cannot be found has shown nothing.
         parts.append(next((item.evidence for item in items if item.id == member.item), Evidence()))
     evidence = combine(parts)
-    own = ("the guard's own witness",) if reserved.surviving(sides, case.spent) else ()
+    own = ("the guard's own witness",) if witness_survives else ()
     pending = bool(sides.journal.standing().restore_pending)
     return replace(evidence, retained_keys=evidence.retained_keys + own, restore_pending=pending)

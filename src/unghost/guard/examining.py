@@ -11,10 +11,11 @@ from unghost.guard.inspection import Inspection, inspect
 from unghost.guard.quarantine import Sight, discover, look
 from unghost.guard.site import NOTHING, Nodes, Site
 from unghost.guard.state import Item, Witness
-from unghost.guard.witness import is_ghost_of
+from unghost.guard.witness import is_ghost_of, shares_text
 from unghost.ledger.receipts import Check
 from unghost.rules.claims import claimed_evidence
 from unghost.rules.verdict import Attestation, Evidence, Places, combine
+from unghost.rules.vocabulary import Scope
 
 
 class Examination:
@@ -23,20 +24,23 @@ class Examination:
     def __init__(self, book: Casebook, site: Site, items: list[Item], sights: dict[str, Sight], refusal: str) -> None:
         self.site, self.items, self._sights, self._refusal = site, items, sights, refusal
         self._nodes = discover(book, site)
-        self._witnesses = book.witnesses(items)
+        self._witnesses = book.witnesses(site, items)
         # A scan shows nothing about a purge that came after it, or about a witness that has since changed.
         self._basis = {item.id: (item.purged, item.token) for item in items}
         self._scan: Inspection = inspect(site, self._nodes, list(self._witnesses.values()))
 
     def covers(self, item: Item) -> bool:
-        return self._basis.get(item.id) == (item.purged, item.token)
+        # A quarantined key that this run did not read keeps the evidence that it has.
+        read = not item.quarantined or item.id in self._sights
+        return read and self._basis.get(item.id) == (item.purged, item.token)
 
     def weigh(self, item: Item) -> Evidence:
         witness = self._witnesses.get(item.id)
         if witness and not item.purged:
             item.seen |= self._scan.sighted(witness)
         sight = self._sight(item, witness)
-        claims, remains, unread = self._testimony(item)
+        claims, remains, unread = self._testimony(item, witness)
+        item.matched |= bool(remains)
         return Evidence(
             matched=item.matched,
             # Our attestation is the purge. The scan signals say whether it can be believed.
@@ -44,9 +48,10 @@ class Examination:
             backend_status="purged" if item.purged else claims.backend_status,
             converged=not item.quarantined and not sight.silent,
             backups_declared=self.site.backups is not None,
-            readable=bool(sight.readable),
+            # Where only visibility counts, what a query still finds is not hidden.
+            readable=bool(sight.readable) or (bool(remains) and item.scope is Scope.VISIBILITY),
             within_lag=sight.within_lag,
-            silent_nodes=sight.silent,
+            silent_nodes=sight.silent + (() if item.matched else unread),
             plaintext_replicas=tuple(node for node in sight.readable if node != self.site.label()),
             # Until the lag has passed, a replica's bytes are the forget still on its way.
             residue=() if item.quarantined else self._scan.places(witness, self._scan.residue) + remains,
@@ -73,7 +78,7 @@ class Examination:
         known = self._sights.get(item.id)
         if item.quarantined:
             return known if known and not known.clear else Sight(within_lag=True)
-        if known and known.clear:
+        if known and known.clear and known.replicas >= self._nodes.names:
             return known
         # The key is free again, so another value there is a new record and no concern of this case.
         return look(self.site, self._nodes, item, partial(is_ghost_of, None if item.rewritten else witness))
@@ -86,13 +91,13 @@ class Examination:
             return (*doubts, "no purge has run, and the store's own word is not enough")
         return doubts
 
-    def _testimony(self, item: Item) -> tuple[Evidence, Places, Places]:
-        """What the back end itself says: its claims, the forms it still has, and what could not be asked."""
+    def _testimony(self, item: Item, witness: Witness | None) -> tuple[Evidence, Places, Places]:
+        """What the back end itself says: its claims, the forms it still has, and what it leaves in doubt."""
         stored = item.claims or Evidence()
         if item.name == NOTHING:
             return stored, (), ()
         try:
-            return self._claims(item, stored), self._remains(item), ()
+            return self._claims(item, stored), *self._remains(item, witness)
         except (BackendError, InvalidInput):
             return stored, (), (f"{self.site.label()} gave no readable account of the record",)
 
@@ -107,20 +112,25 @@ class Examination:
             combine([stored, admitted]), attestation=stored.attestation, backend_status=stored.backend_status
         )
 
-    def _remains(self, item: Item) -> Places:
-        if not self.site.has("remains") or item.rewritten or self.site.read(item.name) is not None:
-            return ()
-        return tuple(
-            f"{form} in {self.site.label()}" for form in self.site.listed("remains", item.name[1], item.name[0])
-        )
+    def _remains(self, item: Item, witness: Witness | None) -> tuple[Places, Places]:
+        fresh = self._sights.get(item.id, Sight(within_lag=True)).clear and not self.site.has(
+            "remains"
+        )  # It was read a moment ago.
+        if item.rewritten or item.quarantined or fresh:
+            return (), ()
+        if (value := self.site.read(item.name)) is None:
+            return tuple(f"{form} in {self.site.label()}" for form in self.site.remains(item.name)), ()
+        # As a live record it would excuse the very texts that came back.
+        doubt = "the key has a record with some of the same text, which did not come through a guard"
+        return (), (doubt,) if shares_text(witness, value) else ()
 
 
 def sight_first(book: Casebook, site: Site, nodes: Nodes, items: list[Item]) -> None:
     """Scan before the forget. A scanner that never saw the value has shown only that it is blind."""
-    witnesses = book.witnesses(item for item in items if item.sent_at is None and not item.seen)
+    witnesses = book.witnesses(site, (item for item in items if item.sent_at is None and not item.seen))
     scan = inspect(site, nodes, list(witnesses.values()), before=True)
     if scan.residue:
-        with book.locked(item.name for item in items):
+        with book.locked(site, (item.name for item in items)):
             unsent = [item for item in book.reload(site, items) if item.id in witnesses and not item.purged]
             for item in unsent:
                 item.seen |= scan.sighted(witnesses[item.id])
@@ -129,7 +139,7 @@ def sight_first(book: Casebook, site: Site, nodes: Nodes, items: list[Item]) -> 
 
 def purge(book: Casebook, site: Site) -> str:
     """One purge for every released item. Returns why it did not run, if it did not."""
-    with book.locked(None):  # No guarded call touches the store while its files are rewritten.
+    with book.locked(site, None):  # No guarded call touches the store while its files are rewritten.
         ready = [item for item in book.items(site) if item.matched and not item.quarantined]
         if not ready:
             return ""

@@ -70,7 +70,7 @@ class Guard:
     def read(self, key: str, *, namespace: NamespaceLike = ()) -> Any:
         """The back end's value, or None. A quarantined key misses."""
         name = self._name(key, namespace)
-        with self._work.book.locked([name]):
+        with self._work.book.locked(self._site, [name]):
             quarantined = any(item.quarantined for item in self._work.book.items(self._site, [name]))
             return None if quarantined else self._site.read(name)
 
@@ -79,15 +79,18 @@ class Guard:
         name = self._name(key, namespace)
         if value is None:
             raise InvalidInput("The value must not be None, which is what a miss reads as.")
-        with self._work.book.locked([name]):
+        with self._work.book.locked(self._site, [name]):
             items = self._work.book.items(self._site, [name])
             if any(item.quarantined for item in items):
                 raise Quarantined("This key was forgotten, and that is not yet verified. Try again after a sweep.")
             replaced = [item for item in items if not item.rewritten]
+            if replaced:
+                self._work.book.note_rewrite()
+            written = self._site.write(name, value)
             for item in replaced:
                 item.rewritten = True
             self._work.book.save(self._site, replaced)
-            return self._site.write(name, value)
+            return written
 
     def forget(self, key: str, *, namespace: NamespaceLike = (), **options: Unpack[ForgetOptions]) -> Any:
         """Forget a key, and return a `Receipt` once every node misses it. See `forget_many` for the options."""
@@ -130,9 +133,9 @@ class Guard:
         """A sweep with one purge for all open cases. Raises `BackendError` if the store refuses it."""
         return self._work.sweep(wait_in_seconds(max_wait_ms), purge=True)
 
-    def retire(self, replica: str) -> bool:
-        """Declare that a replica, and its disk, is gone for good. Returns whether it was known."""
-        return self._work.retire(replica)
+    def retire(self, copy: Location) -> bool:
+        """Declare that a replica with its disk, or a backup folder, is gone for good. Returns whether it was known."""
+        return self._work.retire(str(copy))
 
     def cases(self) -> list[Case]:
         return self._memory.cases()

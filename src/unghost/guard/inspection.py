@@ -2,7 +2,9 @@
 
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from unghost.errors import BackendError
 from unghost.guard.site import Nodes, Site, sources
@@ -10,18 +12,25 @@ from unghost.guard.state import Item, Witness
 from unghost.guard.witness import needles
 from unghost.ledger.receipts import Check
 from unghost.rules.verdict import Places
-from unghost.scan.model import Needle, Source
+from unghost.scan.model import Hit, Needle, Source
 
 _LIVE_CHUNK = 8 << 20
 
 
+class Found(NamedTuple):
+    place: str  # A node and a form, never a file: a path can hold a person's name.
+    whole: bool
+
+
+Findings = dict[Needle, set[Found]]
+
+
 @dataclass
 class Inspection:
-    """Places name a node and a form, never a file: a path can hold a person's name."""
-
-    residue: dict[Needle, set[str]] = field(default_factory=dict)
-    in_backups: dict[Needle, set[str]] = field(default_factory=dict)
-    shared: set[Needle] = field(default_factory=set)  # Live records hold these too.
+    residue: Findings = field(default_factory=dict)
+    in_backups: Findings = field(default_factory=dict)
+    shared: set[Needle] = field(default_factory=set)  # A live record holds all of it.
+    overlapping: set[Needle] = field(default_factory=set)  # A live record holds a stretch of it.
     gaps: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     ran: bool = False
@@ -29,14 +38,16 @@ class Inspection:
     def sighted(self, witness: Witness) -> set[int]:
         return {index for index, needle in enumerate(needles(witness)) if needle in self.residue}
 
-    def places(self, witness: Witness | None, found: dict[Needle, set[str]]) -> Places:
+    def places(self, witness: Witness | None, findings: Findings) -> Places:
+        """Where the value was found, leaving out what a live record can explain."""
         own = [needle for needle in needles(witness or Witness()) if needle not in self.shared]
-        return tuple(sorted({place for needle in own for place in found.get(needle, ())}))
+        hits = ((needle, found) for needle in own for found in findings.get(needle, ()))
+        return tuple(sorted({found.place for needle, found in hits if found.whole or needle not in self.overlapping}))
 
     def doubts(self, item: Item, witness: Witness | None) -> Places:
         """Why finding nothing would not show that this item's value is gone."""
         if witness is None:
-            return ("there is no witness to look for: it has passed the policy's limit, or was never taken",)
+            return ("there is no witness to look for: it has passed the policy's limit, or could not be read",)
         if not needles(witness):
             return ("the value is too short to look for",)
         doubts = list(self.gaps)
@@ -45,6 +56,8 @@ class Inspection:
             own = {part for part in parts if part not in self.shared}
             if parts and not own:
                 doubts.append(f"a live record has the same {kind}")
+            elif own & self.overlapping:  # The fragments that were found may be its, or the rest of the value.
+                doubts.append(f"a live record has a long stretch of the same {kind}")
             elif own and self.ran and not own & seen:
                 doubts.append(f"it never saw the {kind}, so it may be blind to this store")
         return tuple(doubts)
@@ -63,9 +76,9 @@ def inspect(site: Site, nodes: Nodes, witnesses: Sequence[Witness], *, before: b
             _scan_copy(label, files, wanted, result, result.residue)
             result.ran = True
     if not before:
-        for number, folder in enumerate(site.backups or (), 1):
+        for number, folder in enumerate(nodes.backups, 1):
             _scan_copy(f"backup {number} of {site.name}", [folder], wanted, result, result.in_backups)
-        result.shared = _in_live_records(site, [*result.residue.keys() | result.in_backups.keys()])
+        _compare_with_live_records(site, result)
     return result
 
 
@@ -78,30 +91,31 @@ def _node_files(site: Site, nodes: Nodes) -> Iterator[tuple[str, Sequence[Source
         yield site.label(replica), None if replica.files is None else sources(replica.files)
 
 
-def _scan_copy(
-    label: str, files: Sequence[Source], wanted: list[Needle], result: Inspection, found: dict[Needle, set[str]]
-) -> None:
+def _scan_copy(label: str, files: Sequence[Source], wanted: list[Needle], result: Inspection, found: Findings) -> None:
     from unghost.scan.scanner import scan  # It loads NumPy, which a store alone does not need.
 
     scanned = scan(files, wanted)
     for hit in scanned.hits:
-        found.setdefault(wanted[hit.needle], set()).add(f"{hit.form} in {label}")
+        found.setdefault(wanted[hit.needle], set()).add(Found(f"{hit.form} in {label}", _is_whole(hit)))
     result.gaps += sorted({f"a file of {label} was skipped ({skip.reason.rstrip('.')})" for skip in scanned.skipped})
     parts = len({hit.needle for hit in scanned.hits})
     how = f"scanned {scanned.files:,} files, {scanned.size:,} bytes, for {len(wanted):,} texts and vectors"
     result.checks.append(Check(label, how, f"{parts:,} found, {len(scanned.skipped):,} files skipped"))
 
 
-def _in_live_records(site: Site, found: list[Needle]) -> set[Needle]:
-    """The same scanner judges this, so that whatever it would match in a bystander is set aside."""
+def _is_whole(hit: Hit) -> bool:
+    return not hit.form.endswith("fragment")
+
+
+def _compare_with_live_records(site: Site, result: Inspection) -> None:
+    """The same scanner judges this, so that it notices whatever it would match in a bystander."""
     from unghost.scan.scanner import scan
 
-    try:
-        return {
-            found[hit.needle] for chunk in (_live_bytes(site) if found else ()) for hit in scan([chunk], found).hits
-        }
-    except BackendError:
-        return set()  # Then every hit counts as residue.
+    found = [*result.residue.keys() | result.in_backups.keys()]
+    with suppress(BackendError):  # What could not be compared counts as residue.
+        for chunk in _live_bytes(site) if found else ():
+            for hit in scan([chunk], found).hits:
+                (result.shared if _is_whole(hit) else result.overlapping).add(found[hit.needle])
 
 
 def _live_bytes(site: Site) -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from unghost.guard import casebook
 from unghost.guard.casebook import Casebook
@@ -9,7 +10,7 @@ from unghost.guard.protocol import Name
 from unghost.guard.requests import Request
 from unghost.guard.site import NOTHING, Nodes, Site
 from unghost.guard.state import CaseFile, Item, Member, Phase, Witness, random_id
-from unghost.guard.witness import capture
+from unghost.guard.witness import capture, mentions
 from unghost.ledger.chain import Entry, Event
 from unghost.rules.vocabulary import Scope
 from unghost.store import recovery, reserved, tokens
@@ -28,39 +29,58 @@ class Selection:
 
 def names_for(book: Casebook, site: Site, request: Request) -> list[Name]:
     if request.keys:
-        return list(dict.fromkeys(site.name_of(key, request.namespace) for key in request.keys))
-    listed = site.names("keys_of", request.subject) if request.subject else site.names("keys", request.namespace)
-    depth = len(request.namespace)
+        return _named(site, request)
     # Half-forgotten records are no longer listed, but the request is not complete without them.
+    items, depth = book.items(site), len(request.namespace)
+    witnesses = book.witnesses(site, items) if request.subject else {}
     earlier = [
         item.name
-        for item in book.items(site)
-        if request.target in item.asked or (depth and item.name[0][:depth] == request.namespace)
+        for item in items
+        if request.target in item.asked
+        or (depth and item.name[0][:depth] == request.namespace)
+        or mentions(witnesses.get(item.id), request.subject)
     ]
-    return list(dict.fromkeys(listed + earlier)) or [NOTHING]
+    return list(dict.fromkeys(_named(site, request) + earlier)) or [NOTHING]
 
 
 def select(book: Casebook, site: Site, nodes: Nodes, names: list[Name], request: Request, now: float) -> Selection:
     """Under the keys' locks. Open items on these keys join the new case."""
-    selection, open_items = Selection(site), book.items(site, names)
-    quarantined = {item.name for item in open_items if item.quarantined and item.phase is not Phase.WRITE_BACK}
-    known = {item.name for item in open_items}
-    # A key that is only here for an earlier case may since have been written for another subject.
-    current = set(site.names("keys_of", request.subject) if request.subject and known else names)
-    for item in open_items:
-        if item.name in current or item.quarantined:
+    selection = Selection(site, book.items(site, names))
+    # Listed again, because a key may have been written for another subject since.
+    listed = set() if request.keys else set(_named(site, request))
+    current = listed if request.subject else set(names)
+    had, known = {item.name for item in selection.items}, _quarantined_values(book, selection)
+    for item in selection.items:
+        if item.phase is not Phase.WRITE_BACK:
             item.keep = False  # A forget overrides a reconciliation's wish to write back.
-            if item.phase is Phase.WRITE_BACK:
-                item.phase, item.clean = Phase.RELEASED, None
-        selection.items.append(item)
-    for name in names:
-        if name in quarantined or (name in known and name not in current):
-            continue
+        elif item.name in current:
+            item.phase, item.clean = Phase.RELEASED, None
+    opened = partial(Item, opened_at=now, restored_at=book.restored_at())
+    for name in (name for name in names if name in current or name == NOTHING):
         witness = capture(site, nodes, name)
-        if witness or name not in known:
-            selection.items.append(item := Item(name=name, opened_at=now, matched=witness is not None))
-            selection.witnesses |= {item.id: witness} if witness else {}
+        if witness and (name not in known or not known[name].issuperset(witness.values + witness.texts)):
+            selection.items.append(item := opened(name=name, matched=True))
+            selection.witnesses[item.id] = witness
+        elif name not in had:
+            selection.items.append(opened(name=name, matched=name in listed))
     return selection
+
+
+def _named(site: Site, request: Request) -> list[Name]:
+    if request.keys:
+        return list(dict.fromkeys(site.name_of(key, request.namespace) for key in request.keys))
+    return site.names("keys_of", request.subject) if request.subject else site.names("keys", request.namespace)
+
+
+def _quarantined_values(book: Casebook, selection: Selection) -> dict[Name, set[str]]:
+    """What is already being forgotten. Any other value on such a key was written around the guard."""
+    busy = [item for item in selection.items if item.phase in (Phase.OVERWRITE, Phase.FORGET) and item.matched]
+    witnesses = book.witnesses(selection.site, busy)
+    known: dict[Name, set[str]] = {}
+    for item in busy:
+        witness = witnesses.get(item.id, Witness())
+        known.setdefault(item.name, set()).update(witness.values, witness.texts)
+    return known
 
 
 def earlier_intent(sides: Sides, sites: Sequence[Site], request: Request) -> Entry | None:
@@ -87,9 +107,13 @@ def open_case(sides: Sides, request: Request, selections: list[Selection]) -> En
                 _join(item, intent, request.target)
                 case.pending.append(Member(selection.site.identity, item.name, item.id))
             casebook.put_items(sides, claims, selection.site.identity, selection.items)
-            sealed = {item: casebook.encode(witness) for item, witness in selection.witnesses.items()}
-            reserved.put(sides, claims, casebook.WITNESSES, sealed, ttl=sides.policy.witness_limit)
-        reserved.put(sides, claims, casebook.CASES, {case.transaction: casebook.encode(case)})
+            sealed = {
+                (casebook.witness_area(selection.site.identity, item.name), item.id): casebook.encode(witness)
+                for item in selection.items
+                if (witness := selection.witnesses.get(item.id))
+            }
+            reserved.put(sides, claims, sealed, ttl=sides.policy.witness_limit)
+        reserved.put(sides, claims, {(casebook.CASES, case.transaction): casebook.encode(case)})
         sides.journal.put_case(CaseRow(intent.position, open=True, retry=False, interrupted=False))
     recovery.advance(sides)  # Moves the keyring's head, so that losing this case to a restore is noticed.
     return intent

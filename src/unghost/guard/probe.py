@@ -101,7 +101,7 @@ def _places(site: Site, canary: Canary, witness: Witness, scan: Inspection) -> s
 
 
 def _queried(site: Site, canary: Canary) -> list[str]:
-    forms = site.listed("remains", canary.name[1], canary.name[0]) if site.has("remains") else []
+    forms = site.remains(canary.name)
     readable = ["readable record"] if site.read(canary.name) is not None else []
     return [f"{form} in {site.label()}, by query" for form in (*readable, *forms)]
 

@@ -24,7 +24,7 @@ class Traces:
 
 @dataclass(frozen=True)
 class Replica:
-    """A node other than the one that the back end's own `read` asks."""
+    """A node other than the primary. If the back end's own `read` is balanced, the primary must be one too."""
 
     name: str  # It goes into receipts, and must stay the same when the node restarts.
     read: Callable[..., Any] | None  # Like the back end's. None if the node cannot be reached.

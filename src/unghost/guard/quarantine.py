@@ -12,19 +12,21 @@ written after another process released the key. Nothing sleeps with a lock.
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from unghost.errors import BackendError
+from unghost.errors import BackendError, InvalidInput
 from unghost.guard import verifying
 from unghost.guard.answers import read_answer, standing_claims
 from unghost.guard.calls import translated
 from unghost.guard.casebook import Casebook
 from unghost.guard.protocol import Replica
 from unghost.guard.site import Nodes, Site
-from unghost.guard.state import Item, Phase
+from unghost.guard.state import Item, Notes, Phase
 from unghost.guard.witness import fingerprint, is_ghost_of
 from unghost.rules.contract import Contract, allows_fast_path
 from unghost.rules.verdict import Attestation, Places
@@ -47,6 +49,7 @@ class Sight:
     readable: Places = ()
     silent: Places = ()
     within_lag: bool = False
+    replicas: frozenset[str] = frozenset()  # Those that were asked.
 
     @property
     def clear(self) -> bool:
@@ -54,12 +57,19 @@ class Sight:
 
 
 def discover(book: Casebook, site: Site) -> Nodes:
-    """Also remembers the replicas, since a store stops listing one that is down."""
-    known = set(book.notes(site).replicas)
-    nodes = site.nodes(known)
-    if new := {replica.name for replica in nodes.replicas if replica.name} - known:
-        book.change_notes(site, lambda notes: replace(notes, replicas=sorted(new.union(notes.replicas))))
-    return nodes
+    """Also remembers each copy: a store stops listing a replica that is down, and a caller can omit a backup."""
+    known = book.notes(site)
+    nodes = site.nodes(known.replicas)
+
+    def learn(notes: Notes) -> Notes:
+        replicas = sorted(nodes.names.union(notes.replicas) - {""})
+        return replace(
+            notes, replicas=replicas, backups=[*dict.fromkeys([*notes.backups, *map(str, site.backups or ())])]
+        )
+
+    if learn(known) != known:
+        book.change_notes(site, learn)
+    return Nodes(nodes.replicas, nodes.balanced, [Path(folder) for folder in learn(known).backups])
 
 
 def look(site: Site, nodes: Nodes, item: Item, wrong: Callable[[Any], bool], reads: int | None = None) -> Sight:
@@ -79,6 +89,7 @@ class Quarantine:
     def __init__(self, book: Casebook, site: Site, time: Time) -> None:
         self._book, self._site, self._time = book, site, time
         self._distrusted = book.notes(site).distrusted
+        self._restored_at = book.restored_at()
         self._contract = Contract()
         self._nodes = Nodes((), balanced=True)
         self._pending: list[Item] = []
@@ -87,7 +98,7 @@ class Quarantine:
         self.sights: dict[str, Sight] = {}
 
     def begin(self, items: list[Item], max_wait: float) -> None:
-        with self._book.locked(item.name for item in items):
+        with self._book.locked(self._site, (item.name for item in items)):
             self._pending = [item for item in self._book.reload(self._site, items) if item.quarantined]
             for item in self._pending:
                 item.patience = item.patience or max_wait or DEFAULT_WAIT
@@ -101,7 +112,7 @@ class Quarantine:
 
     def poll(self, *, last: bool) -> None:
         """Read the keys whose lag has passed. At the deadline read all, for the evidence."""
-        with self._book.locked(item.name for item in self._pending):
+        with self._book.locked(self._site, (item.name for item in self._pending)):
             self._pending = [item for item in self._book.reload(self._site, self._pending) if item.quarantined]
             if any(sight.silent for sight in self.sights.values()):
                 self._nodes = discover(self._book, self._site)  # A node may be back.
@@ -142,12 +153,26 @@ class Quarantine:
             seen = look(self._site, self._nodes, item, lambda value: fingerprint(value) != clean)
             seen = Sight((), seen.silent + tuple(f"{node} lacks the clean value" for node in seen.readable))
         else:
-            seen = look(self._site, self._nodes, item, lambda value: value is not None)
-        self.sights[item.id] = sight = Sight(seen.readable, seen.silent + behind, early)
+            seen = look(self._site, self._nodes, item, self._is_old(item))
+        self.sights[item.id] = sight = Sight(seen.readable, seen.silent + behind, early, self._nodes.names)
         item.matched |= bool(sight.readable)
         if sight.clear:
             self._advance(item)
         return sight.clear or bool(sight.readable)
+
+    def _is_old(self, item: Item) -> Callable[[Any], bool]:
+        """Since a restore of the home, the key may have been released and written again without our knowing."""
+        if item.restored_at == self._restored_at:
+            return lambda value: value is not None
+        return partial(is_ghost_of, self._book.witnesses(self._site, [item]).get(item.id))
+
+    def _may_forget(self, item: Item) -> bool:
+        if item.restored_at == self._restored_at:
+            return True
+        if look(self._site, self._nodes, item, self._is_old(item), reads=1).readable:
+            return True
+        item.sent_at = self._time.now() if item.sent_at is None else item.sent_at
+        return False
 
     def _advance(self, item: Item) -> None:
         if item.phase is Phase.FORGET and item.keep and item.clean is not None:
@@ -158,11 +183,14 @@ class Quarantine:
 
     def _send(self, items: list[Item], *, barrier: bool = True) -> None:
         for item in items:
-            with suppress(BackendError):
+            with suppress(BackendError, InvalidInput):
                 self._write_clean(item)
-        forgetting = {item.name: item for item in items if item.phase is Phase.FORGET}
-        for name, returned in self._site.forget({name: item.token for name, item in forgetting.items()}).items():
-            self._note(forgetting[name], returned)
+        forgetting = [item for item in items if item.phase is Phase.FORGET and self._may_forget(item)]
+        # Of several items on one key the newest has the token that is not spent.
+        answers = self._site.forget({item.name: item.token for item in forgetting})
+        for item in forgetting:
+            if item.name in answers:
+                self._note(item, answers[item.name])
         if items and barrier:
             self._nodes = discover(self._book, self._site)  # After the forget, so that `applied` covers it.
 
@@ -187,7 +215,7 @@ class Quarantine:
 
     def _test_contract(self, *, release: bool) -> None:
         sent = [item for item in self._pending if item.phase is Phase.FORGET and item.sent_at is not None]
-        witnesses = self._book.witnesses(sent)
+        witnesses = self._book.witnesses(self._site, sent)
         for item in sent:
             values: list[Any] = []
             with suppress(BackendError):
@@ -217,10 +245,11 @@ class Quarantine:
         return 0.0 if item.sent_at is None else item.sent_at + wait
 
 
-def wait_out(quarantines: list[Quarantine], time: Time, deadline: float) -> None:
+def wait_out(quarantines: list[Quarantine], time: Time, max_wait: float) -> None:
     """All back ends and all keys share one wait."""
+    deadline, slept = time.now() + max_wait, 0.0
     while True:
-        last = time.now() >= deadline
+        last = time.now() >= deadline or slept > max_wait  # The clock may stand still, or be set back.
         for quarantine in quarantines:
             if quarantine.may_poll:
                 quarantine.poll(last=last)
@@ -228,7 +257,9 @@ def wait_out(quarantines: list[Quarantine], time: Time, deadline: float) -> None
         if last or not moments:
             return  # 4
         # A hair more, so that rounding cannot leave the clock just short of the moment for ever.
-        time.sleep(max(min(*moments, deadline) - time.now(), 1e-6))
+        pause = max(min(*moments, deadline) - time.now(), 1e-6)
+        time.sleep(pause)
+        slept += pause
 
 
 def _behind(replica: Replica) -> bool:

@@ -20,8 +20,10 @@ def plan_repair(book: Casebook, site: Site, nodes: Nodes, name: Name, keep: bool
     """Under the key's lock. None if there is nothing that can safely be done."""
     items = book.items(site, [name])
     if any(item.clean is not None for item in items):
+        for item in items:
+            item.keep = keep
         return Selection(site, items)  # One was interrupted, and the store may no longer have the clean value.
-    witnesses = book.witnesses(items)
+    witnesses = book.witnesses(site, items)
     split = _own_split(site, name) or _split(values_everywhere(site, nodes, name), items, witnesses)
     if split is None:
         return None
@@ -29,13 +31,15 @@ def plan_repair(book: Casebook, site: Site, nodes: Nodes, name: Name, keep: bool
     selection = Selection(site, items)
     repaired = next((item for item in items if item.quarantined), None)
     if repaired is None or repaired.id not in witnesses:
-        repaired = repaired or Item(name=name, opened_at=now, matched=True)
+        repaired = repaired or Item(name=name, opened_at=now, restored_at=book.restored_at(), matched=True)
         selection.witnesses[repaired.id] = witness_of(old, Traces(texts_in(old)))
         selection.items = [item for item in items if item is not repaired] + [repaired]
     repaired.restart(Phase.FORGET if clean is None else Phase.OVERWRITE)
     repaired.clean, repaired.keep, repaired.matched = _sealable(clean), keep, True
     for item in items:
         item.purged = False  # The value came back after it.
+        if item.quarantined and item is not repaired:
+            item.restart(Phase.FORGET)  # In step, or it would forget the value that is written back.
     return selection
 
 

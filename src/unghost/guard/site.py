@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from unghost.errors import BackendError, InvalidInput
+from unghost.errors import BackendError, Error, InvalidInput
 from unghost.guard.answers import refuse_async
 from unghost.guard.calls import translated
 from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
@@ -20,10 +20,15 @@ NOTHING: Name = ((), "")  # Stands for a namespace or subject without records, w
 
 @dataclass(frozen=True)
 class Nodes:
-    """The replicas at one moment. `balanced` means that they are unknown, behind the back end's `read`."""
+    """The copies at one moment. `balanced` means that the replicas are unknown, behind the back end's `read`."""
 
     replicas: Sequence[Replica]
     balanced: bool
+    backups: Sequence[Path] = ()
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(replica.name for replica in self.replicas)
 
 
 class Site:
@@ -39,7 +44,7 @@ class Site:
         if not isinstance(self.contract, Contract | None):
             raise InvalidInput("The contract must be an unghost.Contract.")
         self.backups = _folders(backups)
-        self.identity = str(getattr(backend, "identity", None) or self._default_identity())
+        self.identity = ascii(str(getattr(backend, "identity", None) or self._default_identity()))[1:-1]
 
     def has(self, part: str) -> bool:
         return callable(getattr(self._backend, part, None))
@@ -56,13 +61,12 @@ class Site:
     def name_of(self, key: str, namespace: Namespace) -> Name:
         if namespace and not self.has_namespaces:
             raise InvalidInput(f"{self.name} has no namespaces.")
-        labels, key = self.ask("canonical", key, namespace) if self.has("canonical") else (namespace, key)
-        return tuple(labels), key
+        return self._name(self.ask("canonical", key, namespace) if self.has("canonical") else (namespace, key))
 
     def names(self, part: str, within: object) -> list[Name]:
         if not self.has(part):
             raise InvalidInput(f"{self.name} cannot list its records that way: it has no '{part}'.")
-        return [self.name_of(key, tuple(labels)) for labels, key in self.listed(part, within)]
+        return [self.name_of(key, labels) for labels, key in map(self._name, self.listed(part, within))]
 
     def read(self, name: Name, replica: Replica | None = None) -> Any:
         read = replica.read if replica else self._backend.read
@@ -80,12 +84,18 @@ class Site:
         for batch in [names] if names and self.has("forget_many") else [[name] for name in names]:
             try:
                 answers |= dict.fromkeys(batch, self._forget(batch, tokens[batch[0]]))
-            except BackendError:
-                break  # The rest would each wait for the same time-out. They stay quarantined.
+            except Error:
+                if not self._answers(batch[0]):
+                    break  # The rest would each wait for the same time-out. They stay quarantined.
         return answers
 
     def traces(self, name: Name) -> Traces:
-        return self.ask("traces", name[1], name[0]) if self.has("traces") and name != NOTHING else Traces()
+        traces = self.ask("traces", name[1], name[0]) if self.has("traces") and name != NOTHING else Traces()
+        self._require(isinstance(traces, Traces) and not isinstance(traces.texts, str), "traces that are no Traces")
+        return traces
+
+    def remains(self, name: Name) -> list[str]:
+        return self.listed("remains", name[1], name[0]) if self.has("remains") and name != NOTHING else []
 
     def live_traces(self) -> Iterator[Traces]:
         if self.has("live_traces"):
@@ -101,6 +111,7 @@ class Site:
             return Nodes((), balanced=True)
         try:
             listed = self.listed("replicas")
+            self._require(all(isinstance(each, Replica) for each in listed), "a replica that is no Replica")
         except BackendError:
             listed = [Replica("", None)]
         lost = sorted(set(known) - {replica.name for replica in listed})
@@ -112,6 +123,23 @@ class Site:
     def files(self) -> Sequence[Source] | None:
         found = self.ask("files") if self.has("files") else None
         return None if found is None else sources(found)
+
+    def _require(self, holds: bool, otherwise: str) -> None:
+        if not holds:
+            raise BackendError(f"{self.name} gave {otherwise}.")
+
+    def _name(self, given: Any) -> Name:
+        match given:
+            case ([*labels], str(key)) if all(isinstance(label, str) for label in labels):
+                return tuple(labels), key
+        raise BackendError(f"{self.name} gave a name that is not a namespace and a key, all text.")
+
+    def _answers(self, name: Name) -> bool:
+        try:
+            self.read(name)
+        except Error:
+            return False
+        return True
 
     def _forget(self, batch: list[Name], token: str) -> Any:
         if self.has("forget_many"):
@@ -134,7 +162,9 @@ class Site:
 
 
 def sources(files: Iterable[Any]) -> list[Source]:
-    return [file if isinstance(file, bytes) else Path(file) for file in files]
+    # One path in place of a list would be taken letter by letter, and "/" is a folder.
+    listed = [files] if isinstance(files, str | bytes | os.PathLike) else files
+    return translated("list a back end's files", lambda: [f if isinstance(f, bytes) else Path(f) for f in listed])
 
 
 def _within(name: Name) -> dict[str, Any]:

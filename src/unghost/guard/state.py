@@ -1,4 +1,4 @@
-"""What a guard remembers across restarts. Each is stored as MessagePack in a sealed record."""
+"""What a guard remembers across restarts. Each is stored as JSON in a sealed record."""
 
 import os
 from enum import StrEnum
@@ -6,7 +6,6 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from unghost.guard.protocol import Name
-from unghost.keyring.slots import KeyRef
 from unghost.ledger.receipts import Check
 from unghost.rules.verdict import Evidence
 from unghost.rules.vocabulary import Scope
@@ -42,6 +41,7 @@ class Item(Struct, kw_only=True):
     cases: list[str] = []
     scope: Scope = Scope.ERASURE
     opened_at: float
+    restored_at: int = 0  # The home's last restore when this was opened.
     matched: bool
     # Quarantine
     phase: Phase = Phase.FORGET
@@ -82,7 +82,7 @@ class CaseFile(Struct, kw_only=True):
     pending: list[Member]
     matched: list[str]
     finished: Evidence | None = None  # Of the matched items that are complete, together.
-    spent: list[KeyRef] = []  # The keys of their witnesses.
+    discards: list[int] = []  # The ledger entries that destroy their witnesses.
     checks: dict[str, list[Check]] = {}  # By site.
 
 
@@ -90,4 +90,5 @@ class Notes(Struct, kw_only=True):
     """About one back end."""
 
     replicas: list[str] = []
+    backups: list[str] = []
     distrusted: bool = False

@@ -40,7 +40,7 @@ def deliver(home: Home, sleep: Callable[[float], None], *, insist: bool) -> int:
         reached = _position(due[0]) - 1 if due else _position(after[-1])
         with home.exclusive() as sides, sides.transaction() as claims:
             moved = _Cursor(max(reached, _cursor(sides).position), now if due else 0.0)
-            reserved.put(sides, claims, _AREA, {_KEY: casebook.encode(moved)})
+            reserved.put(sides, claims, {(_AREA, _KEY): casebook.encode(moved)})
     return len(due)
 
 

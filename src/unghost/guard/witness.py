@@ -59,6 +59,15 @@ def is_ghost_of(witness: Witness | None, value: Any) -> bool:
     return witness is not None and any(fingerprint(part) in witness.values for part in parts)
 
 
+def mentions(witness: Witness | None, text: str) -> bool:
+    """Whether one of the value's fields is exactly this text."""
+    return witness is not None and (text in witness.texts or any(json.dumps(text) in v for v in witness.values))
+
+
+def shares_text(witness: Witness | None, value: Any) -> bool:
+    return witness is not None and any(old in new for new in texts_in(value) for old in witness.texts)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {"fields": sorted([fingerprint(name), _plain(item)] for name, item in value.items())}

@@ -20,6 +20,7 @@ class Event(StrEnum):
     INTENT = "intent"  # Step 1 of a forget or an expiry.
     OUTCOME = "outcome"  # Step 3, and each later change of a case's status.
     GUARDED = "guarded"  # A forget on a foreign store. Its outcomes follow later.
+    REWRITTEN = "rewritten"  # A key with an open case is about to get a new record.
     DISCARDED = "discarded"  # A guard is done with a witness, a name or a case.
     UNBLOCKED = "unblocked"
     RESTORED = "restored"

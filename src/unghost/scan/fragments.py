@@ -56,7 +56,7 @@ class _Screen:
         return cells.view(np.int64)
 
     def passed(self, heads: Hashes) -> Places:
-        places = self._tables[0].take(self._cells(heads, _FACTORS[0])).nonzero()[0]
+        places: Places = self._tables[0].take(self._cells(heads, _FACTORS[0])).nonzero()[0]
         for table, factor in zip(self._tables[1:], _FACTORS[1:], strict=False):
             places = places.compress(table.take(self._cells(heads.take(places), factor)))
         return places

@@ -7,11 +7,11 @@ and no forget reaches them.
 from collections.abc import Iterable, Mapping, Sequence
 
 from unghost.keyring.file import Doomed
-from unghost.keyring.slots import Cause, KeyRef
+from unghost.keyring.slots import Cause, Kind
 from unghost.ledger.chain import Event
 from unghost.store import reading, scopes, writing
 from unghost.store.drafts import Draft
-from unghost.store.settling import logged_records
+from unghost.store.settling import doomed_by, logged_records, logged_scopes
 from unghost.store.sides import Claims, Sides
 
 Area = tuple[str, ...]
@@ -28,29 +28,36 @@ def everything(sides: Sides, area: Area) -> list[bytes]:
         return [opened.payload.value for row in rows if (opened := reading.live(sides, row, sides.clock()))]
 
 
-def put(sides: Sides, claims: Claims, area: Area, values: Mapping[str, bytes], ttl: float | None = None) -> None:
-    drafts = [Draft(key, value, ("", *area), (), ttl, None, None, None, None, None) for key, value in values.items()]
+def put(sides: Sides, claims: Claims, values: Mapping[tuple[Area, str], bytes], ttl: float | None = None) -> None:
+    drafts = [
+        Draft(key, value, ("", *area), (), ttl, None, None, None, None, None) for (area, key), value in values.items()
+    ]
     writing.put_all(sides, claims, drafts)
 
 
-def discard(sides: Sides, names: Iterable[tuple[Area, str]]) -> dict[tuple[Area, str], KeyRef]:
-    """Inside a transaction. After it, `recovery.advance` destroys the keys that this returns."""
-    tags = {name: scopes.record_tag(sides, ("", *name[0]), name[1]) for name in names}
-    found = [(name, row) for name, tag in tags.items() if tag for row in sides.tables.tagged(tag)]
-    if rows := [row for _, row in found]:
-        sides.tables.remove(rows)
-        sides.journal.append(Event.DISCARDED, records=logged_records(rows), cause=Cause.DISCARDED)
-    return {name: row.key_ref for name, row in found}
+def discard(sides: Sides, names: Iterable[tuple[Area, str]], areas: Sequence[Area] = ()) -> None:
+    """Records and whole areas, inside a transaction. After it, `recovery.advance` destroys their keys."""
+    tags = [scopes.record_tag(sides, ("", *area), key) for area, key in names]
+    paths = [scopes.find(sides, Kind.NAMESPACE, ("", *area))[len(area) :] for area in areas]
+    whole = [scope.row for path in paths for scope in path]
+    found = [row for tag in tags if tag for row in sides.tables.tagged(tag)]
+    found += [row for scope in whole for row in sides.tables.members(scope.slot)]
+    rows = list({row.slot: row for row in found}.values())
+    if rows or whole:
+        sides.tables.remove(rows, whole)
+        sides.cache.clear()
+        sides.journal.append(
+            Event.DISCARDED, records=logged_records(rows), scopes=logged_scopes(whole), cause=Cause.DISCARDED
+        )
 
 
-def surviving(sides: Sides, refs: Sequence[KeyRef]) -> int:
-    """How many of these discarded keys do not read back as destroyed, even after another try."""
-    if left := _not_destroyed(sides, refs):
-        position = sides.journal.standing().position
-        sides.keyring.destroy(Doomed(ref, Cause.DISCARDED, position) for ref in left)
-    return len(_not_destroyed(sides, left))
+def survives(sides: Sides, position: int) -> bool:
+    """Whether a key that this ledger entry discards does not read back as destroyed, even after another try."""
+    if left := _not_destroyed(sides, doomed_by(sides.journal.entry(position))):
+        sides.keyring.destroy(left)
+    return bool(_not_destroyed(sides, left))
 
 
-def _not_destroyed(sides: Sides, refs: Sequence[KeyRef]) -> list[KeyRef]:
-    slots = sides.keyring.read_back(list(refs))
-    return [ref for slot, ref in zip(slots, refs, strict=True) if not slot.is_destroyed(ref)]
+def _not_destroyed(sides: Sides, doomed: list[Doomed]) -> list[Doomed]:
+    slots = sides.keyring.read_back([key.ref for key in doomed])
+    return [key for slot, key in zip(slots, doomed, strict=True) if not slot.is_destroyed(key.ref)]

@@ -66,7 +66,7 @@ def _check_forget(site: Site, guard: Guard, planted: Sequence[Canary]) -> None:
     _require(receipt.count == len(planted), f"A forget of {len(planted)} records counted {receipt.count}.")
     _require(site.forget({planted[0].name: "again"}), "Forgetting a key a second time fails.")
     for canary in planted:
-        forms = site.listed("remains", canary.name[1], canary.name[0]) if site.has("remains") else []
+        forms = site.remains(canary.name)
         _require(not forms, f"After a forget, a query still finds the record's {', '.join(forms)}.")
 
 

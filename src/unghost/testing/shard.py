@@ -137,7 +137,7 @@ class LaggingShard:
         return (stored.old, stored.new) if stored else None
 
     def files(self) -> list[bytes]:
-        nodes = self._caught_up()[: 1 if self.replicas else None]
+        nodes = [] if self.replicas else self._caught_up()
         return [*(node.image() for node in nodes), json.dumps(list(self._payloads.values())).encode()]
 
     def purge(self) -> None:
@@ -152,12 +152,12 @@ class LaggingShard:
             node.compact()
 
     def _replicas(self) -> list[Replica]:
+        """The leader too, since `read` is balanced and may never ask it."""
         return [
             Replica(node.name, partial(self.read, replica=n), node.lag * 1000, [node.image()])
             if node.up
             else Replica(node.name, None)
             for n, node in enumerate(self._caught_up())
-            if n
         ]
 
     def _send(self, key: str, change: Stored | None) -> None:

@@ -49,7 +49,7 @@ def read(file: BinaryIO, path: Path | None, opener: Opener) -> Iterator[Piece | 
         for slot, page in pages.all():
             yield Piece(pages.form, pages.where(slot), page)
         yield from overflow.values(pages)
-        current = behind and (pages.current() if isinstance(pages, Log) else behind.page)
+        current = (pages.current() if isinstance(pages, Log) else behind.page) if behind else None
         yield from fulltext.of_log(pages, current)
 
 
