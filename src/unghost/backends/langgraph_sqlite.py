@@ -17,7 +17,8 @@ import numpy as np
 from unghost import extras
 from unghost.backends import langgraph_items as items
 from unghost.backends.urls import Location
-from unghost.errors import BackendError, InvalidInput
+from unghost.backends.vacuum import rewrite
+from unghost.errors import InvalidInput
 from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
 from unghost.rules.contract import Contract
 
@@ -33,7 +34,6 @@ _AT_OR_BELOW = ":top = '' OR prefix = :top OR (prefix >= :top || '.' AND prefix 
 _ORPHAN = "(prefix, key) NOT IN (SELECT prefix, key FROM store)"
 _UPSERT = """INSERT INTO store (prefix, key, value) VALUES (?, ?, ?)
     ON CONFLICT (prefix, key) DO UPDATE SET value = excluded.value, updated_at = CURRENT_TIMESTAMP"""
-_IN_USE = "Cannot purge while another connection has a transaction open. Let it finish, and purge again."
 
 
 class Canary(dict[str, Any]):
@@ -124,18 +124,8 @@ class LangGraphSqlite:
     def purge(self) -> None:
         """Each step is a transaction of SQLite's own, so an interruption loses nothing."""
         with self._open() as db:
-            try:
-                if _has_vectors(db):
-                    db.execute(f"DELETE FROM store_vectors WHERE {_ORPHAN}")
-                db.execute("VACUUM")
-                # A reader of an older snapshot makes this clear nothing, and it raises no error.
-                busy = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
-                    raise
-                busy = True
-        if busy:
-            raise BackendError(_IN_USE)
+            orphans = [f"DELETE FROM store_vectors WHERE {_ORPHAN}"] if _has_vectors(db) else []
+            rewrite(db, *orphans)
 
     def canary(self, text: str) -> Canary:
         value = Canary(items.canary(text))

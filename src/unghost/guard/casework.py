@@ -16,9 +16,10 @@ from unghost.guard.casebook import Casebook
 from unghost.guard.examining import Examination
 from unghost.guard.opening import Selection
 from unghost.guard.protocol import Name
-from unghost.guard.quarantine import Quarantine, Sight, Time, discover, wait_out
+from unghost.guard.quarantine import Quarantine, Time, wait_out
 from unghost.guard.reconciling import plan_repair
 from unghost.guard.requests import Request
+from unghost.guard.sights import Sight, discover
 from unghost.guard.site import Site
 from unghost.guard.state import CaseFile, Item, Notes
 from unghost.ledger.chain import Entry

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard.casebook import Casebook
 from unghost.guard.inspection import Inspection, inspect
-from unghost.guard.quarantine import Sight, discover, look
+from unghost.guard.sights import Sight, discover, look
 from unghost.guard.site import NOTHING, Nodes, Site
 from unghost.guard.state import Item, Witness
 from unghost.guard.witness import is_ghost_of, shares_text

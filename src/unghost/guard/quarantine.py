@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -22,11 +21,10 @@ from msgspec.structs import replace
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import verifying
 from unghost.guard.answers import read_answer, standing_claims
-from unghost.guard.calls import translated
 from unghost.guard.casebook import Casebook
-from unghost.guard.protocol import Replica
+from unghost.guard.sights import Sight, discover, is_behind, look
 from unghost.guard.site import Nodes, Site
-from unghost.guard.state import Item, Notes, Phase
+from unghost.guard.state import Item, Phase
 from unghost.guard.witness import fingerprint, is_ghost_of
 from unghost.rules.contract import Contract, allows_fast_path
 from unghost.rules.verdict import Attestation, Places
@@ -40,49 +38,6 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.04
 class Time:
     now: Callable[[], float]
     sleep: Callable[[float], None]
-
-
-@dataclass(frozen=True)
-class Sight:
-    """What reading one key on every node showed."""
-
-    readable: Places = ()
-    silent: Places = ()
-    within_lag: bool = False
-    replicas: frozenset[str] = frozenset()  # Those that were asked.
-
-    @property
-    def clear(self) -> bool:
-        return not (self.readable or self.silent or self.within_lag)
-
-
-def discover(book: Casebook, site: Site) -> Nodes:
-    """Also remembers each copy: a store stops listing a replica that is down, and a caller can omit a backup."""
-    known = book.notes(site)
-    nodes = site.nodes(known.replicas)
-
-    def learn(notes: Notes) -> Notes:
-        replicas = sorted(nodes.names.union(notes.replicas) - {""})
-        return replace(
-            notes, replicas=replicas, backups=[*dict.fromkeys([*notes.backups, *map(str, site.backups or ())])]
-        )
-
-    if learn(known) != known:
-        book.change_notes(site, learn)
-    return Nodes(nodes.replicas, nodes.balanced, [Path(folder) for folder in learn(known).backups])
-
-
-def look(site: Site, nodes: Nodes, item: Item, wrong: Callable[[Any], bool], reads: int | None = None) -> Sight:
-    """Read the key on every node. `wrong` says which answers count against the forget."""
-    readable, silent = [], []
-    for replica in (None, *nodes.replicas):
-        run = reads or (verifying.MISSES_IN_A_ROW if nodes.balanced else 1)
-        try:
-            if any(wrong(site.read(item.name, replica)) for _ in range(run)):
-                readable.append(site.label(replica))
-        except BackendError:
-            silent.append(f"{site.label(replica)} did not answer")
-    return Sight(tuple(readable), tuple(silent))
 
 
 class Quarantine:
@@ -117,7 +72,7 @@ class Quarantine:
             if any(sight.silent for sight in self.sights.values()):
                 self._nodes = discover(self._book, self._site)  # A node may be back.
             behind = tuple(
-                f"{self._site.label(each)} has not applied it" for each in self._nodes.replicas if _behind(each)
+                f"{self._site.label(each)} has not applied it" for each in self._nodes.replicas if is_behind(each)
             )
             changed = [item for item in self._pending if self._check(item, behind, last)]  # 3
             self._book.save(self._site, changed)  # Before any write-back, which must not be taken for a ghost.
@@ -260,15 +215,6 @@ def wait_out(quarantines: list[Quarantine], time: Time, max_wait: float) -> None
         pause = max(min(*moments, deadline) - time.now(), 1e-6)
         time.sleep(pause)
         slept += pause
-
-
-def _behind(replica: Replica) -> bool:
-    if replica.applied is None or replica.read is None:
-        return False
-    try:
-        return not translated("ask a replica", replica.applied)
-    except BackendError:
-        return True
 
 
 def _clean(item: Item) -> Any:

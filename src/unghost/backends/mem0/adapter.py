@@ -11,8 +11,8 @@ from unghost import extras
 from unghost.backends.mem0 import forgetting, messages, names, values
 from unghost.backends.mem0.forgetting import Parts
 from unghost.backends.mem0.names import CONVERSATIONS
-from unghost.backends.mem0.vacuum import vacuum
 from unghost.backends.mem0.vectors import Point
+from unghost.backends.vacuum import vacuum
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard.protocol import Name, Namespace, Replica, Traces
 from unghost.rules.contract import Contract
