@@ -64,7 +64,7 @@ class Examination:
 
     def checks(self, items: Sequence[Item]) -> list[Check]:
         label, count = self.site.label(), len(items)
-        nodes = "through its load balancer" if self._nodes.balanced else f"on {1 + len(self._nodes.replicas)} nodes"
+        nodes = "through its load balancer" if self._nodes.balanced else "on every node"
         forms = f" of {', '.join(self.site.forms)}" if self.site.forms else ""
         return [
             Check(

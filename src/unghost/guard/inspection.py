@@ -99,8 +99,8 @@ def _scan_copy(label: str, files: Sequence[Source], wanted: list[Needle], result
         found.setdefault(wanted[hit.needle], set()).add(Found(f"{hit.form} in {label}", _is_whole(hit)))
     result.gaps += sorted({f"a file of {label} was skipped ({skip.reason.rstrip('.')})" for skip in scanned.skipped})
     parts = len({hit.needle for hit in scanned.hits})
-    how = f"scanned {scanned.files:,} files, {scanned.size:,} bytes, for {len(wanted):,} texts and vectors"
-    result.checks.append(Check(label, how, f"{parts:,} found, {len(scanned.skipped):,} files skipped"))
+    how = f"scan (files: {scanned.files:,}, bytes: {scanned.size:,}, texts and vectors: {len(wanted):,})"
+    result.checks.append(Check(label, how, f"found: {parts:,}, files skipped: {len(scanned.skipped):,}"))
 
 
 def _is_whole(hit: Hit) -> bool:
