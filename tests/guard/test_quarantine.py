@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -352,3 +353,14 @@ def test_a_replica_that_appears_during_the_wait_is_read(guarding, store, clock):
 
 def test_a_clock_that_stands_still_does_not_hang_the_wait(guarding, shard):
     assert violation(guarding(shard, clock=lambda: 1.8e9).forget, KEY, max_wait_ms=5).status == "quarantined"
+
+
+def test_a_case_in_format_1_carries_on(guarding, home):
+    """The archive is never made again. Its forget timed out at once, with `America/Denver` as the witness."""
+    zipfile.ZipFile(ROOT / "tests/fixtures/format-1-guard.zip").extractall(home)
+    shard = LaggingShard()
+    shard.identity = "fixture"
+    shard.write(KEY, OLD)
+    guard = guarding(shard, clock=shard.clock)
+    assert (guard.read(KEY), [case.reference for case in guard.cases()]) == (None, ["DSR-1"])
+    assert [(receipt.status, receipt.count) for receipt in guard.purge()] == [("erased", 1)]
