@@ -364,3 +364,28 @@ def test_a_case_in_format_1_carries_on(guarding, home):
     guard = guarding(shard, clock=shard.clock)
     assert (guard.read(KEY), [case.reference for case in guard.cases()]) == (None, ["DSR-1"])
     assert [(receipt.status, receipt.count) for receipt in guard.purge()] == [("erased", 1)]
+
+
+def test_a_sweep_of_a_store_without_an_identity_forgets_only_the_witness(guarding):
+    one, other = Bare(), Bare()
+    one.write(KEY, OLD), other.write(KEY, "a bystander in another store")
+    one.forget = lambda key: {}[key]
+    violation(guarding(one).forget, KEY, max_wait_ms=0)
+    guarding(other).sweep(max_wait_ms=0)
+    assert other.read(KEY) == "a bystander in another store"
+    del one.forget
+    guarding(one).sweep()
+    assert one.read(KEY) is None
+
+
+def test_without_its_witness_such_a_sweep_neither_forgets_nor_releases(guarding, clock):
+    bare = Bare()
+    bare.write(KEY, OLD)
+    bare.forget = lambda key: {}[key]
+    violation(guarding(bare).forget, KEY, max_wait_ms=0)
+    del bare.forget
+    clock.sleep(31 * DAY)
+    guard = guarding(bare)
+    assert ([receipt.status for receipt in guard.sweep()], bare.read(KEY), guard.read(KEY)) == (["ghost"], OLD, None)
+    guard.forget(KEY)
+    assert bare.read(KEY) is None

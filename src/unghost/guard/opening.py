@@ -55,7 +55,7 @@ def select(book: Casebook, site: Site, nodes: Nodes, names: list[Name], request:
             item.keep = False  # A forget overrides a reconciliation's wish to write back.
         elif item.name in current:
             item.phase, item.clean = Phase.RELEASED, None
-    opened = partial(Item, opened_at=now, restored_at=book.restored_at())
+    opened = partial(Item, opened_at=now, restored_at=book.restored_at(), opener=site.opener)
     for name in (name for name in names if name in current or name == NOTHING):
         witness = capture(site, nodes, name)
         if witness and (name not in known or not known[name].issuperset(witness.values + witness.texts)):

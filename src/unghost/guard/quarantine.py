@@ -24,7 +24,7 @@ from unghost.guard.answers import read_answer, standing_claims
 from unghost.guard.casebook import Casebook
 from unghost.guard.sights import Sight, discover, is_behind, look
 from unghost.guard.site import Nodes, Site
-from unghost.guard.state import Item, Phase
+from unghost.guard.state import Item, Phase, Witness
 from unghost.guard.witness import fingerprint, is_ghost_of
 from unghost.rules.contract import Contract, allows_fast_path
 from unghost.rules.verdict import Attestation, Places
@@ -115,16 +115,26 @@ class Quarantine:
             self._advance(item)
         return sight.clear or bool(sight.readable)
 
+    def _is_certain(self, item: Item) -> bool:
+        """Whether any value on the key must be the forgotten one. If not, only the witness may be forgotten.
+
+        After a restore of the home, the key may have been released and written again. And a back end without
+        an identity may be another store than the one that the item was opened on.
+        """
+        return (item.restored_at, item.opener) == (self._restored_at, self._site.opener)
+
     def _is_old(self, item: Item) -> Callable[[Any], bool]:
-        """Since a restore of the home, the key may have been released and written again without our knowing."""
-        if item.restored_at == self._restored_at:
-            return lambda value: value is not None
-        return partial(is_ghost_of, self._book.witnesses(self._site, [item]).get(item.id))
+        if not self._is_certain(item) and ((witness := self._witness(item)) or not item.matched):
+            return partial(is_ghost_of, witness)
+        return lambda value: value is not None  # With the witness past its limit, no value can be cleared.
+
+    def _witness(self, item: Item) -> Witness | None:
+        return self._book.witnesses(self._site, [item]).get(item.id)
 
     def _may_forget(self, item: Item) -> bool:
-        if item.restored_at == self._restored_at:
+        if self._is_certain(item):
             return True
-        if look(self._site, self._nodes, item, self._is_old(item), reads=1).readable:
+        if look(self._site, self._nodes, item, partial(is_ghost_of, self._witness(item))).readable:
             return True
         item.sent_at = self._time.now() if item.sent_at is None else item.sent_at
         return False

@@ -31,10 +31,11 @@ def plan_repair(book: Casebook, site: Site, nodes: Nodes, name: Name, keep: bool
     selection = Selection(site, items)
     repaired = next((item for item in items if item.quarantined), None)
     if repaired is None or repaired.id not in witnesses:
-        repaired = repaired or Item(name=name, opened_at=now, restored_at=book.restored_at(), matched=True)
+        repaired = repaired or Item(name=name, opened_at=now, matched=True)
         selection.witnesses[repaired.id] = witness_of(old, Traces(texts_in(old)))
         selection.items = [item for item in items if item is not repaired] + [repaired]
     repaired.restart(Phase.FORGET if clean is None else Phase.OVERWRITE)
+    repaired.restored_at, repaired.opener = book.restored_at(), site.opener
     repaired.clean, repaired.keep, repaired.matched = _sealable(clean), keep, True
     for item in items:
         item.purged = False  # The value came back after it.

@@ -44,7 +44,11 @@ class Site:
         if not isinstance(self.contract, Contract | None):
             raise InvalidInput("The contract must be an unghost.Contract.")
         self.backups = _folders(backups)
-        self.identity = ascii(str(getattr(backend, "identity", None) or self._default_identity()))[1:-1]
+        stated = getattr(backend, "identity", None)
+        first = None if stated else next((file for file in self.files() or () if isinstance(file, Path)), None)
+        self.identity = ascii(str(stated or f"{type(backend).__qualname__} {first.resolve() if first else ''}"))[1:-1]
+        # Known by its class alone, so another store may share the identity. Then only the opener can be sure.
+        self.opener = "" if stated or first else os.urandom(8).hex()
 
     def has(self, part: str) -> bool:
         return callable(getattr(self._backend, part, None))
@@ -155,10 +159,6 @@ class Site:
     def _lazily(self, part: str, *arguments: Any) -> Iterator[Any]:
         items, end = self._call(part, iter, self.ask(part, *arguments) or ()), object()
         return iter(partial(self._call, part, next, items, end), end)
-
-    def _default_identity(self) -> str:
-        first = next((source for source in self.files() or () if isinstance(source, Path)), None)
-        return f"{type(self._backend).__qualname__} {first.resolve() if first else ''}"
 
 
 def sources(files: Iterable[Any]) -> list[Source]:

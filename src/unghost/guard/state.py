@@ -42,6 +42,7 @@ class Item(Struct, kw_only=True):
     scope: Scope = Scope.ERASURE
     opened_at: float
     restored_at: int = 0  # The home's last restore when this was opened.
+    opener: str = ""  # See `Site.opener`.
     matched: bool
     # Quarantine
     phase: Phase = Phase.FORGET
