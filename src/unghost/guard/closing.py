@@ -24,7 +24,7 @@ NOT_COVERED = (
     "process memory and swap",
     "blocks that a device or a filesystem keeps of rewritten files",
     "replicas, backups and logs that were neither listed nor declared",
-    "keys, namespaces, subjects, field names and short numbers",
+    "keys, namespaces, subjects, field names, and numbers other than long integers",
     "parts of a value that are very short, or that a live record also has",
     "records of a namespace or subject that only a diverged replica has",
     "earlier versions of which the store kept no history",
