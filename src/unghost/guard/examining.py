@@ -113,10 +113,8 @@ class Examination:
         )
 
     def _remains(self, item: Item, witness: Witness | None) -> tuple[Places, Places]:
-        fresh = self._sights.get(item.id, Sight(within_lag=True)).clear and not self.site.has(
-            "remains"
-        )  # It was read a moment ago.
-        if item.rewritten or item.quarantined or fresh:
+        just_missed = item.id in self._sights and self._sights[item.id].clear
+        if item.rewritten or item.quarantined or (just_missed and not self.site.has("remains")):
             return (), ()
         if (value := self.site.read(item.name)) is None:
             return tuple(f"{form} in {self.site.label()}" for form in self.site.remains(item.name)), ()

@@ -83,7 +83,7 @@ class Quarantine:
 
     def next_poll(self) -> float | None:
         """When to poll again, or None if there is no more to do."""
-        if not self._pending or self._broken:
+        if not self.may_poll:
             return None
         now, soonest = self._time.now(), min(map(self._settles_at, self._pending))
         if soonest > now:
