@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from unghost.cli import backends, demo, evidence, forgetting, records, scanning, upkeep
+from unghost.cli import backends, demo, evidence, forgetting, importing, records, scanning, upkeep
 from unghost.errors import Error
 
 app = typer.Typer(
@@ -23,7 +23,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "write": records.write,
     "read": records.read,
     "list": records.list_records,
-    "import": records.import_file,
+    "import": importing.import_file,
     "forget": forgetting.forget,
     "unblock": forgetting.unblock,
     "verify": evidence.verify,
