@@ -28,10 +28,12 @@ from unghost.rules.claims import assert_lawful_erasure
 from unghost.rules.contract import Contract
 from unghost.rules.verdict import Verdict
 from unghost.rules.vocabulary import Signal, Status
+from unghost.store.asynchronous import AsyncMemory, aopen
 from unghost.store.memory import Memory, open
 from unghost.store.records import Plan, Record
 
 __all__ = [
+    "AsyncMemory",
     "BackendError",
     "Case",
     "Contract",
@@ -59,6 +61,7 @@ __all__ = [
     "Verdict",
     "VersionConflict",
     "WriteRefused",
+    "aopen",
     "assert_lawful_erasure",
     "connect",
     "forget_and_verify",

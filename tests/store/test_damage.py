@@ -131,7 +131,7 @@ def test_a_changed_row_does_not_open(filled, change):
         lambda home: shutil.rmtree(home / "data"),
         lambda home: os.truncate(home / "data/memory.db", 0),
         lambda home: overwrite(home / "data/memory.db", 0, b"junk" * 1024),
-        lambda home: sql(home, "PRAGMA user_version = 2"),
+        lambda home: sql(home, "PRAGMA user_version = 99"),
         lambda home: sql(home, "DELETE FROM ledger"),
     ],
 )

@@ -34,6 +34,7 @@ class Operation(StrEnum):
     FORGET_KEY = "forget-key"
     FORGET_NAMESPACE = "forget-namespace"
     FORGET_SUBJECT = "forget-subject"
+    REDACT = "redact"  # What remains of each record is sealed under a new key.
     EXPIRE = "expire"
     RECONCILE = "reconcile"
 

@@ -36,6 +36,13 @@ class Gate(NamedTuple):
     forgotten_at: int
 
 
+class Space(NamedTuple):
+    """Vectors can be compared if they have one size and, as far as is known, come from one model."""
+
+    dimensions: int
+    model: bytes | None
+
+
 class ScopeCache:
     def __init__(self) -> None:
         self.head = b""
@@ -43,6 +50,7 @@ class ScopeCache:
         self.keys: dict[bytes, list[bytes]] = {}  # By a row's packed scopes.
         self.placements: dict[Address, Placement] = {}
         self.gates: dict[Address, Gate] = {}
+        self.spaces: dict[tuple[str, ...], Space] = {}  # By top-level namespace.
 
     def require(self, head: bytes) -> None:
         if head != self.head:
@@ -50,7 +58,7 @@ class ScopeCache:
             self.head = head
 
     def clear(self) -> None:
-        for known in (self.paths, self.keys, self.placements, self.gates):
+        for known in (self.paths, self.keys, self.placements, self.gates, self.spaces):
             known.clear()
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from unghost import times
 from unghost.errors import InvalidInput
@@ -14,6 +15,7 @@ from unghost.store import names
 from unghost.store.values import encode_value, encode_vector
 
 LINE_FIELDS = ("key", "value", "namespace", "subjects", "ttl", "created_at", "expires_at", "vector")
+NEVER_EMBEDDED = b""
 ITEM_FIELDS = (*LINE_FIELDS, "if_version", "since")
 
 
@@ -28,6 +30,8 @@ class Draft(Struct, frozen=True, gc=False):
     vector: bytes | None
     if_version: int | None
     since: int | None
+    model: bytes | None = None  # Of the embedder that made the vector.
+    first_version: int = 1  # A record that gets a new key goes on counting, or an old `if_version` could match it.
 
 
 def draft(
@@ -56,6 +60,11 @@ def draft(
         None if if_version is None else _integer(if_version, "'if_version'"),
         None if since is None else _integer(since, "'since'"),
     )
+
+
+def unembedded(plain: Draft) -> Draft:
+    """For a record that nobody will look for by its meaning."""
+    return replace(plain, vector=NEVER_EMBEDDED)
 
 
 def named_fields(item: Mapping[Any, Any], known: tuple[str, ...]) -> dict[str, Any]:

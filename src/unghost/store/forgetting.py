@@ -44,15 +44,17 @@ class Request:
 class _Match(NamedTuple):
     rows: list[Row]
     scopes: list[ScopeRow]
-    resumes: Entry | None
+    resumes: list[Entry]
     found: bool  # On any copy, so it can be true with no rows here.
 
-    def logged(self) -> tuple[tuple[LoggedKey, ...], tuple[LoggedKey, ...]]:
-        records, scopes = logged_records(self.rows), logged_scopes(self.scopes)
-        if self.resumes is None:
-            return records, scopes
-        by_id = {key.id: key for key in records + self.resumes.records}
-        return tuple(by_id.values()), tuple(dict.fromkeys(scopes + self.resumes.scopes))
+    @property
+    def records(self) -> tuple[LoggedKey, ...]:
+        keys = [*logged_records(self.rows), *(key for entry in self.resumes for key in entry.records)]
+        return tuple({key.id: key for key in keys}.values())
+
+    @property
+    def scope_keys(self) -> tuple[LoggedKey, ...]:
+        return tuple(dict.fromkeys([*logged_scopes(self.scopes), *(k for entry in self.resumes for k in entry.scopes)]))
 
 
 def key_target(key: object, namespace: object) -> Target:
@@ -86,16 +88,58 @@ def checked_reference(reference: object, forgotten: Sequence[str], parents: name
 
 def plan(sides: Sides, asked: Request) -> Plan:
     repeated = tokens.earlier(sides, _token(sides, asked))
-    records = repeated.records if repeated else _match(sides, asked.target).logged()[0]
+    records = repeated.records if repeated else _match_all(sides, [asked.target]).records
     return Plan(count(records), tuple(Ref(key.id, key.version) for key in records))
 
 
 def forget(sides: Sides, asked: Request) -> Receipt:
-    if repeated := tokens.earlier(sides, _token(sides, asked)):
+    target, token = asked.target, _token(sides, asked)
+    if repeated := tokens.earlier(sides, token):
         return sides.journal.receipt_for(repeated.position)
     with sides.transaction() as claims:
-        intent = _remove(sides, claims, asked)
-    if asked.target.kind is not Kind.RECORD:
+        intent = remove(sides, claims, [target], _OPERATIONS[target.kind], asked.reference, token, block=asked.block)
+        if asked.block and not sides.tables.scopes(block := _block_tag(sides, target)):
+            scopes.create(sides, claims, Kind.BLOCK, block)  # In the keyring, so that it outlives a restore.
+    return finish(sides, intent)
+
+
+def remove(
+    sides: Sides,
+    claims: Claims,
+    targets: Sequence[Target],
+    operation: Operation,
+    reference: str | None = None,
+    token: tokens.Token = tokens.NONE,
+    *,
+    block: bool = False,
+) -> Entry:
+    """Inside a transaction, after which `finish` must follow."""
+    match = _match_all(sides, targets)
+    sides.tables.remove(match.rows, match.scopes)
+    intent, _ = sides.journal.append(
+        Event.INTENT,
+        token=token.tag,
+        transaction=os.urandom(16).hex(),
+        operation=operation,
+        matched=match.found,
+        records=match.records,
+        scopes=match.scope_keys,
+        scope=sides.policy.scope,
+        block=block,
+        reference=reference,
+        request=token.request,
+        resumes=max((entry.position for entry in match.resumes), default=0),
+    )
+    tags = {row.tag for row in match.rows}
+    for target in targets:  # Also when nothing matched, since the write that this overtook may be the name's first.
+        path = scopes.ensure(sides, claims, Kind.NAMESPACE, target.parents)
+        tags.add(scopes.tag_below(sides, path, target.kind, target.name))
+    sides.tables.add_tombstones((tag, intent.position) for tag in tags)
+    return intent
+
+
+def finish(sides: Sides, intent: Entry) -> Receipt:
+    if intent.operation in (Operation.FORGET_NAMESPACE, Operation.FORGET_SUBJECT) or intent.scopes:
         sides.cache.clear()
     try:
         receipt = settle(sides, fresh=intent)[intent.position]
@@ -115,12 +159,24 @@ def unblock(sides: Sides, target: Target) -> bool:
     return bool(blocks)
 
 
+def _match_all(sides: Sides, targets: Sequence[Target]) -> _Match:
+    if len(targets) == 1:
+        return _match(sides, targets[0])
+    each = [_match(sides, target) for target in targets]
+    return _Match(
+        list({row.slot: row for match in each for row in match.rows}.values()),
+        list({scope.slot: scope for match in each for scope in match.scopes}.values()),
+        list({entry.position: entry for match in each for entry in match.resumes}.values()),
+        any(match.found for match in each),
+    )
+
+
 def _match(sides: Sides, target: Target) -> _Match:
     path = scopes.find(sides, Kind.NAMESPACE, target.parents)
     if len(path) < len(target.parents):
-        return _Match([], [], None, found=False)
+        return _Match([], [], [], found=False)
     tag = scopes.tag_below(sides, path, target.kind, target.name)
-    resumes = _half_forgotten(sides, tag, _OPERATIONS[target.kind])
+    resumes = _half_forgotten(sides, tag, target.kind)
     if target.kind is Kind.RECORD:
         rows = sides.tables.tagged(tag)
         return _Match(rows, [], resumes, found=bool(rows or resumes))
@@ -131,42 +187,14 @@ def _match(sides: Sides, target: Target) -> _Match:
     return _Match(rows, sides.tables.with_descendants(own), resumes, found=bool(rows or resumes or elsewhere))
 
 
-def _half_forgotten(sides: Sides, tag: bytes, operation: Operation) -> Entry | None:
+def _half_forgotten(sides: Sides, tag: bytes, kind: Kind) -> list[Entry]:
     """This name's last forget, if its caller never saw it complete. Asking again is not `absent`."""
     case = sides.journal.case_of_last_forget(tag)
     if case is None or not (case.open or case.interrupted):
-        return None
+        return []
     intent = sides.journal.entry(case.intent)
-    return intent if intent.matched and intent.operation is operation else None
-
-
-def _remove(sides: Sides, claims: Claims, asked: Request) -> Entry:
-    target = asked.target
-    match = _match(sides, target)
-    records, scope_keys = match.logged()
-    token = _token(sides, asked)
-    sides.tables.remove(match.rows, match.scopes)
-    intent, _ = sides.journal.append(
-        Event.INTENT,
-        token=token.tag,
-        transaction=os.urandom(16).hex(),
-        operation=_OPERATIONS[target.kind],
-        matched=match.found,
-        records=records,
-        scopes=scope_keys,
-        scope=sides.policy.scope,
-        block=asked.block,
-        reference=asked.reference,
-        request=token.request,
-        resumes=match.resumes.position if match.resumes else 0,
-    )
-    # Also when nothing matched, since the write that this forget overtook may be the name's first.
-    path = scopes.ensure(sides, claims, Kind.NAMESPACE, target.parents)
-    tags = {scopes.tag_below(sides, path, target.kind, target.name), *(row.tag for row in match.rows)}
-    sides.tables.add_tombstones((tag, intent.position) for tag in tags)
-    if asked.block and not sides.tables.scopes(block := _block_tag(sides, target)):
-        scopes.create(sides, claims, Kind.BLOCK, block)  # In the keyring, so that it outlives a restore.
-    return intent
+    same = intent.operation is _OPERATIONS[kind] or (intent.operation is Operation.REDACT and case.open)
+    return [intent] if intent.matched and same else []
 
 
 def _block_tag(sides: Sides, target: Target) -> bytes:

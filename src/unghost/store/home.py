@@ -27,6 +27,7 @@ class Home:
         self._head_seen = b""
         self._closed = False
         self._changing = False
+        self._holding = False
         with _registry:
             _homes.add(self)
             try:
@@ -52,7 +53,7 @@ class Home:
                 sides = self._attached()
                 head = sides.keyring.glance()
                 sides.cache.require(head)
-                if head != self._head_seen:
+                if head != self._head_seen and not self._holding:
                     self._catch_up(sides)
                 return work(sides)
             except OSError as error:
@@ -70,9 +71,25 @@ class Home:
                     yield sides
                 finally:
                     self._changing = False
-                    sides.keyring.lock.release()
+                    if not self._holding:
+                        sides.keyring.lock.release()
             except OSError as error:
                 raise self._failure(error) from None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep the lock from one call to the next, so that what was read still holds when it is written."""
+        with self._mutex:
+            outer = self._holding
+            try:
+                with self.exclusive() as sides:
+                    self._holding = True
+                yield
+            finally:
+                if self._holding and not outer:
+                    self._holding = False
+                    if self._sides is sides:
+                        sides.keyring.lock.release()
 
     def _catch_up(self, sides: Sides) -> None:
         # Whoever holds the lock has reconciled the two sides, or is doing it.
@@ -105,6 +122,8 @@ class Home:
         if self._changing:
             raise StorageError("The memory was called from inside one of its own calls.")
         if self._sides is None:
+            if self._holding:  # The lock went with the files.
+                raise StorageError("The home's files were replaced in the middle of a change. Try again.")
             self._sides = layout.attach(self.layout, self._clock)
         return self._sides
 
@@ -133,7 +152,7 @@ def _before_fork() -> None:
     for home in list(_homes):
         home._mutex.acquire()
         _paused.append(home)
-        if not home._changing:
+        if not (home._changing or home._holding):
             home._detach()
 
 

@@ -126,6 +126,10 @@ class Journal:
             raise StorageError(f"The receipt for ledger entry {intent} is missing from the database.")
         return receipt
 
+    def successor_of(self, receipt_id: str) -> Receipt | None:
+        found = self._column("SELECT intent FROM receipts WHERE id = ? ORDER BY position DESC LIMIT 1", receipt_id)
+        return self.newest_receipt(found[0]) if found else None
+
     def receipts(self, reference: str | None = None) -> Iterator[Receipt]:
         if reference is None:
             return self._receipts("ORDER BY position")

@@ -3,8 +3,9 @@
 import builtins
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, BinaryIO, Literal, Self, overload
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, TYPE_CHECKING, Any, BinaryIO, Literal, Self, overload
 
 import msgspec
 
@@ -23,6 +24,7 @@ from unghost.store import (
     reading,
     recovery,
     retention,
+    revising,
     writing,
 )
 from unghost.store.doctor import examine
@@ -30,18 +32,40 @@ from unghost.store.home import Home
 from unghost.store.layout import Location
 from unghost.store.names import NamespaceLike
 from unghost.store.records import Finding, ImportResult, Plan, Record, SweepResult
+from unghost.store.search import queries
+from unghost.store.sides import Sides
 from unghost.times import checked_clock
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from unghost.store.search.embedding import Embedder
+    from unghost.store.search.searching import Searcher
+
+Embed = Location | Callable[[list[str]], Any]
+
+if TYPE_CHECKING:
+    from unghost.guard.moving_in import BackendImportResult
 
 
 def open(
     home_or_url: Location,
     *,
     keys: Location | None = None,
+    embed: Embed | None = None,
     clock: Callable[[], float] = time.time,
     create: bool = True,
 ) -> "Memory":
-    """Open the memory in a folder, making it if `create` allows. `keys` puts the keys elsewhere."""
-    return Memory(Home(layout.locate(home_or_url, keys), checked_clock(clock), create=create))
+    """Open the memory in a folder, making it if `create` allows. `keys` puts the keys elsewhere.
+
+    `embed` adds search by meaning: "local", a model's folder, or a function from texts to vectors.
+    """
+    where, now, embedder = layout.locate(home_or_url, keys), checked_clock(clock), None
+    if embed is not None:
+        from unghost.store.search.embedding import Embedder  # NumPy doubles the time that `import unghost` takes.
+
+        embedder = Embedder(embed)
+    return Memory(Home(where, now, create=create), embedder)
 
 
 class Memory:
@@ -50,8 +74,10 @@ class Memory:
     Threads may share it, and several processes may open one home.
     """
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, embedder: "Embedder | None" = None) -> None:
         self._home = home
+        self._embedder = embedder
+        self._searcher: Searcher | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -61,6 +87,7 @@ class Memory:
 
     def close(self) -> None:
         self._home.close()
+        self._searcher = None
 
     # Writing
 
@@ -72,7 +99,7 @@ class Memory:
         namespace: NamespaceLike = (),
         ttl: Duration | None = None,
         subjects: Iterable[str] = (),
-        vector: Sequence[float] | None = None,
+        vector: "ArrayLike | None" = None,
         if_version: int | None = None,
         since: int | None = None,
     ) -> Ref:
@@ -82,7 +109,7 @@ class Memory:
         the write if its key, namespace or a subject was forgotten after it.
         """
         draft = drafts.draft(key, value, namespace, subjects, ttl, vector=vector, if_version=if_version, since=since)
-        return self._put([draft])[0]
+        return self._put(self._embedded([draft]))[0]
 
     def write_many(
         self,
@@ -103,20 +130,38 @@ class Memory:
                 checked.append(drafts.from_item(item, shared))
             except InvalidInput as error:
                 raise InvalidInput(f"Item {number}: {error} Nothing was written.") from None
-        return self._put(checked)
+        return self._put(self._embedded(checked))
 
-    def import_file(self, source: Location | BinaryIO) -> ImportResult:
-        """Import JSON lines, all or none. It skips lines whose key, namespace or subject was forgotten."""
+    def import_file(self, source: Location | BinaryIO, *, namespace: NamespaceLike = ()) -> ImportResult:
+        """Import JSON lines under a namespace, all or none. It skips those that name something forgotten."""
         if not isinstance(source, str | os.PathLike):
             if not hasattr(source, "readinto"):
                 raise InvalidInput("import_file takes a path, or a file that was opened in binary mode.")
             with self._home.exclusive() as sides:
-                return importing.import_lines(sides, source)
+                return importing.import_lines(sides, source, names.namespace(namespace))
         try:
             with builtins.open(layout.path(source, "The source"), "rb") as file:
-                return self.import_file(file)
+                return self.import_file(file, namespace=namespace)
         except OSError as error:
             raise InvalidInput(f"Cannot read {os.fspath(source)}: {error.strerror}.") from None
+
+    def import_backend(
+        self,
+        backend: Any,
+        *,
+        namespace: NamespaceLike = (),
+        only: NamespaceLike = (),
+        vectors: bool = True,
+        subjects: Callable[[tuple[str, ...], str, Any], Iterable[str]] | None = None,
+    ) -> "BackendImportResult":
+        """Copy another store's records, or `only` a namespace of them, to under `namespace`: all or none.
+
+        `subjects` is given each record's namespace in the store, key and value, and says whom it is about.
+        """
+        from unghost.guard import moving_in  # The one import from above: the guard knows the stores and their ghosts.
+
+        source = moving_in.Source(backend, namespace, only, vectors=vectors, subjects=subjects)
+        return moving_in.move_in(self._home, source)
 
     def mark(self) -> int:
         """The present, to pass as `since` to a write that may land late."""
@@ -129,6 +174,17 @@ class Memory:
                 admission.admit(sides, batch)
             return writing.put_all(sides, claims, checked)
 
+    def _embedded(self, checked: list[drafts.Draft], texts: Sequence[str] | None = None) -> list[drafts.Draft]:
+        return self._embedder.embedded(checked, texts) if self._embedder else checked
+
+    def _embed(self, texts: Sequence[str]) -> list[Any] | None:
+        import numpy as np
+
+        return [np.frombuffer(each, "<f4") for each in self._embedder.vectors(texts)] if self._embedder else None
+
+    def _held(self) -> AbstractContextManager[None]:
+        return self._home.held()
+
     # Reading
 
     def read(self, key: str, *, namespace: NamespaceLike = ()) -> Any:
@@ -138,12 +194,33 @@ class Memory:
 
     def get(self, key: str, *, namespace: NamespaceLike = ()) -> Record | None:
         opened = self._find(key, namespace)
-        return reading.to_record(opened) if opened else None
+        return reading.to_record(opened.row, opened.payload) if opened else None
 
     def records(self, namespace: NamespaceLike = ()) -> list[Record]:
         """Every live record at or below the namespace, in order of namespace and key."""
         labels = names.namespace(namespace)
         return self._home.read(lambda sides: reading.at_or_below(sides, labels))
+
+    def search(
+        self,
+        query: str | None = None,
+        *,
+        vector: "ArrayLike | None" = None,
+        namespace: NamespaceLike = (),
+        subject: str | None = None,
+        filter: Mapping[str, Any] | None = None,
+        limit: int | None = 10,
+    ) -> list[Record]:
+        """The best records at or below the namespace, each with a `score`.
+
+        A query is matched by keywords, and with an embedder by meaning too. With neither a query nor a
+        vector, the most recently written come first. `filter` names fields, as in {"n": {"$gt": 2}}.
+        """
+        from unghost.store.search.searching import Searcher
+
+        asked = queries.query(query, vector, namespace, subject, filter, limit)
+        searcher = self._searcher = self._searcher or Searcher(self._home)
+        return searcher.search(asked, self._embedder)
 
     def _find(self, key: str, namespace: NamespaceLike) -> reading.Opened | None:
         name, labels = names.name(key, "The key"), names.namespace(namespace)
@@ -231,8 +308,23 @@ class Memory:
             return forgetting.unblock(sides, target)
 
     def _forget(self, request: forgetting.Request, dry_run: bool) -> Receipt | Plan:
-        with self._home.exclusive() as sides:
+        with self._removing() as sides:
             return forgetting.plan(sides, request) if dry_run else forgetting.forget(sides, request)
+
+    def _revise(
+        self, forget: Iterable[tuple[NamespaceLike, str]] = (), rewrite: Sequence[tuple[Record, drafts.Draft]] = ()
+    ) -> Receipt:
+        targets = [forgetting.key_target(key, namespace) for namespace, key in forget]
+        with self._removing() as sides:
+            return revising.revise(sides, targets, rewrite)
+
+    @contextmanager
+    def _removing(self) -> Iterator[Sides]:
+        """No search would serve what was removed, but it should not wait in memory for the next one either."""
+        with self._home.exclusive() as sides:
+            yield sides
+            if self._searcher:
+                self._searcher.drop_forgotten(sides)
 
     # Retention
 
@@ -245,7 +337,7 @@ class Memory:
 
     def sweep(self) -> SweepResult:
         """Destroy the keys of expired records, and judge the open cases again."""
-        with self._home.exclusive() as sides:
+        with self._removing() as sides:
             return retention.sweep(sides)
 
     # Evidence and upkeep
@@ -260,6 +352,11 @@ class Memory:
         wanted = names.optional_name(reference, "The reference")
         with self._home.exclusive() as sides:
             return list(sides.journal.receipts(wanted))
+
+    def _receipt(self, receipt_id: str) -> Receipt | None:
+        """The newest receipt of the same forget."""
+        wanted = names.name(receipt_id, "The receipt's id")
+        return self._home.read(lambda sides: sides.journal.successor_of(wanted))
 
     def public_key(self) -> str:
         """The PEM key that verifies this home's receipts."""

@@ -39,6 +39,11 @@ def open_row(sides: Sides, row: Row) -> Opened | None:
     raise DamagedRecord(f"Record {row.id.hex()} is damaged in the data. It was not forgotten.")
 
 
+def has_keys(sides: Sides, row: Row) -> bool:
+    """For a row that was opened earlier: whether the keyring would still open it."""
+    return sides.keyring.key(row.slot) is not None and _scope_keys(sides, row) is not None
+
+
 def live(sides: Sides, row: Row | None, now: float) -> Opened | None:
     return None if row is None or row.expired(now) else open_row(sides, row)
 
@@ -56,7 +61,7 @@ def at_or_below(sides: Sides, namespace: Namespace) -> list[Record]:
         for row in rows_below(sides, namespace):
             try:
                 if (opened := live(sides, row, now)) and not opened.reserved:
-                    found.append(to_record(opened))
+                    found.append(to_record(opened.row, opened.payload))
             except DamagedRecord:
                 damaged.append(row.id.hex())
     found.sort(key=lambda record: (record.namespace, record.key))
@@ -65,8 +70,7 @@ def at_or_below(sides: Sides, namespace: Namespace) -> list[Record]:
     return found
 
 
-def to_record(opened: Opened) -> Record:
-    row, _, payload = opened
+def to_record(row: Row, payload: Payload, score: float | None = None) -> Record:
     return Record(
         payload.key,
         payload.namespace,
@@ -76,6 +80,7 @@ def to_record(opened: Opened) -> Record:
         payload.created_at,
         payload.updated_at,
         row.expires_at,
+        score,
     )
 
 

@@ -18,6 +18,7 @@ class Record:
     created_at: float
     updated_at: float
     expires_at: float | None
+    score: float | None = None  # From a search with a query or a vector. Higher is better.
 
 
 @dataclass(frozen=True)

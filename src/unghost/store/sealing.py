@@ -29,7 +29,8 @@ class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
     value: bytes
     created_at: float
     updated_at: float
-    vector: bytes | None = None
+    vector: bytes | None = None  # Empty if it is never to be embedded.
+    model: bytes | None = None
 
 
 class Row(NamedTuple):
@@ -48,7 +49,7 @@ class Row(NamedTuple):
         return KeyRef(self.slot, self.id)
 
     def scope_refs(self) -> list[KeyRef]:
-        return [KeyRef(*ref) for ref in _KEY_REF.iter_unpack(self.scopes)]
+        return unpack_refs(self.scopes)
 
     def expired(self, now: float) -> bool:
         return self.expires_at is not None and self.expires_at <= now
@@ -63,6 +64,10 @@ _unpack = msgspec.msgpack.Decoder(Payload).decode
 
 def pack_refs(refs: Iterable[KeyRef]) -> bytes:
     return b"".join([_KEY_REF.pack(*ref) for ref in refs])
+
+
+def unpack_refs(packed: bytes) -> list[KeyRef]:
+    return [KeyRef(*ref) for ref in _KEY_REF.iter_unpack(packed)]
 
 
 def link_tag(scope: int, record: int) -> bytes:

@@ -29,6 +29,13 @@ class ScopeRow(NamedTuple):
         return KeyRef(self.slot, self.id)
 
 
+class Change(NamedTuple):
+    """A place in the log of changes. The nonce tells it from the same number after a rollback."""
+
+    number: int
+    nonce: int
+
+
 def _row(values: Sequence[object]) -> Row:
     """SQLite has no checksums, so damage can arrive as a value of the wrong type."""
     match values:
@@ -70,6 +77,19 @@ class Tables:
             "WHERE scope = ? AND current = 1 AND record > ? ORDER BY record",
             scope,
         )
+
+    def newest(self, scope: int | None, count: int) -> Iterator[Row]:
+        """Fetched one by one, since the caller seldom needs a second."""
+        if scope is None:
+            sql, arguments = "SELECT slot FROM records ORDER BY slot DESC LIMIT ?", [count]
+        else:
+            sql, arguments = "SELECT record FROM members WHERE scope = ? ORDER BY record DESC LIMIT ?", [scope, count]
+        return (row for (slot,) in self._engine.rows(sql, arguments) for row in self.current_in([slot]))
+
+    def current_in(self, slots: Sequence[int]) -> Iterator[Row]:
+        for start in range(0, len(slots), _PAGE):
+            page = slots[start : start + _PAGE]
+            yield from self._rows(f"SELECT {_ROW} FROM records WHERE current = 1 AND slot IN ({_marks(page)})", *page)
 
     def all_sealed(self) -> Iterator[Row]:
         return self._paged(f"SELECT {_ROW} FROM records WHERE version > 0 AND slot > ? ORDER BY slot")
@@ -149,6 +169,18 @@ class Tables:
             (int(Kind.BLOCK),),
         )
         return max((slot + 1 for (slot,) in highest if slot is not None), default=0)
+
+    # Changes
+
+    def last_change(self) -> Change:
+        return Change(*self._engine.one("SELECT number, nonce FROM changes ORDER BY number DESC LIMIT 1") or (0, 0))
+
+    def changed_since(self, change: Change) -> list[tuple[int, bytes | None]] | None:
+        """Each slot that changed, and its row's scopes if it has one. None if the log does not go back to there."""
+        if not self._engine.one("SELECT 1 FROM changes WHERE number = ? AND nonce = ?", change):
+            return None
+        sql = "SELECT changes.slot, scopes FROM changes LEFT JOIN records USING (slot) WHERE number > ?"
+        return self._engine.rows(sql, (change.number,))
 
     # Tombstones
 

@@ -14,9 +14,12 @@ class Token(NamedTuple):
     request: str  # The token together with what it asked for.
 
 
+NONE = Token(None, "")
+
+
 def tagged(sides: Sides, token: str | None, asked: Sequence[object]) -> Token:
     if token is None:
-        return Token(None, "")
+        return NONE
     return Token(token_tag(sides.keyring.root_key, [token]), token_tag(sides.keyring.root_key, [token, *asked]).hex())
 
 

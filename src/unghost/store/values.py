@@ -85,6 +85,8 @@ def _check_scalar(value: object) -> None:
 
 def encode_vector(vector: object) -> bytes:
     """As little-endian float32."""
+    if hasattr(vector, "tolist"):  # A NumPy array is slow to walk, and may have no dimension at all.
+        vector = vector.tolist()
     if isinstance(vector, Collection) and not isinstance(vector, str | bytes | Mapping):
         if not 0 < len(vector) <= MAX_DIMENSIONS:
             raise InvalidInput(f"A vector has 1 to {MAX_DIMENSIONS:,} dimensions.")

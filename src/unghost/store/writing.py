@@ -10,6 +10,7 @@ from unghost.store.cache import Placement, keep
 from unghost.store.drafts import Draft
 from unghost.store.reading import Opened
 from unghost.store.sealing import Payload, Row, link_tag, name_tag, pack_refs, seal
+from unghost.store.search import spaces
 from unghost.store.sides import Claims, Sides
 
 BATCH = 500  # A batch's tags are the arguments of one query.
@@ -28,6 +29,7 @@ def put_all(sides: Sides, claims: Claims, drafts: list[Draft]) -> list[Ref]:
 
 def put(sides: Sides, claims: Claims, drafts: list[Draft], now: float) -> list[Row]:
     """Write one batch. New names go in together; the rest follow one by one, in their order."""
+    spaces.admit(sides, drafts)
     places = [_placement(sides, claims, draft) for draft in drafts]
     tags = [name_tag(place.tag_key, Kind.RECORD, draft.key) for draft, place in zip(drafts, places, strict=True)]
     items = list(zip(drafts, places, tags, strict=True))
@@ -62,10 +64,10 @@ def _insert(sides: Sides, claims: Claims, items: list[_New], now: float) -> list
     taken = claims.take(Kind.RECORD, [tag for _, _, tag in items])
     for (draft, place, tag), (slot, identity, key) in zip(items, taken, strict=True):
         created_at = now if draft.created_at is None else draft.created_at
-        payload = Payload(draft.key, draft.namespace, draft.subjects, draft.value, created_at, now, draft.vector)
+        payload = _payload(draft, draft.subjects, created_at, now)
         expires_at = _expiry(draft, None, now)
-        sealed = seal([key, *place.keys], identity, tag, 1, expires_at, payload)
-        rows.append(Row(slot, identity, tag, 1, expires_at, place.packed, sealed))
+        sealed = seal([key, *place.keys], identity, tag, draft.first_version, expires_at, payload)
+        rows.append(Row(slot, identity, tag, draft.first_version, expires_at, place.packed, sealed))
         memberships += [(scope, slot) for scope in place.slots]
     sides.tables.insert(rows)
     sides.tables.add_members(memberships)
@@ -98,15 +100,16 @@ def _update(sides: Sides, claims: Claims, old: Opened, draft: Draft, now: float)
         version=old.row.version + 1,
         expires_at=_expiry(draft, old.row.expires_at, now),
         scopes=old.row.scopes + pack_refs(scope.row.key_ref for scope in added),
-    ).resealed(
-        old.keys + [scope.key for scope in added],
-        Payload(draft.key, draft.namespace, subjects, draft.value, old.payload.created_at, now, draft.vector),
-    )
+    ).resealed(old.keys + [scope.key for scope in added], _payload(draft, subjects, old.payload.created_at, now))
     sides.tables.update(row)
     sides.tables.add_members([(scope.row.slot, row.slot) for scope in added])
     # Earlier versions are sealed without these keys, so restored data must learn whose they became.
     claims.take(Kind.LINK, [link_tag(scope.row.slot, row.slot) for scope in added])
     return row
+
+
+def _payload(draft: Draft, subjects: tuple[str, ...], created_at: float, now: float) -> Payload:
+    return Payload(draft.key, draft.namespace, subjects, draft.value, created_at, now, draft.vector, draft.model)
 
 
 def _expiry(draft: Draft, kept: float | None, now: float) -> float | None:

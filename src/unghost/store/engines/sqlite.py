@@ -9,9 +9,10 @@ from typing import Any
 from unghost import disk
 from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.store.engines.pinning import Pin, pin
+from unghost.store.engines.sqlite_schema import STEPS
 
 FILE = "memory.db"
-FORMAT = 1
+FORMAT = len(STEPS)
 
 _APPLICATION_ID = int.from_bytes(b"ungh", "big")
 _SETTINGS = """
@@ -22,44 +23,6 @@ PRAGMA temp_store = MEMORY;
 PRAGMA trusted_schema = OFF;
 PRAGMA cache_size = -32768;
 PRAGMA journal_size_limit = 16777216;
-"""
-_SCHEMA = f"""
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
-CREATE TABLE state (
-    home BLOB NOT NULL, stamp BLOB NOT NULL, restored_at INTEGER NOT NULL, restore_pending INTEGER NOT NULL
-);
-CREATE TABLE records (
-    slot INTEGER PRIMARY KEY, id BLOB NOT NULL, tag BLOB NOT NULL, current INTEGER NOT NULL,
-    version INTEGER NOT NULL, expires_at REAL, scopes BLOB NOT NULL, sealed BLOB
-);
-CREATE INDEX records_by_tag ON records (tag);
-CREATE INDEX records_by_expiry ON records (expires_at) WHERE expires_at IS NOT NULL;
-CREATE INDEX stray_records ON records (slot) WHERE version = 0;
-CREATE TABLE scopes (
-    slot INTEGER PRIMARY KEY, id BLOB NOT NULL, tag BLOB NOT NULL, kind INTEGER NOT NULL,
-    parent INTEGER, stray INTEGER NOT NULL
-);
-CREATE INDEX scopes_by_tag ON scopes (tag);
-CREATE INDEX scopes_by_parent ON scopes (parent) WHERE parent IS NOT NULL;
-CREATE TABLE members (
-    scope INTEGER NOT NULL, record INTEGER NOT NULL, PRIMARY KEY (scope, record)
-) WITHOUT ROWID;
-CREATE TABLE tombstones (tag BLOB PRIMARY KEY, position INTEGER NOT NULL) WITHOUT ROWID;
-CREATE TABLE ledger (
-    position INTEGER PRIMARY KEY, event TEXT NOT NULL, token BLOB, hash BLOB NOT NULL, body BLOB NOT NULL
-);
-CREATE UNIQUE INDEX ledger_by_token ON ledger (token) WHERE token IS NOT NULL;
-CREATE TABLE receipts (
-    position INTEGER PRIMARY KEY, intent INTEGER NOT NULL, id TEXT NOT NULL, reference TEXT,
-    envelope BLOB NOT NULL
-);
-CREATE INDEX receipts_by_intent ON receipts (intent);
-CREATE INDEX receipts_by_reference ON receipts (reference) WHERE reference IS NOT NULL;
-CREATE TABLE cases (
-    intent INTEGER PRIMARY KEY, open INTEGER NOT NULL, retry INTEGER NOT NULL, interrupted INTEGER NOT NULL
-);
-CREATE INDEX cases_to_retry ON cases (intent) WHERE retry = 1;
 """
 _ADVICE = {
     sqlite3.SQLITE_FULL: "Free some space and try again; nothing acknowledged was lost.",
@@ -90,19 +53,32 @@ class SqliteEngine:
         self._opened_wal = disk.file_id(self._wal)
 
     def _prepare(self, new: bool) -> None:
-        try:
-            self._db.executescript(_SETTINGS + (f"BEGIN; {_SCHEMA} COMMIT;" if new else ""))
-        except sqlite3.Error as error:
-            raise self._failure(error) from None
+        self._script(_SETTINGS + (f"PRAGMA application_id = {_APPLICATION_ID};" if new else ""))
         if self.one("PRAGMA application_id") != (_APPLICATION_ID,):
             raise StorageError(f"{self._path} is damaged, or is not an unghost database.")
-        (version,) = self.one("PRAGMA user_version")
-        if version != FORMAT:
-            raise StorageError(f"The data has format {version}. Upgrade unghost to open it.")
+        self._upgrade()
         if not new:
             self.one("PRAGMA journal_mode = WAL")
             self.one("SELECT 1 FROM state")  # Opens the log, which `was_replaced` watches.
             self._pin = pin(self._path)
+
+    def _upgrade(self) -> None:
+        (version,) = self.one("PRAGMA user_version")
+        if not 0 <= version <= FORMAT:
+            raise StorageError(f"The data has format {version}. Upgrade unghost to open it.")
+        if version < FORMAT:
+            try:
+                self._script(f"BEGIN IMMEDIATE; {''.join(STEPS[version:])} PRAGMA user_version = {FORMAT}; COMMIT;")
+            except StorageError:
+                self.rollback()
+                if self.one("PRAGMA user_version") != (FORMAT,):  # Or another process was first.
+                    raise
+
+    def _script(self, sql: str) -> None:
+        try:
+            self._db.executescript(sql)
+        except sqlite3.Error as error:
+            raise self._failure(error) from None
 
     def close(self) -> None:
         self._pin = None  # First, so that the last connection can fold the log into the file.

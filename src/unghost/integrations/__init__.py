@@ -1,0 +1,1 @@
+"""Ways in for agent frameworks. Each module imports its framework, so nothing here is imported by `unghost`."""

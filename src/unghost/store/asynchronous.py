@@ -1,0 +1,135 @@
+"""The store for asyncio. Each call runs on a worker thread, so a sync or a lock never stops the event loop."""
+
+import functools
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from unghost.errors import InvalidInput
+from unghost.store import memory
+from unghost.store.layout import Location
+from unghost.store.memory import Embed, Memory
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _threaded(
+    call: Callable[Concatenate[Memory, _P], _T],
+) -> Callable[Concatenate["AsyncMemory", _P], Coroutine[Any, Any, _T]]:
+    @functools.wraps(call)
+    async def twin(self: "AsyncMemory", /, *arguments: _P.args, **options: _P.kwargs) -> _T:
+        import asyncio  # Slow to import, and loaded by now.
+
+        return await asyncio.to_thread(call, self._memory, *arguments, **options)
+
+    return twin
+
+
+def _threaded_forget(call: Callable[..., Any]) -> Callable[..., Coroutine[Any, Any, Any]]:
+    """A type checker cannot carry overloads through a wrapper."""
+    return _threaded(call)
+
+
+class AsyncMemory:
+    """`Memory`'s calls, to be awaited. Get one from `unghost.aopen`.
+
+    Cancelling a call does not stop it: a write or a forget that has begun still happens.
+    """
+
+    def __init__(self, blocking: Memory) -> None:
+        self._memory = blocking
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    close = _threaded(Memory.close)
+    write = _threaded(Memory.write)
+    write_many = _threaded(Memory.write_many)
+    import_file = _threaded(Memory.import_file)
+    mark = _threaded(Memory.mark)
+    read = _threaded(Memory.read)
+    get = _threaded(Memory.get)
+    records = _threaded(Memory.records)
+    search = _threaded(Memory.search)
+    forget = _threaded_forget(Memory.forget)
+    forget_namespace = _threaded_forget(Memory.forget_namespace)
+    forget_subject = _threaded_forget(Memory.forget_subject)
+    unblock = _threaded(Memory.unblock)
+    renew = _threaded(Memory.renew)
+    sweep = _threaded(Memory.sweep)
+    cases = _threaded(Memory.cases)
+    receipts = _threaded(Memory.receipts)
+    public_key = _threaded(Memory.public_key)
+    finish_restore = _threaded(Memory.finish_restore)
+    doctor = _threaded(Memory.doctor)
+
+
+class _Opening(Coroutine[Any, Any, AsyncMemory]):
+    """A coroutine that `async with` takes too."""
+
+    def __init__(self, opening: Coroutine[Any, Any, AsyncMemory]) -> None:
+        self._opening = opening
+
+    def send(self, value: Any) -> Any:
+        return self._opening.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._opening.throw(*error)
+
+    def close(self) -> None:
+        self._opening.close()
+
+    def __await__(self) -> Generator[Any, None, AsyncMemory]:
+        return self._opening.__await__()
+
+    async def __aenter__(self) -> AsyncMemory:
+        self._opened = await self._opening
+        return self._opened
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._opened.close()
+
+
+def aopen(
+    home_or_url: Location,
+    *,
+    keys: Location | None = None,
+    embed: Embed | None = None,
+    clock: Callable[[], float] = time.time,
+    create: bool = True,
+) -> _Opening:
+    """`open`, for `await` or `async with`. Here `embed` may be an async function."""
+
+    async def opening() -> AsyncMemory:
+        import asyncio
+
+        blocking = _on_this_loop(embed) if callable(embed) else embed
+        opened = functools.partial(memory.open, home_or_url, keys=keys, embed=blocking, clock=clock, create=create)
+        return AsyncMemory(await asyncio.to_thread(opened))
+
+    return _Opening(opening())
+
+
+def _on_this_loop(embed: Callable[[list[str]], Any]) -> Callable[[list[str]], Any]:
+    import asyncio
+    import threading
+
+    loop, its_thread = asyncio.get_running_loop(), threading.get_ident()
+
+    async def awaited(answer: Awaitable[Any]) -> Any:
+        return await answer
+
+    def blocking(texts: list[str]) -> Any:
+        answer = embed(texts)
+        if not inspect.isawaitable(answer):
+            return answer
+        if threading.get_ident() == its_thread:  # Waiting here would stop the loop that has to answer.
+            raise InvalidInput("With an async embedder, use the async calls inside the event loop.")
+        return asyncio.run_coroutine_threadsafe(awaited(answer), loop).result()
+
+    return blocking

@@ -1,0 +1,60 @@
+"""From a text to its terms, with no model and no dictionary."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import Stemmer  # type: ignore[import-not-found]
+
+# Scripts that put no spaces between words: Thai and Lao, Myanmar, Khmer, kana, Han, and Hangul for its particles.
+_UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17d3\u3005\u3041-\u30fa\u30fc-\u30ff"
+    "\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\U00020000-\U0003134f"
+)
+_INDIC = "\u0900-\u0963\u0966-\u0dff"  # Their vowel signs are not letters to `re`.
+_WORD = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[{_INDIC}])+)")
+# Latin, Greek and Cyrillic accents, and the optional vowels of Hebrew and Arabic. Other marks make other letters.
+_ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05bf-\u05c7\u064b-\u065f]")
+_PLAIN_LETTERS = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "\u0131": "i", "æ": "ae", "œ": "oe", "ð": "d"})
+_ASCII_WORDS = bytes(code if chr(code).isalnum() else 32 for code in range(128)).ljust(256)
+
+STOP_WORDS = frozenset(
+    """a about after again all also am an and any are as at be been before being both but by can could d did do does
+    doing for from had has have having he her here hers him his how i if in into is it its just ll m me my nor of on
+    or our ours re s she should so some such t than that the their theirs them then there these they this those to too
+    ve very was we were what when where which while who whom whose why with would you your yours""".split()  # noqa: SIM905
+)
+
+
+def words(text: str) -> list[str]:
+    """Without case or accents. Unspaced scripts give each character and each pair of neighbours."""
+    if text.isascii():
+        return text.encode().lower().translate(_ASCII_WORDS).decode().split()
+    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold()))
+    found: list[str] = []
+    for run, word in _WORD.findall(unicodedata.normalize("NFC", bare).translate(_PLAIN_LETTERS)):
+        found += [word] if word else [*run, *map(str.__add__, run, run[1:])]
+    return found
+
+
+def query_words(query: str) -> list[str]:
+    """Stop words count only where there is nothing else, so that "The Who" can be found."""
+    every = words(query)
+    return [word for word in every if word not in STOP_WORDS] or every
+
+
+def stems(plain: Iterable[str]) -> list[str]:
+    # A stemmer is not safe to share between threads, and its cache would outlive a forget.
+    return list(Stemmer.Stemmer("english", 0).stemWords(list(plain)))
+
+
+def texts(value: Any, *, fields: bool) -> list[str]:
+    """The texts and numbers in a value, in their order, and on request the names of its fields."""
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, dict):
+        return [*(value if fields else ()), *texts(list(value.values()), fields=fields)]
+    if isinstance(value, list):
+        return [text for item in value for text in texts(item, fields=fields)]
+    return [] if value is None or isinstance(value, bool) else [str(value)]
