@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from unghost.cli import backends, demo, evidence, forgetting, importing, records, scanning, upkeep
+from unghost.cli import backends, demo, evidence, forgetting, importing, records, scanning, serving, upkeep
 from unghost.errors import Error
 
 app = typer.Typer(
@@ -23,7 +23,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "write": records.write,
     "read": records.read,
     "list": records.list_records,
+    "search": records.search,
     "import": importing.import_file,
+    "purge-source": importing.purge_source,
     "forget": forgetting.forget,
     "unblock": forgetting.unblock,
     "verify": evidence.verify,
@@ -36,6 +38,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "sweep": upkeep.sweep,
     "restore": upkeep.restore,
     "doctor": upkeep.doctor,
+    "mcp": serving.mcp,
     "demo": demo.demo,
 }
 for _name, _command in COMMANDS.items():

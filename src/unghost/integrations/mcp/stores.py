@@ -1,0 +1,162 @@
+"""What the tools work on: unghost's own store, or a foreign one under the guard.
+
+Each call reaches exactly the tenant's namespace. A key alone could not name a record below it, so a list or a search
+that showed one would show something that the model cannot forget.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+from unghost.errors import BackendError, ErasureRetentionViolation, InvalidInput
+from unghost.guard.guard import Guard
+from unghost.guard.protocol import texts_in
+from unghost.integrations.mcp.tenants import Tenant, new_reference, own_receipt
+from unghost.ledger.receipts import Receipt
+from unghost.store import names
+from unghost.store.memory import Memory
+from unghost.store.records import Record
+from unghost.store.search import keywords
+
+
+class Stored(NamedTuple):
+    key: str
+    value: Any
+    expires_at: float | None = None
+
+
+class Store(Protocol):
+    foreign: bool
+
+    def write(self, tenant: Tenant, key: str, value: Any, ttl: str | None) -> None: ...
+
+    def read(self, tenant: Tenant, key: str) -> Stored | None: ...
+
+    def search(self, tenant: Tenant, query: str, limit: int) -> list[Stored]:
+        """The best first."""
+
+    def after(self, tenant: Tenant, key: str) -> Iterable[Stored]:
+        """Those with a later key, in order."""
+
+    def forget(self, tenant: Tenant, key: str) -> Receipt: ...
+
+    def status(self, tenant: Tenant, receipt_id: str) -> Receipt | None: ...
+
+
+class OwnStore:
+    foreign = False
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def write(self, tenant: Tenant, key: str, value: Any, ttl: str | None) -> None:
+        self._memory.write(key, value, namespace=tenant.namespace, subjects=tenant.subjects, ttl=ttl)
+
+    def read(self, tenant: Tenant, key: str) -> Stored | None:
+        record = self._memory.get(key, namespace=tenant.namespace)
+        return _stored(record) if record else None
+
+    def search(self, tenant: Tenant, query: str, limit: int) -> list[Stored]:
+        found = self._memory.search(query, namespace=tenant.namespace, limit=limit)
+        if len(_own(tenant, found)) < len(found) == limit:  # Records below the namespace took places.
+            found = self._memory.search(query, namespace=tenant.namespace, limit=None)
+        return _own(tenant, found)[:limit]
+
+    def after(self, tenant: Tenant, key: str) -> list[Stored]:
+        own = _own(tenant, self._memory.search(namespace=tenant.namespace, limit=None))
+        return sorted((each for each in own if each.key > key), key=lambda each: each.key)
+
+    def forget(self, tenant: Tenant, key: str) -> Receipt:
+        return self._memory.forget(key, namespace=tenant.namespace, reference=new_reference(self._memory, tenant))
+
+    def status(self, tenant: Tenant, receipt_id: str) -> Receipt | None:
+        return own_receipt(self._memory, tenant, receipt_id)
+
+
+class GuardedStore:
+    foreign = True
+
+    def __init__(self, guard: Guard, *, purge: bool, max_wait_ms: float) -> None:
+        self._guard, self._purge, self._max_wait_ms = guard, purge, max_wait_ms
+
+    def check(self, tenant: Tenant) -> None:
+        """At start-up, so that whoever can fix it is told, and not the model."""
+        if tenant.subjects:
+            raise InvalidInput("A guarded store cannot keep subjects. Leave them out, and forget by namespace.")
+        self._guard._name("key", tenant.namespace)
+
+    def write(self, tenant: Tenant, key: str, value: Any, ttl: str | None) -> None:
+        if ttl is not None:
+            raise InvalidInput("This store takes no ttl, so nothing was written. Leave it out to keep the value.")
+        self._guard.write(self._confined(tenant, key), value, namespace=tenant.namespace)
+
+    def read(self, tenant: Tenant, key: str) -> Stored | None:
+        value = self._guard.read(self._confined(tenant, key), namespace=tenant.namespace)
+        return None if value is None else Stored(key, _as_json(value))
+
+    def search(self, tenant: Tenant, query: str, limit: int) -> list[Stored]:
+        records = list(self.after(tenant, ""))
+        scores = keywords.rank(query, [" ".join([each.key, *texts_in(each.value)]) for each in records])
+        ranked = sorted(zip(scores, records, strict=True), key=lambda pair: -pair[0])
+        return [record for score, record in ranked[:limit] if score > 0]
+
+    def after(self, tenant: Tenant, key: str) -> Iterator[Stored]:
+        listed = self._guard._site.names("keys", tenant.namespace)
+        later = {name for labels, name in listed if labels == tenant.namespace and name > key and _can_be_named(name)}
+        # A store also lists what has expired or is half deleted, and what is in quarantine.
+        return (found for name in sorted(later) if (found := self.read(tenant, name)))
+
+    def forget(self, tenant: Tenant, key: str) -> Receipt:
+        try:
+            receipt: Receipt = self._guard.forget(
+                self._confined(tenant, key),
+                namespace=tenant.namespace,
+                reference=new_reference(self._guard._memory, tenant),
+                purge=self._purge,
+                max_wait_ms=self._max_wait_ms,
+            )
+        except ErasureRetentionViolation as violation:
+            if violation.receipt is None:
+                raise
+            return violation.receipt
+        return receipt
+
+    def status(self, tenant: Tenant, receipt_id: str) -> Receipt | None:
+        receipt = own_receipt(self._guard._memory, tenant, receipt_id)
+        if receipt is None or receipt.complete:
+            return receipt
+        sweep = self._guard.purge if self._purge else self._guard.sweep
+        with suppress(BackendError):  # The case stays open, and its receipt says what is missing.
+            sweep(max_wait_ms=self._max_wait_ms)
+        return own_receipt(self._guard._memory, tenant, receipt_id)
+
+    def _confined(self, tenant: Tenant, key: str) -> str:
+        """In Redis, `alice:tz` in `users` is `tz` in `users/alice`, which may be another tenant's."""
+        if self._guard._name(key, tenant.namespace)[0] != tenant.namespace:
+            raise InvalidInput("This store would take that key for one in another namespace. Use no ':' or '/' in it.")
+        return key
+
+
+def _stored(record: Record) -> Stored:
+    return Stored(record.key, record.value, record.expires_at)
+
+
+def _own(tenant: Tenant, records: list[Record]) -> list[Stored]:
+    return [_stored(record) for record in records if record.namespace == tenant.namespace]
+
+
+def _can_be_named(key: str) -> bool:
+    """A foreign key can be too long for a forget, or hold bytes that are no text."""
+    try:
+        names.name(key, "The key")
+    except InvalidInput:
+        return False
+    return True
+
+
+def _as_json(value: Any) -> Any:
+    """A foreign value can hold bytes, sets, dates and arrays."""
+    encoded = msgspec.json.encode(value, enc_hook=lambda part: part.tolist() if hasattr(part, "tolist") else str(part))
+    return msgspec.json.decode(encoded)

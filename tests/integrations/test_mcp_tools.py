@@ -1,0 +1,179 @@
+"""The tools on unghost's own store, through the SDK's client in this process."""
+
+import json
+import logging
+
+import pytest
+
+pytest.importorskip("mcp")
+
+from mcp import MCPError
+
+import unghost
+from unghost.integrations.mcp.stores import OwnStore
+
+from support import DAY, all_bytes, contents, copy_of, put_back
+from support.mcp import in_process
+
+
+@pytest.fixture
+def alice(memory):
+    with in_process(OwnStore(memory), "users/alice", ["alice"]) as agent:
+        yield agent
+
+
+def test_the_tools_their_arguments_and_their_annotations(alice):
+    tools = alice.tools()
+    assert {
+        name: (list(tool.input_schema["properties"]), tool.input_schema["required"], tool.annotations.read_only_hint)
+        for name, tool in tools.items()
+    } == {
+        "memory_write": (["key", "value", "ttl"], ["key", "value"], False),
+        "memory_read": (["key"], ["key"], True),
+        "memory_search": (["query"], ["query"], True),
+        "memory_list": (["cursor"], [], True),
+        "memory_forget": (["key"], ["key"], False),
+        "memory_forget_status": (["receipt_id"], ["receipt_id"], True),
+    }
+    assert tools["memory_forget"].annotations.destructive_hint
+    assert all(tool.output_schema["type"] == "object" for tool in tools.values())
+    assert "$ref" not in json.dumps([[tool.input_schema, tool.output_schema] for tool in tools.values()])
+
+
+def test_values_come_back_as_they_were_given(alice):
+    for value in ["007", '["text"]', "null", "", 0, False, 1.5, 2**70, [], {"a": [None, "ü😀"]}]:
+        alice("write", key="k", value=value)
+        answer = alice("read", key="k")
+        assert (answer["found"], answer["value"], type(answer["value"])) == (True, value, type(value))
+
+
+def test_a_write_has_the_servers_subjects_and_its_ttl(alice, memory, clock):
+    alice("write", key="trip", value="Lisbon", ttl="1d")
+    assert memory.get("trip", namespace="users/alice").subjects == ("alice",)
+    assert alice("read", key="trip")["expires_at"] == "2027-01-16T08:00:00.000Z"
+    clock.advance(DAY)
+    assert (alice("read", key="trip")["found"], alice.keys(), alice.keys("search", query="Lisbon")) == (False, [], [])
+
+
+def test_no_argument_reaches_another_namespace(alice, memory):
+    for namespace in [(), "users", "users/bob", "users/alice-2", "users/alice/below"]:
+        memory.write("tz", "Europe/Oslo", namespace=namespace, subjects=["alice"])
+    before = contents(memory)
+    assert alice.keys() == alice.keys("search", query="Oslo") == []
+    for key in ["tz", "../bob/tz", "/users/bob/tz", "below/tz", "*"]:
+        assert not alice("read", key=key)["found"]
+        assert alice("forget", key=key)["status"] == "absent"
+    assert "takes only: key." in alice.refusal("forget", key="tz", namespace="users/bob")
+    assert contents(memory) == before
+
+
+def test_the_root_shows_no_namespace(memory):
+    memory.write_many([("tz", "UTC"), {"key": "tz", "value": "UTC+1", "namespace": "users/bob"}])
+    with in_process(OwnStore(memory), None) as agent:
+        assert [item["value"] for item in agent("search", query="utc")["items"]] == ["UTC"]
+        assert agent("forget", key="tz")["status"] == "erased"
+    assert contents(memory) == {"users/bob/tz": "UTC+1"}
+
+
+def test_records_below_do_not_crowd_out_a_search(alice, memory):
+    memory.write_many([(f"tea{n}", "tea tea tea") for n in range(30)], namespace="users/alice/below")
+    alice("write", key="drink", value="Now and then she has a cup of tea")
+    assert (alice.keys("search", query="tea"), alice("search", query="tea")["more"]) == (["drink"], False)
+
+
+def test_all_that_is_listed_can_be_forgotten_page_by_page(alice, memory):
+    keys = [*(f"note {n:02}" for n in range(50)), "a/b", "é", " "]
+    memory.write_many([(key, "tea") for key in keys], namespace="users/alice")
+    matches = alice("search", query="tea")
+    assert (len(matches["items"]), matches["more"]) == (10, True)
+    first = alice("list")
+    statuses = [alice("forget", key=item["key"])["status"] for item in first["items"]]
+    last = alice("list", cursor=first["next_cursor"])
+    statuses += [alice("forget", key=item["key"])["status"] for item in last["items"]]
+    assert (first["more"], last["more"], last["next_cursor"]) == (True, False, None)
+    assert (statuses, contents(memory)) == (["erased"] * 53, {})
+
+
+def test_a_long_value_is_cut_and_says_so(alice):
+    alice("write", key="long", value="tea " * 1000)
+    [listed], [match] = alice("list")["items"], alice("search", query="tea")["items"]
+    assert [(len(item["value"]), item["truncated"]) for item in (listed, match)] == [(200, True), (2000, True)]
+    assert alice("read", key="long")["value"] == "tea " * 1000
+
+
+def test_search_uses_the_embedder(home):
+    def embed(texts):
+        return [[1.0, 0.0] if "tea" in text or "drink" in text else [0.0, 1.0] for text in texts]
+
+    with unghost.open(home, embed=embed) as memory, in_process(OwnStore(memory), "users/alice") as agent:
+        agent("write", key="a", value="Lives in Denver")
+        agent("write", key="b", value="Likes green tea")
+        assert agent.keys("search", query="drink")[0] == "b"
+
+
+def test_a_receipt_is_its_tenants_alone(alice, memory, home):
+    alice("write", key="mcp", value="Denver")
+    first, second = alice("forget", key="mcp"), alice("forget", key="mcp1")
+    other = memory.forget("tz", namespace="users/alice", reference="DSR-ü")
+    assert alice("forget_status", receipt_id=first["receipt_id"]) == first
+    unknown = alice.refusal("forget_status", receipt_id="0" * 32)
+    assert alice.refusal("forget_status", receipt_id=other.id) == unknown
+    for namespace in ["users/bob", "users", "users/alice/below", ("users/alice",), None]:
+        with in_process(OwnStore(memory), namespace) as agent:
+            assert agent.refusal("forget_status", receipt_id=first["receipt_id"]) == unknown
+    one, two, _ = memory.receipts()
+    assert (one.id, two.id) == (first["receipt_id"], second["receipt_id"])
+    assert one.reference[-20:] != two.reference[-20:]
+    assert b"alice" not in all_bytes(home)
+
+
+def test_an_incomplete_forget_says_so_until_it_is_complete(home):
+    with unghost.open(home) as memory:
+        memory.write("tz", "America/Denver", namespace="users/alice")
+    backup = copy_of(home / "data")
+    with unghost.open(home) as memory:
+        memory.forget("other")
+    put_back(backup, home / "data")
+    with unghost.open(home) as memory, in_process(OwnStore(memory), "users/alice") as agent:
+        first = agent("forget", key="tz")
+        assert (first["status"], first["complete"]) == ("unverified", False)
+        assert [signal["code"] for signal in first["signals"]] == ["restore-pending"]
+        assert first["guidance"].startswith("NOT COMPLETE")
+        assert "erased" not in json.dumps(first)
+        memory.finish_restore()
+        later = agent("forget_status", receipt_id=first["receipt_id"])
+        assert (later["status"], later["receipt_id"]) == ("erased", memory.receipts()[-1].id)
+
+
+def test_bad_arguments_are_refused_without_being_repeated(alice, memory, caplog):
+    memory.forget_subject("alice", block=True)
+    for tool, arguments, cause in [
+        ("write", {"key": "Denver"}, "`value`"),
+        ("write", {"key": "Denver", "value": None}, "got `null`"),
+        ("write", {"key": ["Denver"], "value": "Denver"}, "`$.key`"),
+        ("write", {"key": "Denver" * 1000, "value": 1}, "4,096 bytes"),
+        ("write", {"key": "k", "value": 1, "ttl": "Denver"}, "a number and a unit"),
+        ("write", {"key": "k", "value": 1, "Denver": "1d"}, "takes only: key, value, ttl"),
+        ("write", {"key": "Denver", "value": "Denver"}, "block"),
+        ("forget", {"key": ""}, "must not be empty"),
+        ("search", {"query": "Denver " * 2000}, "10000"),
+        ("forget_status", {"receipt_id": "Denver"}, "no receipt"),
+    ]:
+        refusal = alice.refusal(tool, **arguments)
+        assert cause in refusal
+        assert "denver" not in (refusal + caplog.text).lower()
+    with pytest.raises(MCPError, match="The tools are"):
+        alice("forget_everything")
+    assert contents(memory) == {}
+
+
+def test_a_crash_is_reported_without_its_text(alice, memory, monkeypatch, caplog):
+    def crash(key, **options):
+        raise KeyError(key)
+
+    monkeypatch.setattr(memory, "forget", crash)
+    with caplog.at_level(logging.ERROR):
+        refusal = alice.refusal("forget", key="Denver")
+    assert "KeyError" in refusal
+    assert "KeyError" in caplog.text
+    assert "Denver" not in refusal + caplog.text
