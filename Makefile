@@ -8,15 +8,16 @@ demo: $(VENV)/.core
 	@$(BIN)/unghost demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
-	$(BIN)/ruff format --check src tests bench
+	$(BIN)/ruff format --check src tests bench examples
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
 	$(BIN)/python bench/store.py
+	$(BIN)/python bench/search.py
 	$(BIN)/python bench/scan.py
 	PYTHONPATH=tests $(BIN)/python bench/guard.py
 

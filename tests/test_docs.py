@@ -45,6 +45,15 @@ def test_shell_blocks(page, home):
     assert ran.returncode == 0, ran.stdout + ran.stderr
 
 
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_examples(example, home):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    ran = subprocess.run(
+        [sys.executable, example], cwd=home.parent, env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
+    assert (ran.returncode, "erased" in ran.stdout) == (0, True), ran.stdout + ran.stderr
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^):#]+)[)#]", page.read_text(encoding="utf-8"))

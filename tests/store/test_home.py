@@ -2,6 +2,7 @@ import ast
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -97,10 +98,25 @@ def test_a_home_in_format_1_opens_whole(tmp_path):
         assert memory.forget_namespace("users").count == 1
 
 
-def test_importing_the_library_loads_no_command_line():
-    loaded = subprocess.check_output([sys.executable, "-c", "import sys, unghost; print(*sys.modules)"], text=True)
+def test_an_upgraded_home_is_searched_and_followed(tmp_path):
+    zipfile.ZipFile(ROOT / "tests/fixtures/format-1.zip").extractall(tmp_path)
+    with ThreadPoolExecutor(4) as pool:  # All of them find format 1, and one upgrades it.
+        memory, other, *rest = pool.map(lambda _: unghost.open(tmp_path / "home", clock=Clock()), range(4))
+    assert [record.key for record in memory.search("oslo")] == ["tz"]
+    other.write("trip", "Oslo")
+    assert len(memory.search("oslo")) == 2
+    for each in (memory, other, *rest):
+        each.close()
+
+
+FRAMEWORKS = {"agents", "anthropic", "asyncio", "langchain_core", "langgraph", "mcp", "numpy", "onnxruntime", "openai"}
+
+
+@pytest.mark.parametrize(("module", "more"), [("unghost", {"typer", "rich"}), ("unghost.cli", set())])
+def test_importing_loads_no_framework(module, more):
+    loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"], text=True)
     assert "unghost.store" in loaded.split()
-    assert not {"typer", "rich"} & set(loaded.split())
+    assert not (FRAMEWORKS | more) & set(loaded.split())
 
 
 def test_the_rules_import_nothing_that_touches_the_world():

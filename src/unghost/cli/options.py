@@ -23,6 +23,12 @@ HomeOption = Annotated[
 KeysOption = Annotated[
     str | None, typer.Option("--keys", metavar="DIR", envvar="UNGHOST_KEYS", help="The keys, if not in HOME/keys.")
 ]
+EmbedOption = Annotated[
+    str | None,
+    typer.Option(
+        "--embed", metavar="local|DIR", envvar="UNGHOST_EMBED", help="Search by meaning too. `local` downloads 23 MB."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 NamespaceOption = Annotated[
     list[str] | None, typer.Option("--ns", metavar="A/B", callback=_once, help="A namespace, such as users/alice.")
@@ -44,8 +50,8 @@ def home_folder(home: str | None) -> str:
     return user_data_dir("unghost", appauthor=False)
 
 
-def open_memory(home: str | None, keys: str | None, *, create: bool = False) -> memory.Memory:
-    return memory.open(home_folder(home), keys=keys, create=create)
+def open_memory(home: str | None, keys: str | None, *, create: bool = False, embed: str | None = None) -> memory.Memory:
+    return memory.open(home_folder(home), keys=keys, create=create, embed=embed)
 
 
 def open_input(path: str) -> BinaryIO:

@@ -9,10 +9,12 @@ import typer
 from unghost import documents, times
 from unghost.cli import output
 from unghost.cli.options import (
+    EmbedOption,
     HomeOption,
     JsonOption,
     KeysOption,
     NamespaceOption,
+    SubjectOption,
     only,
     open_memory,
     read_file,
@@ -96,6 +98,37 @@ def list_records(
         _print_records(error.whole, limit, as_json)
         raise
     _print_records(found, limit, as_json)
+
+
+def search(
+    query: str,
+    ns: NamespaceOption = None,
+    subject: SubjectOption = None,
+    fields: Annotated[str | None, typer.Option("--filter", metavar="JSON", help="What fields must be.")] = None,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="Show the best N.")] = 10,
+    embed: EmbedOption = None,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find the records that best match a query. Finding none exits with 1.
+
+    Examples:
+      unghost search 'time zone' --ns users/alice
+      unghost search 'where does she live' --embed local
+      unghost search tea --filter '{"stars": {"$gte": 4}}' --json
+    """
+    conditions = None if fields is None else documents.parse(fields, "The filter", MAX_LINE)
+    with open_memory(home, keys, embed=embed) as memory, output.working("Searching"):
+        found = memory.search(query, namespace=only(ns), subject=only(subject), filter=conditions, limit=limit)
+    if as_json:
+        output.print_json([_record_json(record) | {"score": record.score} for record in found])
+    elif found:
+        rows = ((f"{record.score:.2f}", *_record_row(record)[:4]) for record in found)
+        output.table(("Score", "Namespace", "Key", "Value", "Subjects"), rows)
+    else:
+        output.note("Nothing matched.")
+    output.finish(bool(found))
 
 
 def _print_records(found: list[Record], limit: int | None, as_json: bool) -> None:

@@ -51,6 +51,7 @@ class AsyncMemory:
     write = _threaded(Memory.write)
     write_many = _threaded(Memory.write_many)
     import_file = _threaded(Memory.import_file)
+    import_backend = _threaded(Memory.import_backend)
     mark = _threaded(Memory.mark)
     read = _threaded(Memory.read)
     get = _threaded(Memory.get)

@@ -1,0 +1,71 @@
+import threading
+
+import pytest
+
+import unghost
+from unghost.store.drafts import draft
+
+from support import contents, copy_of, problems
+from support.faults import failing
+from support.reader import recoverable
+
+
+def test_the_old_text_is_in_no_earlier_copy_and_the_rest_of_the_record_stays(memory, home, clock):
+    memory.write("k", "old text", subjects=["alice"], ttl="1h")
+    memory.write("bystander", "stays")
+    old, record = copy_of(home / "data"), memory.get("k")
+    clock.advance(5)
+    receipt = memory._revise(rewrite=[(record, draft("k", "new text"))])
+    new = memory.get("k")
+    assert (receipt.status, receipt.count, new.value, new.ref.version) == ("erased", 1, "new text", 2)
+    assert (new.subjects, new.created_at, new.expires_at) == (record.subjects, record.created_at, record.expires_at)
+    assert recoverable(old, home / "keys") == ["stays"]
+    assert problems(memory) == []
+
+
+@pytest.mark.parametrize("name", ["k", "taken"])
+def test_a_stale_record_or_a_name_in_use_changes_nothing(memory, name):
+    memory.write_many([("k", 1), ("taken", 2), ("doomed", 3)])
+    record = memory.get("k")
+    if name == "k":
+        memory.write("k", 1)
+    with pytest.raises(unghost.VersionConflict):
+        memory._revise(forget=[((), "doomed")], rewrite=[(record, draft(name, "new"))])
+    assert contents(memory) == {"k": 1, "taken": 2, "doomed": 3}
+
+
+def test_a_forget_is_not_erased_while_a_replaced_key_lives(memory):
+    memory.write("k", "old text")
+    record = memory.get("k")
+    with pytest.MonkeyPatch.context() as patch:
+        real = unghost.disk.File.write
+        # Only the first record's slot refuses to be overwritten.
+        patch.setattr(unghost.disk.File, "write", lambda file, data, at: at == 8192 or real(file, data, at))
+        assert memory._revise(rewrite=[(record, draft("k", "new text"))]).status == "ghost"
+        assert memory.forget("k").status == "ghost"
+    assert memory.forget("k").status == "erased"
+
+
+def test_a_failed_commit_keeps_the_old_record(memory):
+    memory.write("k", "old text")
+    with failing("commit"), pytest.raises(unghost.StorageError):
+        memory._revise(rewrite=[(memory.get("k"), draft("k", "new text"))])
+    assert contents(memory) == {"k": "old text"}
+
+
+def test_holding_the_home_makes_read_then_write_safe(memory, home):
+    def count():
+        with unghost.open(home) as own:
+            for _ in range(25):
+                with own._held():
+                    with own._held():
+                        seen = own.read("n") or 0
+                        own.forget("other")
+                    own.write("n", seen + 1)
+
+    threads = [threading.Thread(target=count) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert memory.read("n") == 75
