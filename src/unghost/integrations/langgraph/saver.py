@@ -1,0 +1,192 @@
+"""A LangGraph checkpointer whose threads are forgotten for real."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+    get_checkpoint_metadata,
+)
+
+from unghost.errors import InvalidInput
+from unghost.integrations.arguments import blocking
+from unghost.integrations.langgraph import saver_loading as loading
+from unghost.integrations.langgraph import saver_trimming as trimming
+from unghost.integrations.langgraph import saver_writing as writing
+from unghost.integrations.langgraph.saver_config import Subjects, address, identifier, identifiers, subjects_of
+from unghost.integrations.langgraph.saver_layout import ROOT
+from unghost.integrations.langgraph.saver_packing import Packer
+from unghost.integrations.langgraph.saver_runs import Pending, Runs, announce
+from unghost.integrations.langgraph.saver_thread import Thread
+from unghost.store.asynchronous import AsyncMemory
+from unghost.store.memory import Memory
+
+
+class UnghostSaver(BaseCheckpointSaver[str]):
+    """Keeps each thread in a namespace under "langgraph".
+
+    `subjects` maps a run's config to the people whose conversation it is. Forgetting any of them
+    forgets the whole thread, and a run still in flight on it fails with `WriteRefused`.
+    """
+
+    def __init__(self, memory: Memory | AsyncMemory, *, subjects: Subjects | None = None) -> None:
+        super().__init__()
+        if subjects is not None and not callable(subjects):
+            raise InvalidInput("'subjects' must be a function from a run's config to a list.")
+        self._memory = blocking(memory)
+        self._subjects = subjects
+        self._runs = Runs()
+
+    # Reading
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        at = address(config)
+        thread = Thread(self._memory, at.thread_id)
+        announce(config)
+        with self._memory._held():
+            life = thread.life()
+            if self._runs.is_new(config, at):
+                self._runs.begin(config, at, self._memory.mark(), life)
+            found = loading.fetch(thread, at) if life else None
+        return loading.to_tuple(self.serde, found) if found else None
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        # Each is read as it is asked for, so a forget also ends a listing that has begun.
+        matching = loading.matching(self._memory, self.serde, config, filter or {}, before)
+        found = (each for at in matching if (each := self.get_tuple(at.config())))
+        return islice(found, None if limit is None else max(limit, 0))
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return loading.delta_history(self._memory, self.serde, address(config), channels)
+
+    # Writing
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        parent = address(config)
+        at = parent._replace(checkpoint_id=identifier(checkpoint.get("id") or None, "checkpoint's id"))
+        thread, packer = Thread(self._memory, at.thread_id), Packer(self.serde, parent)
+        subjects = subjects_of(config, self._subjects)
+        earlier = thread.checkpoint(parent.ns, parent.checkpoint_id) if thread.header() else None
+        draft = packer.checkpoint(checkpoint, get_checkpoint_metadata(config, metadata), new_versions, earlier)
+        with self._memory._held():
+            run = self._runs.find(config, at)
+            writing.require_parent(thread, run, parent, fork=earlier is None and metadata.get("source") == "fork")
+            writing.put_checkpoint(thread, run, at, [draft, *packer.blobs], subjects)
+        return at.config()
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        at = address(config)
+        if at.checkpoint_id is None:
+            raise InvalidInput("The checkpoint_id is missing.")
+        if not writes:
+            return
+        packer = Packer(self.serde, at)
+        batch = packer.batch(writes, task_id, task_path, get_checkpoint_metadata(config, {}))
+        pending = Pending(batch, packer.blobs, subjects_of(config, self._subjects) or ())
+        with self._memory._held():
+            writing.put_writes(Thread(self._memory, at.thread_id), self._runs.find(config, at), at, pending)
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        with self._memory._held():
+            writing.copy(self._thread(source_thread_id), self._thread(target_thread_id))
+
+    def get_next_version(self, current: str | int | float | None, channel: None) -> str:
+        """In the form of LangGraph's own checkpointers, so that a thread can move between them."""
+        number = 0 if current is None else int(str(current).partition(".")[0])
+        return f"{number + 1:032}.{random.getrandbits(48):015}"
+
+    # Forgetting
+
+    def delete_thread(self, thread_id: str) -> None:
+        trimming.delete(self._thread(thread_id))
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        if strategy not in ("keep_latest", "delete"):
+            raise InvalidInput("The strategy must be 'keep_latest' or 'delete'.")
+        for thread in map(self._thread, identifiers(thread_ids, "thread_id")):
+            with self._memory._held():
+                (trimming.delete if strategy == "delete" else trimming.keep_latest)(thread)
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        if wanted := set(identifiers(run_ids, "run_id")):
+            for thread in map(self._thread, trimming.threads_of_runs(self._memory.records(ROOT), wanted)):
+                with self._memory._held():
+                    trimming.delete_runs(thread, wanted)
+
+    def _thread(self, thread_id: object) -> Thread:
+        return Thread(self._memory, identifier(thread_id, "thread_id"))
+
+    # The same, off the event loop
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        announce(config)
+        return await asyncio.to_thread(self.get_tuple, config)
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        found = await asyncio.to_thread(self.list, config, filter=filter, before=before, limit=limit)
+        while each := await asyncio.to_thread(next, found, None):
+            yield each
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return await asyncio.to_thread(self.get_delta_channel_history, config=config, channels=channels)
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return await asyncio.to_thread(self.put, config, checkpoint, metadata, new_versions)
+
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        await asyncio.to_thread(self.put_writes, config, writes, task_id, task_path)
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        await asyncio.to_thread(self.copy_thread, source_thread_id, target_thread_id)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await asyncio.to_thread(self.delete_thread, thread_id)
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        await asyncio.to_thread(self.prune, thread_ids, strategy=strategy)
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        await asyncio.to_thread(self.delete_for_runs, run_ids)
