@@ -42,7 +42,7 @@ def test_a_forget_at_its_deadline_is_an_incomplete_answer_that_status_carries_on
         first = agent("forget", key="tz")
         assert (first["complete"], "within-lag" in codes(first)) == (False, True)
         assert first["guidance"].startswith("NOT COMPLETE")
-        assert "erased" not in json.dumps(first)
+        assert "not complete" in first["summary"]
         assert shard.read("tz", replica=2) == "America/Denver"
         assert (agent("read", key="tz")["found"], agent.keys()) == (False, ["drink"])
         assert agent.keys("search", query="Denver") == ["drink"]

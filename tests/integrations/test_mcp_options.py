@@ -44,6 +44,7 @@ def test_a_file_of_tokens_as_people_save_it(content):
         (ALICE.replace("subjects", "subject"), "Did you mean 'subjects'"),
         (ALICE.replace('"users/alice"', "null"), "no 'namespace'"),
         (ALICE.replace("users/alice", ""), "must not be empty"),
+        (ALICE.replace('["alice"]', '["alice "]'), "ends with a space"),
         (ALICE.replace("subjects", "Namespace"), "twice"),
         (ALICE.replace(TOKEN, "s3cret"), "16 to 512"),
         (ALICE.replace(TOKEN, f"Bearer {TOKEN}"), "no 'Bearer'"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager
@@ -17,7 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 import unghost
 
-from support import all_bytes, contents, copy_of
+from support import all_bytes, contents, copy_of, posix_only
 from support.mcp import connected
 from support.reader import recoverable
 from support.stores import langgraph_sqlite
@@ -118,6 +119,16 @@ def test_stdio_survives_bad_lines_and_logs_none_of_them(home):
     assert (server.returncode, b"text withheld" in log, b"Denver" in log) == (0, True, False)
     with unghost.open(home) as memory:
         assert list(contents(memory)) == ["k"]
+
+
+@posix_only
+def test_ctrl_c_ends_a_server_that_waits_for_input(home):
+    with subprocess.Popen(COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as server:
+        server.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        server.stdin.flush()
+        server.stdout.readline()
+        server.send_signal(signal.SIGINT)
+        assert (server.wait(60), server.stderr.read()) == (-signal.SIGINT, b"")
 
 
 def test_stdio_on_a_guarded_store(home, tmp_path):

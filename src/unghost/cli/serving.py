@@ -12,7 +12,7 @@ import typer
 from unghost.backends.urls import connect
 from unghost.cli import output
 from unghost.cli.backends import BackupOption, NoBackupsOption, PurgeOption, WaitOption
-from unghost.cli.options import HomeOption, KeysOption, NamespaceOption, home_folder, only, read_file
+from unghost.cli.options import EmbedOption, HomeOption, KeysOption, NamespaceOption, home_folder, only, read_file
 from unghost.errors import InvalidInput
 from unghost.guard.guard import Guard
 from unghost.store import memory
@@ -33,9 +33,7 @@ def mcp(
     subject: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Whom every write is about. Repeatable.")
     ] = None,
-    embed: Annotated[
-        str | None, typer.Option(metavar="MODEL", envvar="UNGHOST_EMBED", help="Search by meaning: local, or a folder.")
-    ] = None,
+    embed: EmbedOption = None,
     http: Annotated[bool, typer.Option("--http", help="Serve streamable HTTP, not stdio.")] = False,
     tokens: Annotated[str | None, typer.Option(metavar="FILE", help="Bearer tokens and their namespaces.")] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = _HOST,

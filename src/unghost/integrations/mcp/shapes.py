@@ -15,7 +15,7 @@ Value = str | int | float | bool | dict[str, Any] | Annotated[list[Any], Meta(ex
 
 
 class Arguments(Struct, forbid_unknown_fields=True):
-    # A model that passes a namespace must hear that it had no effect, and a misspelt ttl must not keep a value for ever.
+    # A model that passes a namespace must hear that it cannot, and a misspelt ttl must not keep a value for ever.
     pass
 
 

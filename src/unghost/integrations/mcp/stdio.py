@@ -1,6 +1,7 @@
 """Serving one tenant over standard input and output."""
 
 import re
+import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, BinaryIO, cast
@@ -26,9 +27,9 @@ _ID_LAST = re.compile(rb",\s*" + _ID + rb"(?:,\s*" + _OTHER + rb")*\}\s*$")
 
 
 def serve(store: Store, tenant: Tenant) -> None:
-    # Not `sys.stdin`, whose lock the reading thread would still hold when the interpreter closes it.
-    source = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
-    anyio.run(_run, build(store, lambda context: tenant), source)
+    # Python would wait for the thread that reads the input. The store survives being stopped at any instant.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    anyio.run(_run, build(store, lambda context: tenant), sys.stdin.buffer)
 
 
 async def _run(server: Server[Any], source: BinaryIO) -> None:
@@ -41,7 +42,7 @@ async def _run(server: Server[Any], source: BinaryIO) -> None:
 
 
 async def _lines(source: BinaryIO, refuse: Callable[[types.JSONRPCError], Awaitable[None]]) -> AsyncIterator[str]:
-    while line := await anyio.to_thread.run_sync(_next_line, source, abandon_on_cancel=True):
+    while line := await anyio.to_thread.run_sync(_next_line, source):
         if isinstance(line, bytes):
             yield line.decode(errors="replace")
         else:

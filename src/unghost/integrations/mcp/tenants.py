@@ -8,6 +8,7 @@ import hmac
 import os
 from dataclasses import dataclass, field
 
+from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Receipt
 from unghost.store import names
 from unghost.store.memory import Memory
@@ -30,7 +31,11 @@ class Tenant:
 
 
 def tenant(namespace: object, subjects: object = None) -> Tenant:
-    return Tenant(names.namespace(None if namespace == ROOT else namespace), names.subjects(subjects))
+    labels, about = names.namespace(None if namespace == ROOT else namespace), names.subjects(subjects)
+    if any(name != name.strip() for name in labels + about):
+        # Nobody would see it in a configuration, and a forget of that person would miss every write.
+        raise InvalidInput("A namespace label or a subject starts or ends with a space. Remove it.")
+    return Tenant(labels, about)
 
 
 def new_reference(memory: Memory, owner: Tenant) -> str:
