@@ -1,8 +1,10 @@
 """What LangGraph's SQLite and PostgreSQL stores have in common: how they name an item, and what it may hold."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from unghost.errors import InvalidInput
 from unghost.guard.protocol import Name, Namespace
@@ -32,6 +34,14 @@ def writable(value: Any, namespace: Namespace) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not _is_json(dict(value)):
         raise InvalidInput("A LangGraph item's value must be a JSON object.")
     return dict(value)
+
+
+def one_vector(vectors: Sequence[Sequence[float]]) -> Sequence[float] | None:
+    """An item has a vector for each indexed field and a record has one, so several become their mean direction."""
+    if len(vectors) < 2:
+        return vectors[0] if vectors else None
+    rows = np.array(vectors, float)
+    return list((rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)).mean(axis=0))
 
 
 def canary(text: str) -> dict[str, Any]:

@@ -31,6 +31,12 @@ _NAMED = "prefix = ? AND key = ?"
 _EXPIRED = "ifnull(julianday(expires_at) <= julianday('now'), 0)"
 # "/" follows "." in byte order. Unlike LIKE and GLOB, a range has no wildcards.
 _AT_OR_BELOW = ":top = '' OR prefix = :top OR (prefix >= :top || '.' AND prefix < :top || '/')"
+_PAGE = 500
+_ISO = "'%Y-%m-%dT%H:%M:%fZ'"
+_EXPORT = f"""SELECT prefix, key, value, strftime({_ISO}, created_at), strftime({_ISO}, expires_at) FROM store
+    WHERE ({_AT_OR_BELOW}) AND (prefix, key) {{}} (:prefix, :key) ORDER BY prefix, key LIMIT {_PAGE}"""
+# A put renews the item's `created_at`, so an older vector describes a value that was replaced or deleted.
+_CURRENT = f"{_NAMED} AND NOT ifnull(julianday(created_at) < julianday(?), 0)"
 _ORPHAN = "(prefix, key) NOT IN (SELECT prefix, key FROM store)"
 _UPSERT = """INSERT INTO store (prefix, key, value) VALUES (?, ?, ?)
     ON CONFLICT (prefix, key) DO UPDATE SET value = excluded.value, updated_at = CURRENT_TIMESTAMP"""
@@ -95,6 +101,14 @@ class LangGraphSqlite:
         with self._open() as db:
             query = " UNION ".join(f"SELECT prefix, key FROM {table} WHERE {_AT_OR_BELOW}" for table in _tables(db))
             return [(items.namespace_of(at), key) for at, key in db.execute(query, {"top": items.prefix(namespace)})]
+
+    def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
+        """Page by page, so that the application's writes need not wait."""
+        start, beyond = {"top": items.prefix(namespace), "prefix": "", "key": ""}, ">="
+        with self._open() as db:
+            while rows := db.execute(_EXPORT.format(beyond), start).fetchall():
+                yield from (_exported(db, *row) for row in rows)
+                start["prefix"], start["key"], beyond = rows[-1][0], rows[-1][1], ">"
 
     def replicas(self) -> list[Replica]:
         return []
@@ -168,6 +182,19 @@ def _vectors(db: sqlite3.Connection, where: str, parameters: Sequence[str]) -> I
         query = f"SELECT embedding FROM store_vectors WHERE length(embedding) > 0 AND {where}"
         for (blob,) in db.execute(query, parameters).fetchall():
             yield np.frombuffer(blob, np.float32).tolist()
+
+
+def _exported(
+    db: sqlite3.Connection, prefix: str, key: str, value: bytes, created: Any, expires: Any
+) -> dict[str, Any]:
+    return {
+        "namespace": items.namespace_of(prefix),
+        "key": key,
+        "value": json.loads(value),
+        "created_at": created,
+        "expires_at": expires,
+        "vector": items.one_vector(list(_vectors(db, _CURRENT, (prefix, key, created)))),
+    }
 
 
 def _encode(value: dict[str, Any]) -> bytes:

@@ -21,6 +21,7 @@ from unghost.scan.model import Source
 
 Address = tuple[str, int]
 
+_GONE = -2  # From PTTL.
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
@@ -64,6 +65,18 @@ class Redis:
     def keys(self, namespace: Namespace) -> list[Name]:
         found = {key for page in self._primary.pages(values.pattern(namespace)) for key in page}  # SCAN can repeat.
         return [values.name_of(key) for key in sorted(found)]
+
+    def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
+        seen: set[bytes] = set()  # SCAN can repeat.
+        for page in self._primary.pages(values.pattern(namespace)):
+            keys = [key for key in dict.fromkeys(page) if key not in seen]
+            seen.update(keys)
+            # The expiry is read last, so a value that expires in between does not become a lasting one.
+            for key, (kind, value), left in zip(keys, self._primary.typed(keys), self._primary.ttls(keys), strict=True):
+                if value is not None and left != _GONE:
+                    labels, name = values.name_of(key)
+                    expires_at = time.time() + left / 1000 if left >= 0 else None
+                    yield {"namespace": labels, "key": name, "expires_at": expires_at, **values.exported(kind, value)}
 
     def replicas(self) -> list[Replica]:
         history, offset, nodes = self._topology()

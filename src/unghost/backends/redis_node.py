@@ -72,6 +72,9 @@ class Node:
             for key, kind in zip(keys, kinds, strict=True)
         ]
 
+    def ttls(self, keys: Sequence[bytes]) -> list[int]:
+        return self._all([("PTTL", key) for key in keys])
+
     def replace(self, key: bytes, command: str, parts: list[Any]) -> None:
         """Replace a value with a collection in one step, and keep its expiry."""
         with self._client.pipeline() as transaction:

@@ -70,6 +70,16 @@ def writing(value: Any) -> tuple[str, list[Any]]:
     return command, list(parts)
 
 
+def exported(kind: bytes, value: Any) -> dict[str, Any]:
+    """An import line's value, and its vector if a hash has one field of packed floats."""
+    if kind == b"set":
+        return {"value": sorted(value, key=str)}
+    binary = [field for field, part in value.items() if isinstance(part, bytes)] if kind == b"hash" else []
+    if len(binary) == 1 and (vector := _as_vector(value[binary[0]])):
+        return {"value": {field: part for field, part in value.items() if field != binary[0]}, "vector": vector}
+    return {"value": value}
+
+
 def traces(kind: bytes, value: Any) -> Traces:
     texts, vectors = [], []
     for part in _parts(kind, value):

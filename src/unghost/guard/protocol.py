@@ -57,6 +57,12 @@ class Optional(Protocol):
 
     def keys_of(self, subject: str) -> Iterable[Name]: ...
 
+    def export_records(self, namespace: Namespace) -> Iterable[dict[str, Any]]:
+        """Every record at or below the namespace, once, as an import line. It changes and renews nothing.
+
+        Expired records, and those that a home cannot hold, come too: the import counts them.
+        """
+
     def canonical(self, key: str, namespace: Namespace) -> Name:
         """One name for a record that has several, so that no spelling gets around a quarantine."""
 

@@ -1,15 +1,17 @@
-"""Importing JSON lines: streamed, and all or nothing."""
+"""Importing: streamed, and all or nothing."""
 
 import io
 import json
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+from msgspec.structs import replace
 
 from unghost import documents
-from unghost.errors import DamagedRecord, InvalidInput
-from unghost.store import admission, drafts, writing
+from unghost.errors import BackendError, DamagedRecord, InvalidInput
+from unghost.store import admission, drafts, names, writing
 from unghost.store.drafts import Draft
-from unghost.store.names import require_unicode
+from unghost.store.graph_file import Graph, is_graph_line
 from unghost.store.records import ImportResult
 from unghost.store.sides import Sides
 
@@ -18,7 +20,11 @@ MAX_LINE = 64 << 20
 _BATCH_BYTES = 4 << 20
 
 
-def import_lines(sides: Sides, source: BinaryIO) -> ImportResult:
+def import_lines(sides: Sides, source: BinaryIO, under: names.Namespace = ()) -> ImportResult:
+    return import_drafts(sides, _drafts(source, under))
+
+
+def import_drafts(sides: Sides, source: Iterable[Draft]) -> ImportResult:
     imported = skipped = expired = 0
     try:
         with sides.transaction() as claims:
@@ -29,31 +35,54 @@ def import_lines(sides: Sides, source: BinaryIO) -> ImportResult:
                 imported += len(writing.put(sides, claims, live, now))
                 skipped += len(batch) - len(wanted)
                 expired += len(wanted) - len(live)
-    except (InvalidInput, DamagedRecord) as error:
+    except (InvalidInput, DamagedRecord, BackendError) as error:
         raise type(error)(f"{error} Nothing was imported.") from None
     return ImportResult(imported, skipped, expired)
 
 
-def _batches(source: BinaryIO) -> Iterator[list[Draft]]:
+def placed(draft: Draft, under: names.Namespace) -> Draft:
+    """With `under` in front of its namespace."""
+    if not under:
+        return draft
+    if draft.namespace[: len(under)] == under:
+        # Whoever takes the option for a filter would put everybody's records into one person's namespace.
+        raise InvalidInput(
+            "The source already has the namespace to import into. --ns selects nothing: it goes in front of every"
+            " record's own namespace. Leave it out, and select a part of a store with --only."
+        )
+    return replace(draft, namespace=names.namespace(under + draft.namespace))
+
+
+def _batches(source: Iterable[Draft]) -> Iterator[list[Draft]]:
     batch, size = [], 0
-    for number, line in _lines(source):
-        try:
-            batch.append(_draft(line))
-        except InvalidInput as error:
-            raise InvalidInput(f"Line {number}: {error}") from None
-        size += len(line)
+    for draft in source:
+        batch.append(draft)
+        size += len(draft.value) + len(draft.vector or b"")
         if len(batch) == writing.BATCH or size > _BATCH_BYTES:
             yield batch
             batch, size = [], 0
     yield batch
 
 
-def _draft(line: str) -> Draft:
-    require_unicode(line, "It is not saved as UTF-8, so it")
+def _drafts(source: BinaryIO, under: names.Namespace) -> Iterator[Draft]:
+    graph = Graph()
+    for number, line in _lines(source):
+        try:
+            if is_graph_line(item := _object(line)):
+                graph.add(item)
+            else:
+                yield placed(drafts.draft(**drafts.named_fields(item, drafts.LINE_FIELDS)), under)
+        except InvalidInput as error:
+            raise InvalidInput(f"Line {number}: {error}") from None
+    yield from graph.drafts(under)
+
+
+def _object(line: str) -> dict[str, Any]:
+    names.require_unicode(line, "It is not saved as UTF-8, so it")
     item = documents.parse(line, "It", MAX_LINE) if line != "[" else []
     if not isinstance(item, dict):
         raise InvalidInput("It is not a JSON object. The file must have one object on each line.")
-    return drafts.draft(**drafts.named_fields(item, drafts.LINE_FIELDS))
+    return item
 
 
 def _lines(source: BinaryIO) -> Iterator[tuple[int, str]]:

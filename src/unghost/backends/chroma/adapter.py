@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unghost import extras
-from unghost.backends import flat_names
+from unghost.backends import flat_names, owners
 from unghost.backends.chroma import engine, layout, purge
 from unghost.backends.urls import Location
 from unghost.errors import InvalidInput
@@ -16,6 +16,7 @@ from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
 from unghost.rules.contract import Contract
 
 _FLOAT32_MAX = 3.4e38
+_PAGE = 500
 
 
 class Chroma:
@@ -71,6 +72,16 @@ class Chroma:
         tests = [{self._subject: {test: spelling}} for spelling in spellings for test in ("$eq", "$contains")]
         with self._collection() as collection:
             return [flat_names.split(flat) for flat in collection.ids({"$or": tests})]
+
+    def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
+        ids = [flat_names.join(key, labels) for labels, key in self.keys(namespace)]
+        for start in range(0, len(ids), _PAGE):
+            with self._collection() as collection:
+                page = collection.get(ids[start : start + _PAGE])
+            for flat, record in page.items():
+                (labels, key), vector = flat_names.split(flat), record.pop("embedding", None)
+                subjects = owners.subjects(record.get("metadata", {}).get(self._subject))
+                yield {"namespace": labels, "key": key, "value": record, "vector": vector, "subjects": subjects}
 
     def replicas(self) -> list[Replica]:
         return []

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unghost import extras
-from unghost.backends import flat_names
+from unghost.backends import flat_names, owners
 from unghost.backends.lancedb import lookup, purge, rows
 from unghost.backends.urls import Location
 from unghost.errors import BackendError, InvalidInput
@@ -17,6 +17,7 @@ from unghost.rules.contract import Contract
 from unghost.rules.durations import seconds
 
 _KEYS_IN_A_DELETE = 5000
+_PAGE = 500
 
 
 class LanceDB:
@@ -74,12 +75,24 @@ class LanceDB:
         dataset = purge.latest(self._table)
         wanted, names = rows.stored(subject, _subject_type(dataset.schema, self._subject)), {}
         for batch in dataset.to_batches(columns={"key": rows.quoted(self._key), "of": _subject_sql(self._subject)}):
-            for key, owners in zip(*batch.to_pydict().values(), strict=True):
-                if wanted is not None and wanted in (owners if isinstance(owners, list) else [owners]):
+            for key, field in zip(*batch.to_pydict().values(), strict=True):
+                if wanted is not None and wanted in (field if isinstance(field, list) else [field]):
                     if key is None:
                         raise BackendError("A row of this subject has no key, so it cannot be forgotten by one.")
                     names[key] = flat_names.split(str(key))
         return list(names.values())
+
+    def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
+        dataset = purge.latest(self._table)
+        column = rows.vector_column(dataset.schema)
+        for batch in dataset.scanner(blob_handling="all_binary", batch_size=_PAGE).to_batches():
+            for row in batch.to_pylist():
+                labels, key = ((), None) if row[self._key] is None else flat_names.split(str(row[self._key]))
+                if labels[: len(namespace)] == namespace:
+                    subjects = owners.subjects(rows.part_at(row, self._subject)) if self._subject else []
+                    vector = row.pop(column) if column else None
+                    value = rows.as_json(self._value(row))
+                    yield {"namespace": labels, "key": key, "value": value, "vector": vector, "subjects": subjects}
 
     def replicas(self) -> list[Replica]:
         return []

@@ -3,6 +3,8 @@
 import random
 import re
 from collections.abc import Iterable, Iterator
+from datetime import date, time
+from decimal import Decimal
 from typing import Any
 
 from unghost import extras
@@ -48,6 +50,30 @@ def one_of(column: str, values: Iterable[str | int]) -> str:
     """A predicate. In Lance's SQL only the quote is special inside a text: a backslash is not."""
     literals = ("'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(value) for value in values)
     return f"{quoted(column)} IN ({', '.join(literals)})"
+
+
+def vector_column(schema: Any) -> str | None:
+    """The one that LanceDB searches by default, or else the first."""
+    columns = [str(field.name) for field in schema if _is_vector(field.type)]
+    return "vector" if "vector" in columns else next(iter(columns), None)
+
+
+def part_at(row: Row, path: str) -> Any:
+    part: Any = row
+    for name in path.split("."):
+        part = None if part is None else part[name]
+    return part
+
+
+def as_json(item: Any) -> Any:
+    """Times and decimals become text, which loses nothing. Binary data stays, for the import to refuse."""
+    if isinstance(item, dict):
+        return {name: as_json(part) for name, part in item.items()}
+    if isinstance(item, list | tuple):
+        return [as_json(part) for part in item]
+    if isinstance(item, date | time):
+        return item.isoformat()
+    return str(item) if isinstance(item, Decimal) else item
 
 
 def traces(rows: Iterable[Row]) -> Traces:

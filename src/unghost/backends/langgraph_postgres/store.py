@@ -19,6 +19,8 @@ _PAGE = 1000
 _FORMS = {"store": "row", "store_vectors": "vector"}
 # Four-byte floats go through float8, whose text is exact.
 _VECTOR = "embedding::real[]::float8[]"
+_ITS_VECTORS = f"""(SELECT jsonb_agg({_VECTOR}) FROM store_vectors v
+    WHERE (v.prefix, v.key) = (store.prefix, store.key) AND embedding IS NOT NULL)"""
 
 
 class LangGraphPostgres:
@@ -103,6 +105,21 @@ class LangGraphPostgres:
             found.update((items.namespace_of(stored), key) for stored, key in rows)
         return iter(sorted(found))
 
+    def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
+        vectors = _ITS_VECTORS if "store_vectors" in self._tables() else "NULL"
+        column = f"jsonb_build_array(value, created_at, expires_at, {vectors})"
+        top = items.prefix(namespace)
+        within = ("(prefix = %s OR starts_with(prefix, %s))", top, top + items.SEPARATOR if namespace else "")
+        for prefix, key, (value, created, expires, found) in self._paged("store", ("prefix", "key"), column, *within):
+            yield {
+                "namespace": items.namespace_of(prefix),
+                "key": key,
+                "value": value,
+                "created_at": created,
+                "expires_at": expires,
+                "vector": items.one_vector(found or ()),
+            }
+
     def remains(self, key: str, namespace: Namespace) -> list[str]:
         query, name = "SELECT true FROM {} WHERE prefix = %s AND key = %s LIMIT 1", (items.prefix(namespace), key)
         return [_FORMS[table] for table in self._tables() if self._primary.one(query.format(table), *name)]
@@ -133,12 +150,15 @@ class LangGraphPostgres:
             rows = self._paged("store_vectors", ("prefix", "key", "field_name"), _VECTOR)
             yield from (Traces(vectors=[row[-1]]) for row in rows if row[-1])
 
-    def _paged(self, table: str, order: Sequence[str], column: str) -> Iterator[tuple[Any, ...]]:
+    def _paged(
+        self, table: str, order: Sequence[str], column: str, only: str = "true", *values: Any
+    ) -> Iterator[tuple[Any, ...]]:
         """Page by page, so that no snapshot stays open to hold back a purge."""
         by, marks, after = ", ".join(order), ", ".join(["%s"] * len(order)), tuple[Any, ...]()
         while True:
-            where = f"WHERE ({by}) > ({marks})" if after else ""
-            rows = self._primary.rows(f"SELECT {by}, {column} FROM {table} {where} ORDER BY {by} LIMIT {_PAGE}", *after)
+            where = f"WHERE {only}" + (f" AND ({by}) > ({marks})" if after else "")
+            query = f"SELECT {by}, {column} FROM {table} {where} ORDER BY {by} LIMIT {_PAGE}"
+            rows = self._primary.rows(query, *values, *after)
             yield from rows
             if len(rows) < _PAGE:
                 return

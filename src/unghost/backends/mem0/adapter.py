@@ -1,7 +1,7 @@
 """The back end. A key at the root is a memory id, and a value is the memory's text."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
@@ -93,6 +93,17 @@ class Mem0:
         linked = {memory_id for entity in entities if _user(entity) == subject for memory_id in entity.links}
         found += [((), memory_id) for memory_id in sorted(linked - {point.id for point in stored})]
         return found + [(CONVERSATIONS, s) for s in scopes if messages.parse_scope(s).get("user_id") == subject]
+
+    def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
+        """Memories only. A saved message can quote one that was deleted, and no forget of a copy would find it."""
+        pages = self._parts.memories.pages()
+        while True:
+            with LOCK:
+                if (page := next(pages, None)) is None:
+                    return
+                vectors = self._parts.memories.vectors([point.id for point in page]) if page else {}
+            lines = (values.exported(point, vectors.get(point.id)) for point in page)
+            yield from (line for line in lines if line["namespace"][: len(namespace)] == namespace)
 
     def traces(self, key: str, namespace: Namespace) -> Traces:
         with LOCK:

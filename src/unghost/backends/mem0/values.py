@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time
 from typing import Any
 
 from unghost.backends.mem0 import names
@@ -54,11 +54,43 @@ def canary(text: str, dimensions: int) -> dict[str, Any]:
 
 
 def expired(point: Point) -> bool:
+    end = _expiry(point)
+    return end is not None and end.date() < datetime.now(UTC).date()
+
+
+def exported(point: Point, vector: list[float] | None) -> dict[str, Any]:
+    """An import line, whose value has the shape that `unpack` takes."""
+    times = {"created_at": _creation(point), "expiration_date": _expiry(point)}
+    apart = {"data", "hash", "text_lemmatized", names.FIELD, *_OWNERS, *(field for field in times if times[field])}
+    metadata = {field: part for field, part in point.payload.items() if field not in apart}
+    (namespace, key), owners = names.name_of(*point), scope_of(point.payload)
+    return {
+        "namespace": namespace,
+        "key": key,
+        "value": {"memory": point.text, **owners, **({"metadata": metadata} if metadata else {})},
+        "subjects": owners.get("user_id"),
+        "created_at": times["created_at"],
+        "expires_at": times["expiration_date"],
+        "vector": vector,
+    }
+
+
+def _expiry(point: Point) -> datetime | None:
     """As in mem0, a memory lasts to the end of its day in UTC."""
     try:
-        return date.fromisoformat(str(point.payload.get("expiration_date"))) < datetime.now(UTC).date()
+        day = date.fromisoformat(str(point.payload.get("expiration_date")))
     except ValueError:
-        return False
+        return None
+    return datetime.combine(day, time(23, 59, 59, 999_000), UTC)
+
+
+def _creation(point: Point) -> datetime | None:
+    """An application can set it to anything."""
+    try:
+        moment = datetime.fromisoformat(str(point.payload.get("created_at")))
+    except ValueError:
+        return None
+    return moment if moment.tzinfo and moment.year > 1970 else None
 
 
 def versions(point: Point | None, changes: Iterable[Change]) -> list[str]:

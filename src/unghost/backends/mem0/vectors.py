@@ -1,6 +1,6 @@
 """One collection of mem0's vector store, listed to the end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from unghost import extras
@@ -29,6 +29,8 @@ class Collection(Protocol):
 
     def all(self) -> list[Point]: ...
 
+    def pages(self) -> Iterator[list[Point]]: ...
+
     def linked_to(self, ids: Sequence[str]) -> list[Point]: ...
 
     def vectors(self, ids: Sequence[str]) -> dict[str, list[float]]: ...
@@ -54,6 +56,13 @@ class QdrantCollection:
     def all(self) -> list[Point]:
         return self._scroll(None)
 
+    def pages(self, condition: Any = None) -> Iterator[list[Point]]:
+        offset, more = None, self._client.collection_exists(self._name)  # mem0 makes the entities' on first use.
+        while more:
+            rows, offset = self._client.scroll(self._name, condition, limit=_PAGE, offset=offset)
+            yield [_point(row) for row in rows]
+            more = offset is not None
+
     def linked_to(self, ids: Sequence[str]) -> list[Point]:
         if not self._local:  # A server in strict mode refuses to filter on a field that mem0 does not index.
             return _linked(self.all(), ids)
@@ -76,13 +85,7 @@ class QdrantCollection:
         self._client.delete(self._name, self._models.PointIdsList(points=[vector_id]))
 
     def _scroll(self, condition: Any) -> list[Point]:
-        points: list[Point] = []
-        offset, more = None, self._client.collection_exists(self._name)  # mem0 makes the entities' on first use.
-        while more:
-            rows, offset = self._client.scroll(self._name, condition, limit=_PAGE, offset=offset)
-            points += map(_point, rows)
-            more = offset is not None
-        return points
+        return [point for page in self.pages(condition) for point in page]
 
 
 class OtherCollection:
@@ -100,6 +103,9 @@ class OtherCollection:
         while len(rows := self._first(limit)) >= limit:
             limit *= 4
         return [_point(row) for row in rows]
+
+    def pages(self) -> Iterator[list[Point]]:
+        yield self.all()
 
     def linked_to(self, ids: Sequence[str]) -> list[Point]:
         return _linked(self.all(), ids)

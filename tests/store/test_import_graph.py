@@ -1,0 +1,120 @@
+"""The memory file of MCP's reference server, and importing under a namespace."""
+
+import io
+import json
+
+import pytest
+
+import unghost
+
+from support import contents, copy_of, everything_in
+from support.reader import recoverable
+
+
+def entity(name, *observations, **more):
+    return {"type": "entity", "name": name, "entityType": "person", "observations": list(observations), **more}
+
+
+def relation(start, kind, end):
+    return {"type": "relation", "from": start, "to": end, "relationType": kind}
+
+
+GRAPH = [
+    entity("Alice", "Lives in Denver", "Drinks oolong"),
+    entity("Bob", "Lives in Oslo"),
+    entity("Acme"),
+    relation("Alice", "knows", "Bob"),
+    relation("Bob", "mentors", "Alice"),
+    relation("Alice", "talks to", "Alice"),
+    relation("Bob", "works at", "Acme"),
+]
+
+
+def saved(*lines):
+    return "\n".join(map(json.dumps, lines)).encode()
+
+
+def run(memory, *lines, **options):
+    return memory.import_file(io.BytesIO(saved(*lines)), **options)
+
+
+def test_forgetting_an_entity_takes_its_observations_and_relations_and_no_more(memory, home):
+    assert run(memory, *GRAPH, namespace="team/notes").imported == 7
+    assert {record.namespace for record in memory.records()} == {("team", "notes")}
+    assert [record.key for record in memory.search("oolong", namespace="team/notes")] == ["entity:Alice"]
+    before = copy_of(home / "data")
+
+    receipt = memory.forget_subject("Alice")
+    assert (receipt.status, receipt.count) == ("erased", 4)
+    kept = {
+        "team/notes/entity:Acme": {"name": "Acme", "entityType": "person", "observations": []},
+        "team/notes/entity:Bob": {"name": "Bob", "entityType": "person", "observations": ["Lives in Oslo"]},
+        "team/notes/relation:Bob|works at|Acme": {"from": "Bob", "to": "Acme", "relationType": "works at"},
+    }
+    assert contents(memory) == kept
+    assert memory.search("oolong Alice") == []
+    assert recoverable(before, home / "keys", try_every_key=False) == sorted(kept.values(), key=str)
+
+    again = run(memory, *GRAPH, namespace="team/notes")
+    assert (again.imported, again.skipped, contents(memory)) == (3, 4, kept)
+
+
+def test_no_two_lines_share_a_key(memory):
+    lines = [
+        relation("a|b", "c", "d"),
+        relation("a", "b|c", "d"),
+        relation("a\\", "b", "c|d"),
+        entity("relation:a|b|c"),
+    ]
+    run(memory, *lines, relation("a", "b", "c"), relation("a|b", "c\\", "d"), relation("a|b", "c|", "d"))
+    assert len(memory.records()) == 7
+
+
+def test_an_entity_on_two_lines_keeps_the_observations_of_both(memory):
+    twice = [relation("Zoë", "knows", "Bob")] * 2
+    assert run(memory, entity("Zoë", "one"), *twice, entity("Zoe\u0308", "two")).imported == 2
+    assert memory.read("entity:Zoë")["observations"] == ["one", "two"]
+
+
+def test_a_forks_fields_stay_and_an_ordinary_line_may_come_between(memory):
+    shouted = {"TYPE": "Entity", "Name": "Bob", "entitytype": "person", "Observations": []}
+    run(memory, entity("Alice", createdAt="2025-01-01"), {"key": "k", "value": {"type": "entity"}}, shouted)
+    assert memory.read("entity:Alice")["createdAt"] == "2025-01-01"
+    assert memory.read("entity:Bob") == {"name": "Bob", "entityType": "person", "observations": []}
+    assert memory.read("k") == {"type": "entity"}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ({"type": "canary"}, "neither 'entity' nor 'relation'"),
+        ({"type": "entity", "observations": ["canary"]}, "no 'name'"),
+        (entity("", "canary"), "'name' must not be empty"),
+        (entity(7, "canary"), "'name' must be text"),
+        (entity("canary") | {"observations": "canary"}, "list of texts"),
+        (entity("canary", "\ud83d"), "Unicode"),
+        (entity("canary", Name="canary"), "twice"),
+        (entity("Alice", "canary") | {"entityType": "company"}, "earlier line"),
+        ({"type": "relation", "from": "canary", "relationType": "knows"}, "no 'to'"),
+        (relation("canary" * 400, "knows", "canary" * 400), "longer than 4,096"),
+    ],
+)
+def test_a_bad_line_is_named_but_not_quoted_and_nothing_is_imported(memory, line, cause):
+    with pytest.raises(unghost.InvalidInput, match=f"^Line 8: .*{cause}.*Nothing was imported") as caught:
+        run(memory, *GRAPH, line)
+    assert "canary" not in everything_in(caught.value)
+    assert contents(memory) == {}
+
+
+def test_the_namespace_goes_in_front_of_a_lines_own(cli):
+    lines = saved({"key": "a", "value": 1}, {"key": "b", "value": 2, "namespace": "notes"}, entity("Bob"))
+    assert cli("import", "-", "--ns", "users/alice", stdin=lines).code == 0
+    listed = [("/".join(record["namespace"]), record["key"]) for record in cli("list", "--json").json]
+    assert listed == [("users/alice", "a"), ("users/alice", "entity:Bob"), ("users/alice/notes", "b")]
+
+
+def test_a_namespace_that_was_meant_as_a_filter_is_refused(memory):
+    lines = [{"key": "tz", "value": 1, "namespace": f"users/{name}"} for name in ("bob", "alice")]
+    with pytest.raises(unghost.InvalidInput, match=r"Line 2: .*selects nothing"):
+        run(memory, *lines, namespace="users/alice")
+    assert contents(memory) == {}
