@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, TYPE_CHECKING, Any, BinaryIO, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, overload
 
 import msgspec
 
@@ -39,13 +39,11 @@ from unghost.times import checked_clock
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+    from unghost.guard.moving_in import BackendImportResult
     from unghost.store.search.embedding import Embedder
     from unghost.store.search.searching import Searcher
 
 Embed = Location | Callable[[list[str]], Any]
-
-if TYPE_CHECKING:
-    from unghost.guard.moving_in import BackendImportResult
 
 
 def open(
