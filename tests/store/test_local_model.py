@@ -15,7 +15,8 @@ import pytest
 import unghost
 from unghost.store.search import local
 
-from support import everything_in, exit_code, posix_only, start_child
+from support import copy_of, everything_in, exit_code, posix_only, start_child
+from support.reader import recoverable
 
 TEXTS = ["She is allergic to peanuts.", "He drives an old red truck to work, and parks it behind the mill.", "", "東京"]
 
@@ -55,6 +56,30 @@ def test_vectors_stay_what_users_have_stored(embed):
     """From the unquantised model with mean pooling. The margin is for quantising, which varies with the processor."""
     expected = [-0.009, 0.001, 0.047, 0.042, -0.043, 0.033, 0.043, 0.072, -0.047, 0.018, -0.013, -0.05]
     assert np.abs(embed(TEXTS[:1])[0, : len(expected)] - expected).max() < 0.025
+
+
+def test_find_by_meaning_then_forget(folder, home):
+    def found(memory, query):
+        return [hit.value for hit in memory.search(query)]
+
+    with unghost.open(home, embed="local") as memory:
+        memory.write("a", TEXTS[0], subjects=["alice"])
+        memory.write("b", TEXTS[1], subjects=["bob"])
+        assert found(memory, "food to avoid") == TEXTS[:2]
+        assert found(memory, "which vehicle?") == TEXTS[1::-1]
+        earlier = copy_of(home / "data")
+        assert memory.forget_subject("alice").status == "erased"
+        assert found(memory, "food to avoid") == [TEXTS[1]]
+    assert recoverable(earlier, home / "keys") == [TEXTS[1]]
+    # The same model from a folder is not a changed model.
+    with unghost.open(home, embed=folder) as memory:
+        assert found(memory, "food to avoid") == [TEXTS[1]]
+
+
+def test_a_misspelt_model_makes_no_home(home):
+    with pytest.raises(unghost.InvalidInput, match='"local"'):
+        unghost.open(home, embed="locale")
+    assert not home.exists()
 
 
 def test_a_vector_owes_nothing_to_its_neighbours(embed):
@@ -200,7 +225,7 @@ def test_it_is_downloaded_once_and_again_if_damaged(new_user, hub, tmp_path):
     assert "100%" in first.stderr
     assert {path.split(f"{local.REVISION}/")[-1] for path, _ in hub.requests} == set(local.SHA256)
     assert not [headers for _, headers in hub.requests if "agent/" in headers or "authorization" in headers]
-    # ONNX Runtime's telemetry would have left a device id here.
+    # Nothing else is written, such as the device id of ONNX Runtime's telemetry.
     assert [path.name for path in tmp_path.iterdir()] == ["hf"]
 
     hub.requests.clear()
