@@ -1,0 +1,82 @@
+"""Files as records: a folder is a namespace, and a file's name is its key.
+
+So forgetting a folder destroys its key too, which reaches files that have expired, are damaged, or
+that only another copy of the data has. The caller holds the home's lock from its first read to its write.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from unghost.errors import InvalidInput, StorageError
+from unghost.integrations.anthropic import paths
+from unghost.integrations.anthropic.paths import Path
+from unghost.ledger.receipts import Receipt
+from unghost.store import drafts
+from unghost.store.memory import Memory
+from unghost.store.records import Record
+
+LABEL = "anthropic-memory"  # Not "memories", where many applications keep records of their own.
+VERSION = 1
+
+
+class File(NamedTuple):
+    path: Path
+    text: str
+    record: Record
+
+
+@dataclass(frozen=True, repr=False)
+class Files:
+    memory: Memory
+    root: tuple[str, ...]
+    subjects: tuple[str, ...]
+
+    def get(self, path: Path) -> File | None:
+        record = self.memory.get(path[-1], namespace=self.root + path[:-1]) if path else None
+        return self._file(record) if record else None
+
+    def below(self, folder: Path) -> list[File]:
+        return [self._file(record) for record in self.memory.records(self.root + folder)]
+
+    def require_free(self, path: Path) -> None:
+        if not path or self.get(path) or self.below(path):
+            raise InvalidInput("A file or directory already exists at that path. Edit it, or delete it first.")
+        if any(self.get(path[:depth]) for depth in range(1, len(path))):
+            raise InvalidInput("A part of that path is a file, not a directory.")
+
+    def put(self, path: Path, text: str) -> None:
+        """For a text that holds all that the file held, since earlier versions keep their key."""
+        self.memory._put([self._draft(path, text)])
+
+    def rewrite(self, file: File, text: str) -> Receipt:
+        return self.memory._revise(rewrite=[(file.record, self._draft(file.path, text))])
+
+    def move(self, files: list[File], old: Path, new: Path) -> Receipt:
+        """Under new keys. A later delete knows only the new name, so nothing may be left under the old one."""
+        moves = [(file, paths.within_limits(new + file.path[len(old) :])) for file in files]
+        return self.memory._revise(rewrite=[(file.record, self._draft(to, file.text)) for file, to in moves])
+
+    def forget(self, path: Path) -> list[Receipt]:
+        """Asks the store and not a listing, which would miss what has expired or is half forgotten."""
+        receipts = []
+        name, parent, folder = path[-1], self.root + path[:-1], self.root + path
+        if self.memory.forget(name, namespace=parent, dry_run=True).count:
+            receipts.append(self.memory.forget(name, namespace=parent))
+        if self.memory.forget_namespace(folder, dry_run=True).count:
+            receipts.append(self.memory.forget_namespace(folder))
+        return receipts
+
+    def forget_all(self) -> Receipt:
+        return self.memory.forget_namespace(self.root)
+
+    def _draft(self, path: Path, text: str) -> drafts.Draft:
+        # No vector: the embedder must not run under the lock, and the next search supplies one.
+        return drafts.draft(path[-1], {"v": VERSION, "text": text}, self.root + path[:-1], self.subjects)
+
+    def _file(self, record: Record) -> File:
+        value = record.value if isinstance(record.value, dict) else {}
+        if isinstance(version := value.get("v"), int) and version > VERSION:
+            raise StorageError("A memory file was written by a newer unghost. Upgrade to read it.")
+        if version != VERSION or not isinstance(value.get("text"), str):
+            raise StorageError(f"Record {record.ref.id} is among the memory tool's files, but is not one.")
+        return File((*record.namespace[len(self.root) :], record.key), value["text"], record)
