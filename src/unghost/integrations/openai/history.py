@@ -1,0 +1,173 @@
+"""One conversation as records: a namespace with numbered items, and a head that counts them.
+
+Each item has a key of its own, so a pop destroys just that one. The head makes the end cheap to find,
+and carries the subjects. An item that was forgotten from outside leaves a gap in the numbers.
+"""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from msgspec.structs import replace
+
+from unghost.errors import DamagedRecord, InvalidInput, StorageError, WriteRefused
+from unghost.integrations.arguments import note_incomplete
+from unghost.store import drafts, names
+from unghost.store.memory import Memory
+from unghost.store.records import Record
+
+LABEL = "openai-sessions"
+VERSION = 1
+HEAD = "head"
+MAX_GAPS = 64  # Past this many misses, one listing is taken to be cheaper than asking for each number.
+
+_NUMBER = re.compile("[0-9]{12}")
+_TOO_LATE = (
+    "The session was cleared or forgotten, or its data restored, after it was read. These items may repeat "
+    "what was forgotten, so they were not saved. Start a new run, or read the session again."
+)
+
+
+class Head(NamedTuple):
+    length: int
+    subjects: tuple[str, ...]
+    epoch: int | None  # Random, and new after each clear or forget. None while no head is stored.
+
+
+@dataclass
+class Sighting:
+    """The state in which a writer last knew the session. What it adds may repeat what it saw then."""
+
+    mark: int
+    epoch: int | None
+
+
+def label(session_id: object) -> str:
+    """A different label for every text, also one that is empty, too long, or equal to another after NFC."""
+    if not isinstance(session_id, str):
+        raise InvalidInput(f"The session id must be text, not {type(session_id).__name__}.")
+    raw = session_id.encode(errors="surrogatepass")
+    if 0 < len(raw) <= names.MAX_NAME_BYTES // 3:
+        return quote(raw, safe="@:+=,")
+    return "#" + hashlib.sha256(raw).hexdigest()
+
+
+@dataclass(frozen=True, repr=False)
+class History:
+    memory: Memory
+    namespace: tuple[str, ...]
+    subjects: tuple[str, ...]
+
+    def sight(self) -> Sighting:
+        with self.memory._held():
+            return Sighting(self.memory.mark(), self._head().epoch)
+
+    def read(self, limit: int | None) -> list[Any]:
+        if limit is None:
+            return [_item(record) for record in self._listed()]
+        with self.memory._held():
+            return [_item(record) for record in self._last(self._head(), limit)]
+
+    def add(self, items: Sequence[object], seen: Sighting | None) -> None:
+        """All or none, in one transaction with the head."""
+        checked = [self._draft(HEAD, {"item": item}) for item in items]  # Encoded before the lock is taken.
+        with self.memory._held():
+            old = self._head()
+            if seen and seen.epoch not in (None, old.epoch):
+                raise WriteRefused(_TOO_LATE)
+            new = Head(old.length + len(items), names.subjects(old.subjects + self.subjects), old.epoch or _epoch())
+            writes = [replace(draft, key=_key(number)) for number, draft in enumerate(checked, old.length)]
+            if new.subjects != old.subjects:  # Whoever joins is in the whole conversation, so it goes as one.
+                writes += [self._draft(record.key, {"item": _item(record)}) for record in self._listed()]
+            # The mark is on the head alone: the number of a popped item is used again, which is no late write.
+            writes.append(replace(self._head_draft(new), since=seen.mark if seen else None))
+            self.memory._put([replace(draft, subjects=new.subjects) for draft in writes])
+            if seen:
+                seen.epoch = new.epoch
+
+    def pop(self) -> Any:
+        with self.memory._held():
+            head = self._head()
+            for record in self._last(head, 1):
+                item = _item(record)
+                note_incomplete(self.memory.forget(record.key, namespace=self.namespace))
+                # A crash before this leaves a gap, and no more.
+                self.memory._put([self._head_draft(head._replace(length=int(record.key)))])
+                return item
+        return None
+
+    def clear(self, seen: Sighting | None) -> None:
+        """`seen` moves past this forget, but never past somebody else's."""
+        with self.memory._held():
+            head = self._head_despite_damage()
+            current = seen is not None and seen.epoch in (None, head.epoch)
+            note_incomplete(self.memory.forget_namespace(self.namespace))
+            epoch = _epoch() if head.subjects else None
+            if head.subjects:  # Or what is added next, by a caller who names none, would be beyond their forget.
+                self.memory._put([self._head_draft(Head(0, head.subjects, epoch))])
+            if seen and current:
+                seen.mark, seen.epoch = self.memory.mark(), epoch
+
+    def _head(self) -> Head:
+        if record := self.memory.get(HEAD, namespace=self.namespace):
+            return Head(_field(record, "length", int), record.subjects, _field(record, "epoch", int))
+        left = self._listed()  # None, unless the head alone was forgotten or has expired.
+        return Head(int(left[-1].key) + 1, left[-1].subjects, None) if left else Head(0, (), None)
+
+    def _head_despite_damage(self) -> Head:
+        """A head that cannot be read must not stand in the way of a forget."""
+        try:
+            return self._head()
+        except DamagedRecord as error:
+            return Head(0, error.whole[-1].subjects if error.whole else self.subjects, None)
+
+    def _last(self, head: Head, limit: int) -> list[Record]:
+        found: list[Record] = []
+        for asked, number in enumerate(reversed(range(head.length))):
+            if len(found) >= limit:
+                break
+            if asked - len(found) > MAX_GAPS:
+                return self._listed()[-limit:]
+            if record := self.memory.get(_key(number), namespace=self.namespace):
+                found.append(record)
+        return found[::-1]
+
+    def _listed(self) -> list[Record]:
+        own = [record for record in self.memory.records(self.namespace) if record.namespace == self.namespace]
+        for record in own:
+            if record.key == HEAD:
+                _field(record, "length", int)  # A newer layout may name its items otherwise.
+        return [record for record in own if _NUMBER.fullmatch(record.key)]
+
+    def _head_draft(self, head: Head) -> drafts.Draft:
+        fields = {"length": head.length, "epoch": head.epoch or _epoch()}
+        return replace(self._draft(HEAD, fields), subjects=head.subjects)
+
+    def _draft(self, key: str, fields: dict[str, Any]) -> drafts.Draft:
+        # Unembedded, or the first search of a person's notes would send all their conversations to the embedder.
+        return drafts.unembedded(drafts.draft(key, {"v": VERSION, **fields}, self.namespace))
+
+
+def _key(number: int) -> str:
+    return f"{number:012}"
+
+
+def _epoch() -> int:
+    return 1 + secrets.randbits(52)
+
+
+def _item(record: Record) -> Any:
+    return _field(record, "item", dict)
+
+
+def _field(record: Record, name: str, kind: type) -> Any:
+    value = record.value if isinstance(record.value, dict) else {}
+    if isinstance(version := value.get("v"), int) and version > VERSION:
+        raise StorageError("The session was written by a newer unghost. Upgrade to use it.")
+    if version != VERSION or not isinstance(value.get(name), kind):
+        raise StorageError(f"Record {record.ref.id} is among a session's records, but is not one.")
+    return value[name]

@@ -1,0 +1,85 @@
+"""The SDK's `Session` protocol, and which read each write is judged against."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from agents import RunContextWrapper, TResponseInputItem
+from agents.memory import SessionSettings, await_session_mutation, coerce_session_settings, resolve_session_limit
+
+from unghost.errors import InvalidInput
+from unghost.integrations.arguments import blocking
+from unghost.integrations.openai.history import LABEL, History, Sighting, label
+from unghost.store import names
+
+if TYPE_CHECKING:
+    from unghost import AsyncMemory, Memory
+
+_Run = RunContextWrapper[Any] | None
+
+
+class UnghostSession:
+    """For `Runner.run(..., session=...)`. Items live below `namespace`, and belong to `subjects`.
+
+    The runner passes its run as `wrapper` only if all four methods take it. That is how a run that
+    began before a forget is told from one that began after it, also when they share this object.
+    """
+
+    def __init__(
+        self,
+        session_id: str,
+        memory: "Memory | AsyncMemory",
+        *,
+        namespace: names.NamespaceLike = (),
+        subjects: Iterable[str] = (),
+        session_settings: SessionSettings | dict[str, Any] | None = None,
+    ) -> None:
+        own = names.namespace((*names.namespace(namespace), LABEL, label(session_id)))
+        self.session_id = session_id
+        self.session_settings: SessionSettings | None = coerce_session_settings(session_settings or SessionSettings())
+        self._history = History(blocking(memory), own, names.subjects(subjects))
+        self._outside: Sighting | None = None  # The latest read, unless a run made it.
+
+    async def get_items(self, limit: int | None = None, *, wrapper: _Run = None) -> list[TResponseInputItem]:
+        """The last `limit` items, oldest first. With None, the settings' limit applies."""
+        limit = resolve_session_limit(limit, self.session_settings)
+        if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int)):
+            raise InvalidInput("The limit must be an integer or None.")
+        return await asyncio.to_thread(self._read, limit, wrapper)
+
+    async def add_items(self, items: list[TResponseInputItem], *, wrapper: _Run = None) -> None:
+        """Append all or none. Raises `WriteRefused` if the session was forgotten since the caller read it."""
+        if not isinstance(items, list | tuple) or not all(isinstance(item, dict) for item in items):
+            raise InvalidInput("The items must be a list of dicts.")
+        if items:
+            await await_session_mutation(asyncio.to_thread(self._add, list(items), wrapper))
+
+    async def pop_item(self, *, wrapper: _Run = None) -> TResponseInputItem | None:
+        """Forget the newest item, and return it."""
+        item: TResponseInputItem | None = await await_session_mutation(asyncio.to_thread(self._history.pop))
+        return item
+
+    async def clear_session(self, *, wrapper: _Run = None) -> None:
+        """Forget every item. The session keeps its subjects."""
+        await await_session_mutation(asyncio.to_thread(self._clear, wrapper))
+
+    def _read(self, limit: int | None, run: _Run) -> list[TResponseInputItem]:
+        # Taken first, so that a forget between the two counts as after the read.
+        self._outside = self._history.sight() if run is None else None
+        self._sighting(run)
+        return self._history.read(limit)
+
+    def _add(self, items: list[TResponseInputItem], run: _Run) -> None:
+        self._history.add(items, self._sighting(run))
+
+    def _clear(self, run: _Run) -> None:
+        self._history.clear(self._sighting(run))
+
+    def _sighting(self, run: _Run) -> Sighting | None:
+        """A run keeps its first, because reading again does not take the old history out of its context."""
+        if run is None:
+            return self._outside
+        # Kept on the run, so that it goes along into the copy that a paused run resumes from.
+        known: dict[object, Sighting] = vars(run).setdefault("_unghost_sightings", {})
+        session = (self._history.memory.public_key(), self._history.namespace)
+        return known.get(session) or known.setdefault(session, self._history.sight())
