@@ -1,7 +1,8 @@
 """The guard's public face."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self, TypedDict, Unpack
 
 from unghost.errors import InvalidInput, Quarantined
@@ -70,27 +71,16 @@ class Guard:
     def read(self, key: str, *, namespace: NamespaceLike = ()) -> Any:
         """The back end's value, or None. A quarantined key misses."""
         name = self._name(key, namespace)
-        with self._work.book.locked(self._site, [name]):
-            quarantined = any(item.quarantined for item in self._work.book.items(self._site, [name]))
-            return None if quarantined else self._site.read(name)
+        with self._reading([name]) as free:
+            return self._site.read(name) if free else None
 
     def write(self, key: str, value: Any, *, namespace: NamespaceLike = ()) -> Any:
         """Write to the back end, or raise `Quarantined`. The check and the write share the key's lock."""
         name = self._name(key, namespace)
         if value is None:
             raise InvalidInput("The value must not be None, which is what a miss reads as.")
-        with self._work.book.locked(self._site, [name]):
-            items = self._work.book.items(self._site, [name])
-            if any(item.quarantined for item in items):
-                raise Quarantined("This key was forgotten, and that is not yet verified. Try again after a sweep.")
-            replaced = [item for item in items if not item.rewritten]
-            if replaced:
-                self._work.book.note_rewrite()
-            written = self._site.write(name, value)
-            for item in replaced:
-                item.rewritten = True
-            self._work.book.save(self._site, replaced)
-            return written
+        with self._writing([name]):
+            return self._site.write(name, value)
 
     def forget(self, key: str, *, namespace: NamespaceLike = (), **options: Unpack[ForgetOptions]) -> Any:
         """Forget a key, and return a `Receipt` once every node misses it. See `forget_many` for the options."""
@@ -149,6 +139,28 @@ class Guard:
     def _name(self, key: str, namespace: NamespaceLike) -> Name:
         request = requests.for_keys([key], namespace)
         return self._site.name_of(request.keys[0], request.namespace)
+
+    @contextmanager
+    def _reading(self, names: list[Name]) -> Iterator[list[Name]]:
+        """Holds the keys' locks, and gives those that are not quarantined."""
+        with self._work.book.locked(self._site, names):
+            quarantined = {item.name for item in self._work.book.items(self._site, names) if item.quarantined}
+            yield [name for name in names if name not in quarantined]
+
+    @contextmanager
+    def _writing(self, names: list[Name]) -> Iterator[None]:
+        """Holds the keys' locks while the caller writes them all, or raises `Quarantined`."""
+        with self._work.book.locked(self._site, names):
+            items = self._work.book.items(self._site, names)
+            if any(item.quarantined for item in items):
+                raise Quarantined("This key was forgotten, and that is not yet verified. Try again after a sweep.")
+            replaced = [item for item in items if not item.rewritten]
+            if replaced:
+                self._work.book.note_rewrite()
+            yield
+            for item in replaced:
+                item.rewritten = True
+            self._work.book.save(self._site, replaced)
 
     def _forget(
         self,
