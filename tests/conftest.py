@@ -9,6 +9,7 @@ from support import Clock
 from support.cli import runner
 
 os.environ.update(LANGSMITH_TRACING="false", MEM0_TELEMETRY="False", ANONYMIZED_TELEMETRY="False")
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", OPENAI_AGENTS_DISABLE_TRACING="1")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -26,7 +26,7 @@ def other(home, clock, memory):
 def opened(monkeypatch):
     """The rows that were decrypted."""
     rows, real = [], reading.open_row
-    monkeypatch.setattr(reading, "open_row", lambda sides, row: rows.append(row) or real(sides, row))
+    monkeypatch.setattr(reading, "open_row", lambda sides, row, *key: rows.append(row) or real(sides, row, *key))
     return rows
 
 

@@ -84,6 +84,14 @@ class FileKeyring:
         """The key in a slot, if it is live. `slot` tells why it is not."""
         return slots.live_key(number, self._read(number)) or slots.live_key(number, self._read(number))
 
+    def keys(self, numbers: Sequence[int]) -> list[bytes | None]:
+        """As `key` for each, in one read if they lie close together."""
+        first, last = min(numbers, default=0), max(numbers, default=0)
+        if last - first > 16 * len(numbers):
+            return [self.key(number) for number in numbers]
+        raw, size = self._read(first, last + 1 - first), slots.SIZE
+        return [slots.live_key(n, raw[(n - first) * size : (n + 1 - first) * size]) or self.key(n) for n in numbers]
+
     def slot(self, number: int) -> Slot:
         slot = slots.decode(number, self._read(number))
         return slots.decode(number, self._read(number)) if slot.state is State.DAMAGED else slot

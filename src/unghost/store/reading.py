@@ -1,6 +1,7 @@
 """Reading records. Every read fetches its row and its keys anew, so nothing stale is served."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +16,8 @@ from unghost.store.records import Record
 from unghost.store.sealing import Payload, Row, unseal
 from unghost.store.sides import Sides
 
+_PAGE = 256
+
 
 class Opened(NamedTuple):
     row: Row
@@ -26,9 +29,16 @@ class Opened(NamedTuple):
         return self.payload.namespace[:1] == ("",)
 
 
-def open_row(sides: Sides, row: Row) -> Opened | None:
+def with_keys(sides: Sides, rows: Iterable[Row]) -> Iterator[tuple[Row, bytes | None]]:
+    """Each row with its own key, for `open_row`. The keys are read a page at a time."""
+    rest = iter(rows)
+    while page := list(islice(rest, _PAGE)):
+        yield from zip(page, sides.keyring.keys([row.slot for row in page]), strict=True)
+
+
+def open_row(sides: Sides, row: Row, own: bytes | None = None) -> Opened | None:
     """None if one of the row's keys was destroyed, which is to say that it was forgotten."""
-    own, within = sides.keyring.key(row.slot), _scope_keys(sides, row)
+    own, within = own or sides.keyring.key(row.slot), _scope_keys(sides, row)
     if own and within is not None and (payload := unseal(row, keys := [own, *within])):
         return Opened(row, keys, payload)
     refs = [row.key_ref, *row.scope_refs()]

@@ -45,7 +45,7 @@ class Index:
         self._vectors = Vectors(0)
 
     def add(self, sides: Sides, rows: Iterable[Row]) -> None:
-        added = [document for row in rows if (document := _open(sides, row))]
+        added = [document for row, key in reading.with_keys(sides, rows) if (document := _open(sides, row, key))]
         for number, (row, payload) in enumerate(added, len(self.documents)):
             self.rows[row.slot] = number
             if space := space_of(payload):
@@ -113,9 +113,9 @@ class Index:
         self.rows = {self.document(row).row.slot: row for row in range(len(self.documents))}
 
 
-def _open(sides: Sides, row: Row) -> Document | None:
+def _open(sides: Sides, row: Row, key: bytes | None) -> Document | None:
     try:
-        opened = reading.open_row(sides, row)
+        opened = reading.open_row(sides, row, key)
     except DamagedRecord as error:  # It must not stop every search of its neighbours.
         logging.getLogger("unghost").warning("%s Searches leave it out.", error)
         return None

@@ -4,8 +4,10 @@ There are no posting lists and no vocabulary. A term is its stem's hash, which P
 process, so removing a text is zeroing its span and leaves nothing of it behind.
 """
 
+from array import array
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,11 +27,13 @@ class Keywords:
         return len(self._ends)
 
     def extend(self, texts: Sequence[str]) -> None:
-        split = [words.words(text) for text in texts]
-        distinct = set(chain.from_iterable(split))
-        term = dict(zip(distinct, map(hash, words.stems(distinct)), strict=True))
-        self._ends.extend(len(self._terms) + np.cumsum([len(each) for each in split]))
-        self._terms.extend(np.fromiter(map(term.__getitem__, chain.from_iterable(split)), np.int64))
+        numbers: dict[str, int] = defaultdict(count().__next__)  # So that each word is stemmed once.
+        found, ends = array("q"), []
+        for text in texts:
+            found.extend(map(numbers.__getitem__, words.words(text)))
+            ends.append(len(self._terms) + len(found))
+        self._ends.extend(np.array(ends))
+        self._terms.extend(np.fromiter(map(hash, words.stems(numbers)), np.int64)[np.asarray(found)])
 
     def erase(self, row: int) -> None:
         ends = self._ends.array
@@ -43,7 +47,7 @@ class Keywords:
 
     def scores(self, query: str, live: Mask) -> Scores:
         """Only live rows count in the statistics, so a score tells nothing of what expired or was forgotten."""
-        total, lengths, count = np.zeros(len(self)), self._lengths(), int(live.sum())
+        total, lengths, size = np.zeros(len(self)), self._lengths(), int(live.sum())
         wanted = np.array([hash(stem) for stem in set(words.stems(words.query_words(query)))], np.int64)
         places = np.flatnonzero(np.isin(self._terms.array, wanted))
         owners = np.searchsorted(self._ends.array, places, side="right")
@@ -53,7 +57,7 @@ class Keywords:
             pairs, frequency = np.unique(which * len(self) + owners, return_counts=True)
             which, rows = np.divmod(pairs, len(self))
             holders = np.bincount(which)[which]
-            rarity = np.log1p((count - holders + 0.5) / (holders + 0.5))
+            rarity = np.log1p((size - holders + 0.5) / (holders + 0.5))
             damping = _K1 * (1 - _B + _B * lengths[rows] / lengths[live].mean())
             np.add.at(total, rows, rarity * frequency * (_K1 + 1) / (frequency + damping))
         return total
