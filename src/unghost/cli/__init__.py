@@ -8,7 +8,19 @@ from typing import Annotated
 
 import typer
 
-from unghost.cli import backends, demo, evidence, forgetting, importing, records, scanning, serving, upkeep
+from unghost.cli import (
+    backends,
+    backups,
+    demo,
+    evidence,
+    forgetting,
+    importing,
+    records,
+    scanning,
+    serving,
+    sweeping,
+    upkeep,
+)
 from unghost.errors import Error
 
 app = typer.Typer(
@@ -35,8 +47,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "check": evidence.check,
     "scan": scanning.scan,
     "probe": backends.probe,
-    "sweep": upkeep.sweep,
-    "restore": upkeep.restore,
+    "sweep": sweeping.sweep,
+    "restore": backups.restore,
     "doctor": upkeep.doctor,
     "mcp": serving.mcp,
     "demo": demo.demo,

@@ -1,5 +1,6 @@
 """Commands that show and check evidence."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -174,3 +175,7 @@ def _receipt_row(receipt: Receipt) -> tuple[object, ...]:
 def _case_row(case: Case) -> tuple[object, ...]:
     codes = ", ".join(signal.code for signal in case.signals)
     return times.short(case.opened_at), case.status, codes, case.reference, case.owner, case.signals[0].next_step
+
+
+def evidence_json(receipts: Sequence[Receipt], cases: Sequence[Case]) -> dict[str, Any]:
+    return {"receipts": list(map(output.receipt_json, receipts)), "cases": list(map(case_json, cases))}

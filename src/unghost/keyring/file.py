@@ -84,6 +84,10 @@ class FileKeyring:
         """The key in a slot, if it is live. `slot` tells why it is not."""
         return slots.live_key(number, self._read(number)) or slots.live_key(number, self._read(number))
 
+    def kept_key(self, number: int) -> bytes | None:
+        """Also one that is held. Only an export and the handling of holds may use it."""
+        return slots.kept_key(number, self._read(number)) or slots.kept_key(number, self._read(number))
+
     def keys(self, numbers: Sequence[int]) -> list[bytes | None]:
         """As `key` for each, in one read if they lie close together."""
         first, last = min(numbers, default=0), max(numbers, default=0)
@@ -108,6 +112,13 @@ class FileKeyring:
             return found
         with closing(disk.File(self._path, os.O_RDONLY)) as file:
             return _read_slots(file, refs)
+
+    def unconfirmed(self, refs: list[KeyRef]) -> tuple[str, ...]:
+        """The mirrors that are away, or on which one of these keys is not as forgotten as it is here."""
+        return ()
+
+    def mirrors(self) -> int:
+        return 0
 
     # Handing out keys
 
@@ -141,11 +152,14 @@ class FileKeyring:
     # Destroying keys
 
     def destroy(self, doomed: Iterable[Doomed], reached: tuple[int, bytes] | None = None) -> None:
-        """Overwrite keys, note the ledger entry that this reaches, and sync."""
+        """Overwrite keys or mark them as held, note the ledger entry that this reaches, and sync."""
         for ref, cause, position in doomed:
             slot = self.slot(ref.slot)
             # A marker is written again: after a failed sync it may be in the page cache alone.
-            if slot.id == ref.id or slot.state is State.DAMAGED:
+            if cause is Cause.HELD:
+                if slot.id == ref.id and (key := self.kept_key(ref.slot)):
+                    self._file.write(slots.held(ref.slot, key), _offset(ref.slot))
+            elif slot.id == ref.id or slot.state is State.DAMAGED:
                 self._file.write(slots.marker(ref, cause, position), _offset(ref.slot))
         if reached:
             self._write_head(Head(self.home, self.head().slots, *reached))

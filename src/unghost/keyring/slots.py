@@ -27,7 +27,8 @@ class State(IntEnum):
     MISSING = -1  # Beyond the end of the keyring. Never stored.
     DAMAGED = 0  # Fails its checksum. Never stored.
     LIVE = 1
-    DESTROYED = 3  # 2 is kept for a key under a legal hold.
+    HELD = 2  # Forgotten, but a legal hold keeps the key. No read uses it.
+    DESTROYED = 3
 
 
 class Kind(IntEnum):
@@ -36,12 +37,16 @@ class Kind(IntEnum):
     SUBJECT = 3
     BLOCK = 4
     LINK = 5  # Ties a record to a subject that joined it later. Its key is not used.
+    HOLD = 6
+    LINEAGE = 7  # Ties a derived record to its source, or to the source's namespace. Its key is not used.
 
 
 class Cause(IntEnum):
     FORGOTTEN = 1
     EXPIRED = 2
     DISCARDED = 3  # A lifted block, or a key whose write was never committed.
+    REKEYED = 4  # The record lives on under another key.
+    HELD = 255  # Never stored: the key is to be marked as held instead of destroyed.
 
 
 class KeyRef(NamedTuple):
@@ -65,6 +70,12 @@ class Slot(NamedTuple):
 
     def is_live(self, ref: KeyRef) -> bool:
         return self.state is State.LIVE and self.id == ref.id
+
+    def is_held(self, ref: KeyRef) -> bool:
+        return self.state is State.HELD and self.id == ref.id
+
+    def is_forgotten(self, ref: KeyRef) -> bool:
+        return self.state in (State.HELD, State.DESTROYED) and self.id == ref.id
 
     def is_destroyed(self, ref: KeyRef) -> bool:
         return self.state is State.DESTROYED and self.id == ref.id
@@ -99,6 +110,10 @@ def marker(ref: KeyRef, cause: Cause, position: int) -> bytes:
     return checked(_DESTROYED.pack(State.DESTROYED, cause, ref.id, position), ref.slot)
 
 
+def held(number: int, key: bytes) -> bytes:
+    return checked(_LIVE.pack(State.HELD, key), number)
+
+
 def labelled(start: int, raw: bytes, kind: Kind, tags: Sequence[bytes]) -> bytes:
     """A run of slots with these labels, and their keys as they were."""
     halves = zip(_HALVES.iter_unpack(raw), tags, strict=True)
@@ -122,12 +137,19 @@ def live_key(number: int, raw: bytes) -> bytes | None:
     return None
 
 
+def kept_key(number: int, raw: bytes) -> bytes | None:
+    """Live or held."""
+    if len(raw) == SIZE and raw[0] in (State.LIVE, State.HELD) and is_whole(raw[:LABEL_AT], number):
+        return raw[4 : 4 + KEY_SIZE]
+    return None
+
+
 def decode(number: int, raw: bytes) -> Slot:
     if len(raw) < SIZE:
         return Slot(State.MISSING)
     label = _label(number, raw[LABEL_AT:])
-    if key := live_key(number, raw):
-        return Slot(State.LIVE, key_id(key), label=label)
+    if key := kept_key(number, raw):
+        return Slot(State(raw[0]), key_id(key), label=label)
     if raw[0] == State.DESTROYED and is_whole(raw[:LABEL_AT], number):
         _, cause, identity, position = _DESTROYED.unpack_from(raw)
         return Slot(State.DESTROYED, identity, cause, position, label)

@@ -23,6 +23,9 @@ class Event(StrEnum):
     REWRITTEN = "rewritten"  # A key with an open case is about to get a new record.
     DISCARDED = "discarded"  # A guard is done with a witness, a name or a case.
     UNBLOCKED = "unblocked"
+    HELD = "held"  # A legal hold was placed.
+    RELEASED = "released"  # One was released, or keys that waited for one are free.
+    SIGNER_CHANGED = "signer-changed"
     RESTORED = "restored"
     RESTORE_FINISHED = "restore-finished"
     KEYS_REVIVED = "keys-revived"  # An older keyring held destroyed keys; they were destroyed again.
@@ -35,6 +38,7 @@ class Operation(StrEnum):
     FORGET_NAMESPACE = "forget-namespace"
     FORGET_SUBJECT = "forget-subject"
     REDACT = "redact"  # What remains of each record is sealed under a new key.
+    FORGET_MENTIONS = "forget-mentions"
     EXPIRE = "expire"
     RECONCILE = "reconcile"
 
@@ -55,6 +59,8 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     records: tuple[LoggedKey, ...] = ()
     scopes: tuple[LoggedKey, ...] = ()
     cause: int = 1  # For their markers: forgotten, unless stated.
+    rekeyed: tuple[LoggedKey, ...] = ()  # Of records that only get a new key. They are not counted.
+    held: tuple[int, ...] = ()  # The slots among all those that a hold keeps: they are marked, not destroyed.
     # intent and outcome
     transaction: str = ""
     # intent
@@ -65,10 +71,18 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reference: str | None = None
     request: str = ""
     resumes: int = 0
+    remainders: tuple[LoggedKey, ...] = ()  # The new records that take the place of redacted and rekeyed ones.
+    gaps: tuple[str, ...] = ()  # What a search for mentions could not look into.
+    near_misses: tuple[LoggedKey, ...] = ()
+    owner: str | None = None  # From the policy, where a namespace has its own.
+    deadline: float | None = None  # Likewise, in seconds.
+    # held and released
+    hold: str = ""
+    covers: str = ""  # key, namespace or subject
     # outcome
     status: Status | None = None
     receipt: str = ""
-    # created
+    # created and signer-changed
     home: str = ""
     signer: str = ""
     # restored: the keyring's head, which this ledger lacks. keys-revived: the older keyring's.

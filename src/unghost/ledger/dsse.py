@@ -34,6 +34,12 @@ class Signer:
         signature = Signature(keyid=self.fingerprint, sig=self._key.sign(_signed_bytes(payload)))
         return Envelope(payload, PAYLOAD_TYPE, (signature,))
 
+    def verified(self, envelope: Envelope) -> bytes:
+        return verified_payload(envelope, self.public_key)
+
+    def pem(self) -> str:
+        return to_pem(self.public_key)
+
 
 def verified_payload(envelope: Envelope, key: Ed25519PublicKey) -> bytes:
     if envelope.payload_type != PAYLOAD_TYPE:

@@ -39,7 +39,7 @@ class _Versioned(Struct):
     format: int
 
 
-class Statement(Struct, frozen=True, kw_only=True):
+class Statement(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The signed payload."""
 
     format: int
@@ -59,6 +59,7 @@ class Statement(Struct, frozen=True, kw_only=True):
     records: tuple[Ref, ...]
     checked: tuple[Check, ...]
     not_covered: tuple[str, ...]
+    near_misses: tuple[Ref, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,11 @@ class Receipt:
         return self.status.complete
 
     @property
+    def near_misses(self) -> tuple[Ref, ...]:
+        """From `forget_mentions`: records that hold something close to a text, and that still hold it."""
+        return self._statement.near_misses
+
+    @property
     def verdict(self) -> Verdict:
         return Verdict(self.status, self.signals, self.summary)
 
@@ -98,6 +104,7 @@ class Case:
     opened_at: float
     owner: str | None
     receipt: Receipt | None
+    deadline: float | None = None
 
 
 def issue(statement: Statement, signer: dsse.Signer) -> Receipt:

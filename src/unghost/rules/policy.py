@@ -1,9 +1,10 @@
 """The policy: what a forget must achieve, and who answers for the cases that stay open."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
+from typing import NamedTuple
 
 from unghost.errors import InvalidInput
 from unghost.rules.durations import seconds
@@ -12,12 +13,29 @@ from unghost.rules.vocabulary import Scope, word
 _URL = re.compile(r"https?://(\w[\w-]{0,62}(\.[\w-]{1,63})*|\[[0-9a-fA-F:]+\])(:\d{1,5})?([/?][!-~]*)?", re.ASCII)
 
 
+class Terms(NamedTuple):
+    """For one forget. `deadline` is how many seconds its case may stay open."""
+
+    scope: Scope
+    owner: str | None
+    deadline: float | None
+
+
 @dataclass(frozen=True)
 class Policy:
     scope: Scope = Scope.ERASURE
     owner: str | None = None
     webhook: str | None = field(default=None, repr=False)
     witness_limit: float = seconds("30d")
+
+    @property
+    def terms_vary(self) -> bool:
+        """Whether any namespace has terms of its own. If not, a forget need not learn its records' namespaces."""
+        return False
+
+    def terms(self, namespaces: Iterable[tuple[str, ...]] = ()) -> Terms:
+        """The strictest of the namespaces'. With none, the home's."""
+        return Terms(self.scope, self.owner, None)
 
 
 def parse_policy(settings: Mapping[str, object]) -> Policy:

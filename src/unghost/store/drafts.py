@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from unghost import times
 from unghost.errors import InvalidInput
+from unghost.ledger.receipts import Ref
 from unghost.rules.durations import seconds
 from unghost.rules.policy import suggest
 from unghost.rules.vocabulary import word
@@ -32,6 +33,8 @@ class Draft(Struct, frozen=True, gc=False):
     since: int | None
     model: bytes | None = None  # Of the embedder that made the vector.
     first_version: int = 1  # A record that gets a new key goes on counting, or an old `if_version` could match it.
+    sources: tuple[Ref, ...] = ()
+    exact_expiry: bool = False  # No default of the policy applies, as to what remains of a durable record.
 
 
 def draft(

@@ -143,7 +143,7 @@ class Journal:
             try:
                 envelope = msgspec.msgpack.decode(stored, type=dsse.Envelope)
                 # The data side cannot vouch for a status.
-                dsse.verified_payload(envelope, self._signer.public_key)
+                self._signer.verified(envelope)
             except (ValueError, TypeError, msgspec.DecodeError, InvalidReceipt):
                 raise StorageError("A stored receipt is damaged or was changed.") from None
             yield receipts.from_envelope(envelope)

@@ -2,21 +2,20 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from unghost import disk, documents
+from unghost import disk
 from unghost.errors import InvalidInput, KeyringError, StorageError
 from unghost.keyring import folder
 from unghost.keyring.file import FileKeyring
 from unghost.ledger import chain, dsse
-from unghost.rules.policy import Policy, parse_policy
 from unghost.store.engines import sqlite
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.journal import Journal
+from unghost.store.policy_file import PolicyFile
 from unghost.store.sides import Sides
 from unghost.store.tables import Tables
 
@@ -97,7 +96,7 @@ def attach(layout: Layout, clock: Callable[[], float]) -> Sides:
         signer = signer_of(layout)
         engine = on_failure.enter_context(closing(SqliteEngine(layout.database)))
         journal = Journal(engine, clock, signer)
-        sides = Sides(engine, Tables(engine), journal, keyring, signer, _policy(layout), clock)
+        sides = Sides(engine, Tables(engine), journal, keyring, signer, PolicyFile(layout.home), clock)
         _require_same_home(layout, sides)
         on_failure.pop_all()
     return sides
@@ -127,13 +126,3 @@ def _require_same_home(layout: Layout, sides: Sides) -> None:
     created = chain.parse(first) if first else None
     if created and created.signer != sides.signer.fingerprint:
         raise KeyringError(f"The signing key in {layout.keys} belongs to another home.")
-
-
-def _policy(layout: Layout) -> Policy:
-    path = layout.home / "unghost.toml"
-    try:
-        return parse_policy(tomllib.loads(documents.decode(path.read_bytes())))
-    except FileNotFoundError:
-        return Policy()
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"{path}: {error}") from None

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, overload
 import msgspec
 
 from unghost.errors import InvalidInput
-from unghost.ledger import dsse
 from unghost.ledger.receipts import Case, Receipt, Ref
 from unghost.rules.durations import Duration, seconds
 from unghost.store import (
@@ -222,7 +221,8 @@ class Memory:
 
     def _find(self, key: str, namespace: NamespaceLike) -> reading.Opened | None:
         name, labels = names.name(key, "The key"), names.namespace(namespace)
-        return self._home.read(lambda sides: reading.find(sides, name, labels))
+        opened = self._home.read(lambda sides: reading.find(sides, name, labels))
+        return retention.note_read(self._home, opened) if opened else None
 
     # Forgetting. The overloads tell a type checker that only a dry run returns a `Plan`.
 
@@ -358,7 +358,7 @@ class Memory:
 
     def public_key(self) -> str:
         """The PEM key that verifies this home's receipts."""
-        return self._home.read(lambda sides: dsse.to_pem(sides.signer.public_key))
+        return self._home.read(lambda sides: sides.signer.pem())
 
     def finish_restore(self) -> list[Receipt]:
         """Accept data that was rolled back. Returns the new receipts of the cases that this changes."""

@@ -9,7 +9,7 @@ import msgspec
 from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Kind
 from unghost.ledger.receipts import Ref
-from unghost.store import scopes
+from unghost.store import lifetimes, scopes
 from unghost.store.cache import keep
 from unghost.store.names import Namespace
 from unghost.store.records import Record
@@ -55,7 +55,8 @@ def has_keys(sides: Sides, row: Row) -> bool:
 
 
 def live(sides: Sides, row: Row | None, now: float) -> Opened | None:
-    return None if row is None or row.expired(now) else open_row(sides, row)
+    opened = None if row is None or row.expired(now) else open_row(sides, row)
+    return None if opened is None or lifetimes.too_old(sides.policy, opened.payload, now) else opened
 
 
 def find(sides: Sides, key: str, namespace: Namespace) -> Opened | None:

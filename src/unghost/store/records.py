@@ -1,7 +1,7 @@
 """What the store's calls return, other than receipts."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from unghost.ledger.receipts import Case, Receipt, Ref
 
@@ -21,12 +21,36 @@ class Record:
     score: float | None = None  # From a search with a query or a vector. Higher is better.
 
 
+@dataclass(frozen=True, slots=True)
+class Step:
+    """What a forget would do to one record, and why. Only a record that can be read has its names."""
+
+    ref: Ref
+    action: Literal["forget", "redact"]
+    derived_from: str | None  # The id of the record that it follows, or None if it matched by itself.
+    held: bool
+    key: str | None
+    namespace: tuple[str, ...] | None
+
+
 @dataclass(frozen=True)
 class Plan:
     """What a forget would remove. It is unsigned and proves nothing."""
 
     count: int
     records: tuple[Ref, ...]
+    steps: tuple[Step, ...] = ()
+    near_misses: tuple[Ref, ...] = ()
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A legal hold in force. It keeps no name, so its reference must say what it is for."""
+
+    id: str
+    covers: str | None  # key, namespace or subject. None, like the rest, if restored data lacks its ledger entry.
+    reference: str | None
+    placed_at: float | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +59,7 @@ class SweepResult:
     waiting: int  # Expired but left in place: a restore is pending, or the record is damaged.
     receipts: tuple[Receipt, ...]  # For the expiries, and for each case that changed.
     cases: tuple[Case, ...]  # Those still open.
+    held: int = 0  # Expired, and kept by a legal hold.
 
 
 @dataclass(frozen=True)
@@ -49,3 +74,4 @@ class Finding:
     check: str
     ok: bool
     detail: str
+    advice: bool = False  # Worth doing something about, though nothing is wrong yet.

@@ -7,6 +7,7 @@ from unghost.keyring.slots import Cause
 from unghost.ledger.chain import Event, Operation
 from unghost.ledger.receipts import Receipt
 from unghost.store import issuing, reading, settling
+from unghost.store.home import Home
 from unghost.store.names import Namespace
 from unghost.store.records import SweepResult
 from unghost.store.sealing import Row
@@ -22,6 +23,10 @@ def renew(sides: Sides, key: str, namespace: Namespace, ttl: float | None) -> bo
         with sides.transaction():
             sides.tables.update(row.resealed(opened.keys, opened.payload))
     return opened is not None
+
+
+def note_read(home: Home, opened: reading.Opened) -> reading.Opened:
+    return opened
 
 
 def sweep(sides: Sides) -> SweepResult:

@@ -31,6 +31,8 @@ class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
     updated_at: float
     vector: bytes | None = None  # Empty if it is never to be embedded.
     model: bytes | None = None
+    first_version: int = 1  # Under this key. If the row's is later, backups may hold other values that it opens.
+    reads: int = 0  # Counted only while the policy promotes after so many.
 
 
 class Row(NamedTuple):

@@ -13,6 +13,7 @@ from unghost.rules.policy import Policy
 from unghost.store.cache import ScopeCache
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.journal import Journal
+from unghost.store.policy_file import PolicyFile
 from unghost.store.tables import Tables
 
 
@@ -73,9 +74,13 @@ class Sides:
     journal: Journal
     keyring: FileKeyring
     signer: Signer
-    policy: Policy
+    policy_file: PolicyFile
     clock: Callable[[], float]
     cache: ScopeCache = field(default_factory=ScopeCache)
+
+    @property
+    def policy(self) -> Policy:
+        return self.policy_file.policy
 
     @contextmanager
     def transaction(self) -> Iterator[Claims]:

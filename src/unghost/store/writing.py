@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from unghost.errors import VersionConflict
 from unghost.keyring.slots import Kind
 from unghost.ledger.receipts import Ref
-from unghost.store import names, reading, scopes
+from unghost.store import lifetimes, names, reading, scopes
 from unghost.store.cache import Placement, keep
 from unghost.store.drafts import Draft
 from unghost.store.reading import Opened
@@ -65,7 +65,7 @@ def _insert(sides: Sides, claims: Claims, items: list[_New], now: float) -> list
     for (draft, place, tag), (slot, identity, key) in zip(items, taken, strict=True):
         created_at = now if draft.created_at is None else draft.created_at
         payload = _payload(draft, draft.subjects, created_at, now)
-        expires_at = _expiry(draft, None, now)
+        expires_at = lifetimes.first_expiry(sides.policy, draft, created_at, now)
         sealed = seal([key, *place.keys], identity, tag, draft.first_version, expires_at, payload)
         rows.append(Row(slot, identity, tag, draft.first_version, expires_at, place.packed, sealed))
         memberships += [(scope, slot) for scope in place.slots]
@@ -98,7 +98,7 @@ def _update(sides: Sides, claims: Claims, old: Opened, draft: Draft, now: float)
     added = [scopes.ensure(sides, claims, Kind.SUBJECT, (subject,))[0] for subject in joining]
     row = old.row._replace(
         version=old.row.version + 1,
-        expires_at=_expiry(draft, old.row.expires_at, now),
+        expires_at=lifetimes.next_expiry(sides.policy, draft, old.row, old.payload, now),
         scopes=old.row.scopes + pack_refs(scope.row.key_ref for scope in added),
     ).resealed(old.keys + [scope.key for scope in added], _payload(draft, subjects, old.payload.created_at, now))
     sides.tables.update(row)
@@ -110,9 +110,3 @@ def _update(sides: Sides, claims: Claims, old: Opened, draft: Draft, now: float)
 
 def _payload(draft: Draft, subjects: tuple[str, ...], created_at: float, now: float) -> Payload:
     return Payload(draft.key, draft.namespace, subjects, draft.value, created_at, now, draft.vector, draft.model)
-
-
-def _expiry(draft: Draft, kept: float | None, now: float) -> float | None:
-    if draft.ttl is not None:
-        return now + draft.ttl
-    return kept if draft.expires_at is None else draft.expires_at
