@@ -8,7 +8,19 @@ import pytest
 import unghost
 from unghost.store import reading
 
-from support import all_bytes, contents, copy_of, everything_in, exit_code, posix_only, put_back, sql, start_child
+from support import (
+    all_bytes,
+    contents,
+    copy_of,
+    everything_in,
+    exit_code,
+    posix_only,
+    problems,
+    put_back,
+    sql,
+    start_child,
+)
+from support.crashes import each_crash
 from support.faults import failing
 from support.reader import recoverable
 
@@ -217,6 +229,26 @@ def test_a_session_reopened_without_subjects_keeps_them(session, memory, between
     run(reopened(memory).add_items(said("second")))
     memory.forget_subject("alice")
     assert memory.records("users/alice") == []
+
+
+@posix_only
+def test_a_clear_that_is_killed_keeps_the_subjects(home):
+    with unghost.open(home) as memory:
+        run(reopened(memory, subjects=["alice"]).add_items(said("Denver")))
+
+    def clear(crashed):
+        run(reopened(unghost.open(crashed)).clear_session())
+
+    seen = []
+    for crashed, _ in each_crash(home, clear):
+        with unghost.open(crashed) as memory:
+            seen.append(run(reopened(memory).get_items()))
+            assert seen[-1] == ([] if memory.receipts() else said("Denver"))
+            assert ("Denver" in yielded(home / "data", crashed)) == bool(seen[-1])
+            run(reopened(memory).add_items(said("Oslo")))
+            assert memory.forget_subject("alice").status == "erased"
+            assert (memory.records(), problems(memory)) == ([], [])
+    assert (seen[0], seen[-1]) == (said("Denver"), [])
 
 
 def test_a_subject_who_joins_takes_the_earlier_items_too(session, memory, home):

@@ -16,7 +16,9 @@ from msgspec.structs import replace
 
 from unghost.errors import DamagedRecord, InvalidInput, StorageError, WriteRefused
 from unghost.integrations.arguments import note_incomplete
-from unghost.store import drafts, names
+from unghost.ledger.chain import Operation
+from unghost.ledger.receipts import Receipt
+from unghost.store import drafts, forgetting, names, writing
 from unghost.store.memory import Memory
 from unghost.store.records import Record
 
@@ -105,12 +107,23 @@ class History:
         with self.memory._held():
             head = self._head_despite_damage()
             current = seen is not None and seen.epoch in (None, head.epoch)
-            note_incomplete(self.memory.forget_namespace(self.namespace))
             epoch = _epoch() if head.subjects else None
             if head.subjects:  # Or what is added next, by a caller who names none, would be beyond their forget.
-                self.memory._put([self._head_draft(Head(0, head.subjects, epoch))])
+                note_incomplete(self._start_over(Head(0, head.subjects, epoch)))
+            else:
+                note_incomplete(self.memory.forget_namespace(self.namespace))
             if seen and current:
                 seen.mark, seen.epoch = self.memory.mark(), epoch
+
+    def _start_over(self, head: Head) -> Receipt:
+        """`forget_namespace` and the new head in one transaction, so that no crash loses the subjects between them."""
+        target = forgetting.namespace_target(self.namespace)
+        with self.memory._removing() as sides:
+            with sides.transaction() as claims:
+                intent = forgetting.remove(sides, claims, [target], Operation.FORGET_NAMESPACE)
+                sides.cache.clear()  # It has the namespace's doomed key.
+                writing.put_all(sides, claims, [self._head_draft(head)])
+            return forgetting.finish(sides, intent)
 
     def _head(self) -> Head:
         if record := self.memory.get(HEAD, namespace=self.namespace):
