@@ -6,7 +6,7 @@ import logging
 import operator
 import random
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Annotated, TypedDict
 
 import pytest
@@ -22,9 +22,10 @@ from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import START, StateGraph
 from langgraph.runtime import RunControl
+from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, interrupt
 
-from unghost.integrations.langgraph.saver import UnghostSaver
+from unghost.integrations.langgraph import GuardedStore, UnghostSaver, UnghostStore
 
 PADDING = "." * 2000  # Enough to make a blob.
 
@@ -201,6 +202,46 @@ def test_a_run_in_flight_writes_nothing_back(memory, saver, left, durability, re
     assert "Denver" not in left()
     assert not any(name in everything_in(refused.value) for name in ("Denver", "alice"))
     assert chain(State, echo, saver=saver).invoke({"log": ["new"]}, config(7, "alice")) == {"log": ["new", "new"]}
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+@pytest.mark.parametrize("resumed", [False, True], ids=["new", "resumed"])
+@pytest.mark.parametrize("forget", FORGETS)
+def test_a_run_in_flight_puts_nothing_in_the_store(memory, saver, left, durability, resumed, forget):
+    store = UnghostStore(memory, subjects=lambda namespace, key, value: [namespace[1]])
+
+    def remember(state):
+        FORGETS[forget](memory, saver)
+        store.put(("users", "alice"), "home", {"text": state["log"][0]})
+
+    if resumed:
+        chain(State, echo, saver=saver).invoke({"log": ["Denver"]}, config(7, "alice"))
+    at = config(7, None if resumed else "alice")
+    with pytest.raises(unghost.WriteRefused, match="not saved"):
+        chain(State, remember, saver=saver).invoke({"log": ["Denver"]}, at, durability=durability)
+    assert nothing_else_in(memory)
+    assert "Denver" not in left()
+
+
+@pytest.mark.parametrize("kind", ["one home", "two homes", "guarded"])
+def test_a_subgraphs_async_put_is_refused_only_once_its_thread_is_forgotten(memory, saver, home, kind):
+    async def remember(state):
+        await store.aput(("users", "alice"), "home", {"text": "Denver"})
+        await store.adelete(("users", "alice"), "home")
+        memory.forget_subject("carol")
+        await store.aput(("users", "alice"), "home", {"text": "Lisbon"})
+        memory.forget_subject("alice")
+        await store.aput(("users", "alice"), "home", {"text": "Denver"})
+
+    with ExitStack() as stack:
+        if kind == "guarded":
+            store = stack.enter_context(GuardedStore(InMemoryStore(), home=home.with_name("guard")))
+        else:
+            store = UnghostStore(memory if kind == "one home" else stack.enter_context(unghost.open(f"{home}2")))
+        graph = chain(State, chain(State, remember), saver=saver)
+        with pytest.raises(unghost.WriteRefused):
+            asyncio.run(graph.ainvoke({"log": ["Denver"]}, config("t", "alice")))
+        assert store.get(("users", "alice"), "home").value == {"text": "Lisbon"}
 
 
 @pytest.mark.parametrize("control", [None, RunControl()], ids=["own control", "shared control"])

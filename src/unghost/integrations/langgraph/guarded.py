@@ -22,7 +22,7 @@ from unghost.guard.guard import Guard
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.verifying import wait_in_seconds
 from unghost.integrations.arguments import note_incomplete
-from unghost.integrations.langgraph import operations, wrapped
+from unghost.integrations.langgraph import late, operations, wrapped
 from unghost.ledger.receipts import Case
 from unghost.store.layout import Location
 
@@ -85,6 +85,7 @@ class GuardedStore(BaseStore):
 
     def _put(self, ops: list[PutOp]) -> None:
         names = [self.guard._name(op.key, op.namespace) for op in ops]
+        late.refuse()
         with self.guard._writing(names):
             self._ask(ops)
             self._require_same_store(names[:1])

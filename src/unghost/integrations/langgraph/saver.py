@@ -112,6 +112,10 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         with self._memory._held():
             writing.put_writes(Thread(self._memory, at.thread_id), self._runs.find(config, at), at, pending)
 
+    def _require_current(self, config: RunnableConfig, subjects: tuple[str, ...]) -> None:
+        at = address(config)
+        writing.require_current(Thread(self._memory, at.thread_id), self._runs.find(config, at), subjects)
+
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         with self._memory._held():
             writing.copy(self._thread(source_thread_id), self._thread(target_thread_id))

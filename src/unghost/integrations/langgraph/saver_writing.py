@@ -13,13 +13,14 @@ from unghost.integrations.langgraph import saver_layout as layout
 from unghost.integrations.langgraph.saver_config import Address
 from unghost.integrations.langgraph.saver_runs import Pending, Run
 from unghost.integrations.langgraph.saver_thread import Thread
-from unghost.store import names
+from unghost.store import admission, names
 from unghost.store.drafts import Draft
 
 _GONE = (
     "The step was not saved: the checkpoint that it follows was forgotten or deleted, or never stored. "
     "Start a new run, without a checkpoint_id."
 )
+_OVERTAKEN = "The item was not saved: this run's thread was forgotten, or the data restored, after the run began."
 _NOBODYS = (
     "The subjects function found nobody in the config of a new thread, so no forget would reach it. "
     "Pass the field that it reads, or have it return [] for a thread that is nobody's."
@@ -58,6 +59,20 @@ def put_writes(thread: Thread, run: Run, at: Address, pending: Pending) -> None:
     else:
         mark = thread.memory.mark() if run.mark is None else run.mark
         run.wait(at, pending._replace(batch=replace(pending.batch, since=mark)))
+
+
+def require_current(thread: Thread, run: Run, subjects: tuple[str, ...]) -> None:
+    """What the run's next checkpoint will have to pass, without writing anything."""
+    if run.mark is None:
+        return
+    if run.life not in (None, thread.life()):
+        raise WriteRefused(_OVERTAKEN)
+    probe = replace(layout.draft(layout.HEADER, {}, thread.namespace), subjects=subjects, since=run.mark)
+    try:
+        with thread.memory._home.exclusive() as sides:
+            admission.admit(sides, [probe])
+    except WriteRefused:
+        raise WriteRefused(_OVERTAKEN) from None
 
 
 def copy(source: Thread, target: Thread) -> None:

@@ -25,7 +25,7 @@ from msgspec.structs import replace
 
 from unghost.errors import InvalidInput
 from unghost.integrations.arguments import blocking, note_incomplete
-from unghost.integrations.langgraph import lifetimes, operations
+from unghost.integrations.langgraph import late, lifetimes, operations
 from unghost.store import drafts, names
 from unghost.store.drafts import Draft
 from unghost.store.names import Namespace
@@ -67,7 +67,7 @@ class UnghostStore(BaseStore):
 
     def _put(self, ops: list[PutOp]) -> None:
         written = self._indexed(ops, [self._draft(op) for op in ops])
-        with self._memory._held():
+        with late.refused(self._memory), self._memory._held():
             durable = self._losing_expiry(written)
             # A write keeps the old expiry, which must not strike before it is lifted.
             refs = self._memory._put(
