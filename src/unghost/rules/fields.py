@@ -1,0 +1,87 @@
+"""Naming the fields of a JSON object, and the object without them. No error repeats a name."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from unghost.errors import InvalidInput
+
+MAX_FIELDS = 1000
+MAX_STEPS = 100
+
+Path = tuple[str, ...]
+Field = str | Path  # Dotted text, or the exact names.
+_Place = tuple[str | int, ...]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def fields(given: object) -> tuple[Field, ...]:
+    items = [given] if isinstance(given, str) else given
+    if isinstance(items, Mapping | bytes) or not isinstance(items, Iterable):
+        raise InvalidInput("The fields must be a list of names, such as ['phone', 'address.street'].")
+    found = tuple(map(_field, islice(items, MAX_FIELDS + 1)))
+    if not 0 < len(found) <= MAX_FIELDS:
+        raise InvalidInput(f"Name 1 to {MAX_FIELDS:,} fields. To remove the whole record, forget it.")
+    return found
+
+
+def without(value: dict[str, Any], named: Iterable[Field]) -> dict[str, Any] | None:
+    """None if it has none of them."""
+    places = {place for field in named for place in _places_of(value, field)}
+    return _pruned(value, (), places) if places else None
+
+
+def _field(given: object) -> Field:
+    steps = given.split(".", MAX_STEPS) if isinstance(given, str) else given
+    if not isinstance(steps, list | tuple) or not all(isinstance(s, str) or _is_position(s) for s in steps):
+        raise InvalidInput("A field is a text such as 'address.street', or a tuple of names and list positions.")
+    if not 0 < len(steps) <= MAX_STEPS:
+        raise InvalidInput(f"A field's path has 1 to {MAX_STEPS} names.")
+    if any(_SURROGATE.search(str(step)) for step in steps):
+        raise InvalidInput("A field's name is not valid Unicode text.")
+    if not isinstance(given, str):
+        return tuple(_composed(str(step)) for step in steps)
+    if "" in steps:
+        raise InvalidInput("A field's path has an empty name. Give a name that starts or ends in a dot as a tuple.")
+    return _composed(given)
+
+
+def _is_position(step: object) -> bool:
+    return type(step) is int and 0 <= step < 2**32
+
+
+def _places_of(value: Any, field: Field) -> list[_Place]:
+    if isinstance(field, tuple):
+        return _places(value, field, dotted=False)
+    path = tuple(field.split("."))
+    return _places(value, path, dotted=False) or _places(value, path, dotted=True)
+
+
+def _places(value: Any, path: Path, dotted: bool) -> list[_Place]:
+    """With `dotted`, one name may use up several steps."""
+    if not path:
+        return [()]
+    steps: Sequence[tuple[str | int, Path]] = []
+    if isinstance(value, dict):
+        names = ((name, tuple(_composed(name).split(".")) if dotted else (_composed(name),)) for name in value)
+        steps = [(name, path[len(used) :]) for name, used in names if path[: len(used)] == used]
+    elif isinstance(value, list) and path[0].isdecimal():
+        steps = [(at, path[1:]) for at in range(len(value)) if str(at) == path[0]]
+    elif isinstance(value, list):
+        steps = [(at, path) for at in range(len(value))]
+    return [(step, *place) for step, rest in steps for place in _places(value[step], rest, dotted)]
+
+
+def _pruned(value: Any, here: _Place, places: set[_Place]) -> Any:
+    if isinstance(value, dict):
+        return {k: _pruned(item, (*here, k), places) for k, item in value.items() if (*here, k) not in places}
+    if isinstance(value, list):
+        return [_pruned(item, (*here, at), places) for at, item in enumerate(value) if (*here, at) not in places]
+    return value
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
