@@ -1,46 +1,59 @@
-"""Commands that forget."""
+"""The `forget` command, which picks among a target, mentions and a file of requests; and `unblock`."""
 
-import sys
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated
 
-import msgspec
 import typer
 
-from unghost.cli import output
-from unghost.cli.backends import (
-    BackendOption,
-    BackupOption,
-    NoBackupsOption,
-    PurgeOption,
-    WaitOption,
-    guarded,
-    require_backend,
+from unghost.cli import output, plans
+from unghost.cli.backends import BackendOption, BackupOption, NoBackupsOption, PurgeOption, WaitOption
+from unghost.cli.bulk.running import forget_from
+from unghost.cli.mentions import Mentions
+from unghost.cli.options import (
+    DryRunOption,
+    HomeOption,
+    JsonOption,
+    KeysOption,
+    NamespaceOption,
+    ReferenceOption,
+    SubjectOption,
+    TokenOption,
+    YesOption,
+    _once,
+    only,
+    open_memory,
 )
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, NamespaceOption, SubjectOption, only, open_memory
-from unghost.cli.output import counted
-from unghost.errors import ErasureRetentionViolation, InvalidInput
-from unghost.guard import requests
-from unghost.guard.casework import Casework
-from unghost.ledger.receipts import Receipt
-from unghost.rules.vocabulary import Status
-from unghost.store.memory import Memory
-from unghost.store.records import Plan
+from unghost.cli.targets import Stores, Target
+from unghost.errors import InvalidInput
+
+_From = Annotated[
+    list[str] | None, typer.Option("--from", metavar="CSV", callback=_once, help="Forget each subject in this file.")
+]
+_Result = Annotated[str | None, typer.Option(metavar="FILE", help="With --from. Default: NAME.result.csv beside it.")]
+_Mentions = Annotated[
+    list[str] | None, typer.Option(metavar="TEXT", help="Redact this text. Repeatable. With -, a line of input each.")
+]
+_Everywhere = Annotated[bool, typer.Option("--everywhere", help="Look for --mentions in every record.")]
+_Whole = Annotated[bool, typer.Option("--whole", help="Forget the whole of each record with a mention.")]
+_MaxRecords = Annotated[int | None, typer.Option(min=1, metavar="N", help="Refuse if --mentions reaches more.")]
+_AllowShort = Annotated[bool, typer.Option("--allow-short", help="Accept --mentions that may match by chance.")]
 
 
 def forget(
     key: Annotated[str | None, typer.Argument(help="One record. Without it, all of --ns or --subject.")] = None,
     ns: NamespaceOption = None,
     subject: SubjectOption = None,
-    reference: Annotated[str | None, typer.Option(metavar="TICKET", help="Goes into the receipt.")] = None,
-    idempotency_token: Annotated[
-        str | None, typer.Option(metavar="TOKEN", help="The same token returns the same receipt.")
-    ] = None,
+    source: _From = None,
+    result: _Result = None,
+    mentions: _Mentions = None,
+    everywhere: _Everywhere = False,
+    whole: _Whole = False,
+    max_records: _MaxRecords = None,
+    allow_short: _AllowShort = False,
+    reference: ReferenceOption = None,
+    idempotency_token: TokenOption = None,
     block: Annotated[bool, typer.Option("--block", help="Refuse later writes until `unblock`.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and change nothing.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before forgetting several records.")] = False,
+    dry_run: DryRunOption = False,
+    yes: YesOption = False,
     backend: BackendOption = None,
     purge: PurgeOption = False,
     backup: BackupOption = None,
@@ -50,44 +63,36 @@ def forget(
     keys: KeysOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Forget a record, a namespace or a subject, for good.
+    """Forget a record, a namespace, a subject, a list of subjects or a piece of text, for good.
 
-    With --json it prints the signed receipt. An incomplete forget exits with 1.
+    What was derived from them goes too. --from takes a CSV file with a `subject` column and optionally a `reference`
+    column, and is safe to run again. With --json it prints the signed receipt. An incomplete forget exits with 1.
 
     Examples:
       unghost forget tz --ns users/alice
       unghost forget --ns users/alice --dry-run
       unghost forget --subject alice --reference DSR-1042 --yes --json > receipt.json
+      unghost forget --mentions '555 0142 998' --subject alice
+      unghost forget --from requests.csv
       unghost forget --ns users/alice --backend redis://localhost:6379 --purge --no-backups
     """
-    target = _Target(key, only(ns), only(subject))
-    target.check(block, foreign=bool(backend))
-    plan: Callable[[], Plan]
-    run: Callable[..., Any]
-    with ExitStack() as stack:
-        if backend:
-            request = requests.signed_as(target.request(), reference, idempotency_token)
-            _, work = stack.enter_context(guarded(backend, backup, no_backups, home, keys))
-            plan, run = partial(work.plan, request), partial(_guarded, work, request, max_wait_ms / 1000, purge)
-        else:
-            require_backend(purge, backup, no_backups)
-            memory = stack.enter_context(open_memory(home, keys))
-            run = partial(target.call(memory, block), reference=reference, idempotency_token=idempotency_token)
-            plan = partial(run, dry_run=True)
-        if dry_run:
-            _print_plan(plan(), as_json)
-            return
-        if not yes:
-            _confirm(plan())
-        with output.working("Forgetting"):
-            receipt = run()
-    if as_json:
-        print(receipt.to_json())
-    else:
-        output.print_receipt(receipt)
-    if receipt.status is Status.ABSENT and key is not None and ns is None:
-        output.note("Only the root namespace was searched. Name another with --ns.")
-    output.finish(receipt.complete)
+    target, file = Target(key, only(ns), only(subject)), only(source)
+    asking = plans.Asking(dry_run, yes, as_json)
+    stores = Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms / 1000)
+    if not mentions and _given(everywhere, whole, max_records, allow_short):
+        raise InvalidInput("--everywhere, --whole, --max-records and --allow-short go with --mentions.")
+    if file is not None:
+        if _given(*target, mentions, idempotency_token):
+            raise InvalidInput("--from takes no KEY, --ns, --subject, --mentions or --idempotency-token.")
+        output.finish(forget_from(file, result, reference, block, stores, asking))
+    if result is not None:
+        raise InvalidInput("--result goes with --from.")
+    if mentions:
+        if _given(key, block, backend):
+            raise InvalidInput("--mentions takes no KEY, --block or --backend.")
+        asked = Mentions(mentions, target.ns, target.subject, everywhere, whole, max_records, allow_short)
+        output.finish(asked.forget(stores, reference, idempotency_token, asking).complete)
+    output.finish(target.forget(stores, reference, idempotency_token, block, asking).complete)
 
 
 def unblock(
@@ -113,57 +118,6 @@ def unblock(
     output.finish(lifted)
 
 
-class _Target(NamedTuple):
-    """Compared with None throughout: an empty KEY must be refused, not read as "the whole namespace"."""
-
-    key: str | None
-    ns: str | None
-    subject: str | None
-
-    def check(self, block: bool, foreign: bool) -> None:
-        if self == (None, None, None):
-            raise InvalidInput("Name what to forget: a KEY, --ns or --subject.")
-        if self.subject is not None and (self.key, self.ns) != (None, None):
-            raise InvalidInput("--subject forgets that subject everywhere, so it takes no KEY and no --ns.")
-        if block and (foreign or self.key is not None):
-            raise InvalidInput("--block goes with a namespace or a subject, not with a KEY or --backend.")
-
-    def call(self, memory: Memory, block: bool) -> Callable[..., Any]:
-        if self.subject is not None:
-            return partial(memory.forget_subject, self.subject, block=block)
-        if self.key is not None:
-            return partial(memory.forget, self.key, namespace=self.ns)
-        return partial(memory.forget_namespace, self.ns, block=block)
-
-    def request(self) -> requests.Request:
-        if self.subject is not None:
-            return requests.for_subject(self.subject)
-        return requests.for_namespace(self.ns) if self.key is None else requests.for_keys([self.key], self.ns)
-
-
-def _guarded(work: Casework, request: requests.Request, max_wait: float, purge: bool) -> Receipt:
-    try:
-        return work.forget(request, max_wait, purge=purge)
-    except ErasureRetentionViolation as violation:
-        if violation.receipt is None:
-            raise
-        return violation.receipt
-
-
-def _print_plan(plan: Plan, as_json: bool) -> None:
-    if as_json:
-        output.print_json({"dry_run": True, "count": plan.count, "records": msgspec.to_builtins(plan.records)})
-    else:
-        print(f"Would forget {counted(plan.count, 'record')}. Nothing was changed.")
-
-
-def _confirm(plan: Plan) -> None:
-    if plan.count <= 1:
-        return
-    question = f"This forgets {counted(plan.count, 'record')} for good."
-    if not sys.stdin.isatty():
-        raise InvalidInput(f"{question} Add --yes to go on.")
-    print(f"{question} Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        output.note("Nothing was forgotten.")
-        output.finish(ok=False)
+def _given(*options: object) -> bool:
+    """An empty text counts."""
+    return any(option is not None and option is not False for option in options)

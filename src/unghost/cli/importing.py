@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import sys
 from contextlib import closing
 from dataclasses import asdict
 from typing import Annotated
@@ -10,7 +9,7 @@ from typing import Annotated
 import typer
 
 from unghost.backends.urls import connect
-from unghost.cli import output
+from unghost.cli import output, plans
 from unghost.cli.backends import REAL_TIME, BackupOption, NoBackupsOption, WaitOption
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, _once, only, open_input, open_memory
 from unghost.cli.output import counted
@@ -49,7 +48,8 @@ def import_file(
 
     Each line is {"key": ..., "value": ...} and may add namespace, subjects, ttl, created_at, expires_at and
     vector; or it is an entity or relation of MCP's reference memory server. Records whose key, namespace or
-    subject was forgotten are skipped. If a store has records that unghost cannot hold, it exits with 1.
+    subject was forgotten are skipped, as are those that `export` marked as held. If a store has records that unghost
+    cannot hold, it exits with 1.
 
     Examples:
       unghost import memories.jsonl
@@ -107,7 +107,7 @@ def purge_source(
         if found.uncopied and not doomed:
             raise InvalidInput(f"Nothing was forgotten. {_staying(found, everything)}")
         if doomed and not yes:
-            _confirm(_plan(found, everything))
+            plans.ask(f"This forgets, for good, {_plan(found, everything)}")
             found = moving_out.survey(memory._home, source)  # The answer may have taken a while.
             doomed &= found.doomed(everything)
         site = Site(store, backups=[] if no_backups else backup or None)
@@ -153,7 +153,8 @@ def _print_result(result: ImportResult, noun: str, also_skipped: dict[str, int],
         output.print_json(asdict(result))
         return
     print(f"Imported {counted(result.imported, 'record')}.")
-    skipped = {"named something forgotten": result.skipped, "had expired": result.expired} | also_skipped
+    forgotten = "named something forgotten" + (" or had the mark of a hold" if noun == "line" else "")
+    skipped = {forgotten: result.skipped, "had expired": result.expired} | also_skipped
     for why, count in skipped.items():
         if count:
             print(f"Skipped {counted(count, noun)} that {why}.")
@@ -205,13 +206,3 @@ def _print_plan(found: moving_out.Survey, everything: bool, as_json: bool) -> No
         )
     else:
         print(f"Would forget {_plan(found, everything)} Nothing was changed. {_staying(found, everything)}".rstrip())
-
-
-def _confirm(plan: str) -> None:
-    question = f"This forgets, for good, {plan}"
-    if not sys.stdin.isatty():
-        raise InvalidInput(f"{question} Add --yes to go on.")
-    print(f"{question} Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        output.note("Nothing was forgotten.")
-        output.finish(ok=False)

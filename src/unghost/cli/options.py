@@ -36,6 +36,10 @@ NamespaceOption = Annotated[
 SubjectOption = Annotated[
     list[str] | None, typer.Option("--subject", metavar="ID", callback=_once, help="Whom the records are about.")
 ]
+ReferenceOption = Annotated[str | None, typer.Option(metavar="TICKET", help="Goes into the receipt.")]
+TokenOption = Annotated[str | None, typer.Option(metavar="TOKEN", help="The same token returns the same receipt.")]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Show what would go and why, and change nothing.")]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before forgetting several records.")]
 
 
 def only(values: list[str] | None) -> str | None:

@@ -6,7 +6,7 @@ Rich is imported only where it draws something, which keeps start-up short.
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO, NoReturn
 
@@ -18,6 +18,7 @@ from unghost.rules.vocabulary import Status
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _COLOURS = {Status.ERASED: "green", Status.GHOST: "red"}
+_SHORT_TABLE = 20
 
 
 def harmless(text: str) -> str:
@@ -59,6 +60,13 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     Console(width=None if sys.stdout.isatty() else 100_000).print(drawn)
 
 
+def short_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """For rows that lead up to a summary, which must stay in sight."""
+    if rows:
+        table(headings, rows[:_SHORT_TABLE])
+        print(f"... and {len(rows) - _SHORT_TABLE:,} more. --json has all.\n" if len(rows) > _SHORT_TABLE else "")
+
+
 def print_verdict(verdict: Verdict) -> None:
     typer.secho(verdict.status, fg=_COLOURS.get(verdict.status, "yellow"), bold=True, nl=False)
     print(f": {verdict.summary}")
@@ -84,6 +92,21 @@ def working(what: str) -> Iterator[None]:
     with Progress(what, BarColumn(), TimeElapsedColumn(), console=Console(stderr=True), transient=True) as bar:
         bar.add_task(what, total=None)
         yield
+
+
+@contextmanager
+def progress(what: str, total: int) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal, and the function that moves it one step."""
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = (what, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(what, total=total)
+        yield lambda: bar.advance(task)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Commands that write and read records."""
 
 import json
+import re
 import sys
 from typing import Annotated, Any
 
@@ -15,17 +16,21 @@ from unghost.cli.options import (
     KeysOption,
     NamespaceOption,
     SubjectOption,
+    _once,
     only,
     open_memory,
     read_file,
 )
 from unghost.cli.output import counted
-from unghost.errors import DamagedRecord
+from unghost.errors import DamagedRecord, InvalidInput
+from unghost.ledger.receipts import Ref
 from unghost.store.drafts import draft
 from unghost.store.importing import MAX_LINE
+from unghost.store.memory import Memory
 from unghost.store.records import Record
 
 _PREVIEW = 60
+_REF = re.compile(r"([0-9a-f]{16,64}):([0-9]{1,9})")
 
 
 def write(
@@ -34,6 +39,13 @@ def write(
     ns: NamespaceOption = None,
     ttl: Annotated[str | None, typer.Option(metavar="DURATION", help="Expire after this long, such as 30d.")] = None,
     subject: Annotated[list[str] | None, typer.Option(metavar="ID", help="Whom it is about. Repeatable.")] = None,
+    derived_from: Annotated[
+        list[str] | None, typer.Option(metavar="KEY|ID:VERSION", help="A record that this was made from. Repeatable.")
+    ] = None,
+    source_ns: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A/B", callback=_once, help="Where those keys are, if not in --ns. The root is /."),
+    ] = None,
     parse_json: Annotated[bool, typer.Option("--parse-json", help="Read VALUE as JSON, not as text.")] = False,
     home: HomeOption = None,
     keys: KeysOption = None,
@@ -41,17 +53,23 @@ def write(
 ) -> None:
     """Store a value under a key.
 
+    A record that is --derived-from others takes on their subjects, and is forgotten with any of them.
+
     Examples:
       unghost write tz America/Denver --ns users/alice --subject alice --ttl 30d
       unghost write prefs '{"theme": "dark"}' --parse-json
+      unghost write summary 'Likes tea' --ns users/alice --derived-from t1 --derived-from t2
       unghost write offset -- -7
     """
     if value == "-":  # Bad bytes become surrogates, which the store refuses by name.
         value = read_file("-", MAX_LINE).decode("utf-8-sig", "surrogateescape").removesuffix("\n").removesuffix("\r")
     parsed = documents.parse(value, "The value", MAX_LINE) if parse_json else value
     draft(key, parsed, only(ns), subject, ttl)  # A refused write must not leave a new home behind.
-    with open_memory(home, keys, create=True) as memory:
-        ref = memory.write(key, parsed, namespace=only(ns), ttl=ttl, subjects=subject or ())
+    if source_ns and not derived_from:
+        raise InvalidInput("--source-ns goes with --derived-from.")
+    with open_memory(home, keys, create=not derived_from) as memory:
+        sources = [_source(memory, given, only(source_ns or ns)) for given in derived_from or ()]
+        ref = memory.write(key, parsed, namespace=only(ns), ttl=ttl, subjects=subject or (), derived_from=sources)
     if as_json:
         output.print_json({"id": ref.id, "version": ref.version})
     else:
@@ -129,6 +147,17 @@ def search(
     else:
         output.note("Nothing matched.")
     output.finish(bool(found))
+
+
+def _source(memory: Memory, given: str, ns: str | None) -> Ref:
+    if record := memory.get(given, namespace=None if ns == "/" else ns):
+        return record.ref
+    if found := _REF.fullmatch(given):
+        return Ref(found[1], int(found[2]))
+    raise InvalidInput(
+        "A --derived-from names no live record. Give its key, with --source-ns if it is in another namespace, or"
+        " ID:VERSION from `list --json`. Nothing was written."
+    )
 
 
 def _print_records(found: list[Record], limit: int | None, as_json: bool) -> None:

@@ -1,0 +1,1 @@
+"""`forget --from`: many requests from one spreadsheet."""

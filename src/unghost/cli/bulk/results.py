@@ -1,0 +1,129 @@
+"""What became of each row: in the result file, as JSON and in words. None of them holds a subject."""
+
+import csv
+import io
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unghost import disk
+from unghost.cli import output
+from unghost.cli.bulk.sheet import Row
+from unghost.cli.output import counted
+from unghost.errors import InvalidInput
+from unghost.ledger.receipts import Receipt
+from unghost.rules.vocabulary import Status
+
+FORMAT = 1
+
+_COLUMNS = ("row", "reference", "status", "count", "note", "earlier", "issued_at", "receipt", "format")
+_GROUPS = ("erased", "hidden", "held", "open", "absent")
+_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+@dataclass
+class Outcome:
+    row: Row
+    matched: int  # Before any row was forgotten.
+    note: str
+    earlier: bool
+    receipt: Receipt | None = None
+
+    @property
+    def group(self) -> str:
+        status = self.receipt.status if self.receipt else None
+        return status.value if status and status.value in _GROUPS else "open"
+
+    @property
+    def remark(self) -> str:
+        if self.receipt is None:
+            return "Not done. Run the same command again."
+        if self.receipt.status is Status.ABSENT:
+            return self.note or ("Its records went with an earlier row." if self.matched else "MATCHED NOTHING.")
+        return " ".join(f"{signal.code}: {signal.next_step}" for signal in self.receipt.signals) or self.note
+
+
+def result_path(source: str, given: str | None) -> Path | None:
+    if given is None and (source == "-" or not Path(source).resolve().is_file() or source.startswith("/dev/")):
+        return None
+    path = Path(source).with_suffix(".result.csv") if given is None else Path(given)
+    if given == "-" or (path.exists() and not _is_result(path)):
+        raise InvalidInput(f"{path} is not a result file, and is left alone. Name another with --result.")
+    return path
+
+
+def write(path: Path, outcomes: list[Outcome]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, _COLUMNS)
+    writer.writeheader()
+    writer.writerows(map(_line, outcomes))
+    try:
+        disk.create(path, text.getvalue().encode("utf-8-sig"))  # Excel needs the BOM.
+    except OSError as error:
+        raise disk.failure(f"write {path}, which --result can change", error) from None
+
+
+def print_json(outcomes: list[Outcome], path: Path | None) -> None:
+    rows = [_fields(each) | {"receipt": each.receipt and output.receipt_json(each.receipt)} for each in outcomes]
+    groups = Counter(each.group for each in outcomes)
+    totals = {"count": _records(outcomes), "statuses": {group: groups[group] for group in _GROUPS}}
+    where = {"result": path and str(path), "rows": rows}
+    output.print_json({"format": FORMAT, "complete": complete(outcomes), **totals, **where})
+
+
+def print_words(outcomes: list[Outcome], path: Path | None) -> None:
+    unusual = [each for each in outcomes if each.group not in ("erased", "hidden")]
+    rows = [(each.row.number, each.row.reference, _fields(each)["status"], each.remark) for each in unusual]
+    output.short_table(("Row", "Reference", "Status", "Note"), rows)
+    groups = Counter(each.group for each in outcomes)
+    parts = [f"{groups[group]:,} {group}" for group in _GROUPS if groups[group] or group != "hidden"]
+    print(f"{counted(len(outcomes), 'row')}, {counted(_records(outcomes), 'record')}: {', '.join(parts)}.")
+    if earlier := sum(each.earlier for each in outcomes):
+        print(f"{counted(earlier, 'row')} kept the receipt of an earlier run, since nothing was written after it.")
+    if any(each.group == "absent" and not each.matched for each in outcomes):
+        print("Check the rows that matched nothing: subjects compare exactly, and `absent` is not erasure.")
+    if path:
+        print(f"Each row's receipt is listed in {path}.")
+
+
+def complete(outcomes: list[Outcome]) -> bool:
+    return all(each.receipt and each.receipt.complete for each in outcomes)
+
+
+def _is_result(path: Path) -> bool:
+    start = ",".join(_COLUMNS).encode("utf-8-sig")
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(start)) in (start, b"")
+
+
+def _records(outcomes: list[Outcome]) -> int:
+    """Rows can share a receipt, and the receipts of held or open rows can share a record."""
+    receipts = {each.receipt.id: each.receipt._statement for each in outcomes if each.receipt}.values()
+    repeats = sum(len(each.records) for each in receipts) - len({ref for each in receipts for ref in each.records})
+    return sum(each.count for each in receipts) - repeats
+
+
+def _fields(outcome: Outcome) -> dict[str, Any]:
+    receipt = outcome.receipt
+    return {
+        "row": outcome.row.number,
+        "reference": outcome.row.reference,
+        "status": receipt.status.value if receipt else "pending",
+        "count": receipt and receipt.count,
+        "note": outcome.remark,
+        "earlier": outcome.earlier,
+    }
+
+
+def _line(outcome: Outcome) -> dict[str, Any]:
+    receipt, reference = outcome.receipt, outcome.row.reference or ""
+    return _fields(outcome) | {
+        "reference": f"'{reference}" if reference.lstrip().startswith(_FORMULA) else reference,
+        "earlier": "yes" if outcome.earlier else "no",
+        "issued_at": receipt and receipt._statement.issued_at,
+        "receipt": receipt and receipt.id,
+        "format": FORMAT,
+    }

@@ -1,0 +1,138 @@
+"""The order of a run: check every row, ask, forget row by row, purge once, and report."""
+
+from collections.abc import Hashable
+from pathlib import Path
+
+from unghost.cli import output, plans
+from unghost.cli.bulk import results
+from unghost.cli.bulk.desks import Desk, GuardDesk, HomeDesk
+from unghost.cli.bulk.results import Outcome
+from unghost.cli.bulk.sheet import MAX_BYTES, Row, Sheet, parse, refuse
+from unghost.cli.bulk.spelling import respellings
+from unghost.cli.options import read_file
+from unghost.cli.output import counted
+from unghost.cli.targets import Stores
+from unghost.errors import BackendError, InvalidInput
+from unghost.store.names import MAX_NAME_BYTES
+
+
+def forget_from(
+    file: str, result: str | None, reference: str | None, block: bool, stores: Stores, asking: plans.Asking
+) -> bool:
+    """Returns whether every row is complete."""
+    if block and stores.backends:
+        raise InvalidInput("--block does not go with --backend.")
+    sheet, path = parse(read_file(file, MAX_BYTES), reference), results.result_path(file, result)
+    _say_what_was_ignored(sheet)
+    with stores.opened() as (memory, work):
+        desk = GuardDesk(memory, work, stores.max_wait) if work else HomeDesk(memory, block)
+        outcomes, total = _survey(desk, sheet.rows)
+        if asking.dry_run:
+            _print_plan(outcomes, total, asking.as_json)
+            return True
+        if not asking.yes:
+            plans.confirm(total, f"This forgets {counted(total, 'record')} for good, for {_rows(outcomes)}.")
+        _forget_all(desk, outcomes, path, stores.purge)
+    (results.print_json if asking.as_json else results.print_words)(outcomes, path)
+    output.note("Warning: the file of requests still holds the names, and no forget reaches it. Delete it when done.")
+    return results.complete(outcomes)
+
+
+def _say_what_was_ignored(sheet: Sheet) -> None:
+    if sheet.title_rows:
+        output.note(f"Skipped {counted(sheet.title_rows, 'row')} above the header.")
+    if sheet.ignored_columns:
+        output.note(f"Ignored these columns: {output.harmless(', '.join(sheet.ignored_columns))}.")
+
+
+def _survey(desk: Desk, rows: list[Row]) -> tuple[list[Outcome], int]:
+    """Also returns how many records are to go, of which several rows may name the same."""
+    padded = "The store has this subject with its unseen spaces or marks. Use `forget --subject` for that one."
+    refuse([f"Row {row.number}: {padded}" for row in rows if _also_known(desk, row.cell, row)])
+    outcomes = []
+    doomed: set[Hashable] = set()
+    first: dict[str, int] = {}
+    with output.progress("Checking", len(rows)) as advance:
+        for row in rows:
+            found, earlier = desk.matches(row.subject), desk.turn(row).earlier
+            note = "" if found else _hint(desk, row)
+            if (number := first.setdefault(row.subject, row.number)) != row.number:
+                note = f"The same subject as row {number}."
+            outcomes.append(Outcome(row, len(found), note, earlier))
+            doomed |= set() if earlier else found
+            advance()
+    return outcomes, len(doomed)
+
+
+def _also_known(desk: Desk, other: str, row: Row) -> bool:
+    return other != row.subject and 0 < len(other.encode()) <= MAX_NAME_BYTES and bool(desk.matches(other))
+
+
+def _hint(desk: Desk, row: Row) -> str:
+    how = next((how for other, how in dict(respellings(row.subject)).items() if _also_known(desk, other, row)), None)
+    return f"MATCHED NOTHING, but the store has this subject {how}." if how else ""
+
+
+def _forget_all(desk: Desk, outcomes: list[Outcome], result: Path | None, purge: bool) -> None:
+    if result:  # An unwritable file is found out now, and a killed run leaves no older result standing.
+        results.write(result, outcomes)
+    try:
+        _forget_each(desk, outcomes)
+        if purge and isinstance(desk, GuardDesk):
+            _purge(desk)
+        for outcome in outcomes:  # A later row or the purge may have moved a case on.
+            if outcome.receipt and not outcome.receipt.complete:
+                outcome.receipt = desk.memory._receipt(outcome.receipt.id)
+    except BaseException:
+        done = sum(each.receipt is not None for each in outcomes)
+        output.note(f"Stopped after {done:,} of {counted(len(outcomes), 'row')}. Run the same command again to go on.")
+        raise
+    finally:
+        if result:
+            results.write(result, outcomes)
+
+
+def _forget_each(desk: Desk, outcomes: list[Outcome]) -> None:
+    with output.progress("Forgetting", len(outcomes)) as advance:
+        for outcome in outcomes:
+            turn = desk.turn(outcome.row)  # Again, since the survey may be long ago.
+            outcome.earlier &= turn.earlier
+            outcome.receipt = desk.forget(outcome.row, turn.token)
+            advance()
+
+
+def _purge(desk: GuardDesk) -> None:
+    try:
+        with output.working("Purging"):
+            desk.work.sweep(desk.max_wait, purge=True)
+    except BackendError as error:  # The rows' receipts show it too.
+        output.note(str(error))
+
+
+def _unmatched(outcomes: list[Outcome]) -> list[Outcome]:
+    return [each for each in outcomes if not (each.matched or each.earlier)]
+
+
+def _rows(outcomes: list[Outcome]) -> str:
+    earlier = sum(each.earlier for each in outcomes)
+    done = f", {earlier:,} done by an earlier run" if earlier else ""
+    return f"{counted(len(outcomes), 'row')} ({len(_unmatched(outcomes)):,} matching nothing{done})"
+
+
+def _print_plan(outcomes: list[Outcome], total: int, as_json: bool) -> None:
+    if as_json:
+        rows = [
+            {
+                "row": o.row.number,
+                "reference": o.row.reference,
+                "count": o.matched,
+                "note": o.note,
+                "earlier": o.earlier,
+            }
+            for o in outcomes
+        ]
+        output.print_json({"format": results.FORMAT, "dry_run": True, "count": total, "rows": rows})
+        return
+    unmatched = [(o.row.number, o.row.reference, o.note or "MATCHED NOTHING.") for o in _unmatched(outcomes)]
+    output.short_table(("Row", "Reference", "Note"), unmatched)
+    print(f"Would forget {counted(total, 'record')}, for {_rows(outcomes)}. Nothing was changed.")

@@ -1,0 +1,150 @@
+"""Commands for legal holds, and for handing over a person's data."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from unghost import times
+from unghost.cli import output
+from unghost.cli.backends import BackendOption, BackupOption, NoBackupsOption, PurgeOption, WaitOption
+from unghost.cli.evidence import evidence_json
+from unghost.cli.options import HomeOption, JsonOption, KeysOption, NamespaceOption, SubjectOption, only, open_memory
+from unghost.cli.output import counted
+from unghost.cli.targets import Stores, Target
+from unghost.errors import BackendError, InvalidInput
+from unghost.ledger.receipts import Case, Receipt
+from unghost.rules.vocabulary import Status
+from unghost.store.records import Hold
+
+
+def hold(
+    reference: Annotated[str, typer.Option(metavar="TICKET", help="What the hold is for. It must hold no name.")],
+    key: Annotated[str | None, typer.Argument(help="One record. Without it, all of --ns or --subject.")] = None,
+    ns: NamespaceOption = None,
+    subject: SubjectOption = None,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Put a legal hold on a record, a namespace or a subject.
+
+    Until its release, a forget, redaction or expiry hides what it covers and destroys nothing. It also binds the
+    guards that use this home. A hold keeps no name, so only its reference will tell you what it is for.
+
+    Examples:
+      unghost hold --subject alice --reference CASE-77
+      unghost hold contract --ns users/alice --reference CASE-78
+    """
+    target = Target(key, only(ns), only(subject))
+    if target == (None, None, None) or (subject and (key, ns) != (None, None)):
+        raise InvalidInput("Name what to hold: a KEY with or without --ns, or --ns alone, or --subject alone.")
+    with open_memory(home, keys) as memory:
+        covered = target.call(memory, block=False)(dry_run=True).count
+        hold_id = memory.hold(subject=target.subject, namespace=target.ns, key=key, reference=reference)
+    if as_json:
+        output.print_json({"id": hold_id})
+    else:
+        print(f"Placed hold {hold_id}, reference {output.harmless(reference)}.")
+    if not covered:
+        output.note("The home has no record under that name now. Check its spelling, unless it is a guarded store's.")
+
+
+def holds(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
+    """List the legal holds in force.
+
+    Examples:
+      unghost holds
+    """
+    with open_memory(home, keys) as memory:
+        found = memory.holds()
+    if as_json:
+        output.print_json([_hold_json(each) for each in found])
+    elif found:
+        output.table(("Placed", "Covers", "Reference", "Hold"), map(_hold_row, found))
+    else:
+        print("No holds.")
+
+
+def release(
+    hold_id: Annotated[str, typer.Argument(metavar="ID", help="From `unghost holds`.")],
+    backend: BackendOption = None,
+    purge: PurgeOption = False,
+    backup: BackupOption = None,
+    no_backups: NoBackupsOption = False,
+    max_wait_ms: WaitOption = 2000,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """End a legal hold, and destroy what was waiting for that.
+
+    With --backend it then sweeps that store's cases. If something that it took up is not complete, it exits with 1.
+
+    Examples:
+      unghost release 6f1c0e5b9a7d4c38b2e1f0a9d8c7b6a5
+      unghost release 6f1c0e5b9a7d4c38b2e1f0a9d8c7b6a5 --backend redis://localhost:6379 --purge --no-backups
+    """
+    stores = Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms / 1000)
+    with stores.opened() as (memory, work), output.working("Releasing"):
+        receipts = memory.release(hold_id)
+        try:
+            receipts += work.sweep(stores.max_wait, purge=purge) if work else []
+        except BackendError as error:
+            raise BackendError(f"The hold is released, but: {error} Go on with `unghost sweep --backend`.") from None
+        cases, others = memory.cases(), memory.holds()
+    newest = list({receipt._statement.transaction: receipt for receipt in receipts}.values())
+    # With no hold left, a case that is still `held` is a guarded store's, which only its own sweep can finish.
+    stranded = not others and any(case.status is Status.HELD for case in cases)
+    _print_release(newest, cases, as_json)
+    if stranded:
+        output.note("A guarded store still has what the hold kept. Finish with: unghost sweep --backend URL")
+    output.finish(all(receipt.complete for receipt in newest) and not stranded)
+
+
+def export(
+    subject: SubjectOption = None,
+    ns: NamespaceOption = None,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Changes nothing: the output is always JSON lines.")] = False,
+) -> None:
+    """Print records in plaintext, as JSON lines that `import` reads back.
+
+    It includes what a legal hold keeps after a forget or expiry, marked "held". Finding nothing exits with 1.
+
+    Examples:
+      unghost export --subject alice > alice.jsonl
+      unghost export --ns users/alice
+    """
+    with open_memory(home, keys) as memory, output.working("Reading"):
+        lines = memory.export(subject=only(subject), namespace=only(ns))
+    escaped = sys.stdout.isatty()  # Stored text must not be able to steer the terminal.
+    sys.stdout.buffer.writelines(f"{json.dumps(line, ensure_ascii=escaped)}\n".encode() for line in lines)
+    sys.stdout.buffer.flush()
+    held = sum(bool(line.get("held")) for line in lines)
+    output.note(f"Exported {counted(len(lines), 'record')}{f', {held:,} of them held' if held else ''}.")
+    if lines:
+        output.note("Warning: the output is plaintext, and no forget reaches it.")
+    output.finish(bool(lines))
+
+
+def _print_release(receipts: list[Receipt], cases: list[Case], as_json: bool) -> None:
+    if as_json:
+        output.print_json(evidence_json(receipts, cases))
+        return
+    for receipt in receipts:
+        output.print_receipt(receipt)
+    finished = counted(sum(receipt.complete for receipt in receipts), "request")
+    print(f"Released the hold, which finished {finished}. {counted(len(cases), 'case')} open.")
+
+
+def _hold_row(each: Hold) -> tuple[object, ...]:
+    placed = "unknown" if each.placed_at is None else times.short(each.placed_at)
+    return placed, each.covers or "unknown", each.reference, each.id
+
+
+def _hold_json(each: Hold) -> dict[str, object]:
+    return asdict(each) | {"placed_at": None if each.placed_at is None else times.iso(each.placed_at)}

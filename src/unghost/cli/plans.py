@@ -1,0 +1,99 @@
+"""Before anything is destroyed: showing what would go, and asking."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from unghost.cli import output
+from unghost.cli.output import counted
+from unghost.errors import InvalidInput
+from unghost.ledger.receipts import Receipt, Ref
+from unghost.store.records import Plan, Step
+
+
+class Asking(NamedTuple):
+    dry_run: bool
+    yes: bool
+    as_json: bool
+
+
+def carry_out(
+    plan: Callable[[], Plan],
+    run: Callable[[], Receipt],
+    asking: Asking,
+    show_near_misses: Callable[[Sequence[Ref]], None] = lambda refs: None,
+) -> Receipt:
+    """Print the receipt and return it. A dry run prints the plan and exits."""
+    dry_run, yes, as_json = asking
+    if dry_run or not yes:
+        with output.working("Looking"):
+            planned = plan()
+        if dry_run:
+            _print_plan(planned, as_json)
+            show_near_misses(planned.near_misses)
+            output.finish(ok=True)
+        confirm(planned.count, f"This {_doing(planned, 'forgets', 'redacts')} for good.{_waiting(planned)}")
+    with output.working("Forgetting"):
+        receipt = run()
+    if as_json:
+        print(receipt.to_json())
+    else:
+        output.print_receipt(receipt)
+    show_near_misses(receipt.near_misses)
+    return receipt
+
+
+def confirm(count: int, question: str) -> None:
+    if count > 1:
+        ask(question)
+
+
+def ask(question: str) -> None:
+    if not sys.stdin.isatty():
+        raise InvalidInput(f"{question} Add --yes to go on.")
+    print(f"{question} Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        output.note("Nothing was forgotten.")
+        output.finish(ok=False)
+
+
+def _print_plan(plan: Plan, as_json: bool) -> None:
+    if as_json:
+        lists = {"records": plan.records, "steps": list(map(_step_json, plan.steps)), "near_misses": plan.near_misses}
+        output.print_json({"dry_run": True, "count": plan.count, **msgspec.to_builtins(lists)})
+        return
+    named = {step.ref.id: _name(step) for step in plan.steps}
+    rows = [(step.action, _name(step), _why(step, named)) for step in plan.steps]
+    output.short_table(("Would", "Record", "Why"), rows)
+    print(f"Would {_doing(plan, 'forget', 'redact')}.{_waiting(plan)} Nothing was changed.")
+
+
+def _doing(plan: Plan, forget: str, redact: str) -> str:
+    redacted = sum(step.action == "redact" for step in plan.steps)
+    parts = [f"{redact} {counted(redacted, 'record')}"] if redacted else []
+    if plan.count > redacted or not parts:
+        parts.append(f"{forget} {counted(plan.count - redacted, 'record')}")
+    return " and ".join(parts)
+
+
+def _waiting(plan: Plan) -> str:
+    held = sum(step.held for step in plan.steps)
+    return f" A legal hold keeps {held:,} stored until its release." if held else ""
+
+
+def _name(step: Step) -> str:
+    return step.ref.id if step.key is None else "/".join((*(step.namespace or ()), step.key))
+
+
+def _why(step: Step, named: dict[str, str]) -> str:
+    source = step.derived_from
+    why = "matches" if source is None else f"derived from {named.get(source, source)}"
+    return f"{why}; held" if step.held else why
+
+
+def _step_json(step: Step) -> dict[str, Any]:
+    names = {"namespace": step.namespace, "key": step.key}
+    why = {"action": step.action, "derived_from": step.derived_from, "held": step.held}
+    return {"id": step.ref.id, "version": step.ref.version, **names, **why}
