@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,11 +10,14 @@ from typing import TypeVar
 
 from unghost import disk
 from unghost.errors import StorageError
-from unghost.store import layout, recovery
+from unghost.rules.policy import Policy
+from unghost.store import clamping, layout, recovery
 from unghost.store.layout import Layout
 from unghost.store.sides import Sides
 
 _T = TypeVar("_T")
+_PATIENCE = 0.05  # Seconds that optional work waits for a lock.
+_REST = 1.0  # After waiting in vain, it does not wait at all for this long.
 
 
 class Home:
@@ -21,13 +25,15 @@ class Home:
 
     def __init__(self, where: Layout, clock: Callable[[], float], *, create: bool) -> None:
         self.layout = where
-        self._clock = clock
+        self.clock = clock
         self._mutex = threading.RLock()
         self._sides: Sides | None = None
         self._head_seen = b""
         self._closed = False
         self._changing = False
         self._holding = False
+        self._policy_seen: Policy | None = None
+        self._patient_from = 0.0
         with _registry:
             _homes.add(self)
             try:
@@ -41,6 +47,12 @@ class Home:
             self.close()
             raise
 
+    @property
+    def policy(self) -> Policy:
+        """As the latest call saw it. It takes no lock, so a change must ask again under one."""
+        sides = self._sides
+        return sides.policy if sides else Policy()
+
     def close(self) -> None:
         with self._mutex:
             self._closed = True
@@ -51,6 +63,7 @@ class Home:
         with self._mutex:
             try:
                 sides = self._attached()
+                sides.policy_file.follow()
                 head = sides.keyring.glance()
                 sides.cache.require(head)
                 if head != self._head_seen and not self._holding:
@@ -65,16 +78,36 @@ class Home:
             try:
                 sides = self._locked()
                 try:
-                    self._changing = True
-                    sides.cache.require(sides.keyring.glance())
-                    recovery.reconcile(sides, thorough=thorough)
+                    self._begin_change(sides, thorough)
                     yield sides
                 finally:
-                    self._changing = False
-                    if not self._holding:
-                        sides.keyring.lock.release()
+                    self._end_change(sides)
             except OSError as error:
                 raise self._failure(error) from None
+
+    def if_free(self, work: Callable[[Sides], _T]) -> _T | None:
+        """A change that is better skipped than waited for. None if others keep the home busy."""
+        patience = _PATIENCE if time.monotonic() >= self._patient_from else 0.0
+        if not self._mutex.acquire(timeout=patience):
+            return None
+        try:
+            sides = self._attached()
+            if self._holding or _acquire_within(sides, patience):
+                try:
+                    if _swapped(sides):
+                        return None
+                    with sides.impatient(patience):
+                        self._begin_change(sides, thorough=False)
+                        return work(sides)
+                finally:
+                    self._end_change(sides)
+            self._patient_from = time.monotonic() + _REST
+            return None
+        except (OSError, StorageError) as error:
+            self._patient_from = time.monotonic() + _REST
+            raise self._failure(error) if isinstance(error, OSError) else error from None
+        finally:
+            self._mutex.release()
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -90,6 +123,21 @@ class Home:
                     self._holding = False
                     if self._sides is sides:
                         sides.keyring.lock.release()
+
+    def _begin_change(self, sides: Sides, thorough: bool) -> None:
+        self._changing = True
+        sides.policy_file.follow()
+        sides.cache.require(sides.keyring.glance())
+        recovery.reconcile(sides, thorough=thorough)
+        if sides.policy is not self._policy_seen:
+            with suppress(StorageError):  # On a full disk no write can follow, and the next call tries again.
+                clamping.void_if_outdated(sides)
+                self._policy_seen = sides.policy
+
+    def _end_change(self, sides: Sides) -> None:
+        self._changing = False
+        if not self._holding:
+            sides.keyring.lock.release()
 
     def _catch_up(self, sides: Sides) -> None:
         # Whoever holds the lock has reconciled the two sides, or is doing it.
@@ -124,7 +172,7 @@ class Home:
         if self._sides is None:
             if self._holding:  # The lock went with the files.
                 raise StorageError("The home's files were replaced in the middle of a change. Try again.")
-            self._sides = layout.attach(self.layout, self._clock)
+            self._sides = layout.attach(self.layout, self.clock)
         return self._sides
 
     def _detach(self) -> None:
@@ -134,6 +182,15 @@ class Home:
 
     def _failure(self, error: OSError) -> StorageError:
         return disk.failure(f"use the home at {self.layout.home}", error)
+
+
+def _acquire_within(sides: Sides, patience: float) -> bool:
+    deadline = time.monotonic() + patience
+    while not sides.keyring.lock.acquire(wait=False):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.001)
+    return True
 
 
 def _swapped(sides: Sides) -> bool:

@@ -1,7 +1,13 @@
-"""The policy as a home keeps it, in unghost.toml."""
+"""The policy as a home keeps it, in unghost.toml, and as a running process follows it."""
 
+import logging
+import os
+import re
+import time
 import tomllib
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from unghost import documents
 from unghost.errors import InvalidInput
@@ -9,16 +15,89 @@ from unghost.rules.policy import Policy, parse_policy
 
 FILE = "unghost.toml"
 
+_MAX_BYTES = 1 << 20
+_QUIET = 0.05  # Seconds. A file that is being saved is missing, empty or cut short, and may parse all the same.
+_LOOKS = 10
+
+
+class _Stamp(NamedTuple):
+    modified: float
+    changed: float
+    size: int
+    inode: int
+
 
 class PolicyFile:
+    """Opening a broken file is an error. One that breaks later leaves the last good policy in force."""
+
     def __init__(self, home: Path) -> None:
-        self._path = home / FILE
-        self.policy = self._load()
+        self._path = str(home / FILE)
+        self._stamp: _Stamp | None = None
+        self.policy = self._load()  # A new object each time the file changes.
+
+    def follow(self) -> None:
+        """Costs one `stat` while nothing changes."""
+        if self._look() != self._stamp:
+            try:
+                self.policy = self._load()
+            except InvalidInput as error:
+                self.policy = replace(self.policy)
+                logging.getLogger("unghost").warning("%s The earlier policy holds, but no sweep runs.", error)
+
+    def require_sound(self) -> None:
+        """Before anything is destroyed. The file is read whatever its times say."""
+        stamp, policy = self._stamp, self._load()
+        if (stamp, self.policy) != (self._stamp, policy):
+            self.policy = policy
 
     def _load(self) -> Policy:
         try:
-            return parse_policy(tomllib.loads(documents.decode(self._path.read_bytes())))
+            return parse_policy(tomllib.loads(documents.decode(self._settled())))
+        except tomllib.TOMLDecodeError as error:
+            problem = _syntax(str(error))
+        except UnicodeError:
+            problem = "It is not Unicode text; save it as UTF-8."
+        except OSError as error:
+            problem = f"It cannot be read: {error.strerror}."
+        except RecursionError:
+            problem = "It is nested too deeply."
+        except ValueError as error:
+            problem = str(error)
+        # Raised out here, because the error above may hold the text and would be chained to this one.
+        raise InvalidInput(f"{self._path}: {problem}")
+
+    def _settled(self) -> bytes:
+        for _ in range(_LOOKS):
+            earlier, self._stamp = self._stamp, self._look()
+            if abs(time.time() - self._stamp.modified) < _QUIET if self._stamp else earlier:
+                time.sleep(_QUIET)
+            content = self._read()
+            if self._look() == self._stamp:
+                return content
+        raise InvalidInput("It keeps changing.")
+
+    def _read(self) -> bytes:
+        try:
+            with open(self._path, "rb") as file:
+                content = file.read(_MAX_BYTES + 1)
         except FileNotFoundError:
-            return Policy()
-        except (ValueError, RecursionError) as error:
-            raise InvalidInput(f"{self._path}: {error}") from None
+            return b""
+        if len(content) > _MAX_BYTES:
+            raise InvalidInput(f"It is larger than {_MAX_BYTES >> 20} MiB.")
+        return content
+
+    def _look(self) -> _Stamp | None:
+        try:
+            status = os.stat(self._path)
+        except OSError:
+            return None
+        return _Stamp(status.st_mtime, status.st_ctime, status.st_size, status.st_ino)
+
+
+def _syntax(message: str) -> str:
+    """Only the place, since the parser's own words may quote a namespace."""
+    place = re.search(r"\(at (line \d+|end of document)[^()]*\)$", message)
+    where = f" at {place[1].replace('end of document', 'its end')}" if place else ""
+    if message.startswith("Cannot"):
+        return f"A table or a setting is given twice{where}."
+    return f'It is not valid TOML{where}. Text and names need straight quotes: ttl = "30d", [namespaces."a/b"].'

@@ -110,6 +110,16 @@ class Sides:
         finally:
             self.engine.rollback()
 
+    @contextmanager
+    def impatient(self, seconds: float) -> Iterator[None]:
+        """Wait only so long for another program that has locked the database."""
+        (usual,) = self.engine.one("PRAGMA busy_timeout")
+        try:
+            self.engine.one(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
+            yield
+        finally:
+            self.engine.one(f"PRAGMA busy_timeout = {usual}")
+
     def close(self) -> None:
         self.engine.close()
         self.keyring.close()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from unghost.rules.policy import Ages
 from unghost.store.sealing import unpack_refs
 from unghost.store.search.index import Index
 from unghost.store.sides import Sides
@@ -17,6 +18,7 @@ class Indexes:
         self._by_scope: dict[int, Index] = {}  # By their namespace's slot, the least recently used first.
         self._seen = Change(0, 0)
         self._sides: Sides | None = None
+        self._ages: Ages = frozenset()
 
     def of(self, sides: Sides, scope: int | None) -> Index:
         """The index of a namespace as the data is now. Call it inside a snapshot."""
@@ -36,6 +38,8 @@ class Indexes:
 
     def follow(self, sides: Sides) -> None:
         """Drop what changed from every index, and note where it must be read again."""
+        if sides.policy.ages != self._ages:  # An index holds each record's end, which these decide.
+            self._by_scope, self._ages = {}, sides.policy.ages
         latest = sides.tables.last_change()
         if latest == self._seen and sides is self._sides:
             return

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from unghost.errors import DamagedRecord
-from unghost.store import reading
+from unghost.store import lifetimes, reading
 from unghost.store.cache import Space
 from unghost.store.sealing import Payload, Row
 from unghost.store.search import words
@@ -53,7 +53,8 @@ class Index:
             elif payload.vector is None:
                 self.unembedded.add(row.slot)
         self.documents += added
-        facts = [(np.inf if r.expires_at is None else r.expires_at, p.updated_at, bool(p.vector)) for r, p in added]
+        policy = sides.policy
+        facts = [(lifetimes.end(policy, p, r.expires_at), p.updated_at, bool(p.vector)) for r, p in added]
         self._facts.extend(np.array(facts, np.float64).reshape(-1, 3).T)
 
     def drop(self, slots: Iterable[int]) -> None:

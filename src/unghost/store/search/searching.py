@@ -1,7 +1,7 @@
 """One search: bring the index up to date, score, filter, and check each hit's keys."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import compress, islice
 
 import msgspec
 from msgspec.structs import replace
@@ -50,10 +50,10 @@ class Searcher:
         model = embedder.model
 
         def lacking(sides: Sides) -> list[Document]:
-            index, now = self._index(sides, namespace), sides.clock()
+            index = self._index(sides, namespace)
             index.require_space(Space(dimensions, model))
-            documents = (index.document(index.rows[slot]) for slot in sorted(index.unembedded))
-            return [document for document in documents if not document.row.expired(now)]
+            rows = [index.rows[slot] for slot in sorted(index.unembedded)]
+            return [index.document(row) for row in compress(rows, index.live(sides.clock())[rows])] if rows else []
 
         waiting = self._home.read(lacking)
         for start in range(0, len(waiting), embedding.BATCH):
