@@ -212,6 +212,19 @@ def test_each_put_decides_the_ttl_anew(store, memory, clock):
     assert [expiry(memory, clock, key) for key in "ab"] == [None, 2]
 
 
+def test_a_put_neither_lifts_the_policys_ttl_nor_counts_as_a_read(home, clock):
+    home.mkdir()
+    (home / "unghost.toml").write_text('ttl = "30m"\npromote_after_reads = 2\n')
+    with unghost.open(home, clock=clock) as memory:
+        store = UnghostStore(memory)
+        for ttl in (None, None, 1, None, None):
+            store.put(ALICE, "home", HOME, ttl=ttl)
+            assert [(record.expires_at - clock()) / 60 for record in memory.records()] == [ttl or 30]
+        store.put(ALICE, "home", HOME, ttl=1)
+        assert store.get(ALICE, "home")
+        assert memory.records()[0].expires_at is not None
+
+
 def test_ttl_config_is_honoured(store, memory, clock):
     store.ttl_config = {"default_ttl": 10, "refresh_on_read": False}
     store.put(ALICE, "home", HOME)

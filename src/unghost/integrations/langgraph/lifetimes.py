@@ -12,8 +12,9 @@ import msgspec
 
 from unghost.errors import InvalidInput, StorageError
 from unghost.ledger.receipts import Ref
-from unghost.store import reserved
+from unghost.store import reading, reserved
 from unghost.store.memory import Memory
+from unghost.store.names import Namespace
 from unghost.store.records import Record
 
 _AREA: reserved.Area = ("langgraph-ttl",)
@@ -48,10 +49,22 @@ def refresh(memory: Memory, records: Iterable[Record]) -> None:
         if record.expires_at is None or (seconds := _recall(memory, record.ref)) is None:
             continue
         with memory._held():
-            current = memory.get(record.key, namespace=record.namespace)
+            current = peek(memory, record.namespace, record.key)
             due = memory._home.read(lambda sides: sides.clock()) + seconds
             if current and current.ref == record.ref and current.expires_at is not None and current.expires_at < due:
                 memory.renew(record.key, timedelta(seconds=seconds), namespace=record.namespace)
+
+
+def default(memory: Memory, namespace: Namespace) -> timedelta | None:
+    """The policy's, which a put without a TTL must not lift."""
+    ttl = memory._home.read(lambda sides: sides.policy.settings(namespace).ttl)
+    return None if ttl is None else timedelta(seconds=ttl)
+
+
+def peek(memory: Memory, namespace: Namespace, key: str) -> Record | None:
+    """Unlike `get`, it is no read that the policy counts."""
+    opened = memory._home.read(lambda sides: reading.find(sides, key, namespace))
+    return reading.to_record(opened.row, opened.payload) if opened else None
 
 
 def _recall(memory: Memory, ref: Ref) -> float | None:

@@ -74,7 +74,7 @@ class UnghostStore(BaseStore):
                 [replace(d, ttl=_GRACE) if _name(d) in durable and not d.ttl else d for d in written]
             )
             for namespace, key in durable:
-                self._memory.renew(key, None, namespace=namespace)
+                self._memory.renew(key, lifetimes.default(self._memory, namespace), namespace=namespace)
             lifetimes.remember(self._memory, [(ref, d.ttl) for ref, d in zip(refs, written, strict=True) if d.ttl])
 
     def _draft(self, op: PutOp) -> Draft:
@@ -98,7 +98,7 @@ class UnghostStore(BaseStore):
         return {name for name, draft in last.items() if not draft.ttl and (name in earlier or self._expires(*name))}
 
     def _expires(self, namespace: Namespace, key: str) -> bool:
-        record = self._memory.get(key, namespace=namespace)
+        record = lifetimes.peek(self._memory, namespace, key)
         return record is not None and record.expires_at is not None
 
     def _delete(self, ops: list[PutOp]) -> None:
