@@ -9,10 +9,11 @@ import pytest
 pytest.importorskip("mcp")
 
 import unghost
-from unghost.integrations.mcp import http, logs, tokens
+from unghost.integrations.mcp import http, logs, stdio, tokens
 from unghost.integrations.mcp.tenants import Tenant
 
 from support import everything_in
+from support.reader import recoverable
 
 TOKEN = "s3cret-" * 4
 ALICE = f'{{"token": "{TOKEN}", "namespace": "users/alice", "subjects": ["alice"]}}'
@@ -89,6 +90,16 @@ def test_a_token_from_the_environment_is_bound_to_the_options(cli, monkeypatch):
     monkeypatch.setattr(http, "serve", lambda store, grants, *where: served.extend(grants))
     assert "http://127.0.0.1:" in cli("mcp", "--http", "--port", "0", "--ns", "users/bob", "--subject", "bob").err
     assert served[tokens.position(served, TOKEN)].tenant == Tenant(("users", "bob"), ("bob",))
+
+
+def test_the_server_destroys_what_has_expired(cli, home, monkeypatch):
+    with unghost.open(home, clock=lambda: 1e9) as memory:
+        memory.write("old", "Denver", ttl="1d")
+        memory.write("kept", "Oslo")
+    monkeypatch.setattr(logs, "withhold_foreign_messages", lambda: None)
+    monkeypatch.setattr(stdio, "serve", lambda store, tenant: None)
+    cli("mcp")
+    assert recoverable(home / "data", home / "keys") == ["Oslo"]
 
 
 def test_a_port_in_use(cli, monkeypatch):

@@ -15,7 +15,7 @@ from unghost.cli.backends import BackupOption, NoBackupsOption, PurgeOption, Wai
 from unghost.cli.options import EmbedOption, HomeOption, KeysOption, NamespaceOption, home_folder, only, read_file
 from unghost.errors import InvalidInput
 from unghost.guard.guard import Guard
-from unghost.store import memory
+from unghost.store import memory, watching
 
 if TYPE_CHECKING:
     from unghost.integrations.mcp.stores import Store
@@ -26,6 +26,7 @@ _Opener = Callable[[list["Tenant"]], AbstractContextManager["Store"]]
 
 _TOKEN = "UNGHOST_MCP_TOKEN"
 _HOST, _PORT = "127.0.0.1", 8765
+_SWEEP_EVERY = 60  # Seconds. Whoever only pasted a configuration schedules no sweep.
 
 
 def mcp(
@@ -124,7 +125,10 @@ def _serve_http(opener: _Opener, grants: list["Grant"], host: str, port: int, al
 def _own(home: str | None, keys: str | None, embed: str | None, tenants: list["Tenant"]) -> Iterator["Store"]:
     from unghost.integrations.mcp.stores import OwnStore
 
-    with memory.open(home_folder(home), keys=keys, embed=embed) as opened:
+    with (
+        memory.open(home_folder(home), keys=keys, embed=embed) as opened,
+        watching.in_background(lambda: watching.Round(opened.sweep()), every=_SWEEP_EVERY),
+    ):
         yield OwnStore(opened)
 
 
