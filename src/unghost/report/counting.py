@@ -1,0 +1,125 @@
+"""From evidence to numbers. A forget counts once, and so does a record."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from math import ceil
+from statistics import median
+
+from msgspec.structs import replace
+
+from unghost.ledger import chain
+from unghost.ledger.receipts import Case, Statement
+from unghost.report.auditing import Audit, Trail
+from unghost.report.model import Band, Forget, Outcome, Timing, Total
+from unghost.report.snapshot import Snapshot
+from unghost.rules.vocabulary import Status
+
+_NO_CLOSING_RECEIPT = "It is not an open case, but this ledger has no receipt that completes it."
+_DAY = 86400
+_BANDS = {
+    "Under 1 s": 1,
+    "1 s to 1 min": 60,
+    "1 min to 1 h": 3600,
+    "1 h to 1 day": _DAY,
+    "1 to 7 days": 7 * _DAY,
+    "7 to 30 days": 30 * _DAY,
+    "30+ days": None,
+}
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(round(seconds, 3), UTC)
+
+
+def forgets(audit: Audit, snapshot: Snapshot) -> list[Forget]:
+    """In the ledger's order."""
+    return sorted(_newest_first(audit, snapshot), key=lambda forget: forget.position)
+
+
+def _newest_first(audit: Audit, snapshot: Snapshot) -> Iterator[Forget]:
+    """A forget that resumes another names its records again, and a guard's cases can share theirs."""
+    counted: set[str] = set()
+    for trail in sorted(audit.trails.values(), key=lambda trail: -trail.newest):
+        forget = _judged(trail, snapshot)
+        if trail.statement and forget.outcome is not Outcome.FAILED:
+            ids = _record_ids(trail.statement)
+            forget = replace(forget, repeated=min(len(ids & counted), forget.records))
+            counted |= ids
+        yield forget
+
+
+def _record_ids(statement: Statement) -> set[str]:
+    """The ones that `chain.count` counts."""
+    return {ref.id for ref in statement.records if ref.version} or {ref.id for ref in statement.records}
+
+
+def _judged(trail: Trail, snapshot: Snapshot) -> Forget:
+    asked, signed, case = _asked(trail), trail.statement, snapshot.cases.get(trail.position)
+    if trail.problem or not (case or (signed and signed.status.complete)):
+        return replace(asked, problem=trail.problem or _NO_CLOSING_RECEIPT)
+    if signed:
+        asked = _with_receipt(asked, signed)
+    elif case and trail.intent:  # Still running, or its process died.
+        asked = replace(asked, status=case.status, signals=case.signals, records=chain.count(trail.intent.records))
+    return _as_case(asked, case, snapshot.now) if case else _as_complete(asked)
+
+
+def _asked(trail: Trail) -> Forget:
+    """Failed, until its evidence says otherwise."""
+    if signed := trail.statement:
+        reference, operation, at = signed.reference, signed.operation, datetime.fromisoformat(signed.requested_at)
+    elif intent := trail.intent:
+        reference, operation, at = intent.reference, str(intent.operation), moment(intent.at)
+    else:
+        return Forget(position=trail.position, outcome=Outcome.FAILED)
+    return Forget(
+        position=trail.position, outcome=Outcome.FAILED, reference=reference, operation=operation, requested_at=at
+    )
+
+
+def _with_receipt(asked: Forget, signed: Statement) -> Forget:
+    return replace(
+        asked,
+        status=signed.status,
+        signals=signed.signals,
+        records=signed.count,
+        near_misses=len(signed.near_misses),
+        judged_at=datetime.fromisoformat(signed.issued_at),
+        receipt=signed.id,
+    )
+
+
+def _as_case(forget: Forget, case: Case, now: float) -> Forget:
+    return replace(
+        forget,
+        outcome=Outcome.HELD if forget.status is Status.HELD else Outcome.OPEN,
+        owner=case.owner,
+        deadline=None if case.deadline is None else moment(case.deadline),
+        overdue=case.deadline is not None and now > case.deadline,
+    )
+
+
+def _as_complete(forget: Forget) -> Forget:
+    took = None
+    if forget.status is Status.ERASED and forget.judged_at and forget.requested_at:
+        took = max(0.0, (forget.judged_at - forget.requested_at).total_seconds())  # A clock can be set back.
+    return replace(forget, outcome=Outcome(str(forget.status)), seconds_to_erasure=took)
+
+
+def totals(some: list[Forget]) -> dict[Outcome, Total]:
+    counts, records = Counter(forget.outcome for forget in some), Counter[Outcome]()
+    for forget in some:
+        records[forget.outcome] += forget.records - forget.repeated
+    return {outcome: Total(counts[outcome], records[outcome]) for outcome in Outcome}
+
+
+def timing(requests: list[Forget]) -> Timing | None:
+    took = sorted(each.seconds_to_erasure for each in requests if each.seconds_to_erasure is not None)
+    if not took:
+        return None
+    limits = [limit for limit in _BANDS.values() if limit]
+    within = Counter(bisect_right(limits, seconds) for seconds in took)
+    bands = [Band(label, limit, within[number]) for number, (label, limit) in enumerate(_BANDS.items())]
+    return Timing(median(took), took[ceil(0.95 * len(took)) - 1], took[-1], bands)

@@ -1,0 +1,87 @@
+"""Copying what a report needs out of a home. Signatures are checked afterwards, so that writers need not wait."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from unghost.errors import StorageError
+from unghost.ledger import chain
+from unghost.ledger.chain import Link
+from unghost.ledger.dsse import Signer
+from unghost.ledger.receipts import Case
+from unghost.store import expiring, holds, issuing
+from unghost.store.home import Home
+from unghost.store.records import Hold
+from unghost.store.sides import Sides
+
+_T = TypeVar("_T")
+
+
+class StoredReceipt(NamedTuple):
+    """Not yet verified."""
+
+    position: int
+    intent: int
+    envelope: bytes
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    now: float
+    home: str
+    owner: str | None
+    signer: Signer
+    links: list[Link]
+    receipts: list[StoredReceipt]
+    cases: dict[int, Case | None]  # The open ones, by their intent's position. None where that is damaged.
+    holds: list[Hold] | None
+    shadows: expiring.Shadows | None
+    restore_pending: bool
+    errors: list[str]
+
+
+def take(home: Home) -> Snapshot:
+    try:
+        with home.exclusive() as sides:
+            return _copy(sides, [])
+    except StorageError as error:
+        errors = [str(error)]
+    # Damage can stop every change to a home, and that is when its owner most needs to see what is left.
+    return home.read(lambda sides: _copy(sides, errors))
+
+
+def _copy(sides: Sides, errors: list[str]) -> Snapshot:
+    def readable(part: Callable[[Sides], _T]) -> _T | None:
+        try:
+            return part(sides)
+        except StorageError as error:
+            errors.append(str(error))
+            return None
+
+    with sides.snapshot():
+        return Snapshot(
+            now=sides.clock(),
+            home=sides.keyring.home.hex(),
+            owner=sides.policy.owner,
+            signer=sides.signer,
+            links=list(sides.journal.links()),
+            receipts=_stored_receipts(sides),
+            cases={position: _case(sides, position) for position in sides.journal.open_cases()},
+            holds=readable(holds.listed),
+            shadows=readable(expiring.shadows),
+            restore_pending=bool(readable(lambda sides: sides.journal.standing().restore_pending)),
+            errors=errors,
+        )
+
+
+def _stored_receipts(sides: Sides) -> list[StoredReceipt]:
+    """The journal's own reader stops at the first that is damaged."""
+    rows = sides.engine.rows("SELECT position, intent, CAST(envelope AS BLOB) FROM receipts ORDER BY position")
+    return list(map(StoredReceipt._make, rows))
+
+
+def _case(sides: Sides, position: int) -> Case | None:
+    """For its owner and deadline. Its status comes from the audit."""
+    link = sides.journal.link(position)
+    intent = chain.parse(link) if link else None
+    return issuing.case_of(sides, intent, None) if intent else None
