@@ -62,6 +62,6 @@ def test_links_lead_somewhere(page):
 
 def test_every_public_name_status_and_signal_is_documented():
     text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
-    calls = [name for name in vars(unghost.Memory) if not name.startswith("_")]
+    calls = [name for name in dir(unghost.Memory) if not name.startswith("_")]
     names = [*unghost.__all__, *calls, *unghost.Status, *SIGNALS]
     assert [name for name in names if not re.search(rf"`(unghost\.)?{name}\b", text)] == []

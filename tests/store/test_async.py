@@ -12,7 +12,7 @@ from support.reader import recoverable
 
 def test_it_has_the_same_calls():
     def calls(kind):
-        return {name: call for name, call in vars(kind).items() if not name.startswith("_")}
+        return {name: getattr(kind, name) for name in dir(kind) if not name.startswith("_")}
 
     twins = calls(unghost.AsyncMemory)
     assert {name: inspect.signature(call) for name, call in twins.items()} == {

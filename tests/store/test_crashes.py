@@ -1,15 +1,13 @@
 """A real process is killed before and after every write, sync and commit of an operation."""
 
 import itertools
-import os
-import shutil
-import signal
 
 import pytest
 
 import unghost
 
-from support import DAY, Clock, contents, copy_of, exit_code, posix_only, problems, put_back, start_child
+from support import DAY, Clock, contents, copy_of, posix_only, problems, put_back
+from support.crashes import each_crash
 from support.faults import watched
 from support.reader import recoverable
 
@@ -17,37 +15,6 @@ pytestmark = posix_only
 
 BEFORE = {"alice/k": "secret", "bob/k": "bystander"}
 WITHOUT_ALICE = {"bob/k": "bystander"}
-
-
-def killed_at(point, work):
-    """Whether `work` was still running at that point."""
-    points = itertools.count()
-
-    def maybe_die(step):
-        if next(points) == point:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    def child():
-        with watched(maybe_die, maybe_die):
-            work()
-            os._exit(0)  # Without closing: what was acknowledged must not depend on it.
-
-    code = exit_code(start_child(child))
-    assert code in (0, -signal.SIGKILL)
-    return code != 0
-
-
-def each_crash(template, work):
-    """Yields a home for each point of death, and last one in which `work` returned."""
-    for point in itertools.count():
-        home = template.with_name(f"crash-{point}")
-        if template.exists():
-            shutil.copytree(template, home)
-        died = killed_at(point, lambda home=home: work(home))
-        yield home, died
-        if not died:
-            assert point >= 2
-            return
 
 
 @pytest.fixture

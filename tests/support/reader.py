@@ -20,9 +20,10 @@ def slot_offset(number):
 
 
 def live_keys(keys):
+    """Held ones too: whoever has the keyring can use them."""
     raw = (keys / "keyring").read_bytes()
     slots = [raw[at : at + 64] for at in range(slot_offset(0), len(raw), 64)]
-    return {number: slot[4:36] for number, slot in enumerate(slots) if slot[0] == 1}
+    return {number: slot[4:36] for number, slot in enumerate(slots) if slot[0] in (1, 2)}
 
 
 def rows(data):

@@ -22,10 +22,15 @@ class Event(StrEnum):
     GUARDED = "guarded"  # A forget on a foreign store. Its outcomes follow later.
     REWRITTEN = "rewritten"  # A key with an open case is about to get a new record.
     DISCARDED = "discarded"  # A guard is done with a witness, a name or a case.
+    STRAYS_DISCARDED = "strays-discarded"  # The owner gave up the records that only a newer copy has.
     UNBLOCKED = "unblocked"
     HELD = "held"  # A legal hold was placed.
     RELEASED = "released"  # One was released, or keys that waited for one are free.
     SIGNER_CHANGED = "signer-changed"
+    MIRROR_ADDED = "mirror-added"
+    MIRROR_DROPPED = "mirror-dropped"  # Its keys were destroyed.
+    MIRROR_ABANDONED = "mirror-abandoned"  # The owner declared it gone. Nobody checked its keys.
+    KEYS_LOST = "keys-lost"  # The owner accepted an older keyring. The records were not erased.
     RESTORED = "restored"
     RESTORE_FINISHED = "restore-finished"
     KEYS_REVIVED = "keys-revived"  # An older keyring held destroyed keys; they were destroyed again.
@@ -40,6 +45,7 @@ class Operation(StrEnum):
     REDACT = "redact"  # What remains of each record is sealed under a new key.
     FORGET_MENTIONS = "forget-mentions"
     EXPIRE = "expire"
+    HELD_OVER = "held-over"  # Restored data lacks a forget whose keys a hold still keeps.
     RECONCILE = "reconcile"
 
 
@@ -47,6 +53,13 @@ class LoggedKey(Struct, frozen=True, array_like=True, gc=False):
     slot: int
     id: str
     version: int = 0  # 0 for a namespace or subject, and for a record that only another copy has.
+
+
+class Gap(Struct, frozen=True):
+    """What a forget of mentions could not search or clean. It counts until these keys are destroyed."""
+
+    reason: str
+    keys: tuple[LoggedKey, ...]
 
 
 class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -72,7 +85,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     request: str = ""
     resumes: int = 0
     remainders: tuple[LoggedKey, ...] = ()  # The new records that take the place of redacted and rekeyed ones.
-    gaps: tuple[str, ...] = ()  # What a search for mentions could not look into.
+    gaps: tuple[Gap, ...] = ()
     near_misses: tuple[LoggedKey, ...] = ()
     owner: str | None = None  # From the policy, where a namespace has its own.
     deadline: float | None = None  # Likewise, in seconds.
@@ -85,6 +98,9 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # created and signer-changed
     home: str = ""
     signer: str = ""
+    public_key: str = ""  # The new one, in PEM form.
+    mirror: int | None = None  # The number of a key mirror.
+    lost: int = 0  # keys-lost: how many records
     # restored: the keyring's head, which this ledger lacks. keys-revived: the older keyring's.
     keyring_at: tuple[int, str] | None = None
 

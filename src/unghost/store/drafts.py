@@ -1,6 +1,8 @@
 """A draft is a write that has passed every check that needs no store."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 from msgspec import Struct
@@ -17,7 +19,10 @@ from unghost.store.values import encode_value, encode_vector
 
 LINE_FIELDS = ("key", "value", "namespace", "subjects", "ttl", "created_at", "expires_at", "vector")
 NEVER_EMBEDDED = b""
-ITEM_FIELDS = (*LINE_FIELDS, "if_version", "since")
+ITEM_FIELDS = (*LINE_FIELDS, "if_version", "since", "derived_from")
+MAX_SOURCES = 100_000
+
+_ID = re.compile("[0-9a-f]{32}")
 
 
 class Draft(Struct, frozen=True, gc=False):
@@ -33,6 +38,8 @@ class Draft(Struct, frozen=True, gc=False):
     since: int | None
     model: bytes | None = None  # Of the embedder that made the vector.
     first_version: int = 1  # A record that gets a new key goes on counting, or an old `if_version` could match it.
+    updated_at: float | None = None
+    held: bool = False  # An exported line that only a hold had kept. Importing it would undo a forget.
     sources: tuple[Ref, ...] = ()
     exact_expiry: bool = False  # No default of the policy applies, as to what remains of a durable record.
 
@@ -48,6 +55,7 @@ def draft(
     vector: object = None,
     if_version: object = None,
     since: object = None,
+    derived_from: object = None,
 ) -> Draft:
     if ttl is not None and expires_at is not None:
         raise InvalidInput("Give 'ttl' or 'expires_at', not both.")
@@ -62,6 +70,7 @@ def draft(
         None if vector is None else encode_vector(vector),
         None if if_version is None else _integer(if_version, "'if_version'"),
         None if since is None else _integer(since, "'since'"),
+        sources=() if derived_from is None else _sources(derived_from),
     )
 
 
@@ -99,6 +108,15 @@ def _known(field: object, known: tuple[str, ...]) -> str:
     if word(field) not in known:
         raise InvalidInput(f"It has an unknown field. {suggest(word(field), known)}")
     return word(field)
+
+
+def _sources(refs: object) -> tuple[Ref, ...]:
+    listed = list(islice(refs, MAX_SOURCES + 1)) if isinstance(refs, Iterable) else [refs]
+    if not all(isinstance(ref, Ref) and _ID.fullmatch(str(ref.id)) and type(ref.version) is int for ref in listed):
+        raise InvalidInput("'derived_from' must be a list of Refs, as `write` returns and a record has in `ref`.")
+    if len(listed) > MAX_SOURCES:
+        raise InvalidInput(f"A write has at most {MAX_SOURCES:,} sources.")
+    return tuple({ref: None for ref in listed if isinstance(ref, Ref)})
 
 
 def _integer(value: object, what: str) -> int:

@@ -1,36 +1,23 @@
-"""Step 1 of a forget: find the records, remove their rows and log the intent."""
+"""Step 1 of a forget: remove the rows and log the intent."""
 
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
-from unghost.errors import InvalidInput, StorageError
+from unghost.errors import StorageError
 from unghost.keyring.slots import Cause, Kind
-from unghost.ledger.chain import Entry, Event, LoggedKey, Operation, count
-from unghost.ledger.receipts import Receipt, Ref
+from unghost.ledger.chain import Entry, Event, Operation
+from unghost.ledger.receipts import Receipt
 from unghost.rules.references import refuse_names_in
-from unghost.store import names, recovery, scopes, tokens
+from unghost.store import keeping, lineage, names, planning, recovery, scopes, tokens
+from unghost.store.matching import OPERATIONS, Target
 from unghost.store.records import Plan
-from unghost.store.sealing import Row, block_tags
+from unghost.store.removal import Removal, gather, namespaces_of, terms_of
+from unghost.store.sealing import block_tags
 from unghost.store.settling import logged_records, logged_scopes, settle
 from unghost.store.sides import Claims, Sides
-from unghost.store.tables import ScopeRow
-
-_OPERATIONS = {
-    Kind.RECORD: Operation.FORGET_KEY,
-    Kind.NAMESPACE: Operation.FORGET_NAMESPACE,
-    Kind.SUBJECT: Operation.FORGET_SUBJECT,
-}
-
-
-class Target(NamedTuple):
-    """A record or namespace called `name` inside `parents`, or a subject."""
-
-    kind: Kind
-    parents: names.Namespace
-    name: str
 
 
 @dataclass(frozen=True)
@@ -39,37 +26,6 @@ class Request:
     reference: str | None
     token: str | None
     block: bool
-
-
-class _Match(NamedTuple):
-    rows: list[Row]
-    scopes: list[ScopeRow]
-    resumes: list[Entry]
-    found: bool  # On any copy, so it can be true with no rows here.
-
-    @property
-    def records(self) -> tuple[LoggedKey, ...]:
-        keys = [*logged_records(self.rows), *(key for entry in self.resumes for key in entry.records)]
-        return tuple({key.id: key for key in keys}.values())
-
-    @property
-    def scope_keys(self) -> tuple[LoggedKey, ...]:
-        return tuple(dict.fromkeys([*logged_scopes(self.scopes), *(k for entry in self.resumes for k in entry.scopes)]))
-
-
-def key_target(key: object, namespace: object) -> Target:
-    return Target(Kind.RECORD, names.namespace(namespace), names.name(key, "The key"))
-
-
-def namespace_target(namespace: object) -> Target:
-    labels = names.namespace(namespace)
-    if not labels:
-        raise InvalidInput("The namespace must not be empty: no call forgets everything at once.")
-    return Target(Kind.NAMESPACE, labels[:-1], labels[-1])
-
-
-def subject_target(subject: object) -> Target:
-    return Target(Kind.SUBJECT, (), names.name(subject, "The subject"))
 
 
 def request(target: Target, reference: object, token: object, block: bool = False) -> Request:
@@ -86,52 +42,79 @@ def checked_reference(reference: object, forgotten: Sequence[str], parents: name
     return checked
 
 
-def plan(sides: Sides, asked: Request) -> Plan:
-    repeated = tokens.earlier(sides, _token(sides, asked))
-    records = repeated.records if repeated else _match_all(sides, [asked.target]).records
-    return Plan(count(records), tuple(Ref(key.id, key.version) for key in records))
+def repeated(sides: Sides, token: tokens.Token, dry_run: bool = False) -> Receipt | Plan | None:
+    """The answer, if this token was used before."""
+    if intent := tokens.earlier(sides, token):
+        return planning.repeat_of(intent) if dry_run else sides.journal.receipt_for(intent.position)
+    return None
 
 
-def forget(sides: Sides, asked: Request) -> Receipt:
-    target, token = asked.target, _token(sides, asked)
-    if repeated := tokens.earlier(sides, token):
-        return sides.journal.receipt_for(repeated.position)
+def forget(sides: Sides, asked: Request, dry_run: bool = False) -> Receipt | Plan:
+    target, token = asked.target, tokens.tagged(sides, asked.token, [*asked.target, asked.block])
+    if answer := repeated(sides, token, dry_run):
+        return answer
+    if dry_run:
+        return planning.plan(sides, gather(sides, [target]))
     with sides.transaction() as claims:
-        intent = remove(sides, claims, [target], _OPERATIONS[target.kind], asked.reference, token, block=asked.block)
+        removal = gather(sides, [target])
+        fields = remove(sides, removal)
+        intent = log(
+            sides, claims, removal, OPERATIONS[target.kind], asked.reference, token, block=asked.block, **fields
+        )
         if asked.block and not sides.tables.scopes(block := _block_tag(sides, target)):
             scopes.create(sides, claims, Kind.BLOCK, block)  # In the keyring, so that it outlives a restore.
     return finish(sides, intent)
 
 
-def remove(
+def remove(sides: Sides, removal: Removal) -> dict[str, Any]:
+    """Inside a transaction, in which `log` must follow with the fields that this returns."""
+    fields = terms_of(sides, namespaces_of(sides, removal))
+    rows, doomed_scopes = [*removal.rows.values(), *removal.rekeyed.values()], list(removal.scopes.values())
+    if removal.ties.holds or removal.ties.waiting:
+        kept = [(row, Cause.FORGOTTEN if row.slot in removal.rows else Cause.REKEYED) for row in rows]
+        held = keeping.put_aside(
+            sides, [each for each in kept if each[0].slot in removal.held], doomed_scopes, removal.named
+        )
+        # A forget that this one resumes has left keys waiting too.
+        held |= {slot for entry in removal.resumes.values() for slot in entry.held if sides.tables.waiting.get(slot)}
+        rows = [row for row in rows if row.slot not in held]
+        doomed_scopes = [scope for scope in doomed_scopes if scope.slot not in held]
+        fields["held"] = tuple(sorted(held))
+    sides.tables.remove(rows, doomed_scopes)
+    return fields
+
+
+def log(
     sides: Sides,
     claims: Claims,
-    targets: Sequence[Target],
+    removal: Removal,
     operation: Operation,
-    reference: str | None = None,
-    token: tokens.Token = tokens.NONE,
-    *,
-    block: bool = False,
+    reference: str | None,
+    token: tokens.Token,
+    **fields: Any,
 ) -> Entry:
-    """Inside a transaction, after which `finish` must follow."""
-    match = _match_all(sides, targets)
-    sides.tables.remove(match.rows, match.scopes)
+    """After the transaction, `finish` must follow."""
+    if removal.ties.edges:
+        gone = [row for slot, row in removal.rows.items() if slot not in removal.held]
+        lineage.prune(sides, gone)
+        lineage.outlive(sides, gone)  # Only those from which something held was derived are left.
     intent, _ = sides.journal.append(
         Event.INTENT,
         token=token.tag,
         transaction=os.urandom(16).hex(),
         operation=operation,
-        matched=match.found,
-        records=match.records,
-        scopes=match.scope_keys,
-        scope=sides.policy.scope,
-        block=block,
+        matched=removal.found,
+        records=removal.records,
+        scopes=removal.scope_keys,
+        rekeyed=logged_records(removal.rekeyed.values()),
         reference=reference,
         request=token.request,
-        resumes=max((entry.position for entry in match.resumes), default=0),
+        resumes=max(removal.resumes, default=0),
+        **fields,
     )
-    tags = {row.tag for row in match.rows}
-    for target in targets:  # Also when nothing matched, since the write that this overtook may be the name's first.
+    tags = {row.tag for row in removal.rows.values()}
+    # Also when nothing matched, since the write that this overtook may be the name's first.
+    for target in removal.targets:
         path = scopes.ensure(sides, claims, Kind.NAMESPACE, target.parents)
         tags.add(scopes.tag_below(sides, path, target.kind, target.name))
     sides.tables.add_tombstones((tag, intent.position) for tag in tags)
@@ -159,47 +142,5 @@ def unblock(sides: Sides, target: Target) -> bool:
     return bool(blocks)
 
 
-def _match_all(sides: Sides, targets: Sequence[Target]) -> _Match:
-    if len(targets) == 1:
-        return _match(sides, targets[0])
-    each = [_match(sides, target) for target in targets]
-    return _Match(
-        list({row.slot: row for match in each for row in match.rows}.values()),
-        list({scope.slot: scope for match in each for scope in match.scopes}.values()),
-        list({entry.position: entry for match in each for entry in match.resumes}.values()),
-        any(match.found for match in each),
-    )
-
-
-def _match(sides: Sides, target: Target) -> _Match:
-    path = scopes.find(sides, Kind.NAMESPACE, target.parents)
-    if len(path) < len(target.parents):
-        return _Match([], [], [], found=False)
-    tag = scopes.tag_below(sides, path, target.kind, target.name)
-    resumes = _half_forgotten(sides, tag, target.kind)
-    if target.kind is Kind.RECORD:
-        rows = sides.tables.tagged(tag)
-        return _Match(rows, [], resumes, found=bool(rows or resumes))
-    own = sides.tables.scopes(tag)
-    rows = list({row.slot: row for scope in own for row in sides.tables.members(scope.slot)}.values())
-    # Nothing says whose a stray is, so it may be sealed under this key.
-    elsewhere = bool(own) and (any(scope.stray for scope in own) or sides.tables.has_strays())
-    return _Match(rows, sides.tables.with_descendants(own), resumes, found=bool(rows or resumes or elsewhere))
-
-
-def _half_forgotten(sides: Sides, tag: bytes, kind: Kind) -> list[Entry]:
-    """This name's last forget, if its caller never saw it complete. Asking again is not `absent`."""
-    case = sides.journal.case_of_last_forget(tag)
-    if case is None or not (case.open or case.interrupted):
-        return []
-    intent = sides.journal.entry(case.intent)
-    same = intent.operation is _OPERATIONS[kind] or (intent.operation is Operation.REDACT and case.open)
-    return [intent] if intent.matched and same else []
-
-
 def _block_tag(sides: Sides, target: Target) -> bytes:
     return block_tags(sides.keyring.root_key, target.kind, (*target.parents, target.name))[-1]
-
-
-def _token(sides: Sides, asked: Request) -> tokens.Token:
-    return tokens.tagged(sides, asked.token, [*asked.target, asked.block])

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from unghost import documents
 from unghost.errors import BackendError, DamagedRecord, InvalidInput
-from unghost.store import admission, drafts, names, writing
+from unghost.store import admission, drafts, lifetimes, names, writing
 from unghost.store.drafts import Draft
 from unghost.store.graph_file import Graph, is_graph_line
 from unghost.store.records import ImportResult
@@ -30,14 +30,19 @@ def import_drafts(sides: Sides, source: Iterable[Draft]) -> ImportResult:
         with sides.transaction() as claims:
             now = sides.clock()
             for batch in _batches(source):
-                wanted = admission.never_forgotten(sides, batch)
-                live = [draft for draft in wanted if draft.expires_at is None or draft.expires_at > now]
+                wanted = admission.never_forgotten(sides, [draft for draft in batch if not draft.held])
+                live = [draft for draft in wanted if not _has_expired(sides, draft, now)]
                 imported += len(writing.put(sides, claims, live, now))
                 skipped += len(batch) - len(wanted)
                 expired += len(wanted) - len(live)
     except (InvalidInput, DamagedRecord, BackendError) as error:
         raise type(error)(f"{error} Nothing was imported.") from None
     return ImportResult(imported, skipped, expired)
+
+
+def _has_expired(sides: Sides, draft: Draft, now: float) -> bool:
+    expiry = lifetimes.first_expiry(sides.policy, draft, now if draft.created_at is None else draft.created_at, now)
+    return expiry is not None and expiry <= now
 
 
 def placed(draft: Draft, under: names.Namespace) -> Draft:
@@ -71,10 +76,18 @@ def _drafts(source: BinaryIO, under: names.Namespace) -> Iterator[Draft]:
             if is_graph_line(item := _object(line)):
                 graph.add(item)
             else:
-                yield placed(drafts.draft(**drafts.named_fields(item, drafts.LINE_FIELDS)), under)
+                yield _draft(drafts.named_fields(item, (*drafts.LINE_FIELDS, "held")), under)
         except InvalidInput as error:
             raise InvalidInput(f"Line {number}: {error}") from None
     yield from graph.drafts(under)
+
+
+def _draft(fields: dict[str, Any], under: names.Namespace) -> Draft:
+    held = fields.pop("held", None)
+    if not isinstance(held, bool | None):
+        raise InvalidInput("'held' must be true or false.")
+    draft = placed(drafts.draft(**fields), under)
+    return replace(draft, held=True) if held else draft
 
 
 def _object(line: str) -> dict[str, Any]:

@@ -42,6 +42,7 @@ def issue(
         records=tuple([Ref(key.id, key.version) for key in records]),
         checked=tuple(checked),
         not_covered=not_covered,
+        near_misses=tuple([Ref(key.id, key.version) for key in intent.near_misses]),
     )
     receipt = receipts.issue(statement, sides.signer)
     sides.journal.add_receipt(outcome.position, intent.position, receipt)
@@ -56,5 +57,9 @@ def open_cases(sides: Sides) -> Iterator[Case]:
 def case_of(sides: Sides, intent: Entry, receipt: Receipt | None) -> Case:
     # A guarded forget has no receipt while it is running, or if its process died.
     verdict = receipt.verdict if receipt else judge(Evidence(within_lag=True), intent.scope)
-    owner = sides.policy.owner
-    return Case(intent.transaction, verdict.status, verdict.signals, intent.reference, intent.at, owner, receipt)
+    general = sides.policy.terms()
+    owner, allowed = intent.owner or general.owner, intent.deadline or general.deadline
+    deadline = intent.at + allowed if allowed else None
+    return Case(
+        intent.transaction, verdict.status, verdict.signals, intent.reference, intent.at, owner, receipt, deadline
+    )

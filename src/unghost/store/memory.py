@@ -3,9 +3,9 @@
 import builtins
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 import msgspec
 
@@ -15,24 +15,24 @@ from unghost.rules.durations import Duration, seconds
 from unghost.store import (
     admission,
     drafts,
-    forgetting,
+    exporting,
     importing,
     issuing,
     layout,
+    lineage,
     names,
     reading,
     recovery,
     retention,
-    revising,
     writing,
 )
 from unghost.store.doctor import examine
+from unghost.store.forget_calls import ForgetCalls
 from unghost.store.home import Home
 from unghost.store.layout import Location
 from unghost.store.names import NamespaceLike
-from unghost.store.records import Finding, ImportResult, Plan, Record, SweepResult
+from unghost.store.records import Finding, ImportResult, Record, SweepResult
 from unghost.store.search import queries
-from unghost.store.sides import Sides
 from unghost.times import checked_clock
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def open(
     return Memory(Home(where, now, create=create), embedder)
 
 
-class Memory:
+class Memory(ForgetCalls):
     """Agent memory whose forget destroys the record's key. Get one from `unghost.open`.
 
     Threads may share it, and several processes may open one home.
@@ -96,16 +96,28 @@ class Memory:
         namespace: NamespaceLike = (),
         ttl: Duration | None = None,
         subjects: Iterable[str] = (),
+        derived_from: Iterable[Ref] | None = None,
         vector: "ArrayLike | None" = None,
         if_version: int | None = None,
         since: int | None = None,
     ) -> Ref:
         """Store a JSON value durably. It replaces the old one, and keeps its subjects and its expiry.
 
+        Forgetting or redacting a record in `derived_from` forgets this one too.
         `if_version` requires a live record of that version. `since` takes a `mark()`, and refuses
         the write if its key, namespace or a subject was forgotten after it.
         """
-        draft = drafts.draft(key, value, namespace, subjects, ttl, vector=vector, if_version=if_version, since=since)
+        draft = drafts.draft(
+            key,
+            value,
+            namespace,
+            subjects,
+            ttl,
+            vector=vector,
+            if_version=if_version,
+            since=since,
+            derived_from=derived_from,
+        )
         return self._put(self._embedded([draft]))[0]
 
     def write_many(
@@ -167,9 +179,14 @@ class Memory:
 
     def _put(self, checked: list[drafts.Draft]) -> list[Ref]:
         with self._home.exclusive() as sides, sides.transaction() as claims:
+            if sources := lineage.sources_of(sides, checked):
+                checked = [lineage.inheriting(draft, sources) for draft in checked]
             for batch in writing.batches(checked):
                 admission.admit(sides, batch)
-            return writing.put_all(sides, claims, checked)
+            refs = writing.put_all(sides, claims, checked)
+            if sources:
+                lineage.tie(sides, claims, zip(checked, refs, strict=True), sources)
+            return refs
 
     def _embedded(self, checked: list[drafts.Draft], texts: Sequence[str] | None = None) -> list[drafts.Draft]:
         return self._embedder.embedded(checked, texts) if self._embedder else checked
@@ -219,110 +236,16 @@ class Memory:
         searcher = self._searcher = self._searcher or Searcher(self._home)
         return searcher.search(asked, self._embedder)
 
+    def export(self, *, subject: str | None = None, namespace: NamespaceLike = ()) -> list[dict[str, Any]]:
+        """Records as import lines. Those that only a legal hold keeps are among them, with "held": True."""
+        person, labels = names.optional_name(subject, "The subject"), names.namespace(namespace)
+        with self._home.exclusive() as sides:
+            return exporting.lines(sides, person, labels)
+
     def _find(self, key: str, namespace: NamespaceLike) -> reading.Opened | None:
         name, labels = names.name(key, "The key"), names.namespace(namespace)
         opened = self._home.read(lambda sides: reading.find(sides, name, labels))
         return retention.note_read(self._home, opened) if opened else None
-
-    # Forgetting. The overloads tell a type checker that only a dry run returns a `Plan`.
-
-    # fmt: off
-    @overload
-    def forget(self, key: str, *, namespace: NamespaceLike = ..., reference: str | None = ...,
-               idempotency_token: str | None = ..., dry_run: Literal[False] = ...) -> Receipt: ...
-    @overload
-    def forget(self, key: str, *, namespace: NamespaceLike = ..., reference: str | None = ...,
-               idempotency_token: str | None = ..., dry_run: Literal[True]) -> Plan: ...
-    # fmt: on
-    def forget(
-        self,
-        key: str,
-        *,
-        namespace: NamespaceLike = (),
-        reference: str | None = None,
-        idempotency_token: str | None = None,
-        dry_run: bool = False,
-    ) -> Receipt | Plan:
-        """Forget every version of one record. Only a receipt whose status is `erased` means erasure.
-
-        `reference`, a ticket number, goes into the receipt. The same `idempotency_token` returns the
-        same forget's receipt. `dry_run` changes nothing.
-        """
-        target = forgetting.key_target(key, namespace)
-        return self._forget(forgetting.request(target, reference, idempotency_token), dry_run)
-
-    # fmt: off
-    @overload
-    def forget_namespace(self, namespace: str | Sequence[str], *, reference: str | None = ...,
-                         idempotency_token: str | None = ..., block: bool = ...,
-                         dry_run: Literal[False] = ...) -> Receipt: ...
-    @overload
-    def forget_namespace(self, namespace: str | Sequence[str], *, reference: str | None = ...,
-                         idempotency_token: str | None = ..., block: bool = ...,
-                         dry_run: Literal[True]) -> Plan: ...
-    # fmt: on
-    def forget_namespace(
-        self,
-        namespace: str | Sequence[str],
-        *,
-        reference: str | None = None,
-        idempotency_token: str | None = None,
-        block: bool = False,
-        dry_run: bool = False,
-    ) -> Receipt | Plan:
-        """Forget everything at or below a namespace. `block` refuses writes there until `unblock`."""
-        target = forgetting.namespace_target(namespace)
-        return self._forget(forgetting.request(target, reference, idempotency_token, block), dry_run)
-
-    # fmt: off
-    @overload
-    def forget_subject(self, subject: str, *, reference: str | None = ...,
-                       idempotency_token: str | None = ..., block: bool = ...,
-                       dry_run: Literal[False] = ...) -> Receipt: ...
-    @overload
-    def forget_subject(self, subject: str, *, reference: str | None = ...,
-                       idempotency_token: str | None = ..., block: bool = ...,
-                       dry_run: Literal[True]) -> Plan: ...
-    # fmt: on
-    def forget_subject(
-        self,
-        subject: str,
-        *,
-        reference: str | None = None,
-        idempotency_token: str | None = None,
-        block: bool = False,
-        dry_run: bool = False,
-    ) -> Receipt | Plan:
-        """Forget every record that ever named a subject. `block` refuses new ones until `unblock`."""
-        target = forgetting.subject_target(subject)
-        return self._forget(forgetting.request(target, reference, idempotency_token, block), dry_run)
-
-    def unblock(self, *, namespace: NamespaceLike = None, subject: str | None = None) -> bool:
-        """Allow writes again. Returns whether exactly this name was blocked."""
-        if (namespace is None) == (subject is None):
-            raise InvalidInput("Name either a namespace or a subject to unblock.")
-        target = forgetting.namespace_target(namespace) if subject is None else forgetting.subject_target(subject)
-        with self._home.exclusive() as sides:
-            return forgetting.unblock(sides, target)
-
-    def _forget(self, request: forgetting.Request, dry_run: bool) -> Receipt | Plan:
-        with self._removing() as sides:
-            return forgetting.plan(sides, request) if dry_run else forgetting.forget(sides, request)
-
-    def _revise(
-        self, forget: Iterable[tuple[NamespaceLike, str]] = (), rewrite: Sequence[tuple[Record, drafts.Draft]] = ()
-    ) -> Receipt:
-        targets = [forgetting.key_target(key, namespace) for namespace, key in forget]
-        with self._removing() as sides:
-            return revising.revise(sides, targets, rewrite)
-
-    @contextmanager
-    def _removing(self) -> Iterator[Sides]:
-        """No search would serve what was removed, but it should not wait in memory for the next one either."""
-        with self._home.exclusive() as sides:
-            yield sides
-            if self._searcher:
-                self._searcher.drop_forgotten(sides)
 
     # Retention
 
@@ -360,10 +283,13 @@ class Memory:
         """The PEM key that verifies this home's receipts."""
         return self._home.read(lambda sides: sides.signer.pem())
 
-    def finish_restore(self) -> list[Receipt]:
-        """Accept data that was rolled back. Returns the new receipts of the cases that this changes."""
+    def finish_restore(self, *, discard_newer: bool = False) -> list[Receipt]:
+        """Accept data that was rolled back. Returns the new receipts of the cases that this changes.
+
+        `discard_newer` destroys the keys of the records that only a newer copy has.
+        """
         with self._home.exclusive(thorough=True) as sides:
-            return recovery.finish_restore(sides)
+            return recovery.finish_restore(sides, discard_newer=discard_newer)
 
     def doctor(self) -> list[Finding]:
         """Replay the whole ledger against the keyring, then check every key, record and receipt."""

@@ -37,16 +37,33 @@ def with_keys(sides: Sides, rows: Iterable[Row]) -> Iterator[tuple[Row, bytes | 
 
 
 def open_row(sides: Sides, row: Row, own: bytes | None = None) -> Opened | None:
-    """None if one of the row's keys was destroyed, which is to say that it was forgotten."""
+    """None if one of the row's keys was destroyed or is held, which is to say that it was forgotten."""
     own, within = own or sides.keyring.key(row.slot), _scope_keys(sides, row)
     if own and within is not None and (payload := unseal(row, keys := [own, *within])):
         return Opened(row, keys, payload)
     refs = [row.key_ref, *row.scope_refs()]
-    if any(sides.keyring.slot(ref.slot).is_destroyed(ref) for ref in refs):
+    if any(sides.keyring.slot(ref.slot).is_forgotten(ref) for ref in refs):
         return None
     for ref in refs:
         scopes.usable_key(sides.keyring, ref)  # Raises for the key at fault, if it is a key.
-    raise DamagedRecord(f"Record {row.id.hex()} is damaged in the data. It was not forgotten.")
+    raise _damaged(row)
+
+
+def open_kept(sides: Sides, row: Row, own: bytes | None = None) -> Opened | None:
+    """As `open_row`, but with held keys too. No read may use it."""
+    if opened := open_row(sides, row, own):
+        return opened
+    refs = [row.key_ref, *row.scope_refs()]
+    if any(sides.keyring.slot(ref.slot).is_destroyed(ref) for ref in refs):
+        return None
+    keys = [scopes.kept_key(sides.keyring, ref) or b"" for ref in refs]
+    if payload := unseal(row, keys):
+        return Opened(row, keys, payload)
+    raise _damaged(row)
+
+
+def _damaged(row: Row) -> DamagedRecord:
+    return DamagedRecord(f"Record {row.id.hex()} is damaged in the data. It was not forgotten.")
 
 
 def has_keys(sides: Sides, row: Row) -> bool:

@@ -1,6 +1,6 @@
 """What the store's calls return, other than receipts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from unghost.ledger.receipts import Case, Receipt, Ref
@@ -39,7 +39,7 @@ class Plan:
 
     count: int
     records: tuple[Ref, ...]
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Step, ...] = field(default=(), compare=False)
     near_misses: tuple[Ref, ...] = ()
 
 
@@ -65,7 +65,7 @@ class SweepResult:
 @dataclass(frozen=True)
 class ImportResult:
     imported: int
-    skipped: int  # Lines whose key, namespace or subject was forgotten.
+    skipped: int  # Lines whose key, namespace or subject was forgotten, and those marked as held.
     expired: int  # Lines whose `expires_at` had passed.
 
 

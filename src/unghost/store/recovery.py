@@ -7,14 +7,14 @@ back. If the ledger goes on past it, the keyring was, or a forget was cut short.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from unghost.errors import KeyringError
+from unghost.errors import InvalidInput, KeyringError
 from unghost.keyring.file import Doomed
 from unghost.keyring.header import Head
-from unghost.keyring.slots import State
+from unghost.keyring.slots import Cause, State
 from unghost.ledger import chain
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Receipt
-from unghost.store import settling
+from unghost.store import keeping, lineage, settling
 from unghost.store.journal import CaseRow, Standing
 from unghost.store.sides import Sides
 from unghost.store.survey import JUST_RESTORED, survey
@@ -38,6 +38,7 @@ def reconcile(sides: Sides, *, thorough: bool = False) -> None:
     settling.settle(sides)
     if thorough or sides.journal.standing().stamp != sides.keyring.stamp():
         survey(sides)
+        settling.settle(sides)
         advance(sides)
 
 
@@ -49,14 +50,27 @@ def advance(sides: Sides) -> None:
             sides.keyring.destroy(_still_there(sides, head.position, []), (standing.position, standing.hash))
 
 
-def finish_restore(sides: Sides) -> list[Receipt]:
+def finish_restore(sides: Sides, *, discard_newer: bool = False) -> list[Receipt]:
     standing = sides.journal.standing()
     if standing.restore_pending:
         with sides.transaction():
             sides.journal.append(Event.RESTORE_FINISHED)
             sides.journal.set_restored(standing.restored_at, pending=False)
-        advance(sides)
+            keeping.free(sides)  # The lost part of the ledger may end in a release that was cut short.
+    if discard_newer:
+        _discard_strays(sides)
+    advance(sides)
     return settling.judge_open_cases(sides)
+
+
+def _discard_strays(sides: Sides) -> None:
+    if sides.tables.holds():
+        raise InvalidInput("A legal hold is in force, and may cover records that only a newer copy has.")
+    if strays := sides.tables.strays():
+        with sides.transaction():
+            sides.tables.remove(strays)
+            lineage.outlive(sides, strays)
+            sides.journal.append(Event.STRAYS_DISCARDED, records=settling.logged_records(strays), cause=Cause.DISCARDED)
 
 
 def _data_is_behind(sides: Sides, head: Head) -> bool:
@@ -101,7 +115,9 @@ def _still_there(sides: Sides, after: int, revived: list[int], needed_after: int
             slot = sides.keyring.slot(key.ref.slot)
             if slot.is_live(key.ref) and entry.event in (Event.INTENT, Event.CARRIED_OVER):
                 revived.append(entry.position)
-            if slot.is_live(key.ref) or slot.state is State.DAMAGED:
+            if slot.is_live(key.ref) or (
+                key.cause is not Cause.HELD and (slot.is_held(key.ref) or slot.state is State.DAMAGED)
+            ):
                 yield key
 
 
@@ -134,5 +150,6 @@ def _require_long_enough(sides: Sides, head: Head) -> None:
     if sides.tables.slots_needed() > head.slots:
         raise KeyringError(
             "The keyring is older than the data and lacks some of its keys. Those records were not "
-            "forgotten, and no forgotten key was revived. Put back the current keyring."
+            "forgotten, and no forgotten key was revived. Put back the current keyring, or open a "
+            "mirror with --keys. If neither is left, run: unghost keys accept-loss"
         )

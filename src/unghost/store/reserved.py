@@ -53,9 +53,10 @@ def discard(sides: Sides, names: Iterable[tuple[Area, str]], areas: Sequence[Are
 
 def survives(sides: Sides, position: int) -> bool:
     """Whether a key that this ledger entry discards does not read back as destroyed, even after another try."""
-    if left := _not_destroyed(sides, doomed_by(sides.journal.entry(position))):
+    doomed = doomed_by(sides.journal.entry(position))
+    if left := _not_destroyed(sides, doomed):
         sides.keyring.destroy(left)
-    return bool(_not_destroyed(sides, left))
+    return bool(_not_destroyed(sides, left) or (doomed and sides.keyring.unconfirmed([key.ref for key in doomed])))
 
 
 def _not_destroyed(sides: Sides, doomed: list[Doomed]) -> list[Doomed]:

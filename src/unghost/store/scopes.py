@@ -16,15 +16,20 @@ from unghost.store.tables import ScopeRow
 
 
 def usable_key(keyring: FileKeyring, ref: KeyRef) -> bytes | None:
-    """The key, or None if it was destroyed. Anything else is an error, never a miss."""
+    """The key, or None if it was destroyed or is held. Anything else is an error, never a miss."""
     key = keyring.key(ref.slot)
     if key and key_id(key) == ref.id:
         return key
     slot = keyring.slot(ref.slot)
-    if slot.is_destroyed(ref):
+    if slot.is_forgotten(ref):
         return None
     problem = "is damaged" if slot.state is State.DAMAGED else "is not in this keyring"
     raise DamagedRecord(f"The key {ref.id.hex()} {problem}. What it seals cannot be read, but was not forgotten.")
+
+
+def kept_key(keyring: FileKeyring, ref: KeyRef) -> bytes | None:
+    key = keyring.kept_key(ref.slot)
+    return key if key and key_id(key) == ref.id else usable_key(keyring, ref)
 
 
 def tag_below(sides: Sides, parents: list[ScopeKey], kind: Kind, name: str) -> bytes:
@@ -40,6 +45,13 @@ def find(sides: Sides, kind: Kind, labels: tuple[str, ...]) -> list[ScopeKey]:
     path = find(sides, kind, labels[:-1])
     found = len(path) == len(labels) - 1 and _live(sides, tag_below(sides, path, kind, labels[-1]))
     return keep(sides.cache.paths, (kind, labels), [*path, found]) if found else path
+
+
+def kept(sides: Sides, kind: Kind, labels: tuple[str, ...]) -> list[ScopeKey]:
+    """Every key of this name that still exists: the live one, and those that wait for a hold's release."""
+    above = [[parent] for parent in kept(sides, kind, labels[:-1])] if len(labels) > 1 else [[]]
+    rows = [row for path in above for row in sides.tables.scopes(tag_below(sides, path, kind, labels[-1]))]
+    return [ScopeKey(row, key) for row in rows if (key := kept_key(sides.keyring, row.key_ref))]
 
 
 def record_tag(sides: Sides, namespace: tuple[str, ...], key: str) -> bytes | None:
@@ -81,6 +93,7 @@ def create(sides: Sides, claims: Claims, kind: Kind, tag: bytes, parent: int | N
 
 def _live(sides: Sides, tag: bytes) -> ScopeKey | None:
     for row in sides.tables.scopes(tag):
-        if key := usable_key(sides.keyring, row.key_ref):
+        # One that waits may not be marked as held yet, and its release would take a new record with it.
+        if not sides.tables.waiting.get(row.slot) and (key := usable_key(sides.keyring, row.key_ref)):
             return ScopeKey(row, key)
     return None

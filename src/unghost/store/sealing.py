@@ -92,6 +92,22 @@ def block_tags(root_key: bytes, kind: Kind, labels: tuple[str, ...]) -> list[byt
     return tags[1:]
 
 
+def hold_tags(
+    root_key: bytes, namespace: tuple[str, ...], key: str | None = None, subjects: Iterable[str] = ()
+) -> list[bytes]:
+    """Those of the holds that would cover a record: on each namespace from the top, its key, and each subject."""
+
+    def below(parent: bytes, kind: Kind, name: str) -> bytes:
+        return _tag(root_key, parent + bytes([kind]) + name.encode(), b"unghost-hold")
+
+    tags = [bytes(16)]
+    for label in namespace:
+        tags.append(below(tags[-1], Kind.NAMESPACE, label))
+    if key is not None:
+        tags.append(below(tags[-1], Kind.RECORD, key))
+    return tags[1:] + [below(tags[0], Kind.SUBJECT, subject) for subject in subjects]
+
+
 def token_tag(root_key: bytes, parts: list[object]) -> bytes:
     return _tag(root_key, _pack(parts), b"unghost-token")
 

@@ -4,14 +4,14 @@ Both steps can be repeated, so the same code finishes a forget that was interrup
 an open case again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from unghost.errors import KeyringError
 from unghost.keyring.file import Doomed
-from unghost.keyring.slots import Cause, KeyRef, State
+from unghost.keyring.slots import Cause, KeyRef
 from unghost.ledger import chain
-from unghost.ledger.chain import Entry, Event, LoggedKey
+from unghost.ledger.chain import Entry, Event, LoggedKey, Operation
 from unghost.ledger.receipts import Check, Receipt
 from unghost.rules.verdict import Attestation, Evidence, judge
 from unghost.store.issuing import issue
@@ -28,6 +28,10 @@ NOT_COVERED = (
     "confirming a guessed name with the live keyring",
     "whatever the caller did with values that it read",
 )
+_NOT_MATCHED = (
+    "paraphrases, translations and misspellings of the text",
+    "mentions outside the scope that was searched",
+)
 
 
 class _Seen(NamedTuple):
@@ -35,12 +39,14 @@ class _Seen(NamedTuple):
 
     keys: int
     destroyed: int
+    held: int
     live: int
     synced: bool
+    mirrors_behind: tuple[str, ...] = ()
 
     @property
     def confirmed(self) -> bool:
-        return self.synced and self.destroyed == self.keys
+        return self.synced and self.destroyed + self.held == self.keys
 
 
 def logged_records(rows: Iterable[Row]) -> tuple[LoggedKey, ...]:
@@ -51,9 +57,19 @@ def logged_scopes(rows: Iterable[ScopeRow]) -> tuple[LoggedKey, ...]:
     return tuple([LoggedKey(row.slot, row.id.hex()) for row in rows])
 
 
-def doomed_by(entry: Entry) -> list[Doomed]:
-    keys, cause = entry.scopes + entry.records, Cause(entry.cause)
-    return [Doomed(KeyRef(key.slot, bytes.fromhex(key.id)), cause, entry.position) for key in keys]
+def doomed_by(entry: Entry, held: Container[int] | None = None) -> list[Doomed]:
+    """`held` are the slots to mark instead, if no longer all that the entry names."""
+    held = set(entry.held) if held is None else held
+    causes = ((Cause(entry.cause), entry.scopes + entry.records), (Cause.REKEYED, entry.rekeyed))
+    return [
+        Doomed(_ref(key), Cause.HELD if key.slot in held else cause, entry.position)
+        for cause, keys in causes
+        for key in keys
+    ]
+
+
+def _ref(key: LoggedKey) -> KeyRef:
+    return KeyRef(key.slot, bytes.fromhex(key.id))
 
 
 def settle(sides: Sides, intents: Iterable[Entry] = (), *, fresh: Entry | None = None) -> dict[int, Receipt]:
@@ -74,12 +90,14 @@ def settle(sides: Sides, intents: Iterable[Entry] = (), *, fresh: Entry | None =
     issued = {}
     with sides.transaction():
         for position, intent in cases.items():
-            evidence = _evidence(seen[position], intent.matched or lingering, bool(standing.restore_pending))
+            gaps = tuple(gap.reason for gap in intent.gaps if _any_left(sides, gap.keys))
+            evidence = _evidence(seen[position], intent.matched or lingering, bool(standing.restore_pending), gaps)
             verdict = judge(evidence, intent.scope)
             earlier = None if intent is fresh else sides.journal.newest_receipt(position)
             if earlier is None or earlier.verdict != verdict:
-                checked = _checks(intent, seen[position])
-                issued[position] = issue(sides, intent, verdict, earlier, intent.records, checked, NOT_COVERED)
+                checked = _checks(sides, intent, seen[position])
+                uncovered = NOT_COVERED + (_NOT_MATCHED if intent.operation is Operation.FORGET_MENTIONS else ())
+                issued[position] = issue(sides, intent, verdict, earlier, intent.records, checked, uncovered)
             retry = not seen[position].confirmed or (lingering and not intent.matched)
             if intent is not fresh or retry or not verdict.complete:
                 sides.journal.put_case(CaseRow(position, not verdict.complete, retry, interrupted=retry))
@@ -93,43 +111,70 @@ def judge_open_cases(sides: Sides) -> list[Receipt]:
 
 
 def _destroy(sides: Sides, cases: dict[int, Entry], anchor: tuple[int, bytes]) -> dict[int, _Seen]:
-    doomed = {position: doomed_by(intent) for position, intent in cases.items()}
+    waiting = sides.tables.waiting.all() if any(intent.held for intent in cases.values()) else {}
+    doomed = {position: doomed_by(intent, waiting.keys() & intent.held) for position, intent in cases.items()}
     try:
         sides.keyring.destroy([key for keys in doomed.values() for key in keys], anchor)
         synced = True
     except (OSError, KeyringError):
         synced = False  # The rows are gone already, so this is an open case rather than an error.
-    return {position: _read_back(sides, [key.ref for key in keys], synced) for position, keys in doomed.items()}
+    return {position: _read_back(sides, keys, synced) for position, keys in doomed.items()}
 
 
-def _read_back(sides: Sides, refs: list[KeyRef], synced: bool) -> _Seen:
+def _read_back(sides: Sides, keys: list[Doomed], synced: bool) -> _Seen:
+    refs = [key.ref for key in keys]
     try:
-        slots = sides.keyring.read_back(refs)
+        slots, behind = sides.keyring.read_back(refs), sides.keyring.unconfirmed(refs)
     except OSError:
-        return _Seen(len(refs), 0, 0, synced=False)
-    ours = [slot.state for slot, ref in zip(slots, refs, strict=True) if slot.id == ref.id]
-    return _Seen(len(refs), ours.count(State.DESTROYED), ours.count(State.LIVE), synced)
+        return _Seen(len(refs), 0, 0, 0, synced=False)
+    destroyed = held = live = 0
+    for slot, key in zip(slots, keys, strict=True):
+        if slot.is_destroyed(key.ref):
+            destroyed += 1
+        elif key.cause is Cause.HELD:
+            held += 1
+            synced &= not slot.is_live(key.ref)  # So that the mark is tried again.
+        else:
+            live += slot.id == key.ref.id
+    return _Seen(len(refs), destroyed, held, live, synced, behind)
 
 
-def _evidence(seen: _Seen, matched: bool, restore_pending: bool) -> Evidence:
-    attested = seen.confirmed and seen.keys > 0
+def _any_left(sides: Sides, keys: Iterable[LoggedKey]) -> bool:
+    return not all(sides.keyring.slot(key.slot).is_destroyed(_ref(key)) for key in keys)
+
+
+def _evidence(seen: _Seen, matched: bool, restore_pending: bool, gaps: tuple[str, ...]) -> Evidence:
+    attested = seen.confirmed and (seen.keys > 0 or bool(gaps))
     return Evidence(
-        matched=matched,
+        matched=matched or bool(gaps),
+        held=seen.held > 0,
         # A marker holds the id of the key that it replaced, and all versions share that key.
         attestation=Attestation.BOUND if attested else Attestation.NONE,
         backend_status="erased" if seen.synced else "failed",
         retained_keys=(f"{seen.live:,} of {seen.keys:,} still in the keyring",) if seen.live else (),
+        retained_backups=seen.mirrors_behind,
+        scan_gaps=gaps,
         restore_pending=restore_pending,
-        # There is one keyring, and every replica or backup of the data needs it.
+        # Every replica or backup of the data needs this keyring.
         converged=True,
         backups_declared=True,
     )
 
 
-def _checks(intent: Entry, seen: _Seen) -> tuple[Check, ...]:
+def _checks(sides: Sides, intent: Entry, seen: _Seen) -> list[Check]:
     found = f"{seen.destroyed:,} of {seen.keys:,} keys read back as destroyed"
-    return (
-        Check("data", "rows removed in one transaction", f"{chain.count(intent.records):,} removed"),
-        Check("keyring", "slots overwritten, synced and read back", found if seen.synced else f"failed; {found}"),
-        Check("copies of the data", "not read", "they hold only ciphertext that needs those keys"),
-    )
+    rows = f"{chain.count(intent.records):,} removed"
+    if seen.held:
+        found, rows = f"{found}, and {seen.held:,} kept for a legal hold", f"{rows} or put out of use"
+    if intent.remainders:
+        rows += f"; {len(intent.remainders):,} sealed again under new keys"
+    how = "slots overwritten, synced and read back"
+    checks = [
+        Check("data", "rows removed in one transaction", rows),
+        Check("keyring", how, found if seen.synced else f"failed; {found}"),
+    ]
+    if mirrors := sides.keyring.mirrors():
+        checks.append(Check("key mirrors", how, "; ".join(seen.mirrors_behind) or f"{mirrors} of {mirrors} agree"))
+    if abandoned := sides.keyring.abandoned():
+        checks.append(Check("abandoned key mirrors", "not read", f"{abandoned:,} declared gone by the owner"))
+    return [*checks, Check("copies of the data", "not read", "they hold only ciphertext that needs those keys")]

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 
 from unghost.keyring.header import STAMP_SIZE
 from unghost.keyring.slots import Cause, Kind, Slot, State
-from unghost.ledger.chain import Event, LoggedKey
-from unghost.store import scopes
+from unghost.ledger.chain import Event, LoggedKey, Operation
+from unghost.store import keeping, lineage, scopes
+from unghost.store.journal import CaseRow
 from unghost.store.sealing import Row, linked
 from unghost.store.settling import logged_records, logged_scopes
-from unghost.store.sides import Sides
+from unghost.store.sides import Claims, Sides
 from unghost.store.tables import ScopeRow
 
 JUST_RESTORED = b""  # As the data's stamp it equals no keyring's, so the survey also follows a crash.
@@ -27,7 +28,9 @@ _ENDLESS = 1 << 62
 @dataclass
 class _Leftovers:
     dead_scopes: list[ScopeRow] = field(default_factory=list)
-    lost_blocks: list[bytes] = field(default_factory=list)
+    lost: list[ScopeRow] = field(default_factory=list)  # Blocks and holds that an older keyring lacks.
+    held: list[int] = field(default_factory=list)
+    lineage: list[tuple[int, ...]] = field(default_factory=list)
     links: list[tuple[int, ...]] = field(default_factory=list)
 
 
@@ -51,10 +54,48 @@ def survey(sides: Sides) -> None:
         sides.tables.add_members([(s, r) for s, r in left.links if _is_ours(sides, s) and _is_ours(sides, r)])
         _remove_remains(sides, left.dead_scopes)
         sides.tables.prune_members()
+        sides.tables.waiting.prune()
+        lineage.adopt(sides, left.lineage, left.links)
         sides.journal.set_stamp(stamp)
-        for tag in left.lost_blocks:
-            scopes.create(sides, claims, Kind.BLOCK, tag)
+        for lost in left.lost:
+            _make_again(sides, claims, lost)
+        _hold_over(sides, left.held)
         sides.keyring.sync()
+
+
+def _make_again(sides: Sides, claims: Claims, lost: ScopeRow) -> None:
+    identity = scopes.create(sides, claims, Kind(lost.kind), lost.tag).row.id
+    if lost.kind == Kind.HOLD and (placed := sides.journal.intent_of(lost.id)):
+        fields = {"hold": identity.hex(), "covers": placed.covers, "reference": placed.reference}
+        sides.journal.append(Event.HELD, token=identity, **fields)  # type: ignore[arg-type]
+
+
+def _hold_over(sides: Sides, held: list[int]) -> None:
+    """Open a case for the keys that a lost forget left to a hold, so that the release finishes it."""
+    slots = [slot for slot in held if not sides.tables.waiting.get(slot)]
+    above = [scope for slot in slots for scope in sides.tables.scopes_in(range(slot, slot + 1))]
+    members = {scope.slot: sides.tables.members(scope.slot) for scope in above}
+    within = (row for rows in members.values() for row in rows if not sides.tables.waiting.get(row.slot))
+    rows = list({row.slot: row for row in (*sides.tables.bare(slots), *within)}.values())
+    if not (rows or above):
+        return
+    nameless = [*(row.slot for row in rows if not row.version), *(slot for slot in members if not members[slot])]
+    named = {slot: [keeping.ANY_HOLD] for slot in nameless}
+    keeping.put_aside(
+        sides, [(row, Cause.FORGOTTEN) for row in rows], above, named | {s: named.get(s, []) for s in members}
+    )
+    intent, _ = sides.journal.append(
+        Event.INTENT,
+        transaction=os.urandom(16).hex(),
+        operation=Operation.HELD_OVER,
+        matched=True,
+        records=logged_records(rows),
+        scopes=logged_scopes(above),
+        held=(*(row.slot for row in rows), *members),
+        scope=sides.policy.terms().scope,
+    )
+    sides.tables.add_tombstones((tag, intent.position) for tag in (*(r.tag for r in rows), *(s.tag for s in above)))
+    sides.journal.put_case(CaseRow(intent.position, open=True, retry=True, interrupted=False))
 
 
 def _carry_over(sides: Sides, slots: dict[int, Slot], logged: set[int]) -> None:
@@ -84,23 +125,27 @@ def _compare(sides: Sides, known: dict[int, Row | ScopeRow], slots: dict[int, Sl
             row = None
         if slot.state is State.DESTROYED and slot.cause == Cause.FORGOTTEN and slot.label:
             sides.tables.add_tombstones([(slot.label.tag, slot.position)])
+        if slot.state is State.HELD and (row is None or row.id == slot.id):
+            left.held.append(number)
         if row is None:
             _adopt(sides, number, slot, left)
         elif slot.is_destroyed(row.key_ref):
             _bury(sides, row, left)
-        elif slot.is_live(row.key_ref) and slot.label is None:
+        elif slot.id == row.id and slot.label is None:
             kind = Kind.RECORD if isinstance(row, Row) else Kind(row.kind)
             sides.keyring.label(number, kind, [row.tag])  # An older keyring has the key but no label.
 
 
 def _adopt(sides: Sides, number: int, slot: Slot, left: _Leftovers) -> None:
-    if slot.state is not State.LIVE or slot.label is None:
+    if slot.state not in (State.LIVE, State.HELD) or slot.label is None:
         return
     kind, tag = slot.label
     if kind is Kind.RECORD:
         sides.tables.insert([Row(number, slot.id, tag, 0, None, b"", None)])
     elif kind is Kind.LINK:
         left.links.append(linked(tag))
+    elif kind is Kind.LINEAGE:
+        left.lineage.append(linked(tag))
     else:
         sides.tables.add_scope(ScopeRow(number, slot.id, tag, int(kind), None, stray=1))
 
@@ -118,8 +163,8 @@ def _drop_if_keyless(sides: Sides, row: Row | ScopeRow, left: _Leftovers) -> boo
         if row.version == 0:
             sides.tables.remove([row])
         return row.version == 0
-    if row.kind == Kind.BLOCK:
-        left.lost_blocks.append(row.tag)
+    if row.kind in (Kind.BLOCK, Kind.HOLD):
+        left.lost.append(row)
     elif not row.stray or sides.tables.members(row.slot):
         return False
     sides.tables.remove((), [row])

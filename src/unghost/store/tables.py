@@ -5,17 +5,23 @@ from typing import NamedTuple
 
 from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.keyring.slots import KeyRef, Kind
+from unghost.store.edge_table import EdgeTable
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.sealing import Row
+from unghost.store.waiting_table import WaitingTable
 
 _ROW = "slot, id, tag, version, expires_at, scopes, sealed"
 _BARE_ROW = "slot, id, tag, version, expires_at, scopes, NULL"  # Enough to remove a record.
 _SCOPE = "slot, id, tag, kind, parent, stray"
 _PAGE = 256
+_IS_HOLD = f"kind = {Kind.HOLD.value}"
+_TIES = f"""
+SELECT EXISTS (SELECT 1 FROM scopes WHERE {_IS_HOLD}), EXISTS (SELECT 1 FROM waiting), EXISTS (SELECT 1 FROM edges)
+"""
 
 
 class ScopeRow(NamedTuple):
-    """A namespace, a subject or a block. A stray was found in the keyring, not made in this data."""
+    """A namespace, a subject, a block or a hold. A stray was found in the keyring, not made in this data."""
 
     slot: int
     id: bytes
@@ -36,6 +42,14 @@ class Change(NamedTuple):
     nonce: int
 
 
+class Ties(NamedTuple):
+    """Whether there are any at all. Most homes have none, and their forgets skip that work."""
+
+    holds: bool
+    waiting: bool
+    edges: bool
+
+
 def _row(values: Sequence[object]) -> Row:
     """SQLite has no checksums, so damage can arrive as a value of the wrong type."""
     match values:
@@ -52,6 +66,11 @@ def _marks(arguments: Sequence[object]) -> str:
 class Tables:
     def __init__(self, engine: SqliteEngine) -> None:
         self._engine = engine
+        self.waiting = WaitingTable(engine)
+        self.edges = EdgeTable(engine)
+
+    def ties(self) -> Ties:
+        return Ties._make(self._engine.one(_TIES))
 
     # Records
 
@@ -87,21 +106,42 @@ class Tables:
         return (row for (slot,) in self._engine.rows(sql, arguments) for row in self.current_in([slot]))
 
     def current_in(self, slots: Sequence[int]) -> Iterator[Row]:
-        for start in range(0, len(slots), _PAGE):
-            page = slots[start : start + _PAGE]
-            yield from self._rows(f"SELECT {_ROW} FROM records WHERE current = 1 AND slot IN ({_marks(page)})", *page)
+        return self._among(f"SELECT {_ROW} FROM records WHERE current = 1 AND", slots)
+
+    def whole(self, slots: Sequence[int]) -> Iterator[Row]:
+        return self._among(f"SELECT {_ROW} FROM records WHERE", slots)
+
+    def bare(self, slots: Sequence[int]) -> Iterator[Row]:
+        return self._among(f"SELECT {_BARE_ROW} FROM records WHERE", slots)
+
+    def with_id(self, identity: bytes) -> Row | None:
+        return next(iter(self._rows(f"SELECT {_ROW} FROM records WHERE id = ?", identity)), None)
+
+    def sealed_in(self, scope: int | None) -> Iterator[Row]:
+        """Also those that have expired or wait for a release."""
+        if scope is None:
+            return self.all_sealed()
+        return self._paged(
+            f"SELECT {_ROW} FROM members JOIN records ON slot = record "
+            "WHERE scope = ? AND version > 0 AND record > ? ORDER BY record",
+            scope,
+        )
 
     def all_sealed(self) -> Iterator[Row]:
         return self._paged(f"SELECT {_ROW} FROM records WHERE version > 0 AND slot > ? ORDER BY slot")
 
     def expired_slots(self, now: float) -> list[int]:
-        return [slot for (slot,) in self._engine.rows("SELECT slot FROM records WHERE expires_at <= ?", (now,))]
+        sql = "SELECT slot FROM records WHERE expires_at <= ? AND slot NOT IN (SELECT slot FROM waiting)"
+        return [slot for (slot,) in self._engine.rows(sql, (now,))]
 
     def record(self, slot: int) -> Row:
         return _row(self._engine.one(f"SELECT {_ROW} FROM records WHERE slot = ?", (slot,)) or ())
 
     def has_strays(self) -> bool:
         return self._engine.one("SELECT 1 FROM records WHERE version = 0 LIMIT 1") is not None
+
+    def strays(self) -> list[Row]:
+        return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE version = 0")
 
     def in_use(self, tags: list[bytes]) -> set[bytes]:
         """Those of the tags that have a current record."""
@@ -137,11 +177,14 @@ class Tables:
         if scopes:
             self._engine.many("DELETE FROM scopes WHERE slot = ?", ((scope.slot,) for scope in scopes))
 
-    # Namespaces, subjects and blocks
+    # Namespaces, subjects, blocks and holds
 
     def scopes(self, tag: bytes) -> list[ScopeRow]:
         """Usually one. There can be more after both sides were rolled back in turn."""
         return sorted(self._scopes("tag = ?", tag), key=lambda scope: scope.stray)
+
+    def holds(self) -> list[ScopeRow]:
+        return self._scopes(_IS_HOLD)
 
     def scopes_in(self, slots: range) -> list[ScopeRow]:
         return self._scopes("slot >= ? AND slot < ?", slots.start, slots.stop)
@@ -165,8 +208,8 @@ class Tables:
         """How long the keyring must be to hold the key of everything that was written to this data."""
         highest = self._engine.rows(
             "SELECT max(slot) FROM records WHERE version > 0 "
-            "UNION ALL SELECT max(slot) FROM scopes WHERE stray = 0 AND kind != ?",
-            (int(Kind.BLOCK),),
+            "UNION ALL SELECT max(slot) FROM scopes WHERE stray = 0 AND kind NOT IN (?, ?)",
+            (int(Kind.BLOCK), int(Kind.HOLD)),
         )
         return max((slot + 1 for (slot,) in highest if slot is not None), default=0)
 
@@ -203,6 +246,11 @@ class Tables:
 
     def _scopes(self, where: str, *arguments: object) -> list[ScopeRow]:
         return [ScopeRow(*row) for row in self._engine.rows(f"SELECT {_SCOPE} FROM scopes WHERE {where}", arguments)]
+
+    def _among(self, sql: str, slots: Sequence[int]) -> Iterator[Row]:
+        for start in range(0, len(slots), _PAGE):
+            page = slots[start : start + _PAGE]
+            yield from self._rows(f"{sql} slot IN ({_marks(page)})", *page)
 
     def _paged(self, sql: str, *arguments: object) -> Iterator[Row]:
         after = -1

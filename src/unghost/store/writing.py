@@ -64,7 +64,7 @@ def _insert(sides: Sides, claims: Claims, items: list[_New], now: float) -> list
     taken = claims.take(Kind.RECORD, [tag for _, _, tag in items])
     for (draft, place, tag), (slot, identity, key) in zip(items, taken, strict=True):
         created_at = now if draft.created_at is None else draft.created_at
-        payload = _payload(draft, draft.subjects, created_at, now)
+        payload = _payload(draft, draft.subjects, created_at, draft.updated_at or now, draft.first_version)
         expires_at = lifetimes.first_expiry(sides.policy, draft, created_at, now)
         sealed = seal([key, *place.keys], identity, tag, draft.first_version, expires_at, payload)
         rows.append(Row(slot, identity, tag, draft.first_version, expires_at, place.packed, sealed))
@@ -85,8 +85,14 @@ def _replace(sides: Sides, claims: Claims, item: _New, now: float) -> Row:
         return _update(sides, claims, old, draft, now)
     if row:
         # Nothing renews an expired record. It stays, unreadable, for a sweep or a forget to find.
-        sides.tables.retire(row.slot)
+        _retire(sides, row, now)
     return _insert(sides, claims, [item], now)[0]
+
+
+def _retire(sides: Sides, row: Row, now: float) -> None:
+    if not row.expired(now) and (aged := reading.open_row(sides, row)):  # Only the policy's `max_age` hides it.
+        sides.tables.update(row._replace(expires_at=now).resealed(aged.keys, aged.payload))
+    sides.tables.retire(row.slot)
 
 
 def _update(sides: Sides, claims: Claims, old: Opened, draft: Draft, now: float) -> Row:
@@ -96,11 +102,12 @@ def _update(sides: Sides, claims: Claims, old: Opened, draft: Draft, now: float)
     subjects = old.payload.subjects + joining
     names.require_few_subjects(len(subjects))
     added = [scopes.ensure(sides, claims, Kind.SUBJECT, (subject,))[0] for subject in joining]
+    payload = _payload(draft, subjects, old.payload.created_at, now, old.payload.first_version, old.payload.reads)
     row = old.row._replace(
         version=old.row.version + 1,
         expires_at=lifetimes.next_expiry(sides.policy, draft, old.row, old.payload, now),
         scopes=old.row.scopes + pack_refs(scope.row.key_ref for scope in added),
-    ).resealed(old.keys + [scope.key for scope in added], _payload(draft, subjects, old.payload.created_at, now))
+    ).resealed(old.keys + [scope.key for scope in added], payload)
     sides.tables.update(row)
     sides.tables.add_members([(scope.row.slot, row.slot) for scope in added])
     # Earlier versions are sealed without these keys, so restored data must learn whose they became.
@@ -108,5 +115,18 @@ def _update(sides: Sides, claims: Claims, old: Opened, draft: Draft, now: float)
     return row
 
 
-def _payload(draft: Draft, subjects: tuple[str, ...], created_at: float, now: float) -> Payload:
-    return Payload(draft.key, draft.namespace, subjects, draft.value, created_at, now, draft.vector, draft.model)
+def _payload(
+    draft: Draft, subjects: tuple[str, ...], created_at: float, now: float, first_version: int, reads: int = 0
+) -> Payload:
+    return Payload(
+        draft.key,
+        draft.namespace,
+        subjects,
+        draft.value,
+        created_at,
+        now,
+        draft.vector,
+        draft.model,
+        first_version,
+        reads,
+    )

@@ -115,6 +115,10 @@ class SqliteEngine:
         with suppress(sqlite3.Error):
             self._db.rollback()
 
+    def index_ids(self) -> None:
+        """Only lineage finds a record by its id, so only a home that uses it pays for the index."""
+        self.rows("CREATE INDEX IF NOT EXISTS records_by_id ON records (id)")
+
     def is_intact(self) -> bool:
         return self.rows("PRAGMA integrity_check(1)") == [("ok",)]
 

@@ -48,6 +48,13 @@ CREATE TRIGGER updated AFTER UPDATE ON records BEGIN INSERT INTO changes VALUES 
 CREATE TRIGGER deleted AFTER DELETE ON records BEGIN INSERT INTO changes VALUES (NULL, old.slot, random()); END;
 CREATE TRIGGER trimmed AFTER INSERT ON changes WHEN new.number % 1024 = 0
 BEGIN DELETE FROM changes WHERE number <= new.number - {CHANGES_KEPT}; END;
+CREATE INDEX holds ON scopes (slot) WHERE kind = 6;
+CREATE TABLE waiting (slot INTEGER PRIMARY KEY, cause INTEGER NOT NULL, names BLOB NOT NULL);
+CREATE TABLE edges (
+    origin BLOB NOT NULL, origin_slot INTEGER NOT NULL, id BLOB NOT NULL, slot INTEGER NOT NULL,
+    PRIMARY KEY (origin, id)
+) WITHOUT ROWID;
+CREATE INDEX edges_by_id ON edges (id);
 """
 
 STEPS = (_FIRST, _SECOND)
