@@ -16,9 +16,8 @@ from msgspec.structs import replace
 
 from unghost.errors import DamagedRecord, InvalidInput, StorageError, WriteRefused
 from unghost.integrations.arguments import note_incomplete
-from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Receipt
-from unghost.store import drafts, forgetting, names, writing
+from unghost.store import drafts, matching, names, revising
 from unghost.store.memory import Memory
 from unghost.store.records import Record
 
@@ -117,13 +116,8 @@ class History:
 
     def _start_over(self, head: Head) -> Receipt:
         """`forget_namespace` and the new head in one transaction, so that no crash loses the subjects between them."""
-        target = forgetting.namespace_target(self.namespace)
         with self.memory._removing() as sides:
-            with sides.transaction() as claims:
-                intent = forgetting.remove(sides, claims, [target], Operation.FORGET_NAMESPACE)
-                sides.cache.clear()  # It has the namespace's doomed key.
-                writing.put_all(sides, claims, [self._head_draft(head)])
-            return forgetting.finish(sides, intent)
+            return revising.start_over(sides, matching.namespace_target(self.namespace), [self._head_draft(head)])
 
     def _head(self) -> Head:
         if record := self.memory.get(HEAD, namespace=self.namespace):
