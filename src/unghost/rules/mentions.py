@@ -26,6 +26,7 @@ _TOKEN = re.compile(f"[{_UNSPACED}]|{_SPACED}+")
 _MID_TOKEN = re.compile(f"(?<={_SPACED}){_SPACED}")
 # At the sign inside 8:50, 3.17 or 1,500. A comma between longer runs of digits is that of a list.
 _MID_NUMBER = re.compile(r"(?<=[0-9])[.:][0-9]|(?<=[0-9])(?<![0-9]{4}),[0-9]{1,3}(?![0-9])")
+_MARKER_WORD = MARKER.strip("[]")
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,19 +85,21 @@ class Matcher:
         self._wanted = list(dict.fromkeys(wanted for forms in each for wanted in forms))
         letters = [folding.squeezed("".join(wanted.tokens)) for wanted in self._wanted]
         self._sieve = AhoCorasick(letters)
+        self._remnants = {pair for wanted in self._wanted for pair in _remnants(wanted.tokens)}
         self.longest = max(map(len, letters))
         self.marker = WORDLESS_MARKER if any(map(_touches_marker, self._wanted)) else MARKER
 
     def could_be_in(self, text: str) -> bool:
         """Quick. If not, then no part of the text is a mention or a near miss."""
-        return any(map(self._candidates, folding.readings(text)))
+        return any(map(self._candidates, folding.readings(text))) or self._has_remnant(text)
 
     def is_in(self, text: str) -> bool:
         return any(any(self._spans(folded)) for folded in folding.readings(text))
 
     def is_near(self, text: str) -> bool:
-        """Whether it is there inside a longer word or number, spaced otherwise, or with other accents."""
-        return any(wanted.is_near(folded) for folded in folding.readings(text) for wanted in self._candidates(folded))
+        """Whether it is there inside a longer word or number, spaced or accented otherwise, or partly redacted."""
+        near = (wanted.is_near(folded) for folded in folding.readings(text) for wanted in self._candidates(folded))
+        return any(near) or self._has_remnant(text)
 
     def redacted(self, text: str) -> str:
         """With one marker for each mention, or for several that overlap. The rest is left as it was written."""
@@ -108,6 +111,9 @@ class Matcher:
                 done = max(done, end)
             text = "".join([*parts, text[done:]])
         return text
+
+    def _has_remnant(self, text: str) -> bool:
+        return MARKER in text and not self._remnants.isdisjoint(pairwise(_TOKEN.findall(folding.fold(text))))
 
     def _spans(self, folded: str) -> Iterator[Span]:
         return (span for wanted in self._candidates(folded) for span in wanted.spans(folded))
@@ -142,5 +148,11 @@ def _may_touch(before: str, after: str) -> bool:
 
 
 def _touches_marker(wanted: _Wanted) -> bool:
-    word, letters = MARKER.strip("[]"), "".join(wanted.tokens)
-    return word in letters or letters in word
+    letters = "".join(wanted.tokens)
+    return _MARKER_WORD in letters or letters in _MARKER_WORD
+
+
+def _remnants(tokens: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """The pairs of tokens that are left where a part of these was replaced earlier."""
+    yield from ((_MARKER_WORD, token) for token in tokens[1:] if len(token) >= 3)
+    yield from ((token, _MARKER_WORD) for token in tokens[:-1] if len(token) >= 3)

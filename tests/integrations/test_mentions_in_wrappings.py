@@ -1,0 +1,150 @@
+"""`forget_mentions` over what each integration stores: the text goes, and the integration reads on."""
+
+import json
+import operator
+from asyncio import run
+from typing import Annotated, TypedDict
+
+import pytest
+
+from support import codes, contents, copy_of
+from support.reader import recoverable
+
+NAME = "José Marchetti"
+
+
+@pytest.fixture
+def tool(memory):
+    pytest.importorskip("anthropic")
+    from unghost.integrations.anthropic import UnghostMemoryTool
+
+    return UnghostMemoryTool(memory, namespace="u")
+
+
+@pytest.fixture
+def session(memory):
+    pytest.importorskip("agents")
+    from unghost.integrations.openai import UnghostSession
+
+    return UnghostSession("chat", memory, namespace="u")
+
+
+@pytest.fixture
+def langgraph():
+    pytest.importorskip("langgraph")
+    return pytest.importorskip("unghost.integrations.langgraph")
+
+
+class State(TypedDict):
+    log: Annotated[list, operator.add]
+
+
+def chat(saver):
+    from langgraph.graph import START, StateGraph
+
+    graph = StateGraph(State).add_node("reply", lambda state: {"log": ["ok"]})
+    return graph.add_edge(START, "reply").compile(checkpointer=saver)
+
+
+def thread(name):
+    return {"configurable": {"thread_id": name}}
+
+
+def test_files_stay_files(memory, tool):
+    tool.call({"command": "create", "path": "/memories/notes.md", "file_text": f"a text by {NAME}\nkept"})
+    tool.call({"command": "create", "path": "/memories/josé_marchetti.md", "file_text": "likes tea"})
+    tool.call({"command": "create", "path": "/memories/other.md", "file_text": "bystander"})
+    receipt = memory.forget_mentions([NAME, "text", "memory"], namespace="u")
+    assert (receipt.status, receipt.count) == ("erased", 2)
+    assert "a [redacted] by [redacted]" in tool.call({"command": "view", "path": "/memories/notes.md"})
+    assert [record.key for record in memory.records()] == ["notes.md", "other.md"]
+
+
+def test_a_folder_named_after_the_text_is_not_called_erased(memory, tool):
+    tool.call({"command": "create", "path": "/memories/marchetti/notes.md", "file_text": "tea"})
+    assert "scan-inconclusive" in codes(memory.forget_mentions("Marchetti", namespace="u"))
+
+
+def test_a_session_reads_on_and_its_arguments_stay_json(memory, session):
+    arguments = json.dumps({"to": NAME, "tel": 3035550142})
+    call = {"type": "function_call", "call_id": "c", "name": "ring", "arguments": arguments}
+    run(session.add_items([{"role": "user", "content": f"ring {NAME}"}]))
+    run(session.add_items([call]))
+    receipt = memory.forget_mentions([NAME, "303 555 0142", "head", "item", "length"], namespace="u")
+    assert (receipt.status, receipt.count) == ("erased", 2)
+    run(session.add_items([{"role": "user", "content": "thanks"}]))
+    first, second, third = run(session.get_items(limit=5))
+    assert (first["content"], third["content"]) == ("ring [redacted]", "thanks")
+    assert json.loads(second["arguments"]) == {"to": "[redacted]", "tel": "[redacted]"}
+
+
+def test_an_item_that_no_model_would_accept_goes_whole(memory, session):
+    run(session.add_items([{"role": "developer", "content": "be brief"}, {"role": "user", "content": "a developer"}]))
+    assert memory.forget_mentions("developer", namespace="u").count == 2
+    assert run(session.get_items()) == [{"role": "user", "content": "a [redacted]"}]
+
+
+def test_a_stores_item_is_redacted_in_place(memory, langgraph):
+    store = langgraph.UnghostStore(memory)
+    store.put(("u",), "k", {"note": f"met {NAME}"}, ttl=10)
+    assert memory.forget_mentions([NAME, "seconds"], everywhere=True).count == 1
+    assert [item.value for item in store.search(("u",), query="met")] == [{"note": "met [redacted]"}]
+
+
+@pytest.mark.parametrize("padding", ["", "." * 2000], ids=["in place", "in a blob"])
+def test_a_thread_with_a_mention_goes_whole_and_others_go_on(memory, home, langgraph, padding):
+    from langchain_core.messages import HumanMessage
+
+    graph = chat(langgraph.UnghostSaver(memory))
+    graph.invoke({"log": [HumanMessage(f"{NAME} {padding}")]}, thread("one"))
+    graph.invoke({"log": [f"bystander{padding}"]}, thread("two"))
+    own, copy = list(contents(memory, "langgraph/one").values()), copy_of(home / "data")
+
+    receipt = memory.forget_mentions(NAME, everywhere=True)
+
+    assert (receipt.status, receipt.count, contents(memory, "langgraph/one")) == ("erased", len(own), {})
+    assert [value for value in recoverable(copy, home / "keys", try_every_key=False) if value in own] == []
+    assert graph.invoke({"log": ["anew"]}, thread("one"))["log"] == ["anew", "ok"]
+    assert graph.invoke({"log": ["more"]}, thread("two"))["log"] == [f"bystander{padding}", "ok", "more", "ok"]
+
+
+def test_a_threads_bookkeeping_mentions_nobody(memory, langgraph):
+    graph = chat(langgraph.UnghostSaver(memory))
+    graph.invoke({"log": ["0a0a0a0a-4821-4000-8000-0a0a0a0a0a0a"]}, thread("one"))
+    year = graph.get_state(thread("one")).created_at[:4]
+    assert memory.forget_mentions(["4821", year, "life", "checkpoint", "msgpack"], everywhere=True).status == "absent"
+    assert memory.forget_mentions("0a0a0a0a-4821-4000-8000-0a0a0a0a0a0a", everywhere=True).status == "erased"
+
+
+def test_a_thread_that_cannot_be_searched_is_not_called_erased(memory, langgraph):
+    from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+    class Reversing(JsonPlusSerializer):
+        def dumps_typed(self, obj):
+            return "reversed", super().dumps_typed([obj])[1][::-1]
+
+        def loads_typed(self, data):
+            return super().loads_typed(("msgpack", data[1][::-1]))[0]
+
+    saver = langgraph.UnghostSaver(memory)
+    saver.serde = Reversing()
+    graph = chat(saver)
+    graph.invoke({"log": [NAME]}, thread("one"))
+    memory.write("note", NAME)
+    receipt = memory.forget_mentions(NAME, everywhere=True)
+    assert (receipt.status, receipt.count, "scan-inconclusive" in codes(receipt)) == ("unverified", 1, True)
+    assert graph.get_state(thread("one")).values["log"] == [NAME, "ok"]
+    saver.delete_thread("one")
+    assert memory.sweep().cases == ()
+
+
+def test_what_an_mcp_client_wrote_reads_back_redacted(memory):
+    pytest.importorskip("mcp")
+    from unghost.integrations.mcp.stores import OwnStore
+
+    from support.mcp import in_process
+
+    with in_process(OwnStore(memory), "u") as agent:
+        agent("write", key="note", value=f"met {NAME}")
+        assert memory.forget_mentions(NAME, namespace="u").status == "erased"
+        assert agent("read", key="note")["value"] == "met [redacted]"
