@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import time
 import tomllib
 from dataclasses import replace
@@ -95,9 +94,7 @@ class PolicyFile:
 
 
 def _syntax(message: str) -> str:
-    """Only the place, since the parser's own words may quote a namespace."""
-    place = re.search(r"\(at (line \d+|end of document)[^()]*\)$", message)
-    where = f" at {place[1].replace('end of document', 'its end')}" if place else ""
-    if message.startswith("Cannot"):
-        return f"A table or a setting is given twice{where}."
-    return f'It is not valid TOML{where}. Text and names need straight quotes: ttl = "30d", [namespaces."a/b"].'
+    """Where something is repeated, the parser's own words quote it, and it may be a namespace."""
+    if message.startswith(("Cannot", "Duplicate")):
+        return f"A table or a setting is given twice (at {message.rpartition('(at ')[2]}."
+    return f'It is not valid TOML: {message}. Write lines like ttl = "30d" and [namespaces."a/b"].'
