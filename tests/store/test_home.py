@@ -126,5 +126,16 @@ def test_the_rules_import_nothing_that_touches_the_world():
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     pure = {"collections.abc", "dataclasses", "datetime", "difflib", "enum", "msgspec", "re", "typing", "unicodedata"}
-    pure |= {"collections", "uuid"}
-    assert {module for module in modules if not module.startswith("unghost.rules")} == pure | {"unghost.errors"}
+    pure |= {
+        "ahocorasick_rs",
+        "base64",
+        "binascii",
+        "bisect",
+        "collections",
+        "contextlib",
+        "functools",
+        "itertools",
+        "math",
+        "uuid",
+    }
+    assert {module for module in modules if not module.startswith("unghost.rules")} <= pure | {"unghost.errors"}

@@ -82,7 +82,7 @@ SIGNALS = {
     "backup-retained": (
         Status.GHOST,
         "A backup, snapshot or key mirror can still yield the value",
-        "Purge that copy, or wait until it ages out.",
+        "Purge that copy, or wait until it ages out. For a key mirror, bring it back and sweep.",
     ),
     "within-lag": (
         Status.QUARANTINED,

@@ -58,7 +58,9 @@ def case_of(sides: Sides, intent: Entry, receipt: Receipt | None) -> Case:
     # A guarded forget has no receipt while it is running, or if its process died.
     verdict = receipt.verdict if receipt else judge(Evidence(within_lag=True), intent.scope)
     general = sides.policy.terms()
-    owner, allowed = intent.owner or general.owner, intent.deadline or general.deadline
+    owner, allowed = (
+        (general.owner, general.deadline) if intent.owner is None else (intent.owner or None, intent.deadline)
+    )
     deadline = intent.at + allowed if allowed else None
     return Case(
         intent.transaction, verdict.status, verdict.signals, intent.reference, intent.at, owner, receipt, deadline

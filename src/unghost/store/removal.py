@@ -105,4 +105,5 @@ def terms_of(sides: Sides, namespaces: Iterable[Namespace]) -> dict[str, Any]:
     """An intent's fields. The ledger keeps no namespace by which to look them up later."""
     if not sides.policy.terms_vary:
         return {"scope": sides.policy.terms().scope}
-    return sides.policy.terms(namespaces)._asdict()
+    scope, owner, deadline = sides.policy.terms(namespaces)
+    return {"scope": scope, "owner": owner or "", "deadline": deadline or 0.0}
