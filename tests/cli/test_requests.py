@@ -123,6 +123,13 @@ def test_a_corrected_file_keeps_the_receipts_of_its_finished_rows(cli, store):
     assert (statuses(second), receipts(second)[1]) == ([("erased", 2, False), ("erased", 2, True)], receipts(first)[0])
 
 
+def test_a_second_run_still_tells_finished_rows_from_unmatched_ones(cli, store):
+    requests("7,DSR-X", "nobody,DSR-Y")
+    cli(*RUN)
+    for again in (cli(*RUN, "--json"), cli(*RUN, "--json", "--dry-run")):
+        assert [row["note"] for row in again.json["rows"]] == ["", "MATCHED NOTHING."]
+
+
 def test_new_data_is_never_answered_with_an_old_receipt(cli, home, store):
     requests("rachel,DSR-2", "omar,", "nobody,")
     seen = set(receipts(cli(*RUN, "--json")))

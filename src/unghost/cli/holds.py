@@ -32,7 +32,7 @@ def hold(
     """Put a legal hold on a record, a namespace or a subject.
 
     Until its release, a forget, redaction or expiry hides what it covers and destroys nothing. It also binds the
-    guards that use this home. A hold keeps no name, so only its reference will tell you what it is for.
+    guards that use this home. A hold shows no name, so only its reference will tell you what it is for.
 
     Examples:
       unghost hold --subject alice --reference CASE-77

@@ -17,6 +17,7 @@ from unghost.guard.casework import Casework
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Entry
 from unghost.ledger.receipts import Receipt
+from unghost.rules.vocabulary import Status
 from unghost.store import names, scopes, tokens
 from unghost.store.memory import Memory
 from unghost.store.sealing import token_tag
@@ -27,6 +28,7 @@ from unghost.store.sides import Sides
 class Turn(NamedTuple):
     token: str
     earlier: bool  # Whether the token's forget was already made.
+    found: bool = False  # And whether it had matched anything.
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class HomeDesk:
     def turn(self, row: Row) -> Turn:
         subject = names.name(row.subject, "The subject")
         last, unused = _series(self.memory, [subject, row.reference, self.block])
-        return Turn(last[0], True) if last and self._covers(*last, subject) else Turn(unused, False)
+        return _again(self.memory, *last) if last and self._covers(*last, subject) else Turn(unused, False)
 
     def forget(self, row: Row, token: str) -> Receipt:
         return self.memory.forget_subject(
@@ -71,7 +73,7 @@ class GuardDesk:
     def turn(self, row: Row) -> Turn:
         stores = sorted(site.identity for site in self.work._sites)
         last, unused = _series(self.memory, [row.subject, row.reference, stores])
-        return Turn(last[0], True) if last and self._covers(last[1], row.subject) else Turn(unused, False)
+        return _again(self.memory, *last) if last and self._covers(last[1], row.subject) else Turn(unused, False)
 
     def forget(self, row: Row, token: str) -> Receipt:
         request = requests.signed_as(requests.for_subject(row.subject), row.reference, token)
@@ -95,6 +97,11 @@ def _series(memory: Memory, request: list[object]) -> tuple[tuple[str, Entry] | 
                 break
             last = token, intent
     return last, token
+
+
+def _again(memory: Memory, token: str, intent: Entry) -> Turn:
+    receipt = memory._home.read(lambda sides: sides.journal.newest_receipt(intent.position))
+    return Turn(token, True, found=receipt is None or receipt.status is not Status.ABSENT)
 
 
 def _forget_of(sides: Sides, token: str) -> Entry | None:

@@ -26,6 +26,7 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 class Outcome:
     row: Row
     matched: int  # Before any row was forgotten.
+    unmatched: bool  # Now, and in an earlier run.
     note: str
     earlier: bool
     receipt: Receipt | None = None
@@ -40,8 +41,8 @@ class Outcome:
         if self.receipt is None:
             return "Not done. Run the same command again."
         if self.receipt.status is Status.ABSENT:
-            return self.note or ("Its records went with an earlier row." if self.matched else "MATCHED NOTHING.")
-        return " ".join(f"{signal.code}: {signal.next_step}" for signal in self.receipt.signals) or self.note
+            return self.note or "Its records went with an earlier row."
+        return " ".join(f"{signal.code}: {signal.next_step}" for signal in self.receipt.signals)
 
 
 def result_path(source: str, given: str | None) -> Path | None:
@@ -81,7 +82,7 @@ def print_words(outcomes: list[Outcome], path: Path | None) -> None:
     print(f"{counted(len(outcomes), 'row')}, {counted(_records(outcomes), 'record')}: {', '.join(parts)}.")
     if earlier := sum(each.earlier for each in outcomes):
         print(f"{counted(earlier, 'row')} kept the receipt of an earlier run, since nothing was written after it.")
-    if any(each.group == "absent" and not each.matched for each in outcomes):
+    if any(each.group == "absent" and each.unmatched for each in outcomes):
         print("Check the rows that matched nothing: subjects compare exactly, and `absent` is not erasure.")
     if path:
         print(f"Each row's receipt is listed in {path}.")

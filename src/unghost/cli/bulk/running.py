@@ -54,12 +54,13 @@ def _survey(desk: Desk, rows: list[Row]) -> tuple[list[Outcome], int]:
     first: dict[str, int] = {}
     with output.progress("Checking", len(rows)) as advance:
         for row in rows:
-            found, earlier = desk.matches(row.subject), desk.turn(row).earlier
-            note = "" if found else _hint(desk, row)
+            found, turn = desk.matches(row.subject), desk.turn(row)
+            unmatched = not (found or turn.found)
+            note = _hint(desk, row) if unmatched else ""
             if (number := first.setdefault(row.subject, row.number)) != row.number:
                 note = f"The same subject as row {number}."
-            outcomes.append(Outcome(row, len(found), note, earlier))
-            doomed |= set() if earlier else found
+            outcomes.append(Outcome(row, len(found), unmatched, note, turn.earlier))
+            doomed |= set() if turn.earlier else found
             advance()
     return outcomes, len(doomed)
 
@@ -70,7 +71,7 @@ def _also_known(desk: Desk, other: str, row: Row) -> bool:
 
 def _hint(desk: Desk, row: Row) -> str:
     how = next((how for other, how in dict(respellings(row.subject)).items() if _also_known(desk, other, row)), None)
-    return f"MATCHED NOTHING, but the store has this subject {how}." if how else ""
+    return f"MATCHED NOTHING, but the store has this subject {how}." if how else "MATCHED NOTHING."
 
 
 def _forget_all(desk: Desk, outcomes: list[Outcome], result: Path | None, purge: bool) -> None:
@@ -110,11 +111,11 @@ def _purge(desk: GuardDesk) -> None:
 
 
 def _unmatched(outcomes: list[Outcome]) -> list[Outcome]:
-    return [each for each in outcomes if not (each.matched or each.earlier)]
+    return [each for each in outcomes if each.unmatched]
 
 
 def _rows(outcomes: list[Outcome]) -> str:
-    earlier = sum(each.earlier for each in outcomes)
+    earlier = sum(each.earlier and not each.unmatched for each in outcomes)
     done = f", {earlier:,} done by an earlier run" if earlier else ""
     return f"{counted(len(outcomes), 'row')} ({len(_unmatched(outcomes)):,} matching nothing{done})"
 
@@ -133,6 +134,6 @@ def _print_plan(outcomes: list[Outcome], total: int, as_json: bool) -> None:
         ]
         output.print_json({"format": results.FORMAT, "dry_run": True, "count": total, "rows": rows})
         return
-    unmatched = [(o.row.number, o.row.reference, o.note or "MATCHED NOTHING.") for o in _unmatched(outcomes)]
+    unmatched = [(o.row.number, o.row.reference, o.note) for o in _unmatched(outcomes)]
     output.short_table(("Row", "Reference", "Note"), unmatched)
     print(f"Would forget {counted(total, 'record')}, for {_rows(outcomes)}. Nothing was changed.")
