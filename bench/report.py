@@ -7,6 +7,7 @@ python bench/report.py --requests 100000
 import argparse
 import random
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -21,6 +22,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 from support.browser import browser  # noqa: E402
 
+PICTURE = ROOT / "docs" / "report.png"
 DAY = 86400
 POLICY = """
 owner = "privacy@example.com"
@@ -84,7 +86,9 @@ def picture(folder):
         page = chromium.new_page(viewport={"width": 1040, "height": 800})
         page.goto((folder / "report.html").as_uri())
         clip = {"x": 0, "y": 0, "width": 1040, "height": page.locator("#holds").bounding_box()["y"]}
-        page.screenshot(path=ROOT / "docs" / "report.png", full_page=True, clip=clip)
+        page.screenshot(path=PICTURE, full_page=True, clip=clip)
+    if shutil.which("pngquant"):
+        subprocess.run(["pngquant", "--force", "--nofs", "--strip", "--output", PICTURE, "64", PICTURE], check=True)
 
 
 def measure(folder, requests):

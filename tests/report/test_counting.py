@@ -118,3 +118,14 @@ def test_a_released_home_verifies(fixture, tmp_path):
         assert {each.receipt for each in report.requests} & {receipt.id for receipt in memory.receipts()}
         assert sum(each.outcome == "open" for each in report.requests) == len(memory.cases())
     assert {check.result for check in report.ledger.checks} == {"passed"}
+
+
+def test_redactions_count_and_near_misses_show(memory, made, tmp_path):
+    memory.write("profile", {"phone": "555 0100", "tz": "UTC"})
+    memory.write_many([("a", "Ask Margarethe Lindqvist"), ("b", "Ask Margarethe Lindqvists")], namespace="notes")
+    memory.redact("profile", ["phone"])
+    receipt = memory.forget_mentions("Margarethe Lindqvist", namespace="notes")
+    report = made()
+    assert counts(report.request_totals) == {"erased": (2, 2)}
+    assert [each.near_misses for each in report.requests] == [0, len(receipt.near_misses)] == [0, 1]
+    assert "1 near miss" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -129,7 +129,7 @@ def test_a_restore_shows_while_pending_and_its_loss_for_good(second, memory, hom
     report = made()
     assert (failed(report), erased(report)[4:], report.complete) == ([], ["T-later"], True)
     (warning,) = [check.detail for check in report.ledger.checks if check.result == "warning"]
-    assert f"lost ledger entry {last + 1}, made after 2027-01-15 08:00 UTC" in warning
+    assert f"lost at least ledger entry {last + 1}, made after 2027-01-15 08:00 UTC" in warning
     assert "lost part of the ledger" in (tmp_path / "report.html").read_text()
 
 
@@ -140,3 +140,44 @@ def test_an_older_keyring_is_a_warning(memory, home, made):
     memory.forget("k")
     put_back(older, home / "keys")
     assert [check.name for check in made().ledger.checks if check.result == "warning"] == ["Older keyring"]
+
+
+@posix_only
+def test_a_held_forget_that_a_restore_lost_is_still_held(memory, home, made):
+    memory.write_many([("a", "v"), ("b", "v")], subjects=["ann"])
+    backup = copy_of(home / "data")
+    hold = memory.hold(subject="ann", reference="LEGAL-1")
+    memory.forget_subject("ann", reference="T-1")
+    put_back(backup, home / "data")
+    memory.finish_restore()
+    report = made()
+    assert [(each.operation, each.outcome, each.records) for each in report.requests] == [("held-over", "held", 2)]
+    assert [(each.id, each.reference) for each in report.holds] == [(hold, None)]
+    memory.release(hold)
+    report = made()
+    assert (report.request_totals["erased"].records, report.time_to_erasure) == (2, None)
+
+
+def test_receipts_from_before_a_rotation_verify(second, cli, made):
+    before = made().ledger.signer
+    assert cli("keys", "rotate").code == 0
+    report = made()
+    assert (failed(report), len(erased(report)), report.ledger.signer == before) == ([], 4, False)
+
+
+@posix_only
+def test_an_abandoned_mirror_is_a_warning(memory, cli, made, tmp_path):
+    assert cli("keys", "mirror", tmp_path / "mirror").code == 0
+    (tmp_path / "mirror").rename(tmp_path / "unplugged")
+    assert cli("keys", "drop", "1", "--gone").code == 0
+    assert [check.name for check in made().ledger.checks if check.result == "warning"] == ["Abandoned mirror"]
+
+
+@posix_only
+def test_lost_keys_are_a_warning_and_no_erasure(memory, home, cli, made):
+    older = copy_of(home / "keys")
+    memory.write_many([("a", "v"), ("b", "v")])
+    put_back(older, home / "keys")
+    assert cli("keys", "accept-loss", "--yes").code == 0
+    report = made()
+    assert ("Lost keys" in [check.name for check in report.ledger.checks], erased(report)) == (True, [])

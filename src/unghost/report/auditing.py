@@ -16,6 +16,7 @@ from unghost.ledger.chain import Entry, Event, Link
 from unghost.ledger.receipts import Statement
 from unghost.report.snapshot import Snapshot, StoredReceipt
 
+_NOTABLE = (Event.RESTORED, Event.KEYS_REVIVED, Event.KEYS_LOST, Event.MIRROR_ABANDONED)
 _DAMAGED_ENTRY = "Its entry in the ledger is damaged, missing or out of line."
 _MISSING_RECEIPT = "Its newest receipt is missing."
 _DAMAGED_RECEIPT = "Its newest receipt is damaged or was changed."
@@ -99,7 +100,7 @@ def _follow(entries: dict[int, Entry], links: list[Link], found: Audit) -> dict[
             outcomes[entry.position] = _Outcome(entry.transaction, entry.receipt, link.hash)
             trail = found.trails.setdefault(entry.transaction, Trail(entry.position))
             trail.newest, trail.receipt_problem = entry.position, _MISSING_RECEIPT
-        elif entry.event in (Event.RESTORED, Event.KEYS_REVIVED):
+        elif entry.event in _NOTABLE:
             found.history.append(Notable(entry, before))
         before = entry
     return outcomes

@@ -30,7 +30,7 @@ def _chain(audit: Audit, snapshot: Snapshot) -> Check:
 
 
 def _receipts(audit: Audit) -> Check:
-    sound = f"{counted(audit.sound_receipts, 'receipt')} verified against the home's signing key and the ledger."
+    sound = f"{counted(audit.sound_receipts, 'receipt')} verified against the home's signing keys and the ledger."
     if unsound := audit.unsound_receipts:
         detail = f"{counted(len(unsound), 'receipt')} missing, changed or not in the ledger, at {_entries(unsound)}."
         return Check("Signatures", Result.FAILED, f"{detail} {sound}")
@@ -41,7 +41,7 @@ def _restore(snapshot: Snapshot) -> Check:
     if not snapshot.restore_pending:
         return Check("Restore", Result.PASSED, "None is pending.")
     detail = (
-        "A restore is pending: the data was rolled back, and holds may be missing. Until someone checks it and runs "
+        "A restore is pending: the data was rolled back to an earlier copy. Until someone checks it and runs "
         "`unghost restore --finish`, nothing is swept and new forgets stay open."
     )
     return Check("Restore", Result.FAILED, detail)
@@ -53,6 +53,12 @@ def _history(audit: Audit, snapshot: Snapshot) -> Iterator[Check]:
         if entry.event is Event.KEYS_REVIVED:
             detail = f"On {at} an older keyring was found in place, and its forgotten keys were destroyed again."
             yield Check("Older keyring", Result.WARNING, f"{detail} Any other copy of it undoes forgets.")
+        elif entry.event is Event.KEYS_LOST:
+            detail = f"On {at} the loss of the keys of {counted(entry.lost, 'record')} was accepted."
+            yield Check("Lost keys", Result.WARNING, f"{detail} That is not erasure: the lost keyring opens them.")
+        elif entry.event is Event.MIRROR_ABANDONED:
+            detail = f"On {at} a mirror of the keyring was declared gone, and nobody checked its keys."
+            yield Check("Abandoned mirror", Result.WARNING, f"{detail} If it exists, it undoes the forgets it missed.")
         elif entry.keyring_at and not _has(snapshot, *entry.keyring_at):
             detail = (
                 f"A restore, noticed on {at}, lost {_stretch(notable, entry.keyring_at[0])}. Requests and receipts "
@@ -69,9 +75,10 @@ def _stretch(restore: Notable, last: int) -> str:
     before = restore.before
     if before is None or before.position >= last:  # This copy went its own way, at a point that nothing records.
         return f"ledger entries up to number {last:,}"
+    # The keyring does not note outcomes, so some may have followed `last`.
     first = before.position + 1
     entries = f"entry {last:,}" if first == last else f"entries {first:,} to {last:,}"
-    return f"ledger {entries}, made after {when(moment(before.at))} UTC"
+    return f"at least ledger {entries}, made after {when(moment(before.at))} UTC"
 
 
 def _entries(positions: list[int]) -> str:

@@ -10,6 +10,7 @@ from statistics import median
 from msgspec.structs import replace
 
 from unghost.ledger import chain
+from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Case, Statement
 from unghost.report.auditing import Audit, Trail
 from unghost.report.model import Band, Forget, Outcome, Timing, Total
@@ -103,7 +104,8 @@ def _as_case(forget: Forget, case: Case, now: float) -> Forget:
 
 def _as_complete(forget: Forget) -> Forget:
     took = None
-    if forget.status is Status.ERASED and forget.judged_at and forget.requested_at:
+    timed = forget.operation != Operation.HELD_OVER  # A restore lost the time of its request.
+    if timed and forget.status is Status.ERASED and forget.judged_at and forget.requested_at:
         took = max(0.0, (forget.judged_at - forget.requested_at).total_seconds())  # A clock can be set back.
     return replace(forget, outcome=Outcome(str(forget.status)), seconds_to_erasure=took)
 

@@ -19,6 +19,7 @@ _OPERATIONS = {
     "forget-mentions": "Forget mentions",
     "redact": "Redact",
     "reconcile": "Repair a record",
+    "held-over": "Recovered forget",
     "expire": "Expiry",
 }
 
