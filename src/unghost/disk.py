@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+from contextlib import closing
 from pathlib import Path
 
 from unghost.errors import StorageError
@@ -87,6 +88,15 @@ class File:
     def sync(self) -> None:
         _sync(self._fd)
 
+    def blank(self) -> None:
+        """Overwrite all of it with zeroes, sync, and read that back."""
+        size, step = self.size(), 1 << 20
+        for start in range(0, size, step):
+            self.write(bytes(min(step, size - start)), start)
+        self.sync()
+        if any(self.read(step, start).strip(b"\0") for start in range(0, size, step)):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
     def size(self) -> int:
         return os.lseek(self._fd, 0, os.SEEK_END)
 
@@ -122,17 +132,26 @@ def create(path: Path, content: bytes) -> None:
 
 def publish(draft: Path, path: Path) -> None:
     draft.replace(path)
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
+
+
+def shred(path: Path) -> None:
+    """Overwrite a file, if it is there, and then remove it."""
+    if path.exists():
+        with closing(File(str(path))) as file:
+            file.blank()
+        path.unlink()
+        sync_folder(path.parent)
 
 
 def make_folder(path: Path, mode: int = 0o777) -> None:
     if not path.parent.is_dir():
         make_folder(path.parent)
     path.mkdir(mode, exist_ok=True)
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
-def _sync_folder(path: Path) -> None:
+def sync_folder(path: Path) -> None:
     if sys.platform != "win32":  # Windows cannot open a folder.
         fd = os.open(path, os.O_RDONLY)
         try:

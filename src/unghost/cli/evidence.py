@@ -1,5 +1,6 @@
 """Commands that show and check evidence."""
 
+import time
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -48,8 +49,13 @@ def verify(
             print(f"Invalid. {error}")
         output.finish(ok=False)
     ok = require in (None, signed.status)
+    trusted = dsse.from_pem(pem)
+    signer = dsse.signer_among(signed._envelope, trusted)
+    if signer != trusted[0]:
+        output.note("An earlier key signed it. If that key leaked, check that `unghost receipts` lists this receipt.")
     if as_json:
-        output.print_json({"valid": True, "ok": ok, **msgspec.to_builtins(signed._statement)})
+        by = {"key_id": dsse.fingerprint(signer), "earlier_key": signer != trusted[0]}
+        output.print_json({"valid": True, "ok": ok, **by, **msgspec.to_builtins(signed._statement)})
     else:
         print("The signature is valid." if ok else f"The signature is valid, but the status is not {require}.")
         output.print_receipt(signed)
@@ -59,6 +65,8 @@ def verify(
 
 def pubkey(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
     """Print the public key that verifies this home's receipts.
+
+    After a rotation the earlier keys follow it, so that the one file verifies every receipt.
 
     Examples:
       unghost pubkey > public.pem
@@ -96,7 +104,7 @@ def receipts(
 
 
 def cases(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
-    """List the forgets that are not complete.
+    """List the forgets that are not complete, with their deadlines.
 
     If there are any, it exits with 1.
 
@@ -108,7 +116,8 @@ def cases(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption 
     if as_json:
         output.print_json([case_json(case) for case in found])
     elif found:
-        output.table(("Opened", "Status", "Signals", "Reference", "Owner", "Next step"), map(_case_row, found))
+        headings = ("Opened", "Deadline", "Status", "Signals", "Reference", "Owner", "Next step")
+        output.table(headings, map(_case_row, found))
     else:
         print("No open cases.")
     output.finish(not found)
@@ -147,6 +156,8 @@ def case_json(case: Case) -> dict[str, Any]:
         "signals": msgspec.to_builtins(case.signals),
         "reference": case.reference,
         "opened_at": times.iso(case.opened_at),
+        "deadline": None if case.deadline is None else times.iso(case.deadline),
+        "overdue": _is_overdue(case),
         "owner": case.owner,
         "receipt": case.receipt.id if case.receipt else None,
     }
@@ -154,7 +165,7 @@ def case_json(case: Case) -> dict[str, Any]:
 
 def _home_key(home: str | None, keys: str | None) -> str:
     """Without opening the store, so that receipts can be verified while its data is away."""
-    return dsse.to_pem(layout.signer_of(layout.locate(home_folder(home), keys)).public_key)
+    return layout.signer_of(layout.locate(home_folder(home), keys)).pem()
 
 
 def _print_one(receipt: Receipt | None, as_json: bool) -> None:
@@ -174,7 +185,13 @@ def _receipt_row(receipt: Receipt) -> tuple[object, ...]:
 
 def _case_row(case: Case) -> tuple[object, ...]:
     codes = ", ".join(signal.code for signal in case.signals)
-    return times.short(case.opened_at), case.status, codes, case.reference, case.owner, case.signals[0].next_step
+    deadline = None if case.deadline is None else times.short(case.deadline) + " OVERDUE" * _is_overdue(case)
+    opened, step = times.short(case.opened_at), case.signals[0].next_step
+    return opened, deadline, case.status, codes, case.reference, case.owner, step
+
+
+def _is_overdue(case: Case) -> bool:
+    return case.deadline is not None and time.time() > case.deadline
 
 
 def evidence_json(receipts: Sequence[Receipt], cases: Sequence[Case]) -> dict[str, Any]:

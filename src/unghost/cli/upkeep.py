@@ -4,12 +4,14 @@ from dataclasses import asdict
 
 from unghost.cli import output
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, open_memory
+from unghost.store.records import Finding
 
 
 def doctor(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
     """Check every key, record, ledger entry and receipt.
 
-    It also destroys again any key that the ledger calls destroyed. A problem exits with 1.
+    It also destroys again any key that the ledger calls destroyed, and heals a damaged slot from a key mirror.
+    A problem exits with 1; advice does not.
 
     Examples:
       unghost doctor
@@ -20,6 +22,10 @@ def doctor(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption
     if as_json:
         output.print_json({"ok": ok, "findings": [asdict(finding) for finding in findings]})
     else:
-        rows = [(finding.check, "ok" if finding.ok else "PROBLEM", finding.detail) for finding in findings]
+        rows = [(finding.check, _result(finding), finding.detail) for finding in findings]
         output.table(("Check", "Result", "Detail"), rows)
     output.finish(ok)
+
+
+def _result(finding: Finding) -> str:
+    return "PROBLEM" if not finding.ok else "advice" if finding.advice else "ok"

@@ -11,13 +11,13 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from unghost import disk
 from unghost.errors import KeyringError
 from unghost.keyring import header, slots
 from unghost.keyring.folder import KEYRING
-from unghost.keyring.header import Head
+from unghost.keyring.header import Head, Mirroring
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
 
 _FIRST_LEASE = 32
@@ -32,12 +32,18 @@ class Doomed(NamedTuple):
     position: int
 
 
+class Lock(Protocol):
+    def acquire(self, wait: bool) -> bool: ...
+    def release(self) -> None: ...
+
+
 class FileKeyring:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, opened: disk.File | None = None) -> None:
+        self.folder = folder
         self._path = str(folder / KEYRING)
         self._lease = range(0)
         self._lease_size = _FIRST_LEASE
-        self._file = self._open()
+        self._file = opened or self._open()
         try:
             identity = header.parse_identity(self._file.read(header.IDENTITY_SPAN, 0))
             if identity is None:
@@ -46,9 +52,9 @@ class FileKeyring:
             self._id = self._file.id()
             self.head()
         except BaseException:
-            self.close()
+            self._file.close()
             raise
-        self.lock = self._file.lock
+        self.lock: Lock = self._file.lock
 
     def close(self) -> None:
         self._file.close()
@@ -82,11 +88,11 @@ class FileKeyring:
 
     def key(self, number: int) -> bytes | None:
         """The key in a slot, if it is live. `slot` tells why it is not."""
-        return slots.live_key(number, self._read(number)) or slots.live_key(number, self._read(number))
+        return slots.live_key(number, self._read(number)) or slots.live_key(number, self._read_again(number))
 
     def kept_key(self, number: int) -> bytes | None:
         """Also one that is held. Only an export and the handling of holds may use it."""
-        return slots.kept_key(number, self._read(number)) or slots.kept_key(number, self._read(number))
+        return slots.kept_key(number, self._read(number)) or slots.kept_key(number, self._read_again(number))
 
     def keys(self, numbers: Sequence[int]) -> list[bytes | None]:
         """As `key` for each, in one read if they lie close together."""
@@ -98,7 +104,7 @@ class FileKeyring:
 
     def slot(self, number: int) -> Slot:
         slot = slots.decode(number, self._read(number))
-        return slots.decode(number, self._read(number)) if slot.state is State.DAMAGED else slot
+        return slots.decode(number, self._read_again(number)) if slot.state is State.DAMAGED else slot
 
     def slots(self, numbers: range) -> list[Slot]:
         raw = self._read(numbers.start, len(numbers))
@@ -118,6 +124,11 @@ class FileKeyring:
         return ()
 
     def mirrors(self) -> int:
+        """How many are registered, present or not."""
+        return 0
+
+    def abandoned(self) -> int:
+        """How many mirrors the owner declared gone. Nothing was checked on those."""
         return 0
 
     # Handing out keys
@@ -140,13 +151,16 @@ class FileKeyring:
     def sync(self) -> None:
         self._file.sync()
 
+    def pass_over(self, count: int) -> None:
+        """Never hand out a slot below this number, because a lost keyring did."""
+        while self.head().slots < count:
+            self._extend()
+        self._lease = range(0)
+
     def _extend(self) -> None:
-        head = self.head()
-        lease = range(head.slots, head.slots + self._lease_size)
-        self._file.write(slots.fresh(lease), _offset(lease.start))
-        self.sync()  # First, or a power cut could leave a head that counts slots the file lacks.
-        self._write_head(head._replace(slots=lease.stop))
-        self.sync()
+        count = self.head().slots
+        lease = range(count, count + self._lease_size)
+        self.append(slots.fresh(lease), lease)
         self._lease, self._lease_size = lease, min(2 * self._lease_size, _LARGEST_LEASE)
 
     # Destroying keys
@@ -162,8 +176,35 @@ class FileKeyring:
             elif slot.id == ref.id or slot.state is State.DAMAGED:
                 self._file.write(slots.marker(ref, cause, position), _offset(ref.slot))
         if reached:
-            self._write_head(Head(self.home, self.head().slots, *reached))
+            self.set_head(Head(self.home, self.head().slots, *reached))
         self.sync()
+
+    # For the mirrors of this file, not for the store
+
+    def is_file_of(self, other: "FileKeyring") -> bool:
+        return self._id == other._id
+
+    def mirroring(self) -> Mirroring:
+        return header.parse_mirroring(self._file.read(header.MIRRORING.size, header.MIRRORING_AT))
+
+    def set_mirroring(self, mirroring: Mirroring) -> None:
+        self._file.write(header.MIRRORING.pack(*mirroring), header.MIRRORING_AT)
+
+    def set_head(self, head: Head) -> None:
+        self._file.write(header.head_bytes(head), header.HEAD_AT)
+
+    def raw(self, numbers: range) -> bytes:
+        return self._read(numbers.start, len(numbers))
+
+    def put_raw(self, start: int, raw: bytes) -> None:
+        self._file.write(raw, _offset(start))
+
+    def append(self, raw: bytes, numbers: range) -> None:
+        head = self.head()
+        self.put_raw(numbers.start, raw)
+        self._file.sync()  # First, or a power cut could leave a head that counts slots the file lacks.
+        self.set_head(head._replace(slots=numbers.stop))
+        self._file.sync()
 
     def _open(self) -> disk.File:
         try:
@@ -176,16 +217,17 @@ class FileKeyring:
     def _read(self, start: int, count: int = 1) -> bytes:
         return self._file.read(count * slots.SIZE, _offset(start))
 
+    def _read_again(self, number: int) -> bytes:
+        """The first read may have met a write."""
+        return self._read(number)
+
     def _read_head(self) -> Head | None:
         return header.parse_head(self._file.read(header.HEAD_SPAN, header.HEAD_AT))
-
-    def _write_head(self, head: Head) -> None:
-        self._file.write(header.head_bytes(head), header.HEAD_AT)
 
     def _error(self, problem: str) -> KeyringError:
         return KeyringError(
             f"The keyring {self._path} {problem}. Nothing can be read without it, and nothing was "
-            "forgotten by this. Put this home's keyring back, or name its folder with keys= or --keys."
+            "forgotten by this. Put this home's keyring back, or name its folder or a mirror with keys= or --keys."
         )
 
 

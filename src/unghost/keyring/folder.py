@@ -3,16 +3,13 @@
 import os
 from pathlib import Path
 
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from unghost import disk
-from unghost.errors import KeyringError, StorageError
-from unghost.keyring import header
+from unghost.errors import StorageError
+from unghost.keyring import header, roster, signing
 
 KEYRING = "keyring"
-SIGNING_KEY = "signing-key.pem"
 
 _MARKS = {
     ".gitignore": "*\n",
@@ -29,35 +26,37 @@ def create_folder(folder: Path) -> None:
     from filelock import FileLock  # Slow to import, and needed once in a home's life.
 
     disk.make_folder(folder, 0o700)
-    _refuse_shared(folder)
+    refuse_shared(folder)
     with FileLock(folder / _CREATION_LOCK, mode=0o600):
         if (folder / KEYRING).exists():
             return
-        folder.chmod(0o700)
-        for name, text in _MARKS.items():
-            disk.create(folder / name, text.encode())
-        pem = Ed25519PrivateKey.generate().private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
-        disk.create(folder / SIGNING_KEY, pem)
+        if (folder / roster.ID).exists():
+            raise StorageError(f"{folder} is or was a key mirror of another home. New keys need an empty folder.")
+        mark(folder)
+        signing.install(folder, Ed25519PrivateKey.generate())
         disk.create(folder / KEYRING, header.new_file(header.Identity(os.urandom(16), os.urandom(32))))
 
 
-def _refuse_shared(folder: Path) -> None:
+def mark(folder: Path) -> None:
+    folder.chmod(0o700)
+    for name, text in _MARKS.items():
+        disk.create(folder / name, text.encode())
+
+
+def refuse_shared(folder: Path) -> None:
     """The marks would hide a stranger's files from git and from backups."""
-    ours = (KEYRING, SIGNING_KEY, _CREATION_LOCK, *_MARKS, "lost+found", ".DS_Store")
-    if any(not entry.name.startswith(ours) for entry in folder.iterdir()):
+    if any(not (is_ours(entry) or entry.name in ("lost+found", ".DS_Store")) for entry in folder.iterdir()):
         raise StorageError(f"{folder} holds other files. The keys need a folder of their own.")
 
 
-def load_signing_key(folder: Path) -> Ed25519PrivateKey:
-    path = folder / SIGNING_KEY
-    try:
-        key = serialization.load_pem_private_key(path.read_bytes(), password=None)
-    except OSError as error:
-        raise KeyringError(f"Cannot read the signing key {path}: {error.strerror}.") from None
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, Ed25519PrivateKey):
-        raise KeyringError(f"The signing key {path} is damaged.")
-    return key
+def is_ours(path: Path) -> bool:
+    name = path.name.removesuffix(".new")
+    ours = (KEYRING, f"{KEYRING}.lock", signing.SIGNING_KEY, roster.LIST, roster.ID, _CREATION_LOCK, *_MARKS)
+    return name in ours or (name.startswith(signing.PUBLIC) and name.endswith(".pem"))
+
+
+def shred_keys(folder: Path) -> None:
+    """The keyring goes last, so while it is there the work is not done."""
+    for name in (signing.SIGNING_KEY, KEYRING):
+        disk.shred(folder / f"{name}.new")
+        disk.shred(folder / name)

@@ -15,6 +15,9 @@ SECTOR = 512
 HEAD_AT = 4096
 STAMP_AT = HEAD_AT + 2 * SECTOR
 STAMP_SIZE = 16
+MIRRORING_AT = STAMP_AT + STAMP_SIZE
+MIRRORING = struct.Struct("<16sB")
+MAX_MIRRORS = 255
 SLOTS_AT = 8192
 
 _MAGIC = b"unghost keyring\n"
@@ -38,9 +41,20 @@ class Head(NamedTuple):
     hash: bytes
 
 
-def new_file(identity: Identity) -> bytes:
+class Mirroring(NamedTuple):
+    """Zeroes in a keyring that never had a mirror."""
+
+    token: bytes  # Random, and renewed by changes. A mirror with another token has to catch up.
+    highest: int  # The number of the last mirror that was registered.
+
+
+def parse_mirroring(raw: bytes) -> Mirroring:
+    return Mirroring._make(MIRRORING.unpack(raw.ljust(MIRRORING.size, b"\0")))
+
+
+def new_file(identity: Identity, slots: int = 0) -> bytes:
     first = _twice(_IDENTITY.pack(_MAGIC, FORMAT, *identity))
-    second = head_bytes(Head(identity.home, 0, 0, bytes(32)))
+    second = head_bytes(Head(identity.home, slots, 0, bytes(32)))
     return (first.ljust(HEAD_AT, b"\0") + second).ljust(SLOTS_AT, b"\0")
 
 

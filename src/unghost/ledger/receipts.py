@@ -116,16 +116,16 @@ def verify_receipt(receipt: Receipt | str | bytes, public_key: str | bytes) -> R
 
     A valid receipt can still say that the forget is incomplete: look at its `status`.
 
-    1. The envelope is signed by that key. No key inside the receipt is ever trusted.
+    1. The envelope is signed by that key, or by one of several in the text. No key inside the receipt is trusted.
     2. Its payload is a statement in a format that this version knows.
     3. Every field outside the envelope repeats the statement, since those are what people read.
     """
-    key = dsse.from_pem(public_key)
+    keys = dsse.from_pem(public_key)
     text = receipt.to_json() if isinstance(receipt, Receipt) else receipt
     shown = documents.parse(text, "The receipt", MAX_BYTES)
     envelope = _envelope(shown)
-    payload = dsse.verified_payload(envelope, key)  # 1
-    signed = _receipt(_statement(payload), envelope)  # 2
+    dsse.signer_among(envelope, keys)  # 1
+    signed = _receipt(_statement(envelope.payload), envelope)  # 2
     _compare(shown, signed)  # 3
     return signed
 

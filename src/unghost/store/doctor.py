@@ -1,25 +1,23 @@
 """Checking a whole home. The caller has already replayed the ledger against the keyring."""
 
-import stat
-import sys
 from pathlib import Path
 
 from unghost import times
 from unghost.errors import RESTORE_ADVICE, DamagedRecord, StorageError
-from unghost.keyring.slots import State
 from unghost.ledger import chain
-from unghost.ledger.chain import Event
-from unghost.store import reading
+from unghost.store import expiring, holds, key_checks, lifetimes, reading
 from unghost.store.records import Finding
 from unghost.store.sides import Sides
-from unghost.store.survey import chunks
 
 
 def examine(sides: Sides, key_folder: Path) -> list[Finding]:
     return [
         _database(sides),
-        _keyring(sides),
-        _privacy(key_folder),
+        key_checks.slots(sides),
+        key_checks.privacy(sides, key_folder),
+        key_checks.mirrors(sides, key_folder),
+        key_checks.location(sides, key_folder),
+        key_checks.signing_key(sides),
         _ledger(sides),
         _receipts(sides),
         _records(sides),
@@ -32,25 +30,6 @@ def _database(sides: Sides) -> Finding:
     if sides.engine.is_intact():
         return Finding("database", True, "Passes SQLite's integrity check.")
     return Finding("database", False, f"Fails SQLite's integrity check. {RESTORE_ADVICE}")
-
-
-def _keyring(sides: Sides) -> Finding:
-    count = sides.keyring.head().slots
-    damaged = sum(slot.state is State.DAMAGED for part in chunks(count) for slot in sides.keyring.slots(part))
-    detail = f"{damaged:,} of {count:,} slots are damaged."
-    if position := sides.journal.last(Event.KEYS_REVIVED):
-        entry = chain.parse(sides.journal.link(position) or chain.Link(0, b"", b""))
-        when = f" at {times.iso(entry.at)}" if entry else ""
-        detail += f" An older copy was put in its place{when}; destroy any other copy, as it undoes forgets."
-    return Finding("keyring", damaged == 0, detail)
-
-
-def _privacy(folder: Path) -> Finding:
-    if sys.platform == "win32":
-        return Finding("key folder", True, "Its access list is not checked on Windows.")
-    if stat.S_IMODE(folder.stat().st_mode) & 0o077:
-        return Finding("key folder", False, f"Other users can enter it. Run: chmod 700 {folder}")
-    return Finding("key folder", True, "Only its owner can enter it.")
 
 
 def _ledger(sides: Sides) -> Finding:
@@ -73,18 +52,34 @@ def _receipts(sides: Sides) -> Finding:
 
 
 def _records(sides: Sides) -> Finding:
-    live = expired = 0
-    damaged = []
-    now = sides.clock()
+    live, held, damaged = _count_records(sides)
+    shadows, holds_in_force = expiring.shadows(sides), len(holds.listed(sides))
+    parts = [f"{live:,} live"]
+    if holds_in_force or held or shadows.held:
+        parts.append(f"{held:,} forgotten and {shadows.held:,} expired but kept by a legal hold")
+    parts += [f"{shadows.count:,} expired and not yet swept", f"{len(damaged):,} unreadable"]
+    detail = ", ".join(parts) + (f" (the first is {damaged[0]})." if damaged else ".")
+    if shadows.count:
+        since = f" since {times.short(shadows.oldest)}" if shadows.oldest else ""
+        step = "unghost restore --finish, then " * bool(sides.journal.standing().restore_pending) + "unghost sweep"
+        detail += f" The expired ones are TTL shadows{since}: reads miss, but their keys exist. Run: {step}"
+    return Finding("records", not damaged, detail, advice=bool(shadows.count) and not damaged)
+
+
+def _count_records(sides: Sides) -> tuple[int, int, list[str]]:
+    """The live ones, those that were forgotten under a hold, and the ids of the unreadable."""
+    live = held = 0
+    damaged, now = [], sides.clock()
     for row in sides.tables.all_sealed():
         try:
-            if (opened := reading.open_row(sides, row)) and not opened.reserved:
-                expired += row.expired(now)
-                live += not row.expired(now)
+            if opened := reading.open_row(sides, row):
+                over = row.expired(now) or lifetimes.too_old(sides.policy, opened.payload, now)
+                live += not (opened.reserved or over)
+            elif opened := reading.open_kept(sides, row):
+                held += not opened.reserved
         except DamagedRecord:
             damaged.append(row.id.hex())
-    detail = f"{live:,} live, {expired:,} expired and not yet swept, {len(damaged):,} unreadable"
-    return Finding("records", not damaged, detail + (f" (the first is {damaged[0]})." if damaged else "."))
+    return live, held, damaged
 
 
 def _restore(sides: Sides) -> Finding:

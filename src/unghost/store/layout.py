@@ -3,15 +3,17 @@
 import os
 import re
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from unghost import disk
 from unghost.errors import InvalidInput, KeyringError, StorageError
-from unghost.keyring import folder
+from unghost.keyring import folder, signing
 from unghost.keyring.file import FileKeyring
+from unghost.keyring.mirrored import MirroredKeyring
 from unghost.ledger import chain, dsse
+from unghost.store import mirror_log, signposts
 from unghost.store.engines import sqlite
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.journal import Journal
@@ -56,12 +58,14 @@ def create_if_new(layout: Layout, clock: Callable[[], float]) -> None:
     """Keys come first, so data without a keyring always means a lost keyring, and gets no new one."""
     if layout.database.exists():
         return
+    signposts.refuse_moved(layout.home)
     if not (layout.keys / folder.KEYRING).exists():
         _refuse_leftover_data(layout)
         folder.create_folder(layout.keys)
     with closing(FileKeyring(layout.keys)) as keyring:
         keyring.lock.acquire(wait=True)
         try:
+            signposts.refuse_moved(layout.home)  # A move may have held the lock.
             if not layout.database.exists() and keyring.head().position == 0:
                 _create_data(layout, keyring, clock)
         finally:
@@ -90,22 +94,36 @@ def _create_data(layout: Layout, keyring: FileKeyring, clock: Callable[[], float
 
 def attach(layout: Layout, clock: Callable[[], float]) -> Sides:
     """Open both sides, and check that they belong together."""
+    signposts.refuse_moved(layout.home)
     _require_data(layout)
     with ExitStack() as on_failure:
-        keyring = on_failure.enter_context(closing(FileKeyring(layout.keys)))
+        keyring = on_failure.enter_context(closing(MirroredKeyring(layout.keys)))
         signer = signer_of(layout)
         engine = on_failure.enter_context(closing(SqliteEngine(layout.database)))
         journal = Journal(engine, clock, signer)
         sides = Sides(engine, Tables(engine), journal, keyring, signer, PolicyFile(layout.home), clock)
         _require_same_home(layout, sides)
+        keyring.copies.logged = lambda: mirror_log.highest(engine)
+        _keep_public_key(layout, signer)
         on_failure.pop_all()
     return sides
 
 
 def signer_of(layout: Layout) -> dsse.Signer:
     if not layout.keys.exists():
+        signposts.refuse_moved(layout.home)
         _require_data(layout)
-    return dsse.Signer(folder.load_signing_key(layout.keys))
+    return dsse.Signer(
+        lambda: dsse.SigningKeys(signing.load(layout.keys), tuple(signing.public_keys(layout.keys).values())),
+        lambda: signing.edition(layout.keys),
+    )
+
+
+def _keep_public_key(layout: Layout, signer: dsse.Signer) -> None:
+    """The first releases kept only the private key, and its loss would leave their receipts unverifiable."""
+    if not signer.keys.published:
+        with suppress(OSError):
+            signing.publish(layout.keys, signer.public_key)
 
 
 def _require_data(layout: Layout) -> None:
@@ -124,5 +142,6 @@ def _require_same_home(layout: Layout, sides: Sides) -> None:
         raise KeyringError(f"The keyring in {layout.keys} belongs to another home. Put this home's keyring back.")
     first = sides.journal.link(1)
     created = chain.parse(first) if first else None
-    if created and created.signer != sides.signer.fingerprint:
+    rotated = sides.signer.public_key in sides.signer.keys.published
+    if created and created.signer != sides.signer.fingerprint and not rotated:
         raise KeyringError(f"The signing key in {layout.keys} belongs to another home.")

@@ -1,0 +1,202 @@
+"""Commands that look after the keys, and the one that moves them with their home."""
+
+import inspect
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unghost.cli import output
+from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory
+from unghost.cli.output import counted
+from unghost.ledger.receipts import Receipt
+from unghost.store import layout, losses, mirroring, places, relocating, rotation
+from unghost.store.mirroring import KeyFolder
+
+keys = typer.Typer(
+    help="Mirror the keys, rotate the signing key, recover from a loss.", no_args_is_help=True, rich_markup_mode=None
+)
+
+
+def mirror(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder on another disk.")],
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Keep a second live copy of the keys.
+
+    Every process writes to it from now on, and a forget is complete only once it has reached it. If the key folder
+    is lost, open the home with --keys DIR.
+
+    Examples:
+      unghost keys mirror /mnt/second-disk/unghost-keys
+    """
+    with open_memory(home, keys) as memory, output.working("Copying the keys"):
+        added, issued = mirroring.add(memory._home, folder)
+        place = layout.path(folder, "The mirror")
+        if places.same_disk(memory._home.layout.keys, place):
+            output.note("Warning: it is on the same disk as the keys, so one failure can take both.")
+    if found := places.copiers(place):
+        output.note(f"Warning: it lies in {' and '.join(found)}. A copy of the keys undoes later forgets.")
+    told = f"Key mirror {added.number} is in step at {added.path}. Keep it out of backups."
+    _print_change(added, told, issued, as_json)
+
+
+def list_folders(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
+    """List the key folder and its mirrors.
+
+    If a mirror is away, it exits with 1.
+
+    Examples:
+      unghost keys list
+    """
+    with open_memory(home, keys) as memory, memory._home.exclusive() as sides:
+        found = mirroring.folders(sides)
+    away = any(each.problem for each in found)
+    if as_json:
+        output.print_json([asdict(each) for each in found])
+    else:
+        rows = [(each.number, (each.problem or each.state).removeprefix("is "), each.path) for each in found]
+        output.table(("Number", "State", "Folder"), rows)
+        if away:
+            output.note("Bring it back and run `unghost keys mirror DIR`, or give it up: unghost keys drop N --gone")
+    output.finish(not away)
+
+
+def drop(
+    which: Annotated[str, typer.Argument(metavar="NUMBER|DIR", help="The mirror, as `keys list` shows it.")],
+    gone: Annotated[bool, typer.Option("--gone", help="Give it up even if it cannot be reached.")] = False,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Destroy a mirror's keys, and stop using it.
+
+    With --gone, a mirror that is away is given up on your word. Forgets then complete without it, and their
+    receipts say that it was not read.
+
+    Examples:
+      unghost keys drop 1
+      unghost keys drop 0 --gone --keys /mnt/second-disk/unghost-keys
+    """
+    with open_memory(home, keys) as memory, output.working("Checking the keys"):
+        dropped, issued = mirroring.drop(memory._home, which, gone=gone)
+    if dropped.state == "destroyed":
+        told = f"Key mirror {dropped.number} is dropped. Its keys were overwritten, read back and removed."
+    else:
+        told = (
+            f"Key mirror {dropped.number} is given up, and its keys were not destroyed. "
+            f"If it turns up, run: unghost keys drop {dropped.number}"
+        )
+    _print_change(dropped, told, issued, as_json)
+
+
+def rotate(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
+    """Sign receipts with a new key, and destroy the old one.
+
+    Earlier receipts stay valid. It also replaces a signing key that is lost. If a mirror that is away still has
+    the old key, it exits with 1.
+
+    Examples:
+      unghost keys rotate && unghost pubkey > public.pem
+    """
+    identity, away = rotation.rotate(layout.locate(home_folder(home), keys), time.time)
+    if as_json:
+        output.print_json({"key_id": identity, "old_key_remains": away})
+    else:
+        print(f"Receipts are now signed by key {identity[:16]}. Give those who verify them a new `unghost pubkey`.")
+        for phrase in away:
+            print(f"The old key is not destroyed everywhere: {phrase}.")
+    output.finish(not away)
+
+
+def accept_loss(
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove the records whose keys are lost.")] = False,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Go on with an older keyring, when the current one is lost for good.
+
+    Without --yes it only counts what would be lost, and exits with 1 if anything would. Lost records are not
+    erased: whoever finds the lost keyring can read them in a backup.
+
+    Examples:
+      unghost keys accept-loss
+      unghost keys accept-loss --yes
+    """
+    where = layout.locate(home_folder(home), keys)
+    with output.working("Looking for every key"):
+        loss = losses.assess(where, time.time)
+        if loss and yes:
+            losses.accept(where, time.time, loss)
+    if as_json:
+        output.print_json({"accepted": bool(loss and yes), "lost": asdict(loss)})
+    else:
+        print(*_describe(loss, yes), sep="\n")
+    output.finish(yes or not loss)
+
+
+def move(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="The new home: a new or empty folder.")],
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Move the home, and leave no keyring behind.
+
+    Keys that lie outside the home stay where they are, and so do mirrors. If it is interrupted, run it again.
+
+    Examples:
+      unghost move /srv/agent/memory
+    """
+    where = layout.locate(home_folder(home), keys)
+    with output.working("Moving"):
+        moved = relocating.move(where, layout.path(folder, "The new home"), time.time)
+    key_folder = Path(moved.target, "keys") if moved.with_keys else where.keys
+    if as_json:
+        output.print_json({"home": moved.target, "keys_moved": moved.with_keys and moved.source != moved.target})
+    elif moved.source == moved.target:
+        print(f"The move is undone, and the home is at {moved.target}.")
+    else:
+        fate = "The old keyring was overwritten." if moved.with_keys else "The keys stay where they were."
+        print(f"The home is now at {moved.target}. {fate} Point --home or UNGHOST_HOME there.")
+    if found := places.copiers(key_folder):
+        output.note(f"Warning: the keys lie in {' and '.join(found)}. A copy of them undoes later forgets.")
+
+
+def _print_change(folder: KeyFolder, told: str, issued: list[Receipt], as_json: bool) -> None:
+    if as_json:
+        output.print_json(asdict(folder) | {"receipts": list(map(output.receipt_json, issued))})
+        return
+    print(told)
+    for receipt in issued:
+        output.print_receipt(receipt)
+
+
+def _describe(loss: losses.Loss, accepted: bool) -> list[str]:
+    if not loss:
+        return ["No key is missing, so nothing was changed."]
+    lines = [f"{'Lost' if accepted else 'Would be lost'}: {counted(loss.records, 'record')}."]
+    if loss.records:
+        lines.append("That is no erasure: the lost keyring can still open them in any backup.")
+    if loss.public_keys:
+        lines.append(f"{counted(loss.public_keys, 'public key')} for receipts must be taken on trust from the data.")
+    if loss.mirrors_away and not accepted:
+        lines.append("A mirror is away, and may have these keys. Bring it back first if you can.")
+    return lines if accepted else [*lines, "Nothing was removed. To accept this, add --yes."]
+
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "mirror": mirror,
+    "list": list_folders,
+    "drop": drop,
+    "rotate": rotate,
+    "accept-loss": accept_loss,
+}
+for _name, _command in COMMANDS.items():
+    keys.command(_name, help=(inspect.getdoc(_command) or "").replace("Examples:", "\b\nExamples:"))(_command)

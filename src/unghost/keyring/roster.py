@@ -1,0 +1,103 @@
+"""The list of a home's key folders. Each of them keeps the whole list, so any one knows of the others.
+
+An entry is never removed, only replaced by a later version of itself. Two lists therefore merge
+without asking which is newer.
+"""
+
+import json
+import os
+from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from unghost import disk
+from unghost.errors import KeyringError
+
+FORMAT = 1
+LIST = "mirrors.json"
+ID = "mirror-id"
+
+
+class Standing(StrEnum):
+    ACTIVE = "active"
+    ABANDONED = "abandoned"  # The owner declared it gone. Its keys were not seen to be destroyed.
+    DESTROYED = "destroyed"
+
+
+class Copy(Struct, frozen=True):
+    """One key folder. Receipts name it by its number, and the first of a home is 0."""
+
+    id: str
+    number: int
+    path: str
+    standing: Standing = Standing.ACTIVE
+    version: int = 0
+    birthmark: str = ""
+
+    def now(self, **changes: object) -> "Copy":
+        return msgspec.structs.replace(self, version=self.version + 1, **changes)
+
+    def is_in(self, folder: Path) -> bool:
+        """Files copied from this folder have its id too, so the place must match as well."""
+        if id_of(folder) != self.id:
+            return False
+        if disk.file_id(self.path) == disk.file_id(str(folder)):
+            return True
+        return birthmark(folder) == self.birthmark and id_of(Path(self.path)) != self.id
+
+
+class Roster(Struct, frozen=True):
+    home: str
+    copies: tuple[Copy, ...]
+    format: int = FORMAT
+
+
+def read(folder: Path) -> Roster | None:
+    """None if it is missing or damaged. The keyring and the ledger still say how long it was."""
+    try:
+        roster = msgspec.convert(json.loads((folder / LIST).read_bytes()), Roster)
+    except (OSError, ValueError, msgspec.ValidationError):
+        return None
+    if roster.format != FORMAT:
+        raise KeyringError(f"{folder / LIST} has format {roster.format}. Upgrade unghost to open it.")
+    return roster
+
+
+def load(folder: Path, home: bytes) -> tuple[Copy, ...]:
+    roster = read(folder)
+    return roster.copies if roster and roster.home == home.hex() else ()
+
+
+def save(folder: Path, home: bytes, copies: tuple[Copy, ...]) -> None:
+    if load(folder, home) != copies:
+        disk.create(folder / LIST, json.dumps(msgspec.to_builtins(Roster(home.hex(), copies)), indent=2).encode())
+
+
+def merged(*lists: Iterable[Copy]) -> tuple[Copy, ...]:
+    # At equal versions the entry that is still active wins, since it claims less.
+    ranked = sorted(
+        (copy for each in lists for copy in each), key=lambda c: (c.version, c.standing is Standing.ACTIVE, c.path)
+    )
+    return tuple(sorted({copy.id: copy for copy in ranked}.values(), key=lambda copy: (copy.number, copy.id)))
+
+
+def id_of(folder: Path) -> str | None:
+    try:
+        return (folder / ID).read_bytes().hex()
+    except OSError:
+        return None
+
+
+def christen(folder: Path, number: int, identity: str | None = None) -> Copy:
+    identity = identity or os.urandom(16).hex()
+    disk.create(folder / ID, bytes.fromhex(identity))
+    return Copy(identity, number, os.path.realpath(folder), birthmark=birthmark(folder))
+
+
+def birthmark(folder: Path) -> str:
+    """The same after the folder is renamed or mounted elsewhere, and different in any copy of it."""
+    status = (folder / ID).stat()
+    return f"{status.st_ino}:{status.st_ctime_ns}"
