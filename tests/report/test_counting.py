@@ -129,3 +129,10 @@ def test_redactions_count_and_near_misses_show(memory, made, tmp_path):
     assert counts(report.request_totals) == {"erased": (2, 2)}
     assert [each.near_misses for each in report.requests] == [0, len(receipt.near_misses)] == [0, 1]
     assert "1 near miss" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_guarded_case_has_the_terms_of_its_namespace(guard, clock, made):
+    guard.write("address", "12 Alder Lane, Denver", namespace="billing")
+    guard.forget("address", namespace="billing")
+    clock.sleep(3 * DAY)
+    assert [(case.owner, case.overdue) for case in made().requests] == [("finance@example.com", True)]

@@ -181,3 +181,14 @@ def test_lost_keys_are_a_warning_and_no_erasure(memory, home, cli, made):
     assert cli("keys", "accept-loss", "--yes").code == 0
     report = made()
     assert ("Lost keys" in [check.name for check in report.ledger.checks], erased(report)) == (True, [])
+
+
+@posix_only
+def test_a_restore_that_keeps_the_newer_ledger_loses_no_request(second, memory, cli, made, tmp_path):
+    memory.write_many([("a", "v"), ("b", "v")])
+    assert cli("backup", tmp_path / "backup").code == 0
+    memory.forget("a", reference="T-4")
+    assert cli("restore", tmp_path / "backup", "--yes").code == 0
+    report = made()
+    assert erased(report) == ["T-0", "T-1", "T-2", "T-3", "T-4"]
+    assert {check.result for check in report.ledger.checks} == {"passed"}
