@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import unghost
+
 from support import copy_of
 from support.journal_store import Journaled
 from support.reader import recoverable
@@ -13,11 +15,12 @@ PROFILE = {"phone": "555 0142 998", "address": {"street": "Elm", "city": "Oslo"}
 
 
 @pytest.fixture
-def alice(cli):
-    cli("write", "profile", json.dumps(PROFILE), "--parse-json", "--ns", "u/alice", "--subject", "alice")
-    cli("write", "chat", "Ring Marguerite on 555-0142-998", "--ns", "u/alice", "--subject", "alice")
-    assert cli("write", "summary", "Lives in Oslo", "--ns", "u/alice", "--derived-from", "profile").code == 0
-    cli("write", "chat", "Marguerite is Grüße", "--ns", "u/bob", "--subject", "bob")
+def alice(home):
+    with unghost.open(home) as memory:
+        profile = memory.write("profile", PROFILE, namespace="u/alice", subjects=["alice"])
+        memory.write("chat", "Ring Marguerite on 555-0142-998", namespace="u/alice", subjects=["alice"])
+        memory.write("summary", "Lives in Oslo", namespace="u/alice", derived_from=[profile])
+        memory.write("chat", "Marguerite is Grüße", namespace="u/bob", subjects=["bob"])
 
 
 def stored(cli):
@@ -26,7 +29,7 @@ def stored(cli):
 
 def test_a_source_is_named_by_key_or_by_id(cli, alice):
     root = cli("write", "root", "r", "--json").json
-    assert cli("write", "a", "1", "--derived-from", "summary", "--source-ns", "u/alice").code == 0
+    assert cli("write", "a", "1", "--ns", "u/alice", "--derived-from", "summary").code == 0
     assert cli("write", "b", "2", "--ns", "u/x", "--derived-from", "root", "--source-ns", "/").code == 0
     assert cli("write", "c", "3", "--derived-from", f"{root['id']}:{root['version']}").code == 0
     assert cli("forget", "root", "-y", "--json").json["count"] == 3
@@ -116,9 +119,9 @@ def test_a_short_mention_needs_leave(cli, alice):
         "release unknown",
     ],
 )
-def test_what_is_unclear_changes_nothing(cli, alice, arguments):
-    before = stored(cli)
-    assert (cli(*arguments.split()).code, stored(cli), cli("holds", "--json").json) == (2, before, [])
+def test_what_is_unclear_changes_nothing(cli, alice, memory, arguments):
+    before = memory.records()
+    assert (cli(*arguments.split()).code, memory.records(), memory.holds()) == (2, before, [])
 
 
 def test_hold_export_and_release(cli, home, alice, tmp_path):

@@ -156,6 +156,14 @@ def test_nor_is_new_data_that_only_a_backup_has(cli, home, store):
     assert "only in the backup" not in recoverable(backup, home / "keys")
 
 
+def test_rows_keep_their_receipts_through_a_restore(cli, store):
+    store.close()
+    cli("backup", "night.db")
+    first = cli(*RUN, "--json")
+    assert cli("restore", "night.db", "--yes").code == 0
+    assert receipts(cli(*RUN, "--json")) == receipts(first)
+
+
 def test_a_block_that_was_lifted_is_placed_again(cli, store):
     for _ in range(2):
         assert cli(*RUN, "--block").code == 0
