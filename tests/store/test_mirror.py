@@ -354,7 +354,9 @@ def test_a_mirror_is_given_up_only_on_the_owners_word_and_receipts_say_so(site):
     assert not (site.mirror / "keyring").exists()
 
 
-@pytest.mark.parametrize("place", ["home/keys", "home/keys/in", "home/data/in", "home", "file", "papers", "other/keys"])
+@pytest.mark.parametrize(
+    "place", ["home/keys", "home/keys/in", "home/data/in", "home", "file", "file/in", "papers", "other/keys"]
+)
 def test_a_place_that_will_not_do_is_refused_and_not_registered(plain, tmp_path, place):
     (tmp_path / "file").write_text("mine")
     (tmp_path / "papers").mkdir()

@@ -75,7 +75,7 @@ def test_a_mirror_learns_the_new_place(cli, filled):
     assert recoverable(backup, Path("new/keys")) == ["bystander"]
 
 
-@pytest.mark.parametrize("place", ["home", "home/inside", ".", "file", "papers"])
+@pytest.mark.parametrize("place", ["home", "home/inside", ".", "file", "file/in", "papers"])
 def test_a_place_that_will_not_do_changes_nothing(cli, filled, memory, place):
     Path("file").write_text("mine")
     Path("papers").mkdir()

@@ -120,7 +120,7 @@ def accept_loss(
     keys: KeysOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Go on with an older keyring, when the current one is lost for good.
+    """Go on with an older keyring, after a loss.
 
     Without --yes it only counts what would be lost, and exits with 1 if anything would. Lost records are not
     erased: whoever finds the lost keyring can read them in a backup.

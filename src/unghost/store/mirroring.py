@@ -50,7 +50,10 @@ def add(home: Home, where: layout.Location) -> tuple[KeyFolder, list[Receipt]]:
     folder = _checked(home.layout, layout.path(where, "The mirror"))
     with home.exclusive() as sides:
         keyring = mirrored(sides)
-        copy = enrolling.prepare(keyring, folder)
+        try:
+            copy = enrolling.prepare(keyring, folder)
+        except OSError as error:
+            raise disk.failure(f"make a key mirror at {folder}", error) from None
         if copy.id not in {known.id for known in keyring.copies.others} or copy.number > keyring.copies.logged():
             with sides.transaction():
                 mirror_log.note_added(sides.engine, sides.journal, copy.number)

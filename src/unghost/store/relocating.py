@@ -66,8 +66,11 @@ def _fence(where: Layout, plan: Move, clock: Callable[[], float]) -> None:
     source, target = Path(plan.source), Path(plan.target)
     (source / LEFT).unlink(missing_ok=True)  # From a try that got no further.
     with closing(Home(where, clock, create=False)) as home, home.exclusive() as sides:
-        disk.make_folder(target)
-        signposts.write(target / ARRIVING, plan)
+        try:
+            disk.make_folder(target)
+            signposts.write(target / ARRIVING, plan)
+        except OSError as error:
+            raise disk.failure(f"write to {target}, so nothing was moved", error) from None
         (target / LEFT).unlink(missing_ok=True)
         signposts.write(source / LEFT, plan)
         sides.engine.close()
