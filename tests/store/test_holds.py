@@ -10,7 +10,7 @@ import unghost
 from support import DAY, Clock, all_bytes, codes, contents, copy_of, flip, posix_only, problems, put_back, sql
 from support.crashes import each_crash
 from support.faults import failing
-from support.reader import recoverable, slot_offset
+from support.reader import payloads, recoverable, slot_offset
 
 HOLDS = {
     "subject": {"subject": "alice"},
@@ -256,8 +256,10 @@ def test_an_export_imports_again_without_what_was_forgotten(memory, tmp_path, cl
 def test_a_hold_needs_one_name_and_keeps_none(memory, home, wrong):
     with pytest.raises(unghost.InvalidInput):
         memory.hold(**wrong)
-    memory.hold(subject="alice")
-    assert b"alice" not in all_bytes(home).lower()
+    hold, backup = memory.hold(subject="carol"), copy_of(home / "data")
+    assert b"carol" not in all_bytes(home)
+    memory.release(hold)
+    assert "carol" not in str(list(payloads(backup, home / "keys", try_every_key=False)))
 
 
 @pytest.mark.parametrize("wrong", ["", "nonsense", "00" * 16, None])

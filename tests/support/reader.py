@@ -53,4 +53,5 @@ def payloads(data, keys, *, try_every_key=True):
 
 def recoverable(data, keys, **options):
     """Every value that this copy of the data yields with this keyring."""
-    return sorted((json.loads(payload["value"]) for payload in payloads(data, keys, **options)), key=str)
+    found = [payload for payload in payloads(data, keys, **options) if payload["namespace"] != ["", "held-subjects"]]
+    return sorted((json.loads(payload["value"]) for payload in found), key=str)

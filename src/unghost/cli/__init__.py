@@ -14,8 +14,12 @@ from unghost.cli import (
     demo,
     evidence,
     forgetting,
+    holds,
     importing,
+    keys,
     records,
+    redacting,
+    reporting,
     scanning,
     serving,
     sweeping,
@@ -39,6 +43,11 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "import": importing.import_file,
     "purge-source": importing.purge_source,
     "forget": forgetting.forget,
+    "redact": redacting.redact,
+    "hold": holds.hold,
+    "holds": holds.holds,
+    "release": holds.release,
+    "export": holds.export,
     "unblock": forgetting.unblock,
     "verify": evidence.verify,
     "pubkey": evidence.pubkey,
@@ -48,14 +57,18 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "scan": scanning.scan,
     "probe": backends.probe,
     "sweep": sweeping.sweep,
+    "backup": backups.backup,
     "restore": backups.restore,
     "doctor": upkeep.doctor,
+    "move": keys.move,
+    "report": reporting.report,
     "mcp": serving.mcp,
     "demo": demo.demo,
 }
 for _name, _command in COMMANDS.items():
     # A paragraph that starts with \b keeps its line breaks.
     app.command(_name, help=(inspect.getdoc(_command) or "").replace("Examples:", "\b\nExamples:"))(_command)
+app.add_typer(keys.keys, name="keys")
 
 
 def _print_version(wanted: bool) -> None:

@@ -4,11 +4,13 @@ from unghost.errors import InvalidInput
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Receipt
-from unghost.store import expiring, keeping, matching, names, recovery, scopes, settling
+from unghost.store import expiring, keeping, matching, names, recovery, reserved, scopes, settling
 from unghost.store.matching import Target
 from unghost.store.records import Hold
 from unghost.store.sides import Sides
 from unghost.store.tables import ScopeRow
+
+HELD_SUBJECTS = ("held-subjects",)  # By hold. A guard needs the name, to ask its back end whose a record is.
 
 _COVERS = {Kind.RECORD: "key", Kind.NAMESPACE: "namespace", Kind.SUBJECT: "subject"}
 
@@ -26,6 +28,8 @@ def target(subject: object, namespace: object, key: object) -> Target:
 def place(sides: Sides, held: Target, reference: str | None) -> str:
     with sides.transaction() as claims:
         identity = scopes.create(sides, claims, Kind.HOLD, keeping.tags_of(sides, *held)[-1]).row.id
+        if held.kind is Kind.SUBJECT:
+            reserved.put(sides, claims, {(HELD_SUBJECTS, identity.hex()): held.name.encode()})
         covers = _COVERS[held.kind]
         sides.journal.append(Event.HELD, token=identity, hold=identity.hex(), covers=covers, reference=reference)
     recovery.advance(sides)
@@ -47,6 +51,7 @@ def release(sides: Sides, hold_id: str) -> list[Receipt]:
         raise InvalidInput("No hold has this id. `unghost holds` lists those in force.")
     with sides.transaction():
         keeping.free(sides, row)
+        reserved.discard(sides, [(HELD_SUBJECTS, hold_id)])
     recovery.advance(sides)
     finished = settling.judge_open_cases(sides)
     return [*finished, *(expiring.run(sides, kept_by=row).receipts if row else ())]

@@ -68,6 +68,8 @@ class Journal:
 
     def tip(self) -> tuple[int, bytes]:
         found = self._engine.one("SELECT position, hash FROM ledger ORDER BY position DESC LIMIT 1")
+        if found and not isinstance(found[1], bytes):
+            raise StorageError(f"Ledger entry {found[0]} is damaged. {RESTORE_ADVICE}")
         return found or (0, chain.NO_HASH)
 
     def append(

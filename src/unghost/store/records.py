@@ -45,7 +45,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Hold:
-    """A legal hold in force. It keeps no name, so its reference must say what it is for."""
+    """A legal hold in force. It shows no name, so its reference must say what it is for."""
 
     id: str
     covers: str | None  # key, namespace or subject. None, like the rest, if restored data lacks its ledger entry.
