@@ -1,37 +1,196 @@
 """Commands that back the data up and put it back."""
 
-from typing import Annotated
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Annotated, Any
 
 import typer
 
+from unghost import times
 from unghost.cli import output
 from unghost.cli.evidence import evidence_json
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, open_memory
+from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory
 from unghost.cli.output import counted
 from unghost.errors import InvalidInput
+from unghost.ledger.receipts import Receipt
+from unghost.store import backing_up, layout, restoring
+from unghost.store.memory import Memory
+from unghost.store.restoring import Found, Outcome
+
+_USELESS = "It is useless without the live keyring in {keys}: it holds no keys, and no unghost.toml either."
+_COUNTS = {
+    "restored": "as in the backup",
+    "changes_undone": "of them with a later change undone",
+    "renewals_kept": "of them with a later expiry kept",
+    "removed": "removed, because the backup lacks them",
+    "kept_for_holds": "kept as they are, for a legal hold",
+    "kept_redacted": "kept as they are, because they were redacted or given a new key",
+    "still_forgotten": "of the backup still forgotten or swept",
+    "remainders_lost": "LOST: redacted or given a new key since, and only a newer copy has what remains",
+    "unreadable": "UNREADABLE: damaged, or this keyring lacks the key",
+}
+_FOUND = {
+    Found.MISSING: "The home's data is missing, so whatever was written after the backup is lost.",
+    Found.DAMAGED: "The home's data is damaged. What cannot be read of it is lost, and is in no count.",
+    Found.OLDER: "The home's data is an older copy that was put back.",
+}
 
 
-def restore(
-    finish: Annotated[bool, typer.Option("--finish", help="Accept the data as it is now.")] = False,
+def backup(
+    file: Annotated[str, typer.Argument(help="A new file, apart from the keys.")],
     home: HomeOption = None,
     keys: KeysOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Accept a data folder that was put back from a copy.
+    """Write the data to one file, while others go on writing.
 
-    Until then nothing is swept, and every forget stays an open case.
+    The file holds only ciphertext. Later forgets reach into it, and it is useless without the live keyring.
 
     Examples:
+      unghost backup monday.db
+    """
+    target = layout.path(file, "The backup")
+    with open_memory(home, keys) as memory, output.working("Backing up"):
+        where = memory._home.layout
+        backing_up.require_place(where, target)
+        made = memory._home.read(lambda sides: backing_up.write(sides, target))
+    warning = _USELESS.format(keys=where.keys)
+    if as_json:
+        output.print_json({"file": str(target), **made._asdict(), "warning": warning})
+    else:
+        print(f"Wrote {target}: {counted(made.rows, 'sealed row')}, {counted(made.size, 'byte')}.\n{warning}")
+        print("Never back the keys up. For a second live copy of them, see: unghost keys mirror --help")
+
+
+def restore(
+    file: Annotated[str | None, typer.Argument(help="A backup, or a copy of the data folder.")] = None,
+    finish: Annotated[bool, typer.Option("--finish", help="Accept the data as it is, and what was lost.")] = False,
+    discard_newer: Annotated[
+        bool, typer.Option("--discard-newer", help="With --finish: destroy the records that only a newer copy has.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count what would change, and change nothing.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Set the records back to a backup's. What was forgotten stays forgotten.
+
+    Receipts, cases, holds, held records and redactions stay too, as far as the home's data can still be read.
+    If it cannot, nothing is swept and every forget stays an open case until you run --finish.
+
+    Examples:
+      unghost restore monday.db --dry-run
+      unghost restore monday.db
       unghost restore --finish
     """
-    if not finish:
-        raise InvalidInput("Put the copy in place of the home's data folder, then run: unghost restore --finish")
-    with open_memory(home, keys) as memory, output.working("Replaying the ledger"):
-        issued, cases = memory.finish_restore(), memory.cases()
+    if file is None and not finish:
+        raise InvalidInput("Name a backup. To accept a data folder that you put back, run: unghost restore --finish")
+    if discard_newer and file is not None:
+        raise InvalidInput("Restore first, and look at the result. Then run: unghost restore --finish --discard-newer")
+    if file is not None:
+        _restore(layout.locate(home_folder(home), keys), file, finish, dry_run, yes, as_json)
+    with open_memory(home, keys) as memory:
+        _finish(memory, discard_newer, dry_run, yes, as_json)
+
+
+def _restore(where: layout.Layout, file: str, finish: bool, dry_run: bool, yes: bool, as_json: bool) -> None:
+    with restoring.checked(where, layout.path(file, "The backup"), time.time) as source:
+        if dry_run or not yes:
+            with output.working("Comparing"):
+                planned = restoring.plan(source)
+            if dry_run:
+                _print(planned, source.made_at, as_json, {"dry_run": True}, "Nothing was changed.")
+                output.finish(ok=True)
+            if yes := bool(planned.counts.undone or planned.counts.unreadable or planned.found is Found.DAMAGED):
+                output.note("\n".join(_lines(planned, "Would restore", source.made_at)))
+                undone = planned.counts.undone
+                _ask(
+                    f"This undoes the later writes to {counted(undone, 'record')}."
+                    if undone
+                    else "Some of the data may be lost."
+                )
+        with output.working("Restoring"):
+            done = restoring.restore(source, may_undo=yes)
+    with open_memory(str(where.home), str(where.keys)) as memory:
+        issued = memory.finish_restore() if finish else []
+        pending, newer, cases = done.pending and not finish, _only_newer(memory), memory.cases()
+    facts = {"pending": pending, "only_in_newer_copies": newer, **evidence_json(issued, cases)}
+    _print(done, source.made_at, as_json, facts, "\n".join(_next_steps(done, pending, newer, len(cases))))
+    output.finish(not (pending or done.counts.remainders_lost or done.counts.unreadable))
+
+
+def _print(outcome: Outcome, made_at: float | None, as_json: bool, facts: dict[str, Any], closing: str) -> None:
     if as_json:
-        output.print_json(evidence_json(issued, cases))
+        made, saved = times.iso(made_at) if made_at else None, list(map(str, outcome.saved))
+        output.print_json({**asdict(outcome), "saved": saved, "made_at": made, **facts})
     else:
-        print(f"No restore is pending now. {counted(len(cases), 'case')} open.")
+        print(*_lines(outcome, "Would restore" if "dry_run" in facts else "Restored", made_at), closing, sep="\n")
+
+
+def _lines(outcome: Outcome, verb: str, made_at: float | None) -> Iterator[str]:
+    yield f"{verb} the {f'backup of {times.short(made_at)}' if made_at else 'copy'}. Records:"
+    for name, number in asdict(outcome.counts).items():
+        if number or name == "restored":
+            yield f"{number:>9,} {_COUNTS[name]}"
+    if outcome.found in _FOUND:
+        yield _FOUND[outcome.found]
+    if outcome.ledger_lost:
+        yield (
+            f"The ledger loses about {counted(outcome.ledger_lost, 'position')}, with their receipts. Those forgets "
+            "still hold, and what they redacted may count as forgotten."
+        )
+
+
+def _next_steps(done: Outcome, pending: bool, newer: int, cases: int) -> Iterator[str]:
+    for path in done.saved:
+        yield f"What was replaced is in {path}"
+    if newer:
+        yield f"The keys of {counted(newer, 'record')} that only a newer copy has are kept, so it can be restored."
+    if pending:
+        yield "The restore is pending: nothing is swept, and forgets stay open cases. Restore a newer backup if"
+        yield "you have one, renew what must not expire, and then run: unghost restore --finish"
+    else:
+        yield f"No restore is pending now. {counted(cases, 'case')} open."
+
+
+def _finish(memory: Memory, discard_newer: bool, dry_run: bool, yes: bool, as_json: bool) -> None:
+    doomed = _only_newer(memory) if discard_newer else 0
+    keys = f"the keys of {counted(doomed, 'record')} that only a newer copy has"
+    if discard_newer and memory.holds():
+        raise InvalidInput("A legal hold is in force, and may cover records that only a newer copy has.")
+    if dry_run:
+        if as_json:
+            output.print_json({"dry_run": True, "discarded": doomed})
+        else:
+            print(f"Would accept the data as it is{f', and destroy {keys}' if doomed else ''}. Nothing was changed.")
+        output.finish(ok=True)
+    if doomed and not yes:
+        _ask(f"This destroys {keys}. No backup will bring those back.")
+    with output.working("Replaying the ledger"):
+        issued: list[Receipt] = memory.finish_restore(discard_newer=discard_newer)
+        cases = memory.cases()
+    if as_json:
+        output.print_json(evidence_json(issued, cases) | ({"discarded": doomed} if discard_newer else {}))
+    else:
+        destroyed = f"Destroyed {keys}. " if doomed else ""
+        print(f"{destroyed}No restore is pending now. {counted(len(cases), 'case')} open.")
         for receipt in issued:
             output.print_receipt(receipt)
     output.finish(not cases)
+
+
+def _only_newer(memory: Memory) -> int:
+    with memory._home.exclusive() as sides:
+        return len(sides.tables.strays())
+
+
+def _ask(question: str) -> None:
+    if not sys.stdin.isatty():
+        raise InvalidInput(f"{question} Add --yes to go on.")
+    print(f"{question} Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        output.note("Nothing was changed.")
+        output.finish(ok=False)

@@ -33,6 +33,10 @@ _ADVICE = {
 }
 
 
+class Damaged(StorageError):
+    """The file itself is at fault, not its disk, its permissions or another program."""
+
+
 class SqliteEngine:
     """One connection. The caller keeps threads apart."""
 
@@ -53,14 +57,20 @@ class SqliteEngine:
         self._opened_wal = disk.file_id(self._wal)
 
     def _prepare(self, new: bool) -> None:
-        self._script(_SETTINGS + (f"PRAGMA application_id = {_APPLICATION_ID};" if new else ""))
-        if self.one("PRAGMA application_id") != (_APPLICATION_ID,):
-            raise StorageError(f"{self._path} is damaged, or is not an unghost database.")
-        self._upgrade()
+        self._recognise(new)
         if not new:
+            if self.one("PRAGMA journal_mode") != ("wal",):
+                # A backup that was put in place by hand. Its checksum would not hold for later copies.
+                self.rows("DROP TABLE IF EXISTS manifest")
             self.one("PRAGMA journal_mode = WAL")
             self.one("SELECT 1 FROM state")  # Opens the log, which `was_replaced` watches.
             self._pin = pin(self._path)
+
+    def _recognise(self, new: bool) -> None:
+        self._script(_SETTINGS + (f"PRAGMA application_id = {_APPLICATION_ID};" if new else ""))
+        if self.one("PRAGMA application_id") != (_APPLICATION_ID,):
+            raise Damaged(f"{self._path} is damaged, or is not an unghost database.")
+        self._upgrade()
 
     def _upgrade(self) -> None:
         (version,) = self.one("PRAGMA user_version")
@@ -77,7 +87,7 @@ class SqliteEngine:
     def _script(self, sql: str) -> None:
         try:
             self._db.executescript(sql)
-        except sqlite3.Error as error:
+        except (sqlite3.Error, UnicodeError) as error:
             raise self._failure(error) from None
 
     def close(self) -> None:
@@ -126,4 +136,4 @@ class SqliteEngine:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in _ADVICE:
             return StorageError(f"Cannot use {self._path}: {error}. {_ADVICE[code]}")
-        return StorageError(f"{self._path} is damaged. {RESTORE_ADVICE}")
+        return Damaged(f"{self._path} is damaged. {RESTORE_ADVICE}")
