@@ -82,15 +82,24 @@ class Casebook:
         wanted = {item.id: item.name for item in items}
         return [item for item in self.items(site, wanted.values()) if item.id in wanted]
 
-    def save(self, site: Site, items: list[Item]) -> None:
+    def save(self, site: Site, items: list[Item], sealing: Iterable[tuple[Item, str, Witness, float]] = ()) -> None:
+        """`sealing` has witnesses and likenesses, each with its item, its id and its time to live."""
         if items:
             with self.home.exclusive() as sides, sides.transaction() as claims:
                 put_items(sides, claims, site.identity, items)
+                for item, key, witness, ttl in sealing:
+                    reserved.put(sides, claims, {(witness_area(site.identity, item.name), key): encode(witness)}, ttl)
 
     def witnesses(self, site: Site, items: Iterable[Item]) -> dict[str, Witness]:
         """By item. One that has passed the policy's limit is missing."""
-        areas = {item.id: witness_area(site.identity, item.name) for item in items}
-        stored = self.home.read(lambda sides: {item: reserved.get(sides, area, item) for item, area in areas.items()})
+        return self._sealed({item.id: (witness_area(site.identity, item.name), item.id) for item in items})
+
+    def likenesses(self, site: Site, items: Iterable[Item]) -> dict[str, Witness]:
+        """By item: a held one's witness as digests. A short value can be guessed from them, so they are sealed too."""
+        return self._sealed({item.id: (witness_area(site.identity, item.name), item.likeness_id) for item in items})
+
+    def _sealed(self, places: dict[str, tuple[Area, str]]) -> dict[str, Witness]:
+        stored = self.home.read(lambda sides: {item: reserved.get(sides, *place) for item, place in places.items()})
         return {item: decode(raw, Witness) for item, raw in stored.items() if raw}
 
     def notes(self, site: Site) -> Notes:
@@ -131,6 +140,7 @@ def discard(sides: Sides, identity: str, names: list[Name], items: list[Item]) -
     """These names with all their witnesses, and these items' witnesses."""
     records = [(items_area(identity), _key(name)) for name in names]
     records += [(witness_area(identity, item.name), item.id) for item in items]
+    records += [(witness_area(identity, item.name), item.likeness_id) for item in items if not item.held]
     reserved.discard(sides, records, [witness_area(identity, name) for name in names])
 
 

@@ -1,6 +1,8 @@
 """The order of a guarded forget, over one back end or several.
 
 open the case -> scan -> forget and verify -> purge, if asked -> scan -> destroy the witness -> sign
+
+What a legal hold covers is set aside after the first step, and carries on from there at its release.
 """
 
 import warnings
@@ -11,8 +13,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, ErasureRetentionViolation, InvalidInput
-from unghost.guard import casebook, closing, examining, opening, webhook
+from unghost.guard import casebook, closing, examining, holding, opening, webhook
 from unghost.guard.casebook import Casebook
+from unghost.guard.coverage import Coverage
 from unghost.guard.examining import Examination
 from unghost.guard.opening import Selection
 from unghost.guard.protocol import Name
@@ -79,9 +82,18 @@ class Casework:
         idle = [case.transaction for raw in stored if not (case := casebook.decode(raw, CaseFile)).pending]
         issued, failures = self._run(work, max_wait, purge, idle)
         webhook.deliver(self.book.home, self._time.sleep, insist=True)
-        for site, reason in failures.items():
+        for site, reason in failures.items() if purge else ():
             raise BackendError(f"{site.name} was not purged, and its cases stay open: {reason}")
         return issued
+
+    def hold(self, place: Callable[[], str]) -> str:
+        """Under every key's lock, so that no delete or purge is under way. Open cases that it covers become held."""
+        [site] = self._sites
+        with self.book.locked(site, None):
+            hold_id, items = place(), self.book.items(site)
+            covered = holding.review(self.book, site, items)
+        self._judge({site: [item for item in items if item.id in covered]}, {}, {}, ())
+        return hold_id
 
     def retire(self, copy: str) -> bool:
         """A replica by its name, or a backup by its folder."""
@@ -109,7 +121,7 @@ class Casework:
         self._run(self._pending(intent), max_wait, purge, [intent.transaction])
         webhook.deliver(self.book.home, self._time.sleep, insist=False)
         receipt = self.book.home.read(lambda sides: sides.journal.receipt_for(intent.position))
-        if any(item.quarantined for items in self._pending(intent).values() for item in items):
+        if any(item.in_progress for items in self._pending(intent).values() for item in items):
             raise ErasureRetentionViolation(receipt.verdict, receipt)
         return receipt
 
@@ -124,14 +136,26 @@ class Casework:
     def _run(
         self, work: _Work, max_wait: float, purge: bool, cases: Iterable[str]
     ) -> tuple[list[Receipt], dict[Site, str]]:
-        sights = self._verify({site: [i for i in items if i.quarantined] for site, items in work.items()}, max_wait)
+        work = {site: self._reviewed(site, items) for site, items in work.items()}
+        sights = self._verify({site: [i for i in items if i.in_progress] for site, items in work.items()}, max_wait)
         failures = {}
-        if purge:
-            failures = {site: reason for site in self._sites if (reason := examining.purge(self.book, site))}
+        if due := [site for site, items in work.items() if purge or self._owes_purge(site, items)]:
+            failures = {site: reason for site in due if (reason := examining.purge(self.book, site))}
             # The purge served every open case. It took time, so each released key is read again.
-            work = {site: self.book.items(site) for site in self._sites}
+            work |= {site: self.book.items(site) for site in due}
             sights = {item: sight for item, sight in sights.items() if not sight.clear}
         return self._judge(work, sights, failures, cases), failures
+
+    def _reviewed(self, site: Site, items: list[Item]) -> list[Item]:
+        if any(item.held for item in items) or (items and Coverage(self.book, site)):
+            with self.book.locked(site, (item.name for item in items)):
+                items = self.book.reload(site, items)
+                holding.review(self.book, site, items, thorough=True)
+        return items
+
+    def _owes_purge(self, site: Site, items: list[Item]) -> bool:
+        owed = self.book.reload(site, (item for item in items if item.purge_owed))
+        return any(item.purge_owed and not (item.held or item.quarantined) for item in owed)
 
     def _verify(self, work: _Work, max_wait: float) -> dict[str, Sight]:
         quarantines = {site: Quarantine(self.book, site, self._time) for site, items in work.items() if items}

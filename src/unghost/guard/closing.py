@@ -5,19 +5,21 @@
 3. Read the witnesses' keys back, and only then sign.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 
 from msgspec.structs import replace
 
 from unghost.guard import casebook
 from unghost.guard.examining import Examination
-from unghost.guard.state import CaseFile, Item
+from unghost.guard.state import CaseFile, Held, Item
 from unghost.ledger.chain import Event, LoggedKey
 from unghost.ledger.receipts import Case, Receipt
-from unghost.rules.verdict import Evidence, combine, judge
+from unghost.rules.verdict import Evidence, Verdict, combine, judge
+from unghost.rules.vocabulary import Scope, Status
 from unghost.store import issuing, recovery, reserved
 from unghost.store.journal import CaseRow
+from unghost.store.settling import doomed_by
 from unghost.store.sides import Sides
 
 NOT_COVERED = (
@@ -31,19 +33,22 @@ NOT_COVERED = (
     "writers that bypass the guard",
     "whatever the caller did with values that it read",
 )
+_NOT_STOPPED = ("the store's own eviction and compaction, and clients that read, change or delete a held record",)
 
 
 def record(sides: Sides, examination: Examination, items: list[Item]) -> set[str]:
     """Steps 1 and 2, under the items' locks. Returns the cases that the items belong to."""
     identity = examination.site.identity
-    done = {item.id: item for item in items if not item.quarantined and judge(item.evidence, item.scope).complete}
+    free = [item for item in items if not (item.quarantined or item.held)]
+    done = {item.id: item for item in free if judge(item.evidence, item.scope).complete}
     touched = {transaction for item in items for transaction in item.cases}
     cases = [case for transaction in touched if (case := casebook.case_file(sides, transaction))]
     by_id = {item.id: item for item in items}
     limit = sides.clock() - sides.policy.witness_limit
     with sides.transaction() as claims:
         emptied = casebook.put_items(sides, claims, identity, items, done)
-        casebook.discard(sides, identity, emptied, [i for i in items if i.id in done or i.opened_at <= limit])
+        aged = [item for item in items if item.opened_at <= limit and (not item.held or item.held.in_place)]
+        casebook.discard(sides, identity, emptied, [*done.values(), *aged])
         for case in cases:
             own = [by_id[member.item] for member in case.pending if member.item in by_id]
             case.checks[identity] = examination.checks(own)
@@ -62,15 +67,17 @@ def sign(sides: Sides, transactions: Iterable[str]) -> list[tuple[Case, Receipt]
     if not cases:
         return []
     issued, closed = [], []
-    survives = cache(partial(reserved.survives, sides))
+    leftovers = cache(partial(_leftovers, sides))
     with sides.transaction():
         for case in sorted(cases, key=lambda case: case.intent):
             intent, earlier = sides.journal.entry(case.intent), sides.journal.newest_receipt(case.intent)
-            verdict = judge(_evidence(sides, case, any(map(survives, case.discards))), intent.scope)
+            items = _pending(sides, case)
+            verdict = _verdict(_evidence(sides, case, items, list(map(leftovers, case.discards))), intent.scope, items)
             if earlier is None or earlier.verdict != verdict:
                 records = [LoggedKey(0, item) for item in case.matched]
                 checks = [check for checks in case.checks.values() for check in checks]
-                receipt = issuing.issue(sides, intent, verdict, earlier, records, checks, NOT_COVERED)
+                uncovered = NOT_COVERED + (_NOT_STOPPED if verdict.status is Status.HELD else ())
+                receipt = issuing.issue(sides, intent, verdict, earlier, records, checks, uncovered)
                 issued.append((issuing.case_of(sides, intent, receipt), receipt))
             if verdict.complete and not case.pending:
                 sides.journal.put_case(CaseRow(case.intent, open=False, retry=False, interrupted=False))
@@ -96,13 +103,50 @@ def _pass_on(case: CaseFile, done: dict[str, Item]) -> None:
     case.pending = [member for member in case.pending if member.item not in done]
 
 
-def _evidence(sides: Sides, case: CaseFile, witness_survives: bool) -> Evidence:
-    parts = [case.finished] if case.finished else []
-    for member in case.pending:
-        items = casebook.items_of(sides, member.site, member.name)
-        # An item that cannot be found has shown nothing.
-        parts.append(next((item.evidence for item in items if item.id == member.item), Evidence()))
-    evidence = combine(parts)
-    own = ("the guard's own witness",) if witness_survives else ()
-    pending = bool(sides.journal.standing().restore_pending)
-    return replace(evidence, retained_keys=evidence.retained_keys + own, restore_pending=pending)
+def _pending(sides: Sides, case: CaseFile) -> list[Item | None]:
+    shelves = ((member.item, casebook.items_of(sides, member.site, member.name)) for member in case.pending)
+    return [next((item for item in shelf if item.id == wanted), None) for wanted, shelf in shelves]
+
+
+def _leftovers(sides: Sides, position: int) -> Evidence:
+    """Where the keys of the witnesses that this ledger entry discards may still be."""
+    if not reserved.survives(sides, position):
+        return Evidence()
+    refs = [key.ref for key in doomed_by(sides.journal.entry(position))]
+    mirrors = sides.keyring.unconfirmed(refs)
+    gone_here = all(slot.is_destroyed(ref) for slot, ref in zip(sides.keyring.read_back(refs), refs, strict=True))
+    own = () if mirrors and gone_here else ("the guard's own witness",)
+    return Evidence(retained_keys=own, retained_backups=mirrors)
+
+
+def _evidence(sides: Sides, case: CaseFile, items: list[Item | None], leftovers: list[Evidence]) -> Evidence:
+    # An item that cannot be found has shown nothing.
+    parts = [item.evidence if item else Evidence() for item in items]
+    evidence = combine([case.finished, *parts] if case.finished else parts)
+    witnesses = combine(leftovers)
+    return replace(
+        evidence,
+        retained_keys=evidence.retained_keys + witnesses.retained_keys,
+        # If nothing matched there was no witness, so no mirror has a value.
+        retained_backups=evidence.retained_backups + (witnesses.retained_backups if case.matched else ()),
+        restore_pending=bool(sides.journal.standing().restore_pending),
+    )
+
+
+def _verdict(evidence: Evidence, scope: Scope, items: list[Item | None]) -> Verdict:
+    """Other clients can still read a held record, so it is not hidden under any scope."""
+    verdict = judge(evidence, Scope.ERASURE if evidence.held else scope)
+    notes = "".join(sorted({f" {note}" for item in items if item and item.held for note in _notes(item.held)}))
+    signals = [replace(s, reason=s.reason + notes) if s.code == "legal-hold" else s for s in verdict.signals]
+    return replace(verdict, signals=tuple(signals))
+
+
+def _notes(held: Held) -> Iterator[str]:
+    if held.doubt and not held.holds:
+        yield f"It is kept because a hold on a subject may cover it, and {held.doubt}."
+    elif not held.holds:
+        yield "The hold is released, but the store did not answer, so sweep again."
+    if not held.in_place:
+        yield "It has been deleted or changed in the store, so only its remains are kept, by not purging."
+    elif not held.expiry_stopped:
+        yield "If it has a TTL, the guard could not stop that."

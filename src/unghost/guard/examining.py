@@ -6,6 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput
+from unghost.guard import holding
 from unghost.guard.casebook import Casebook
 from unghost.guard.inspection import Inspection, inspect
 from unghost.guard.sights import Sight, discover, look
@@ -17,6 +18,9 @@ from unghost.rules.claims import claimed_evidence
 from unghost.rules.verdict import Attestation, Evidence, Places, combine
 from unghost.rules.vocabulary import Scope
 
+# Nothing was deleted, so there is nothing to attest yet.
+_PARKED = Evidence(held=True, matched=False, converged=True, backups_declared=True)
+
 
 class Examination:
     """One scan of one back end, and the evidence that it and a read of each key give."""
@@ -24,17 +28,21 @@ class Examination:
     def __init__(self, book: Casebook, site: Site, items: list[Item], sights: dict[str, Sight], refusal: str) -> None:
         self.site, self.items, self._sights, self._refusal = site, items, sights, refusal
         self._nodes = discover(book, site)
-        self._witnesses = book.witnesses(site, items)
+        self._witnesses = book.witnesses(site, (item for item in items if not item.parked))
         # A scan shows nothing about a purge that came after it, or about a witness that has since changed.
         self._basis = {item.id: (item.purged, item.token) for item in items}
         self._scan: Inspection = inspect(site, self._nodes, list(self._witnesses.values()))
 
     def covers(self, item: Item) -> bool:
+        if item.parked:
+            return True
         # A quarantined key that this run did not read keeps the evidence that it has.
         read = not item.quarantined or item.id in self._sights
         return read and self._basis.get(item.id) == (item.purged, item.token)
 
     def weigh(self, item: Item) -> Evidence:
+        if item.parked:
+            return _PARKED
         witness = self._witnesses.get(item.id)
         if witness and not item.purged:
             item.seen |= self._scan.sighted(witness)
@@ -43,6 +51,7 @@ class Examination:
         item.matched |= bool(remains)
         return Evidence(
             matched=item.matched,
+            held=item.held is not None,
             # Our attestation is the purge. The scan signals say whether it can be believed.
             attestation=Attestation.BOUND if item.purged else claims.attestation,
             backend_status="purged" if item.purged else claims.backend_status,
@@ -66,7 +75,11 @@ class Examination:
         label, count = self.site.label(), len(items)
         nodes = "through its load balancer" if self._nodes.balanced else "on every node"
         forms = f" of {', '.join(self.site.forms)}" if self.site.forms else ""
+        held = [item.held for item in items if item.held]
+        kept = f"{sum(each.in_place for each in held):,} of {len(held):,} held are stored as they were"
+        stopped = f"expiry stopped for {sum(each.expiry_stopped for each in held):,}"
         return [
+            *([Check(label, "legal hold", f"{kept}; {stopped}")] if held else []),
             Check(
                 label, f"read after the lag, {nodes}", f"{sum(not i.quarantined for i in items):,} of {count:,} missed"
             ),
@@ -138,18 +151,33 @@ def sight_first(book: Casebook, site: Site, nodes: Nodes, items: list[Item]) -> 
 def purge(book: Casebook, site: Site) -> str:
     """One purge for every released item. Returns why it did not run, if it did not."""
     with book.locked(site, None):  # No guarded call touches the store while its files are rewritten.
-        ready = [item for item in book.items(site) if item.matched and not item.quarantined]
+        items = book.items(site)
+        holding.review(book, site, items, thorough=True)
+        ready = [item for item in items if item.matched and not (item.quarantined or item.held)]
+        # A purge takes all that was deleted, so it cannot spare one record's remains.
+        blocked = any(item.held and not (item.held.in_place or item.purged) for item in items)
+        put_off = [item for item in items if item.held or (blocked and item.matched)]
+        for item in put_off:
+            item.purge_owed = True
+        book.save(site, put_off)
         if not ready:
             return ""
+        if blocked:
+            return "A legal hold keeps the remains of another record, which it would destroy."
         if not site.has("purge"):
             return f"{site.name} has no purge."
         if down := [site.label(replica) for replica in discover(book, site).replicas if replica.read is None]:
             return f"{down[0]} cannot be reached."
-        try:
-            site.ask("purge")
-        except BackendError as error:
-            return str(error)
-        for item in ready:
-            item.purged = True
-        book.save(site, ready)
-    return ""
+        return _purge(book, site, ready)
+
+
+def _purge(book: Casebook, site: Site, ready: list[Item]) -> str:
+    refusal = ""
+    try:
+        site.ask("purge")
+    except BackendError as error:
+        refusal = str(error)
+    for item in ready:  # It was asked for once, so a failure does not make every sweep lock the store again.
+        item.purged, item.purge_owed = item.purged or not refusal, False
+    book.save(site, ready)
+    return refusal

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
 from unghost.errors import InvalidInput, Quarantined
@@ -19,6 +20,7 @@ from unghost.rules.contract import Contract
 from unghost.store import memory
 from unghost.store.layout import Location
 from unghost.store.names import NamespaceLike
+from unghost.store.records import Hold
 
 
 class ForgetOptions(TypedDict, total=False):
@@ -123,6 +125,30 @@ class Guard:
         """A sweep with one purge for all open cases. Raises `BackendError` if the store refuses it."""
         return self._work.sweep(wait_in_seconds(max_wait_ms), purge=True)
 
+    def hold(
+        self,
+        *,
+        subject: str | None = None,
+        namespace: NamespaceLike = None,
+        key: str | None = None,
+        reference: str | None = None,
+    ) -> str:
+        """Place a legal hold on the home and return its id. Until its release, a forget only hides what it covers."""
+        if subject is None and key is not None:
+            namespace, key = self._name(key, namespace)
+        elif subject is None and namespace and not self._site.has_namespaces:
+            raise InvalidInput(f"{self._site.name} has no namespaces.")
+        place = partial(self._memory.hold, subject=subject, namespace=namespace, key=key, reference=reference)
+        return self._work.hold(place)
+
+    def holds(self) -> list[Hold]:
+        return self._memory.holds()
+
+    def release(self, hold_id: str, *, max_wait_ms: float = 2000) -> list[Receipt]:
+        """End a hold, and sweep: forget what was waiting, and purge if that was asked for. Returns the new receipts."""
+        max_wait = wait_in_seconds(max_wait_ms)
+        return [*self._memory.release(hold_id), *self._work.sweep(max_wait, purge=False)]
+
     def retire(self, copy: Location) -> bool:
         """Declare that a replica with its disk, or a backup folder, is gone for good. Returns whether it was known."""
         return self._work.retire(str(copy))
@@ -152,6 +178,8 @@ class Guard:
         """Holds the keys' locks while the caller writes them all, or raises `Quarantined`."""
         with self._work.book.locked(self._site, names):
             items = self._work.book.items(self._site, names)
+            if any(item.parked for item in items):
+                raise Quarantined("This key was forgotten, and a legal hold keeps its value. Write after the release.")
             if any(item.quarantined for item in items):
                 raise Quarantined("This key was forgotten, and that is not yet verified. Try again after a sweep.")
             replaced = [item for item in items if not item.rewritten]

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 
-from unghost.guard import casebook
+from unghost.guard import casebook, holding
 from unghost.guard.casebook import Casebook
-from unghost.guard.protocol import Name
+from unghost.guard.coverage import normalised
+from unghost.guard.protocol import Name, Namespace
 from unghost.guard.requests import Request
 from unghost.guard.site import NOTHING, Nodes, Site
 from unghost.guard.state import CaseFile, Item, Member, Phase, Witness, random_id
 from unghost.guard.witness import capture, mentions
 from unghost.ledger.chain import Entry, Event
 from unghost.rules.vocabulary import Scope
-from unghost.store import recovery, reserved, tokens
+from unghost.store import recovery, removal, reserved, tokens
 from unghost.store.journal import CaseRow
 from unghost.store.sides import Sides
 
@@ -55,9 +57,13 @@ def select(book: Casebook, site: Site, nodes: Nodes, names: list[Name], request:
             item.keep = False  # A forget overrides a reconciliation's wish to write back.
         elif item.name in current:
             item.phase, item.clean = Phase.RELEASED, None
+    held = [item for item in selection.items if item.held]
+    waiting = {name: list(group) for name, group in groupby(held, lambda item: item.name)}
     opened = partial(Item, opened_at=now, restored_at=book.restored_at(), opener=site.opener)
     for name in (name for name in names if name in current or name == NOTHING):
         witness = capture(site, nodes, name)
+        if witness and any(holding.is_kept(book, site, item, witness) for item in waiting.get(name, ())):
+            continue
         if witness and (name not in known or not known[name].issuperset(witness.values + witness.texts)):
             selection.items.append(item := opened(name=name, matched=True))
             selection.witnesses[item.id] = witness
@@ -98,8 +104,8 @@ def open_case(sides: Sides, request: Request, selections: list[Selection]) -> En
             request=token.request,
             transaction=random_id(),
             operation=request.operation,
-            scope=sides.policy.scope,
             reference=request.reference,
+            **removal.terms_of(sides, _namespaces(request, selections)),
         )
         case = CaseFile(transaction=intent.transaction, intent=intent.position, pending=[], matched=[])
         for selection in selections:
@@ -117,6 +123,11 @@ def open_case(sides: Sides, request: Request, selections: list[Selection]) -> En
         sides.journal.put_case(CaseRow(intent.position, open=True, retry=False, interrupted=False))
     recovery.advance(sides)  # Moves the keyring's head, so that losing this case to a restore is noticed.
     return intent
+
+
+def _namespaces(request: Request, selections: list[Selection]) -> set[Namespace]:
+    found = {item.name[0] for selection in selections for item in selection.items if item.name != NOTHING}
+    return set(map(normalised, found if request.keys or request.subject else {*found, request.namespace}))
 
 
 def _join(item: Item, intent: Entry, target: str) -> None:

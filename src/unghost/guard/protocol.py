@@ -86,6 +86,9 @@ class Optional(Protocol):
     def purge(self) -> None:
         """Rewrite the files of every node without what was deleted, or raise `BackendError`."""
 
+    def stop_expiry(self, key: str, namespace: Namespace) -> None:
+        """Take the TTL off a forgotten record that a legal hold keeps."""
+
     def audit_trail(self, key: str, namespace: Namespace) -> Iterable[dict[str, Any]]: ...
 
     def forget_status(self, key: str, namespace: Namespace) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 1. Forget under the item's token. Unless the fast path applies, do it once more.
 2. If the contract says that reads see the tombstone, hold the back end to that at once.
 3. Wait for the lag, then read every node. A value means another forget, with back-off.
+   Before each forget, ask whether a legal hold covers the record by now.
 4. At the deadline, what is not released stays quarantined, for a sweep in any process.
 
 Every step loads its items under their keys' locks, so none can forget a record that was
@@ -19,7 +20,7 @@ import msgspec
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput
-from unghost.guard import verifying
+from unghost.guard import holding, verifying
 from unghost.guard.answers import read_answer, standing_claims
 from unghost.guard.casebook import Casebook
 from unghost.guard.sights import Sight, discover, is_behind, look
@@ -54,7 +55,7 @@ class Quarantine:
 
     def begin(self, items: list[Item], max_wait: float) -> None:
         with self._book.locked(self._site, (item.name for item in items)):
-            self._pending = [item for item in self._book.reload(self._site, items) if item.quarantined]
+            self._pending = [item for item in self._book.reload(self._site, items) if item.in_progress]
             for item in self._pending:
                 item.patience = item.patience or max_wait or DEFAULT_WAIT
             self._send(self._pending)  # 1
@@ -62,13 +63,14 @@ class Quarantine:
             if not fast:
                 self._send([item for item in self._pending if item.sent_at is not None], barrier=False)
             self._book.save(self._site, self._pending)
+            self._pending = [item for item in self._pending if item.in_progress]
             if self._contract.sync_tombstone:
                 self._test_contract(release=fast and self._nodes.balanced)  # 2
 
     def poll(self, *, last: bool) -> None:
         """Read the keys whose lag has passed. At the deadline read all, for the evidence."""
         with self._book.locked(self._site, (item.name for item in self._pending)):
-            self._pending = [item for item in self._book.reload(self._site, self._pending) if item.quarantined]
+            self._pending = [item for item in self._book.reload(self._site, self._pending) if item.in_progress]
             if any(sight.silent for sight in self.sights.values()):
                 self._nodes = discover(self._book, self._site)  # A node may be back.
             behind = tuple(
@@ -79,7 +81,7 @@ class Quarantine:
             again = [item for item in changed if item.quarantined]
             self._send(again)
             self._book.save(self._site, again)
-            self._pending = [item for item in self._pending if item.quarantined]
+            self._pending = [item for item in self._pending if item.in_progress]
 
     def next_poll(self) -> float | None:
         """When to poll again, or None if there is no more to do."""
@@ -121,7 +123,7 @@ class Quarantine:
         After a restore of the home, the key may have been released and written again. And a back end without
         an identity may be another store than the one that the item was opened on.
         """
-        return (item.restored_at, item.opener) == (self._restored_at, self._site.opener)
+        return not item.replaced and (item.restored_at, item.opener) == (self._restored_at, self._site.opener)
 
     def _is_old(self, item: Item) -> Callable[[Any], bool]:
         if not self._is_certain(item) and ((witness := self._witness(item)) or not item.matched):
@@ -147,10 +149,15 @@ class Quarantine:
             item.phase, item.clean = Phase.RELEASED, None
 
     def _send(self, items: list[Item], *, barrier: bool = True) -> None:
+        spared = holding.review(self._book, self._site, items)
+        items = [item for item in items if item.in_progress]
         for item in items:
             with suppress(BackendError, InvalidInput):
                 self._write_clean(item)
-        forgetting = [item for item in items if item.phase is Phase.FORGET and self._may_forget(item)]
+            if item.id in spared and not item.matched and item.sent_at is None:
+                item.sent_at = self._time.now()  # No node showed a record. Reading them all again needs no delete.
+        due = [item for item in items if item.phase is Phase.FORGET and item.id not in spared]
+        forgetting = [item for item in due if self._may_forget(item)]
         # Of several items on one key the newest has the token that is not spent.
         answers = self._site.forget({item.name: item.token for item in forgetting})
         for item in forgetting:

@@ -32,6 +32,15 @@ class Witness(Struct, frozen=True):
     vectors: tuple[tuple[float, ...], ...] = ()
 
 
+class Held(Struct, frozen=True):
+    """Why an item is set aside. With neither holds nor a doubt, it waits only for its store to answer."""
+
+    holds: tuple[str, ...]
+    doubt: str
+    in_place: bool  # The store has the record as it was, so a purge spares it.
+    expiry_stopped: bool
+
+
 class Item(Struct, kw_only=True):
     """One record of one back end, from its forget until that is complete."""
 
@@ -53,6 +62,10 @@ class Item(Struct, kw_only=True):
     # Reconciliation
     clean: bytes | None = None
     keep: bool = False
+    # Legal holds
+    held: Held | None = None
+    purge_owed: bool = False  # A purge was asked for, and a hold stood in its way.
+    replaced: bool = False  # While it was held, another client gave the key a different value.
     # Evidence
     record_id: str | None = None
     claims: Evidence | None = None
@@ -64,6 +77,19 @@ class Item(Struct, kw_only=True):
     @property
     def quarantined(self) -> bool:
         return self.phase is not Phase.RELEASED
+
+    @property
+    def parked(self) -> bool:
+        """Its key stays quarantined, and nothing is sent to the store. A write-back destroys nothing, so it goes on."""
+        return self.held is not None and self.phase in (Phase.OVERWRITE, Phase.FORGET)
+
+    @property
+    def in_progress(self) -> bool:
+        return self.quarantined and not self.parked
+
+    @property
+    def likeness_id(self) -> str:
+        return f"{self.id} likeness"
 
     def restart(self, phase: Phase) -> None:
         self.phase, self.token, self.sent_at, self.purged = phase, random_id(), None, False
