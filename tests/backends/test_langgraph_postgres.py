@@ -356,3 +356,12 @@ def test_an_archive_a_tablespace_and_the_statistics_of_an_emptied_table(store, t
             assert {space.resolve(), archive.resolve()} <= set(backend.files())
             result = scan(backend.files(), texts)
         assert ({Path(hit.path).parent.name for hit in result.hits}, result.skipped) == ({"archive"}, ())
+
+
+def test_a_held_item_loses_its_ttl_and_is_erased_at_the_release(backend, guard, pair):
+    backend.write("held", {"text": "Alice signed the lease in Tromso"}, namespace=ALICE)
+    pair.primary.sql("UPDATE store SET expires_at = now() + interval '1 hour' WHERE key = 'held'")
+    hold_id = guard.hold(namespace=ALICE)
+    assert guard.forget_namespace(ALICE, purge=True).status == "held"
+    assert [line["expires_at"] for line in backend.export_records(ALICE)] == [None]
+    assert [receipt.status for receipt in guard.release(hold_id)] == ["erased"]

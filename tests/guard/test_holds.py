@@ -51,6 +51,7 @@ def witnesses(guard):
 @pytest.mark.parametrize("hold", HOLDS)
 def test_however_a_hold_and_a_forget_overlap(guarding, people, memory, hold, forget):
     hold_id, guard = memory.hold(**HOLDS[hold], reference="CASE-1"), guarding(people)
+    assert [step.namespace for step in FORGETS[forget](guard, dry_run=True).steps if step.held] == [("users", "one")]
     held = FORGETS[forget](guard, purge=True, reference="DSR-1")
     assert (held.status, [signal.code for signal in held.signals]) == ("held", ["legal-hold"])
     assert (people.read("note", namespace=("users", "one")), guard.read("note", namespace="users/one")) == (ALICE, None)

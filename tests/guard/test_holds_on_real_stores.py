@@ -28,6 +28,15 @@ def test_redis_keeps_a_held_key_under_any_spelling_and_loses_its_ttl(redis, cli,
     assert (released.code, "erased" in released.out, redis.client.keys()) == (0, True, [])
 
 
+def test_a_hold_that_names_the_store_marks_its_open_case_at_once(redis, cli):
+    redis.client.set("users:alice:home", SECRET)
+    store = ["--backend", redis.url]
+    assert cli("forget", "--ns", "users/alice", *store, "--json").json["status"] == "ghost"
+    hold_id = cli("hold", "--ns", "users", "--reference", "CASE-1", *store, "--json").json["id"]
+    assert [case["status"] for case in cli("cases", "--json").json] == ["held"]
+    assert cli("release", hold_id, *store, "--purge", "--no-backups").code == 0
+
+
 def test_purge_source_leaves_what_is_held(cli, tmp_path):
     from langgraph.store.sqlite import SqliteStore
 

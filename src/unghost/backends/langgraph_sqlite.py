@@ -96,6 +96,11 @@ class LangGraphSqlite:
             store.is_setup = True  # Migrations are the application's business.
             store.delete(namespace, key)
 
+    def stop_expiry(self, key: str, namespace: Namespace) -> None:
+        name = (items.prefix(namespace), key)
+        with self._transaction() as db:
+            db.execute(f"UPDATE store SET expires_at = NULL, ttl_minutes = NULL WHERE {_NAMED}", name)
+
     def keys(self, namespace: Namespace) -> list[Name]:
         """Also those of which only a vector is left."""
         with self._open() as db:

@@ -59,6 +59,9 @@ class Redis:
     def native_forget(self, key: str, namespace: Namespace) -> None:
         self.forget(key, namespace=namespace)
 
+    def stop_expiry(self, key: str, namespace: Namespace) -> None:
+        self._primary.call("PERSIST", values.full_key(key, namespace))
+
     def canonical(self, key: str, namespace: Namespace) -> Name:
         return values.name_of(values.full_key(key, namespace))
 

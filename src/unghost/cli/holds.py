@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -25,6 +26,9 @@ def hold(
     key: Annotated[str | None, typer.Argument(help="One record. Without it, all of --ns or --subject.")] = None,
     ns: NamespaceOption = None,
     subject: SubjectOption = None,
+    backend: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Also mark this store's open cases now. Repeatable.")
+    ] = None,
     home: HomeOption = None,
     keys: KeysOption = None,
     as_json: JsonOption = False,
@@ -37,18 +41,20 @@ def hold(
     Examples:
       unghost hold --subject alice --reference CASE-77
       unghost hold contract --ns users/alice --reference CASE-78
+      unghost hold --ns users/alice --reference CASE-79 --backend redis://localhost:6379
     """
     target = Target(key, only(ns), only(subject))
     if target == (None, None, None) or (subject and (key, ns) != (None, None)):
         raise InvalidInput("Name what to hold: a KEY with or without --ns, or --ns alone, or --subject alone.")
-    with open_memory(home, keys) as memory:
+    with Stores(home, keys, backend, purge=False, backup=None, no_backups=False, max_wait=0).opened() as (memory, work):
         covered = target.call(memory, block=False)(dry_run=True).count
-        hold_id = memory.hold(subject=target.subject, namespace=target.ns, key=key, reference=reference)
+        place = partial(memory.hold, subject=target.subject, namespace=target.ns, key=key, reference=reference)
+        hold_id = work.hold(place) if work else place()
     if as_json:
         output.print_json({"id": hold_id})
     else:
         print(f"Placed hold {hold_id}, reference {output.harmless(reference)}.")
-    if not covered:
+    if not (covered or backend):
         output.note("The home has no record under that name now. Check its spelling, unless it is a guarded store's.")
 
 

@@ -6,8 +6,8 @@ What a legal hold covers is set aside after the first step, and carries on from 
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from unghost.errors import BackendError, ErasureRetentionViolation, InvalidInput
 from unghost.guard import casebook, closing, examining, holding, opening, webhook
 from unghost.guard.casebook import Casebook
-from unghost.guard.coverage import Coverage
+from unghost.guard.coverage import Coverage, normalised
 from unghost.guard.examining import Examination
 from unghost.guard.opening import Selection
 from unghost.guard.protocol import Name
@@ -26,10 +26,10 @@ from unghost.guard.sights import Sight, discover
 from unghost.guard.site import Site
 from unghost.guard.state import CaseFile, Item, Notes
 from unghost.ledger.chain import Entry
-from unghost.ledger.receipts import Case, Receipt
+from unghost.ledger.receipts import Case, Receipt, Ref
 from unghost.store import reserved
 from unghost.store.home import Home
-from unghost.store.records import Plan
+from unghost.store.records import Plan, Step
 
 _Work = dict[Site, list[Item]]
 
@@ -45,15 +45,18 @@ class Casework:
             discover(self.book, site)
 
     def plan(self, request: Request) -> Plan:
-        return Plan(sum(item.matched for each in self._select(request) for item in each.items), ())
+        steps: list[Step] = []
+        for selection in self._select(request):
+            items = [item for item in selection.items if item.matched]
+            held = holding.would_keep(self.book, selection.site, items)
+            steps += [_step(item, item.id in held) for item in items]
+        return Plan(len(steps), (), tuple(steps))
 
     def forget(self, request: Request, max_wait: float, *, purge: bool) -> Receipt:
         intent = self.book.home.read(lambda sides: opening.earlier_intent(sides, self._sites, request))
         if intent is None:
             names = {site: opening.names_for(self.book, site, request) for site in self._sites}
-            with ExitStack() as held:
-                for site in sorted(names, key=lambda site: site.identity):
-                    held.enter_context(self.book.locked(site, names[site]))
+            with self._locked(names):
                 intent = self._open(request, self._select(request, names))
         return self._see_through(intent, max_wait, purge)
 
@@ -88,11 +91,12 @@ class Casework:
 
     def hold(self, place: Callable[[], str]) -> str:
         """Under every key's lock, so that no delete or purge is under way. Open cases that it covers become held."""
-        [site] = self._sites
-        with self.book.locked(site, None):
-            hold_id, items = place(), self.book.items(site)
-            covered = holding.review(self.book, site, items)
-        self._judge({site: [item for item in items if item.id in covered]}, {}, {}, ())
+        with self._locked(None):
+            hold_id, work = place(), {site: self.book.items(site) for site in self._sites}
+            for site, items in work.items():
+                covered = holding.review(self.book, site, items)
+                work[site] = [item for item in items if item.id in covered]
+        self._judge(work, {}, {}, ())
         return hold_id
 
     def retire(self, copy: str) -> bool:
@@ -107,6 +111,13 @@ class Casework:
         for site in knowing:
             self.book.change_notes(site, without)
         return bool(knowing)
+
+    @contextmanager
+    def _locked(self, names: dict[Site, list[Name]] | None) -> Iterator[None]:
+        with ExitStack() as locks:
+            for site in sorted(self._sites, key=lambda site: site.identity):
+                locks.enter_context(self.book.locked(site, None if names is None else names[site]))
+            yield
 
     def _select(self, request: Request, names: dict[Site, list[Name]] | None = None) -> list[Selection]:
         names = names or {site: opening.names_for(self.book, site, request) for site in self._sites}
@@ -195,3 +206,9 @@ class Casework:
                 self._on_case(case)
                 return
             warnings.warn("The on_case callback raised an exception. The case is still listed.", stacklevel=1)
+
+
+def _step(item: Item, held: bool) -> Step:
+    namespace, key = item.name
+    printable = len(normalised((*namespace, key))) > len(namespace)  # A foreign name need not be Unicode.
+    return Step(Ref(item.id, 0), "forget", None, held, key if printable else None, namespace if printable else None)

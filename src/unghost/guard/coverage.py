@@ -13,10 +13,10 @@ from unghost.guard.protocol import Name, Namespace
 from unghost.guard.site import Site
 from unghost.guard.state import Item, Witness
 from unghost.store import names, reserved
+from unghost.store.holds import HELD_SUBJECTS
 from unghost.store.sealing import hold_tags
 from unghost.store.sides import Sides
 
-_HELD_SUBJECTS = ("held-subjects",)
 _SEPARATORS = ":/."  # By which stores join a namespace and a key into one name.
 
 
@@ -101,7 +101,7 @@ class Coverage:
 
 def _in_force(sides: Sides) -> Iterator[_Hold]:
     for row in sides.tables.holds():
-        entry, subject = sides.journal.intent_of(row.id), reserved.get(sides, _HELD_SUBJECTS, row.id.hex())
+        entry, subject = sides.journal.intent_of(row.id), reserved.get(sides, HELD_SUBJECTS, row.id.hex())
         of_a_name = entry is not None and entry.covers != "subject"
         yield _Hold(row.id.hex(), row.tag, of_a_name, subject.decode() if subject else None)
 

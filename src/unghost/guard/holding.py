@@ -41,6 +41,12 @@ def review(book: Casebook, site: Site, items: list[Item], *, thorough: bool = Fa
     return {item.id for item in items if covers[item.id].keeps}
 
 
+def would_keep(book: Casebook, site: Site, items: list[Item]) -> set[str]:
+    """For a dry run: it changes nothing."""
+    coverage = Coverage(book, site)
+    return {item for item, cover in _covers(book, site, coverage, items).items() if cover.keeps} if coverage else set()
+
+
 def is_kept(book: Casebook, site: Site, item: Item, value: Witness) -> bool:
     """Whether this is the value that a held item is waiting to forget."""
     return bool(item.held and item.quarantined) and _same(value, book.likenesses(site, [item]).get(item.id))

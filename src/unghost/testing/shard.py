@@ -116,6 +116,11 @@ class LaggingShard:
             "backups": [{"name": "backup", "purged_at": None} for keys in self._backups if key in keys],
         }
 
+    def stop_expiry(self, key: str, namespace: Namespace) -> None:
+        for node in self._caught_up():
+            if node.up and node.live(key, self.clock()):
+                node.renew(key, float("inf"))
+
     def audit_trail(self, key: str, namespace: Namespace) -> list[dict[str, Any]]:
         redaction = {"event": "redaction", "transaction_id": "t1"}
         return [redaction] if "key-retained" in self.ghosts else [redaction, redaction | {"event": "key_destruction"}]

@@ -95,6 +95,15 @@ class LangGraphPostgres:
 
         self._primary.run(delete)
 
+    def stop_expiry(self, key: str, namespace: Namespace) -> None:
+        def update(connection: Any) -> None:
+            with connection.transaction():
+                connection.execute("SET LOCAL synchronous_commit = local")
+                query = "UPDATE store SET expires_at = NULL, ttl_minutes = NULL WHERE prefix = %s AND key = %s"
+                connection.execute(f"{query} AND expires_at IS NOT NULL", (items.prefix(namespace), key))
+
+        self._primary.run(update)
+
     def keys(self, namespace: Namespace) -> Iterator[Name]:
         prefix, found = items.prefix(namespace), set[Name]()
         below = prefix + items.SEPARATOR if namespace else ""
