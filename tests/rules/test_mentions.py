@@ -25,6 +25,7 @@ def marked(text, written):
         ("Alice", "\uff21\uff4c\uff49\uff43\uff45!", "#!"),
         ("Alice", "\u2764\ufe0fAlice", "\u2764\ufe0f#"),
         ("Alice", "\ufb01ne Maß… Alice ½", "\ufb01ne Maß… # ½"),
+        ("Alice", "\u1e9e\u0345\uff9e\u0323 Alice ok", "\u1e9e\u0345\uff9e\u0323 # ok"),
         ("Straße", "STRASSE 5", "# 5"),
         ("José", "Jose\u0301 e\u0301", "# e\u0301"),
         ("Οδυσσεύς", "ΟΔΥΣΣΕΎΣ", "#"),

@@ -6,7 +6,8 @@ import pytest
 
 import unghost
 
-from support import DAY, all_bytes, codes, contents, copy_of, everything_in, problems, put_back, sql
+from support import DAY, all_bytes, codes, contents, copy_of, everything_in, posix_only, problems, put_back, sql
+from support.crashes import each_crash
 from support.reader import payloads, recoverable
 
 NAME = "Odile Marchetti"
@@ -28,7 +29,7 @@ def reasons(receipt):
     return " ".join(signal.reason for signal in receipt.signals)
 
 
-def test_mentions_go_from_every_copy_and_the_rest_stays(memory, home, left):
+def test_mentions_go_from_every_copy_and_the_rest_stays(memory, home):
     note = {"text": "Lunch with ODILE  MARCHETTI at 8:50", "odile_marchetti": 3035550142, "n": 1.5}
     memory.write("note", note, namespace="a/b", subjects=["s1"], ttl="30d")
     bystander = memory.write("other", "Odile Roux", namespace="a")
@@ -178,6 +179,26 @@ def test_restored_data_cannot_vouch_for_what_a_newer_copy_has(home):
     put_back(older, home / "data")
     with unghost.open(home) as memory:
         assert "newer copy" in reasons(memory.forget_mentions(NAME, everywhere=True))
+        memory.finish_restore()
+        assert len(memory.sweep().cases) == 1
+        memory.finish_restore(discard_newer=True)
+        assert memory.sweep().cases == ()
+
+
+@posix_only
+def test_a_crash_leaves_all_of_it_done_or_none(home):
+    with unghost.open(home) as memory:
+        memory.write_many([("a", f"met {NAME}"), (NAME, "tea"), ("updated", NAME), ("other", "kept")])
+        copy = copy_of(home / "data")
+        memory.write("updated", "new")
+        before = contents(memory)
+    after = {"a": "met [redacted]", "updated": "new", "other": "kept"}
+    for crashed, _ in each_crash(home, lambda at: unghost.open(at).forget_mentions(NAME, everywhere=True)):
+        with unghost.open(crashed) as memory:
+            assert contents(memory) in (before, after)
+            assert memory.forget_mentions(NAME, everywhere=True).complete
+            assert contents(memory) == after
+        assert recoverable(copy, crashed / "keys", try_every_key=False) == ["kept"]
 
 
 def test_a_token_repeats_its_receipt_and_nothing_keeps_the_text(memory, home):

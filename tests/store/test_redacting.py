@@ -86,7 +86,7 @@ def test_a_hold_keeps_the_field_until_its_release(memory, home):
     memory.write("card", CARD)
     hold = memory.hold(key="card", reference="L-1")
     assert memory.redact("card", ["phone"]).status == "held"
-    assert "5550142" not in str(contents(memory))
+    assert memory.read("card") == {"name": "Odile", "home": CARD["home"]}
     assert memory.redact("card", ["phone"]).status == "held"
     memory.release(hold)
     assert "5550142" not in str(recoverable(home / "data", home / "keys"))

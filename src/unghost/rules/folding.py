@@ -14,7 +14,7 @@ _Change = tuple[int, int, str]  # What takes the place of a span.
 
 SEPARATORS = " .,:+"  # Every other separator folds to a space. These say something about a number.
 
-_NOT_ASCII = re.compile(r"[\x00-\x7f]?[^\x00-\x7f]+")
+_NOT_ASCII = re.compile(r"[^\x00-\x7f][^\x00-\x7f]*")  # With a plain `+`, the search is slower.
 # JSON inside JSON doubles its backslashes.
 _ESCAPE = re.compile(
     r"\\{1,8}(?:u(?i:d[89ab][0-9a-f]{2})\\{1,8}u(?i:d[c-f][0-9a-f]{2})|u(?!(?i:d[89a-f]))(?i:[0-9a-f]{4})|[bfnrt\"/])"
@@ -23,10 +23,17 @@ _ESCAPE = re.compile(
 
 
 class _Table(dict[int, str]):
-    """For `str.translate`, filled as characters turn up."""
+    """What each character becomes, filled as they turn up."""
 
     def __init__(self, convert: Callable[[str], str]) -> None:
         self._convert = convert
+        self._ascii = bytes(ord(self[code] or chr(code)) if code < 128 else code for code in range(256))
+        self._dropped = bytes(code for code in range(128) if not self[code])
+
+    def applied(self, text: str) -> str:
+        """ASCII goes as bytes, which is many times faster than `str.translate` in a text with one accent."""
+        text = text.encode().translate(self._ascii, self._dropped).decode()
+        return text if text.isascii() else _NOT_ASCII.sub(lambda run: run[0].translate(self), text)
 
     def __missing__(self, code: int) -> str:
         return self.setdefault(code, self._convert(chr(code)))
@@ -53,16 +60,16 @@ _SQUEEZED = _Table(lambda character: "" if character in SEPARATORS else _unaccen
 
 
 def fold(text: str) -> str:
-    return _normal(text).translate(_SIMPLE)
+    return _SIMPLE.applied(_normal(text))
 
 
 def unaccented(folded: str) -> str:
-    return folded if folded.isascii() else folded.translate(_UNACCENTED)
+    return _UNACCENTED.applied(folded)
 
 
 def squeezed(folded: str) -> str:
     """Letters and digits alone. Whatever mentions a text, or nearly does, contains it in this form."""
-    return folded.translate(_SQUEEZED)
+    return _SQUEEZED.applied(folded)
 
 
 def readings(text: str) -> list[str]:
@@ -103,15 +110,17 @@ def _rewritten(text: str, changes: Iterable[_Change]) -> _Rewritten:
 
 def _located(text: str, find: Callable[[str], Iterable[Span]]) -> Iterable[Span]:
     spans = list(find(fold(text)))
-    if text.isascii() or not spans:
+    if not spans or (_normal(text) == text.casefold() and len(text.casefold()) == len(text)):
         return spans
-    return map(_rewritten(text, _resized(text)).origin, spans)
+    normal = _rewritten(text, _resized(text))
+    # Should folding piece by piece ever differ, the places would be wrong and the mention would stay.
+    return map(normal.origin, spans) if len(normal.text) == len(_normal(text)) else [(0, len(text))]
 
 
 def _resized(text: str) -> Iterator[_Change]:
     """Wherever folding does not turn one character into one."""
     for run in _NOT_ASCII.finditer(text):
-        start = run.start()
+        start = max(run.start() - 1, 0)  # An accent may belong to the letter before.
         for end in range(start + 1, run.end() + 1):
             if end == run.end() or not _combines(text, start, end):
                 normal = _normal(text[start:end])
@@ -121,7 +130,7 @@ def _resized(text: str) -> Iterator[_Change]:
 
 
 def _combines(text: str, start: int, at: int) -> bool:
-    if unicodedata.combining(_normal(text[at])[0]):
+    if unicodedata.combining(unicodedata.normalize("NFKD", text[at])[0]):
         return True
     return _normal(text[start : at + 1]) != _normal(text[start:at]) + _normal(text[at])  # Korean, for one.
 

@@ -27,6 +27,7 @@ _MID_TOKEN = re.compile(f"(?<={_SPACED}){_SPACED}")
 # At the sign inside 8:50, 3.17 or 1,500. A comma between longer runs of digits is that of a list.
 _MID_NUMBER = re.compile(r"(?<=[0-9])[.:][0-9]|(?<=[0-9])(?<![0-9]{4}),[0-9]{1,3}(?![0-9])")
 _MARKER_WORD = MARKER.strip("[]")
+_MAX_PASSES = 10  # Over one text, which then goes whole.
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,14 +104,11 @@ class Matcher:
 
     def redacted(self, text: str) -> str:
         """With one marker for each mention, or for several that overlap. The rest is left as it was written."""
-        while spans := sorted(folding.located(text, self._spans)):  # Taking one out can uncover another.
-            parts, done = [], 0
-            for start, end in spans:
-                if start >= done:
-                    parts += [text[done:start], self.marker]
-                done = max(done, end)
-            text = "".join([*parts, text[done:]])
-        return text
+        for _ in range(_MAX_PASSES):  # Taking one out can uncover another.
+            if not (spans := sorted(folding.located(text, self._spans))):
+                return text
+            text = _replaced(text, spans, self.marker)
+        return self.marker
 
     def _has_remnant(self, text: str) -> bool:
         return MARKER in text and not self._remnants.isdisjoint(pairwise(_TOKEN.findall(folding.fold(text))))
@@ -121,6 +119,15 @@ class Matcher:
     def _candidates(self, folded: str) -> list[_Wanted]:
         found = self._sieve.find_matches_as_indexes(folding.squeezed(folded), overlapping=True)
         return [self._wanted[index] for index in {index for index, _, _ in found}] if found else []
+
+
+def _replaced(text: str, spans: list[Span], marker: str) -> str:
+    parts, done = [], 0
+    for start, end in spans:
+        if start >= done:
+            parts += [text[done:start], marker]
+        done = max(done, end)
+    return "".join([*parts, text[done:]])
 
 
 def _wanted(text: str, which: str, allow_short: bool) -> list[_Wanted]:
