@@ -18,6 +18,8 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python bench/store.py
 	$(BIN)/python bench/search.py
+	$(BIN)/python bench/lifecycle.py
+	$(BIN)/python bench/mentions.py
 	$(BIN)/python bench/scan.py
 	PYTHONPATH=tests $(BIN)/python bench/guard.py
 

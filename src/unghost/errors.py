@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from unghost.store.records import Record
 
 
-# Copying files over a live folder would leave the newer log to be applied to the older database.
-RESTORE_ADVICE = "Remove the data folder, and put a copy in its place."
+# A restore salvages what it can from damaged data.
+RESTORE_ADVICE = "Leave the data as it is, and run: unghost restore BACKUP"
 
 
 class Error(Exception):

@@ -10,7 +10,6 @@ from types import MappingProxyType
 import pytest
 
 import unghost
-from unghost.store import reserved
 
 from support import all_bytes, contents, copy_of, everything_in, problems, put_back
 from support.reader import recoverable
@@ -244,14 +243,14 @@ def test_no_read_changes_an_expiry_that_the_memory_set(store, memory, clock):
     assert [expiry(memory, clock, key) for key in ("native", "rewritten", "longer")] == [9, 9, 59]
 
 
-def test_a_ttl_of_a_newer_format_is_refused(store, memory):
+def test_an_item_that_got_a_new_key_is_still_refreshed(store, memory, clock):
     store.put(ALICE, "home", HOME, ttl=10)
-    name = (("langgraph-ttl",), memory.get("home", namespace=ALICE).ref.id)
-    with memory._home.exclusive() as sides, sides.transaction() as claims:
-        assert reserved.get(sides, *name) == b'{"format":1,"version":1,"seconds":600.0}'
-        reserved.put(sides, claims, {name: b'{"format":2}'})
-    with pytest.raises(unghost.StorageError, match="newer format"):
-        store.get(ALICE, "home")
+    store.put(ALICE, "home", HOME, ttl=10)
+    ref = memory.get("home", namespace=ALICE).ref
+    memory.forget_mentions("nobody", everywhere=True)
+    clock.advance(300)
+    store.get(ALICE, "home")
+    assert (memory.get("home", namespace=ALICE).ref != ref, expiry(memory, clock, "home")) == (True, 10)
 
 
 def test_a_refused_put_changes_nothing(store, memory, clock):

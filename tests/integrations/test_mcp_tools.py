@@ -18,7 +18,7 @@ from support.mcp import in_process
 
 @pytest.fixture
 def alice(memory):
-    with in_process(OwnStore(memory), "users/alice", ["alice"]) as agent:
+    with in_process(OwnStore(memory, max_records=3), "users/alice", ["alice"]) as agent:
         yield agent
 
 
@@ -34,10 +34,38 @@ def test_the_tools_their_arguments_and_their_annotations(alice):
         "memory_list": (["cursor"], [], True),
         "memory_forget": (["key"], ["key"], False),
         "memory_forget_status": (["receipt_id"], ["receipt_id"], True),
+        "memory_forget_mentions": (["texts"], ["texts"], False),
     }
     assert tools["memory_forget"].annotations.destructive_hint
     assert all(tool.output_schema["type"] == "object" for tool in tools.values())
     assert "$ref" not in json.dumps([[tool.input_schema, tool.output_schema] for tool in tools.values()])
+
+
+@pytest.mark.parametrize("namespace", ["users/alice", None])
+def test_mentions_go_from_the_tenants_own_namespace_alone(memory, namespace):
+    others = {"users/bob": "call 555 0100", "users/alice/below": "call 555 0100"}
+    for place, value in others.items():
+        memory.write("k", value, namespace=place)
+    with in_process(OwnStore(memory, max_records=3), namespace) as agent:
+        agent("write", key="note", value="call 555-0100 at noon")
+        agent("write", key="5550100", value="her number")
+        answer = agent("forget_mentions", texts=["555 0100"])
+        assert (answer["status"], answer["count"], agent.keys()) == ("erased", 2, ["note"])
+        assert agent("read", key="note")["value"] == "call [redacted] at noon"
+        assert agent("forget_status", receipt_id=answer["receipt_id"])["status"] == "erased"
+        assert agent("forget_mentions", texts=["555 0100"])["status"] == "absent"
+    assert {place: memory.read("k", namespace=place) for place in others} == others
+
+
+def test_a_forget_of_mentions_is_capped_and_takes_no_short_text(alice, memory):
+    for number in range(4):
+        alice("write", key=str(number), value="in Denver")
+    assert "the limit is 3" in alice.refusal("forget_mentions", texts=["Denver"])
+    assert "Denver" not in alice.refusal("forget_mentions", texts=["in"])
+    assert "takes only" in alice.refusal("forget_mentions", texts=["Denver"], max_records=10)
+    assert set(contents(memory).values()) == {"in Denver"}
+    with in_process(OwnStore(memory, max_records=0), "users/alice") as agent:
+        assert "memory_forget_mentions" not in agent.tools()
 
 
 def test_values_come_back_as_they_were_given(alice):
@@ -69,7 +97,7 @@ def test_no_argument_reaches_another_namespace(alice, memory):
 
 def test_the_root_shows_no_namespace(memory):
     memory.write_many([("tz", "UTC"), {"key": "tz", "value": "UTC+1", "namespace": "users/bob"}])
-    with in_process(OwnStore(memory), None) as agent:
+    with in_process(OwnStore(memory, max_records=3), None) as agent:
         assert [item["value"] for item in agent("search", query="utc")["items"]] == ["UTC"]
         assert agent("forget", key="tz")["status"] == "erased"
     assert contents(memory) == {"users/bob/tz": "UTC+1"}
@@ -105,7 +133,7 @@ def test_search_uses_the_embedder(home):
     def embed(texts):
         return [[1.0, 0.0] if "tea" in text or "drink" in text else [0.0, 1.0] for text in texts]
 
-    with unghost.open(home, embed=embed) as memory, in_process(OwnStore(memory), "users/alice") as agent:
+    with unghost.open(home, embed=embed) as memory, in_process(OwnStore(memory, max_records=3), "users/alice") as agent:
         agent("write", key="a", value="Lives in Denver")
         agent("write", key="b", value="Likes green tea")
         assert agent.keys("search", query="drink")[0] == "b"
@@ -119,7 +147,7 @@ def test_a_receipt_is_its_tenants_alone(alice, memory, home):
     unknown = alice.refusal("forget_status", receipt_id="0" * 32)
     assert alice.refusal("forget_status", receipt_id=other.id) == unknown
     for namespace in ["users/bob", "users", "users/alice/below", ("users/alice",), None]:
-        with in_process(OwnStore(memory), namespace) as agent:
+        with in_process(OwnStore(memory, max_records=3), namespace) as agent:
             assert agent.refusal("forget_status", receipt_id=first["receipt_id"]) == unknown
     one, two, _ = memory.receipts()
     assert (one.id, two.id) == (first["receipt_id"], second["receipt_id"])
@@ -134,7 +162,7 @@ def test_an_incomplete_forget_says_so_until_it_is_complete(home):
     with unghost.open(home) as memory:
         memory.forget("other")
     put_back(backup, home / "data")
-    with unghost.open(home) as memory, in_process(OwnStore(memory), "users/alice") as agent:
+    with unghost.open(home) as memory, in_process(OwnStore(memory, max_records=3), "users/alice") as agent:
         first = agent("forget", key="tz")
         assert (first["status"], first["complete"]) == ("unverified", False)
         assert [signal["code"] for signal in first["signals"]] == ["restore-pending"]

@@ -144,7 +144,7 @@ def test_what_an_mcp_client_wrote_reads_back_redacted(memory):
 
     from support.mcp import in_process
 
-    with in_process(OwnStore(memory), "u") as agent:
+    with in_process(OwnStore(memory, max_records=3), "u") as agent:
         agent("write", key="note", value=f"met {NAME}")
         assert memory.forget_mentions(NAME, namespace="u").status == "erased"
         assert agent("read", key="note")["value"] == "met [redacted]"

@@ -126,6 +126,7 @@ def test_the_rules_import_nothing_that_touches_the_world():
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     pure = {"collections.abc", "dataclasses", "datetime", "difflib", "enum", "msgspec", "re", "typing", "unicodedata"}
+    pure |= {"decimal", "urllib.parse"}
     pure |= {
         "ahocorasick_rs",
         "base64",

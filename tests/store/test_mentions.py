@@ -249,3 +249,18 @@ def test_a_value_that_the_markers_would_make_too_large_goes_whole(memory, monkey
     memory.write_many([("large", "Ann Ann Ann Ann"), ("small", "Ann")])
     assert memory.forget_mentions("Ann", everywhere=True).count == 2
     assert contents(memory) == {"small": "[redacted]"}
+
+
+def test_a_version_that_a_rollback_by_hand_undid_is_erased_too_and_only_once(memory, home):
+    memory.write("k", "harmless")
+    older = copy_of(home / "data")
+    memory.write("k", "Ilse Brandt")
+    memory.forget("moves the ledger")
+    newer = copy_of(home / "data")
+    put_back(older, home / "data")
+    memory.finish_restore()
+    memory.forget_mentions("Ilse Brandt", everywhere=True)
+    assert (recoverable(newer, home / "keys"), memory.read("k")) == ([], "harmless")
+    ref = memory.get("k").ref
+    memory.forget_mentions("somebody else", everywhere=True)
+    assert memory.get("k").ref == ref

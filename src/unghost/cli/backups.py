@@ -1,6 +1,5 @@
 """Commands that back the data up and put it back."""
 
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -13,6 +12,7 @@ from unghost.cli import output
 from unghost.cli.evidence import evidence_json
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory
 from unghost.cli.output import counted
+from unghost.cli.plans import ask
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Receipt
 from unghost.store import backing_up, layout, restoring
@@ -188,9 +188,4 @@ def _only_newer(memory: Memory) -> int:
 
 
 def _ask(question: str) -> None:
-    if not sys.stdin.isatty():
-        raise InvalidInput(f"{question} Add --yes to go on.")
-    print(f"{question} Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        output.note("Nothing was changed.")
-        output.finish(ok=False)
+    ask(question, "Nothing was changed.")

@@ -50,12 +50,12 @@ def confirm(count: int, question: str) -> None:
         ask(question)
 
 
-def ask(question: str) -> None:
+def ask(question: str, declined: str = "Nothing was forgotten.") -> None:
     if not sys.stdin.isatty():
         raise InvalidInput(f"{question} Add --yes to go on.")
     print(f"{question} Go on? [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        output.note("Nothing was forgotten.")
+        output.note(declined)
         output.finish(ok=False)
 
 

@@ -35,6 +35,9 @@ def mcp(
         list[str] | None, typer.Option(metavar="ID", help="Whom every write is about. Repeatable.")
     ] = None,
     embed: EmbedOption = None,
+    max_records: Annotated[
+        int, typer.Option(min=0, metavar="N", help="That one memory_forget_mentions may change. 0 leaves it out.")
+    ] = 50,
     http: Annotated[bool, typer.Option("--http", help="Serve streamable HTTP, not stdio.")] = False,
     tokens: Annotated[str | None, typer.Option(metavar="FILE", help="Bearer tokens and their namespaces.")] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = _HOST,
@@ -66,7 +69,7 @@ def mcp(
         raise InvalidInput("--tokens, --host, --port and --allow-host go with --http.")
     if tokens is not None and (ns or subject):
         raise InvalidInput("With --tokens, the file gives the namespaces and subjects. Leave out --ns and --subject.")
-    opener: _Opener = partial(_own, home, keys, embed)
+    opener: _Opener = partial(_own, home, keys, embed, max_records)
     if backend:
         _check_backend(backend, backup, no_backups, scoped=bool(ns) or tokens is not None)
         if embed is not None and embed != os.environ.get("UNGHOST_EMBED"):
@@ -122,14 +125,16 @@ def _serve_http(opener: _Opener, grants: list["Grant"], host: str, port: int, al
 
 
 @contextmanager
-def _own(home: str | None, keys: str | None, embed: str | None, tenants: list["Tenant"]) -> Iterator["Store"]:
+def _own(
+    home: str | None, keys: str | None, embed: str | None, max_records: int, tenants: list["Tenant"]
+) -> Iterator["Store"]:
     from unghost.integrations.mcp.stores import OwnStore
 
     with (
         memory.open(home_folder(home), keys=keys, embed=embed) as opened,
         watching.in_background(lambda: watching.Round(opened.sweep()), every=_SWEEP_EVERY),
     ):
-        yield OwnStore(opened)
+        yield OwnStore(opened, max_records)
 
 
 @contextmanager

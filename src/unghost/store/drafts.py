@@ -39,6 +39,8 @@ class Draft(Struct, frozen=True, gc=False):
     model: bytes | None = None  # Of the embedder that made the vector.
     first_version: int = 1  # A record that gets a new key goes on counting, or an old `if_version` could match it.
     updated_at: float | None = None
+    lifetime: float | None = None
+    rekeyed_after: int = 0
     held: bool = False  # An exported line that only a hold had kept. Importing it would undo a forget.
     sources: tuple[Ref, ...] = ()
     exact_expiry: bool = False  # No default of the policy applies, as to what remains of a durable record.

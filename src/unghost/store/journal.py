@@ -109,6 +109,11 @@ class Journal:
     def last(self, event: Event) -> int | None:
         return self._column("SELECT max(position) FROM ledger WHERE event = ?", event.value)[0]  # type: ignore[no-any-return]
 
+    def entries(self, event: Event) -> list[Entry]:
+        """For any event but those two, which the index leaves out."""
+        sql = "SELECT position FROM ledger WHERE event = ? AND event NOT IN ('intent', 'outcome') ORDER BY position"
+        return list(map(self.entry, self._column(sql, event.value)))
+
     def intent_of(self, token: bytes) -> Entry | None:
         found = self._column("SELECT position FROM ledger WHERE token = ?", token)
         return self.entry(found[0]) if found else None

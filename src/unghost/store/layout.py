@@ -132,8 +132,8 @@ def _require_data(layout: Layout) -> None:
     if not (layout.keys / folder.KEYRING).exists():
         raise StorageError(f"There is no unghost home at {layout.home}. A first write or import makes one.")
     raise StorageError(
-        f"{layout.database} is missing, but {layout.keys} holds a home's keys. Put back a copy of the "
-        "data folder. To start anew, use another key folder."
+        f"{layout.database} is missing, but {layout.keys} holds a home's keys. Run `unghost restore BACKUP`. "
+        "To start anew, use another key folder."
     )
 
 

@@ -43,6 +43,7 @@ class Search:
     sides: Sides
     matcher: Matcher
     redact: bool
+    only: Namespace | None = None
     _remove: dict[int, Row] = field(default_factory=dict)
     _rewrite: list[revising.Change] = field(default_factory=list)
     _rekey: list[Opened] = field(default_factory=list)
@@ -53,8 +54,10 @@ class Search:
     _named: dict[tuple[Namespace, tuple[str, ...]], list[_Gap]] = field(default_factory=dict)
 
     def through(self, rows: Iterable[Row]) -> revising.Revision:
+        history = revising.History(self.sides)
         for opened in self._opened(rows):
-            self._look_at(opened)
+            if self.only is None or opened.payload.namespace == self.only:
+                self._look_at(opened, history)
         for thread in self._threads:
             members = self._opened(rows_in(self.sides, Kind.NAMESPACE, thread))
             self._remove |= {each.row.slot: each.row for each in members if wrappings.in_thread(each.payload)}
@@ -79,13 +82,13 @@ class Search:
                 if opened and not opened.reserved:
                     yield Opened(bare, [], opened.payload)
 
-    def _look_at(self, opened: Opened) -> None:
+    def _look_at(self, opened: Opened, history: revising.History) -> None:
         row, _, payload = opened
         content = wrappings.content(payload, self.matcher)
         suspects = self._suspects(content)
         if not any(map(self.matcher.is_in, suspects)):
             self._note_near(row, suspects)
-            if payload.first_version < row.version:  # A backup may hold a version that did mention it.
+            if history.had_others(opened):  # A backup may hold a version that did mention it.
                 self._rekey.append(opened)
         elif wrappings.in_thread(payload):
             self._threads.add(payload.namespace)

@@ -27,6 +27,7 @@ class Request:
     max_records: int | None
     reference: str | None
     token: str | None
+    exact: bool = False  # Not the namespaces below.
 
 
 def request(
@@ -57,7 +58,9 @@ def forget(sides: Sides, asked: Request, dry_run: bool) -> Receipt | Plan:
     token = tokens.tagged(sides, asked.token, ["mentions", sorted(asked.texts), asked.kind, asked.labels, asked.redact])
     if answer := forgetting.repeated(sides, token, dry_run):
         return answer
-    revision = Search(sides, asked.matcher, asked.redact).through(_rows(sides, asked))
+    revision = Search(sides, asked.matcher, asked.redact, asked.labels if asked.exact else None).through(
+        _rows(sides, asked)
+    )
     if dry_run or asked.max_records is not None:
         plan = revising.plan(sides, revision)
         _require_at_most(asked.max_records, plan)

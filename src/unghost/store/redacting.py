@@ -49,7 +49,7 @@ def _revision(sides: Sides, asked: Request) -> revising.Revision:
         Operation.REDACT,
         rewrite=[(opened, revising.remainder(opened, value)) for opened, value in values if value],
         # Nothing shows what its earlier versions held. It is not counted, or a misspelt field would be `erased`.
-        rekey=[opened for opened in spared if opened.payload.first_version < opened.row.version],
+        rekey=[opened for opened in spared if revising.History(sides).had_others(opened)],
         names=[] if spared else [asked.target],
         gaps={_STRAY: [row for row in rows if not row.version]} if spared else {},
     )

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from unghost.errors import VersionConflict
 from unghost.keyring.slots import Kind
-from unghost.ledger.chain import Gap, LoggedKey, Operation
+from unghost.ledger.chain import Event, Gap, LoggedKey, Operation
 from unghost.ledger.receipts import Receipt, Ref
 from unghost.store import admission, forgetting, lineage, names, planning, reading, tokens, writing
 from unghost.store.drafts import NEVER_EMBEDDED, Draft
@@ -42,6 +42,21 @@ class Revision:
     near_misses: Sequence[Row] = ()
 
 
+class History:
+    """Which records may have had other values under their present key, in some copy of the data."""
+
+    def __init__(self, sides: Sides) -> None:
+        # `restore FILE` sees what it undoes, and marks those records. A rollback by hand leaves no such trace.
+        unseen = [entry for entry in sides.journal.entries(Event.RESTORED) if entry.keyring_at]
+        self._rollback = unseen[-1] if unseen else None
+
+    def had_others(self, opened: Opened) -> bool:
+        payload, rollback = opened.payload, self._rollback
+        if payload.first_version < opened.row.version:
+            return True
+        return bool(rollback and payload.updated_at <= rollback.at and payload.rekeyed_after < rollback.position)
+
+
 def remainder(old: Opened, value: bytes) -> Draft:
     """The vector is dropped, since it was made from the old value."""
     payload = old.payload
@@ -61,6 +76,7 @@ def _successor(old: Opened, draft: Draft) -> Draft:
         created_at=old.payload.created_at,
         expires_at=old.row.expires_at if draft.expires_at is None else draft.expires_at,
         exact_expiry=True,
+        lifetime=old.payload.lifetime,
         first_version=old.row.version + 1,
     )
 
@@ -109,7 +125,8 @@ def _surviving(sides: Sides, removal: Removal, changes: Sequence[Change]) -> lis
 def _put(sides: Sides, claims: Claims, removal: Removal, changes: list[Change]) -> dict[bytes, Row]:
     """Returns the new rows, by the id of the old."""
     _require_free(sides, changes)
-    now, drafts = sides.clock(), [draft for _, draft in changes]
+    now, restored_at = sides.clock(), sides.journal.standing().restored_at
+    drafts = [replace(draft, rekeyed_after=restored_at) for _, draft in changes]
     rows = [
         row._replace(sealed=None) for batch in writing.batches(drafts) for row in writing.put(sides, claims, batch, now)
     ]

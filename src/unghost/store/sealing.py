@@ -31,7 +31,9 @@ class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
     updated_at: float
     vector: bytes | None = None  # Empty if it is never to be embedded.
     model: bytes | None = None
-    first_version: int = 1  # Under this key. If the row's is later, backups may hold other values that it opens.
+    first_version: int = 1  # Under this key. Below the row's, if a backup may hold other values that it opens.
+    lifetime: float | None = None  # Seconds from its last use, for an integration whose reads restart a TTL.
+    rekeyed_after: int = 0  # The ledger position of the last restore, when it got this key.
     reads: int = 0  # Counted only while the policy promotes after so many.
 
 

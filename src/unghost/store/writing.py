@@ -118,15 +118,5 @@ def _update(sides: Sides, claims: Claims, old: Opened, draft: Draft, now: float)
 def _payload(
     draft: Draft, subjects: tuple[str, ...], created_at: float, now: float, first_version: int, reads: int = 0
 ) -> Payload:
-    return Payload(
-        draft.key,
-        draft.namespace,
-        subjects,
-        draft.value,
-        created_at,
-        now,
-        draft.vector,
-        draft.model,
-        first_version,
-        reads,
-    )
+    content = (draft.key, draft.namespace, subjects, draft.value, created_at, now, draft.vector, draft.model)
+    return Payload(*content, first_version, draft.lifetime, draft.rekeyed_after, reads)

@@ -1,31 +1,20 @@
-"""LangGraph's TTL counts from an item's last use, so its length must be remembered.
+"""LangGraph's TTL counts from an item's last use, so its length is sealed with the record.
 
-A record has only an expiry. The length goes into a reserved record under the item's random id,
-which holds nothing of the item. An expiry without one is a retention limit that no read extends.
+An expiry without one is a retention limit that no read extends.
 """
 
 import math
 from collections.abc import Iterable
 from datetime import timedelta
 
-import msgspec
-
-from unghost.errors import InvalidInput, StorageError
+from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Ref
-from unghost.store import reading, reserved
+from unghost.store import reading
 from unghost.store.memory import Memory
 from unghost.store.names import Namespace
 from unghost.store.records import Record
 
-_AREA: reserved.Area = ("langgraph-ttl",)
-_FORMAT = 1
 _LONGEST_MINUTES = 1000 * 365 * 24 * 60
-
-
-class _Lifetime(msgspec.Struct, frozen=True):
-    format: int
-    version: int  # Whoever writes a later version decides about its expiry anew.
-    seconds: float
 
 
 def duration(minutes: object) -> timedelta | None:
@@ -36,23 +25,21 @@ def duration(minutes: object) -> timedelta | None:
     return timedelta(microseconds=math.ceil(minutes * 60e6))
 
 
-def remember(memory: Memory, written: Iterable[tuple[Ref, float]]) -> None:
-    notes = {(_AREA, ref.id): msgspec.json.encode(_Lifetime(_FORMAT, ref.version, ttl)) for ref, ttl in written}
-    if notes:
-        with memory._home.exclusive() as sides, sides.transaction() as claims:
-            reserved.put(sides, claims, notes)
-
-
 def refresh(memory: Memory, records: Iterable[Record]) -> None:
     """Restart the TTL of each record that is still the one that was read. An expiry never moves closer."""
     for record in records:
-        if record.expires_at is None or (seconds := _recall(memory, record.ref)) is None:
-            continue
-        with memory._held():
-            current = peek(memory, record.namespace, record.key)
-            due = memory._home.read(lambda sides: sides.clock()) + seconds
-            if current and current.ref == record.ref and current.expires_at is not None and current.expires_at < due:
-                memory.renew(record.key, timedelta(seconds=seconds), namespace=record.namespace)
+        if record.expires_at is not None and _renewal(memory, record):
+            with memory._held():
+                if seconds := _renewal(memory, record):
+                    memory.renew(record.key, timedelta(seconds=seconds), namespace=record.namespace)
+
+
+def _renewal(memory: Memory, record: Record) -> float | None:
+    found = memory._home.read(lambda sides: reading.find(sides, record.key, record.namespace))
+    if found is None or Ref(found.row.id.hex(), found.row.version) != record.ref:
+        return None
+    seconds, expiry = found.payload.lifetime, found.row.expires_at
+    return seconds if seconds and expiry is not None and expiry < memory._home.clock() + seconds else None
 
 
 def default(memory: Memory, namespace: Namespace) -> timedelta | None:
@@ -65,14 +52,3 @@ def peek(memory: Memory, namespace: Namespace, key: str) -> Record | None:
     """Unlike `get`, it is no read that the policy counts."""
     opened = memory._home.read(lambda sides: reading.find(sides, key, namespace))
     return reading.to_record(opened.row, opened.payload) if opened else None
-
-
-def _recall(memory: Memory, ref: Ref) -> float | None:
-    raw = memory._home.read(lambda sides: reserved.get(sides, _AREA, ref.id))
-    if raw is None:
-        return None
-    fields = msgspec.json.decode(raw)
-    if fields["format"] != _FORMAT:
-        raise StorageError("An item's TTL has a newer format. Upgrade unghost to read it.")
-    lifetime = msgspec.convert(fields, _Lifetime)
-    return lifetime.seconds if lifetime.version == ref.version else None

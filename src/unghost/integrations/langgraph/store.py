@@ -70,17 +70,15 @@ class UnghostStore(BaseStore):
         with late.refused(self._memory), self._memory._held():
             durable = self._losing_expiry(written)
             # A write keeps the old expiry, which must not strike before it is lifted.
-            refs = self._memory._put(
-                [replace(d, ttl=_GRACE) if _name(d) in durable and not d.ttl else d for d in written]
-            )
+            self._memory._put([replace(d, ttl=_GRACE) if _name(d) in durable and not d.ttl else d for d in written])
             for namespace, key in durable:
                 self._memory.renew(key, lifetimes.default(self._memory, namespace), namespace=namespace)
-            lifetimes.remember(self._memory, [(ref, d.ttl) for ref, d in zip(refs, written, strict=True) if d.ttl])
 
     def _draft(self, op: PutOp) -> Draft:
         namespace, value = tuple(op.namespace), dict(op.value or {})
         subjects = self._subjects(namespace, op.key, value) if self._subjects else ()
-        return drafts.draft(op.key, value, namespace, subjects, lifetimes.duration(op.ttl))
+        draft = drafts.draft(op.key, value, namespace, subjects, lifetimes.duration(op.ttl))
+        return replace(draft, lifetime=draft.ttl)
 
     def _indexed(self, ops: list[PutOp], plain: list[Draft]) -> list[Draft]:
         texts = {at: text for at, op in enumerate(ops) if (text := _chosen_text(op))}

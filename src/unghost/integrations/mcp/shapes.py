@@ -29,6 +29,15 @@ class KeyArguments(Arguments):
     key: Key
 
 
+class MentionsArguments(Arguments):
+    texts: Annotated[
+        list[Annotated[str, Meta(max_length=1000)]],
+        Meta(
+            min_length=1, max_length=20, description="Each way in which it may be written."
+        ),
+    ]
+
+
 class SearchArguments(Arguments):
     query: Annotated[str, Meta(min_length=1, max_length=MAX_QUERY, description="A few words, or a question.")]
 
@@ -38,7 +47,7 @@ class ListArguments(Arguments):
 
 
 class StatusArguments(Arguments):
-    receipt_id: Annotated[str, Meta(max_length=100, description="From an answer of memory_forget.")]
+    receipt_id: Annotated[str, Meta(max_length=100, description="From an answer of a forget.")]
 
 
 class Written(Struct):
@@ -78,6 +87,11 @@ class Outcome(Struct):
     guidance: Annotated[str, Meta(description="For you, not for the user.")]
     signals: Annotated[tuple[Signal, ...], Meta(description="What stands in the way. The operator takes these steps.")]
     receipt_id: str
+
+
+class MentionsOutcome(Outcome):
+    count: Annotated[int, Meta(description="How many memories were changed or forgotten.")]
+    near_misses: Annotated[int, Meta(description="How many still hold something similar. Search for those.")]
 
 
 def schema(shape: type) -> dict[str, Any]:

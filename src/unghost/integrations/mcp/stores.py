@@ -6,7 +6,8 @@ that showed one would show something that the model cannot forget.
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol, cast
 
 import msgspec
 
@@ -15,7 +16,7 @@ from unghost.guard.guard import Guard
 from unghost.guard.protocol import texts_in
 from unghost.integrations.mcp.tenants import Tenant, new_reference, own_receipt
 from unghost.ledger.receipts import Receipt
-from unghost.store import names
+from unghost.store import mentions, names
 from unghost.store.memory import Memory
 from unghost.store.records import Record
 from unghost.store.search import keywords
@@ -48,8 +49,9 @@ class Store(Protocol):
 class OwnStore:
     foreign = False
 
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, memory: Memory, max_records: int) -> None:
+        """`max_records` is how many one forget of mentions may change."""
+        self._memory, self.max_records = memory, max_records
 
     def write(self, tenant: Tenant, key: str, value: Any, ttl: str | None) -> None:
         self._memory.write(key, value, namespace=tenant.namespace, subjects=tenant.subjects, ttl=ttl)
@@ -70,6 +72,23 @@ class OwnStore:
 
     def forget(self, tenant: Tenant, key: str) -> Receipt:
         return self._memory.forget(key, namespace=tenant.namespace, reference=new_reference(self._memory, tenant))
+
+    def forget_mentions(self, tenant: Tenant, texts: list[str]) -> Receipt:
+        asked = mentions.request(
+            texts,
+            namespace=tenant.namespace or None,
+            subject=None,
+            everywhere=not tenant.namespace,
+            redact=True,
+            max_records=self.max_records,
+            allow_short=False,
+            reference=None,
+            token=None,
+        )
+        # The reference is random, so any likeness to a text is chance and no reason to refuse.
+        asked = replace(asked, exact=True, reference=new_reference(self._memory, tenant))
+        with self._memory._removing() as sides:
+            return cast(Receipt, mentions.forget(sides, asked, dry_run=False))
 
     def status(self, tenant: Tenant, receipt_id: str) -> Receipt | None:
         return own_receipt(self._memory, tenant, receipt_id)

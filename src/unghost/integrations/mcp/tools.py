@@ -12,7 +12,7 @@ from msgspec import Struct
 from unghost import times
 from unghost.errors import InvalidInput
 from unghost.integrations.mcp import shapes
-from unghost.integrations.mcp.stores import Store, Stored
+from unghost.integrations.mcp.stores import OwnStore, Store, Stored
 from unghost.integrations.mcp.tenants import Tenant
 from unghost.ledger.receipts import Receipt
 from unghost.rules.vocabulary import Status
@@ -33,7 +33,11 @@ _INCOMPLETE = (
 _GUIDANCE = {
     Status.ERASED: "Repeat the summary. It covers this one memory, not other memories or this conversation.",
     Status.HIDDEN: "Repeat the summary. Do not tell the user that the data is destroyed.",
-    Status.ABSENT: "No memory has this key, so nothing was removed. Find the key with memory_search or memory_list.",
+    Status.ABSENT: "Nothing matched, so nothing was removed. Find the key with memory_search or memory_list.",
+}
+_MENTIONS_GUIDANCE = {
+    Status.ERASED: "Repeat the summary. It covers these exact texts, not paraphrases or this conversation.",
+    Status.ABSENT: "No memory has these texts. Use memory_search to see how the detail is worded.",
 }
 
 
@@ -110,13 +114,34 @@ def offered(store: Store) -> list[Tool]:
         Tool(
             "memory_forget_status",
             "Check a forget",
-            "Get the newest outcome of an earlier memory_forget. Use it when that was not complete.",
+            "Get the newest outcome of an earlier forget. Use it when that was not complete.",
             _status,
             shapes.StatusArguments,
             shapes.Outcome,
             destructive=store.foreign,  # There it carries the forget on.
         ),
+        *([_mentions_tool(store)] if isinstance(store, OwnStore) and store.max_records else []),
     ]
+
+
+def _mentions_tool(store: OwnStore) -> Tool:
+    def run(_: Store, tenant: Tenant, given: shapes.MentionsArguments) -> shapes.MentionsOutcome:
+        receipt = store.forget_mentions(tenant, given.texts)
+        outcome = msgspec.structs.asdict(_outcome(receipt))
+        outcome["guidance"] = _MENTIONS_GUIDANCE.get(receipt.status, outcome["guidance"])
+        return shapes.MentionsOutcome(**outcome, count=receipt.count, near_misses=len(receipt.near_misses))
+
+    return Tool(
+        "memory_forget_mentions",
+        "Forget a detail wherever it is mentioned",
+        "Remove these exact texts from every memory, for good, and keep the rest of each. A memory whose key has one "
+        f"is forgotten whole. Paraphrases are not found. If more than {store.max_records} memories match, nothing is "
+        "done. Tell the user the answer's summary, and claim no more.",
+        run,
+        shapes.MentionsArguments,
+        shapes.MentionsOutcome,
+        destructive=True,
+    )
 
 
 def _write(store: Store, tenant: Tenant, given: shapes.WriteArguments) -> shapes.Written:

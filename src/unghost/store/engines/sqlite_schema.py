@@ -48,6 +48,7 @@ CREATE TRIGGER updated AFTER UPDATE ON records BEGIN INSERT INTO changes VALUES 
 CREATE TRIGGER deleted AFTER DELETE ON records BEGIN INSERT INTO changes VALUES (NULL, old.slot, random()); END;
 CREATE TRIGGER trimmed AFTER INSERT ON changes WHEN new.number % 1024 = 0
 BEGIN DELETE FROM changes WHERE number <= new.number - {CHANGES_KEPT}; END;
+CREATE INDEX rare_events ON ledger (event) WHERE event NOT IN ('intent', 'outcome');
 CREATE INDEX holds ON scopes (slot) WHERE kind = 6;
 CREATE TABLE waiting (slot INTEGER PRIMARY KEY, cause INTEGER NOT NULL, names BLOB NOT NULL);
 CREATE TABLE edges (
