@@ -11,9 +11,9 @@ import pytest
 
 import unghost
 from unghost.ledger.receipts import Case
-from unghost.store import watching
+from unghost.store.aging import watching
+from unghost.store.aging.watching import Round
 from unghost.store.records import SweepResult
-from unghost.store.watching import Round
 
 from support import DAY, Clock, posix_only
 from support.faults import failing

@@ -12,7 +12,9 @@ from contextlib import closing
 import pytest
 
 import unghost
-from unghost.store import backing_up, dumping, layout, restoring
+from unghost.store import layout
+from unghost.store.backups import backing_up, restoring
+from unghost.store.sql import dumping
 
 from support import (
     DAY,

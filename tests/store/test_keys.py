@@ -10,7 +10,8 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key, l
 
 import unghost
 from unghost.cli.keys import COMMANDS
-from unghost.store import layout, places, rotation
+from unghost.store import layout
+from unghost.store.custody import places, rotation
 
 from support import DAY, ROOT, all_bytes, contents, copy_of, posix_only, problems, put_back
 from support.crashes import each_crash

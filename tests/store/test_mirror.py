@@ -8,7 +8,7 @@ import pytest
 
 import unghost
 from unghost import disk
-from unghost.store import mirroring
+from unghost.store.custody import mirroring
 
 from support import codes, contents, copy_of, exit_code, flip, overwrite, posix_only, problems, put_back, start_child
 from support.crashes import killed_at

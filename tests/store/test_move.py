@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import unghost
-from unghost.store import layout, relocating
+from unghost.store import layout
+from unghost.store.custody import relocating
 
 from support import contents, copy_of, posix_only, problems
 from support.crashes import killed_at

@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 
 import unghost
-from unghost.store import reading, reserved, retention
+from unghost.store import reading, reserved
+from unghost.store.aging import retention
 
 from support import DAY, all_bytes, contents, copy_of, everything_in, problems, sql
 from support.faults import failing, watched
@@ -262,7 +263,7 @@ def test_a_file_that_is_half_saved_is_not_acted_on(memory, rule, clock, monkeypa
     memory.write("k", 1, namespace="keep")
     clock.advance(DAY)
     rest = ['max_age = "1h"\n[namespaces.keep]\nmax_age = false']
-    monkeypatch.setattr("unghost.store.policy_file._QUIET", 3600)
+    monkeypatch.setattr("unghost.store.aging.policy_file._QUIET", 3600)
     monkeypatch.setattr("time.sleep", lambda seconds: rest and rule(rest.pop()))
     rule('max_age = "1h"\n')
     assert (memory.sweep().expired, contents(memory)) == (0, {"keep/k": 1})

@@ -15,9 +15,10 @@ from unghost.cli.output import counted
 from unghost.cli.plans import ask
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Receipt
-from unghost.store import backing_up, layout, restoring
+from unghost.store import layout
+from unghost.store.backups import backing_up, restoring
+from unghost.store.backups.restoring import Found, Outcome
 from unghost.store.memory import Memory
-from unghost.store.restoring import Found, Outcome
 
 _USELESS = "It is useless without the live keyring in {keys}: it holds no keys, and no unghost.toml either."
 _COUNTS = {

@@ -13,8 +13,9 @@ from unghost.cli import output
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory
 from unghost.cli.output import counted
 from unghost.ledger.receipts import Receipt
-from unghost.store import layout, losses, mirroring, places, relocating, rotation
-from unghost.store.mirroring import KeyFolder
+from unghost.store import layout
+from unghost.store.custody import losses, mirroring, places, relocating, rotation
+from unghost.store.custody.mirroring import KeyFolder
 
 keys = typer.Typer(
     help="Mirror the keys, rotate the signing key, recover from a loss.", no_args_is_help=True, rich_markup_mode=None

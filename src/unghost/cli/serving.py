@@ -15,7 +15,8 @@ from unghost.cli.backends import BackupOption, NoBackupsOption, PurgeOption, Wai
 from unghost.cli.options import EmbedOption, HomeOption, KeysOption, NamespaceOption, home_folder, only, read_file
 from unghost.errors import InvalidInput
 from unghost.guard.guard import Guard
-from unghost.store import memory, watching
+from unghost.store import memory
+from unghost.store.aging import watching
 
 if TYPE_CHECKING:
     from unghost.integrations.mcp.stores import Store

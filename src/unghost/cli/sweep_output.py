@@ -12,8 +12,8 @@ from unghost.cli.evidence import evidence_json
 from unghost.cli.output import counted
 from unghost.ledger.receipts import Case
 from unghost.rules.vocabulary import SIGNALS, Signal
+from unghost.store.aging.watching import Round
 from unghost.store.records import SweepResult
-from unghost.store.watching import Round
 
 _SHADOW = Signal("ttl-shadow", f"{SIGNALS['ttl-shadow'][1]}.", "Run `unghost sweep`.")
 

@@ -27,10 +27,10 @@ from unghost.errors import BackendError, InvalidInput
 from unghost.guard import webhook
 from unghost.ledger.receipts import Receipt
 from unghost.rules.durations import seconds
-from unghost.store import retention, watching
+from unghost.store.aging import retention, watching
+from unghost.store.aging.watching import Round
 from unghost.store.memory import Memory
 from unghost.store.records import SweepResult
-from unghost.store.watching import Round
 
 
 def sweep(

@@ -17,10 +17,11 @@ from unghost.ledger.chain import Event, LoggedKey
 from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.verdict import Evidence, Verdict, combine, judge
 from unghost.rules.vocabulary import Scope, Status
-from unghost.store import issuing, recovery, reserved
-from unghost.store.journal import CaseRow
-from unghost.store.settling import doomed_by
+from unghost.store import recovery, reserved
+from unghost.store.erasing import issuing
+from unghost.store.erasing.settling import doomed_by
 from unghost.store.sides import Sides
+from unghost.store.sql.journal import CaseRow
 
 NOT_COVERED = (
     "process memory and swap",

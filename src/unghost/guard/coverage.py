@@ -13,7 +13,7 @@ from unghost.guard.protocol import Name, Namespace
 from unghost.guard.site import Site
 from unghost.guard.state import Item, Witness
 from unghost.store import names, reserved
-from unghost.store.holds import HELD_SUBJECTS
+from unghost.store.erasing.holds import HELD_SUBJECTS
 from unghost.store.sealing import hold_tags
 from unghost.store.sides import Sides
 

@@ -15,9 +15,10 @@ from unghost.guard.state import CaseFile, Item, Member, Phase, Witness, random_i
 from unghost.guard.witness import capture, mentions
 from unghost.ledger.chain import Entry, Event
 from unghost.rules.vocabulary import Scope
-from unghost.store import recovery, removal, reserved, tokens
-from unghost.store.journal import CaseRow
+from unghost.store import recovery, reserved
+from unghost.store.erasing import removal, tokens
 from unghost.store.sides import Sides
+from unghost.store.sql.journal import CaseRow
 
 
 @dataclass

@@ -7,7 +7,7 @@ from unghost.report import auditing, checks, counting, snapshot
 from unghost.report.counting import moment
 from unghost.report.model import Forget, HoldInForce, Ledger, Outcome, Report, Result, Shadows
 from unghost.report.wording import counted
-from unghost.store import expiring
+from unghost.store.aging import expiring
 from unghost.store.memory import Memory
 from unghost.store.records import Hold
 

@@ -9,7 +9,8 @@ from unghost.ledger import chain
 from unghost.ledger.chain import Link
 from unghost.ledger.dsse import Signer
 from unghost.ledger.receipts import Case
-from unghost.store import expiring, holds, issuing
+from unghost.store.aging import expiring
+from unghost.store.erasing import holds, issuing
 from unghost.store.home import Home
 from unghost.store.records import Hold
 from unghost.store.sides import Sides

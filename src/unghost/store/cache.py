@@ -7,7 +7,7 @@ stays the same, and every forget moves the head before it returns.
 from typing import NamedTuple, TypeVar
 
 from unghost.keyring.slots import Kind
-from unghost.store.tables import ScopeRow
+from unghost.store.sql.tables import ScopeRow
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")

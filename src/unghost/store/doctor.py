@@ -5,7 +5,10 @@ from pathlib import Path
 from unghost import times
 from unghost.errors import RESTORE_ADVICE, DamagedRecord, StorageError
 from unghost.ledger import chain
-from unghost.store import expiring, holds, key_checks, lifetimes, reading
+from unghost.store import reading
+from unghost.store.aging import expiring, lifetimes
+from unghost.store.custody import key_checks
+from unghost.store.erasing import holds
 from unghost.store.records import Finding
 from unghost.store.sides import Sides
 

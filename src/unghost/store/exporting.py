@@ -9,8 +9,9 @@ import msgspec
 from unghost import times
 from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Cause, Kind
-from unghost.store import planning, reading, scopes
-from unghost.store.keeping import Keeper
+from unghost.store import reading, scopes
+from unghost.store.erasing import planning
+from unghost.store.erasing.keeping import Keeper
 from unghost.store.names import Namespace
 from unghost.store.reading import Opened
 from unghost.store.sides import Sides

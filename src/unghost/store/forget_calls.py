@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Literal, overload
 
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Receipt
-from unghost.store import drafts, forgetting, holds, matching, mentions, names, redacting, revising
+from unghost.store import drafts, names
+from unghost.store.erasing import forgetting, holds, matching, mentions, redacting, revising
 from unghost.store.home import Home
 from unghost.store.names import NamespaceLike
 from unghost.store.records import Hold, Plan, Record

@@ -11,7 +11,8 @@ from typing import TypeVar
 from unghost import disk
 from unghost.errors import StorageError
 from unghost.rules.policy import Policy
-from unghost.store import clamping, layout, recovery
+from unghost.store import layout, recovery
+from unghost.store.aging import clamping
 from unghost.store.layout import Layout
 from unghost.store.sides import Sides
 

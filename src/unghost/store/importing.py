@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from unghost import documents
 from unghost.errors import BackendError, DamagedRecord, InvalidInput
-from unghost.store import admission, drafts, lifetimes, names, writing
+from unghost.store import admission, drafts, names, writing
+from unghost.store.aging import lifetimes
 from unghost.store.drafts import Draft
 from unghost.store.graph_file import Graph, is_graph_line
 from unghost.store.records import ImportResult

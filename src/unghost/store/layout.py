@@ -13,13 +13,13 @@ from unghost.keyring import folder, signing
 from unghost.keyring.file import FileKeyring
 from unghost.keyring.mirrored import MirroredKeyring
 from unghost.ledger import chain, dsse
-from unghost.store import mirror_log, signposts
+from unghost.store.aging.policy_file import PolicyFile
+from unghost.store.custody import mirror_log, signposts
 from unghost.store.engines import sqlite
 from unghost.store.engines.sqlite import SqliteEngine
-from unghost.store.journal import Journal
-from unghost.store.policy_file import PolicyFile
 from unghost.store.sides import Sides
-from unghost.store.tables import Tables
+from unghost.store.sql.journal import Journal
+from unghost.store.sql.tables import Tables
 
 Location = str | os.PathLike[str]
 

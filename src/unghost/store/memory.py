@@ -12,21 +12,10 @@ import msgspec
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Case, Receipt, Ref
 from unghost.rules.durations import Duration, seconds
-from unghost.store import (
-    admission,
-    drafts,
-    exporting,
-    importing,
-    issuing,
-    layout,
-    lineage,
-    names,
-    reading,
-    recovery,
-    retention,
-    writing,
-)
+from unghost.store import admission, drafts, exporting, importing, layout, names, reading, recovery, writing
+from unghost.store.aging import retention
 from unghost.store.doctor import examine
+from unghost.store.erasing import issuing, lineage
 from unghost.store.forget_calls import ForgetCalls
 from unghost.store.home import Home
 from unghost.store.layout import Location

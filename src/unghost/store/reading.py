@@ -9,7 +9,8 @@ import msgspec
 from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Kind
 from unghost.ledger.receipts import Ref
-from unghost.store import lifetimes, scopes
+from unghost.store import scopes
+from unghost.store.aging import lifetimes
 from unghost.store.cache import keep
 from unghost.store.names import Namespace
 from unghost.store.records import Record

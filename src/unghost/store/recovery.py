@@ -14,9 +14,9 @@ from unghost.keyring.slots import Cause, State
 from unghost.ledger import chain
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Receipt
-from unghost.store import keeping, lineage, settling
-from unghost.store.journal import CaseRow, Standing
+from unghost.store.erasing import keeping, lineage, settling
 from unghost.store.sides import Sides
+from unghost.store.sql.journal import CaseRow, Standing
 from unghost.store.survey import JUST_RESTORED, survey
 
 

@@ -12,7 +12,7 @@ from unghost.keyring.slots import KeyRef, Kind, State, key_id
 from unghost.store.cache import ScopeKey, keep
 from unghost.store.sealing import block_tags, name_tag
 from unghost.store.sides import Claims, Sides
-from unghost.store.tables import ScopeRow
+from unghost.store.sql.tables import ScopeRow
 
 
 def usable_key(keyring: FileKeyring, ref: KeyRef) -> bytes | None:

@@ -10,11 +10,11 @@ from unghost.keyring.header import STAMP_SIZE
 from unghost.keyring.slots import Cause, KeyRef, Kind, key_id
 from unghost.ledger.dsse import Signer
 from unghost.rules.policy import Policy
+from unghost.store.aging.policy_file import PolicyFile
 from unghost.store.cache import ScopeCache
 from unghost.store.engines.sqlite import SqliteEngine
-from unghost.store.journal import Journal
-from unghost.store.policy_file import PolicyFile
-from unghost.store.tables import Tables
+from unghost.store.sql.journal import Journal
+from unghost.store.sql.tables import Tables
 
 
 class Claims:

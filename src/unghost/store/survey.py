@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 from unghost.keyring.header import STAMP_SIZE
 from unghost.keyring.slots import Cause, Kind, Slot, State
 from unghost.ledger.chain import Event, LoggedKey, Operation
-from unghost.store import keeping, lineage, scopes
-from unghost.store.journal import CaseRow
+from unghost.store import scopes
+from unghost.store.erasing import keeping, lineage
+from unghost.store.erasing.settling import logged_records, logged_scopes
 from unghost.store.sealing import Row, linked
-from unghost.store.settling import logged_records, logged_scopes
 from unghost.store.sides import Claims, Sides
-from unghost.store.tables import ScopeRow
+from unghost.store.sql.journal import CaseRow
+from unghost.store.sql.tables import ScopeRow
 
 JUST_RESTORED = b""  # As the data's stamp it equals no keyring's, so the survey also follows a crash.
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from unghost.errors import VersionConflict
 from unghost.keyring.slots import Kind
 from unghost.ledger.receipts import Ref
-from unghost.store import lifetimes, names, reading, scopes
+from unghost.store import names, reading, scopes
+from unghost.store.aging import lifetimes
 from unghost.store.cache import Placement, keep
 from unghost.store.drafts import Draft
 from unghost.store.reading import Opened

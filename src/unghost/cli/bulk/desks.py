@@ -18,10 +18,11 @@ from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Entry
 from unghost.ledger.receipts import Receipt
 from unghost.rules.vocabulary import Status
-from unghost.store import names, scopes, tokens
+from unghost.store import names, scopes
+from unghost.store.erasing import tokens
+from unghost.store.erasing.settling import logged_scopes
 from unghost.store.memory import Memory
 from unghost.store.sealing import token_tag
-from unghost.store.settling import logged_scopes
 from unghost.store.sides import Sides
 
 

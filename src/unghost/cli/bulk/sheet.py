@@ -14,7 +14,7 @@ from itertools import islice
 from unghost import documents
 from unghost.cli.bulk.spelling import checked_subject, trimmed
 from unghost.errors import InvalidInput
-from unghost.store import forgetting
+from unghost.store.erasing import forgetting
 
 MAX_BYTES = 64 << 20
 MAX_ROWS = 100_000

@@ -32,9 +32,7 @@ class KeyArguments(Arguments):
 class MentionsArguments(Arguments):
     texts: Annotated[
         list[Annotated[str, Meta(max_length=1000)]],
-        Meta(
-            min_length=1, max_length=20, description="Each way in which it may be written."
-        ),
+        Meta(min_length=1, max_length=20, description="Each way in which it may be written."),
     ]
 
 

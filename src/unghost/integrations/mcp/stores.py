@@ -16,7 +16,8 @@ from unghost.guard.guard import Guard
 from unghost.guard.protocol import texts_in
 from unghost.integrations.mcp.tenants import Tenant, new_reference, own_receipt
 from unghost.ledger.receipts import Receipt
-from unghost.store import mentions, names
+from unghost.store import names
+from unghost.store.erasing import mentions
 from unghost.store.memory import Memory
 from unghost.store.records import Record
 from unghost.store.search import keywords

@@ -17,7 +17,8 @@ from msgspec.structs import replace
 from unghost.errors import DamagedRecord, InvalidInput, StorageError, WriteRefused
 from unghost.integrations.arguments import note_incomplete
 from unghost.ledger.receipts import Receipt
-from unghost.store import drafts, matching, names, revising
+from unghost.store import drafts, names
+from unghost.store.erasing import matching, revising
 from unghost.store.memory import Memory
 from unghost.store.records import Record
 

@@ -6,7 +6,7 @@ from unghost.rules.policy import Ages
 from unghost.store.sealing import unpack_refs
 from unghost.store.search.index import Index
 from unghost.store.sides import Sides
-from unghost.store.tables import Change
+from unghost.store.sql.tables import Change
 
 _ROOT = -1
 _MOST_INDEXES = 1000

@@ -13,7 +13,8 @@ import msgspec
 import numpy as np
 
 from unghost.errors import DamagedRecord
-from unghost.store import lifetimes, reading
+from unghost.store import reading
+from unghost.store.aging import lifetimes
 from unghost.store.cache import Space
 from unghost.store.sealing import Payload, Row
 from unghost.store.search import words

@@ -1,0 +1,1 @@
+"""The policy, and the records that expire under it."""

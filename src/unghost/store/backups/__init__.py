@@ -1,0 +1,1 @@
+"""Writing the data to a file, and putting it back."""

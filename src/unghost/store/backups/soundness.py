@@ -1,0 +1,114 @@
+"""Whether a copy of the data is whole, and whose it is."""
+
+import struct
+from contextlib import suppress
+from dataclasses import replace
+
+import msgspec
+
+from unghost.errors import DamagedRecord, InvalidReceipt
+from unghost.keyring.header import Head
+from unghost.keyring.slots import State
+from unghost.ledger import chain, dsse, receipts
+from unghost.ledger.chain import Entry, Link
+from unghost.store import reading
+from unghost.store.cache import ScopeCache
+from unghost.store.engines.sqlite import Damaged, SqliteEngine
+from unghost.store.reading import Opened
+from unghost.store.sealing import Row
+from unghost.store.sides import Sides
+from unghost.store.sql import dumping
+from unghost.store.sql.dumping import Values
+from unghost.store.sql.journal import Journal
+from unghost.store.sql.tables import ScopeRow, Tables
+
+
+def beside(sides: Sides, engine: SqliteEngine) -> Sides:
+    """Other data with the same keyring."""
+    journal = Journal(engine, sides.clock, sides.signer)
+    return replace(sides, engine=engine, tables=Tables(engine), journal=journal, cache=ScopeCache())
+
+
+def is_foreign(sides: Sides) -> bool:
+    """The first entry has a hash, so damage is not taken for another home."""
+    first = sides.journal.link(1)
+    created = chain.parse(first) if first else None
+    return created is not None and created.home != sides.keyring.home.hex()
+
+
+def reaches(sides: Sides, head: Head) -> bool:
+    link = sides.journal.link(head.position)
+    return head.position == 0 or (link is not None and link.hash == head.hash)
+
+
+def require_sound(sides: Sides) -> bytes:
+    """All but the sealed values. Returns the digest of the rows."""
+    if not sides.engine.is_intact():
+        raise Damaged("It fails the database's integrity check.")
+    digest = dumping.digest(sides.engine)
+    if [row[0] for row in dumping.rows(sides.engine, dumping.STATE)] != [sides.keyring.home]:
+        raise Damaged("The table state is damaged.")
+    if position := chain.first_break(sides.journal.links()):
+        raise Damaged(f"Its ledger is broken at entry {position}.")
+    for row in dumping.rows(sides.engine, dumping.LEDGER):
+        if (entry := entry_in(row)) is None:
+            raise Damaged(f"Its ledger is broken at entry {row[0]}.")
+        if entry.receipt and not is_receipt_of(sides, row, receipt_at(sides.engine, entry.position)):
+            raise Damaged(f"The receipt of ledger entry {entry.position} is missing or does not verify.")
+    return digest
+
+
+def entry_in(row: Values) -> Entry | None:
+    position, event, _, digest, body = row
+    entry = chain.parse(Link(position, digest, body))
+    return entry if entry and entry.event == event else None
+
+
+def receipt_at(engine: SqliteEngine, position: int) -> Values | None:
+    with suppress(Damaged):
+        row = engine.one(f"{dumping.RECEIPTS.select} WHERE position = ?", (position,))
+        return row if row and dumping.RECEIPTS.fits(row) else None
+    return None
+
+
+def is_receipt_of(sides: Sides, outcome: Values, row: Values | None) -> bool:
+    if row is None:
+        return False
+    try:
+        envelope = msgspec.msgpack.decode(row[4], type=dsse.Envelope)
+        sides.signer.verified(envelope)
+    except (ValueError, TypeError, msgspec.DecodeError, InvalidReceipt):
+        return False
+    receipt = receipts.from_envelope(envelope)
+    return (receipt.id, receipt.reference, receipt._statement.ledger.hash) == (row[2], row[3], outcome[3].hex())
+
+
+def require_whole_rows(sides: Sides) -> None:
+    """For a copy without a checksum: whatever the keyring can vouch for."""
+    for values in dumping.rows(sides.engine, dumping.RECORDS):
+        row = Row(*values[:-1])
+        if row.version and opened(sides, row) is None and not lacks_key(sides, row):
+            raise Damaged(f"Record {row.id.hex()} does not decrypt.")
+    for scope in map(ScopeRow._make, dumping.rows(sides.engine, dumping.SCOPES)):
+        if sides.keyring.slot(scope.slot).id == scope.id and not agrees(sides, scope):
+            raise Damaged("The table scopes is damaged.")
+
+
+def opened(sides: Sides, row: Row) -> Opened | None:
+    """With held keys too. None for a stray, and for a row that is damaged or forgotten."""
+    with suppress(DamagedRecord, struct.error, OverflowError, OSError):  # A damaged row can name any slot.
+        return reading.open_kept(sides, row) if row.version else None
+    return None
+
+
+def lacks_key(sides: Sides, row: Row) -> bool:
+    """Whether the keyring explains why the row does not open."""
+    with suppress(struct.error, OverflowError, OSError):
+        slots = [(ref, sides.keyring.slot(ref.slot)) for ref in (row.key_ref, *row.scope_refs())]
+        return any(slot.state not in (State.LIVE, State.HELD) or slot.id != ref.id for ref, slot in slots)
+    return False
+
+
+def agrees(sides: Sides, scope: ScopeRow) -> bool:
+    slot = sides.keyring.slot(scope.slot)
+    return slot.id == scope.id and slot.label in (None, (scope.kind, scope.tag))

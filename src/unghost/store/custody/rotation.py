@@ -1,0 +1,74 @@
+"""Replacing the key that signs receipts.
+
+The ledger names the new key before it is installed. So a crash in between leaves the old key in
+use, as a key folder that was rolled back does, and `doctor` reports both.
+"""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from unghost.errors import KeyringError
+from unghost.keyring import folder, signing
+from unghost.keyring.file import FileKeyring
+from unghost.ledger import chain, dsse
+from unghost.ledger.chain import Entry, Event
+from unghost.store import recovery
+from unghost.store.custody.mirroring import mirrored
+from unghost.store.home import Home
+from unghost.store.layout import Layout
+from unghost.store.sides import Sides
+
+
+def rotate(where: Layout, clock: Callable[[], float]) -> tuple[str, tuple[str, ...]]:
+    """Returns the new key's id, and the mirrors that still hold the old key. It works without the old key too."""
+    stand_in = _replace_if_lost(where)
+    with closing(Home(where, clock, create=False)) as home, home.exclusive() as sides:
+        key = stand_in or Ed25519PrivateKey.generate()
+        identity = dsse.fingerprint(key.public_key())
+        signing.publish(where.keys, key.public_key())
+        with sides.transaction():
+            sides.journal.append(Event.SIGNER_CHANGED, signer=identity, public_key=dsse.to_pem(key.public_key()))
+        recovery.advance(sides)  # This also makes the mirrors that are away catch up later.
+        mirrors = mirrored(sides).copies
+        if mirrors.others:
+            mirrors.touch()
+        signing.install(where.keys, key)
+        mirrors.compare()
+        return identity, sides.keyring.unconfirmed([])
+
+
+def signers(sides: Sides) -> list[Entry]:
+    """The entries that name a signing key, oldest first."""
+    sql = "SELECT position FROM ledger WHERE event IN (?, ?) ORDER BY position"
+    positions = sides.engine.rows(sql, (Event.CREATED.value, Event.SIGNER_CHANGED.value))
+    links = (sides.journal.link(position) for (position,) in positions)
+    return [entry for link in links if link and (entry := chain.parse(link))]
+
+
+def is_retired(sides: Sides) -> bool:
+    """Older data does not know the current key at all, which is no fault."""
+    return sides.signer.fingerprint in [entry.signer for entry in signers(sides)[:-1]]
+
+
+def missing_public_keys(sides: Sides) -> list[str]:
+    """Those that the ledger has and the key folder lacks. The data cannot vouch for them; only the owner can."""
+    known = set(map(dsse.fingerprint, sides.signer.trusted()))
+    return [entry.public_key for entry in signers(sides) if entry.public_key and entry.signer not in known]
+
+
+def _replace_if_lost(where: Layout) -> Ed25519PrivateKey | None:
+    """No home opens without a signing key."""
+    if not (where.database.exists() and (where.keys / folder.KEYRING).exists()):
+        return None
+    with closing(FileKeyring(where.keys)) as keyring:
+        keyring.lock.acquire(wait=True)
+        try:
+            with suppress(KeyringError):
+                signing.load(where.keys)
+                return None
+            signing.install(where.keys, key := Ed25519PrivateKey.generate())
+            return key
+        finally:
+            keyring.lock.release()

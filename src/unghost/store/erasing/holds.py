@@ -1,0 +1,68 @@
+"""Placing, listing and releasing legal holds. A hold is a slot of the keyring, so no restore loses it."""
+
+from unghost.errors import InvalidInput
+from unghost.keyring.slots import Kind
+from unghost.ledger.chain import Event
+from unghost.ledger.receipts import Receipt
+from unghost.store import names, recovery, reserved, scopes
+from unghost.store.aging import expiring
+from unghost.store.erasing import keeping, matching, settling
+from unghost.store.erasing.matching import Target
+from unghost.store.records import Hold
+from unghost.store.sides import Sides
+from unghost.store.sql.tables import ScopeRow
+
+HELD_SUBJECTS = ("held-subjects",)  # By hold. A guard needs the name, to ask its back end whose a record is.
+
+_COVERS = {Kind.RECORD: "key", Kind.NAMESPACE: "namespace", Kind.SUBJECT: "subject"}
+
+
+def target(subject: object, namespace: object, key: object) -> Target:
+    if (subject is None) == (namespace is None and key is None):
+        raise InvalidInput("Name what to hold: a subject, a namespace, or a key with its namespace.")
+    if subject is not None:
+        return matching.subject_target(subject)
+    if key is None and not names.namespace(namespace):
+        raise InvalidInput("The namespace must not be empty: no hold covers everything at once.")
+    return matching.namespace_target(namespace) if key is None else matching.key_target(key, namespace)
+
+
+def place(sides: Sides, held: Target, reference: str | None) -> str:
+    with sides.transaction() as claims:
+        identity = scopes.create(sides, claims, Kind.HOLD, keeping.tags_of(sides, *held)[-1]).row.id
+        if held.kind is Kind.SUBJECT:
+            reserved.put(sides, claims, {(HELD_SUBJECTS, identity.hex()): held.name.encode()})
+        covers = _COVERS[held.kind]
+        sides.journal.append(Event.HELD, token=identity, hold=identity.hex(), covers=covers, reference=reference)
+    recovery.advance(sides)
+    return identity.hex()
+
+
+def listed(sides: Sides) -> list[Hold]:
+    return sorted((_hold(sides, row) for row in sides.tables.holds()), key=lambda hold: hold.placed_at or 0)
+
+
+def _hold(sides: Sides, row: ScopeRow) -> Hold:
+    entry = sides.journal.intent_of(row.id)
+    return Hold(row.id.hex(), *((entry.covers, entry.reference, entry.at) if entry else (None, None, None)))
+
+
+def release(sides: Sides, hold_id: str) -> list[Receipt]:
+    row = next((row for row in sides.tables.holds() if row.id.hex() == hold_id), None)
+    if row is None and not _was_placed(sides, hold_id):
+        raise InvalidInput("No hold has this id. `unghost holds` lists those in force.")
+    with sides.transaction():
+        keeping.free(sides, row)
+        reserved.discard(sides, [(HELD_SUBJECTS, hold_id)])
+    recovery.advance(sides)
+    finished = settling.judge_open_cases(sides)
+    return [*finished, *(expiring.run(sides, kept_by=row).receipts if row else ())]
+
+
+def _was_placed(sides: Sides, hold_id: str) -> bool:
+    """Releasing again is no error, since the first call may have been cut short."""
+    try:
+        entry = sides.journal.intent_of(bytes.fromhex(hold_id))
+    except ValueError:
+        return False
+    return entry is not None and entry.hold == hold_id

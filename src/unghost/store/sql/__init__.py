@@ -1,0 +1,1 @@
+"""The queries, in SQL that every engine takes."""

@@ -1,0 +1,259 @@
+"""The queries on records and scopes, in SQL that is not particular to one engine."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from unghost.errors import RESTORE_ADVICE, StorageError
+from unghost.keyring.slots import KeyRef, Kind
+from unghost.store.engines.sqlite import SqliteEngine
+from unghost.store.sealing import Row
+from unghost.store.sql.edge_table import EdgeTable
+from unghost.store.sql.waiting_table import WaitingTable
+
+_ROW = "slot, id, tag, version, expires_at, scopes, sealed"
+_BARE_ROW = "slot, id, tag, version, expires_at, scopes, NULL"  # Enough to remove a record.
+_SCOPE = "slot, id, tag, kind, parent, stray"
+_PAGE = 256
+_IS_HOLD = f"kind = {Kind.HOLD.value}"
+_TIES = f"""
+SELECT EXISTS (SELECT 1 FROM scopes WHERE {_IS_HOLD}), EXISTS (SELECT 1 FROM waiting), EXISTS (SELECT 1 FROM edges)
+"""
+
+
+class ScopeRow(NamedTuple):
+    """A namespace, a subject, a block or a hold. A stray was found in the keyring, not made in this data."""
+
+    slot: int
+    id: bytes
+    tag: bytes
+    kind: int
+    parent: int | None
+    stray: int
+
+    @property
+    def key_ref(self) -> KeyRef:
+        return KeyRef(self.slot, self.id)
+
+
+class Change(NamedTuple):
+    """A place in the log of changes. The nonce tells it from the same number after a rollback."""
+
+    number: int
+    nonce: int
+
+
+class Ties(NamedTuple):
+    """Whether there are any at all. Most homes have none, and their forgets skip that work."""
+
+    holds: bool
+    waiting: bool
+    edges: bool
+
+
+def _row(values: Sequence[object]) -> Row:
+    """SQLite has no checksums, so damage can arrive as a value of the wrong type."""
+    match values:
+        case (int(), bytes(), bytes(), int(), float() | None, bytes() as scopes, bytes() | None):
+            if len(scopes) % 24 == 0:
+                return Row._make(values)
+    raise StorageError(f"A row of the database is damaged. {RESTORE_ADVICE}")
+
+
+def _marks(arguments: Sequence[object]) -> str:
+    return ", ".join("?" * len(arguments)) or "NULL"
+
+
+class Tables:
+    def __init__(self, engine: SqliteEngine) -> None:
+        self._engine = engine
+        self.waiting = WaitingTable(engine)
+        self.edges = EdgeTable(engine)
+
+    def ties(self) -> Ties:
+        return Ties._make(self._engine.one(_TIES))
+
+    # Records
+
+    def current(self, tag: bytes) -> Row | None:
+        found = self._engine.rows(f"SELECT {_ROW} FROM records WHERE tag = ? AND current = 1", (tag,))
+        return _row(found[0]) if found else None
+
+    def tagged(self, tag: bytes) -> list[Row]:
+        """Every record of this name: the current one, expired ones that it replaced, and strays."""
+        return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE tag = ? ORDER BY slot", tag)
+
+    def members(self, scope: int) -> list[Row]:
+        return self._rows(f"SELECT {_BARE_ROW} FROM members JOIN records ON slot = record WHERE scope = ?", scope)
+
+    def records_in(self, slots: range) -> list[Row]:
+        return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE slot >= ? AND slot < ?", slots.start, slots.stop)
+
+    def all_current(self, scope: int | None) -> Iterator[Row]:
+        if scope is None:
+            return self._paged(f"SELECT {_ROW} FROM records WHERE current = 1 AND slot > ? ORDER BY slot")
+        return self._paged(
+            f"SELECT {_ROW} FROM members JOIN records ON slot = record "
+            "WHERE scope = ? AND current = 1 AND record > ? ORDER BY record",
+            scope,
+        )
+
+    def newest(self, scope: int | None, count: int) -> Iterator[Row]:
+        """Fetched one by one, since the caller seldom needs a second."""
+        if scope is None:
+            sql, arguments = "SELECT slot FROM records ORDER BY slot DESC LIMIT ?", [count]
+        else:
+            sql, arguments = "SELECT record FROM members WHERE scope = ? ORDER BY record DESC LIMIT ?", [scope, count]
+        return (row for (slot,) in self._engine.rows(sql, arguments) for row in self.current_in([slot]))
+
+    def current_in(self, slots: Sequence[int]) -> Iterator[Row]:
+        return self._among(f"SELECT {_ROW} FROM records WHERE current = 1 AND", slots)
+
+    def whole(self, slots: Sequence[int]) -> Iterator[Row]:
+        return self._among(f"SELECT {_ROW} FROM records WHERE", slots)
+
+    def bare(self, slots: Sequence[int]) -> Iterator[Row]:
+        return self._among(f"SELECT {_BARE_ROW} FROM records WHERE", slots)
+
+    def with_id(self, identity: bytes) -> Row | None:
+        return next(iter(self._rows(f"SELECT {_ROW} FROM records WHERE id = ?", identity)), None)
+
+    def sealed_in(self, scope: int | None) -> Iterator[Row]:
+        """Also those that have expired or wait for a release."""
+        if scope is None:
+            return self.all_sealed()
+        return self._paged(
+            f"SELECT {_ROW} FROM members JOIN records ON slot = record "
+            "WHERE scope = ? AND version > 0 AND record > ? ORDER BY record",
+            scope,
+        )
+
+    def all_sealed(self) -> Iterator[Row]:
+        return self._paged(f"SELECT {_ROW} FROM records WHERE version > 0 AND slot > ? ORDER BY slot")
+
+    def expired_slots(self, now: float) -> list[int]:
+        sql = "SELECT slot FROM records WHERE expires_at <= ? AND slot NOT IN (SELECT slot FROM waiting)"
+        return [slot for (slot,) in self._engine.rows(sql, (now,))]
+
+    def record(self, slot: int) -> Row:
+        return _row(self._engine.one(f"SELECT {_ROW} FROM records WHERE slot = ?", (slot,)) or ())
+
+    def has_strays(self) -> bool:
+        return self._engine.one("SELECT 1 FROM records WHERE version = 0 LIMIT 1") is not None
+
+    def strays(self) -> list[Row]:
+        return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE version = 0")
+
+    def in_use(self, tags: list[bytes]) -> set[bytes]:
+        """Those of the tags that have a current record."""
+        sql = f"SELECT tag FROM records WHERE current = 1 AND tag IN ({_marks(tags)})"
+        return {tag for (tag,) in self._engine.rows(sql, tags)}
+
+    def insert(self, rows: Iterable[Row]) -> None:
+        sql = f"INSERT INTO records ({_ROW}, current) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+        self._engine.many(sql, [(*row, 1 if row.version else 0) for row in rows])
+
+    def update(self, row: Row) -> None:
+        sql = "UPDATE records SET version = ?, expires_at = ?, scopes = ?, sealed = ? WHERE slot = ?"
+        self._engine.rows(sql, (row.version, row.expires_at, row.scopes, row.sealed, row.slot))
+
+    def retire(self, slot: int) -> None:
+        self._engine.rows("UPDATE records SET current = 0 WHERE slot = ?", (slot,))
+
+    def add_members(self, memberships: list[tuple[int, int]]) -> None:
+        """Each is a scope's slot and a record's."""
+        self._engine.many("INSERT INTO members VALUES (?, ?) ON CONFLICT DO NOTHING", memberships)
+
+    def prune_members(self) -> None:
+        """`remove` leaves those that came from the keyring, and an older keyring could reuse their slots."""
+        self._engine.rows(
+            "DELETE FROM members "
+            "WHERE record NOT IN (SELECT slot FROM records) OR scope NOT IN (SELECT slot FROM scopes)"
+        )
+
+    def remove(self, records: Sequence[Row], scopes: Sequence[ScopeRow] = ()) -> None:
+        memberships = ((scope.slot, row.slot) for row in records for scope in row.scope_refs())
+        self._engine.many("DELETE FROM members WHERE scope = ? AND record = ?", memberships)
+        self._engine.many("DELETE FROM records WHERE slot = ?", ((row.slot,) for row in records))
+        if scopes:
+            self._engine.many("DELETE FROM scopes WHERE slot = ?", ((scope.slot,) for scope in scopes))
+
+    # Namespaces, subjects, blocks and holds
+
+    def scopes(self, tag: bytes) -> list[ScopeRow]:
+        """Usually one. There can be more after both sides were rolled back in turn."""
+        return sorted(self._scopes("tag = ?", tag), key=lambda scope: scope.stray)
+
+    def holds(self) -> list[ScopeRow]:
+        return self._scopes(_IS_HOLD)
+
+    def scopes_in(self, slots: range) -> list[ScopeRow]:
+        return self._scopes("slot >= ? AND slot < ?", slots.start, slots.stop)
+
+    def with_descendants(self, scopes: Iterable[ScopeRow]) -> list[ScopeRow]:
+        found = {scope.slot: scope for scope in scopes}
+        waiting = list(found)
+        while waiting:
+            for child in self._scopes("parent = ?", waiting.pop()):
+                if found.setdefault(child.slot, child) is child:
+                    waiting.append(child.slot)
+        return list(found.values())
+
+    def add_scope(self, scope: ScopeRow) -> None:
+        self._engine.rows(f"INSERT INTO scopes ({_SCOPE}) VALUES (?, ?, ?, ?, ?, ?)", scope)
+
+    def set_parent(self, slot: int, parent: int) -> None:
+        self._engine.rows("UPDATE scopes SET parent = ? WHERE slot = ?", (parent, slot))
+
+    def slots_needed(self) -> int:
+        """How long the keyring must be to hold the key of everything that was written to this data."""
+        highest = self._engine.rows(
+            "SELECT max(slot) FROM records WHERE version > 0 "
+            "UNION ALL SELECT max(slot) FROM scopes WHERE stray = 0 AND kind NOT IN (?, ?)",
+            (int(Kind.BLOCK), int(Kind.HOLD)),
+        )
+        return max((slot + 1 for (slot,) in highest if slot is not None), default=0)
+
+    # Changes
+
+    def last_change(self) -> Change:
+        return Change(*self._engine.one("SELECT number, nonce FROM changes ORDER BY number DESC LIMIT 1") or (0, 0))
+
+    def changed_since(self, change: Change) -> list[tuple[int, bytes | None]] | None:
+        """Each slot that changed, and its row's scopes if it has one. None if the log does not go back to there."""
+        if not self._engine.one("SELECT 1 FROM changes WHERE number = ? AND nonce = ?", change):
+            return None
+        sql = "SELECT changes.slot, scopes FROM changes LEFT JOIN records USING (slot) WHERE number > ?"
+        return self._engine.rows(sql, (change.number,))
+
+    # Tombstones
+
+    def forgotten_at(self, tags: list[bytes]) -> dict[bytes, int]:
+        """For those of the names that were forgotten, the ledger position of the last time."""
+        return dict(self._engine.rows(f"SELECT tag, position FROM tombstones WHERE tag IN ({_marks(tags)})", tags))
+
+    def has_tombstones(self) -> bool:
+        return self._engine.one("SELECT 1 FROM tombstones LIMIT 1") is not None
+
+    def add_tombstones(self, tombstones: Iterable[tuple[bytes, int]]) -> None:
+        self._engine.many(
+            "INSERT INTO tombstones VALUES (?, ?) ON CONFLICT (tag) DO UPDATE "
+            "SET position = excluded.position WHERE excluded.position > tombstones.position",
+            tombstones,
+        )
+
+    def _rows(self, sql: str, *arguments: object) -> list[Row]:
+        return [_row(values) for values in self._engine.rows(sql, arguments)]
+
+    def _scopes(self, where: str, *arguments: object) -> list[ScopeRow]:
+        return [ScopeRow(*row) for row in self._engine.rows(f"SELECT {_SCOPE} FROM scopes WHERE {where}", arguments)]
+
+    def _among(self, sql: str, slots: Sequence[int]) -> Iterator[Row]:
+        for start in range(0, len(slots), _PAGE):
+            page = slots[start : start + _PAGE]
+            yield from self._rows(f"{sql} slot IN ({_marks(page)})", *page)
+
+    def _paged(self, sql: str, *arguments: object) -> Iterator[Row]:
+        after = -1
+        while page := self._rows(f"{sql} LIMIT {_PAGE}", *arguments, after):
+            yield from page
+            after = page[-1].slot
