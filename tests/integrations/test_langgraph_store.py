@@ -82,9 +82,8 @@ def test_nothing_yields_a_forgotten_item(semantic, home, how):
     assert store.get(ALICE, "home") is None
     assert keys(store.search(())) == keys(store.search((), query="address")) == ["hobby"]
     assert store.list_namespaces() == [BOB]
-    lifetimes = [{"format": 1, "version": version, "seconds": 3600} for version in (1, 2)]
-    assert recoverable(earliest, home / "keys") == [lifetimes[0]]
-    assert recoverable(earlier, home / "keys") == [lifetimes[1], BEES]
+    assert recoverable(earliest, home / "keys") == []
+    assert recoverable(earlier, home / "keys") == [BEES]
     assert b"Alder" not in all_bytes(home)
     assert problems(memory) == []
 

@@ -113,7 +113,9 @@ def _keys(rows: Sequence[Row | ScopeRow]) -> tuple[LoggedKey, ...]:
 def _gather(sides: Sides, revision: Revision) -> Removal:
     rows = [*revision.remove, *(old.row for old, _ in revision.rewrite)]
     rekeyed = [*(old.row for old in revision.rekey), *(old.row for old, _ in revision.rename)]
-    return gather(sides, revision.names, rows, rekeyed)
+    removal = gather(sides, revision.names, rows, rekeyed)
+    removal.found |= bool(revision.rename)  # The old name is erased.
+    return removal
 
 
 def _surviving(sides: Sides, removal: Removal, changes: Sequence[Change]) -> list[Change]:
