@@ -7,6 +7,7 @@ import unghost
 
 from support import Clock
 from support.cli import runner
+from support.servers import cluster_home, postgres, vault  # noqa: F401
 
 os.environ.update(LANGSMITH_TRACING="false", MEM0_TELEMETRY="False", ANONYMIZED_TELEMETRY="False")
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", OPENAI_AGENTS_DISABLE_TRACING="1")

@@ -1,43 +1,25 @@
-"""The keyring as one file of fixed-size slots.
-
-1. A key is on disk before it is handed out, and no slot is handed out twice.
-2. A key is overwritten only by naming its id, so a stale slot number cannot hit a bystander.
-3. What cannot be read is damaged or missing. Only an explicit marker means destroyed.
-
-Everything that writes expects the caller to hold `lock`.
-"""
+"""The keyring as one file of fixed-size slots. `protocol` has what each method promises."""
 
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple, Protocol
 
 from unghost import disk
 from unghost.errors import KeyringError
 from unghost.keyring import header, slots
 from unghost.keyring.folder import KEYRING
 from unghost.keyring.header import Head, Mirroring
+from unghost.keyring.protocol import Doomed, Labelling, Lock, Traits
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
 
 _FIRST_LEASE = 32
 _LARGEST_LEASE = 8192
 
 
-class Doomed(NamedTuple):
-    """A key to destroy, and what its marker will say."""
-
-    ref: KeyRef
-    cause: Cause
-    position: int
-
-
-class Lock(Protocol):
-    def acquire(self, wait: bool) -> bool: ...
-    def release(self) -> None: ...
-
-
 class FileKeyring:
+    traits = Traits("keyring", "slots overwritten, synced and read back", 0.0, Labelling.AT_ONCE)
+
     def __init__(self, folder: Path, opened: disk.File | None = None) -> None:
         self.folder = folder
         self._path = str(folder / KEYRING)
@@ -87,11 +69,9 @@ class FileKeyring:
     # Reading slots
 
     def key(self, number: int) -> bytes | None:
-        """The key in a slot, if it is live. `slot` tells why it is not."""
         return slots.live_key(number, self._read(number)) or slots.live_key(number, self._read_again(number))
 
     def kept_key(self, number: int) -> bytes | None:
-        """Also one that is held. Only an export and the handling of holds may use it."""
         return slots.kept_key(number, self._read(number)) or slots.kept_key(number, self._read_again(number))
 
     def keys(self, numbers: Sequence[int]) -> list[bytes | None]:
@@ -120,21 +100,17 @@ class FileKeyring:
             return _read_slots(file, refs)
 
     def unconfirmed(self, refs: list[KeyRef]) -> tuple[str, ...]:
-        """The mirrors that are away, or on which one of these keys is not as forgotten as it is here."""
         return ()
 
     def mirrors(self) -> int:
-        """How many are registered, present or not."""
         return 0
 
     def abandoned(self) -> int:
-        """How many mirrors the owner declared gone. Nothing was checked on those."""
         return 0
 
     # Handing out keys
 
     def take(self, count: int) -> tuple[int, list[bytes]]:
-        """The keys of a run of unused slots, at least one and at most `count`, and where the run starts."""
         while True:
             if not self._lease:
                 self._extend()
@@ -152,7 +128,6 @@ class FileKeyring:
         self._file.sync()
 
     def pass_over(self, count: int) -> None:
-        """Never hand out a slot below this number, because a lost keyring did."""
         while self.head().slots < count:
             self._extend()
         self._lease = range(0)
@@ -166,7 +141,6 @@ class FileKeyring:
     # Destroying keys
 
     def destroy(self, doomed: Iterable[Doomed], reached: tuple[int, bytes] | None = None) -> None:
-        """Overwrite keys or mark them as held, note the ledger entry that this reaches, and sync."""
         for ref, cause, position in doomed:
             slot = self.slot(ref.slot)
             # A marker is written again: after a failed sync it may be in the page cache alone.

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from unghost.errors import Error
 from unghost.keyring import merging, slots
-from unghost.keyring.file import Doomed, FileKeyring
+from unghost.keyring.file import FileKeyring
 from unghost.keyring.mirrors import AWAY, Mirrors
+from unghost.keyring.protocol import Doomed
 from unghost.keyring.roster import Standing
 from unghost.keyring.slots import KeyRef, Kind, Slot, State
 

@@ -114,10 +114,14 @@ def held(number: int, key: bytes) -> bytes:
     return checked(_LIVE.pack(State.HELD, key), number)
 
 
+def label_bytes(number: int, kind: Kind, tag: bytes) -> bytes:
+    return checked(_LABEL.pack(kind, tag), number)
+
+
 def labelled(start: int, raw: bytes, kind: Kind, tags: Sequence[bytes]) -> bytes:
     """A run of slots with these labels, and their keys as they were."""
     halves = zip(_HALVES.iter_unpack(raw), tags, strict=True)
-    return b"".join([key + checked(_LABEL.pack(kind, tag), n) for n, ((key, _), tag) in enumerate(halves, start)])
+    return b"".join([key + label_bytes(n, kind, tag) for n, ((key, _), tag) in enumerate(halves, start)])
 
 
 def unused_keys(start: int, raw: bytes) -> list[bytes]:

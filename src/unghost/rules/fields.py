@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,8 @@ from unghost.errors import InvalidInput
 
 MAX_FIELDS = 1000
 MAX_STEPS = 100
+
+_ALIKE = 0.75  # Two letters that changed places in a name of four.
 
 Path = tuple[str, ...]
 Field = str | Path  # Dotted text, or the exact names.
@@ -32,6 +35,30 @@ def without(value: dict[str, Any], named: Iterable[Field]) -> dict[str, Any] | N
     """None if it has none of them."""
     places = {place for field in named for place in _places_of(value, field)}
     return _pruned(value, (), places) if places else None
+
+
+def refuse_slips(value: dict[str, Any], rest: dict[str, Any], named: Sequence[Field]) -> None:
+    """A field that is missing may be one that is optional. If it resembles one that would stay, it was meant."""
+    missing = {number: field for number, field in enumerate(named, 1) if not _places_of(value, field)}
+    staying = {name.casefold() for name in _names_in(rest)} if missing else set()
+    for number, field in missing.items():
+        steps = [step for step in (field.split(".") if isinstance(field, str) else field) if not step.isdecimal()]
+        if get_close_matches(".".join(steps).casefold(), staying, 1, _ALIKE):
+            raise InvalidInput(
+                f"The record lacks field {number} of the {len(named)} that you named, but has one much like it, which "
+                "would stay. Nothing was changed. Correct that field's spelling or path, or leave it out."
+            )
+
+
+def _names_in(value: Any, above: str = "") -> Iterator[str]:
+    """Each field by its dotted path, and by its own name."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from (name, above + name)
+            yield from _names_in(item, f"{above}{name}.")
+    elif isinstance(value, list):
+        for item in value:
+            yield from _names_in(item, above)
 
 
 def _field(given: object) -> Field:

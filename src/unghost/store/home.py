@@ -11,10 +11,13 @@ from typing import TypeVar
 from unghost import disk
 from unghost.errors import StorageError
 from unghost.rules.policy import Policy
-from unghost.store import layout, recovery
+from unghost.store import attaching, recovery
 from unghost.store.aging import clamping
+from unghost.store.engines.postgres.address import PostgresAddress
+from unghost.store.engines.protocol import ConnectionLost
 from unghost.store.layout import Layout
 from unghost.store.sides import Sides
+from unghost.store.spares import Spares
 
 _T = TypeVar("_T")
 _PATIENCE = 0.05  # Seconds that optional work waits for a lock.
@@ -35,13 +38,16 @@ class Home:
         self._holding = False
         self._policy_seen: Policy | None = None
         self._patient_from = 0.0
+        self._spares = None
+        if isinstance(where.data_at, PostgresAddress):
+            self._spares = Spares(lambda: Home(where, clock, create=False), where.data_at.pool - 1)
         with _registry:
             _homes.add(self)
             try:
                 if create:
-                    layout.create_if_new(where, clock)
+                    attaching.create_if_new(where, clock)
             except OSError as error:
-                raise disk.failure(f"make a home at {where.home}", error) from None
+                raise disk.failure(f"make a home at {where.data_at}", error) from None
         try:
             self.read(lambda sides: None)
         except BaseException:
@@ -58,20 +64,39 @@ class Home:
         with self._mutex:
             self._closed = True
             self._detach()
+        if self._spares:
+            self._spares.close()
+
+    def peek(self, work: Callable[[Sides], _T]) -> _T:
+        """A `read` that may use another connection, while this one is busy with another thread."""
+        if self._spares is None:
+            return self.read(work)
+        if self._mutex.acquire(blocking=False):
+            try:
+                return self.read(work)
+            finally:
+                self._mutex.release()
+        with self._spares.borrow() as spare:
+            return (spare or self).read(work)
 
     def read(self, work: Callable[[Sides], _T]) -> _T:
         """Never waits for another process. A read needs the row and the key, so either side can refuse it."""
         with self._mutex:
             try:
-                sides = self._attached()
-                sides.policy_file.follow()
-                head = sides.keyring.glance()
-                sides.cache.require(head)
-                if head != self._head_seen and not self._holding:
-                    self._catch_up(sides)
-                return work(sides)
+                with suppress(ConnectionLost):
+                    return self._read(work)
+                return self._read(work)
             except OSError as error:
                 raise self._failure(error) from None
+
+    def _read(self, work: Callable[[Sides], _T]) -> _T:
+        sides = self._attached()
+        head = sides.keyring.glance()
+        sides.policy_source.follow()
+        sides.cache.require(head)
+        if head != self._head_seen and not self._holding:
+            self._catch_up(sides)
+        return work(sides)
 
     @contextmanager
     def exclusive(self, *, thorough: bool = False) -> Iterator[Sides]:
@@ -97,7 +122,7 @@ class Home:
                 try:
                     if _swapped(sides):
                         return None
-                    with sides.impatient(patience):
+                    with sides.engine.impatient(patience):
                         self._begin_change(sides, thorough=False)
                         return work(sides)
                 finally:
@@ -127,7 +152,7 @@ class Home:
 
     def _begin_change(self, sides: Sides, thorough: bool) -> None:
         self._changing = True
-        sides.policy_file.follow()
+        sides.policy_source.follow()
         sides.cache.require(sides.keyring.glance())
         recovery.reconcile(sides, thorough=thorough)
         if sides.policy is not self._policy_seen:
@@ -151,6 +176,12 @@ class Home:
                 sides.keyring.lock.release()
 
     def _locked(self) -> Sides:
+        with suppress(ConnectionLost):
+            return self._lock()
+        self._detach()
+        return self._lock()
+
+    def _lock(self) -> Sides:
         while True:
             sides = self._opened()
             sides.keyring.lock.acquire(wait=True)
@@ -173,7 +204,7 @@ class Home:
         if self._sides is None:
             if self._holding:  # The lock went with the files.
                 raise StorageError("The home's files were replaced in the middle of a change. Try again.")
-            self._sides = layout.attach(self.layout, self.clock)
+            self._sides = attaching.attach(self.layout, self.clock)
         return self._sides
 
     def _detach(self) -> None:
@@ -182,7 +213,7 @@ class Home:
             sides.close()
 
     def _failure(self, error: OSError) -> StorageError:
-        return disk.failure(f"use the home at {self.layout.home}", error)
+        return disk.failure(f"use the home at {self.layout.data_at}", error)
 
 
 def _acquire_within(sides: Sides, patience: float) -> bool:

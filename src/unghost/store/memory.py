@@ -42,8 +42,9 @@ def open(
     clock: Callable[[], float] = time.time,
     create: bool = True,
 ) -> "Memory":
-    """Open the memory in a folder, making it if `create` allows. `keys` puts the keys elsewhere.
+    """Open the memory in a folder or at a postgresql:// URL, making it if `create` allows.
 
+    `keys` is another folder for the keys, or a vault+https:// URL.
     `embed` adds search by meaning: "local", a model's folder, or a function from texts to vectors.
     """
     where, now, embedder = layout.locate(home_or_url, keys), checked_clock(clock), None
@@ -233,7 +234,7 @@ class Memory(ForgetCalls):
 
     def _find(self, key: str, namespace: NamespaceLike) -> reading.Opened | None:
         name, labels = names.name(key, "The key"), names.namespace(namespace)
-        opened = self._home.read(lambda sides: reading.find(sides, name, labels))
+        opened = self._home.peek(lambda sides: reading.find(sides, name, labels))
         return retention.note_read(self._home, opened) if opened else None
 
     # Retention

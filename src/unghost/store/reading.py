@@ -78,8 +78,13 @@ def live(sides: Sides, row: Row | None, now: float) -> Opened | None:
 
 
 def find(sides: Sides, key: str, namespace: Namespace) -> Opened | None:
-    tag = scopes.record_tag(sides, namespace, key)
-    return live(sides, sides.tables.current(tag), sides.clock()) if tag else None
+    tag, tried = scopes.record_tag(sides, namespace, key), None
+    # Between a row and its key, another process can give the record a new key. That is no miss.
+    while tag and (row := sides.tables.current(tag)) and row.slot != tried:
+        if opened := live(sides, row, sides.clock()):
+            return opened
+        tried = row.slot
+    return None
 
 
 def at_or_below(sides: Sides, namespace: Namespace) -> list[Record]:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from unghost.errors import InvalidInput, KeyringError
-from unghost.keyring.file import Doomed
 from unghost.keyring.header import Head
+from unghost.keyring.protocol import Doomed
 from unghost.keyring.slots import Cause, State
 from unghost.ledger import chain
 from unghost.ledger.chain import Event
@@ -86,9 +86,11 @@ def _destroy_again(sides: Sides, head: Head, standing: Standing, rolled_back: bo
     if not whole and unfinished.issuperset(sides.journal.anchors_after(head.position)):
         return
     revived: list[int] = []
-    doomed = _still_there(
-        sides, 0 if whole else head.position, revived, needed_after=None if rolled_back else head.position
-    )
+    found = _still_there(sides, 0 if whole else head.position, revived, None if rolled_back else head.position)
+    # Only `settle` knows whether the standbys have a redaction's remainders.
+    entries = (chain.parse(link) for position in unfinished if (link := sides.journal.link(position)))
+    redactions = {entry.position for entry in entries if entry and entry.remainders}
+    doomed = (key for key in found if key.position not in redactions)
     with _destroying():
         # On rolled-back data the head is the only evidence, so it stays until the restore is logged.
         sides.keyring.destroy(doomed, None if rolled_back else (standing.position, standing.hash))
@@ -115,8 +117,11 @@ def _still_there(sides: Sides, after: int, revived: list[int], needed_after: int
             slot = sides.keyring.slot(key.ref.slot)
             if slot.is_live(key.ref) and entry.event in (Event.INTENT, Event.CARRIED_OVER):
                 revived.append(entry.position)
-            if slot.is_live(key.ref) or (
-                key.cause is not Cause.HELD and (slot.is_held(key.ref) or slot.state is State.DAMAGED)
+            # Past the head, a marker may not be the whole of it: a key server also keeps older versions.
+            if (
+                (after and slot.id == key.ref.id)
+                or slot.is_live(key.ref)
+                or (key.cause is not Cause.HELD and (slot.is_held(key.ref) or slot.state is State.DAMAGED))
             ):
                 yield key
 

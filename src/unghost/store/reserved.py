@@ -6,7 +6,7 @@ and no forget reaches them.
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from unghost.keyring.file import Doomed
+from unghost.keyring.protocol import Doomed
 from unghost.keyring.slots import Cause, Kind
 from unghost.ledger.chain import Event
 from unghost.store import reading, scopes, writing

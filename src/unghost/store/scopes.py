@@ -7,7 +7,7 @@ the first under the keyring's root key.
 from itertools import pairwise
 
 from unghost.errors import DamagedRecord
-from unghost.keyring.file import FileKeyring
+from unghost.keyring.protocol import Keyring
 from unghost.keyring.slots import KeyRef, Kind, State, key_id
 from unghost.store.cache import ScopeKey, keep
 from unghost.store.sealing import block_tags, name_tag
@@ -15,7 +15,7 @@ from unghost.store.sides import Claims, Sides
 from unghost.store.sql.tables import ScopeRow
 
 
-def usable_key(keyring: FileKeyring, ref: KeyRef) -> bytes | None:
+def usable_key(keyring: Keyring, ref: KeyRef) -> bytes | None:
     """The key, or None if it was destroyed or is held. Anything else is an error, never a miss."""
     key = keyring.key(ref.slot)
     if key and key_id(key) == ref.id:
@@ -27,7 +27,7 @@ def usable_key(keyring: FileKeyring, ref: KeyRef) -> bytes | None:
     raise DamagedRecord(f"The key {ref.id.hex()} {problem}. What it seals cannot be read, but was not forgotten.")
 
 
-def kept_key(keyring: FileKeyring, ref: KeyRef) -> bytes | None:
+def kept_key(keyring: Keyring, ref: KeyRef) -> bytes | None:
     key = keyring.kept_key(ref.slot)
     return key if key and key_id(key) == ref.id else usable_key(keyring, ref)
 

@@ -4,15 +4,16 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from unghost.keyring.file import Doomed, FileKeyring
+from unghost.errors import KeyringError
 from unghost.keyring.header import STAMP_SIZE
+from unghost.keyring.protocol import Doomed, Keyring, Labelling
 from unghost.keyring.slots import Cause, KeyRef, Kind, key_id
 from unghost.ledger.dsse import Signer
 from unghost.rules.policy import Policy
-from unghost.store.aging.policy_file import PolicyFile
 from unghost.store.cache import ScopeCache
-from unghost.store.engines.sqlite import SqliteEngine
+from unghost.store.engines.protocol import Engine
 from unghost.store.sql.journal import Journal
 from unghost.store.sql.tables import Tables
 
@@ -24,7 +25,7 @@ class Claims:
     stamp changes first: if the two sides' stamps differ, there are labels that the data lacks.
     """
 
-    def __init__(self, keyring: FileKeyring) -> None:
+    def __init__(self, keyring: Keyring) -> None:
         self._keyring = keyring
         self._taken: list[range] = []
         self._old_stamp = b""
@@ -34,19 +35,20 @@ class Claims:
     def take(self, kind: Kind, tags: list[bytes]) -> list[tuple[int, bytes, bytes]]:
         """For each tag a slot, the id of its key, and the key."""
         taken: list[tuple[int, bytes, bytes]] = []
+        # A record's label rides on a later sync where it can, which keeps an ordinary write at one.
+        labelling = self._keyring.traits.labelling if kind is Kind.RECORD else Labelling.ON_SYNC
         while len(taken) < len(tags):
             start, keys = self._keyring.take(len(tags) - len(taken))
             self._note(range(start, start + len(keys)))
+            if not (self.stamp or labelling is Labelling.SOON):
+                self._old_stamp, self.stamp = self._keyring.stamp(), os.urandom(STAMP_SIZE)
+                self._keyring.set_stamp(self.stamp)
             self._keyring.label(start, kind, tags[len(taken) : len(taken) + len(keys)])
             taken += [(number, key_id(key), key) for number, key in enumerate(keys, start)]
-        # A record's label rides on a later sync, which keeps an ordinary write at one.
-        self._must_sync |= kind is not Kind.RECORD and bool(tags)
+        self._must_sync |= labelling is Labelling.ON_SYNC and bool(tags)
         return taken
 
     def _note(self, run: range) -> None:
-        if not self.stamp:
-            self._old_stamp, self.stamp = self._keyring.stamp(), os.urandom(STAMP_SIZE)
-            self._keyring.set_stamp(self.stamp)
         if self._taken and self._taken[-1].stop == run.start:
             run = range(self._taken.pop().start, run.stop)
         self._taken.append(run)
@@ -57,30 +59,41 @@ class Claims:
 
     def abandon(self) -> None:
         """No commit will use these keys, but the database's log may already hold their ciphertext."""
-        if self.stamp:
-            with suppress(OSError):  # The stamps then differ, and the keys are tracked as strays.
+        if self._taken:
+            with suppress(OSError, KeyringError):  # The stamps then differ, and the keys are tracked as strays.
                 self._keyring.destroy(
                     Doomed(KeyRef(number, self._keyring.slot(number).id), Cause.DISCARDED, 0)
                     for run in self._taken
                     for number in run
                 )
-                self._keyring.set_stamp(self._old_stamp)
+                if self.stamp:
+                    self._keyring.set_stamp(self._old_stamp)
+
+
+class PolicySource(Protocol):
+    policy: Policy
+
+    def follow(self) -> None:
+        """Take up a change. One that is broken leaves the last good policy in force."""
+
+    def require_sound(self) -> None:
+        """Before anything is destroyed."""
 
 
 @dataclass(frozen=True)
 class Sides:
-    engine: SqliteEngine
+    engine: Engine
     tables: Tables
     journal: Journal
-    keyring: FileKeyring
+    keyring: Keyring
     signer: Signer
-    policy_file: PolicyFile
+    policy_source: PolicySource
     clock: Callable[[], float]
     cache: ScopeCache = field(default_factory=ScopeCache)
 
     @property
     def policy(self) -> Policy:
-        return self.policy_file.policy
+        return self.policy_source.policy
 
     @contextmanager
     def transaction(self) -> Iterator[Claims]:
@@ -109,16 +122,6 @@ class Sides:
             yield
         finally:
             self.engine.rollback()
-
-    @contextmanager
-    def impatient(self, seconds: float) -> Iterator[None]:
-        """Wait only so long for another program that has locked the database."""
-        (usual,) = self.engine.one("PRAGMA busy_timeout")
-        try:
-            self.engine.one(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
-            yield
-        finally:
-            self.engine.one(f"PRAGMA busy_timeout = {usual}")
 
     def close(self) -> None:
         self.engine.close()

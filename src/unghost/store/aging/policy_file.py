@@ -4,6 +4,7 @@ import logging
 import os
 import time
 import tomllib
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -50,20 +51,7 @@ class PolicyFile:
             self.policy = policy
 
     def _load(self) -> Policy:
-        try:
-            return parse_policy(tomllib.loads(documents.decode(self._settled())))
-        except tomllib.TOMLDecodeError as error:
-            problem = _syntax(str(error))
-        except UnicodeError:
-            problem = "It is not Unicode text; save it as UTF-8."
-        except OSError as error:
-            problem = f"It cannot be read: {error.strerror}."
-        except RecursionError:
-            problem = "It is nested too deeply."
-        except ValueError as error:
-            problem = str(error)
-        # Raised out here, because the error above may hold the text and would be chained to this one.
-        raise InvalidInput(f"{self._path}: {problem}")
+        return parsed(self._settled, self._path)
 
     def _settled(self) -> bytes:
         for _ in range(_LOOKS):
@@ -91,6 +79,23 @@ class PolicyFile:
         except OSError:
             return None
         return _Stamp(status.st_mtime, status.st_ctime, status.st_size, status.st_ino)
+
+
+def parsed(read: Callable[[], bytes], where: str) -> Policy:
+    try:
+        return parse_policy(tomllib.loads(documents.decode(read())))
+    except tomllib.TOMLDecodeError as error:
+        problem = _syntax(str(error))
+    except UnicodeError:
+        problem = "It is not Unicode text; save it as UTF-8."
+    except OSError as error:
+        problem = f"It cannot be read: {error.strerror}."
+    except RecursionError:
+        problem = "It is nested too deeply."
+    except ValueError as error:
+        problem = str(error)
+    # Raised out here, because the error above may hold the text and would be chained to this one.
+    raise InvalidInput(f"{where}: {problem}")
 
 
 def _syntax(message: str) -> str:

@@ -55,7 +55,7 @@ def _rewrite(sides: Sides, opened: Opened, expiry: float | None, reads: int) -> 
 
 
 def sweep(sides: Sides) -> SweepResult:
-    sides.policy_file.require_sound()
+    sides.policy_source.require_sound()
     clamping.run(sides)
     rejudged = settling.judge_open_cases(sides)
     done = expiring.run(sides)

@@ -22,7 +22,7 @@ from unghost import disk
 from unghost.errors import InvalidInput, StorageError
 from unghost.keyring.file import FileKeyring
 from unghost.ledger.chain import Event
-from unghost.store import layout, recovery
+from unghost.store import attaching, recovery
 from unghost.store.aging.policy_file import PolicyFile
 from unghost.store.backups import backing_up, reverting, salvaging, soundness
 from unghost.store.custody import signposts
@@ -73,7 +73,7 @@ def checked(where: Layout, file: Path, clock: Callable[[], float]) -> Iterator[S
     if disk.file_id(str(file)) == disk.file_id(str(where.database)):
         raise InvalidInput("That is the home's own data. To accept it as it is, run: unghost restore --finish")
     with ExitStack() as stack:
-        keyring, signer = stack.enter_context(closing(FileKeyring(where.keys))), layout.signer_of(where)
+        keyring, signer = stack.enter_context(closing(FileKeyring(where.keys))), attaching.signer_of(where)
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="unghost-restore-")))
         sqlite_files.copy_with_log(file, scratch / "backup")
         try:
@@ -92,7 +92,7 @@ def _require_restorable(sides: Sides, engine: BackupFile, file: Path) -> float |
     if manifest and manifest.format != backing_up.FORMAT:
         raise InvalidInput(f"{file} has format {manifest.format}. Upgrade unghost to restore it.")
     if soundness.is_foreign(sides):
-        raise InvalidInput(f"{file} is another home's backup: the keyring in {sides.keyring.folder} cannot open it.")
+        raise InvalidInput(f"{file} is another home's backup: this home's keyring cannot open it.")
     digest = soundness.require_sound(sides)
     if manifest is None:
         soundness.require_whole_rows(sides)
@@ -151,7 +151,7 @@ def _save(source: Source) -> Path:
     """Another connection still sees the data as it was before the open transaction."""
     target = _unused_name(source, ".db")
     disk.make_folder(target.parent)
-    with closing(layout.attach(source.where, source.sides.clock)) as before:
+    with closing(attaching.attach(source.where, source.sides.clock)) as before:
         backing_up.write(before, target)
     return target
 

@@ -155,7 +155,8 @@ class _Reverting:
         slot = self.sides.keyring.slot(last.slot)
         if last.id in self.kept or (heir and heir.id in self.in_backup):
             return
-        if slot.cause == Cause.REKEYED or (heir and not slot.is_destroyed(last)):
+        lived_on = slot.cause == Cause.REKEYED and last.id.hex() not in self.succession.rekeyed
+        if lived_on or (heir and not slot.is_destroyed(last)):
             self.counts.remainders_lost += row.tag not in self.taken
         else:
             self.counts.still_forgotten += slot.cause != Cause.DISCARDED

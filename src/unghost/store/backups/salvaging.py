@@ -12,7 +12,8 @@ from unghost.keyring.slots import Cause, State
 from unghost.ledger import chain
 from unghost.ledger.chain import Entry, Event
 from unghost.store.backups import soundness
-from unghost.store.engines.sqlite import Damaged, SqliteEngine
+from unghost.store.engines.protocol import Engine
+from unghost.store.engines.sqlite import Damaged
 from unghost.store.erasing.keeping import ANY_HOLD
 from unghost.store.sealing import Row
 from unghost.store.sides import Sides
@@ -24,7 +25,7 @@ from unghost.store.sql.waiting_table import Waiting
 from unghost.store.survey import JUST_RESTORED
 
 
-def rebuild(draft: Sides, backup: Sides, wreck: SqliteEngine | None) -> None:
+def rebuild(draft: Sides, backup: Sides, wreck: Engine | None) -> None:
     """`draft` is empty. The keyring is only read."""
     with draft.transaction():
         for table in (dumping.STATE, dumping.RECORDS, dumping.SCOPES, dumping.MEMBERS, dumping.EDGES):
@@ -44,7 +45,7 @@ def rebuild(draft: Sides, backup: Sides, wreck: SqliteEngine | None) -> None:
         draft.journal.set_stamp(JUST_RESTORED)
 
 
-def _take_rows(draft: Sides, wreck: SqliteEngine) -> None:
+def _take_rows(draft: Sides, wreck: Engine) -> None:
     slots = draft.keyring.head().slots
     for values in _numbered(wreck, dumping.RECORDS, slots):
         if soundness.opened(draft, row := Row(*values[:-1])):
@@ -58,7 +59,7 @@ def _take_rows(draft: Sides, wreck: SqliteEngine) -> None:
         dumping.put(draft.engine, dumping.EDGES, page)
 
 
-def _take_ledger(draft: Sides, sources: list[SqliteEngine]) -> list[Entry]:
+def _take_ledger(draft: Sides, sources: list[Engine]) -> list[Entry]:
     """As far as the chain holds, and has its receipts."""
     following: dict[str, tuple[Entry, Values]] = {}
     for source in sources:
@@ -76,7 +77,7 @@ def _take_ledger(draft: Sides, sources: list[SqliteEngine]) -> list[Entry]:
     return entries
 
 
-def _take_receipt(draft: Sides, sources: list[SqliteEngine], outcome: Values) -> bool:
+def _take_receipt(draft: Sides, sources: list[Engine], outcome: Values) -> bool:
     for source in sources:
         if (row := soundness.receipt_at(source, outcome[0])) and soundness.is_receipt_of(draft, outcome, row):
             dumping.insert(draft.engine, dumping.RECEIPTS, [row])
@@ -84,7 +85,7 @@ def _take_receipt(draft: Sides, sources: list[SqliteEngine], outcome: Values) ->
     return False
 
 
-def _take_cases(draft: Sides, sources: list[SqliteEngine], entries: list[Entry]) -> None:
+def _take_cases(draft: Sides, sources: list[Engine], entries: list[Entry]) -> None:
     """The ledger says which are open, so that no case is closed by an outcome that was lost."""
     last = entries[-1].position
     stored = {row[0]: CaseRow(*row) for source in sources for row in _numbered(source, dumping.CASES, last)}
@@ -98,7 +99,7 @@ def _take_cases(draft: Sides, sources: list[SqliteEngine], entries: list[Entry])
                 draft.journal.put_case(CaseRow(entry.position, is_open, retry, interrupted))
 
 
-def _take_waiting(draft: Sides, sources: list[SqliteEngine], entries: list[Entry]) -> None:
+def _take_waiting(draft: Sides, sources: list[Engine], entries: list[Entry]) -> None:
     """A case would destroy a held key that does not wait. One whose forget is lost gets a new case in the survey."""
     slots = draft.keyring.head().slots
     stored = {row[0]: Waiting(*row) for source in sources for row in _numbered(source, dumping.WAITING, slots)}
@@ -110,7 +111,7 @@ def _take_waiting(draft: Sides, sources: list[SqliteEngine], entries: list[Entry
     draft.tables.waiting.put([stored.get(slot) or Waiting(slot, int(causes[slot]), ANY_HOLD) for slot in left])
 
 
-def _numbered(engine: SqliteEngine, table: Table, at_least: int) -> Iterator[Values]:
+def _numbered(engine: Engine, table: Table, at_least: int) -> Iterator[Values]:
     """The readable rows of a table with a number for its key, also those beyond a damaged page."""
     for start in count(0, PAGE):
         found = _between(engine, table, start, start + PAGE)
@@ -121,7 +122,7 @@ def _numbered(engine: SqliteEngine, table: Table, at_least: int) -> Iterator[Val
             return
 
 
-def _between(engine: SqliteEngine, table: Table, start: int, stop: int) -> list[Values] | None:
+def _between(engine: Engine, table: Table, start: int, stop: int) -> list[Values] | None:
     try:
         found = engine.rows(f"{table.select} WHERE {table.key} >= ? AND {table.key} < ?", (start, stop))
     except Damaged:
@@ -129,7 +130,7 @@ def _between(engine: SqliteEngine, table: Table, start: int, stop: int) -> list[
     return [row for row in found if table.fits(row) and start <= row[0] < stop]
 
 
-def _goes_on(engine: SqliteEngine, table: Table, start: int) -> bool:
+def _goes_on(engine: Engine, table: Table, start: int) -> bool:
     """Positions jump at a restore. The bound keeps a damaged key from being counted up to."""
     with suppress(Damaged):
         sql = f"SELECT 1 FROM {table.name} WHERE {table.key} BETWEEN ? AND ? LIMIT 1"
@@ -137,7 +138,7 @@ def _goes_on(engine: SqliteEngine, table: Table, start: int) -> bool:
     return False
 
 
-def _leading(engine: SqliteEngine, table: Table) -> Iterator[list[Values]]:
+def _leading(engine: Engine, table: Table) -> Iterator[list[Values]]:
     """Up to the first damage. The keyring's labels give the rest."""
     with suppress(Damaged):
         yield from dumping.pages(engine, table)

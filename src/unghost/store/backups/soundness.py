@@ -13,7 +13,8 @@ from unghost.ledger import chain, dsse, receipts
 from unghost.ledger.chain import Entry, Link
 from unghost.store import reading
 from unghost.store.cache import ScopeCache
-from unghost.store.engines.sqlite import Damaged, SqliteEngine
+from unghost.store.engines.protocol import Engine
+from unghost.store.engines.sqlite import Damaged
 from unghost.store.reading import Opened
 from unghost.store.sealing import Row
 from unghost.store.sides import Sides
@@ -23,7 +24,7 @@ from unghost.store.sql.journal import Journal
 from unghost.store.sql.tables import ScopeRow, Tables
 
 
-def beside(sides: Sides, engine: SqliteEngine) -> Sides:
+def beside(sides: Sides, engine: Engine) -> Sides:
     """Other data with the same keyring."""
     journal = Journal(engine, sides.clock, sides.signer)
     return replace(sides, engine=engine, tables=Tables(engine), journal=journal, cache=ScopeCache())
@@ -64,7 +65,7 @@ def entry_in(row: Values) -> Entry | None:
     return entry if entry and entry.event == event else None
 
 
-def receipt_at(engine: SqliteEngine, position: int) -> Values | None:
+def receipt_at(engine: Engine, position: int) -> Values | None:
     with suppress(Damaged):
         row = engine.one(f"{dumping.RECEIPTS.select} WHERE position = ?", (position,))
         return row if row and dumping.RECEIPTS.fits(row) else None

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from unghost.ledger import chain
-from unghost.ledger.chain import Entry, LoggedKey
+from unghost.ledger.chain import Entry, Event, LoggedKey
 from unghost.store.sides import Sides
 
 
@@ -12,12 +12,16 @@ class Succession(NamedTuple):
     heirs: dict[str, LoggedKey]  # By the id of a record that was asked about: its last successor.
     descendants: set[str]  # Of those records. A hold can keep the ones in between.
     logged: set[str]  # Every successor that the ledger names.
+    rekeyed: set[str]  # By an entry that the ledger still has. One that has no heir had expired.
 
 
 def of(sides: Sides, ids: Collection[str]) -> Succession:
-    found, origins = Succession({}, set(), set()), {identity: identity for identity in ids}
+    found, origins = Succession({}, set(), set(), set()), {identity: identity for identity in ids}
     for link in sides.journal.links():
-        for olds, new in _pairs(sides, chain.require(link, link.position)):
+        entry = chain.require(link, link.position)
+        if entry.event is Event.INTENT:
+            found.rekeyed.update(key.id for key in entry.rekeyed)
+        for olds, new in _pairs(sides, entry):
             found.logged.add(new.id)
             for origin in [origins[old.id] for old in olds if old.id in origins]:
                 origins.setdefault(new.id, origin)

@@ -15,7 +15,7 @@ from unghost.keyring.header import STAMP_SIZE
 from unghost.keyring.slots import KeyRef, Kind, State
 from unghost.ledger import dsse
 from unghost.ledger.chain import Event
-from unghost.store import layout, recovery
+from unghost.store import attaching, recovery
 from unghost.store.custody import rotation
 from unghost.store.layout import Layout
 from unghost.store.sealing import Row
@@ -60,7 +60,7 @@ def accept(where: Layout, clock: Callable[[], float], agreed: Loss) -> None:
 @contextmanager
 def _locked(where: Layout, clock: Callable[[], float]) -> Iterator[Sides]:
     """A `Home` would refuse to open."""
-    with closing(layout.attach(where, clock)) as sides:
+    with closing(attaching.attach(where, clock)) as sides:
         sides.keyring.lock.acquire(wait=True)
         try:
             if sides.keyring.was_replaced() or sides.engine.was_replaced():

@@ -1,13 +1,14 @@
 """The data side in one SQLite file, with a sync at every commit."""
 
 import sqlite3
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from unghost import disk
 from unghost.errors import RESTORE_ADVICE, StorageError
+from unghost.ledger.receipts import Check
 from unghost.store.engines.pinning import Pin, pin
 from unghost.store.engines.sqlite_schema import STEPS
 
@@ -38,7 +39,7 @@ class Damaged(StorageError):
 
 
 class SqliteEngine:
-    """One connection. The caller keeps threads apart."""
+    name = "data"
 
     def __init__(self, path: Path, *, new: bool = False) -> None:
         self._path, self._wal = str(path), f"{path}-wal"
@@ -126,8 +127,22 @@ class SqliteEngine:
             self._db.rollback()
 
     def index_ids(self) -> None:
-        """Only lineage finds a record by its id, so only a home that uses it pays for the index."""
         self.rows("CREATE INDEX IF NOT EXISTS records_by_id ON records (id)")
+
+    @contextmanager
+    def impatient(self, seconds: float) -> Iterator[None]:
+        (usual,) = self.one("PRAGMA busy_timeout")
+        try:
+            self.one(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
+            yield
+        finally:
+            self.one(f"PRAGMA busy_timeout = {usual}")
+
+    def standbys_lacking(self, intent: int, *, wait: bool) -> int:
+        return 0
+
+    def checks(self) -> list[Check]:
+        return []
 
     def is_intact(self) -> bool:
         return self.rows("PRAGMA integrity_check(1)") == [("ok",)]

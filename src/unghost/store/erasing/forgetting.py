@@ -72,10 +72,8 @@ def remove(sides: Sides, removal: Removal) -> dict[str, Any]:
     fields = terms_of(sides, namespaces_of(sides, removal))
     rows, doomed_scopes = [*removal.rows.values(), *removal.rekeyed.values()], list(removal.scopes.values())
     if removal.ties.holds or removal.ties.waiting:
-        kept = [(row, Cause.FORGOTTEN if row.slot in removal.rows else Cause.REKEYED) for row in rows]
-        held = keeping.put_aside(
-            sides, [each for each in kept if each[0].slot in removal.held], doomed_scopes, removal.named
-        )
+        kept = [(row, _cause(sides, removal, row.slot)) for row in rows if row.slot in removal.held]
+        held = keeping.put_aside(sides, kept, doomed_scopes, removal.named)
         # A forget that this one resumes has left keys waiting too.
         held |= {slot for entry in removal.resumes.values() for slot in entry.held if sides.tables.waiting.get(slot)}
         rows = [row for row in rows if row.slot not in held]
@@ -83,6 +81,13 @@ def remove(sides: Sides, removal: Removal) -> dict[str, Any]:
         fields["held"] = tuple(sorted(held))
     sides.tables.remove(rows, doomed_scopes)
     return fields
+
+
+def _cause(sides: Sides, removal: Removal, slot: int) -> Cause:
+    """An export leaves out what is `REKEYED`, so that must have a successor. An expired record gets none."""
+    if slot in removal.rows:
+        return Cause.FORGOTTEN
+    return Cause.REKEYED if slot in removal.succeeded or sides.tables.waiting.get(slot) else Cause.EXPIRED
 
 
 def log(

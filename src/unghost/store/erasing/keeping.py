@@ -82,15 +82,15 @@ def free(sides: Sides, released: ScopeRow | None = None) -> None:
     scopes = [scope for scope in found if not sides.tables.waiting.has_member_of(scope.slot)]
     sides.tables.remove((), scopes)
     sides.tables.waiting.remove(scope.slot for scope in scopes)
-    rekeyed = [row for row in rows if waiting[row.slot].cause == Cause.REKEYED]
-    lineage.outlive(sides, rekeyed)
+    rekeyed = [row for row in rows if waiting[row.slot].cause != Cause.FORGOTTEN]
     lineage.prune(sides, rows)
+    lineage.outlive(sides, rows)  # Another hold may still keep what was derived from a forgotten one.
     if rows or scopes or lifted:
         sides.cache.clear()
         sides.journal.append(
             Event.RELEASED,
             hold=released.id.hex() if released else "",
-            records=logged_records(row for row in rows if waiting[row.slot].cause != Cause.REKEYED),
+            records=logged_records(row for row in rows if waiting[row.slot].cause == Cause.FORGOTTEN),
             rekeyed=logged_records(rekeyed),
             scopes=logged_scopes([*scopes, *lifted]),
         )

@@ -89,9 +89,9 @@ def outlive(sides: Sides, rows: Sequence[Row]) -> None:
             sides.tables.edges.add(Edge(*origin, row.id, row.slot) for origin in origins)
 
 
-def pass_on(sides: Sides, claims: Claims, successors: Mapping[bytes, Row], unchanged: Sequence[bytes]) -> None:
-    """A record under a new key keeps its sources, and if its value is `unchanged` what was derived from it."""
-    old = [*sides.tables.edges.entering(list(successors)), *sides.tables.edges.leaving(unchanged)]
+def pass_on(sides: Sides, claims: Claims, successors: Mapping[bytes, Row], sources: Sequence[bytes]) -> None:
+    """A record under a new key keeps what it was derived from. Those among `sources` keep what came from them too."""
+    old = [*sides.tables.edges.entering(list(successors)), *sides.tables.edges.leaving(sources)]
     ends = {identity: (row.id, row.slot) for identity, row in successors.items()}
     _add(sides, claims, [Edge(*ends.get(edge.origin, edge[:2]), *ends.get(edge.id, edge[2:])) for edge in old])
 
@@ -110,8 +110,10 @@ def adopt(sides: Sides, links: Sequence[Link], joinings: Sequence[Link]) -> None
     """Take the edges from the keyring. `joinings` tie subjects to records."""
     slots = {number: sides.keyring.slot(number) for link in links for number in link}
     sources = {source for source, _ in links}
-    expired = {n for n in sources if slots[n].state is State.DESTROYED and slots[n].cause != Cause.FORGOTTEN}
+    # What was derived from a forgotten source is gone too, unless a hold keeps it.
+    holding = any(slot.state is State.HELD for slot in slots.values())
+    gone = {n for n in sources if slots[n].state is State.DESTROYED and (holding or slots[n].cause != Cause.FORGOTTEN)}
     edges = [(slots[a].id, a, b) for a, b in links if b in sources or slots[b].state is not State.DESTROYED]
-    edges += [(label.tag, number, number) for number in expired if (label := slots[number].label)]
-    edges += [(sides.keyring.slot(subject).id, subject, record) for subject, record in joinings if record in expired]
+    edges += [(label.tag, number, number) for number in gone if (label := slots[number].label)]
+    edges += [(sides.keyring.slot(subject).id, subject, record) for subject, record in joinings if record in gone]
     sides.tables.edges.add(Edge(origin, at, slots[b].id, b) for origin, at, b in edges if origin and slots[b].id)

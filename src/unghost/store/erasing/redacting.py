@@ -58,10 +58,13 @@ def _revision(sides: Sides, asked: Request) -> revising.Revision:
 
 def _without(sides: Sides, opened: Opened, fields: tuple[paths.Field, ...]) -> bytes | None:
     value = msgspec.json.decode(opened.payload.value)
+    live = planning.is_live(sides, opened, sides.clock())
     if isinstance(value, dict):
         rest = paths.without(value, fields)
+        if rest is not None and live:
+            paths.refuse_slips(value, rest, fields)  # The receipt would say `erased`, with that field still there.
         return None if rest is None else msgspec.json.encode(rest)
-    if planning.is_live(sides, opened, sides.clock()):
+    if live:
         raise InvalidInput(
             "The record's value is not an object, so it has no fields. Forget the record, or the mentions of a text."
         )

@@ -32,6 +32,7 @@ class Removal:
     resumes: dict[int, Entry] = field(default_factory=dict)  # By position.
     follows: dict[int, bytes] = field(default_factory=dict)  # The origin of each row that was derived.
     held: set[int] = field(default_factory=set)
+    succeeded: set[int] = field(default_factory=set)  # Rows in whose place a new record is written.
     named: dict[int, list[bytes]] = field(default_factory=dict)  # Hold tags, where the target itself is under a hold.
 
     @property

@@ -97,6 +97,7 @@ def apply(sides: Sides, revision: Revision, reference: str | None = None, token:
             *_surviving(sides, removal, revision.rewrite),
             *_surviving(sides, removal, [change for change in kept if change[0].row.slot in removal.rekeyed]),
         ]
+        removal.succeeded = {old.row.slot for old, _ in changes}
         fields = forgetting.remove(sides, removal)
         successors = _put(sides, claims, removal, changes)
         near = [successors.get(row.id, row) for row in revision.near_misses]
@@ -136,7 +137,9 @@ def _put(sides: Sides, claims: Claims, removal: Removal, changes: list[Change]) 
     successors = {old.row.id: row for (old, _), row in zip(changes, rows, strict=True)}
     if removal.ties.edges:
         rekeyed = list(removal.rekeyed.values())
-        lineage.pass_on(sides, claims, successors, [row.id for row in rekeyed if row.id in successors])
+        # What was derived from a changed record is forgotten, but while a hold keeps it the next forget must see it.
+        sources = successors if removal.held & removal.follows.keys() else (row.id for row in rekeyed)
+        lineage.pass_on(sides, claims, successors, [each for each in sources if each in successors])
         lineage.outlive(sides, [row for row in rekeyed if row.id not in successors])
     return successors
 

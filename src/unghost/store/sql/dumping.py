@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from unghost.store.engines.sqlite import Damaged, SqliteEngine
+from unghost.store.engines.protocol import Engine
+from unghost.store.engines.sqlite import Damaged
 
 PAGE = 256
 
@@ -50,7 +51,7 @@ EDGES = Table("edges", {"origin": bytes, "id": bytes, "origin_slot": int, "slot"
 TABLES = (STATE, RECORDS, SCOPES, MEMBERS, TOMBSTONES, LEDGER, RECEIPTS, CASES, WAITING, EDGES)
 
 
-def pages(engine: SqliteEngine, table: Table) -> Iterator[list[Values]]:
+def pages(engine: Engine, table: Table) -> Iterator[list[Values]]:
     order, last = f"ORDER BY {table.key} LIMIT {PAGE}", None
     page = engine.rows(f"{table.select} {order}")
     while page:
@@ -61,22 +62,22 @@ def pages(engine: SqliteEngine, table: Table) -> Iterator[list[Values]]:
         page = engine.rows(f"{table.select} WHERE ({table.key}) > ({_marks(table.keyed)}) {order}", last)
 
 
-def rows(engine: SqliteEngine, table: Table) -> Iterator[Values]:
+def rows(engine: Engine, table: Table) -> Iterator[Values]:
     return (row for page in pages(engine, table) for row in page)
 
 
-def insert(engine: SqliteEngine, table: Table, new: Iterable[Values]) -> None:
+def insert(engine: Engine, table: Table, new: Iterable[Values]) -> None:
     engine.many(_insert(table), new)
 
 
-def put(engine: SqliteEngine, table: Table, new: Iterable[Values]) -> None:
+def put(engine: Engine, table: Table, new: Iterable[Values]) -> None:
     """Each replaces the row with its key."""
     updates = ", ".join(f"{column} = excluded.{column}" for column in list(table.columns)[table.keyed :])
     action = f"UPDATE SET {updates}" if updates else "NOTHING"
     engine.many(f"{_insert(table)} ON CONFLICT ({table.key}) DO {action}", new)
 
 
-def digest(source: SqliteEngine, *, copy_to: SqliteEngine | None = None) -> bytes:
+def digest(source: Engine, *, copy_to: Engine | None = None) -> bytes:
     """Of every row. Call it inside a snapshot, if others may write."""
     running, encode = sha256(), msgspec.msgpack.Encoder().encode
     for table in TABLES:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from unghost.store.engines.sqlite import SqliteEngine
+from unghost.store.engines.protocol import Engine
 
 _PAGE = 500
 
@@ -18,7 +18,7 @@ class Edge(NamedTuple):
 
 
 class EdgeTable:
-    def __init__(self, engine: SqliteEngine) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def leaving(self, origins: Sequence[bytes]) -> list[Edge]:

@@ -9,7 +9,7 @@ from unghost.errors import RESTORE_ADVICE, InvalidReceipt, StorageError
 from unghost.ledger import chain, dsse, receipts
 from unghost.ledger.chain import Entry, Event, Link
 from unghost.ledger.receipts import Receipt
-from unghost.store.engines.sqlite import SqliteEngine
+from unghost.store.engines.protocol import Engine
 
 _STANDING = """
 SELECT home, stamp, restored_at, restore_pending, position, hash,
@@ -43,7 +43,7 @@ class CaseRow(NamedTuple):
 
 
 class Journal:
-    def __init__(self, engine: SqliteEngine, clock: Callable[[], float], signer: dsse.Signer) -> None:
+    def __init__(self, engine: Engine, clock: Callable[[], float], signer: dsse.Signer) -> None:
         self._engine, self._clock, self._signer = engine, clock, signer
 
     # State

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.keyring.slots import KeyRef, Kind
-from unghost.store.engines.sqlite import SqliteEngine
+from unghost.store.engines.protocol import Engine
 from unghost.store.sealing import Row
 from unghost.store.sql.edge_table import EdgeTable
 from unghost.store.sql.waiting_table import WaitingTable
@@ -64,7 +64,7 @@ def _marks(arguments: Sequence[object]) -> str:
 
 
 class Tables:
-    def __init__(self, engine: SqliteEngine) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.waiting = WaitingTable(engine)
         self.edges = EdgeTable(engine)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from unghost.store.engines.sqlite import SqliteEngine
+from unghost.store.engines.protocol import Engine
 
 
 class Waiting(NamedTuple):
@@ -13,7 +13,7 @@ class Waiting(NamedTuple):
 
 
 class WaitingTable:
-    def __init__(self, engine: SqliteEngine) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def all(self) -> dict[int, Waiting]:

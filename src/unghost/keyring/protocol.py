@@ -1,0 +1,96 @@
+"""What the store needs of a keyring, wherever it keeps its slots.
+
+1. A key is durable before it is handed out, and no slot is handed out twice.
+2. A key is overwritten only by naming its id, so a stale slot number cannot hit a bystander.
+3. What cannot be read is damaged or missing. Only an explicit marker means destroyed.
+
+Everything that writes expects the caller to hold `lock`.
+"""
+
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+from unghost.keyring.header import Head
+from unghost.keyring.slots import Cause, KeyRef, Kind, Slot
+
+
+class Doomed(NamedTuple):
+    """A key to destroy, and what its marker will say."""
+
+    ref: KeyRef
+    cause: Cause
+    position: int
+
+
+class Lock(Protocol):
+    def acquire(self, wait: bool) -> bool: ...
+    def release(self) -> None: ...
+
+
+class Labelling(Enum):
+    """When the label of a record's key reaches other processes."""
+
+    AT_ONCE = auto()
+    ON_SYNC = auto()
+    SOON = auto()  # Without a sync and without a new stamp, so a write makes no call to the keyring's server.
+
+
+class Traits(NamedTuple):
+    name: str  # In a receipt: which copy, and how a key is destroyed there.
+    how: str
+    snapshots: float | None  # For how long the keys' storage keeps copies of itself. None if nobody has said.
+    labelling: Labelling
+    on_server: bool = False
+
+
+class Keyring(Protocol):
+    home: bytes
+    root_key: bytes
+    traits: Traits
+
+    @property
+    def lock(self) -> Lock: ...
+    def close(self) -> None: ...
+    def was_replaced(self) -> bool: ...
+
+    def glance(self) -> bytes:
+        """Begins every call. What it returns changes with every forget."""
+
+    def head(self) -> Head: ...
+    def stamp(self) -> bytes: ...
+    def set_stamp(self, stamp: bytes) -> None: ...
+
+    def key(self, number: int) -> bytes | None:
+        """The key in a slot, if it is live. `slot` tells why it is not."""
+
+    def kept_key(self, number: int) -> bytes | None:
+        """Also one that is held. Only an export and the handling of holds may use it."""
+
+    def keys(self, numbers: Sequence[int]) -> list[bytes | None]: ...
+    def slot(self, number: int) -> Slot: ...
+    def slots(self, numbers: range) -> list[Slot]: ...
+
+    def take(self, count: int) -> tuple[int, list[bytes]]:
+        """The keys of a run of unused slots, at least one and at most `count`, and where the run starts."""
+
+    def pass_over(self, count: int) -> None:
+        """Never hand out a slot below this number, because a lost keyring did."""
+
+    def label(self, start: int, kind: Kind, tags: Sequence[bytes]) -> None: ...
+    def sync(self) -> None: ...
+
+    def destroy(self, doomed: Iterable[Doomed], reached: tuple[int, bytes] | None = None) -> None:
+        """Overwrite keys or mark them as held, and note the ledger entry that this reaches, durably."""
+
+    def read_back(self, refs: list[KeyRef]) -> list[Slot]:
+        """From the storage as it is now, past every cache."""
+
+    def unconfirmed(self, refs: list[KeyRef]) -> tuple[str, ...]:
+        """The other live copies that are away, or on which one of these keys is not as forgotten as it is here."""
+
+    def mirrors(self) -> int:
+        """How many are registered, present or not."""
+
+    def abandoned(self) -> int:
+        """How many mirrors the owner declared gone. Nothing was checked on those."""

@@ -1,0 +1,1 @@
+"""The keyring in Vault or OpenBao, on the KV v2 engine."""

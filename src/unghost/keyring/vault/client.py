@@ -1,0 +1,158 @@
+"""The few KV v2 calls that the keyring needs, each with a bounded wait."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from unghost import extras
+from unghost.errors import KeyringError
+from unghost.keyring.vault.address import VaultAddress
+
+_KEPT_BY_DEFAULT = 10  # Versions of a secret.
+_REST = 1.0  # After giving up, calls fail at once for this long, so that one forget does not wait many times.
+
+
+class Secret(NamedTuple):
+    version: int
+    data: dict[str, Any]
+
+
+class Conflict(Exception):
+    """Check-and-set found another version."""
+
+
+class Client:
+    """Threads may share it."""
+
+    def __init__(self, address: VaultAddress) -> None:
+        hvac = extras.require("hvac", "vault")
+        self.address, self._errors = address, hvac.exceptions
+        self._find_token: Callable[[], str | None] = hvac.utils.get_token_from_env
+        if not (token := (self._find_token() or "").strip()) or not (token.isascii() and token.isprintable()):
+            raise self.error("needs a token. Put one into VAULT_TOKEN")
+        # hvac verifies TLS, against VAULT_CACERT or VAULT_CAPATH if one is set.
+        self._vault = hvac.Client(
+            address.server, token, timeout=address.timeout, namespace=os.environ.get("VAULT_NAMESPACE") or None
+        )
+        self._vault.adapter.session.trust_env = False  # No proxy that the user did not mean for keys.
+        self._resting: tuple[float, str] = (0.0, "")
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_token, name="unghost-vault-token", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._vault.adapter.close()
+
+    def error(self, problem: str) -> KeyringError:
+        return KeyringError(f"Vault at {self.address} {problem}.")
+
+    def read(self, name: str) -> Secret | None:
+        answer = self._call("get", "data", name)
+        if answer is None:
+            return None
+        try:
+            data, about = answer["data"]["data"], answer["data"]["metadata"]
+            version, deleted = about["version"], about["deletion_time"]
+        except (KeyError, TypeError):
+            raise self.error("is not a KV version 2 mount") from None
+        if not isinstance(data, dict):
+            raise self.error(f"has had '{name}' deleted. Nothing was forgotten by that; try `vault kv undelete`")
+        self._refuse_expiry(deleted)
+        return Secret(version, data)
+
+    def write(self, name: str, data: dict[str, Any], after: int) -> int:
+        """Only if the current version is `after`, or for 0 if there is none. Returns the new version."""
+        answer = self._call("post", "data", name, {"options": {"cas": after}, "data": data})
+        if not isinstance(answer, dict):
+            raise self.error("is not a KV version 2 mount")
+        self._refuse_expiry(answer["data"]["deletion_time"])
+        return int(answer["data"]["version"])
+
+    def destroy_before(self, name: str, version: int) -> bool:
+        """Whether the metadata then shows every older version as destroyed."""
+        older = list(range(max(1, version - _KEPT_BY_DEFAULT), version))
+        for _ in range(2):
+            if older:
+                self._call("post", "destroy", name, {"versions": older})
+            older = self.versions_before(name, version)
+            if not older:
+                return True
+        return False
+
+    def versions_before(self, name: str, version: int) -> list[int]:
+        """Those that still exist. One that is only deleted can be undeleted."""
+        answer = self._call("get", "metadata", name)
+        if answer is None or answer["data"]["current_version"] < version:
+            raise self.error("went back to an earlier state in the middle of a change")
+        listed = answer["data"]["versions"].items()
+        return [int(number) for number, about in listed if int(number) < version and about["destroyed"] is not True]
+
+    def _refuse_expiry(self, deletion_time: object) -> None:
+        if deletion_time:
+            raise self.error("would delete the keys by itself. Set delete_version_after to 0 for the mount and path")
+
+    def _call(self, method: str, part: str, name: str, body: object = None) -> Any:
+        """Every call can be repeated: a write that had gone through after all is a `Conflict`."""
+        path = f"{self.address.mount}/{part}/{self.address.path}/{name}"
+        until, problem = self._resting
+        deadline, pause = time.monotonic() + self.address.timeout, 0.02
+        while time.monotonic() >= until:
+            try:
+                return self._request(method, path, body, deadline)
+            except _Outage as outage:
+                problem = str(outage)
+            if time.monotonic() + pause >= deadline:
+                self._resting = (until := time.monotonic() + _REST, problem)
+            else:
+                time.sleep(pause := min(2 * pause, 0.5))
+        raise self.error(problem)
+
+    def _request(self, method: str, path: str, body: object, deadline: float) -> Any:
+        from requests import exceptions
+
+        errors, wait = self._errors, max(deadline - time.monotonic(), 0.1)
+        try:
+            return self._vault.adapter.request(method, f"/v1/{path}", json=body, timeout=wait)
+        except errors.InvalidPath as error:
+            if error.errors or (method != "get" and "no handler" not in str(error.errors)):
+                problem = "has no KV version 2 mount of that name"
+            else:  # A deleted secret comes with its metadata.
+                return error.json if isinstance(error.json, dict) and error.json.get("data") else None
+        except errors.InvalidRequest as error:
+            if "check-and-set" in str(error.errors):
+                raise Conflict from None
+            if "Upgrading from non-versioned" in str(error.errors):
+                raise _Outage("is still preparing the mount") from None
+            problem = f"refused a request on {path} as invalid"
+        except (errors.Forbidden, errors.Unauthorized):
+            if (token := (self._find_token() or "").strip()) and token != self._vault.token:
+                self._vault.token = token  # An agent has put a new one in place.
+                raise _Outage("refused the token") from None
+            problem = f"refused the token for {path}. It may have expired, or its policy may lack that path"
+        except exceptions.SSLError:
+            problem = "has a certificate that cannot be verified. Name its authority in VAULT_CACERT"
+        except errors.VaultDown:
+            raise _Outage("is sealed, or has no leader") from None
+        except (errors.VaultError, exceptions.RequestException):
+            raise _Outage("does not answer") from None
+        except OSError:
+            problem = "cannot be verified, since the file in VAULT_CACERT or VAULT_CLIENT_CERT is missing"
+        raise self.error(problem)
+
+    def _keep_token(self) -> None:
+        """Also while the program is idle. A token that cannot be renewed is asked about rarely, in case it changes."""
+        wait = 0.0
+        while not self._closed.wait(wait):
+            wait = min(max(wait / 2, 1.0), 60.0)
+            with suppress(self._errors.VaultError, OSError, KeyError, TypeError):
+                try:
+                    wait = max(self._vault.auth.token.renew_self()["auth"]["lease_duration"] / 3, 0.2)
+                except (self._errors.InvalidRequest, self._errors.Forbidden):
+                    wait = 600.0
+
+
+class _Outage(Exception):
+    """Worth another try."""

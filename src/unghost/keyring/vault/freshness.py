@@ -1,0 +1,108 @@
+"""When a process may use the keys that it has cached, without asking Vault.
+
+1. Every call first asks the database where it stands. A forget moves that before it returns, so
+   the next call of any client reads Vault's head, and drops the pages that changed.
+2. A client of another database would not see that: an old primary that still runs, or a restored
+   copy. So the head names the one run of one database whose clients may cache, each client reads
+   the head at least every `TRUST` seconds, and whoever names another run first waits longer than that.
+"""
+
+import os
+import time
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
+
+from unghost.keyring.header import STAMP_SIZE
+from unghost.keyring.vault.head import UNCLAIMED, Follower
+from unghost.keyring.vault.pages import SLOTS
+
+TRUST = 0.25
+TAKEOVER = 1.0  # Also long enough for the labels that other clients still had to send.
+
+
+class View(NamedTuple):
+    """Where the data stands."""
+
+    tip: object  # Differs after any ledger entry, new stamp, lease or restore.
+    server: bytes  # Differs after any restart, promotion or restore.
+    leased: int  # No slot below this may be handed out.
+
+
+class Data(Protocol):
+    """The keyring's window on the data side, which also has the lock."""
+
+    shared: bool  # If not, its `tip` always differs, so nothing is used from the cache unchecked.
+
+    def look(self) -> View: ...
+    def acquire(self, wait: bool) -> View | None: ...
+    def release(self) -> View | None: ...
+    def note_leased(self, count: int) -> None: ...
+
+
+class Freshness:
+    """Also the keyring's lock."""
+
+    def __init__(self, follower: Follower, data: Data) -> None:
+        self._follower, self._data = follower, data
+        self._checked = -TRUST
+        self._tip: object = None
+        self._tip_when_locked: object = None
+        self.view = View(None, b"", 0)
+        self.turn = 0  # Counts the times that the lock was taken, and is 0 without it.
+        self._turns = 0
+
+    def glance(self) -> bytes:
+        if not self.turn:
+            self._check(self._data.look(), self._tip)
+        return self._follower.nonce + self.view.server
+
+    def acquire(self, wait: bool) -> bool:
+        if self.turn:
+            return True
+        view = self._data.acquire(wait)
+        if view is None:
+            return False
+        try:
+            # A tip that was seen without the lock may be from the middle of somebody's change.
+            self._check(view, self._tip_when_locked)
+            self._take_over(view)
+            self._lease_again(view)
+        except BaseException:
+            self._data.release()
+            raise
+        self.turn = self._turns = self._turns + 1
+        return True
+
+    def release(self) -> None:
+        if self.turn:
+            self.turn, view = 0, self._data.release()
+            self._tip = self._tip_when_locked = view.tip if view else None
+
+    def distrust(self) -> None:
+        self._checked = -TRUST
+
+    def _check(self, view: View, known: object) -> None:
+        now = time.monotonic()
+        if view.tip != known or view.server != self._follower.head.server or now - self._checked >= TRUST:
+            self.distrust()
+            self._follower.refresh()
+            self._checked = now
+        self.view, self._tip = view, view.tip
+
+    def _take_over(self, view: View) -> None:
+        if self._follower.head.server == UNCLAIMED:
+            self._follower.change(lambda head: replace(head, server=view.server))
+        elif view.server != self._follower.head.server:
+            self._follower.change(lambda head: replace(head, server=b""), None)
+            time.sleep(TAKEOVER)
+            # The data may have lost writes without losing a ledger entry. A new stamp starts a survey.
+            self._follower.change(lambda head: replace(head, server=view.server, stamp=os.urandom(STAMP_SIZE)), None)
+
+    def _lease_again(self, view: View) -> None:
+        """A restored snapshot has the keys that were made ahead, but not the note that they are in use."""
+        head = self._follower.head
+        if (leased := min(view.leased, head.pages * SLOTS)) > head.slots:
+            self._follower.change(
+                lambda head: replace(head, slots=max(head.slots, leased), stamp=os.urandom(STAMP_SIZE))
+            )

@@ -1,0 +1,93 @@
+"""The secret that says where the keyring stands, and which of its pages changed last."""
+
+import os
+from collections.abc import Callable, Collection
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from unghost.keyring.vault.client import Client, Conflict
+
+FORMAT = 1
+NAME = "head"
+UNCLAIMED = b"new"  # As the server: no client has ever cached a key.
+
+_RECENT = 32
+_MOST_LISTED = 16
+_TRIES = 4
+
+
+class Change(Struct, frozen=True, array_like=True):
+    nonce: bytes
+    pages: tuple[int, ...] | None  # On which a key was destroyed or held. None stands for any.
+
+
+class VaultHead(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    home: bytes
+    root_key: bytes
+    recent: tuple[Change, ...]  # Oldest first.
+    stamp: bytes
+    server: bytes  # The run of the database whose clients may cache keys.
+    slots: int = 0  # Handed out.
+    pages: int = 0  # Made.
+    position: int = 0
+    hash: bytes = bytes(32)
+    signer: int = 0  # Counts rotations.
+
+
+def new_head(home: bytes, root_key: bytes, stamp: bytes) -> VaultHead:
+    return VaultHead(home=home, root_key=root_key, recent=(Change(os.urandom(8), None),), stamp=stamp, server=UNCLAIMED)
+
+
+class Follower:
+    """The head as this process saw it last. `outdated` is told which pages have changed since; None is any."""
+
+    def __init__(self, client: Client, outdated: Callable[[Collection[int] | None], None]) -> None:
+        self._client, self._outdated = client, outdated
+        self._version, self.head = self._read()
+
+    @property
+    def nonce(self) -> bytes:
+        return self.head.recent[-1].nonce
+
+    def refresh(self) -> bool:
+        """Whether the head follows from the one before. If not, it was rolled back or has moved far."""
+        version, head = self._read()
+        if head.home != self.head.home:
+            raise self._client.error("now holds another home's keyring")
+        nonces = [change.nonce for change in head.recent]
+        follows = self.nonce in nonces
+        later = [change.pages for change in head.recent[nonces.index(self.nonce) + 1 :]] if follows else [None]
+        if later:
+            self._outdated(None if None in later else {page for pages in later for page in pages or ()})
+        self._version, self.head = version, head
+        return follows
+
+    def change(self, edit: Callable[[VaultHead], VaultHead], pages: Collection[int] | None = ()) -> None:
+        listed = None if pages is None or len(pages) > _MOST_LISTED else tuple(pages)
+        for _ in range(_TRIES):
+            old, recent = self.head, (*self.head.recent[1 - _RECENT :], Change(os.urandom(8), listed))
+            new = replace(edit(old), recent=recent)
+            try:
+                self._version, self.head = self._client.write(NAME, msgspec.to_builtins(new), self._version), new
+                return
+            except Conflict:
+                if not self.refresh() or self.head.server not in (old.server, new.server):
+                    break
+        raise self._client.error("was restored, or taken over by another database, in the middle of a change")
+
+    def _read(self) -> tuple[int, VaultHead]:
+        secret = self._client.read(NAME)
+        if secret is None:
+            raise self._client.error("has no keyring. Nothing can be read without it, and nothing was forgotten")
+        if type(found := secret.data.get("format")) is int and found > FORMAT:
+            raise self._client.error(f"has a keyring of format {found}. Upgrade unghost to open it")
+        try:
+            head = msgspec.convert(secret.data, VaultHead)
+        except msgspec.ValidationError:
+            head = None
+        if head is None or not head.recent or (len(head.home), len(head.root_key)) != (16, 32):
+            raise self._client.error("has a keyring whose head is damaged")
+        return secret.version, head

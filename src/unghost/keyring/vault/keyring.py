@@ -1,0 +1,202 @@
+"""The keyring as pages in Vault. KV v2 keeps a secret's old versions, so a key is gone only once they are."""
+
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from unghost.errors import KeyringError
+from unghost.keyring import slots
+from unghost.keyring.header import Head
+from unghost.keyring.protocol import Doomed, Labelling, Traits
+from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
+from unghost.keyring.vault import pages
+from unghost.keyring.vault.client import Client
+from unghost.keyring.vault.freshness import Data, Freshness
+from unghost.keyring.vault.head import Follower, VaultHead
+from unghost.keyring.vault.labels import Labels, Pending
+from unghost.keyring.vault.pages import SLOTS, Cache, Page, Pages
+
+_FIRST_LEASE = 32
+_USUAL_LEASE = 1024  # What a process has not used when it ends is lost to the reserve.
+_LARGEST_LEASE = 8192
+_HOW = "slots overwritten by check-and-set, older versions destroyed, and page and metadata read back"
+
+
+class VaultKeyring:
+    def __init__(self, client: Client, data: Data) -> None:
+        self.client, self._data = client, data
+        self.follower = Follower(client, self._outdated)
+        self.home, self.root_key = self.follower.head.home, self.follower.head.root_key
+        address = client.address
+        labelling = Labelling.SOON if data.shared else Labelling.ON_SYNC
+        self.traits = Traits(f"keyring at {address.server}", _HOW, address.snapshots, labelling, on_server=True)
+        self.lock = Freshness(self.follower, data)
+        self._pages = Pages(client, self.home)
+        self._cache, self._labels = Cache(self._pages), Labels(self._pages)
+        self._lease, self._lease_size = range(0), _FIRST_LEASE
+        # By page, the turn of the lock in which it was read back, and in which its older versions were seen gone.
+        self._read_in: dict[int, int] = {}
+        self._clean_in: dict[int, int] = {}
+
+    def close(self) -> None:
+        self._labels.close()
+        self.client.close()
+
+    def was_replaced(self) -> bool:
+        return False
+
+    def _outdated(self, numbers: Collection[int] | None) -> None:
+        self._cache.drop(numbers)
+        if numbers is None:  # It may be a restored snapshot, which hands our slots out again.
+            self._lease = range(0)
+
+    # The head
+
+    def glance(self) -> bytes:
+        return self.lock.glance()
+
+    def head(self) -> Head:
+        head = self.follower.head
+        return Head(head.home, head.slots, head.position, head.hash)
+
+    def stamp(self) -> bytes:
+        return self.follower.head.stamp
+
+    def set_stamp(self, stamp: bytes) -> None:
+        self.follower.change(lambda head: replace(head, stamp=stamp))
+
+    # Reading slots
+
+    def key(self, number: int) -> bytes | None:
+        return slots.live_key(number, self._raw(number))
+
+    def kept_key(self, number: int) -> bytes | None:
+        return slots.kept_key(number, self._raw(number))
+
+    def keys(self, numbers: Sequence[int]) -> list[bytes | None]:
+        return list(map(self.key, numbers))
+
+    def slot(self, number: int) -> Slot:
+        return slots.decode(number, self._raw(number))
+
+    def slots(self, numbers: range) -> list[Slot]:
+        """With every label that has reached Vault, which a cached page may lack."""
+        self.sync()
+        self._cache.drop({number // SLOTS for number in numbers})
+        return list(map(self.slot, numbers))
+
+    def read_back(self, refs: list[KeyRef]) -> list[Slot]:
+        for number in self._pages_of(refs):
+            if not self._in_this_turn(self._read_in, number):
+                self._cache.fetch(number)
+                self._read_in[number] = self.lock.turn
+        return [self.slot(ref.slot) for ref in refs]
+
+    def unconfirmed(self, refs: list[KeyRef]) -> tuple[str, ...]:
+        doubtful = [number for number in self._pages_of(refs) if not self._in_this_turn(self._clean_in, number)]
+        left = [number for number in doubtful if not self._destroy_older(number, self._cache.fetch(number))]
+        return ("Vault keeps an older version of a page",) if left else ()
+
+    def mirrors(self) -> int:
+        return 0
+
+    def abandoned(self) -> int:
+        return 0
+
+    def _raw(self, number: int) -> bytes:
+        if number // SLOTS >= self.follower.head.pages and not self.lock.turn:
+            self.follower.refresh()  # Another client may have made the page since this call began.
+        return self._cache.get(number // SLOTS).slot(number) if 0 <= number // SLOTS < self.follower.head.pages else b""
+
+    def _pages_of(self, refs: list[KeyRef]) -> list[int]:
+        return [number for number in {ref.slot // SLOTS for ref in refs} if number < self.follower.head.pages]
+
+    def _in_this_turn(self, done: dict[int, int], number: int) -> bool:
+        return bool(self.lock.turn) and done.get(number) == self.lock.turn
+
+    # Handing out keys
+
+    def take(self, count: int) -> tuple[int, list[bytes]]:
+        while True:
+            if not self._lease:
+                self._extend(min(max(count, self._lease_size), _LARGEST_LEASE))
+                self._lease_size = min(2 * self._lease_size, _USUAL_LEASE)
+            run = self._lease[:count]
+            keys = slots.unused_keys(run.start, b"".join(map(self._raw, run)))
+            self._lease = self._lease[len(keys) or 1 :]
+            if keys:
+                return run.start, keys
+
+    def pass_over(self, count: int) -> None:
+        self._extend(max(count - self.follower.head.slots, 0))
+        self._lease = range(0)
+
+    def _extend(self, count: int) -> None:
+        def leased(head: VaultHead) -> VaultHead:
+            stop = max(head.slots, self.lock.view.leased) + count
+            wanted = -(-(stop + self.client.address.reserve) // SLOTS)
+            for number in range(head.pages, wanted):
+                self._pages.create(number, slots.fresh(range(number * SLOTS, (number + 1) * SLOTS)))
+            return replace(head, slots=stop, pages=max(head.pages, wanted))
+
+        self.follower.change(leased)
+        stop = self.follower.head.slots
+        self._lease = range(stop - count, stop)
+        self._data.note_leased(stop)
+
+    def label(self, start: int, kind: Kind, tags: Sequence[bytes]) -> None:
+        numbered = enumerate(tags, start)
+        self._labels.add([Pending(n, self.slot(n).id, slots.label_bytes(n, kind, tag)) for n, tag in numbered])
+        if self._data.shared:
+            self._labels.send_soon()
+
+    def sync(self) -> None:
+        self._labels.send()
+
+    # Destroying keys
+
+    def destroy(self, doomed: Iterable[Doomed], reached: tuple[int, bytes] | None = None) -> None:
+        """Each page is written once."""
+        grouped = pages.by_page(doomed, lambda key: key.ref.slot)
+        numbers = [number for number in grouped if number < self.follower.head.pages]
+        try:
+            left = [number for number in numbers if not self._overwrite(number, grouped[number])]
+            if numbers or (reached and reached != self.head()[2:]):
+                self.follower.change(partial(_reaching, reached), numbers)
+        except BaseException:
+            self.lock.distrust()
+            raise
+        if left:
+            raise KeyringError("Vault keeps an older version of a page, although it was told to destroy it.")
+
+    def _overwrite(self, number: int, keys: list[Doomed]) -> bool:
+        def edit(page: Page, raw: bytearray) -> None:
+            self._labels.take_along(number, page, raw)
+            for key in keys:
+                if content := _marked(key, pages.get(raw, key.ref.slot)):
+                    pages.put(raw, key.ref.slot, content)
+
+        self._cache.drop([number])
+        self._read_in.pop(number, None)
+        self._clean_in.pop(number, None)
+        return self._destroy_older(number, self._pages.change(number, edit))
+
+    def _destroy_older(self, number: int, page: Page) -> bool:
+        if gone := self._pages.destroy_older(number, page):
+            self._clean_in[number] = self.lock.turn
+        return gone
+
+
+def _marked(key: Doomed, raw: bytes) -> bytes | None:
+    slot = slots.decode(key.ref.slot, raw)
+    if key.cause is Cause.HELD:
+        live = slots.live_key(key.ref.slot, raw)
+        return slots.held(key.ref.slot, live) if live and slot.id == key.ref.id else None
+    due = slot.state is State.DAMAGED or (slot.id == key.ref.id and slot.state is not State.DESTROYED)
+    return slots.marker(*key) if due else None
+
+
+def _reaching(reached: tuple[int, bytes] | None, head: VaultHead) -> VaultHead:
+    """Never backwards: a client that lost the lock without knowing it may still get here."""
+    return replace(head, position=reached[0], hash=reached[1]) if reached and reached[0] >= head.position else head

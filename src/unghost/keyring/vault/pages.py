@@ -1,0 +1,118 @@
+"""Slots in pages of 256, each one secret, and a process's cache of them."""
+
+import base64
+import binascii
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
+
+from unghost.keyring import slots
+from unghost.keyring.vault.client import Client, Conflict
+
+FORMAT = 1
+SLOTS = 256
+BYTES = SLOTS * slots.SIZE
+
+_MOST_CACHED = 4096  # 64 MiB
+_TRIES = 8
+
+_T = TypeVar("_T")
+
+
+class Page(NamedTuple):
+    version: int
+    raw: bytes
+
+    def slot(self, number: int) -> bytes:
+        return get(self.raw, number)
+
+
+def by_page(items: Iterable[_T], slot: Callable[[_T], int]) -> dict[int, list[_T]]:
+    grouped = defaultdict(list)
+    for item in items:
+        grouped[slot(item) // SLOTS].append(item)
+    return grouped
+
+
+def get(raw: bytes | bytearray, number: int) -> bytes:
+    at = number % SLOTS * slots.SIZE
+    return bytes(raw[at : at + slots.SIZE])
+
+
+def put(raw: bytearray, number: int, content: bytes, offset: int = 0) -> None:
+    at = number % SLOTS * slots.SIZE + offset
+    raw[at : at + len(content)] = content
+
+
+class Pages:
+    """Without a cache, so any thread may use it."""
+
+    def __init__(self, client: Client, home: bytes) -> None:
+        self._client, self._home = client, home.hex()
+
+    def fetch(self, number: int) -> Page:
+        secret = self._client.read(_name(number))
+        if secret is None:
+            raise self._client.error(f"has lost page {number} of the keyring. Nothing was forgotten by that")
+        if (secret.data.get("format"), secret.data.get("home")) != (FORMAT, self._home):
+            raise self._client.error(f"has a page {number} that is damaged, or is another home's")
+        try:
+            raw = base64.b64decode(secret.data["slots"], validate=True)
+        except (KeyError, TypeError, ValueError, binascii.Error):
+            raw = b""
+        if len(raw) != BYTES:
+            raise self._client.error(f"has a page {number} that is damaged")
+        return Page(secret.version, raw)
+
+    def create(self, number: int, raw: bytes) -> Page:
+        """One that a crash left behind is kept, since a key must never be replaced."""
+        try:
+            return self._store(number, raw, 0)
+        except Conflict:
+            return self.fetch(number)
+
+    def change(self, number: int, edit: Callable[[Page, bytearray], None]) -> Page:
+        """Never from a cached page: a restored snapshot uses the same version numbers again."""
+        for _ in range(_TRIES):
+            page = self.fetch(number)
+            edit(page, raw := bytearray(page.raw))
+            try:
+                return page if raw == page.raw else self._store(number, bytes(raw), page.version)
+            except Conflict:
+                continue
+        raise self._client.error(f"has a page {number} that keeps changing")
+
+    def destroy_older(self, number: int, page: Page) -> bool:
+        return self._client.destroy_before(_name(number), page.version)
+
+    def _store(self, number: int, raw: bytes, after: int) -> Page:
+        data = {"format": FORMAT, "home": self._home, "slots": base64.b64encode(raw).decode()}
+        return Page(self._client.write(_name(number), data, after), raw)
+
+
+class Cache:
+    def __init__(self, pages: Pages) -> None:
+        self._pages = pages
+        self._known: dict[int, Page] = {}
+
+    def get(self, number: int) -> Page:
+        return self._known.get(number) or self.fetch(number)
+
+    def fetch(self, number: int) -> Page:
+        self._known.pop(number, None)
+        return self.keep(number, self._pages.fetch(number))
+
+    def keep(self, number: int, page: Page) -> Page:
+        if len(self._known) >= _MOST_CACHED:
+            del self._known[next(iter(self._known))]
+        self._known[number] = page
+        return page
+
+    def drop(self, numbers: Iterable[int] | None) -> None:
+        """None is all."""
+        for number in list(self._known) if numbers is None else numbers:
+            self._known.pop(number, None)
+
+
+def _name(number: int) -> str:
+    return f"pages/{number}"

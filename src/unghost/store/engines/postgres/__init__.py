@@ -1,0 +1,1 @@
+"""The data side in PostgreSQL."""

@@ -1,0 +1,73 @@
+"""Where the database stands, in one query that every call begins with, and the lock that clients take turns on."""
+
+from contextlib import suppress
+from hashlib import sha256
+
+from unghost.errors import StorageError
+from unghost.keyring.vault.freshness import View
+from unghost.store.engines.postgres.engine import PostgresEngine
+
+# A restored row has a new xmin, and a restored table a new file, whatever their contents.
+_LOOK = """
+SELECT (SELECT ledger.xmin::text || '/' || position FROM ledger ORDER BY position DESC LIMIT 1),
+    (SELECT xmin::text FROM state), (SELECT leased FROM leases), (SELECT xmin::text FROM policy),
+    pg_relation_filenode('records')::bigint
+"""
+_LEASE = "UPDATE leases SET leased = greatest(leased, ?)"
+_RUN = """
+SELECT extract(epoch FROM pg_postmaster_start_time())::text, oid::bigint
+FROM pg_database WHERE datname = current_database()
+"""
+
+
+class Beacon:
+    shared = True
+
+    def __init__(self, engine: PostgresEngine) -> None:
+        self._engine = engine
+        self._run = sha256(repr(engine.one(_RUN)).encode()).digest()[:12]
+        self._policy: str | None = None
+        self._leased = 0
+
+    def look(self) -> View:
+        return self._view(self._engine.one(_LOOK))
+
+    def acquire(self, wait: bool) -> View | None:
+        if wait:
+            self._engine.queue("SELECT pg_advisory_lock(?)::text", (self._engine.lock_number,))
+        elif self._engine.one("SELECT pg_try_advisory_lock(?)", (self._engine.lock_number,)) != (True,):
+            return None
+        try:
+            return self.look()  # A statement of its own, so that it sees all that the last holder did.
+        except BaseException:
+            self._engine.close()
+            raise
+
+    def release(self) -> View | None:
+        with suppress(StorageError):  # The lock has gone with the session.
+            if self._leased:  # Again, in case its transaction was rolled back.
+                self._engine.rows(_LEASE, (self._leased,))
+                self._leased = 0
+            *found, held = self._engine.one(f"{_LOOK}, pg_advisory_unlock(?)", (self._engine.lock_number,))
+            if held:
+                return self._view(found, policy=False)
+            self._engine.close()  # Only a pooler in transaction mode can have given us another session.
+        return None
+
+    def note_leased(self, count: int) -> None:
+        self._engine.rows(_LEASE, (count,))
+        self._leased = count
+
+    def policy_edition(self) -> str:
+        """From this call's look, if it has had one."""
+        if self._policy is None:
+            self.look()
+        edition, self._policy = self._policy, None
+        return edition or ""
+
+    def _view(self, found: list[object], *, policy: bool = True) -> View:
+        tip, state, leased, edition, file = found
+        if not isinstance(leased, int):
+            raise StorageError("The database is being restored, or its restore was cut short.")
+        self._policy = f"{edition}/{file}" if policy else None
+        return View((tip, state, leased), self._run + str(file).encode(), leased)

@@ -1,0 +1,145 @@
+"""The store's queries on one session of PostgreSQL's primary.
+
+Any error ends the session, and with it the lock and the transaction. The home's next call opens another.
+"""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psycopg
+
+from unghost.errors import StorageError
+from unghost.ledger.receipts import Check
+from unghost.store.engines.postgres import connecting, schema
+from unghost.store.engines.postgres.address import PostgresAddress
+from unghost.store.engines.postgres.pipeline import Pipeline, Timeout
+from unghost.store.engines.protocol import ConnectionLost
+
+STANDBY_WAIT = 2.0
+
+_CHANGES = ("INSERT", "UPDATE", "DELETE")
+# Promotion replays all that a standby has flushed. A slot shows that to any role, and also while its standby is away.
+_STANDBYS = """
+FROM pg_stat_replication sender FULL JOIN pg_replication_slots slot ON slot.active_pid = sender.pid
+WHERE slot.slot_type IS DISTINCT FROM 'logical' AND sender.state IS DISTINCT FROM 'backup'
+    AND (sender.pid IS NOT NULL OR slot.restart_lsn IS NOT NULL)
+"""
+_BEHIND = f"SELECT count(*) {_STANDBYS} AND coalesce(sender.flush_lsn, slot.restart_lsn, '0/0') < ?::text::pg_lsn"
+
+
+class Missing(StorageError):
+    """The database has no home."""
+
+
+class PostgresEngine:
+    def __init__(self, address: PostgresAddress, *, create: bool = False) -> None:
+        self.address, self.lock_number = address, connecting.lock_number(address)
+        self._in_transaction = self._closed = False
+        self._awaited: dict[int, str] = {}  # By intent, a place in the WAL at or after its commit.
+        self._standbys = (0.0, 0)
+        connection = connecting.connect(address)
+        try:
+            found = schema.version(connection, address.schema)
+            if not (found or create):
+                raise Missing(f"There is no unghost home at {address}. A first write or import makes one.")
+            if found < schema.FORMAT:
+                schema.upgrade(connection, address.schema, self.lock_number)
+            self.name = f"data on the primary {connection.info.host}:{connection.info.port}"
+            self._pipeline = Pipeline(connection, address.timeout)
+        except BaseException as error:  # noqa: BLE001 - `_failure` passes the others on.
+            connection.close()
+            raise self._failure(error) from None
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._pipeline.close()
+
+    def was_replaced(self) -> bool:
+        return self._closed or self._pipeline.is_broken()
+
+    def rows(self, sql: str, arguments: Sequence[object] = ()) -> list[Any]:
+        self.queue(sql, arguments)
+        return [] if self._in_transaction and sql.startswith(_CHANGES) else self._finish()
+
+    def one(self, sql: str, arguments: Sequence[object] = ()) -> Any:
+        rows = self.rows(sql, arguments)
+        return rows[0] if rows else None
+
+    def many(self, sql: str, arguments: Iterable[Sequence[object]]) -> None:
+        for each in arguments:
+            self.queue(sql, each)
+        if not self._in_transaction:
+            self._finish()
+
+    def queue(self, sql: str, arguments: Sequence[object] = ()) -> None:
+        """It goes with the next query."""
+        if self._closed:
+            raise ConnectionLost(f"The connection to {self.address} was lost in the middle of a call. Try again.")
+        try:
+            self._pipeline.queue(sql, arguments)
+        except BaseException as error:  # noqa: BLE001 - `_failure` passes the others on.
+            self.close()
+            raise self._failure(error) from None
+
+    def _finish(self) -> list[Any]:
+        try:
+            return self._pipeline.finish()
+        except BaseException as error:  # noqa: BLE001 - `_failure` passes the others on.
+            self.close()
+            raise self._failure(error) from None
+
+    def begin(self, *, write: bool = True) -> None:
+        self.queue("BEGIN" if write else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        self._in_transaction = True
+
+    def commit(self) -> None:
+        self._in_transaction = False
+        self.rows("COMMIT")
+
+    def rollback(self) -> None:
+        if self._in_transaction:
+            self._in_transaction = False
+            with suppress(StorageError):
+                self.rows("ROLLBACK")
+
+    @contextmanager
+    def impatient(self, seconds: float) -> Iterator[None]:
+        yield  # Readers lock nothing here, and writers have taken turns already.
+
+    def index_ids(self) -> None:
+        """It is always there, since a client's role may not own the table."""
+
+    def is_intact(self) -> bool:
+        sql = "SELECT count(*) FROM pg_index JOIN pg_class ON oid = indexrelid WHERE NOT indisvalid AND relnamespace = "
+        return self.rows(f"{sql} current_schema()::regnamespace") == [(0,)]
+
+    def standbys_lacking(self, intent: int, *, wait: bool) -> int:
+        if intent not in self._awaited:
+            (self._awaited[intent],) = self.one("SELECT pg_current_wal_flush_lsn()::text")
+        deadline, pause = time.monotonic() + (STANDBY_WAIT if wait else 0), 0.001
+        while (behind := int(self.one(_BEHIND, (self._awaited[intent],))[0])) and time.monotonic() < deadline:
+            time.sleep(pause := min(2 * pause, 0.1))
+        if not behind:
+            del self._awaited[intent]
+        return behind
+
+    def checks(self) -> list[Check]:
+        if time.monotonic() >= self._standbys[0]:
+            self._standbys = (time.monotonic() + 1, self.one(f"SELECT count(*) {_STANDBYS}")[0])
+        result = f"{self._standbys[1]} known to the primary; one that lags holds only ciphertext that needs those keys"
+        return [Check("standbys", "not read", result)] if self._standbys[1] else []
+
+    def _failure(self, error: BaseException) -> BaseException:
+        unsure = "A change that was under way may or may not have happened."
+        if isinstance(error, Timeout):
+            return StorageError(f"{self.address} did not answer within {self.address.timeout:g} s. {unsure}")
+        if isinstance(error, psycopg.errors.LockNotAvailable):
+            return StorageError(f"Another client kept {self.address} busy for {self.address.timeout:g} s. Try again.")
+        if isinstance(error, psycopg.OperationalError):
+            return ConnectionLost(f"Cannot use {self.address}: {connecting.first_line(error)}. {unsure}")
+        if isinstance(error, psycopg.Error):
+            return StorageError(f"Cannot use {self.address}: {connecting.first_line(error)}.")
+        return error

@@ -1,0 +1,113 @@
+"""Statements in libpq's pipeline mode, through psycopg's low-level interface.
+
+Its cursors would cost a round trip for each statement, and would wait for ever for a server that hangs.
+"""
+
+import itertools
+import os
+import re
+import selectors
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import psycopg
+from psycopg.adapt import Transformer
+from psycopg.pq import ConnStatus, ExecStatus
+
+_MOST_PREPARED_ARGUMENTS = 10  # Longer lists come in every length.
+_MOST_QUEUED = 512
+_BINARY = 1
+
+
+class Timeout(Exception):
+    pass
+
+
+class Pipeline:
+    def __init__(self, connection: psycopg.Connection[Any], timeout: float) -> None:
+        self._connection, self._pg, self._timeout = connection, connection.pgconn, timeout
+        self._loader = Transformer(connection)
+        self._prepared: dict[str, bytes] = {}
+        self._prefix = os.urandom(4).hex()  # A pooler may hand on a session that still has another client's.
+        self._queued = 0
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._pg.socket, selectors.EVENT_READ)
+        self._pg.enter_pipeline_mode()
+
+    def close(self) -> None:
+        self._selector.close()
+        self._connection.close()
+
+    def is_broken(self) -> bool:
+        """An idle session has something to read only when the server is ending it."""
+        return self._pg.status != ConnStatus.OK or (not self._queued and bool(self._selector.select(0)))
+
+    def queue(self, sql: str, arguments: Sequence[object] = ()) -> None:
+        if self._queued >= _MOST_QUEUED:
+            self.finish()
+        values, formats = list(map(_dumped, arguments)), [isinstance(each, bytes | str) for each in arguments]
+        if len(arguments) > _MOST_PREPARED_ARGUMENTS:
+            self._pg.send_query_params(_numbered(sql), values, None, formats, _BINARY)
+        else:
+            self._pg.send_query_prepared(self._name(sql), values, formats, _BINARY)
+        self._queued += 1
+
+    def finish(self) -> list[Any]:
+        """Wait for all that is queued. Returns the rows of the last statement."""
+        pg, last, self._queued = self._pg, None, 0
+        pg.pipeline_sync()
+        while pg.flush():
+            self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE)
+        while True:
+            while pg.is_busy():
+                self._wait(selectors.EVENT_READ)
+            if (result := pg.get_result()) is None:
+                if pg.status != ConnStatus.OK:
+                    raise psycopg.OperationalError("the connection was lost")
+            elif result.status == ExecStatus.PIPELINE_SYNC:
+                break
+            elif result.status == ExecStatus.FATAL_ERROR:
+                raise psycopg.errors.error_from_result(result)
+            else:
+                last = result
+        if last is None or not last.ntuples:
+            return []
+        self._loader.set_pgresult(last)
+        return self._loader.load_rows(0, last.ntuples, tuple)
+
+    def _name(self, sql: str) -> bytes:
+        if sql not in self._prepared:
+            self._prepared[sql] = f"{self._prefix}{len(self._prepared)}".encode()
+            self._pg.send_prepare(self._prepared[sql], _numbered(sql))
+        return self._prepared[sql]
+
+    def _wait(self, events: int) -> None:
+        if events != selectors.EVENT_READ:
+            self._selector.modify(self._pg.socket, events)
+        try:
+            # A little longer than the server's own limit on a lock, whose error says more.
+            deadline = time.monotonic() + self._timeout + 1
+            while not self._selector.select(min(self._timeout + 1, 3600)):
+                if time.monotonic() >= deadline:
+                    raise Timeout
+        finally:
+            if events != selectors.EVENT_READ:
+                self._selector.modify(self._pg.socket, selectors.EVENT_READ)
+        self._pg.consume_input()
+
+
+def _dumped(value: object) -> bytes | None:
+    """The server knows each argument's type from where it stands."""
+    if value is None or isinstance(value, bytes):
+        return value
+    if isinstance(value, str):
+        return value.replace("\0", "\ufffd").encode()  # Only a receipt's reference can have one, and only for look-ups.
+    return repr(value if isinstance(value, float) else int(value)).encode()  # type: ignore[call-overload]
+
+
+@lru_cache(maxsize=1024)
+def _numbered(sql: str) -> bytes:
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql).encode()

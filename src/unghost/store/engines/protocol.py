@@ -1,0 +1,43 @@
+"""What the store needs of a database. Its SQL has `?` for arguments, and is the same for every engine."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from unghost.errors import StorageError
+from unghost.ledger.receipts import Check
+
+
+class ConnectionLost(StorageError):
+    """A call that has changed nothing yet can start again on a new connection."""
+
+
+class Engine(Protocol):
+    """One connection. The caller keeps threads apart. Inside a transaction, a failed change may show only later."""
+
+    name: str  # In a receipt.
+
+    def rows(self, sql: str, arguments: Sequence[object] = ()) -> list[Any]: ...
+    def one(self, sql: str, arguments: Sequence[object] = ()) -> Any: ...
+    def many(self, sql: str, arguments: Iterable[Sequence[object]]) -> None: ...
+    def begin(self, *, write: bool = True) -> None: ...
+    def commit(self) -> None: ...
+    def rollback(self) -> None: ...
+    def close(self) -> None: ...
+
+    def was_replaced(self) -> bool:
+        """Whether this connection no longer leads to the home's data, so that a new one is needed."""
+
+    def impatient(self, seconds: float) -> AbstractContextManager[None]:
+        """Wait only so long for another program that has locked the database."""
+
+    def index_ids(self) -> None:
+        """Only lineage finds a record by its id, so only a home that uses it need pay for the index."""
+
+    def is_intact(self) -> bool: ...
+
+    def standbys_lacking(self, intent: int, *, wait: bool) -> int:
+        """How many standbys could be promoted without the commit of this ledger entry."""
+
+    def checks(self) -> list[Check]:
+        """For a receipt: the other nodes that this engine knows of."""
