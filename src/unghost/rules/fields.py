@@ -40,25 +40,35 @@ def without(value: dict[str, Any], named: Iterable[Field]) -> dict[str, Any] | N
 def refuse_slips(value: dict[str, Any], rest: dict[str, Any], named: Sequence[Field]) -> None:
     """A field that is missing may be one that is optional. If it resembles one that would stay, it was meant."""
     missing = {number: field for number, field in enumerate(named, 1) if not _places_of(value, field)}
-    staying = {name.casefold() for name in _names_in(rest)} if missing else set()
+    staying = set(_paths_in(rest, ())) if missing else set()
     for number, field in missing.items():
-        steps = [step for step in (field.split(".") if isinstance(field, str) else field) if not step.isdecimal()]
-        if get_close_matches(".".join(steps).casefold(), staying, 1, _ALIKE):
+        meant = _names(field if isinstance(field, str) else ".".join(field))
+        if any(_ends_like(path, meant) for path in staying):
             raise InvalidInput(
                 f"The record lacks field {number} of the {len(named)} that you named, but has one much like it, which "
                 "would stay. Nothing was changed. Correct that field's spelling or path, or leave it out."
             )
 
 
-def _names_in(value: Any, above: str = "") -> Iterator[str]:
-    """Each field by its dotted path, and by its own name."""
+def _paths_in(value: Any, above: Path) -> Iterator[Path]:
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from (name, above + name)
-            yield from _names_in(item, f"{above}{name}.")
+            yield (path := above + _names(name))
+            yield from _paths_in(item, path)
     elif isinstance(value, list):
         for item in value:
-            yield from _names_in(item, above)
+            yield from _paths_in(item, above)
+
+
+def _names(dotted: str) -> Path:
+    """Without the positions on the way. One at the end names an item, which is no field's name misspelt."""
+    *way, last = _composed(dotted).casefold().split(".")
+    return (*(step for step in way if not step.isdecimal()), last)
+
+
+def _ends_like(path: Path, meant: Path) -> bool:
+    pairs = zip(reversed(path), reversed(meant), strict=False)
+    return len(path) >= len(meant) and all(get_close_matches(name, [other], 1, _ALIKE) for name, other in pairs)
 
 
 def _field(given: object) -> Field:

@@ -60,7 +60,7 @@ def survey(sides: Sides) -> None:
         sides.journal.set_stamp(stamp)
         for lost in left.lost:
             _make_again(sides, claims, lost)
-        _hold_over(sides, left.held)
+        _hold_over(sides, left.held, left.links)
         sides.keyring.sync()
 
 
@@ -71,7 +71,7 @@ def _make_again(sides: Sides, claims: Claims, lost: ScopeRow) -> None:
         sides.journal.append(Event.HELD, token=identity, **fields)  # type: ignore[arg-type]
 
 
-def _hold_over(sides: Sides, held: list[int]) -> None:
+def _hold_over(sides: Sides, held: list[int], links: list[tuple[int, ...]]) -> None:
     """Open a case for the keys that a lost forget left to a hold, so that the release finishes it."""
     slots = [slot for slot in held if not sides.tables.waiting.get(slot)]
     above = [scope for slot in slots for scope in sides.tables.scopes_in(range(slot, slot + 1))]
@@ -80,7 +80,9 @@ def _hold_over(sides: Sides, held: list[int]) -> None:
     rows = list({row.slot: row for row in (*sides.tables.bare(slots), *within)}.values())
     if not (rows or above):
         return
-    nameless = [*(row.slot for row in rows if not row.version), *(slot for slot in members if not members[slot])]
+    unseen = _seen_in_part(rows, links)
+    # A stray may be sealed under any of these scopes.
+    nameless = [*unseen, *(slot for slot in members if unseen or not members[slot])]
     named = {slot: [keeping.ANY_HOLD] for slot in nameless}
     keeping.put_aside(
         sides, [(row, Cause.FORGOTTEN) for row in rows], above, named | {s: named.get(s, []) for s in members}
@@ -97,6 +99,13 @@ def _hold_over(sides: Sides, held: list[int]) -> None:
     )
     sides.tables.add_tombstones((tag, intent.position) for tag in (*(r.tag for r in rows), *(s.tag for s in above)))
     sides.journal.put_case(CaseRow(intent.position, open=True, retry=True, interrupted=False))
+
+
+def _seen_in_part(rows: list[Row], links: list[tuple[int, ...]]) -> set[int]:
+    """Strays, and records that gained a subject in a version that this data lacks. Any hold may be theirs."""
+    within = {row.slot: {scope.slot for scope in row.scope_refs()} for row in rows}
+    joined = {record for subject, record in links if record in within and subject not in within[record]}
+    return joined | {row.slot for row in rows if not row.version}
 
 
 def _carry_over(sides: Sides, slots: dict[int, Slot], logged: set[int]) -> None:

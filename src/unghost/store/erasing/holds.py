@@ -65,4 +65,5 @@ def _was_placed(sides: Sides, hold_id: str) -> bool:
         entry = sides.journal.intent_of(bytes.fromhex(hold_id))
     except ValueError:
         return False
-    return entry is not None and entry.hold == hold_id
+    known = [entry] if entry else sides.journal.entries(Event.RELEASED)  # Restored data may lack the placing.
+    return any(each.hold == hold_id for each in known)
