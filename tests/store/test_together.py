@@ -62,8 +62,7 @@ def test_a_restore_does_not_call_an_expired_record_lost(cli, memory, clock):
     [lambda memory: memory.redact("card", ["name"]), lambda memory: memory.forget_mentions("Odile", everywhere=True)],
 )
 def test_a_second_redaction_is_held_while_a_summary_of_the_first_text_is(memory, home, again):
-    memory.write("summary", "Odile, 303-555-0142", derived_from=[memory.write("card", CARD)])
-    memory.write("summary", "A woman from Lyon")
+    memory.write("summary", "She has a Denver number", derived_from=[memory.write("card", CARD)])
     hold, copy = memory.hold(key="summary"), copy_of(home / "data")
     assert [memory.redact("card", ["phone"]).status, again(memory).status] == ["held", "held"]
     assert [receipt.status for receipt in memory.release(hold)] == ["erased", "erased"]
