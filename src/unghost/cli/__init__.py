@@ -58,6 +58,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "scan": scanning.scan,
     "probe": backends.probe,
     "sweep": sweeping.sweep,
+    "policy": upkeep.policy,
     "backup": backups.backup,
     "restore": backups.restore,
     "doctor": upkeep.doctor,

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,7 +21,8 @@ from unghost.store.backups import backing_up, restoring
 from unghost.store.backups.restoring import Found, Outcome
 from unghost.store.memory import Memory
 
-_USELESS = "It is useless without the live keyring in {keys}: it holds no keys, and no unghost.toml either."
+_USELESS = "It is useless without the live keyring in {keys}: it holds no keys, and no {policy} either."
+_POLICY_LOST = "The policy was in the database too. If there was one, set it again: unghost policy FILE"
 _COUNTS = {
     "restored": "as in the backup",
     "changes_undone": "of them with a later change undone",
@@ -57,12 +59,15 @@ def backup(
         where = memory._home.layout
         backing_up.require_place(where, target)
         made = memory._home.read(lambda sides: backing_up.write(sides, target))
-    warning = _USELESS.format(keys=where.keys)
+    warning = _USELESS.format(
+        keys=where.keys_at, policy="unghost.toml" if isinstance(where.data_at, Path) else "policy"
+    )
     if as_json:
         output.print_json({"file": str(target), **made._asdict(), "warning": warning})
     else:
         print(f"Wrote {target}: {counted(made.rows, 'sealed row')}, {counted(made.size, 'byte')}.\n{warning}")
-        print("Never back the keys up. For a second live copy of them, see: unghost keys mirror --help")
+        if isinstance(where.keys_at, Path):
+            print("Never back the keys up. For a second live copy of them, see: unghost keys mirror --help")
 
 
 def restore(
@@ -73,6 +78,9 @@ def restore(
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count what would change, and change nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    save_in: Annotated[
+        str | None, typer.Option("--save-in", metavar="DIR", help="Where to save what the restore replaces.")
+    ] = None,
     home: HomeOption = None,
     keys: KeysOption = None,
     as_json: JsonOption = False,
@@ -81,6 +89,7 @@ def restore(
 
     Receipts, cases, holds, held records and redactions stay too, as far as the home's data can still be read.
     If it cannot, nothing is swept and every forget stays an open case until you run --finish.
+    What it replaces is saved in HOME/replaced, or for a home in PostgreSQL in a folder replaced beside FILE.
 
     Examples:
       unghost restore monday.db --dry-run
@@ -92,13 +101,24 @@ def restore(
     if discard_newer and file is not None:
         raise InvalidInput("Restore first, and look at the result. Then run: unghost restore --finish --discard-newer")
     if file is not None:
-        _restore(layout.locate(home_folder(home), keys), file, finish, dry_run, yes, as_json)
+        _restore(home, keys, file, save_in, finish, dry_run, yes, as_json)
     with open_memory(home, keys) as memory:
         _finish(memory, discard_newer, dry_run, yes, as_json)
 
 
-def _restore(where: layout.Layout, file: str, finish: bool, dry_run: bool, yes: bool, as_json: bool) -> None:
-    with restoring.checked(where, layout.path(file, "The backup"), time.time) as source:
+def _restore(
+    home: str | None,
+    keys: str | None,
+    file: str,
+    save_in: str | None,
+    finish: bool,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    where = layout.locate(home_folder(home), keys)
+    folder = None if save_in is None else layout.path(save_in, "--save-in")
+    with restoring.checked(where, layout.path(file, "The backup"), time.time, folder) as source:
         if dry_run or not yes:
             with output.working("Comparing"):
                 planned = restoring.plan(source)
@@ -115,7 +135,9 @@ def _restore(where: layout.Layout, file: str, finish: bool, dry_run: bool, yes: 
                 )
         with output.working("Restoring"):
             done = restoring.restore(source, may_undo=yes)
-    with open_memory(str(where.home), str(where.keys)) as memory:
+    if done.found is Found.MISSING and not isinstance(where.data_at, Path):
+        output.note(_POLICY_LOST)
+    with open_memory(home, keys) as memory:
         issued = memory.finish_restore() if finish else []
         pending, newer, cases = done.pending and not finish, _only_newer(memory), memory.cases()
     facts = {"pending": pending, "only_in_newer_copies": newer, **evidence_json(issued, cases)}

@@ -98,8 +98,8 @@ def drop(
 def rotate(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
     """Sign receipts with a new key, and destroy the old one.
 
-    Earlier receipts stay valid. It also replaces a signing key that is lost. If a mirror that is away still has
-    the old key, it exits with 1.
+    Earlier receipts stay valid. In a key folder it also replaces a signing key that is lost. If a mirror that is
+    away still has the old key, it exits with 1.
 
     Examples:
       unghost keys rotate && unghost pubkey > public.pem

@@ -18,10 +18,12 @@ def _once(values: list[str] | None) -> list[str] | None:
 
 HomeOption = Annotated[
     str | None,
-    typer.Option("--home", metavar="DIR", envvar="UNGHOST_HOME", help="The home. Default: the platform's data folder."),
+    typer.Option(
+        "--home", metavar="DIR|URL", envvar="UNGHOST_HOME", help="The home. Default: the platform's data folder."
+    ),
 ]
 KeysOption = Annotated[
-    str | None, typer.Option("--keys", metavar="DIR", envvar="UNGHOST_KEYS", help="The keys, if not in HOME/keys.")
+    str | None, typer.Option("--keys", metavar="DIR|URL", envvar="UNGHOST_KEYS", help="The keys, if not in HOME/keys.")
 ]
 EmbedOption = Annotated[
     str | None,

@@ -1,9 +1,15 @@
 """Commands that look after a home."""
 
 from dataclasses import asdict
+from typing import Annotated
 
+import typer
+
+from unghost import documents
 from unghost.cli import output
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, open_memory
+from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory, read_file
+from unghost.store import layout
+from unghost.store.aging import policy_file, policy_text
 from unghost.store.records import Finding
 
 
@@ -25,6 +31,32 @@ def doctor(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption
         rows = [(finding.check, _result(finding), finding.detail) for finding in findings]
         output.table(("Check", "Result", "Detail"), rows)
     output.finish(ok)
+
+
+def policy(
+    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="The new policy, as in unghost.toml.")] = None,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print the policy, or check a file and put it in force.
+
+    Running processes follow it from their next call. A home in PostgreSQL keeps its policy in the database.
+
+    Examples:
+      unghost policy > unghost.toml
+      unghost policy unghost.toml
+    """
+    where = layout.locate(home_folder(home), keys)
+    if file is not None:
+        policy_text.replace(where, read_file(file, policy_file.MAX_BYTES), file)
+    text = documents.decode(policy_text.read(where))
+    if as_json:
+        output.print_json({"policy": text})
+    elif file is None:
+        print(text, end="")
+    else:
+        print("The policy is in force. To see what it would expire, run: unghost sweep --dry-run")
 
 
 def _result(finding: Finding) -> str:

@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from os import O_CREAT, O_RDWR
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 from zlib import crc32
 
 import msgspec
 
-from unghost import disk
 from unghost.errors import StorageError
+from unghost.guard.locks import AdvisoryLocks, FileLocks
 from unghost.guard.protocol import Name
 from unghost.guard.site import Site
 from unghost.guard.state import CaseFile, Item, Notes, Witness
@@ -33,24 +33,28 @@ _STRIPES = 32
 class Casebook:
     def __init__(self, home: Home) -> None:
         self.home = home
-        self._lock_folder = home.layout.home / "locks"
+        data_at = home.layout.data_at
+        self.locks = FileLocks(data_at / "locks") if isinstance(data_at, Path) else AdvisoryLocks(data_at)
         self._lock_names: dict[str, str] = {}
 
     @contextmanager
     def locked(self, site: Site, names: Iterable[Name] | None) -> Iterator[None]:
-        """Lock these keys, or with None all, against every thread and process. Keys share a few lock files."""
+        """Lock these keys, or with None all, against every thread, process and machine. Keys share a few locks."""
         stripes = range(_STRIPES) if names is None else sorted({crc32(_key(n).encode()) % _STRIPES for n in names})
-        folder = self._lock_folder / self._lock_name(site)
-        with ExitStack() as held:
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                for stripe in stripes:
-                    file = held.enter_context(closing(disk.File(str(folder / str(stripe)), O_RDWR | O_CREAT)))
-                    file.lock.acquire(wait=True)
-                    held.callback(file.lock.release)
-            except OSError as error:
-                raise disk.failure(f"lock a key in {folder}", error) from None
+        with self.locks.taken(self._lock_name(site), stripes):
             yield
+
+    def require_locks(self) -> None:
+        """Before acting on what was loaded under them: a lock in a database goes with its session."""
+        if self.locks.at_risk:
+            self.home.read(lambda sides: self.locks.require(sides.engine))
+
+    @contextmanager
+    def changing(self) -> Iterator[Sides]:
+        """The home's own lock, for a change that needs the keys' locks to hold still."""
+        with self.home.exclusive() as sides:
+            self.locks.require(sides.engine)
+            yield sides
 
     def _lock_name(self, site: Site) -> str:
         """Keyed, since an identity can hold a path with somebody's name."""
@@ -71,6 +75,7 @@ class Casebook:
 
     def items(self, site: Site, names: Iterable[Name] | None = None) -> list[Item]:
         """The open items with these names, or all of them."""
+        self.require_locks()
         if names is None:
             stored = self.home.read(lambda sides: reserved.everything(sides, items_area(site.identity)))
             return [item for raw in stored for item in decode(raw, list[Item])]
@@ -85,7 +90,7 @@ class Casebook:
     def save(self, site: Site, items: list[Item], sealing: Iterable[tuple[Item, str, Witness, float]] = ()) -> None:
         """`sealing` has witnesses and likenesses, each with its item, its id and its time to live."""
         if items:
-            with self.home.exclusive() as sides, sides.transaction() as claims:
+            with self.changing() as sides, sides.transaction() as claims:
                 put_items(sides, claims, site.identity, items)
                 for item, key, witness, ttl in sealing:
                     reserved.put(sides, claims, {(witness_area(site.identity, item.name), key): encode(witness)}, ttl)

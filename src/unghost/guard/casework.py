@@ -125,7 +125,7 @@ class Casework:
         return [opening.select(self.book, site, discover(self.book, site), names[site], request, now) for site in names]
 
     def _open(self, request: Request, selections: list[Selection]) -> Entry:
-        with self.book.home.exclusive() as sides:
+        with self.book.changing() as sides:
             return opening.open_case(sides, request, selections)
 
     def _see_through(self, intent: Entry, max_wait: float, purge: bool) -> Receipt:
@@ -197,7 +197,7 @@ class Casework:
             items = list(filter(examination.covers, self.book.reload(examination.site, examination.items)))
             for item in items:
                 item.evidence = examination.weigh(item)
-            with self.book.home.exclusive() as sides:
+            with self.book.changing() as sides:
                 return closing.record(sides, examination, items)
 
     def _tell_owner(self, case: Case) -> None:

@@ -18,9 +18,9 @@ from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.verdict import Evidence, Verdict, combine, judge
 from unghost.rules.vocabulary import Scope, Status
 from unghost.store import recovery, reserved
-from unghost.store.erasing import issuing
+from unghost.store.erasing import attesting, issuing
 from unghost.store.erasing.settling import doomed_by
-from unghost.store.sides import Sides
+from unghost.store.sides import Claims, Sides
 from unghost.store.sql.journal import CaseRow
 
 NOT_COVERED = (
@@ -69,15 +69,17 @@ def sign(sides: Sides, transactions: Iterable[str]) -> list[tuple[Case, Receipt]
         return []
     issued, closed = [], []
     leftovers = cache(partial(_leftovers, sides))
-    with sides.transaction():
+    with sides.transaction() as claims:
         for case in sorted(cases, key=lambda case: case.intent):
             intent, earlier = sides.journal.entry(case.intent), sides.journal.newest_receipt(case.intent)
             items = _pending(sides, case)
-            verdict = _verdict(_evidence(sides, case, items, list(map(leftovers, case.discards))), intent.scope, items)
+            evidence = _evidence(sides, case, items, list(map(leftovers, case.discards)))
+            verdict = _verdict(_with_snapshots(sides, claims, case, evidence), intent.scope, items)
             if earlier is None or earlier.verdict != verdict:
                 records = [LoggedKey(0, item) for item in case.matched]
                 checks = [check for checks in case.checks.values() for check in checks]
-                uncovered = NOT_COVERED + (_NOT_STOPPED if verdict.status is Status.HELD else ())
+                uncovered = NOT_COVERED + attesting.key_server_gaps(sides)
+                uncovered += _NOT_STOPPED if verdict.status is Status.HELD else ()
                 receipt = issuing.issue(sides, intent, verdict, earlier, records, checks, uncovered)
                 issued.append((issuing.case_of(sides, intent, receipt), receipt))
             if verdict.complete and not case.pending:
@@ -132,6 +134,21 @@ def _evidence(sides: Sides, case: CaseFile, items: list[Item | None], leftovers:
         retained_backups=evidence.retained_backups + (witnesses.retained_backups if case.matched else ()),
         restore_pending=bool(sides.journal.standing().restore_pending),
     )
+
+
+def _with_snapshots(sides: Sides, claims: Claims, case: CaseFile, evidence: Evidence) -> Evidence:
+    """A snapshot of the key server and a copy of the data together still give up a witness."""
+    kept = sides.keyring.traits.snapshots
+    if kept == 0 or not case.matched:
+        return evidence
+    if case.witnesses_gone_at is None and not (case.pending or evidence.retained_keys):
+        case.witnesses_gone_at = sides.clock()
+        reserved.put(sides, claims, {(casebook.CASES, case.transaction): casebook.encode(case)})
+    if kept is None:
+        return replace(evidence, backups_declared=False)
+    if case.witnesses_gone_at is None or sides.clock() >= attesting.aged_out_at(sides, case.witnesses_gone_at):
+        return evidence
+    return replace(evidence, retained_backups=(*evidence.retained_backups, attesting.SNAPSHOTS))
 
 
 def _verdict(evidence: Evidence, scope: Scope, items: list[Item | None]) -> Verdict:

@@ -173,6 +173,7 @@ def purge(book: Casebook, site: Site) -> str:
 
 def _purge(book: Casebook, site: Site, ready: list[Item]) -> str:
     refusal = ""
+    book.require_locks()
     try:
         site.ask("purge")
     except BackendError as error:

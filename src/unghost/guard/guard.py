@@ -32,7 +32,7 @@ class ForgetOptions(TypedDict, total=False):
 
 
 class Guard:
-    """Verified forgetting on a store that you already run. Threads and processes may share a home.
+    """Verified forgetting on a store that you already run. Threads, processes and machines may share a home.
 
     `backups` lists the store's backup folders, and `[]` declares that it has none. `on_case` is called
     with each case that is left open. If `clock` has a `sleep` method, that is used for waiting.
@@ -57,7 +57,7 @@ class Guard:
             waiting = Time(clock, getattr(clock, "sleep", time.sleep))
             self._work = Casework(self._memory._home, [self._site], waiting, on_case)
         except BaseException:
-            self.close()
+            self._memory.close()
             raise
 
     def __enter__(self) -> Self:
@@ -69,6 +69,7 @@ class Guard:
     def close(self) -> None:
         """Close the home. The back end is its owner's to close."""
         self._memory.close()
+        self._work.book.locks.close()
 
     def read(self, key: str, *, namespace: NamespaceLike = ()) -> Any:
         """The back end's value, or None. A quarantined key misses."""

@@ -158,6 +158,7 @@ class Quarantine:
                 item.sent_at = self._time.now()  # No node showed a record. Reading them all again needs no delete.
         due = [item for item in items if item.phase is Phase.FORGET and item.id not in spared]
         forgetting = [item for item in due if self._may_forget(item)]
+        self._book.require_locks()
         # Of several items on one key the newest has the token that is not spent.
         answers = self._site.forget({item.name: item.token for item in forgetting})
         for item in forgetting:

@@ -111,6 +111,7 @@ class CaseFile(Struct, kw_only=True):
     finished: Evidence | None = None  # Of the matched items that are complete, together.
     discards: list[int] = []  # The ledger entries that destroy their witnesses.
     checks: dict[str, list[Check]] = {}  # By site.
+    witnesses_gone_at: float | None = None  # When that was first read back, if the key server has snapshots.
 
 
 class Notes(Struct, kw_only=True):

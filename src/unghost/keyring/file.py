@@ -44,6 +44,9 @@ class FileKeyring:
     def was_replaced(self) -> bool:
         return disk.file_id(self._path) != self._id
 
+    def drop_cache(self) -> None:
+        """There is none."""
+
     # The header
 
     def head(self) -> Head:

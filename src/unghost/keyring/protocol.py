@@ -57,6 +57,9 @@ class Keyring(Protocol):
     def glance(self) -> bytes:
         """Begins every call. What it returns changes with every forget."""
 
+    def drop_cache(self) -> None:
+        """Before a thorough check, which must see what somebody changed by hand."""
+
     def head(self) -> Head: ...
     def stamp(self) -> bytes: ...
     def set_stamp(self, stamp: bytes) -> None: ...

@@ -26,7 +26,7 @@ from unghost.store.sql.tables import Tables
 
 def create_if_new(where: Layout, clock: Callable[[], float]) -> None:
     """Keys come first, so data without a keyring always means a lost keyring, and gets no new one."""
-    if _has_data(where):
+    if has_data(where):
         return
     if isinstance(where.data_at, Path):
         signposts.refuse_moved(where.home)
@@ -41,7 +41,7 @@ def create_if_new(where: Layout, clock: Callable[[], float]) -> None:
             servers.create_data(where.data_at, lambda engine: _begin(engine, keyring, signer, clock))
 
 
-def _has_data(where: Layout) -> bool:
+def has_data(where: Layout) -> bool:
     return where.database.exists() if isinstance(where.data_at, Path) else servers.has_data(where.data_at)
 
 
@@ -150,6 +150,14 @@ def _require_same_home(where: Layout, sides: Sides) -> None:
         raise KeyringError(f"The keyring in {where.keys_at} belongs to another home. Put this home's keyring back.")
     first = sides.journal.link(1)
     created = chain.parse(first) if first else None
-    rotated = sides.signer.public_key in sides.signer.keys.published
-    if created and created.signer != sides.signer.fingerprint and not rotated:
+    if created and created.signer != sides.signer.fingerprint and not _was_rotated(sides, created):
         raise KeyringError(f"The signing key in {where.keys_at} belongs to another home.")
+
+
+def _was_rotated(sides: Sides, created: chain.Entry) -> bool:
+    """Older data does not know the current key at all."""
+    if not sides.keyring.traits.on_server:
+        return sides.signer.public_key in sides.signer.keys.published
+    # There the public keys are in the same secret, so another home's would vouch for itself.
+    named = {entry.signer for entry in (created, *sides.journal.entries(chain.Event.SIGNER_CHANGED))}
+    return not named.isdisjoint(map(dsse.fingerprint, sides.signer.trusted()))

@@ -3,23 +3,24 @@
 from pathlib import Path
 
 from unghost import times
-from unghost.errors import RESTORE_ADVICE, DamagedRecord, StorageError
+from unghost.errors import DamagedRecord, StorageError
+from unghost.keyring.vault.address import VaultAddress
+from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.ledger import chain
-from unghost.store import reading
+from unghost.store import database_checks, reading
 from unghost.store.aging import expiring, lifetimes
-from unghost.store.custody import key_checks
+from unghost.store.custody import key_checks, vault_checks
 from unghost.store.erasing import holds
 from unghost.store.records import Finding
 from unghost.store.sides import Sides
 
 
-def examine(sides: Sides, key_folder: Path) -> list[Finding]:
+def examine(sides: Sides, keys: Path | VaultAddress) -> list[Finding]:
     return [
-        _database(sides),
+        *database_checks.examine(sides.engine),
         key_checks.slots(sides),
-        key_checks.privacy(sides, key_folder),
-        key_checks.mirrors(sides, key_folder),
-        key_checks.location(sides, key_folder),
+        *(key_checks.folder(sides, keys) if isinstance(keys, Path) else ()),
+        *(vault_checks.examine(sides.keyring) if isinstance(sides.keyring, VaultKeyring) else ()),
         key_checks.signing_key(sides),
         _ledger(sides),
         _receipts(sides),
@@ -27,12 +28,6 @@ def examine(sides: Sides, key_folder: Path) -> list[Finding]:
         _restore(sides),
         _cases(sides),
     ]
-
-
-def _database(sides: Sides) -> Finding:
-    if sides.engine.is_intact():
-        return Finding("database", True, "Passes SQLite's integrity check.")
-    return Finding("database", False, f"Fails SQLite's integrity check. {RESTORE_ADVICE}")
 
 
 def _ledger(sides: Sides) -> Finding:

@@ -284,4 +284,4 @@ class Memory(ForgetCalls):
     def doctor(self) -> list[Finding]:
         """Replay the whole ledger against the keyring, then check every key, record and receipt."""
         with self._home.exclusive(thorough=True) as sides:
-            return examine(sides, self._home.layout.keys)
+            return examine(sides, self._home.layout.keys_at)

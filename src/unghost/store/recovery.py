@@ -28,6 +28,8 @@ def reconcile(sides: Sides, *, thorough: bool = False) -> None:
     if in_step and not (unfinished or thorough) and standing.stamp == sides.keyring.stamp():
         return
     sides.cache.clear()
+    if thorough:
+        sides.keyring.drop_cache()
     # In this order: keys are destroyed again before any error, and nothing is signed on a short keyring.
     rolled_back = _data_is_behind(sides, head)
     _destroy_again(sides, head, standing, rolled_back, whole=thorough or rolled_back)

@@ -9,8 +9,9 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from unghost.errors import KeyringError
 from unghost.keyring.header import STAMP_SIZE
-from unghost.keyring.slots import Cause, Kind, Slot, State
+from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
 from unghost.ledger.chain import Event, LoggedKey, Operation
 from unghost.store import scopes
 from unghost.store.erasing import keeping, lineage
@@ -47,6 +48,8 @@ def survey(sides: Sides) -> None:
     with sides.transaction() as claims:
         for numbers in chunks(count):
             slots = dict(zip(numbers, sides.keyring.slots(numbers), strict=True))
+            if sides.keyring.traits.on_server:
+                _destroy_older_versions(sides, slots)
             _compare(sides, _known(sides, numbers), slots, left)
             if logged is not None:
                 _carry_over(sides, slots, logged)
@@ -62,6 +65,13 @@ def survey(sides: Sides) -> None:
             _make_again(sides, claims, lost)
         _hold_over(sides, left.held, left.links)
         sides.keyring.sync()
+
+
+def _destroy_older_versions(sides: Sides, slots: dict[int, Slot]) -> None:
+    """A forget that was cut short can have left some, and a restore can have lost its intent."""
+    marked = [KeyRef(number, slot.id) for number, slot in slots.items() if slot.state is State.DESTROYED]
+    for problem in sides.keyring.unconfirmed(marked):
+        raise KeyringError(f"{problem}, although it was told to destroy it.")
 
 
 def _make_again(sides: Sides, claims: Claims, lost: ScopeRow) -> None:

@@ -21,7 +21,13 @@ class Secret(NamedTuple):
 
 
 class Conflict(Exception):
-    """Check-and-set found another version."""
+    """The secret must be read again: check-and-set found another version, or Vault was away for a moment."""
+
+
+class WentBack(KeyringError):
+    """A snapshot was restored in the middle of a change."""
+
+    emptied: int | None = None  # The version that is now the current one, if it is destroyed.
 
 
 class Client:
@@ -65,7 +71,7 @@ class Client:
 
     def write(self, name: str, data: dict[str, Any], after: int) -> int:
         """Only if the current version is `after`, or for 0 if there is none. Returns the new version."""
-        answer = self._call("post", "data", name, {"options": {"cas": after}, "data": data})
+        answer = self._call("post", "data", name, {"options": {"cas": after}, "data": data}, repeat=not after)
         if not isinstance(answer, dict):
             raise self.error("is not a KV version 2 mount")
         self._refuse_expiry(answer["data"]["deletion_time"])
@@ -74,9 +80,10 @@ class Client:
     def destroy_before(self, name: str, version: int) -> bool:
         """Whether the metadata then shows every older version as destroyed."""
         older = list(range(max(1, version - _KEPT_BY_DEFAULT), version))
-        for _ in range(2):
+        for _ in range(3):
             if older:
-                self._call("post", "destroy", name, {"versions": older})
+                with suppress(Conflict):
+                    self._call("post", "destroy", name, {"versions": older}, repeat=False)
             older = self.versions_before(name, version)
             if not older:
                 return True
@@ -85,8 +92,10 @@ class Client:
     def versions_before(self, name: str, version: int) -> list[int]:
         """Those that still exist. One that is only deleted can be undeleted."""
         answer = self._call("get", "metadata", name)
-        if answer is None or answer["data"]["current_version"] < version:
-            raise self.error("went back to an earlier state in the middle of a change")
+        if (current := answer["data"]["current_version"] if answer else 0) < version:
+            error = WentBack(*self.error("went back to an earlier state in the middle of a change").args)
+            error.emptied = current if current and answer["data"]["versions"][str(current)]["destroyed"] else None
+            raise error
         listed = answer["data"]["versions"].items()
         return [int(number) for number, about in listed if int(number) < version and about["destroyed"] is not True]
 
@@ -94,8 +103,8 @@ class Client:
         if deletion_time:
             raise self.error("would delete the keys by itself. Set delete_version_after to 0 for the mount and path")
 
-    def _call(self, method: str, part: str, name: str, body: object = None) -> Any:
-        """Every call can be repeated: a write that had gone through after all is a `Conflict`."""
+    def _call(self, method: str, part: str, name: str, body: object = None, *, repeat: bool = True) -> Any:
+        """A call that names a version is not repeated: the outage may be a restore, which uses the numbers again."""
         path = f"{self.address.mount}/{part}/{self.address.path}/{name}"
         until, problem = self._resting
         deadline, pause = time.monotonic() + self.address.timeout, 0.02
@@ -108,6 +117,8 @@ class Client:
                 self._resting = (until := time.monotonic() + _REST, problem)
             else:
                 time.sleep(pause := min(2 * pause, 0.5))
+                if not repeat:
+                    raise Conflict
         raise self.error(problem)
 
     def _request(self, method: str, path: str, body: object, deadline: float) -> Any:

@@ -46,6 +46,9 @@ class VaultKeyring:
     def was_replaced(self) -> bool:
         return False
 
+    def drop_cache(self) -> None:
+        self._cache.drop(None)
+
     def _outdated(self, numbers: Collection[int] | None) -> None:
         self._cache.drop(numbers)
         if numbers is None:  # It may be a restored snapshot, which hands our slots out again.

@@ -4,10 +4,11 @@ import base64
 import binascii
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from unghost.keyring import slots
-from unghost.keyring.vault.client import Client, Conflict
+from unghost.keyring.vault.client import Client, Conflict, WentBack
 
 FORMAT = 1
 SLOTS = 256
@@ -83,7 +84,13 @@ class Pages:
         raise self._client.error(f"has a page {number} that keeps changing")
 
     def destroy_older(self, number: int, page: Page) -> bool:
-        return self._client.destroy_before(_name(number), page.version)
+        try:
+            return self._client.destroy_before(_name(number), page.version)
+        except WentBack as error:
+            if error.emptied:  # We took the restored page for an older version, and ours is the only copy left.
+                with suppress(Conflict):
+                    self._store(number, page.raw, error.emptied)
+            raise
 
     def _store(self, number: int, raw: bytes, after: int) -> Page:
         data = {"format": FORMAT, "home": self._home, "slots": base64.b64encode(raw).decode()}

@@ -15,7 +15,7 @@ from unghost.rules.policy import Policy, parse_policy
 
 FILE = "unghost.toml"
 
-_MAX_BYTES = 1 << 20
+MAX_BYTES = 1 << 20
 _QUIET = 0.05  # Seconds. A file that is being saved is missing, empty or cut short, and may parse all the same.
 _LOOKS = 10
 
@@ -66,11 +66,11 @@ class PolicyFile:
     def _read(self) -> bytes:
         try:
             with open(self._path, "rb") as file:
-                content = file.read(_MAX_BYTES + 1)
+                content = file.read(MAX_BYTES + 1)
         except FileNotFoundError:
             return b""
-        if len(content) > _MAX_BYTES:
-            raise InvalidInput(f"It is larger than {_MAX_BYTES >> 20} MiB.")
+        if len(content) > MAX_BYTES:
+            raise InvalidInput(f"It is larger than {MAX_BYTES >> 20} MiB.")
         return content
 
     def _look(self) -> _Stamp | None:

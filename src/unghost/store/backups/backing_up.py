@@ -25,12 +25,17 @@ class Backup(NamedTuple):
     size: int
 
 
-def require_place(where: Layout, target: Path) -> None:
+def require_apart(where: Layout, target: Path) -> None:
     real = Path(os.path.realpath(target))
-    if real.is_relative_to(os.path.realpath(where.keys)) or any((up / roster.ID).exists() for up in real.parents):
+    in_keys = isinstance(where.keys_at, Path) and real.is_relative_to(os.path.realpath(where.keys))
+    if in_keys or any((up / roster.ID).exists() for up in real.parents):
         raise InvalidInput("A backup must lie apart from the keys: a copy of both would undo later forgets.")
-    if real.is_relative_to(os.path.realpath(where.database.parent)):
+    if isinstance(where.data_at, Path) and real.is_relative_to(os.path.realpath(where.database.parent)):
         raise InvalidInput("A backup must lie apart from the data folder, or it is lost with it.")
+
+
+def require_place(where: Layout, target: Path) -> None:
+    require_apart(where, target)
     if os.path.lexists(target):
         raise _taken(target)
     if not target.parent.is_dir():

@@ -8,27 +8,29 @@
 A crash leaves the home before or after a step, and the same command goes on from there.
 """
 
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from unghost import disk
 from unghost.errors import InvalidInput, StorageError
-from unghost.keyring.file import FileKeyring
 from unghost.ledger.chain import Event
+from unghost.rules.policy import Policy
 from unghost.store import attaching, recovery
 from unghost.store.aging.policy_file import PolicyFile
-from unghost.store.backups import backing_up, reverting, salvaging, soundness
+from unghost.store.backups import backing_up, postgres_target, reverting, salvaging, soundness
+from unghost.store.backups.postgres_target import PostgresTarget
+from unghost.store.backups.sqlite_target import SqliteTarget
 from unghost.store.custody import signposts
 from unghost.store.engines import sqlite_files
-from unghost.store.engines.sqlite import FILE, Damaged, SqliteEngine
-from unghost.store.engines.sqlite_files import BackupFile, Wreck
+from unghost.store.engines.sqlite import Damaged, SqliteEngine
+from unghost.store.engines.sqlite_files import BackupFile
 from unghost.store.home import Home
 from unghost.store.layout import Layout
 from unghost.store.sides import Sides
@@ -36,6 +38,8 @@ from unghost.store.sql.journal import Journal
 from unghost.store.sql.tables import Tables
 
 REPLACED = "replaced"
+
+_Target = SqliteTarget | PostgresTarget
 
 
 class Found(StrEnum):
@@ -62,29 +66,48 @@ class Source:
     sides: Sides
     made_at: float | None
     scratch: Path
+    save_in: Path  # The folder for what the restore replaces.
+
+
+class _NoPolicy:
+    """A database's own may be lost with it, and checking a backup needs none."""
+
+    policy = Policy()
+
+    def follow(self) -> None: ...
+    def require_sound(self) -> None: ...
 
 
 @contextmanager
-def checked(where: Layout, file: Path, clock: Callable[[], float]) -> Iterator[Source]:
-    signposts.refuse_moved(where.home)
-    file = sqlite_files.database_in(file)
-    if not file.is_file():
-        raise InvalidInput(f"There is no backup at {file}.")
-    if disk.file_id(str(file)) == disk.file_id(str(where.database)):
-        raise InvalidInput("That is the home's own data. To accept it as it is, run: unghost restore --finish")
+def checked(where: Layout, file: Path, clock: Callable[[], float], save_in: Path | None = None) -> Iterator[Source]:
+    """What is replaced is saved under the home, or beside the backup if the home is no folder."""
+    file, folder = _backup_at(where, file), where.data_at if isinstance(where.data_at, Path) else None
     with ExitStack() as stack:
-        keyring, signer = stack.enter_context(closing(FileKeyring(where.keys))), attaching.signer_of(where)
+        keyring, signer = attaching.key_side(where, stack, None)
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="unghost-restore-")))
         sqlite_files.copy_with_log(file, scratch / "backup")
         try:
             engine = stack.enter_context(closing(BackupFile(scratch / "backup")))
-            journal = Journal(engine, clock, signer)
-            sides = Sides(engine, Tables(engine), journal, keyring, signer, PolicyFile(where.home), clock)
+            journal, policy = Journal(engine, clock, signer), PolicyFile(folder) if folder else _NoPolicy()
+            sides = Sides(engine, Tables(engine), journal, keyring, signer, policy, clock)
             made_at = _require_restorable(sides, engine, file)
         except Damaged as error:
             reason = "" if str(scratch) in str(error) else f" {error}"
             raise InvalidInput(f"{file} is damaged, or is no unghost backup.{reason} Nothing was changed.") from None
-        yield Source(where, sides, made_at, scratch)
+        if save_in:
+            backing_up.require_apart(where, save_in)
+        yield Source(where, sides, made_at, scratch, save_in or (folder or file.parent) / REPLACED)
+
+
+def _backup_at(where: Layout, named: Path) -> Path:
+    if in_folder := isinstance(where.data_at, Path):
+        signposts.refuse_moved(where.home)
+    file = sqlite_files.database_in(named)
+    if not file.is_file():
+        raise InvalidInput(f"There is no backup at {file}.")
+    if in_folder and disk.file_id(str(file)) == disk.file_id(str(where.database)):
+        raise InvalidInput("That is the home's own data. To accept it as it is, run: unghost restore --finish")
+    return file
 
 
 def _require_restorable(sides: Sides, engine: BackupFile, file: Path) -> float | None:
@@ -103,10 +126,10 @@ def _require_restorable(sides: Sides, engine: BackupFile, file: Path) -> float |
 
 def plan(source: Source) -> Outcome:
     """What `restore` would do."""
-    with _locked(source):
-        found = _examine(source)
+    with _locked(source, create=False) as target:
+        found = _examine(source, target)
         if found is not Found.WHOLE:
-            lost = _rebuild(source, draft := source.scratch / "draft")
+            lost = _rebuild(source, target, draft := source.scratch / "draft")
             with closing(SqliteEngine(draft)) as engine:
                 return Outcome(found, _trial(soundness.beside(source.sides, engine), source), lost, pending=True)
     with closing(Home(source.where, source.sides.clock, create=False)) as home, home.exclusive(thorough=True) as sides:
@@ -123,9 +146,10 @@ def _trial(sides: Sides, source: Source) -> reverting.Counts:
 
 def restore(source: Source, *, may_undo: bool) -> Outcome:
     lost, saved = 0, []
-    with _locked(source):
-        if (found := _examine(source)) is not Found.WHOLE:
-            lost = _replace_data(source, aside := _unused_name(source, "-data"))
+    with _locked(source, create=True) as target:
+        if (found := _examine(source, target)) is not Found.WHOLE:
+            aside = _unused_name(source, target.aside_suffix)
+            lost = target.replace(partial(_rebuild, source, target), aside)
             saved += [aside] if aside.exists() else []
     with closing(Home(source.where, source.sides.clock, create=False)) as home, home.exclusive(thorough=True) as sides:
         pending = bool(sides.journal.standing().restore_pending)
@@ -158,31 +182,35 @@ def _save(source: Source) -> Path:
 
 def _unused_name(source: Source, suffix: str) -> Path:
     moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(source.sides.clock()))
-    names = (source.where.home / REPLACED / f"{moment}-{number}{suffix}" for number in count(1))
+    names = (source.save_in / f"{moment}-{number}{suffix}" for number in count(1))
     return next(name for name in names if not name.exists())
 
 
 @contextmanager
-def _locked(source: Source) -> Iterator[None]:
-    keyring = source.sides.keyring
-    keyring.lock.acquire(wait=True)
-    try:
-        signposts.refuse_moved(source.where.home)
+def _locked(source: Source, *, create: bool) -> Iterator[_Target]:
+    where, keyring = source.where, source.sides.keyring
+    with ExitStack() as stack:
+        if isinstance(where.data_at, Path) or isinstance(where.keys_at, Path):  # A cluster's lock is its database's.
+            keyring.lock.acquire(wait=True)
+            stack.callback(keyring.lock.release)
+        if isinstance(where.data_at, Path):
+            signposts.refuse_moved(where.home)
+            target: _Target = SqliteTarget(where.database)
+        else:
+            target = stack.enter_context(postgres_target.locked(where.data_at, source.scratch, create=create))
         if keyring.was_replaced():
             raise StorageError("The keyring was replaced just now. Try again.")
-        yield
-    finally:
-        keyring.lock.release()
+        keyring.glance()
+        yield target
 
 
-def _examine(source: Source) -> Found:
-    database = source.where.database
-    if not database.exists():
-        return Found.MISSING
-    with suppress(Damaged), closing(SqliteEngine(database)) as engine:
+def _examine(source: Source, target: _Target) -> Found:
+    with suppress(Damaged), target.data() as engine:
+        if engine is None:
+            return Found.MISSING
         sides = soundness.beside(source.sides, engine)
         if soundness.is_foreign(sides):
-            raise StorageError(f"{database} is the data of another home than this keyring's and this backup's.")
+            raise StorageError(f"{target} is the data of another home than this keyring's and this backup's.")
         soundness.require_sound(sides)
         position, digest = sides.journal.tip()
         same = source.sides.journal.link(position)
@@ -191,29 +219,11 @@ def _examine(source: Source) -> Found:
     return Found.DAMAGED
 
 
-def _rebuild(source: Source, draft: Path) -> int:
+def _rebuild(source: Source, target: _Target, draft: Path) -> int:
     """Returns how much of the ledger is lost."""
-    database = source.where.database
-    # After a crash in the swap, the successor has all that was salvaged.
-    newer = next((path for path in (database, sqlite_files.successor(database)) if path.exists()), None)
     draft.unlink(missing_ok=True)
-    with ExitStack() as stack:
-        sides = soundness.beside(source.sides, stack.enter_context(closing(SqliteEngine(draft, new=True))))
-        salvaging.rebuild(sides, source.sides, stack.enter_context(closing(Wreck(newer))) if newer else None)
+    with closing(SqliteEngine(draft, new=True)) as engine, target.wreck() as wreck:
+        sides = soundness.beside(source.sides, engine)
+        salvaging.rebuild(sides, source.sides, wreck)
         head = sides.keyring.head()
         return 0 if soundness.reaches(sides, head) else max(head.position - sides.journal.tip()[0], 1)
-
-
-def _replace_data(source: Source, aside: Path) -> int:
-    database = source.where.database
-    scratch = database.parent / "restoring"
-    shutil.rmtree(scratch, ignore_errors=True)  # From a try that was cut short.
-    disk.make_folder(scratch)
-    try:
-        lost = _rebuild(source, scratch / FILE)
-        SqliteEngine(scratch / FILE).close()  # It gets its log now, while nobody else can open it.
-        disk.publish(scratch / FILE, sqlite_files.successor(database))
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    sqlite_files.swap(database, aside)
-    return lost

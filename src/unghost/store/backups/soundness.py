@@ -81,7 +81,8 @@ def is_receipt_of(sides: Sides, outcome: Values, row: Values | None) -> bool:
     except (ValueError, TypeError, msgspec.DecodeError, InvalidReceipt):
         return False
     receipt = receipts.from_envelope(envelope)
-    return (receipt.id, receipt.reference, receipt._statement.ledger.hash) == (row[2], row[3], outcome[3].hex())
+    references = (receipt.reference, receipt.reference and receipt.reference.replace("\0", "\ufffd"))  # PostgreSQL's.
+    return (receipt.id, receipt._statement.ledger.hash) == (row[2], outcome[3].hex()) and row[3] in references
 
 
 def require_whole_rows(sides: Sides) -> None:

@@ -84,3 +84,15 @@ def remove_home(home: Path, data: str, *, with_keys: bool) -> None:
             path.unlink()
         with suppress(OSError):  # It may be a mount point, or hold someone's files.
             keys.rmdir()
+
+
+def remove_departed(home: Path, data: str) -> None:
+    """A cluster takes only the database, so whatever else lies in the data folder stays."""
+    for suffix in ("-wal", "-shm", ""):
+        (home / data / f"{sqlite.FILE}{suffix}").unlink(missing_ok=True)
+    with suppress(OSError):
+        (home / data).rmdir()
+    shutil.rmtree(home / "locks", ignore_errors=True)
+    (home / policy_file.FILE).unlink(missing_ok=True)
+    if (home / "keys").is_symlink():
+        (home / "keys").unlink()

@@ -17,7 +17,8 @@ from unghost.store.survey import chunks
 def slots(sides: Sides) -> Finding:
     """The ledger was just replayed, so a slot that is still damaged hides no forget, and may be healed."""
     count, found = sides.keyring.head().slots, _damaged(sides)
-    mirroring.mirrored(sides).copies.compare()
+    if not sides.keyring.traits.on_server:
+        mirroring.mirrored(sides).copies.compare()
     damaged = found and _damaged(sides)
     detail = f"{damaged:,} of {count:,} slots are damaged."
     if found > damaged:
@@ -29,7 +30,11 @@ def slots(sides: Sides) -> Finding:
     return Finding("keyring", damaged == 0, detail)
 
 
-def privacy(sides: Sides, folder: Path) -> Finding:
+def folder(sides: Sides, path: Path) -> list[Finding]:
+    return [_privacy(sides, path), _mirrors(sides, path), _location(sides, path)]
+
+
+def _privacy(sides: Sides, folder: Path) -> Finding:
     if sys.platform == "win32":
         return Finding("key folder", True, "Its access list is not checked on Windows.")
     for each in (folder, *_present(sides).values()):
@@ -38,7 +43,7 @@ def privacy(sides: Sides, folder: Path) -> Finding:
     return Finding("key folder", True, "Only its owner can enter it.")
 
 
-def mirrors(sides: Sides, folder: Path) -> Finding:
+def _mirrors(sides: Sides, folder: Path) -> Finding:
     present = _present(sides)
     if away := sides.keyring.unconfirmed([]):
         detail = f"{'; '.join(away).capitalize()}, so no forget is complete. See: unghost keys list"
@@ -54,7 +59,7 @@ def mirrors(sides: Sides, folder: Path) -> Finding:
     return Finding("key mirrors", True, detail, advice=bool(advice))
 
 
-def location(sides: Sides, folder: Path) -> Finding:
+def _location(sides: Sides, folder: Path) -> Finding:
     named = {"The key folder": folder} | {f"Key mirror {n}": each for n, each in _present(sides).items()}
     risks = [
         f"{name} lies in {' and '.join(found)}." for name, each in named.items() if (found := places.copiers(each))
@@ -69,7 +74,8 @@ def signing_key(sides: Sides) -> Finding:
     if rotation.is_retired(sides):
         return Finding("signing key", False, "A key that was retired is in use. Run: unghost keys rotate")
     if missing := rotation.missing_public_keys(sides):
-        detail = f"The key folder lacks {len(missing):,} of the ledger's public keys. See: unghost keys accept-loss"
+        where = "Vault" if sides.keyring.traits.on_server else "The key folder"
+        detail = f"{where} lacks {len(missing):,} of the ledger's public keys. See: unghost keys accept-loss"
         return Finding("signing key", False, detail)
     earlier = len(sides.signer.trusted()) - 1
     return Finding("signing key", True, f"Its id starts with {sides.signer.fingerprint[:16]}; {earlier:,} earlier.")

@@ -10,7 +10,6 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from unghost.errors import InvalidInput, KeyringError
-from unghost.keyring import signing
 from unghost.keyring.header import STAMP_SIZE
 from unghost.keyring.slots import KeyRef, Kind, State
 from unghost.ledger import dsse
@@ -47,7 +46,7 @@ def accept(where: Layout, clock: Callable[[], float], agreed: Loss) -> None:
         if _loss(sides, rows, scopes) != agreed:
             raise InvalidInput("The home changed while you were asked, so nothing was removed. Try again.")
         for pem in rotation.missing_public_keys(sides):
-            signing.publish(where.keys, dsse.from_pem(pem)[0])
+            rotation.publish(where, sides, dsse.from_pem(pem)[0])
         # Backups still name those slots.
         sides.keyring.pass_over(sides.tables.slots_needed())
         with sides.transaction():

@@ -18,12 +18,9 @@ import msgspec
 from unghost import disk
 from unghost.errors import InvalidInput, StorageError
 from unghost.store.custody import carrying, signposts
-from unghost.store.custody.signposts import ARRIVING, LEFT, Move
+from unghost.store.custody.signposts import ARRIVING, LEFT, LOCK, PARKED, Departure, Move
 from unghost.store.home import Home
 from unghost.store.layout import Layout
-
-_PARKED = "data.moving"
-_LOCK = "move.lock"
 
 
 def move(where: Layout, target: Path, clock: Callable[[], float]) -> Move:
@@ -32,8 +29,10 @@ def move(where: Layout, target: Path, clock: Callable[[], float]) -> Move:
     source, target = Path(os.path.realpath(where.home)), Path(os.path.realpath(target))
     if not (source / LEFT).exists():
         Home(where, clock, create=False).close()
-    with FileLock(source / _LOCK):
+    with FileLock(source / LOCK):
         begun = signposts.read(source / LEFT)
+        if isinstance(begun, Departure):
+            raise signposts.refusal(source, begun)
         if begun and begun.target != str(target):
             if begun.copied:
                 signposts.refuse_moved(source)
@@ -46,13 +45,13 @@ def move(where: Layout, target: Path, clock: Callable[[], float]) -> Move:
 
 
 def _planned(where: Layout, source: Path, target: Path) -> Move:
-    keys = Path(os.path.realpath(where.keys))
-    if target.is_relative_to(source) or source.is_relative_to(target) or target.is_relative_to(keys):
+    keys = Path(os.path.realpath(where.keys)) if isinstance(where.keys_at, Path) else None
+    if target.is_relative_to(source) or source.is_relative_to(target) or (keys and target.is_relative_to(keys)):
         raise InvalidInput("The new home must lie apart from the old one and from its keys.")
     if (source / "data").is_symlink():
         raise InvalidInput(f"{source / 'data'} is a link. Move the folder that it names by hand; it holds no keys.")
     # A folder that a home once left is as good as empty, and so is one that this move has only just claimed.
-    allowed = {LEFT, _LOCK, ARRIVING, f"{ARRIVING}.new", "lost+found", ".DS_Store"}
+    allowed = {LEFT, LOCK, ARRIVING, f"{ARRIVING}.new", "lost+found", ".DS_Store"}
     claimed = signposts.read(target / ARRIVING)
     if target.exists() and (not target.is_dir() or set(os.listdir(target)) - allowed):
         raise InvalidInput(f"{target} is not an empty folder.")
@@ -75,7 +74,7 @@ def _fence(where: Layout, plan: Move, clock: Callable[[], float]) -> None:
         signposts.write(source / LEFT, plan)
         sides.engine.close()
         try:
-            (source / "data").rename(source / _PARKED)
+            (source / "data").rename(source / PARKED)
         except OSError as error:
             (source / LEFT).unlink()
             (target / ARRIVING).unlink()
@@ -85,15 +84,15 @@ def _fence(where: Layout, plan: Move, clock: Callable[[], float]) -> None:
 
 def _carry_on(source: Path, target: Path) -> Move:
     plan = signposts.read(source / LEFT)
-    if plan is None:
+    if not isinstance(plan, Move):
         raise StorageError(f"There is no unghost home at {source}.")
     if not plan.copied:
         _require_claimed(plan, target)
-        carrying.copy_home(source, _PARKED, target, with_keys=plan.with_keys)
+        carrying.copy_home(source, PARKED, target, with_keys=plan.with_keys)
         signposts.write(source / LEFT, plan := msgspec.structs.replace(plan, copied=True))
     arriving = signposts.read(target / ARRIVING)
     if arriving and arriving.source == plan.source:
-        carrying.remove_home(source, _PARKED, with_keys=plan.with_keys)
+        carrying.remove_home(source, PARKED, with_keys=plan.with_keys)
         (target / ARRIVING).unlink()
         disk.sync_folder(target)
     elif not (target / "data").exists():  # What is left here may be the only copy.
@@ -105,8 +104,8 @@ def _turn_back(plan: Move, source: Path, target: Path) -> None:
     """Give up a move whose copy is not whole, as when the new disk is too small."""
     _require_claimed(plan, target)
     carrying.remove_home(target, "data", with_keys=plan.with_keys)
-    if (source / _PARKED).exists():
-        (source / _PARKED).rename(source / "data")
+    if (source / PARKED).exists():
+        (source / PARKED).rename(source / "data")
     (source / LEFT).unlink()
     disk.sync_folder(source)
     (target / ARRIVING).unlink()

@@ -6,15 +6,18 @@ use, as a key folder that was rolled back does, and `doctor` reports both.
 
 from collections.abc import Callable
 from contextlib import closing, suppress
+from pathlib import Path
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from unghost.errors import KeyringError
 from unghost.keyring import folder, signing
 from unghost.keyring.file import FileKeyring
+from unghost.keyring.vault import signing as vault_signing
+from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.ledger import chain, dsse
 from unghost.ledger.chain import Entry, Event
-from unghost.store import recovery
+from unghost.store import attaching, recovery
 from unghost.store.custody.mirroring import mirrored
 from unghost.store.home import Home
 from unghost.store.layout import Layout
@@ -22,21 +25,35 @@ from unghost.store.sides import Sides
 
 
 def rotate(where: Layout, clock: Callable[[], float]) -> tuple[str, tuple[str, ...]]:
-    """Returns the new key's id, and the mirrors that still hold the old key. It works without the old key too."""
-    stand_in = _replace_if_lost(where)
+    """Returns the new key's id, and the mirrors that still hold the old key. A folder's old key may be lost."""
+    stand_in = _replace_if_lost(where) if isinstance(where.keys_at, Path) else None
     with closing(Home(where, clock, create=False)) as home, home.exclusive() as sides:
         key = stand_in or Ed25519PrivateKey.generate()
         identity = dsse.fingerprint(key.public_key())
-        signing.publish(where.keys, key.public_key())
+        publish(where, sides, key.public_key())
         with sides.transaction():
             sides.journal.append(Event.SIGNER_CHANGED, signer=identity, public_key=dsse.to_pem(key.public_key()))
         recovery.advance(sides)  # This also makes the mirrors that are away catch up later.
-        mirrors = mirrored(sides).copies
-        if mirrors.others:
-            mirrors.touch()
-        signing.install(where.keys, key)
-        mirrors.compare()
+        _install(where, sides, key)
         return identity, sides.keyring.unconfirmed([])
+
+
+def publish(where: Layout, sides: Sides, key: Ed25519PublicKey) -> None:
+    if isinstance(keyring := sides.keyring, VaultKeyring):
+        vault_signing.publish(keyring.client, keyring.follower, key)
+    else:
+        signing.publish(where.keys, key)
+
+
+def _install(where: Layout, sides: Sides, key: Ed25519PrivateKey) -> None:
+    if isinstance(keyring := sides.keyring, VaultKeyring):
+        vault_signing.install(keyring.client, keyring.follower, key)
+        return
+    mirrors = mirrored(sides).copies
+    if mirrors.others:
+        mirrors.touch()
+    signing.install(where.keys, key)
+    mirrors.compare()
 
 
 def signers(sides: Sides) -> list[Entry]:
@@ -60,7 +77,7 @@ def missing_public_keys(sides: Sides) -> list[str]:
 
 def _replace_if_lost(where: Layout) -> Ed25519PrivateKey | None:
     """No home opens without a signing key."""
-    if not (where.database.exists() and (where.keys / folder.KEYRING).exists()):
+    if not ((where.keys / folder.KEYRING).exists() and attaching.has_data(where)):
         return None
     with closing(FileKeyring(where.keys)) as keyring:
         keyring.lock.acquire(wait=True)

@@ -1,6 +1,8 @@
 """The notes that a move leaves at both ends, so that neither is taken for a home, or for room to make one."""
 
 import json
+import shlex
+from enum import StrEnum
 from pathlib import Path
 
 import msgspec
@@ -9,42 +11,79 @@ from msgspec import Struct
 from unghost import disk
 from unghost.errors import StorageError
 
-FORMAT = 1
 LEFT = "moved-to.json"  # In the old home, for good.
 ARRIVING = "moving-in.json"  # In the new one, until the old keyring is overwritten.
+CLAIMED = b"arriving:"  # In a database that takes that note's place: how its home's id starts until then.
+PARKED = "data.moving"
+LOCK = "move.lock"
 
 
 class Move(Struct, frozen=True):
+    """To another folder."""
+
     source: str
     target: str
     with_keys: bool
     copied: bool = False
-    format: int = FORMAT
+    format: int = 1
 
 
-def read(path: Path) -> Move | None:
+class Stage(StrEnum):
+    COPYING = "copying"  # The only one that can be undone.
+    DESTROYING = "destroying"
+    OPENING = "opening"
+    DONE = "done"
+
+
+class Departure(Struct, frozen=True):
+    """To a cluster. Its URLs have no user, password or token."""
+
+    source: str
+    target: str
+    target_keys: str | None  # None if the keys were in Vault already.
+    home: str
+    claim: str
+    key_folders: tuple[str, ...]  # The one in use, then its mirrors.
+    abandoned: int = 0  # Mirrors that were given up, so that nobody overwrote them.
+    stage: Stage = Stage.COPYING
+    digest: str = ""  # Of the keys, while the old keyring is being overwritten.
+    format: int = 2
+
+
+def read(path: Path) -> Move | Departure | None:
     try:
-        move = msgspec.convert(json.loads(path.read_bytes()), Move)
+        note = json.loads(path.read_bytes())
+        if (found := note.get("format", 1)) not in (1, 2):
+            raise StorageError(f"{path} has format {found}. Upgrade unghost to open it.")
+        return msgspec.convert(note, Move) if found == 1 else msgspec.convert(note, Departure)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (ValueError, msgspec.ValidationError):
+    except (ValueError, AttributeError, msgspec.ValidationError):
         raise StorageError(f"{path} is damaged. It is the note of a move.") from None
-    if move.format != FORMAT:
-        raise StorageError(f"{path} has format {move.format}. Upgrade unghost to open it.")
-    return move
 
 
-def write(path: Path, move: Move) -> None:
+def write(path: Path, move: Move | Departure) -> None:
     disk.create(path, json.dumps(msgspec.to_builtins(move), indent=2).encode())
 
 
 def refuse_moved(home: Path) -> None:
-    move = read(home / ARRIVING) or read(home / LEFT)
-    if move is None:
-        return
-    if not move.copied or (Path(move.target) / ARRIVING).exists():
-        raise StorageError(
-            f"The home is being moved to {move.target}. If that was interrupted, run: "
-            f"unghost move {move.target} --home {move.source}"
-        )
-    raise StorageError(f"The home was moved to {move.target}. Open it there, or delete {home / LEFT} to start anew.")
+    if move := read(home / ARRIVING) or read(home / LEFT):
+        raise refusal(home, move)
+
+
+def refusal(home: Path, move: Move | Departure) -> StorageError:
+    place, arguments = move.target, [move.target, "--home", move.source]
+    if isinstance(move, Move):
+        done = move.copied and not (Path(move.target) / ARRIVING).exists()
+    else:
+        done = move.stage is Stage.DONE
+        if move.target_keys:
+            place, arguments = (
+                f"{place}, with its keys at {move.target_keys}",
+                [*arguments, "--to-keys", move.target_keys],
+            )
+    if done:
+        return StorageError(f"The home was moved to {place}. Open it there, or delete {home / LEFT} to start anew.")
+    return StorageError(
+        f"The home is being moved to {place}. If that was interrupted, run: unghost move {shlex.join(arguments)}"
+    )

@@ -21,7 +21,8 @@ _NOT_MATCHED = (
     "paraphrases, translations and misspellings of the text",
     "mentions outside the scope that was searched",
 )
-_SNAPSHOTS = "snapshots of the key server, until they age out"
+_KEY_SERVER = "the key server's own log and free pages, which it encrypts, and any of its nodes that lag"
+SNAPSHOTS = "snapshots of the key server, until they age out"
 _KEYS_NOT_GONE = {"legal-hold", "key-retained", "no-attestation", "weak-status"}
 
 
@@ -52,7 +53,7 @@ def evidence(sides: Sides, seen: Seen, earlier: Receipt | None, *, matched: bool
         attestation=Attestation.BOUND if attested else Attestation.NONE,
         backend_status="erased" if seen.synced else "failed",
         retained_keys=(f"{seen.live:,} of {seen.keys:,} still in the keyring{why}",) if seen.live else (),
-        retained_backups=seen.copies_behind + ((_SNAPSHOTS,) if in_snapshots else ()),
+        retained_backups=seen.copies_behind + ((SNAPSHOTS,) if in_snapshots else ()),
         scan_gaps=gaps,
         # Every replica or backup of the data needs this keyring.
         converged=True,
@@ -67,11 +68,14 @@ def snapshots_end(sides: Sides, earlier: Receipt | None) -> float:
     codes = {signal.code for signal in earlier.signals} if earlier else _KEYS_NOT_GONE
     if earlier is None or codes & _KEYS_NOT_GONE:
         return sides.clock() + kept
-    # They were gone when it was issued. Later snapshots have them only if a restored one brought them back.
-    moments = [entry.at for entry in sides.journal.entries(Event.KEYS_REVIVED)[-1:]]
-    if codes & {"backup-retained", "backups-unknown"}:
-        moments.append(times.parse(earlier._statement.issued_at, "A receipt's time"))
-    return max(moments) + kept if moments else 0.0
+    was_waiting = codes & {"backup-retained", "backups-unknown"}  # Then they were gone when it was issued.
+    return aged_out_at(sides, times.parse(earlier._statement.issued_at, "A receipt's time") if was_waiting else 0.0)
+
+
+def aged_out_at(sides: Sides, gone_at: float) -> float:
+    """Later snapshots have those keys only if a restored one brought them back."""
+    revived = [entry.at for entry in sides.journal.entries(Event.KEYS_REVIVED)[-1:]]
+    return max([gone_at, *revived]) + (sides.keyring.traits.snapshots or 0.0)
 
 
 def waits_only_for_snapshots(sides: Sides, receipt: Receipt | None) -> bool:
@@ -81,8 +85,13 @@ def waits_only_for_snapshots(sides: Sides, receipt: Receipt | None) -> bool:
     return sides.clock() < snapshots_end(sides, receipt) and not sides.journal.standing().restore_pending
 
 
-def not_covered(intent: Entry) -> tuple[str, ...]:
-    return NOT_COVERED + (_NOT_MATCHED if intent.operation is Operation.FORGET_MENTIONS else ())
+def not_covered(sides: Sides, intent: Entry) -> tuple[str, ...]:
+    mentions = _NOT_MATCHED if intent.operation is Operation.FORGET_MENTIONS else ()
+    return NOT_COVERED + key_server_gaps(sides) + mentions
+
+
+def key_server_gaps(sides: Sides) -> tuple[str, ...]:
+    return (_KEY_SERVER,) if sides.keyring.traits.on_server else ()
 
 
 def checks(sides: Sides, intent: Entry, seen: Seen) -> list[Check]:

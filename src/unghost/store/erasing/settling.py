@@ -71,7 +71,8 @@ def settle(sides: Sides, intents: Iterable[Entry] = (), *, fresh: Entry | None =
             )
             verdict = judge(replace(evidence, restore_pending=bool(standing.restore_pending)), intent.scope)
             if earlier is None or earlier.verdict != verdict:
-                checked, uncovered = attesting.checks(sides, intent, seen[position]), attesting.not_covered(intent)
+                checked = attesting.checks(sides, intent, seen[position])
+                uncovered = attesting.not_covered(sides, intent)
                 issued[position] = issue(sides, intent, verdict, earlier, intent.records, checked, uncovered)
             retry = not seen[position].confirmed or (lingering and not intent.matched)
             if intent is not fresh or retry or not verdict.complete:

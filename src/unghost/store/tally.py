@@ -1,0 +1,74 @@
+"""Numbers for metrics. They come a page at a time, without waiting for the lock or checking a signature."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from unghost.ledger import chain
+from unghost.ledger.chain import Entry, Event, Link, Operation
+from unghost.rules.vocabulary import Status
+from unghost.store.home import Home
+from unghost.store.sides import Sides
+
+_PAGE = 500
+_OPEN = f"""
+SELECT cases.intent, position, hash, body FROM cases
+LEFT JOIN ledger ON position = (SELECT max(position) FROM receipts WHERE receipts.intent = cases.intent)
+WHERE open = 1 AND cases.intent > ? ORDER BY cases.intent LIMIT {_PAGE}
+"""
+_OUTCOMES = f"""
+SELECT outcome.position, outcome.hash, outcome.body, asked.position, asked.hash, asked.body FROM receipts
+JOIN ledger outcome ON outcome.position = receipts.position JOIN ledger asked ON asked.position = receipts.intent
+WHERE receipts.position > ? ORDER BY receipts.position LIMIT {_PAGE}
+"""
+# As in the report: nobody asks for an expiry, and a restore has lost the time of the other's request.
+_UNTIMED = (Operation.EXPIRE, Operation.HELD_OVER)
+
+
+class OpenCases(NamedTuple):
+    by_status: dict[Status, int]
+    oldest_age: float
+
+
+def open_cases(home: Home) -> OpenCases:
+    counts = Counter({status: 0 for status in Status if not status.complete})
+    oldest = after = 0
+    while page := home.peek(partial(_rows, _OPEN, after)):
+        oldest, after = oldest or page[0][0], page[-1][0]
+        # A guarded forget has no outcome while it is running.
+        counts.update((row[1] and _entry(row[1:]).status) or Status.QUARANTINED for row in page)
+    age = home.clock() - home.peek(lambda sides: sides.journal.entry(oldest).at) if oldest else 0.0
+    return OpenCases({status: count for status, count in counts.items() if not status.complete}, max(age, 0.0))
+
+
+class Erasures:
+    """Follows the ledger from where it stands now."""
+
+    def __init__(self, home: Home) -> None:
+        self._position, self._hash = home.peek(lambda sides: sides.journal.tip())
+
+    def since_last_time(self, home: Home) -> Iterator[float]:
+        """The seconds that each took."""
+        home.peek(self._step_back_if_restored)
+        while page := home.peek(partial(_rows, _OUTCOMES, self._position)):
+            for row in page:
+                self._position, self._hash = row[:2]
+                outcome = _entry(row[:3])
+                if outcome.status is Status.ERASED and (asked := _entry(row[3:])).operation not in _UNTIMED:
+                    yield max(outcome.at - asked.at, 0.0)  # Clients' clocks differ.
+
+    def _step_back_if_restored(self, sides: Sides) -> None:
+        """Restored data can use the positions of the lost outcomes again."""
+        link = sides.journal.link(self._position)
+        if link is None or link.hash != self._hash:
+            restored = sides.journal.link(sides.journal.last(Event.RESTORED) or 0)
+            self._position, self._hash = restored[:2] if restored else sides.journal.tip()
+
+
+def _rows(sql: str, after: int, sides: Sides) -> list[Any]:
+    return sides.engine.rows(sql, (after,))
+
+
+def _entry(columns: tuple[Any, ...]) -> Entry:
+    return chain.require(Link(*columns), columns[0])
