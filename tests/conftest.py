@@ -5,9 +5,17 @@ from hypothesis import HealthCheck, settings
 
 import unghost
 
-from support import Clock
+from support import Clock, sides
 from support.cli import runner
 from support.servers import cluster_home, postgres, vault  # noqa: F401
+from support.sides.plugin import (  # noqa: F401
+    data_server,
+    keys_server,
+    pair,
+    pytest_addoption,
+    pytest_collection_modifyitems,
+    pytest_configure,
+)
 
 os.environ.update(LANGSMITH_TRACING="false", MEM0_TELEMETRY="False", ANONYMIZED_TELEMETRY="False")
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", OPENAI_AGENTS_DISABLE_TRACING="1")
@@ -19,10 +27,13 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
-def home(tmp_path, monkeypatch):
+def home(tmp_path, monkeypatch, pair):  # noqa: F811
     """Also the CLI's home, so that no test can touch the real one."""
-    monkeypatch.setenv("UNGHOST_HOME", str(tmp_path / "home"))
+    data, keys = sides.address(tmp_path / "home")
+    monkeypatch.setenv("UNGHOST_HOME", data)
     monkeypatch.delenv("UNGHOST_KEYS", raising=False)
+    if sides.on_server("data") or sides.on_server("keys"):
+        monkeypatch.setenv("UNGHOST_KEYS", keys)
     return tmp_path / "home"
 
 

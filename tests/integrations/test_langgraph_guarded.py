@@ -10,7 +10,7 @@ import pytest
 import unghost
 from unghost.testing import FakeClock
 
-from support import codes, everything_in
+from support import codes, everything_in, exists
 from support.stores.langgraph_postgres import cluster
 from support.stores.langgraph_sqlite import application, embed, is_left, stored_bytes
 
@@ -277,7 +277,7 @@ def test_the_stores_errors_are_not_quoted(home):
 def test_bad_arguments(home, arguments):
     with pytest.raises(unghost.InvalidInput):
         GuardedStore(**{"store": InMemoryStore(), "home": home} | arguments)
-    assert not home.exists()
+    assert not exists(home)
 
 
 def test_a_sqlite_store_in_memory_renews_nothing(home):

@@ -11,7 +11,7 @@ import pytest
 
 import unghost
 
-from support import all_bytes, contents, copy_of, everything_in, problems, put_back
+from support import all_bytes, contents, copy_of, everything_in, problems, put_back, set_policy
 from support.reader import recoverable
 
 pytest.importorskip("langgraph.store.base")
@@ -211,8 +211,7 @@ def test_each_put_decides_the_ttl_anew(store, memory, clock):
 
 
 def test_a_put_neither_lifts_the_policys_ttl_nor_counts_as_a_read(home, clock):
-    home.mkdir()
-    (home / "unghost.toml").write_text('ttl = "30m"\npromote_after_reads = 2\n')
+    set_policy(home, 'ttl = "30m"\npromote_after_reads = 2\n')
     with unghost.open(home, clock=clock) as memory:
         store = UnghostStore(memory)
         for ttl in (None, None, 1, None, None):

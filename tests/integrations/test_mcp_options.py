@@ -12,7 +12,7 @@ import unghost
 from unghost.integrations.mcp import http, logs, stdio, tokens
 from unghost.integrations.mcp.tenants import Tenant
 
-from support import everything_in
+from support import everything_in, exists
 from support.reader import recoverable
 
 TOKEN = "s3cret-" * 4
@@ -80,7 +80,7 @@ def test_bad_options_make_no_home(cli, home, monkeypatch, options, cause):
     for name in ("UNGHOST_MCP_TOKEN", "UNGHOST_EMBED"):
         monkeypatch.delenv(name, raising=False)
     ran = cli("mcp", *options, stdin=ALICE.encode())
-    assert (ran.code, ran.out, cause in ran.err, TOKEN in ran.err, home.exists()) == (2, "", True, False, False)
+    assert (ran.code, ran.out, cause in ran.err, TOKEN in ran.err, exists(home)) == (2, "", True, False, False)
 
 
 def test_a_token_from_the_environment_is_bound_to_the_options(cli, monkeypatch):

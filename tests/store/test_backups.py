@@ -25,6 +25,7 @@ from support import (
     contents,
     copy_of,
     exit_code,
+    lose,
     overwrite,
     posix_only,
     problems,
@@ -35,7 +36,9 @@ from support import (
 from support.crashes import each_crash
 from support.journal_store import Journaled
 from support.reader import recoverable
+from support.sides import files, needs_folder, on_server
 
+IN_A_FILE = needs_folder("data", "the file of a database")
 EVERYONE = {"users/alice/tz": "Denver", "users/bob/tz": "Oslo", "users/carol/tz": "Lima"}
 
 
@@ -61,6 +64,11 @@ def restore(cli, file):
     return cli("restore", file, "--yes", "--json")
 
 
+def replaced(home):
+    """With a database on a server it lies beside the backup."""
+    return (home.parent if on_server("data") else home) / "replaced"
+
+
 def values_in(file, home):
     folder = file.with_suffix(".data")
     folder.mkdir(exist_ok=True)
@@ -84,7 +92,7 @@ def ruin(home, table):
 
 def test_a_backup_is_ciphertext_and_says_what_it_needs(saved, cli, home):
     assert "useless without the live keyring" in (out := cli("backup", "second.db").out)
-    assert "unghost.toml" in out
+    assert ("no policy" if on_server("data") else "no unghost.toml") in out
     assert cli("backup", "third.db", "--json").json["rows"] == 3
     assert values_in(saved, home) == sorted(EVERYONE.values())
     assert b"Denver" not in saved.read_bytes()
@@ -94,6 +102,8 @@ def test_a_backup_is_ciphertext_and_says_what_it_needs(saved, cli, home):
 
 
 @pytest.mark.parametrize("place", ["saved.db", "home/keys/b", "link/b", "mirror/b", "home/data/b", "nowhere/b", "."])
+@IN_A_FILE
+@needs_folder("keys", "a key folder")
 def test_a_backup_is_refused_in_the_wrong_place(saved, cli, home, tmp_path, place):
     (tmp_path / "link").symlink_to(home / "keys")
     assert cli("keys", "mirror", "mirror").code == 0
@@ -135,9 +145,11 @@ def test_damaged_data_is_not_passed_off_as_a_backup(saved, memory, cli, home):
 
 
 def test_a_backup_has_every_table_and_column(saved, home):
-    names = [name for (name,) in sql(home, "SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'changes'")]
-    columns = {name: {row[1] for row in sql(home, f"PRAGMA table_info({name})")} for name in names}
-    assert {table.name: set(table.columns) for table in dumping.TABLES} == columns
+    query = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
+    if on_server("data"):
+        query = "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = current_schema()"
+    columns = {pair for pair in sql(home, query) if pair[0] not in ("changes", "leases", "policy", "unghost_format")}
+    assert {(table.name, column) for table in dumping.TABLES for column in table.columns} == columns
 
 
 # Checking the file
@@ -166,6 +178,8 @@ def test_a_bad_file_changes_nothing(saved, memory, cli, home, spoil):
     assert ("Upgrade" in ran.err) == spoil.startswith("newer")
 
 
+@IN_A_FILE
+@needs_folder("keys", "a key folder")
 def test_another_homes_backup_or_data_is_refused(saved, memory, cli, home, tmp_path):
     cli("write", "k", "v", "--home", "other")
     assert "another home" in cli("restore", saved, "--home", "other", "--yes").err
@@ -174,6 +188,8 @@ def test_another_homes_backup_or_data_is_refused(saved, memory, cli, home, tmp_p
     assert cli("read", "k", "--home", "other").out == "v\n"
 
 
+@IN_A_FILE
+@needs_folder("keys", "a key folder")
 def test_a_copy_in_format_1_is_restored_and_left_as_it_was(cli, home, tmp_path):
     zipfile.ZipFile(ROOT / "tests/fixtures/format-1.zip").extractall(tmp_path)
     (home / "keys").chmod(0o700)
@@ -183,6 +199,7 @@ def test_a_copy_in_format_1_is_restored_and_left_as_it_was(cli, home, tmp_path):
     assert ("Grüße" in cli("read", "note").out, all_bytes(old)) == (True, before)
 
 
+@IN_A_FILE
 def test_a_backup_put_in_place_by_hand_can_be_copied_and_restored(saved, memory, cli, home):
     memory.close()
     shutil.copy(saved, home / "data/memory.db")
@@ -233,7 +250,7 @@ def test_it_asks_first_and_a_dry_run_changes_nothing(saved, memory, cli, home):
     assert counts(cli("restore", saved, "--dry-run", "--json")) == {"restored": 3, "removed": 1}
     with restoring.checked(layout.locate(home, None), saved, time.time) as source, pytest.raises(unghost.InvalidInput):
         restoring.restore(source, may_undo=False)
-    assert (memory.read("late"), memory.mark(), (home / "replaced").exists()) == (1, mark, False)
+    assert (memory.read("late"), memory.mark(), replaced(home).exists()) == (1, mark, False)
 
 
 def test_a_forget_reaches_what_only_the_replaced_data_has(saved, memory, cli, home):
@@ -245,7 +262,7 @@ def test_a_forget_reaches_what_only_the_replaced_data_has(saved, memory, cli, ho
     assert memory.get("tz", namespace="users/carol").subjects == ("carol", "erin")
     receipts = [memory.forget("tz", namespace="users/alice"), *map(memory.forget_subject, ("dave", "erin"))]
     assert [receipt.status for receipt in receipts] == ["erased"] * 3
-    assert values_in(next((home / "replaced").iterdir()), home) == values_in(saved, home) == ["Oslo"]
+    assert values_in(next(replaced(home).iterdir()), home) == values_in(saved, home) == ["Oslo"]
 
 
 def test_a_hold_loses_nothing(saved, memory, cli, home):
@@ -292,7 +309,7 @@ def test_a_mention_in_an_undone_version_is_forgotten(saved, memory, cli, home, l
     memory.write("tz", "With Carol Jones", namespace="users/bob")
     cli("backup", "newer.db")
     if lose_data:
-        shutil.rmtree(home / "data")
+        lose(home / "data")
     for _ in range(2):
         cli("restore", saved, "--yes", "--finish")
     assert memory.forget_mentions(["Carol Jones"], namespace="users/bob").complete
@@ -309,7 +326,7 @@ def test_discarding_the_newer_records_closes_a_case_of_mentions(saved, memory, c
     assert "legal hold" in cli(*discard, "--yes").err
     memory.release(hold)
     assert (cli(*discard, "--yes").code, memory.cases(), contents(memory)) == (0, [], EVERYONE)
-    assert values_in(next((home / "replaced").iterdir()), home) == sorted(EVERYONE.values())
+    assert values_in(next(replaced(home).iterdir()), home) == sorted(EVERYONE.values())
 
 
 def test_a_guards_open_case_goes_on(saved, cli, home, tmp_path):
@@ -332,8 +349,8 @@ def test_with_the_data_gone_it_claims_no_more_than_it_can_show(saved, memory, cl
     memory.forget_mentions(["Carol Jones"], namespace="users/bob")  # It gives Bob's record a new key.
     memory.forget_subject("alice")
     memory.hold(subject="carol", reference="CASE-1")
-    shutil.rmtree(home / "data")
-    assert (cli("restore", "newer.db", "--dry-run").code, (home / "data").exists()) == (0, False)
+    lose(home / "data")
+    assert (cli("restore", "newer.db", "--dry-run").code, files(home / "data")) == (0, {})
     ran = cli("restore", "newer.db", "--json")
     assert (ran.code, ran.json["found"], ran.json["pending"], ran.json["ledger_lost"]) == (1, "missing", True, 5)
     assert counts(ran) == {"kept_for_holds": 1, "still_forgotten": 1, "remainders_lost": 1}
@@ -369,16 +386,18 @@ def assert_all_kept(home):
 
 
 @pytest.mark.parametrize("table", [table.name for table in dumping.TABLES if table is not dumping.RECORDS])
+@IN_A_FILE
 def test_one_ruined_table_costs_no_held_or_redacted_record(eventful, cli, home, table):
     ruin(home, table)
     assert cli("restore", eventful).code == 2
     ran = restore(cli, eventful)
     assert (ran.json["found"], ran.json["pending"]) == ("damaged", True)
     assert bool(ran.json["ledger_lost"]) == (table in ("ledger", "receipts"))
-    assert len(list((home / "replaced").glob("*/memory.db"))) == 1
+    assert len(list(replaced(home).glob("*/memory.db"))) == 1
     assert_all_kept(home)
 
 
+@IN_A_FILE
 def test_ruined_records_cost_no_receipt_and_the_loss_is_told(eventful, cli, home):
     ruin(home, "records")
     ran = restore(cli, eventful)
@@ -389,7 +408,7 @@ def test_ruined_records_cost_no_receipt_and_the_loss_is_told(eventful, cli, home
 
 
 def test_one_damaged_row_is_mended(saved, memory, cli, home):
-    sql(home, "UPDATE records SET sealed = zeroblob(99) WHERE slot = (SELECT min(slot) FROM records)")
+    sql(home, "UPDATE records SET sealed = ? WHERE slot = (SELECT min(slot) FROM records)", bytes(99))
     assert cli("backup", "flawed.db").code == 0
     assert counts(restore(cli, "flawed.db")) == {"restored": 2, "unreadable": 1}
     assert (restore(cli, saved).code, restore(cli, "flawed.db").code) == (0, 0)
@@ -397,6 +416,7 @@ def test_one_damaged_row_is_mended(saved, memory, cli, home):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@IN_A_FILE
 def test_damage_anywhere_leaves_a_home_that_works(eventful, cli, home, seed):
     chance, database = random.Random(seed), home / "data/memory.db"
     used = [at for at, byte in enumerate(database.read_bytes()) if byte and at >= 100]
@@ -453,12 +473,15 @@ def test_a_crash_at_any_point_loses_nothing(eventful, home, damaged):
             restoring.restore(source, may_undo=True)
 
     if damaged:
-        ruin(home, "members")
+        sql(home, "DELETE FROM state") if on_server("data") else ruin(home, "members")
     for folder, died in each_crash(home, work):
-        swapped = (folder / "replaced").exists() and (folder / "data/memory.db").exists()
+        if on_server("data"):
+            swapped = bool(sql(folder, "SELECT 1 FROM state"))
+        else:
+            swapped = replaced(folder).exists() and (folder / "data/memory.db").exists()
         if died:
             work(folder)
         assert assert_all_kept(folder) >= 4
-        assert any("Cusco" in values_in(file, folder) for file in list((folder / "replaced").glob("*.db")))
+        assert any("Cusco" in values_in(file, folder) for file in list(replaced(folder).glob("*.db")))
         if damaged and swapped:
             break  # From here on the data is whole, as in the other run.

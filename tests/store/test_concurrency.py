@@ -9,14 +9,14 @@ import pytest
 import unghost
 
 from support import contents, copy_of, exit_code, posix_only, problems, start_child
+from support.sides import address, needs_folder
 
 ROUNDS = 25
 
 
 def elsewhere(home, code):
-    subprocess.run(
-        [sys.executable, "-c", f"import sys, unghost; m = unghost.open(sys.argv[1]); {code}", home], check=True
-    )
+    script = f"import sys, unghost; m = unghost.open(sys.argv[1], keys=sys.argv[2]); {code}"
+    subprocess.run([sys.executable, "-c", script, *address(home)], check=True)
 
 
 def churn(memory, worker):
@@ -99,6 +99,7 @@ def test_a_reader_does_not_wait_for_an_import(home, memory):
     assert (set(seen), memory.read("k")) == ({"before"}, "after")
 
 
+@needs_folder("data", "SQLite's log")
 def test_copying_the_data_from_inside_the_process_loses_no_later_write(home, memory):
     """Closing any handle on the file drops SQLite's POSIX locks, which tell others to leave the log."""
     memory.write("a", 1)
@@ -110,6 +111,7 @@ def test_copying_the_data_from_inside_the_process_loses_no_later_write(home, mem
     assert contents(memory) == {"a": 1, "b": 2, "c": 3}
 
 
+@needs_folder("data", "SQLite's log")
 def test_closing_folds_the_log_into_the_database(home, memory):
     with unghost.open(home) as second:
         second.write("a", 1)

@@ -10,6 +10,7 @@ from support import DAY, Clock, contents, copy_of, posix_only, problems, put_bac
 from support.crashes import each_crash
 from support.faults import watched
 from support.reader import recoverable
+from support.sides import needs_folder, needs_server
 
 pytestmark = posix_only
 
@@ -116,6 +117,8 @@ def test_making_a_home(home):
             assert (memory.forget("k").status, problems(memory)) == ("erased", [])
 
 
+@needs_folder("keys", "the order of fsyncs")
+@needs_folder("data", "the order of fsyncs")
 def test_what_is_synced_and_in_which_order(memory):
     """A kill leaves the page cache, so it cannot show that a sync is missing. This does."""
 
@@ -132,3 +135,12 @@ def test_what_is_synced_and_in_which_order(memory):
     assert durable_steps(memory.write, "c", 1, subjects=["new"]) == ["write", "sync", "commit"]
     assert durable_steps(memory.forget, "b") == ["commit", "write", "sync", "commit"]
     assert memory._home.read(lambda sides: sides.engine.one("PRAGMA synchronous")) == (2,)  # FULL
+
+
+@needs_server("keys", "the order of Vault's writes")
+def test_a_receipt_is_stored_only_after_the_older_versions_are_destroyed(memory):
+    memory.write("k", 1)
+    steps = []
+    with watched(steps.append):
+        memory.forget("k")
+    assert steps == ["commit", "write", "sync", "write", "commit"]  # The intent, the page, its past, the head.

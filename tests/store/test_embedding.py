@@ -5,7 +5,7 @@ import pytest
 
 import unghost
 
-from support import copy_of
+from support import copy_of, exists
 from support.reader import payloads
 
 SAME = {"sedan": "car", "automobile": "car", "kitten": "cat"}
@@ -136,4 +136,4 @@ def test_an_embedder_that_answers_wrongly_writes_nothing(home, answer):
 def test_a_bad_embedder_makes_no_home(home):
     with pytest.raises(unghost.InvalidInput):
         unghost.open(home, embed=3)
-    assert not home.exists()
+    assert not exists(home)

@@ -4,9 +4,10 @@ import pytest
 
 import unghost
 
-from support import all_bytes, codes, contents, copy_of, problems, put_back, reader
-from support.faults import failing, watched
+from support import all_bytes, codes, contents, copy_of, problems, put_back, reader, set_policy
+from support.faults import dropping_overwrites, failing, watched
 from support.reader import recoverable
+from support.sides import on_server
 
 FORGETS = {
     "key": lambda memory, **options: memory.forget("k", namespace="alice", **options),
@@ -199,8 +200,7 @@ def test_references(memory, forget):
 
 
 def test_under_scope_visibility_the_best_status_is_hidden(home):
-    home.mkdir()
-    (home / "unghost.toml").write_bytes(b'\xef\xbb\xbfscope = "visibility"\r\n')
+    set_policy(home, b'\xef\xbb\xbfscope = "visibility"\r\n')
     with unghost.open(home) as memory:
         memory.write("k", 1)
         receipt = memory.forget("k")
@@ -235,9 +235,9 @@ def test_fails_midway_then_completes(home, memory, forget, step, status):
     assert problems(memory) == []
 
 
-def test_a_disk_that_drops_the_overwrite_is_caught_by_reading_back(memory, forget, monkeypatch):
-    monkeypatch.setattr(unghost.disk.File, "write", lambda *arguments: None)
-    receipt = forget()
+def test_storage_that_drops_the_overwrite_is_caught_by_reading_back(memory, forget):
+    with dropping_overwrites():
+        receipt = forget()
     assert (receipt.status, "key-retained" in codes(receipt)) == ("ghost", True)
 
 
@@ -245,7 +245,7 @@ def test_a_disk_that_drops_the_overwrite_is_caught_by_reading_back(memory, forge
 def test_the_read_back_is_from_the_file_now_at_the_path(home, memory, forget):
     old = copy_of(home / "keys")
     with watched(lambda step: step == "sync" and put_back(old, home / "keys")):
-        assert forget().status == "ghost"
+        assert forget().status in (("ghost", "unverified") if on_server("keys") else ("ghost",))
     assert (memory.cases(), memory.receipts()[-1].status) == ([], "erased")
 
 

@@ -7,10 +7,22 @@ import pytest
 
 import unghost
 
-from support import DAY, Clock, all_bytes, codes, contents, copy_of, flip, posix_only, problems, put_back, sql
+from support import (
+    DAY,
+    Clock,
+    all_bytes,
+    codes,
+    contents,
+    copy_of,
+    damage_slot,
+    posix_only,
+    problems,
+    put_back,
+    sql,
+)
 from support.crashes import each_crash
 from support.faults import failing
-from support.reader import payloads, recoverable, slot_offset
+from support.reader import payloads, recoverable
 
 HOLDS = {
     "subject": {"subject": "alice"},
@@ -140,14 +152,14 @@ def test_a_redaction_under_a_hold_keeps_the_whole_until_the_release(memory, home
 
 def test_a_damaged_record_may_be_anybodys_and_so_is_kept(memory, home):
     hold = memory.hold(subject="alice")
-    sql(home, "UPDATE records SET sealed = x'01'")
+    sql(home, "UPDATE records SET sealed = ?", b"\1")
     assert memory.forget("tz", namespace="users/alice").status == "held"
     assert [receipt.status for receipt in memory.release(hold)] == ["erased"]
 
 
 def test_a_hold_whose_slot_is_damaged_still_holds(memory, home):
     memory.hold(subject="alice")
-    flip(home / "keys" / "keyring", slot_offset(sql(home, "SELECT slot FROM scopes WHERE kind = 6")[0][0]) + 9)
+    damage_slot(home, sql(home, "SELECT slot FROM scopes WHERE kind = 6")[0][0])
     assert memory.forget_subject("alice").status == "held"
 
 

@@ -8,9 +8,11 @@ import pytest
 
 import unghost
 
-from support import ROOT, Clock, contents, problems
+from support import ROOT, Clock, contents, exists, problems, set_policy
+from support.sides import needs_folder
 
 
+@needs_folder("keys", "where a key folder may be")
 def test_a_new_home_keeps_its_keys_out_of_git_and_backups(home):
     unghost.open(home).close()
     assert (home / "keys/.gitignore").read_text() == "*\n"
@@ -22,7 +24,7 @@ def test_a_new_home_keeps_its_keys_out_of_git_and_backups(home):
 def test_create_false_makes_nothing(home):
     with pytest.raises(unghost.StorageError, match="no unghost home"):
         unghost.open(home, create=False)
-    assert not home.exists()
+    assert not exists(home)
 
 
 def test_keys_in_another_folder(tmp_path):
@@ -39,11 +41,15 @@ def test_keys_in_another_folder(tmp_path):
 
 
 @pytest.mark.parametrize("keys", ["data", "data/keys", "."])
+@needs_folder("keys", "where a key folder may be")
+@needs_folder("data", "where a home folder may be")
 def test_keys_must_lie_apart_from_the_data(home, keys):
     with pytest.raises(unghost.InvalidInput, match="apart"):
         unghost.open(home, keys=home / keys)
 
 
+@needs_folder("keys", "where a key folder may be")
+@needs_folder("data", "where a home folder may be")
 def test_the_keys_do_not_move_in_with_other_files(home, tmp_path):
     (tmp_path / "papers").mkdir()
     (tmp_path / "papers/thesis.txt").write_text("would be skipped by backups")
@@ -68,6 +74,7 @@ def test_a_clock_that_goes_wrong_cannot_reach_the_ledger(memory, clock, moment):
     assert (memory.read("k"), problems(memory)) == (1, [])
 
 
+@needs_folder("data", "where a home folder may be")
 def test_a_file_in_place_of_the_home(home):
     home.write_text("")
     with pytest.raises(unghost.StorageError):
@@ -75,10 +82,10 @@ def test_a_file_in_place_of_the_home(home):
 
 
 @pytest.mark.parametrize("text", ["scope = ", 'scop = "visibility"'])
-def test_a_bad_policy_names_its_file(home, text):
+def test_a_bad_policy_names_its_place(home, text):
     unghost.open(home).close()
-    (home / "unghost.toml").write_text(text)
-    with pytest.raises(unghost.InvalidInput, match=r"unghost\.toml"):
+    set_policy(home, text)
+    with pytest.raises(unghost.InvalidInput, match=r"unghost\.toml|policy in the database"):
         unghost.open(home)
 
 

@@ -1,11 +1,13 @@
 """Rotating the signing key, accepting a loss, and what `doctor` and `cases` say."""
 
+import base64
 import os
 import shutil
 import time
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key, load_pem_public_key
 
 import unghost
@@ -13,9 +15,21 @@ from unghost.cli.keys import COMMANDS
 from unghost.store import layout
 from unghost.store.custody import places, rotation
 
-from support import DAY, ROOT, all_bytes, contents, copy_of, posix_only, problems, put_back
+from support import DAY, ROOT, all_bytes, contents, copy_of, exists, posix_only, problems, put_back, set_policy
 from support.crashes import each_crash
 from support.reader import recoverable
+from support.sides import needs_folder, remote
+
+MIRRORS = needs_folder("keys", "only a key folder has mirrors")
+
+
+def private_key(home):
+    """As it is stored, and as a key."""
+    if secrets := remote(home / "keys"):
+        stored = secrets.read("signing")["private"].encode()
+        return stored, Ed25519PrivateKey.from_private_bytes(base64.b64decode(stored))
+    stored = (home / "keys/signing-key.pem").read_bytes()
+    return stored, load_pem_private_key(stored, None)
 
 
 def erase(memory):
@@ -29,13 +43,14 @@ def finding(memory, check):
 
 def test_after_a_rotation_every_receipt_verifies(cli, home, memory):
     first, old_public = erase(memory), memory.public_key()
-    old_private = (home / "keys/signing-key.pem").read_bytes()
+    old_private, _ = private_key(home)
+    assert old_private in all_bytes(home)
     assert cli("keys", "rotate").code == 0
     second, pem = erase(memory), memory.public_key()  # It was open all along.
     assert [unghost.verify_receipt(each, pem) for each in (first, second)] == memory.receipts()
     with pytest.raises(unghost.InvalidReceipt):
         unghost.verify_receipt(second, old_public)
-    private = load_pem_private_key((home / "keys/signing-key.pem").read_bytes(), None)
+    _, private = private_key(home)
     assert load_pem_public_key(pem.encode()) == private.public_key()
     assert (cli("pubkey").out, old_private in all_bytes(home), problems(memory)) == (pem, False, [])
     told = [cli("verify", "-", "--json", stdin=each.to_json().encode()).json for each in (first, second)]
@@ -52,6 +67,7 @@ def test_data_from_before_a_rotation_opens(cli, home, memory):
 
 
 @posix_only
+@MIRRORS
 def test_a_rotation_reaches_a_mirror_when_it_is_back(cli, home, memory):
     cli("keys", "mirror", "mirror")
     old = (home / "keys/signing-key.pem").read_bytes()
@@ -83,6 +99,7 @@ def test_a_rotation_survives_a_crash(home):
     assert seen == {(), ("signing key",)}
 
 
+@needs_folder("keys", "the key folder as the first releases left it")
 def test_a_released_home_outlives_its_signing_key(cli, home):
     with unghost.open(home) as memory:
         receipt = erase(memory)
@@ -114,6 +131,8 @@ def test_accepting_an_older_keyring(cli, home):
         first, old = copy_of(home / "data"), copy_of(home / "keys")
         memory.forget("forgotten")
     with unghost.open(home) as memory:
+        memory.write_many([(str(n), n) for n in range(300)], namespace="filler")  # Past the keys made ahead.
+        memory.forget_namespace("filler")
         memory.write_many([(str(n), n) for n in range(50)], namespace="late")
         memory.write("moved", 3, subjects=["carol"])
         memory.hold(key="kept")
@@ -125,7 +144,7 @@ def test_accepting_an_older_keyring(cli, home):
     done = cli("keys", "accept-loss", "--yes")
     assert (done.code, "Lost: 51 records" in done.out, "erased" in done.out) == (0, True, False)
     with unghost.open(home) as memory:
-        assert (contents(memory), problems(memory), len(memory.receipts())) == ({"kept": 1}, [], 1)
+        assert (contents(memory), problems(memory), len(memory.receipts())) == ({"kept": 1}, [], 2)
         memory.write("0", "anew", namespace="late", subjects=["carol"])
         assert memory.forget("kept").status == "held"
     assert "secret" not in recoverable(first, home / "keys")
@@ -134,6 +153,7 @@ def test_accepting_an_older_keyring(cli, home):
     assert cli("keys", "accept-loss", "--json").json["lost"]["records"] == 51
 
 
+@MIRRORS
 def test_doctor_advises_a_mirror_without_failing(cli, memory):
     ran = cli("doctor")
     assert (ran.code, "advice" in ran.out, "unghost keys mirror DIR" in ran.out) == (0, True, True)
@@ -142,6 +162,7 @@ def test_doctor_advises_a_mirror_without_failing(cli, memory):
 
 
 @posix_only
+@MIRRORS
 def test_doctor_and_the_list_fail_for_a_mirror_that_is_away(cli, memory):
     cli("keys", "mirror", "mirror")
     shutil.rmtree("mirror")
@@ -195,8 +216,7 @@ def test_doctor_counts_held_records_and_ttl_shadows_apart(memory, clock):
 
 
 def test_cases_shows_which_deadlines_have_passed(cli, home, clock):
-    home.mkdir()
-    (home / "unghost.toml").write_text('deadline = "30d"')
+    set_policy(home, 'deadline = "30d"')
     with unghost.open(home, clock=clock) as memory:
         for key, age in (("late", 31), ("recent", 29)):
             clock.now = time.time() - age * DAY
@@ -215,4 +235,4 @@ def test_every_keys_command_has_an_example_and_needs_a_home(cli, home, command):
     assert f"  unghost keys {command}" in cli("keys", command, "--help").out.partition("Examples:")[2]
     assert f"`keys {command}" in (ROOT / "docs/keys.md").read_text(encoding="utf-8")
     ran = cli("keys", command, *["1"] * (command in ("mirror", "drop")))
-    assert (ran.code, "no unghost home" in ran.err, home.exists()) == (2, True, False)
+    assert (ran.code, "no unghost home" in ran.err, exists(home)) == (2, True, False)

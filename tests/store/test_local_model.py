@@ -15,7 +15,7 @@ import pytest
 import unghost
 from unghost.store.search import local
 
-from support import copy_of, everything_in, exit_code, posix_only, start_child
+from support import copy_of, everything_in, exists, exit_code, posix_only, start_child
 from support.reader import recoverable
 
 TEXTS = ["She is allergic to peanuts.", "He drives an old red truck to work, and parks it behind the mill.", "", "東京"]
@@ -79,7 +79,7 @@ def test_find_by_meaning_then_forget(folder, home):
 def test_a_misspelt_model_makes_no_home(home):
     with pytest.raises(unghost.InvalidInput, match='"local"'):
         unghost.open(home, embed="locale")
-    assert not home.exists()
+    assert not exists(home)
 
 
 def test_a_vector_owes_nothing_to_its_neighbours(embed):

@@ -164,7 +164,7 @@ def test_a_name_that_goes_with_its_last_record_is_no_gap(memory, left):
 def test_a_damaged_record_is_a_gap_and_its_neighbours_are_redacted(memory, home):
     damaged = memory.write("a", NAME)
     memory.write("b", NAME)
-    sql(home, "UPDATE records SET sealed = x'0100' WHERE id = ?", bytes.fromhex(damaged.id))
+    sql(home, "UPDATE records SET sealed = ? WHERE id = ?", b"\1\0", bytes.fromhex(damaged.id))
     assert "damaged" in reasons(memory.forget_mentions(NAME, everywhere=True))
     assert memory.read("b") == "[redacted]"
 

@@ -14,8 +14,9 @@ from support import codes, contents, copy_of, exit_code, flip, overwrite, posix_
 from support.crashes import killed_at
 from support.faults import watched
 from support.reader import live_keys, recoverable, slot_offset
+from support.sides import needs_folder
 
-pytestmark = posix_only
+pytestmark = [posix_only, needs_folder("keys", "only a key folder has mirrors")]
 
 BOTH = {"a": "secret", "b": "bystander"}
 

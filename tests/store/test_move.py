@@ -17,8 +17,10 @@ from support import contents, copy_of, posix_only, problems
 from support.crashes import killed_at
 from support.faults import failing
 from support.reader import recoverable
+from support.sides import needs_folder
 
-pytestmark = posix_only
+FOLDERS = "from one folder to another; tests/cluster has the move to servers"
+pytestmark = [posix_only, needs_folder("data", FOLDERS), needs_folder("keys", FOLDERS)]
 
 BOTH = {"a": "secret", "b": "bystander"}
 

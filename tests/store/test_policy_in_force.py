@@ -1,7 +1,7 @@
 """The policy at work in a store: default expiry, renewal, promotion, maximum age, and a file that changes."""
 
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -9,9 +9,10 @@ import unghost
 from unghost.store import reading, reserved
 from unghost.store.aging import retention
 
-from support import DAY, all_bytes, contents, copy_of, everything_in, problems, sql
+from support import DAY, all_bytes, contents, copy_of, everything_in, problems, set_policy, sql
 from support.faults import failing, watched
 from support.reader import recoverable
+from support.sides import needs_folder, on_server
 
 SLIDING = 'ttl = "100d"\nrenew_on_read = true\n'
 
@@ -19,7 +20,7 @@ SLIDING = 'ttl = "100d"\nrenew_on_read = true\n'
 @pytest.fixture
 def rule(home, memory):
     """Change the policy under the open memory."""
-    return (home / "unghost.toml").write_text
+    return lambda text: set_policy(home, text)
 
 
 @pytest.fixture
@@ -31,6 +32,21 @@ def days_left(memory, clock):
         return None if expiry is None else (expiry - clock()) / DAY
 
     return left
+
+
+@contextmanager
+def foreign_writer(home):
+    """Another program is in the middle of a change to the records."""
+    if on_server("data"):
+        sql(home, "BEGIN; LOCK records IN SHARE MODE")
+        try:
+            yield
+        finally:
+            sql(home, "ROLLBACK")
+    else:
+        with closing(sqlite3.connect(home / "data/memory.db")) as foreign:
+            foreign.execute("BEGIN IMMEDIATE")
+            yield
 
 
 def found(memory):
@@ -103,8 +119,7 @@ def test_a_read_succeeds_when_its_renewal_cannot_be_written(home, memory, rule, 
         assert (memory.read("k"), days_left()) == (1, 50)
     with unghost.open(home, clock=clock) as other, other._held():
         assert (memory.read("k"), days_left()) == (1, 50)
-    with closing(sqlite3.connect(home / "data/memory.db")) as foreign:
-        foreign.execute("BEGIN IMMEDIATE")
+    with foreign_writer(home):
         assert (memory.read("k"), days_left()) == (1, 50)
     assert (memory.read("k"), days_left()) == (1, 100)
 
@@ -153,7 +168,8 @@ def test_a_new_maximum_age_hides_at_once_and_a_sweep_erases(home, memory, rule, 
     backup = copy_of(home / "data")
     assert [(receipt.status, receipt.count) for receipt in memory.sweep().receipts] == [("erased", 1)]
     assert sorted(map(str, recoverable(backup, home / "keys"))) == ["tea", "young tea"]
-    assert (days_left("young"), problems(memory), b"chat" in all_bytes(home / "data")) == (10, [], False)
+    assert (days_left("young"), problems(memory)) == (10, [])
+    assert all_bytes(home / "data").count(b"chat") == on_server("data")  # A database has the policy itself.
 
 
 def test_counting_shadows_leaves_a_new_maximum_age_free_to_be_taken_back(memory, rule, clock):
@@ -233,12 +249,13 @@ def test_reserved_records_outlive_every_setting(memory, rule, clock):
     assert memory._home.read(lambda sides: reserved.get(sides, ("test",), "k")) == b"1"
 
 
+A_FILE = needs_folder("data", "reading unghost.toml")
 BROKEN = {
     "misspelt": b'max_age = "1s"\n[namespaces.alice]\nmax_aeg = false',
     "cut short": b'max_age = "1s"\n[namespaces."alice',
     "twice": b'max_age = "1s"\n[namespaces.alice]\n[namespaces.alice]',
-    "not unicode": b'max_age = "1s"\n[namespaces."alice\xe9"]',
-    "huge": b'max_age = "1s"\n#' + b"alice" * 300_000,
+    "not unicode": pytest.param(b'max_age = "1s"\n[namespaces."alice\xe9"]', marks=A_FILE),
+    "huge": pytest.param(b'max_age = "1s"\n#' + b"alice" * 300_000, marks=A_FILE),
 }
 
 
@@ -247,18 +264,19 @@ def test_a_broken_policy_stops_the_sweep_and_nothing_else(home, memory, rule, cl
     rule('ttl = "9d"')
     memory.write("due", 1, ttl="1d")
     memory.write_many([("k", 1), ("other", 1)])
-    (home / "unghost.toml").write_bytes(text)
+    rule(text)
     clock.advance(DAY)
     memory.write("new", 1)
     assert (memory.read("k"), days_left("new"), memory.forget("other").status) == (1, 9, "erased")
-    with pytest.raises(unghost.InvalidInput, match=r"unghost\.toml") as raised:
+    with pytest.raises(unghost.InvalidInput, match=r"unghost\.toml|policy in the database") as raised:
         memory.sweep()
     assert len(caplog.records) == 1
     assert "alice" not in everything_in(raised.value) + caplog.text
-    (home / "unghost.toml").unlink()
+    rule("") if on_server("data") else (home / "unghost.toml").unlink()
     assert (memory.sweep().expired, contents(memory)) == (1, {"k": 1, "new": 1})
 
 
+@A_FILE
 def test_a_file_that_is_half_saved_is_not_acted_on(memory, rule, clock, monkeypatch):
     memory.write("k", 1, namespace="keep")
     clock.advance(DAY)

@@ -11,6 +11,7 @@ from securesystemslib.signer import SSlibKey
 import unghost
 
 from support import sql
+from support.sides import on_server
 
 
 @pytest.fixture
@@ -55,7 +56,8 @@ def test_it_names_random_ids_and_its_place_in_the_chain(home, memory):
     ref = memory.write("k", 1)
     signed = statement(memory.forget("k"))
     assert signed["records"] == [{"id": ref.id, "version": 1}]
-    assert [check["copy"] for check in signed["checked"]] == ["data", "keyring", "copies of the data"]
+    copies = ["data", "keyring", *["snapshots"] * on_server("keys"), "copies"]
+    assert [check["copy"].split()[0] for check in signed["checked"]] == copies
     assert "unregistered copies of the keyring" in signed["not_covered"]
     previous = "00" * 32
     for (body,) in sql(home, "SELECT body FROM ledger ORDER BY position"):

@@ -6,7 +6,7 @@ import unghost
 from unghost.store.drafts import draft
 
 from support import contents, copy_of, problems
-from support.faults import failing
+from support.faults import dropping_overwrites, failing
 from support.reader import recoverable
 
 
@@ -37,10 +37,7 @@ def test_a_stale_record_or_a_name_in_use_changes_nothing(memory, name):
 def test_a_forget_is_not_erased_while_a_replaced_key_lives(memory):
     memory.write("k", "old text")
     record = memory.get("k")
-    with pytest.MonkeyPatch.context() as patch:
-        real = unghost.disk.File.write
-        # Only the first record's slot refuses to be overwritten.
-        patch.setattr(unghost.disk.File, "write", lambda file, data, at: at == 8192 or real(file, data, at))
+    with dropping_overwrites(slot=0):
         assert memory._revise(rewrite=[(record, draft("k", "new text"))]).status == "ghost"
         assert memory.forget("k").status == "ghost"
     assert memory.forget("k").status == "erased"

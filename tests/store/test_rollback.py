@@ -9,6 +9,7 @@ import unghost
 
 from support import DAY, codes, contents, copy_of, posix_only, problems, put_back
 from support.reader import live_keys, recoverable
+from support.sides import needs_folder, on_server
 
 
 class Site:
@@ -163,6 +164,8 @@ def test_an_older_keyring_and_later_data_of_the_same_age(site):
     site.memory.write("c", "newer")
     newer = copy_of(site.data)
     assert site.swap(keys, site.keys).read("c") == "newer"
+    if on_server("data") and on_server("keys"):
+        site.memory.doctor()  # There a write moves no stamp, so nothing shows that its label has gone.
     assert site.swap(data, site.data).forget("c").status == "erased"
     assert recoverable(newer, site.keys) == ["bystander", "secret"]
 
@@ -174,7 +177,7 @@ def test_an_older_keyring_has_its_keys_destroyed_again(site):
     memory = site.swap(keys, site.keys)
     assert contents(memory) == {"bob/b": "bystander", "c": "later"}
     assert recoverable(data, site.keys) == ["bystander"]
-    assert "older copy" in memory.doctor()[1].detail
+    assert any("older copy" in finding.detail for finding in memory.doctor())
     # The labels that the older keyring lacked are back, so this survives a restore as well.
     memory = site.swap(data, site.data)
     assert memory.forget_subject("carol").status == "unverified"
@@ -185,12 +188,12 @@ def test_an_older_keyring_has_its_keys_destroyed_again(site):
 def test_an_older_keyring_that_lacks_keys_is_an_error_after_the_destruction(site):
     data, keys = copy_of(site.data), copy_of(site.keys)
     site.memory.forget_subject("alice")
-    site.memory.write_many((str(n), n) for n in range(100))
+    site.memory.write_many((str(n), n) for n in range(300))
     current = copy_of(site.keys)
     with pytest.raises(unghost.KeyringError, match="older than the data"):
-        site.swap(keys, site.keys).read("99")
+        site.swap(keys, site.keys).read("299")
     assert recoverable(data, site.keys) == ["bystander"]
-    assert site.swap(current, site.keys).read("99") == 99
+    assert site.swap(current, site.keys).read("299") == 299
 
 
 def test_a_block_is_put_into_a_keyring_from_before_its_slot(site):
@@ -204,20 +207,23 @@ def test_a_block_is_put_into_a_keyring_from_before_its_slot(site):
 def test_a_slot_that_holds_another_key_is_neither_a_forget_nor_a_target(site):
     data, keys = copy_of(site.data), copy_of(site.keys)
     with site.open() as other:
+        other.write_many((str(n), n) for n in range(300))  # Past the keys that Vault has made ahead.
         other.write("lost", "its key is in the lost keyring")
     newer = copy_of(site.data)
     site.swap(data, site.data)
     site.swap(keys, site.keys)
     with site.open() as other:
+        other.write_many((str(n), n) for n in range(300))
         other.write("heir", "has the same slot")
     heir = copy_of(site.data)
     memory = site.swap(newer, site.data)
     with pytest.raises(unghost.DamagedRecord, match="not in this keyring"):
         memory.read("lost")
     assert memory.forget("lost").status == "unverified"
-    assert "has the same slot" in recoverable(heir, site.keys)
+    assert "has the same slot" in recoverable(heir, site.keys, try_every_key=False)
 
 
+@needs_folder("keys", "a file that keeps its inode")
 def test_a_keyring_overwritten_in_place_is_noticed(site):
     data, keys = copy_of(site.data), copy_of(site.keys)
     site.memory.forget_subject("alice")

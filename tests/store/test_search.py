@@ -8,8 +8,7 @@ import unghost
 from unghost.store.search import words
 from unghost.store.search.keywords import rank
 
-from support import all_bytes, everything_in, flip
-from support.reader import slot_offset
+from support import all_bytes, damage_slot, everything_in
 
 
 def keys(found):
@@ -161,8 +160,9 @@ def test_no_index_reaches_the_disk(memory, home):
 def test_a_damaged_record_is_reported_and_its_neighbours_are_found(memory, home, caplog):
     damaged = memory.write("damaged", "tea")
     memory.write("whole", "tea")
-    flip(home / "keys/keyring", slot_offset(0) + 9)
-    assert keys(memory.search("tea")) == ["whole"]
+    damage_slot(home, 0)
+    with unghost.open(home) as reopened:  # A client of Vault has the page from before.
+        assert keys(reopened.search("tea")) == ["whole"]
     assert damaged.id in caplog.text
 
 

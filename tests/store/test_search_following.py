@@ -14,6 +14,7 @@ from unghost.store.search import following, words
 
 from support import copy_of, exit_code, posix_only, put_back, sql, start_child
 from support.faults import failing
+from support.sides import needs_folder, on_server
 
 
 @pytest.fixture
@@ -135,13 +136,13 @@ def test_a_forget_whose_key_survives_is_still_not_found(memory, other):
 def test_a_hit_needs_its_key_even_if_the_log_says_nothing(memory, other, home):
     memory.write_many([("k", "tea"), ("stays", "tea")])
     memory.search("tea")
-    sql(home, "DROP TRIGGER deleted")
+    sql(home, "ALTER TABLE records DISABLE TRIGGER USER" if on_server("data") else "DROP TRIGGER deleted")
     other.forget("k")
     assert keys(memory.search("tea")) == ["stays"]
 
 
 @posix_only
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("in_place", [False, pytest.param(True, marks=needs_folder("data", "SQLite's backup call"))])
 def test_restored_data_is_followed(memory, home, in_place):
     memory.write_many([("forgotten", "tea"), ("stays", "tea")])
     old = copy_of(home / "data")
@@ -162,7 +163,9 @@ def test_the_log_is_trimmed_and_an_index_that_fell_behind_it_loads_again(memory,
     memory.search("tea")
     memory.write("new", "tea")
     counting = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 70000)"
-    sql(home, f"{counting} INSERT INTO changes SELECT NULL, -1, random() FROM n")
+    sql(home, f"{counting} INSERT INTO changes (slot, nonce) SELECT -1, i FROM n")
+    if on_server("data"):  # There it is changes to the records that trim it.
+        memory.write_many([(str(n), n) for n in range(1024)])
     assert sql(home, "SELECT count(*) FROM changes")[0][0] < 67_000
     assert keys(memory.search("tea")) == ["new", "old"]
 

@@ -1,12 +1,12 @@
-"""Killing a process at each point where the store touches the disk."""
+"""Killing a process at each point where the store touches the disk or a server."""
 
 import itertools
 import os
-import shutil
 import signal
 
-from support import exit_code, start_child
+from support import clone, exit_code, start_child
 from support.faults import watched
+from support.sides import await_dead_clients
 
 
 def killed_at(point, work):
@@ -24,6 +24,7 @@ def killed_at(point, work):
 
     code = exit_code(start_child(child))
     assert code in (0, -signal.SIGKILL)
+    await_dead_clients()
     return code != 0
 
 
@@ -31,8 +32,7 @@ def each_crash(template, work):
     """Yields a home for each point of death, and last one in which `work` returned."""
     for point in itertools.count():
         home = template.with_name(f"crash-{point}")
-        if template.exists():
-            shutil.copytree(template, home)
+        clone(template, home)
         died = killed_at(point, lambda home=home: work(home))
         yield home, died
         if not died:

@@ -1,0 +1,56 @@
+"""The option `--sides`, and which tests it selects."""
+
+from contextlib import closing
+
+import pytest
+
+from support.sides import PAIRS, serving, sides_on_servers
+from support.vault import TOKEN
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sides", choices=PAIRS, default=PAIRS[0], help="Where the homes keep their data and keys.")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "place(side, on_server, reason): see needs_folder and needs_server")
+
+
+def pytest_collection_modifyitems(config, items):
+    servers = sides_on_servers(config.getoption("sides"))
+
+    def fits(item):
+        places = all((mark.args[0] in servers) == mark.kwargs["on_server"] for mark in item.iter_markers("place"))
+        return places and (not servers or "home" in item.fixturenames)  # Any other would only run a second time.
+
+    config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
+    items[:] = filter(fits, items)
+
+
+@pytest.fixture(scope="session")
+def data_server(postgres):
+    from support.sides.postgres import Database
+
+    database = Database(postgres)
+    with closing(database.connection):
+        yield database
+
+
+@pytest.fixture(scope="session")
+def keys_server(vault):
+    from support.sides.vault import Vault
+
+    return Vault(vault)
+
+
+@pytest.fixture
+def pair(request, tmp_path, monkeypatch):
+    sides = sides_on_servers(request.config.getoption("sides"))
+    if not sides:
+        yield
+        return
+    monkeypatch.setenv("VAULT_TOKEN", TOKEN)
+    # The wait is for other clients' caches and labels. The command line is a second client beside `memory`.
+    monkeypatch.setattr("unghost.keyring.vault.freshness.TAKEOVER", 0.3 if "cli" in request.fixturenames else 0)
+    with serving({side: request.getfixturevalue(f"{side}_server") for side in sides}, tmp_path):
+        yield
