@@ -1,18 +1,30 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint bench residue schedules clean
+.PHONY: demo test lint bench residue schedules cluster cluster-stop test-all-sides clean
 
 demo: $(VENV)/.core
 	@$(BIN)/unghost demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST)
+	$(PYTEST) tests/store --sides=postgres+vault
+
+test-all-sides: $(VENV)/.dev
+	$(PYTEST) tests/store --sides=postgres+folder
+	$(PYTEST) tests/store --sides=sqlite+vault
+
+cluster: $(VENV)/.cluster
+	@$(BIN)/python deploy/cluster.py start $(CLUSTER)
+
+cluster-stop: $(VENV)/.cluster
+	@$(BIN)/python deploy/cluster.py stop $(CLUSTER)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
-	$(BIN)/ruff format --check src tests bench examples
+	$(BIN)/ruff format --check src tests bench deploy examples
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
@@ -22,6 +34,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python bench/mentions.py
 	$(BIN)/python bench/scan.py
 	PYTHONPATH=tests $(BIN)/python bench/guard.py
+	PYTHONPATH=tests $(BIN)/python bench/cluster.py
 
 residue: $(VENV)/.dev
 	@PYTHONPATH=tests $(BIN)/python bench/residue.py
@@ -35,6 +48,10 @@ clean:
 $(VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.cluster: $(VENV)/.core
+	$(BIN)/python -m pip install --quiet --editable ".[postgres,vault]" psutil
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.core

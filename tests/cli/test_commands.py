@@ -8,7 +8,7 @@ import pytest
 
 from unghost.cli import COMMANDS
 
-from support import ROOT, all_bytes, copy_of, flip, posix_only, put_back
+from support import ROOT, all_bytes, copy_of, flip, posix_only, put_back, set_policy
 from support.reader import recoverable, slot_offset
 
 CASES = json.loads((ROOT / "tests/fixtures/verdicts.json").read_text())
@@ -46,7 +46,7 @@ def test_the_main_job(cli, home, imported):
 
 
 def test_an_open_case_exits_with_1_until_the_restore_is_finished(cli, home, imported):
-    (home / "unghost.toml").write_text('owner = "privacy-team"')
+    set_policy(home, 'owner = "privacy-team"')
     old = copy_of(home / "data")
     cli("forget", "t0", "--ns", "office/0")
     put_back(old, home / "data")

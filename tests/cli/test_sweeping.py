@@ -15,7 +15,7 @@ from unghost.store.aging import watching
 from unghost.store.aging.watching import Round
 from unghost.store.records import SweepResult
 
-from support import DAY, Clock, posix_only
+from support import DAY, Clock, posix_only, set_policy
 from support.faults import failing
 
 
@@ -45,7 +45,7 @@ def test_a_held_record_is_counted_apart(cli, home):
 
 def test_a_sweep_names_the_overdue_cases(cli, home):
     with unghost.open(home, clock=Clock(time.time() - 2 * DAY)) as memory:
-        (home / "unghost.toml").write_text('deadline = "9d"\n[namespaces.eu]\ndeadline = "1d"\nowner = "dpo"')
+        set_policy(home, 'deadline = "9d"\n[namespaces.eu]\ndeadline = "1d"\nowner = "dpo"')
         for number, namespace in enumerate(["eu", "us"]):
             memory.write("k", 1, namespace=namespace)
             memory.hold(namespace=namespace, reference="LIT-1")

@@ -6,7 +6,7 @@ import pytest
 
 import unghost
 
-from support import DAY, all_bytes, codes, contents, copy_of, everything_in, problems, put_back, reader
+from support import DAY, all_bytes, codes, contents, copy_of, everything_in, problems, put_back, reader, set_policy
 from support.faults import failing
 from support.journal_store import Journaled
 
@@ -195,7 +195,7 @@ def test_what_the_forgets_answer_admitted_stands(guarding, store):
 
 def test_past_the_policys_limit_the_witness_goes_and_erasure_cannot_be_shown(guarding, store, home, clock):
     home.mkdir()
-    (home / "unghost.toml").write_text('witness_limit = "2d"')
+    set_policy(home, 'witness_limit = "2d"')
     guard = guarding(store)
     guard.forget("k")
     old = copy_of(home / "data")
@@ -220,7 +220,7 @@ def test_a_home_that_lost_a_case_to_a_restore(guarding, store, home, clock):
 
 def test_under_scope_visibility_a_verified_miss_is_hidden(guarding, store, home):
     home.mkdir()
-    (home / "unghost.toml").write_text('scope = "visibility"')
+    set_policy(home, 'scope = "visibility"')
     guard = guarding(store, backups=None)
     assert (guard.forget("k").status, guard.cases()) == ("hidden", [])
 
@@ -281,7 +281,7 @@ def test_a_history_without_its_record_is_not_absent(guarding, store):
 
 def test_what_a_query_still_finds_is_not_hidden(guarding, store, home):
     home.mkdir()
-    (home / "unghost.toml").write_text('scope = "visibility"')
+    set_policy(home, 'scope = "visibility"')
     store.remains = lambda key, namespace: ["vector"]
     assert guarding(store).forget("k").status == "ghost"
 

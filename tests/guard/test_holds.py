@@ -10,6 +10,7 @@ from unghost.guard.requests import for_subject
 from unghost.guard.site import Site
 from unghost.testing import LaggingShard
 
+from support import set_policy
 from support.journal_store import Bare, Journaled
 
 ADDRESS, YEAR = "12 Alder Lane, Denver", 365 * 86400
@@ -231,7 +232,7 @@ def test_a_held_record_does_not_expire(guarding, clock):
 
 def test_a_held_record_is_not_hidden_and_each_namespace_has_its_terms(guarding, people, home):
     home.mkdir()
-    (home / "unghost.toml").write_text('[namespaces.users]\nscope = "visibility"\nowner = "people"\ndeadline = "2d"')
+    set_policy(home, '[namespaces.users]\nscope = "visibility"\nowner = "people"\ndeadline = "2d"')
     guard = guarding(people)
     hold_id = guard.hold(namespace="users/one")
     receipts = [guard.forget_subject("alice"), guard.forget_subject("bob"), guard.forget("k")]

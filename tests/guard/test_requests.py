@@ -10,7 +10,7 @@ import unghost
 from unghost.guard import inspection
 from unghost.testing import LaggingShard, check_backend
 
-from support import everything_in
+from support import everything_in, set_policy
 from support.journal_store import Bare, Journaled
 
 
@@ -121,7 +121,7 @@ def test_a_bad_url_is_not_repeated(url):
 
 def test_the_callback_hears_of_each_open_case_once(guarding, store, home):
     home.mkdir()
-    (home / "unghost.toml").write_text('owner = "privacy-team"')
+    set_policy(home, 'owner = "privacy-team"')
     heard = []
     guard = guarding(store, on_case=heard.append)
     guard.forget("k"), guard.sweep(), guard.purge()
@@ -148,7 +148,7 @@ def receiver(home):
     server.refusals, server.bodies = [], []
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     home.mkdir()
-    (home / "unghost.toml").write_text(f'webhook = "http://127.0.0.1:{server.server_port}/cases"')
+    set_policy(home, f'webhook = "http://127.0.0.1:{server.server_port}/cases"')
     yield server
     server.shutdown(), server.server_close()
 

@@ -4,6 +4,7 @@ import unghost
 from unghost.report import write
 from unghost.testing import FakeClock
 
+from support import set_policy
 from support.journal_store import Journaled
 
 POLICY = """
@@ -27,7 +28,7 @@ def clock():
 @pytest.fixture
 def memory(home, clock):
     unghost.open(home, clock=clock).close()
-    (home / "unghost.toml").write_text(POLICY)
+    set_policy(home, POLICY)
     with unghost.open(home, clock=clock) as opened:
         yield opened
 

@@ -285,3 +285,16 @@ def test_a_file_that_is_half_saved_is_not_acted_on(memory, rule, clock, monkeypa
     monkeypatch.setattr("time.sleep", lambda seconds: rest and rule(rest.pop()))
     rule('max_age = "1h"\n')
     assert (memory.sweep().expired, contents(memory)) == (0, {"keep/k": 1})
+
+
+def test_the_command_checks_a_policy_and_puts_it_in_force(cli, memory, days_left):
+    assert cli("policy", "-", stdin='\ufeffttl = "3d"\r\n'.encode()).code == 0
+    refused = cli("policy", "-", stdin=b'tll = "9d"')
+    memory.write("k", 1)
+    assert (refused.code, "'ttl'" in refused.err, days_left()) == (2, True, 3)
+    assert cli("policy", "--json").json == {"policy": 'ttl = "3d"\r\n'}
+
+
+def test_the_command_mends_a_policy_that_keeps_the_home_shut(cli, rule):
+    rule("ttl = ")
+    assert [cli("list").code, cli("policy", "-", stdin=b"").code, cli("list").code] == [2, 0, 0]

@@ -10,6 +10,7 @@ from unghost.ledger.chain import Link
 from unghost.ledger.dsse import Signer
 from unghost.ledger.receipts import Case
 from unghost.store.aging import expiring
+from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.erasing import holds, issuing
 from unghost.store.home import Home
 from unghost.store.records import Hold
@@ -77,7 +78,9 @@ def _copy(sides: Sides, errors: list[str]) -> Snapshot:
 
 def _stored_receipts(sides: Sides) -> list[StoredReceipt]:
     """The journal's own reader stops at the first that is damaged."""
-    rows = sides.engine.rows("SELECT position, intent, CAST(envelope AS BLOB) FROM receipts ORDER BY position")
+    # In SQLite, damage can turn it into text that does not decode.
+    column = "CAST(envelope AS BLOB)" if isinstance(sides.engine, SqliteEngine) else "envelope"
+    rows = sides.engine.rows(f"SELECT position, intent, {column} FROM receipts ORDER BY position")
     return list(map(StoredReceipt._make, rows))
 
 

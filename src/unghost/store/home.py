@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from unghost import disk
 from unghost.errors import StorageError
+from unghost.keyring.vault.freshness import Freshness
 from unghost.rules.policy import Policy
 from unghost.store import attaching, recovery
 from unghost.store.aging import clamping
@@ -99,9 +100,13 @@ class Home:
         return work(sides)
 
     @contextmanager
-    def exclusive(self, *, thorough: bool = False) -> Iterator[Sides]:
+    def exclusive(self, *, thorough: bool = False, foresee: Callable[[Sides], None] | None = None) -> Iterator[Sides]:
         with self._mutex:
             try:
+                if self._spares and (known := self._sides) and not self._holding:
+                    known.journal.expect_standing()
+                    if foresee:
+                        foresee(known)
                 sides = self._locked()
                 try:
                     self._begin_change(sides, thorough)
@@ -110,6 +115,11 @@ class Home:
                     self._end_change(sides)
             except OSError as error:
                 raise self._failure(error) from None
+
+    def release_on_commit(self, sides: Sides) -> None:
+        """At the end of a change's last transaction. On a server it saves a round trip."""
+        if isinstance(lock := sides.keyring.lock, Freshness) and not self._holding:
+            lock.release_on_commit()
 
     def if_free(self, work: Callable[[Sides], _T]) -> _T | None:
         """A change that is better skipped than waited for. None if others keep the home busy."""

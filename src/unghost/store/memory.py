@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 import msgspec
@@ -168,7 +169,7 @@ class Memory(ForgetCalls):
             return sides.journal.standing().position
 
     def _put(self, checked: list[drafts.Draft]) -> list[Ref]:
-        with self._home.exclusive() as sides, sides.transaction() as claims:
+        with self._home.exclusive(foresee=partial(writing.foresee, checked)) as sides, sides.transaction() as claims:
             if sources := lineage.sources_of(sides, checked):
                 checked = [lineage.inheriting(draft, sources) for draft in checked]
             for batch in writing.batches(checked):
@@ -176,6 +177,7 @@ class Memory(ForgetCalls):
             refs = writing.put_all(sides, claims, checked)
             if sources:
                 lineage.tie(sides, claims, zip(checked, refs, strict=True), sources)
+            self._home.release_on_commit(sides)
             return refs
 
     def _embedded(self, checked: list[drafts.Draft], texts: Sequence[str] | None = None) -> list[drafts.Draft]:

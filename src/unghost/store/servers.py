@@ -109,7 +109,10 @@ class _OneMachine:
             raise
         return self.release()
 
-    def release(self) -> View | None:
+    def release_on_commit(self) -> None:
+        """It would save nothing."""
+
+    def release(self, *, look: bool = False) -> View | None:
         if self._file:
             self._file.close()
         self._file = None

@@ -23,6 +23,12 @@ def batches(drafts: list[Draft]) -> Iterator[list[Draft]]:
     return (drafts[start : start + BATCH] for start in range(0, len(drafts), BATCH))
 
 
+def foresee(drafts: list[Draft], sides: Sides) -> None:
+    """Before the lock, from a cache that may be stale. A wrong guess costs a query."""
+    if len(drafts) == 1 and (place := sides.cache.placements.get((drafts[0].namespace, drafts[0].subjects))):
+        sides.tables.expect_in_use(name_tag(place.tag_key, Kind.RECORD, drafts[0].key))
+
+
 def put_all(sides: Sides, claims: Claims, drafts: list[Draft]) -> list[Ref]:
     now = sides.clock()
     return [Ref(row.id.hex(), row.version) for batch in batches(drafts) for row in put(sides, claims, batch, now)]

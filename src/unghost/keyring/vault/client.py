@@ -11,7 +11,6 @@ from unghost import extras
 from unghost.errors import KeyringError
 from unghost.keyring.vault.address import VaultAddress
 
-_KEPT_BY_DEFAULT = 10  # Versions of a secret.
 _REST = 1.0  # After giving up, calls fail at once for this long, so that one forget does not wait many times.
 
 
@@ -39,10 +38,10 @@ class Client:
         self._find_token: Callable[[], str | None] = hvac.utils.get_token_from_env
         if not (token := (self._find_token() or "").strip()) or not (token.isascii() and token.isprintable()):
             raise self.error("needs a token. Put one into VAULT_TOKEN")
-        # hvac verifies TLS, against VAULT_CACERT or VAULT_CAPATH if one is set.
-        self._vault = hvac.Client(
-            address.server, token, timeout=address.timeout, namespace=os.environ.get("VAULT_NAMESPACE") or None
-        )
+        # hvac would take the authority from the environment as it was when hvac was imported.
+        authority = os.environ.get("VAULT_CACERT") or os.environ.get("VAULT_CAPATH") or True
+        namespace = os.environ.get("VAULT_NAMESPACE") or None
+        self._vault = hvac.Client(address.server, token, verify=authority, timeout=address.timeout, namespace=namespace)
         self._vault.adapter.session.trust_env = False  # No proxy that the user did not mean for keys.
         self._resting: tuple[float, str] = (0.0, "")
         self._closed = threading.Event()
@@ -79,8 +78,8 @@ class Client:
 
     def destroy_before(self, name: str, version: int) -> bool:
         """Whether the metadata then shows every older version as destroyed."""
-        older = list(range(max(1, version - _KEPT_BY_DEFAULT), version))
-        for _ in range(3):
+        older = [version - 1] if version > 1 else []  # Each one named costs a write, and the rest are usually gone.
+        for _ in range(4):
             if older:
                 with suppress(Conflict):
                     self._call("post", "destroy", name, {"versions": older}, repeat=False)

@@ -36,7 +36,8 @@ class Data(Protocol):
 
     def look(self) -> View: ...
     def acquire(self, wait: bool) -> View | None: ...
-    def release(self) -> View | None: ...
+    def release_on_commit(self) -> None: ...
+    def release(self, *, look: bool) -> View | None: ...
     def note_leased(self, count: int) -> None: ...
 
 
@@ -48,6 +49,7 @@ class Freshness:
         self._checked = -TRUST
         self._tip: object = None
         self._tip_when_locked: object = None
+        self._nonce_when_locked = b""
         self.view = View(None, b"", 0)
         self.turn = 0  # Counts the times that the lock was taken, and is 0 without it.
         self._turns = 0
@@ -66,18 +68,26 @@ class Freshness:
         try:
             # A tip that was seen without the lock may be from the middle of somebody's change.
             self._check(view, self._tip_when_locked)
+            self._nonce_when_locked = self._follower.nonce
             self._take_over(view)
             self._lease_again(view)
         except BaseException:
-            self._data.release()
+            self._data.release(look=False)
             raise
         self.turn = self._turns = self._turns + 1
         return True
 
     def release(self) -> None:
         if self.turn:
-            self.turn, view = 0, self._data.release()
-            self._tip = self._tip_when_locked = view.tip if view else None
+            # With the head as it was, an older tip costs at most one needless look at it.
+            moved, self.turn = self._follower.nonce != self._nonce_when_locked, 0
+            view = self._data.release(look=moved)
+            self._tip = self._tip_when_locked = view.tip if view else None if moved else self.view.tip
+
+    def release_on_commit(self) -> None:
+        """The transaction that is open is the last change of this turn."""
+        if self._follower.nonce == self._nonce_when_locked:
+            self._data.release_on_commit()
 
     def distrust(self) -> None:
         self._checked = -TRUST

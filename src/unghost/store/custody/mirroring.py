@@ -97,7 +97,8 @@ def _strike_off(keyring: MirroredKeyring, copy: Copy, reachable: bool, gone: boo
 
 
 def _checked(where: layout.Layout, folder: Path) -> Path:
-    layout.locate(where.home, folder)
+    if isinstance(where.data_at, Path):
+        layout.locate(where.home, folder)
     ours, theirs = (Path(os.path.realpath(each)) for each in (where.keys, folder))
     if theirs.is_relative_to(ours) or ours.is_relative_to(theirs):
         raise InvalidInput("The mirror must lie apart from the key folder, and should be on another disk.")

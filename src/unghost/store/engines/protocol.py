@@ -25,6 +25,9 @@ class Engine(Protocol):
     def rollback(self) -> None: ...
     def close(self) -> None: ...
 
+    def expect(self, sql: str, arguments: Sequence[object] = ()) -> None:
+        """The next holder of the lock will ask this. A server's answer can then come with the lock."""
+
     def was_replaced(self) -> bool:
         """Whether this connection no longer leads to the home's data, so that a new one is needed."""
 

@@ -106,6 +106,9 @@ class SqliteEngine:
         except (sqlite3.Error, UnicodeError) as error:
             raise self._failure(error) from None
 
+    def expect(self, sql: str, arguments: Sequence[object] = ()) -> None:
+        """Asking later costs no more."""
+
     def one(self, sql: str, arguments: Sequence[object] = ()) -> Any:
         rows = self.rows(sql, arguments)
         return rows[0] if rows else None

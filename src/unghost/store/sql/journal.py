@@ -58,6 +58,9 @@ class Journal:
             raise StorageError(f"The database has lost its ledger. {RESTORE_ADVICE}")
         return Standing(*found)
 
+    def expect_standing(self) -> None:
+        self._engine.expect(_STANDING)
+
     def set_stamp(self, stamp: bytes) -> None:
         self._engine.rows("UPDATE state SET stamp = ?", (stamp,))
 

@@ -15,6 +15,7 @@ _BARE_ROW = "slot, id, tag, version, expires_at, scopes, NULL"  # Enough to remo
 _SCOPE = "slot, id, tag, kind, parent, stray"
 _PAGE = 256
 _IS_HOLD = f"kind = {Kind.HOLD.value}"
+_IN_USE = "SELECT tag FROM records WHERE current = 1 AND tag IN"
 _TIES = f"""
 SELECT EXISTS (SELECT 1 FROM scopes WHERE {_IS_HOLD}), EXISTS (SELECT 1 FROM waiting), EXISTS (SELECT 1 FROM edges)
 """
@@ -145,8 +146,10 @@ class Tables:
 
     def in_use(self, tags: list[bytes]) -> set[bytes]:
         """Those of the tags that have a current record."""
-        sql = f"SELECT tag FROM records WHERE current = 1 AND tag IN ({_marks(tags)})"
-        return {tag for (tag,) in self._engine.rows(sql, tags)}
+        return {tag for (tag,) in self._engine.rows(f"{_IN_USE} ({_marks(tags)})", tags)}
+
+    def expect_in_use(self, tag: bytes) -> None:
+        self._engine.expect(f"{_IN_USE} (?)", (tag,))
 
     def insert(self, rows: Iterable[Row]) -> None:
         sql = f"INSERT INTO records ({_ROW}, current) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"

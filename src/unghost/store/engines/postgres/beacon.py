@@ -28,30 +28,39 @@ class Beacon:
         self._run = sha256(repr(engine.one(_RUN)).encode()).digest()[:12]
         self._policy: str | None = None
         self._leased = 0
+        self._leaving = False
 
     def look(self) -> View:
         return self._view(self._engine.one(_LOOK))
 
     def acquire(self, wait: bool) -> View | None:
+        self._leaving = False
         if wait:
             self._engine.queue("SELECT pg_advisory_lock(?)::text", (self._engine.lock_number,))
         elif self._engine.one("SELECT pg_try_advisory_lock(?)", (self._engine.lock_number,)) != (True,):
             return None
         try:
-            return self.look()  # A statement of its own, so that it sees all that the last holder did.
+            # A statement of its own, so that it sees all that the last holder did.
+            return self._view(self._engine.with_expected((_LOOK, ()))[0])
         except BaseException:
             self._engine.close()
             raise
 
-    def release(self) -> View | None:
+    def release_on_commit(self) -> None:
+        self._leaving = self._engine.unlocks_on_commit = not self._leased
+
+    def release(self, *, look: bool) -> View | None:
+        gone = self._leaving and not self._engine.unlocks_on_commit
+        self._leaving = self._engine.unlocks_on_commit = False
         with suppress(StorageError):  # The lock has gone with the session.
             if self._leased:  # Again, in case its transaction was rolled back.
                 self._engine.rows(_LEASE, (self._leased,))
                 self._leased = 0
-            *found, held = self._engine.one(f"{_LOOK}, pg_advisory_unlock(?)", (self._engine.lock_number,))
-            if held:
-                return self._view(found, policy=False)
-            self._engine.close()  # Only a pooler in transaction mode can have given us another session.
+            view = self.look() if look and not gone else None
+            self._policy = None
+            if not gone:
+                self._engine.unlock()
+            return view
         return None
 
     def note_leased(self, count: int) -> None:
@@ -65,9 +74,9 @@ class Beacon:
         edition, self._policy = self._policy, None
         return edition or ""
 
-    def _view(self, found: list[object], *, policy: bool = True) -> View:
+    def _view(self, found: list[object]) -> View:
         tip, state, leased, edition, file = found
         if not isinstance(leased, int):
             raise StorageError("The database is being restored, or its restore was cut short.")
-        self._policy = f"{edition}/{file}" if policy else None
+        self._policy = f"{edition}/{file}"
         return View((tip, state, leased), self._run + str(file).encode(), leased)

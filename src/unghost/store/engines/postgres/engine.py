@@ -19,6 +19,8 @@ from unghost.store.engines.protocol import ConnectionLost
 
 STANDBY_WAIT = 2.0
 
+Query = tuple[str, Sequence[object]]
+
 _CHANGES = ("INSERT", "UPDATE", "DELETE")
 # Promotion replays all that a standby has flushed. A slot shows that to any role, and also while its standby is away.
 _STANDBYS = """
@@ -39,6 +41,9 @@ class PostgresEngine:
         self._in_transaction = self._closed = False
         self._awaited: dict[int, str] = {}  # By intent, a place in the WAL at or after its commit.
         self._standbys = (0.0, 0)
+        self.unlocks_on_commit = False
+        self._expected: dict[str, Sequence[object]] = {}
+        self._known: dict[tuple[object, ...], list[Any]] = {}
         connection = connecting.connect(address)
         try:
             found = schema.version(connection, address.schema)
@@ -61,18 +66,44 @@ class PostgresEngine:
         return self._closed or self._pipeline.is_broken()
 
     def rows(self, sql: str, arguments: Sequence[object] = ()) -> list[Any]:
-        self.queue(sql, arguments)
-        return [] if self._in_transaction and sql.startswith(_CHANGES) else self._finish()
+        if not sql.startswith(_CHANGES):
+            known = self._known.pop((sql, *arguments), None) if self._known else None
+            return self.answers([(sql, arguments)])[0] if known is None else known
+        self.many(sql, [arguments])
+        return []
 
     def one(self, sql: str, arguments: Sequence[object] = ()) -> Any:
         rows = self.rows(sql, arguments)
         return rows[0] if rows else None
 
     def many(self, sql: str, arguments: Iterable[Sequence[object]]) -> None:
+        self._known.clear()
         for each in arguments:
             self.queue(sql, each)
         if not self._in_transaction:
             self._finish()
+
+    def answers(self, queries: Sequence[Query]) -> list[list[Any]]:
+        """In one round trip."""
+        for query in queries:
+            self.queue(*query)
+        return self._finish(len(queries)) or [[]]
+
+    def expect(self, sql: str, arguments: Sequence[object] = ()) -> None:
+        self._expected[sql] = arguments
+
+    def with_expected(self, query: Query) -> list[Any]:
+        """For the first query under the lock. Each of the others' answers serves once, until anything is changed."""
+        expected, self._expected = self._expected.items(), {}
+        first, *others = self.answers([query, *expected])
+        self._known = {(sql, *arguments): rows for (sql, arguments), rows in zip(expected, others, strict=True)}
+        return first
+
+    def unlock(self) -> None:
+        self._known.clear()
+        self.queue("SELECT pg_advisory_unlock(?)", (self.lock_number,))
+        if self._finish() != [[(True,)]]:
+            self.close()  # Only a pooler in transaction mode can have given us another session.
 
     def queue(self, sql: str, arguments: Sequence[object] = ()) -> None:
         """It goes with the next query."""
@@ -84,9 +115,9 @@ class PostgresEngine:
             self.close()
             raise self._failure(error) from None
 
-    def _finish(self) -> list[Any]:
+    def _finish(self, count: int = 1) -> list[list[Any]]:
         try:
-            return self._pipeline.finish()
+            return self._pipeline.finish(count)
         except BaseException as error:  # noqa: BLE001 - `_failure` passes the others on.
             self.close()
             raise self._failure(error) from None
@@ -97,7 +128,12 @@ class PostgresEngine:
 
     def commit(self) -> None:
         self._in_transaction = False
-        self.rows("COMMIT")
+        self.queue("COMMIT")
+        if self.unlocks_on_commit:
+            self.unlocks_on_commit = False
+            self.unlock()
+        else:
+            self._finish()
 
     def rollback(self) -> None:
         if self._in_transaction:

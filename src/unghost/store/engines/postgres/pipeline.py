@@ -15,10 +15,12 @@ from typing import Any
 import psycopg
 from psycopg.adapt import Transformer
 from psycopg.pq import ConnStatus, ExecStatus
+from psycopg.pq.abc import PGresult
 
 _MOST_PREPARED_ARGUMENTS = 10  # Longer lists come in every length.
 _MOST_QUEUED = 512
 _BINARY = 1
+_ROWS, _SYNC, _ERROR = map(int, (ExecStatus.TUPLES_OK, ExecStatus.PIPELINE_SYNC, ExecStatus.FATAL_ERROR))
 
 
 class Timeout(Exception):
@@ -47,16 +49,20 @@ class Pipeline:
     def queue(self, sql: str, arguments: Sequence[object] = ()) -> None:
         if self._queued >= _MOST_QUEUED:
             self.finish()
-        values, formats = list(map(_dumped, arguments)), [isinstance(each, bytes | str) for each in arguments]
-        if len(arguments) > _MOST_PREPARED_ARGUMENTS:
-            self._pg.send_query_params(_numbered(sql), values, None, formats, _BINARY)
+        if not arguments:
+            self._pg.send_query_prepared(self._name(sql), None, None, _BINARY)
         else:
-            self._pg.send_query_prepared(self._name(sql), values, formats, _BINARY)
+            values = [each if type(each) is bytes else _dumped(each) for each in arguments]
+            formats = [isinstance(each, (bytes, str)) for each in arguments]
+            if len(arguments) > _MOST_PREPARED_ARGUMENTS:
+                self._pg.send_query_params(_numbered(sql), values, None, formats, _BINARY)
+            else:
+                self._pg.send_query_prepared(self._name(sql), values, formats, _BINARY)
         self._queued += 1
 
-    def finish(self) -> list[Any]:
-        """Wait for all that is queued. Returns the rows of the last statement."""
-        pg, last, self._queued = self._pg, None, 0
+    def finish(self, count: int = 1) -> list[list[Any]]:
+        """Wait for all that is queued. Returns the rows of the last `count` queries, if there were so many."""
+        pg, answers, self._queued = self._pg, [], 0
         pg.pipeline_sync()
         while pg.flush():
             self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE)
@@ -66,16 +72,18 @@ class Pipeline:
             if (result := pg.get_result()) is None:
                 if pg.status != ConnStatus.OK:
                     raise psycopg.OperationalError("the connection was lost")
-            elif result.status == ExecStatus.PIPELINE_SYNC:
-                break
-            elif result.status == ExecStatus.FATAL_ERROR:
+            elif (status := result.status) == _ROWS:
+                answers.append(result)
+            elif status == _SYNC:
+                return list(map(self._load, answers[-count:]))
+            elif status == _ERROR:
                 raise psycopg.errors.error_from_result(result)
-            else:
-                last = result
-        if last is None or not last.ntuples:
+
+    def _load(self, result: PGresult) -> list[Any]:
+        if not result.ntuples:
             return []
-        self._loader.set_pgresult(last)
-        return self._loader.load_rows(0, last.ntuples, tuple)
+        self._loader.set_pgresult(result)
+        return self._loader.load_rows(0, result.ntuples, tuple)
 
     def _name(self, sql: str) -> bytes:
         if sql not in self._prepared:

@@ -1,0 +1,178 @@
+"""What is particular to data in PostgreSQL. The keys are in a folder, except where Vault matters."""
+
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import pytest
+
+import unghost
+
+from support import codes, contents, everything_in, exit_code, posix_only, problems, start_child
+from support.stores import missing
+from support.stores.langgraph_postgres import _account, cluster, free_port, wait_for
+from support.vault import TOKEN
+
+psycopg = pytest.importorskip("psycopg")
+schema = pytest.importorskip("unghost.store.engines.postgres.schema")
+pytestmark = posix_only
+
+
+def opened(urls):
+    return unghost.open(urls.home, keys=urls.keys)
+
+
+def test_clients_that_start_at_once_make_one_home_and_one_chain(cluster_home, postgres):
+    def work():
+        with opened(cluster_home) as memory:
+            for number in range(8):
+                memory.write(key := f"{os.getpid()}-{number}", number, subjects=["shared"])
+                assert memory.forget(key).status == "erased"
+
+    assert [exit_code(child) for child in [start_child(work) for _ in range(5)]] == [0] * 5
+    positions = postgres.sql(f"SELECT position FROM {cluster_home.name}.ledger ORDER BY position")
+    assert positions == [(number,) for number in range(1, 82)]
+    with opened(cluster_home) as memory:
+        assert (len(memory.receipts()), problems(memory)) == (40, [])
+
+
+def test_clients_that_start_at_once_migrate_once_and_older_ones_are_told(cluster_home, postgres, monkeypatch):
+    with opened(cluster_home) as memory:
+        memory.write("k", 1)
+    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
+        patch.setattr(schema, "STEPS", (*schema.STEPS, "CREATE TABLE later (); SELECT pg_sleep(0.2)"))
+        patch.setattr(schema, "FORMAT", schema.FORMAT + 1)
+        for memory in pool.map(opened, [cluster_home] * 4):
+            with memory:
+                assert memory.read("k") == 1
+    assert len(postgres.sql(f"SELECT * FROM {cluster_home.name}.unghost_format")) == schema.FORMAT + 1
+    with pytest.raises(unghost.StorageError, match="Upgrade unghost"):
+        opened(cluster_home)
+
+
+def test_a_read_takes_another_connection_while_a_thread_holds_the_lock(cluster_home):
+    with opened(cluster_home) as memory, ThreadPoolExecutor() as pool:
+        memory.write("k", 1)
+        with memory._held():
+            assert pool.submit(memory.read, "k").result(30) == 1
+            memory.forget("k")
+            assert pool.submit(memory.read, "k").result(30) is None
+
+
+def test_a_client_that_keeps_the_lock_costs_the_others_a_bounded_wait(cluster_home):
+    with (
+        opened(cluster_home) as holder,
+        unghost.open(f"{cluster_home.home}&timeout=1s", keys=cluster_home.keys) as other,
+    ):
+        holder.write("k", 1)
+        with holder._held(), pytest.raises(unghost.StorageError, match="busy for 1 s"):
+            other.write("k", 2)
+        assert other.read("k") == 1
+
+
+def test_two_clients_that_write_one_new_name_make_one_record(cluster_home):
+    with opened(cluster_home) as one, opened(cluster_home) as other:
+        refs = [memory.write(key, 1, namespace="a") for key in ("warm", "k") for memory in (one, other)]
+        assert [ref.version for ref in refs] == [1, 2, 1, 2]
+        other.forget_namespace("a")
+        assert (one.write("k", 2, namespace="a").version, contents(other)) == (1, {"a/k": 2})
+
+
+@pytest.mark.parametrize(
+    ("url", "told"),
+    [
+        ("postgresql://me:hunter2@127.0.0.1:{port}/db?timeout=1s", "Cannot connect"),
+        ("postgresql://me:hunter2@x@127.0.0.1:{port}/db", "malformed"),
+        ("postgresql://me:hunter2@127.0.0.1:{port}/db?shema=a", "unknown option"),
+        ("postgresql://me:hunter2@127.0.0.1:{port}/db?schema=a;b", "'schema' must be"),
+        ("postgresql://me:hunter2@127.0.0.1:{port}/db?pooler=transaction", "does not work behind"),
+    ],
+)
+def test_a_bad_url_is_explained_without_its_password(tmp_path, url, told):
+    with pytest.raises(unghost.Error, match=told) as raised:
+        unghost.open(url.format(port=free_port()), keys=tmp_path / "keys")
+    assert "hunter2" not in everything_in(raised.value)
+
+
+@contextmanager
+def pgbouncer(folder, server, mode):
+    program, port = (
+        shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer") or missing("PgBouncer"),
+        free_port(),
+    )
+    (settings := folder / f"{mode}.ini").write_text(
+        f"[databases]\npostgres = host=127.0.0.1 port={server.port} user=postgres\n[pgbouncer]\n"
+        f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = {mode}\n"
+    )
+    url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
+
+    def answers():
+        with suppress(psycopg.OperationalError), psycopg.connect(url):
+            return True
+
+    with subprocess.Popen([program, settings], stderr=subprocess.DEVNULL, cwd="/", **_account()) as process:
+        try:
+            wait_for(answers)
+            yield url
+        finally:
+            process.kill()
+
+
+def test_a_transaction_pooler_is_refused_and_a_session_pooler_works(postgres, cluster_home):
+    refused = pytest.raises(unghost.StorageError, match="does not work behind a transaction-mode pooler")
+    with pgbouncer(postgres.folder.parent, postgres, "transaction") as url, refused:
+        unghost.open(url, keys=cluster_home.keys)
+    with pgbouncer(postgres.folder.parent, postgres, "session") as url:
+        for _ in range(2):
+            with unghost.open(f"{url}?schema={cluster_home.name}&pooler=session", keys=cluster_home.keys) as memory:
+                memory.write("k", 1)
+                assert (memory.read("k"), memory.forget("k").status) == (1, "erased")
+
+
+@pytest.fixture
+def servers(tmp_path, vault, monkeypatch):
+    monkeypatch.setenv("VAULT_TOKEN", TOKEN)
+    monkeypatch.setattr("unghost.store.engines.postgres.engine.STANDBY_WAIT", 0.1)
+    with cluster(tmp_path) as made:
+        made.standby, made.keys = made.add_standby(), vault.url(os.urandom(6).hex())
+        yield made
+
+
+def test_a_standby_that_lags_delays_no_forget_and_revives_nothing(servers):
+    primary, standby = servers.primary, servers.standby
+    with unghost.open(primary.dsn, keys=servers.keys) as memory:
+        memory.write_many([("k", "secret"), ("card", {"name": "Ann", "phone": "1"})])
+        servers.catch_up(standby)
+        standby.stop()
+        receipt, redaction = memory.forget("k"), memory.redact("card", ["phone"])
+        checked = {check.copy: check.how for check in receipt._statement.checked}
+        assert (receipt.status, checked["standbys"]) == ("erased", "not read")
+        assert f"data on the primary {primary.address}" in checked
+        assert (redaction.status, codes(redaction)[0]) == ("ghost", "key-retained")
+    primary.stop()
+    standby.start()
+    standby.sql("SELECT pg_promote()")
+    with unghost.open(standby.dsn, keys=servers.keys) as memory:
+        assert (contents(memory), problems(memory)) == ({"card": {"name": "Ann", "phone": "1"}}, ["restore"])
+
+
+def test_a_redaction_completes_once_the_standby_has_the_remainder(servers):
+    with unghost.open(servers.primary.dsn, keys=servers.keys) as memory:
+        memory.write("card", {"name": "Ann", "phone": "1"})
+        servers.standby.stop()
+        assert not memory.redact("card", ["phone"]).complete
+        servers.standby.start()
+        wait_for(lambda: not memory.cases())
+        assert (memory.receipts()[-1].status, memory.read("card")) == ("erased", {"name": "Ann"})
+
+
+def test_a_client_of_a_deposed_primary_does_not_serve_what_the_new_one_forgot(servers):
+    with unghost.open(servers.primary.dsn, keys=servers.keys) as stale:
+        stale.write_many([("k", "secret"), ("other", 1)])
+        servers.catch_up(servers.standby)
+        servers.standby.sql("SELECT pg_promote()")
+        with unghost.open(servers.standby.dsn, keys=servers.keys) as current:
+            assert (stale.read("k"), current.read("k")) == ("secret", "secret")
+            assert (current.forget("k").status, stale.read("k"), stale.read("other")) == ("erased", None, 1)

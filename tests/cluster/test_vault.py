@@ -1,0 +1,221 @@
+"""What is particular to keys in Vault."""
+
+import subprocess
+import time
+from collections import Counter
+
+import pytest
+
+import unghost
+from unghost.keyring.vault import client, freshness
+from unghost.keyring.vault.client import Client
+
+from support import DAY, ROOT, codes, contents, everything_in, posix_only, problems
+from support.journal_store import Journaled
+from support.raft import raft
+from support.reader import recoverable
+from support.sides.vault import Secrets
+from support.stores.langgraph_postgres import free_port, wait_for
+from support.vault import TOKEN, environment, program
+
+pytestmark = posix_only
+POLICY = (ROOT / "deploy/policy.hcl").read_text()
+
+
+def opened(urls, snapshots="snapshots=none", **options):
+    return unghost.open(urls.home, keys=urls.keys.replace("snapshots=none", snapshots), **options)
+
+
+def test_a_bulk_forget_writes_each_page_once_and_leaves_no_older_version(cluster_home, vault, monkeypatch):
+    written, real = Counter(), Client.write
+    with opened(cluster_home) as memory:
+        memory.write_many(((str(n), n) for n in range(1000)), subjects=["alice"])
+        memory.doctor()  # It sends the labels.
+        monkeypatch.setattr(
+            Client, "write", lambda self, name, *rest: written.update([name]) or real(self, name, *rest)
+        )
+        assert (memory.forget_subject("alice").count, memory.cases()) == (1000, [])
+    pages = Counter(name.partition("@")[0] for name in Secrets(vault, cluster_home.name).dump() if "pages" in name)
+    assert written == {"head": 1} | {f"pages/{number}": 1 for number in range(4)}
+    assert set(pages.values()) == {1}
+
+
+def test_no_client_can_use_a_cached_key_after_a_forget(cluster_home, monkeypatch):
+    monkeypatch.setattr(freshness, "TRUST", 3600)
+    with opened(cluster_home) as one, opened(cluster_home) as other:
+        one.write("k", "secret")
+        assert other.read("k") == "secret"
+        [row] = other._home.read(lambda sides: list(sides.tables.all_current(None)))
+        one.forget("k")
+        assert other._home.read(lambda sides: sides.keyring.key(row.slot)) is None
+
+
+def test_a_vault_that_keeps_older_versions_earns_no_erased(cluster_home, monkeypatch):
+    real = Client._call
+
+    def deaf(self, method, part, *rest, **options):
+        return None if part == "destroy" else real(self, method, part, *rest, **options)
+
+    with opened(cluster_home) as memory:
+        memory.write("k", "secret")
+        with monkeypatch.context() as patch:
+            patch.setattr(Client, "_call", deaf)
+            receipt = memory.forget("k")
+        assert (receipt.status, "backup-retained" in codes(receipt)) == ("ghost", True)
+        assert (memory.cases(), memory.receipts()[-1].status) == ([], "erased")
+
+
+@pytest.mark.parametrize("part", ["data", "destroy"])
+def test_a_call_that_names_a_version_is_not_repeated_after_an_outage(cluster_home, monkeypatch, part):
+    """The outage may be a restore, after which that number is another version's, or the current one's."""
+    methods, real = [], Client._request
+
+    def flaky(self, method, path, *rest):
+        if methods:
+            methods.append(method)
+        elif method == "post" and f"/{part}/" in path:
+            methods.append("failed")
+            raise client._Outage("does not answer")
+        return real(self, method, path, *rest)
+
+    with opened(cluster_home) as memory:
+        memory.write("k", "secret")
+        memory.doctor()
+        monkeypatch.setattr(Client, "_request", flaky)
+        assert (memory.forget("k").status, methods[:2]) == ("erased", ["failed", "get"])
+
+
+def test_declared_snapshots_keep_a_case_open_until_they_have_aged_out(cluster_home, clock):
+    with opened(cluster_home, "snapshots=7d", clock=clock) as memory:
+        memory.write("k", "secret")
+        first = memory.forget("k")
+        assert (first.status, codes(first), memory.read("k")) == ("ghost", ["backup-retained"], None)
+        clock.advance(7 * DAY - 1)
+        assert (memory.sweep().receipts, len(memory.cases())) == ((), 1)
+        clock.advance(2)
+        assert [(each.status, each.supersedes) for each in memory.sweep().receipts] == [("erased", first.id)]
+        assert memory.cases() == []
+
+
+def test_undeclared_snapshots_keep_it_open_until_they_are_declared(cluster_home):
+    with opened(cluster_home, "timeout=9s") as memory:
+        memory.write("k", "secret")
+        assert (codes(memory.forget("k")), memory.sweep().receipts) == (["backups-unknown"], ())
+    with opened(cluster_home) as memory:
+        assert [receipt.status for receipt in memory.sweep().receipts] == ["erased"]
+
+
+@pytest.mark.parametrize(("option", "code"), [("snapshots=7d", "backup-retained"), ("timeout=9s", "backups-unknown")])
+def test_a_guards_witness_is_in_the_snapshots_too(cluster_home, tmp_path, clock, option, code):
+    store, keys = Journaled(tmp_path / "store"), cluster_home.keys.replace("snapshots=none", option)
+    store.write("k", "12 Alder Lane, Denver")
+    with unghost.Guard(store, home=cluster_home.home, keys=keys, backups=[], clock=clock) as guard:
+        assert codes(guard.forget("k", purge=True)) == [code]
+        clock.advance(7 * DAY - 1)
+        guard.sweep()
+        assert len(guard.cases()) == 1
+        clock.advance(2)
+        guard.sweep()
+        assert len(guard.cases()) == (code == "backups-unknown")
+
+
+def test_a_restored_snapshot_and_a_seal(tmp_path, cluster_home):
+    def copy(name, dump):
+        (tmp_path / name).mkdir()
+        for file, content in dump.items():
+            (tmp_path / name / file).write_bytes(content)
+        return tmp_path / name
+
+    with raft(tmp_path) as server:
+        [node] = server.nodes
+        keys, secrets = node.url("unghost", "snapshots=none&timeout=1s&reserve=1024"), Secrets(node, "unghost")
+        with unghost.open(tmp_path / "home", keys=keys) as memory:
+            memory.write_many([("k", "secret"), ("other", "bystander")])
+            old = copy("data", {file.name: file.read_bytes() for file in (tmp_path / "home/data").iterdir()})
+            snapshot = server.snapshot()
+            memory.forget("k")
+            memory.write_many((str(n), n) for n in range(400))
+            server.restore(snapshot)
+            assert recoverable(old, copy("revived", secrets.dump())) == ["bystander", "secret"]
+            assert memory.read("399") == 399  # Its key was made ahead.
+            assert recoverable(old, copy("again", secrets.dump())) == ["bystander"]
+            server.seal()
+            for call in (memory.read, memory.forget):
+                with pytest.raises(unghost.KeyringError, match="is sealed"):
+                    call("other")
+            server.unseal(node)
+            server.await_serving()
+            time.sleep(client._REST)
+            assert (len(contents(memory)), problems(memory)) == (401, [])
+
+
+def token_for(vault, policy, name, **options):
+    vault.client.sys.create_or_update_policy(name, policy.replace("/unghost/", f"/{name}/"))
+    return vault.client.auth.token.create(policies=[name], no_default_policy=True, **options)["auth"]["client_token"]
+
+
+def test_the_written_policy_is_enough_and_the_token_is_renewed(cluster_home, vault, cli, monkeypatch):
+    monkeypatch.setenv("VAULT_TOKEN", token := token_for(vault, POLICY, cluster_home.name, period="2s"))
+    with opened(cluster_home) as memory:
+        memory.write("k", "secret")
+        first = vault.client.auth.token.lookup(token)["data"]["creation_time"]
+        wait_for(lambda: vault.client.auth.token.lookup(token)["data"].get("last_renewal_time", 0) > first + 2)
+        assert cli("keys", "rotate", "--home", cluster_home.home, "--keys", cluster_home.keys).code == 0
+        assert (memory.forget("k").status, problems(memory)) == ("erased", [])
+
+
+@pytest.mark.parametrize(
+    "without",
+    [('"create", ', ""), ('"read", ', ""), (', "update"', ""), ("secret/destroy", "x"), ("secret/metadata", "x")],
+)
+def test_every_right_in_the_policy_is_needed(cluster_home, vault, monkeypatch, without):
+    monkeypatch.setenv("VAULT_TOKEN", token_for(vault, POLICY.replace(*without), cluster_home.name))
+
+    def forget():
+        with opened(cluster_home) as memory:
+            memory.write("k", "secret")
+            assert not memory.forget("k").complete
+            memory.doctor()
+
+    with pytest.raises(unghost.KeyringError, match="its policy may lack"):
+        forget()
+
+
+def test_tls_is_verified(tmp_path, monkeypatch):
+    address, authority = f"127.0.0.1:{free_port()}", tmp_path / "vault-ca.pem"
+    options = [f"-dev-root-token-id={TOKEN}", f"-dev-listen-address={address}", "-dev-no-store-token"]
+    command = [program(), "server", "-dev-tls", f"-dev-tls-cert-dir={tmp_path}", *options]
+    keys, quiet = f"vault+https://{address}/secret/unghost?snapshots=none&reserve=0", subprocess.DEVNULL
+    monkeypatch.setenv("VAULT_TOKEN", TOKEN)
+    monkeypatch.delenv("VAULT_CACERT", raising=False)
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=quiet) as process:
+        try:
+            next(line for line in process.stdout if b"Root Token" in line)
+            with pytest.raises(unghost.KeyringError, match="cannot be verified"):
+                unghost.open(tmp_path / "home", keys=keys)
+            monkeypatch.setenv("VAULT_CACERT", str(authority))
+            with unghost.open(tmp_path / "home", keys=keys) as memory:
+                memory.write("k", 1)
+                assert memory.forget("k").status == "erased"
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(
+    ("url", "told"),
+    [
+        ("vault+http://vault.invalid/secret/unghost", "loopback only"),
+        ("vault+http://me:hunter2@{address}/secret/unghost", "VAULT_TOKEN"),
+        ("vault+http://{address}/secret", "a mount and a path"),
+        ("vault+http://{address}/secret/../sys", "a mount and a path"),
+        ("vault+http://{address}/secret/a?snapshot=7d", "snapshots"),
+        ("vault+http://{address}/secret/a?snapshots=7", "'snapshots'"),
+        ("vault+http://{address}/secret/a?token=hunter2", "unknown option"),
+        ("vault+http://{address}/nothing/a", "no KV version 2 mount"),
+    ],
+)
+def test_a_bad_url_is_explained_without_its_secret(tmp_path, vault, monkeypatch, url, told):
+    monkeypatch.setenv("VAULT_TOKEN", TOKEN)
+    with pytest.raises(unghost.Error, match=told) as raised:
+        unghost.open(tmp_path / "home", keys=url.format(address=vault.address))
+    assert ("hunter2" in everything_in(raised.value), (tmp_path / "home").exists()) == (False, False)
