@@ -1,9 +1,12 @@
 """Agent memory that forgets for real and can show it.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` are the public interface, with those that the docs name in `integrations`, `metrics`, `report`
+and `testing`. Every other submodule is private.
 """
 
-from unghost.backends.urls import connect
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from unghost.errors import (
     BackendError,
     DamagedRecord,
@@ -19,18 +22,49 @@ from unghost.errors import (
     VersionConflict,
     WriteRefused,
 )
-from unghost.guard.answers import ForgetResult
-from unghost.guard.guard import Guard
-from unghost.guard.protocol import Replica, Traces
-from unghost.guard.verifying import forget_and_verify
-from unghost.ledger.receipts import Case, Receipt, Ref, verify_receipt
-from unghost.rules.claims import assert_lawful_erasure
-from unghost.rules.contract import Contract
-from unghost.rules.verdict import Verdict
-from unghost.rules.vocabulary import Signal, Status
-from unghost.store.asynchronous import AsyncMemory, aopen
-from unghost.store.memory import Memory, open
-from unghost.store.records import Plan, Record
+
+if TYPE_CHECKING:
+    from unghost.backends.urls import connect
+    from unghost.guard.answers import ForgetResult
+    from unghost.guard.guard import Guard
+    from unghost.guard.protocol import Replica, Traces
+    from unghost.guard.verifying import forget_and_verify
+    from unghost.ledger.receipts import Case, Receipt, Ref, verify_receipt
+    from unghost.rules.claims import assert_lawful_erasure
+    from unghost.rules.contract import Contract
+    from unghost.rules.verdict import Verdict
+    from unghost.rules.vocabulary import Signal, Status
+    from unghost.store.asynchronous import AsyncMemory, aopen
+    from unghost.store.memory import Memory, open
+    from unghost.store.records import Plan, Record
+else:
+    # Each is imported on first use, so that a command loads only what it needs.
+    _HOMES = {
+        "backends.urls": ("connect",),
+        "guard.answers": ("ForgetResult",),
+        "guard.guard": ("Guard",),
+        "guard.protocol": ("Replica", "Traces"),
+        "guard.verifying": ("forget_and_verify",),
+        "ledger.receipts": ("Case", "Receipt", "Ref", "verify_receipt"),
+        "rules.claims": ("assert_lawful_erasure",),
+        "rules.contract": ("Contract",),
+        "rules.verdict": ("Verdict",),
+        "rules.vocabulary": ("Signal", "Status"),
+        "store.asynchronous": ("AsyncMemory", "aopen"),
+        "store.memory": ("Memory", "open"),
+        "store.records": ("Plan", "Record"),
+    }
+
+    def __getattr__(name):
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = found = getattr(import_module(f"unghost.{module}"), name)
+                return found
+        raise AttributeError(f"module 'unghost' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "AsyncMemory",

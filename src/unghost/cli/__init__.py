@@ -3,74 +3,69 @@
 import inspect
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from unghost.cli import (
-    backends,
-    backups,
-    demo,
-    evidence,
-    forgetting,
-    holds,
-    importing,
-    keys,
-    moving,
-    records,
-    redacting,
-    reporting,
-    scanning,
-    serving,
-    sweeping,
-    upkeep,
-)
 from unghost.errors import Error
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,  # They would print local variables, which hold values.
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-
-COMMANDS: dict[str, Callable[..., None]] = {
-    "write": records.write,
-    "read": records.read,
-    "list": records.list_records,
-    "search": records.search,
-    "import": importing.import_file,
-    "purge-source": importing.purge_source,
-    "forget": forgetting.forget,
-    "redact": redacting.redact,
-    "hold": holds.hold,
-    "holds": holds.holds,
-    "release": holds.release,
-    "export": holds.export,
-    "unblock": forgetting.unblock,
-    "verify": evidence.verify,
-    "pubkey": evidence.pubkey,
-    "receipts": evidence.receipts,
-    "cases": evidence.cases,
-    "check": evidence.check,
-    "scan": scanning.scan,
-    "probe": backends.probe,
-    "sweep": sweeping.sweep,
-    "policy": upkeep.policy,
-    "backup": backups.backup,
-    "restore": backups.restore,
-    "doctor": upkeep.doctor,
-    "move": moving.move,
-    "report": reporting.report,
-    "mcp": serving.mcp,
-    "demo": demo.demo,
+# By module and function. Only the one that is asked for is imported, which halves the time to start.
+COMMANDS = {
+    "write": "records.write",
+    "read": "records.read",
+    "list": "records.list_records",
+    "search": "records.search",
+    "import": "importing.import_file",
+    "purge-source": "importing.purge_source",
+    "forget": "forgetting.forget",
+    "redact": "redacting.redact",
+    "hold": "holds.hold",
+    "holds": "holds.holds",
+    "release": "holds.release",
+    "export": "holds.export",
+    "unblock": "forgetting.unblock",
+    "verify": "evidence.verify",
+    "pubkey": "evidence.pubkey",
+    "receipts": "evidence.receipts",
+    "cases": "evidence.cases",
+    "check": "evidence.check",
+    "scan": "scanning.scan",
+    "probe": "backends.probe",
+    "sweep": "sweeping.sweep",
+    "policy": "upkeep.policy",
+    "backup": "backups.backup",
+    "restore": "backups.restore",
+    "doctor": "upkeep.doctor",
+    "move": "moving.move",
+    "report": "reporting.report",
+    "mcp": "serving.mcp",
+    "demo": "demo.demo",
 }
-for _name, _command in COMMANDS.items():
+
+
+def add_command(app: typer.Typer, name: str, command: Callable[..., None]) -> None:
     # A paragraph that starts with \b keeps its line breaks.
-    app.command(_name, help=(inspect.getdoc(_command) or "").replace("Examples:", "\b\nExamples:"))(_command)
-app.add_typer(keys.keys, name="keys")
+    app.command(name, help=(inspect.getdoc(command) or "").replace("Examples:", "\b\nExamples:"))(command)
+
+
+def _app(names: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,  # They would print local variables, which hold values.
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for name in names:
+        if name == "keys":
+            app.add_typer(import_module("unghost.cli.keys").keys, name=name)
+        else:
+            module, function = COMMANDS[name].split(".")
+            add_command(app, name, getattr(import_module(f"unghost.cli.{module}"), function))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -81,7 +76,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
@@ -97,7 +91,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        app(prog_name="unghost")
+        every = [*COMMANDS, "keys"]
+        _app([name for name in sys.argv[1:2] if name in every] or every)(prog_name="unghost")
     except Error as error:
         print(f"unghost: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

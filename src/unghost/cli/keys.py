@@ -1,6 +1,5 @@
 """Commands that look after the keys."""
 
-import inspect
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -8,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from unghost.cli import output
+from unghost.cli import add_command, output
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory
 from unghost.cli.output import counted
 from unghost.ledger.receipts import Receipt
@@ -171,4 +170,4 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "accept-loss": accept_loss,
 }
 for _name, _command in COMMANDS.items():
-    keys.command(_name, help=(inspect.getdoc(_command) or "").replace("Examples:", "\b\nExamples:"))(_command)
+    add_command(keys, _name, _command)

@@ -5,6 +5,7 @@ are stored twice, in different sectors, because losing either would cost the who
 """
 
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 
 from unghost.errors import KeyringError
@@ -48,6 +49,7 @@ class Mirroring(NamedTuple):
     highest: int  # The number of the last mirror that was registered.
 
 
+@lru_cache(maxsize=8)
 def parse_mirroring(raw: bytes) -> Mirroring:
     return Mirroring._make(MIRRORING.unpack(raw.ljust(MIRRORING.size, b"\0")))
 
@@ -62,6 +64,7 @@ def head_bytes(head: Head) -> bytes:
     return _twice(_HEAD.pack(*head))
 
 
+@lru_cache(maxsize=8)
 def parse_head(raw: bytes) -> Head | None:
     body = _either(raw, _HEAD.size)
     return Head(*_HEAD.unpack(body)) if body else None

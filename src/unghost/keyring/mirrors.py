@@ -71,10 +71,12 @@ class Mirrors:
 
     def highest(self) -> int:
         """The list, the keyring and the ledger each remember this, so losing two of them hides no mirror."""
-        return max(self.logged(), self._main.mirroring().highest, *(copy.number for copy in self.copies))
+        return max(self.logged(), self._main.mirroring().highest, *[copy.number for copy in self.copies])
 
     def absences(self) -> list[Absence]:
-        listed, highest = {copy.number for copy in self.copies}, self.highest()
+        if not ((highest := self.highest()) or self.copies):
+            return []
+        listed = {copy.number for copy in self.copies}
         away = [copy for copy in self.others if copy.id not in self.present]
         why, default = (self._why, AWAY) if self.own else ({}, ESTRANGED)
         # Without any list, this folder is taken for the first.

@@ -33,10 +33,10 @@ def load(folder: Path) -> Ed25519PrivateKey:
     return key
 
 
-def edition(folder: Path) -> object:
+def edition(folder: str) -> object:
     """Differs after a rotation, and is cheap to ask."""
     try:
-        key, listing = os.stat(os.path.join(folder, SIGNING_KEY)), os.stat(folder)
+        key, listing = os.stat(f"{folder}/{SIGNING_KEY}"), os.stat(folder)
     except OSError:
         return None
     return key.st_ino, key.st_mtime_ns, listing.st_mtime_ns

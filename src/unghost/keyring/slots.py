@@ -82,6 +82,7 @@ class Slot(NamedTuple):
 
 
 _KINDS = {kind.value: kind for kind in Kind}
+_STORED = {state.value: state for state in (State.LIVE, State.HELD, State.DESTROYED)}
 _LIVE_BYTE = State.LIVE.value
 
 
@@ -152,12 +153,13 @@ def decode(number: int, raw: bytes) -> Slot:
     if len(raw) < SIZE:
         return Slot(State.MISSING)
     label = _label(number, raw[LABEL_AT:])
-    if key := kept_key(number, raw):
-        return Slot(State(raw[0]), key_id(key), label=label)
-    if raw[0] == State.DESTROYED and is_whole(raw[:LABEL_AT], number):
+    state = _STORED.get(raw[0]) if is_whole(raw[:LABEL_AT], number) else None
+    if state is None:
+        return Slot(State.DAMAGED, label=label)
+    if state is State.DESTROYED:
         _, cause, identity, position = _DESTROYED.unpack_from(raw)
-        return Slot(State.DESTROYED, identity, cause, position, label)
-    return Slot(State.DAMAGED, label=label)
+        return Slot(state, identity, cause, position, label)
+    return Slot(state, key_id(raw[4 : 4 + KEY_SIZE]), 0, 0, label)
 
 
 def _label(number: int, raw: bytes) -> Label | None:

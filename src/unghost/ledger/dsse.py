@@ -43,6 +43,7 @@ class Signer:
     def __init__(self, load: Callable[[], SigningKeys], edition: Callable[[], object] = lambda: None) -> None:
         self._load, self._edition = load, edition
         self._loaded, self._keys = edition(), load()
+        self._key_id: tuple[Ed25519PrivateKey, str] | None = None
 
     @property
     def keys(self) -> SigningKeys:
@@ -67,7 +68,9 @@ class Signer:
 
     def sign(self, payload: bytes) -> Envelope:
         key = self.keys.current
-        signature = Signature(keyid=fingerprint(key.public_key()), sig=key.sign(_signed_bytes(payload)))
+        if self._key_id is None or self._key_id[0] is not key:
+            self._key_id = key, fingerprint(key.public_key())
+        signature = Signature(keyid=self._key_id[1], sig=key.sign(_signed_bytes(payload)))
         return Envelope(payload, PAYLOAD_TYPE, (signature,))
 
     def verified(self, envelope: Envelope) -> bytes:

@@ -67,7 +67,9 @@ class Policy:
 
     def terms(self, namespaces: Iterable[Labels] = ()) -> Terms:
         """The strictest of the namespaces', and the owner with the nearest deadline. With none, the home's."""
-        found = {self.settings(labels) for labels in namespaces if labels[:1] != ("",)} or {self.settings(())}
+        found = {self.settings(labels) for labels in namespaces if labels[:1] != ("",)}
+        if not found:
+            return Terms(self.scope, self.owner or None, self.deadline)
         urgent = sorted(found, key=lambda s: (s.deadline or math.inf, s.scope is not Scope.ERASURE, s.owner or ""))
         scope = Scope.ERASURE if any(each.scope is Scope.ERASURE for each in found) else Scope.VISIBILITY
         return Terms(scope, next((each.owner for each in urgent if each.owner), None), urgent[0].deadline)

@@ -7,6 +7,7 @@
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
@@ -67,6 +68,7 @@ class Verdict(Struct, frozen=True):
         return self.status.complete
 
 
+@lru_cache(maxsize=64)
 def judge(evidence: Evidence, scope: Scope = Scope.ERASURE) -> Verdict:
     fired = {
         code: found

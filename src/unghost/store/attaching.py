@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -124,7 +125,7 @@ def signer_of(where: Layout) -> dsse.Signer:
     keys = where.keys
     return dsse.Signer(
         lambda: dsse.SigningKeys(signing.load(keys), tuple(signing.public_keys(keys).values())),
-        lambda: signing.edition(keys),
+        partial(signing.edition, str(keys)),
     )
 
 

@@ -84,9 +84,10 @@ class Home:
         """Never waits for another process. A read needs the row and the key, so either side can refuse it."""
         with self._mutex:
             try:
-                with suppress(ConnectionLost):
+                try:
                     return self._read(work)
-                return self._read(work)
+                except ConnectionLost:
+                    return self._read(work)
             except OSError as error:
                 raise self._failure(error) from None
 
@@ -186,9 +187,10 @@ class Home:
                 sides.keyring.lock.release()
 
     def _locked(self) -> Sides:
-        with suppress(ConnectionLost):
+        try:
             return self._lock()
-        self._detach()
+        except ConnectionLost:
+            self._detach()
         return self._lock()
 
     def _lock(self) -> Sides:
@@ -202,8 +204,9 @@ class Home:
 
     def _attached(self) -> Sides:
         """The files that are at the home's paths now."""
-        if _swapped(self._opened()):
-            self._detach()
+        if not _swapped(sides := self._opened()):
+            return sides
+        self._detach()
         return self._opened()
 
     def _opened(self) -> Sides:

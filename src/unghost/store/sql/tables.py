@@ -1,7 +1,8 @@
 """The queries on records and scopes, in SQL that is not particular to one engine."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from types import NoneType
+from typing import Any, NamedTuple
 
 from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.keyring.slots import KeyRef, Kind
@@ -13,8 +14,12 @@ from unghost.store.sql.waiting_table import WaitingTable
 _ROW = "slot, id, tag, version, expires_at, scopes, sealed"
 _BARE_ROW = "slot, id, tag, version, expires_at, scopes, NULL"  # Enough to remove a record.
 _SCOPE = "slot, id, tag, kind, parent, stray"
+_ROW_TYPES = {
+    (int, bytes, bytes, int, expiry, bytes, sealed) for expiry in (float, NoneType) for sealed in (bytes, NoneType)
+}
 _PAGE = 256
 _IS_HOLD = f"kind = {Kind.HOLD.value}"
+_CURRENT = f"SELECT {_ROW} FROM records WHERE tag = ? AND current = 1"
 _IN_USE = "SELECT tag FROM records WHERE current = 1 AND tag IN"
 _TIES = f"""
 SELECT EXISTS (SELECT 1 FROM scopes WHERE {_IS_HOLD}), EXISTS (SELECT 1 FROM waiting), EXISTS (SELECT 1 FROM edges)
@@ -51,12 +56,10 @@ class Ties(NamedTuple):
     edges: bool
 
 
-def _row(values: Sequence[object]) -> Row:
+def _row(values: Sequence[Any]) -> Row:
     """SQLite has no checksums, so damage can arrive as a value of the wrong type."""
-    match values:
-        case (int(), bytes(), bytes(), int(), float() | None, bytes() as scopes, bytes() | None):
-            if len(scopes) % 24 == 0:
-                return Row._make(values)
+    if tuple(map(type, values)) in _ROW_TYPES and len(values[5]) % 24 == 0:
+        return Row(*values)
     raise StorageError(f"A row of the database is damaged. {RESTORE_ADVICE}")
 
 
@@ -76,7 +79,7 @@ class Tables:
     # Records
 
     def current(self, tag: bytes) -> Row | None:
-        found = self._engine.rows(f"SELECT {_ROW} FROM records WHERE tag = ? AND current = 1", (tag,))
+        found = self._engine.rows(_CURRENT, (tag,))
         return _row(found[0]) if found else None
 
     def tagged(self, tag: bytes) -> list[Row]:
