@@ -10,6 +10,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+import unghost
 from unghost.backends.chroma import copying, engine, layout
 from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
@@ -354,3 +355,36 @@ def test_a_database_that_somebody_set_to_wal_mode(backend, store, forgotten):
     backend.purge()
     assert backend.read("late")["document"] == "written to the log"
     assert store.count_left(forgotten) == 0
+
+
+@pytest.mark.parametrize("number", [1234567890123456789, 2**63 - 1, -(2**63) + 1])
+def test_a_subject_may_be_any_integer_that_chroma_holds(backend, number):
+    for key, user in {"one": number, "list": [number], "neighbour": number - 1}.items():
+        backend.write(key, backend.canary(key) | {"metadata": {"user": user}})
+    assert sorted(backend.keys_of(str(number))) == [((), "list"), ((), "one")]
+    assert backend.keys_of(str(2**63)) == []
+
+
+def test_a_subject_that_the_application_deleted_is_still_erased(backend, store, tmp_path):
+    value = backend.canary(SECRET) | {"metadata": {"user": ["alice"]}}
+    bystander = backend.canary("Bob keeps bees") | {"metadata": {"user": "bob"}}
+    backend.write("deleted", value)
+    backend.write("passed-on", backend.canary("A first draft") | {"metadata": {"user": "alice"}})
+    backend.write("passed-on", bystander)
+    backend.native_forget("deleted", ())
+    with unghost.Guard(backend, home=tmp_path / "home", backups=[]) as guard:
+        receipt = guard.forget_subject("alice", purge=True)
+        assert (receipt.status, receipt.count, store.count_left([(SECRET, value)])) == ("erased", 1, 0)
+        assert guard.forget_subject("alice").status == "absent"
+    assert backend.read("passed-on")["document"] == bystander["document"]
+
+
+def test_a_subject_field_that_no_record_ever_had_is_refused(backend, store):
+    backend.write("k", backend.canary(SECRET) | {"metadata": {"user_id": ["alice"]}})
+    with pytest.raises(InvalidInput, match="spelling"):
+        backend.keys_of("alice")
+    backend.forget("k")
+    backend.write("other", backend.canary("Other") | {"metadata": {"topic": "bees"}})
+    backend.purge()
+    with closing(connect(store.url + "_id")) as right:
+        assert right.keys_of("alice") == []

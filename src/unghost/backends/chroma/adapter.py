@@ -1,7 +1,6 @@
 """Reading, writing and forgetting the records of one Chroma collection."""
 
 import random
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +8,12 @@ from typing import Any
 
 from unghost import extras
 from unghost.backends import flat_names, owners
-from unghost.backends.chroma import engine, layout, purge
+from unghost.backends.chroma import engine, layout, purge, values
 from unghost.backends.urls import Location
 from unghost.errors import InvalidInput
 from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
 from unghost.rules.contract import Contract
 
-_FLOAT32_MAX = 3.4e38
 _PAGE = 500
 
 
@@ -38,7 +36,7 @@ class Chroma:
     def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
         flat = flat_names.join(key, namespace)
         with self._collection() as collection:
-            _check(value, collection.model.dimension)
+            values.check(value, collection.model.dimension)
             old = collection.get([flat]).get(flat, {})
             # An upsert merges. None removes a field of the metadata, but nothing removes a document or a URI.
             metadata = dict.fromkeys(old.get("metadata", ())) | (value.get("metadata") or {})
@@ -66,12 +64,19 @@ class Chroma:
             return [flat_names.split(flat) for flat in collection.ids() if flat.startswith(prefix)]
 
     def keys_of(self, subject: str) -> list[Name]:
-        if not self._subject:
+        """With the subject's records that Chroma has deleted, as long as its log has them."""
+        if not (field := self._subject):
             raise InvalidInput("To forget a subject, name the metadata field that holds it: add &subject=FIELD.")
-        spellings = [subject, int(subject)] if re.fullmatch("0|-?[1-9][0-9]{0,17}", subject) else [subject]
-        tests = [{self._subject: {test: spelling}} for spelling in spellings for test in ("$eq", "$contains")]
+        spellings = [each for each in (subject, owners.integer(subject, 64, signed=True)) if each is not None]
+        tests = [{field: {test: spelling}} for spelling in spellings for test in ("$eq", "$contains")]
         with self._collection() as collection:
-            return [flat_names.split(flat) for flat in collection.ids({"$or": tests})]
+            live, log = collection.ids({"$or": tests}), layout.logged_metadata(self._folder, collection.model.id)
+            theirs = {flat for flat, metadata in log if subject in owners.subjects(metadata.get(field))}
+            # An id that is live and not listed has passed to somebody else.
+            found = live + sorted(theirs - set(collection.ids()) if theirs else ())
+            if not found and (known := layout.fields(self._folder, collection.model.id)) and field not in known:
+                raise InvalidInput("No record has had the field that &subject= names. Check its spelling.")
+        return [flat_names.split(flat) for flat in found]
 
     def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
         ids = [flat_names.join(key, labels) for labels, key in self.keys(namespace)]
@@ -147,30 +152,3 @@ def connect(location: Location) -> Chroma:
 
 def _traces(record: engine.Record, *more: str) -> Traces:
     return Traces([*texts_in(record), *more], [record["embedding"]])
-
-
-def _check(value: Any, size: int | None) -> None:
-    """The engine trusts its client to do this, and one bad entry in its log stops the whole collection."""
-    if not isinstance(value, dict) or "embedding" not in value or value.keys() - set(engine.FIELDS):
-        raise InvalidInput("A Chroma value is a dict with 'embedding', and optionally 'document', 'metadata', 'uri'.")
-    if not _is_vector(value["embedding"], size):
-        raise InvalidInput("The embedding must be finite numbers, as many as the collection's other vectors have.")
-    if not all(isinstance(value.get(field), str | None) for field in ("document", "uri")):
-        raise InvalidInput("A Chroma document or URI must be text.")
-    if value.get("metadata") not in (None, {}) and not _is_metadata(value["metadata"]):
-        raise InvalidInput("Chroma metadata maps names to texts, numbers, booleans, or lists of one of these.")
-
-
-def _is_vector(vector: Any, size: int | None) -> bool:
-    try:
-        return len(vector) == (size or len(vector)) > 0 and all(abs(number) < _FLOAT32_MAX for number in vector)
-    except (TypeError, ValueError):
-        return False
-
-
-def _is_metadata(metadata: Any) -> bool:
-    try:
-        extras.require("chromadb.api.types", "chroma").validate_metadata(metadata)
-    except (TypeError, ValueError):
-        return False
-    return not any(name.startswith("chroma:") or part is None for name, part in metadata.items())

@@ -58,6 +58,20 @@ def logged(folder: Path, collection_id: object, flat: str) -> Traces:
     return Traces(texts, [np.frombuffer(vector, "<f4").tolist() for _, vector in rows if vector])
 
 
+def logged_metadata(folder: Path, collection_id: object) -> list[tuple[str, dict[str, Any]]]:
+    """The id and metadata of each write that the log still holds."""
+    sql = "SELECT id, metadata FROM embeddings_queue WHERE topic LIKE ? AND metadata IS NOT NULL"
+    return [(flat, json.loads(metadata)) for flat, metadata in query(folder, sql, f"%/{collection_id}")]
+
+
+def fields(folder: Path, collection_id: object) -> set[str]:
+    """The metadata fields that a collection has or had. The schema remembers them, but an old one has no schema."""
+    sql = """SELECT k.key FROM collections c, json_each(c.schema_str, '$.keys') k WHERE c.id = ?1
+             UNION SELECT m.key FROM segments s JOIN embeddings e ON e.segment_id = s.id
+                   JOIN embedding_metadata m ON m.id = e.id WHERE s.collection = ?1"""
+    return {name for (name,) in query(folder, sql, str(collection_id)) if not name.startswith(("#", "chroma:"))}
+
+
 def indexes(folder: Path) -> Iterator[Path]:
     """The folders of vector indexes. Chroma leaves those of deleted collections behind, and these are included."""
     for path in folder.iterdir():
