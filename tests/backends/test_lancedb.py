@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import unghost
 from unghost.backends.lancedb import indexes, purge
 from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
@@ -335,3 +336,61 @@ def test_a_killed_purge_leaves_a_whole_table(backend, store, path, forgotten, st
     backend.purge()
     assert (settings(path), lance.dataset(path).to_table()) == before
     assert store.count_left(forgotten) == 0
+
+
+def two_people(**columns):
+    return pa.table({"id": ["a", "b"], "text": [SECRET, "Bob keeps bees"], **columns})
+
+
+@pytest.mark.parametrize(
+    ("subject", "column"),
+    [("of", ["alice", "bob"]), ("of", [["alice"], None]), ("of.user", [{"user": "alice"}, {"user": "bob"}])],
+)
+def test_a_subject_that_the_application_deleted_is_still_erased(tmp_path, subject, column):
+    table = two_people(of=column)
+    backend = make(tmp_path, table, f"key=id&subject={subject}")
+    backend.write("passed-on", {"of": column[0]})
+    backend.write("passed-on", {"of": column[1], "text": "Now Bob's"})
+    lance.dataset(tmp_path / "t.lance").delete("id = 'a'")
+    with unghost.Guard(backend, home=tmp_path / "home", backups=[]) as guard:
+        receipt = guard.forget_subject("alice", purge=True)
+        assert (receipt.status, receipt.count) == ("erased", 1)
+        assert guard.forget_subject("alice").status == "absent"
+    assert sorted(backend.keys(())) == [((), "b"), ((), "passed-on")]
+    assert not scan([tmp_path / "t.lance"], [SECRET]).hits
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_blob_outside_the_table_is_not_erased_until_its_file_is_gone(tmp_path, nested):
+    files = [tmp_path / "alice's scan.txt", tmp_path / "bob.txt"]
+    for file in files:
+        file.write_text(f"The contents of {file.name}")
+    blobs = lance.blob_array([file.as_uri() for file in files])
+    table = two_people(blob=pa.StructArray.from_arrays([blobs], ["inner"]) if nested else blobs)
+    backend = make(tmp_path, table, data_storage_version="2.2", allow_external_blob_outside_bases=True)
+    with unghost.Guard(backend, home=tmp_path / "home", backups=[]) as guard:
+        assert guard.forget("a", purge=True).status == "ghost"
+        with pytest.raises(BackendError, match="outside the table"):
+            guard.purge()
+        files[0].unlink()
+        assert [receipt.status for receipt in guard.purge()] == ["erased"]
+    assert "contents of bob.txt" in str(backend.read("b"))
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([1, 1700000000123456789], pa.timestamp("ns", "UTC")),
+        pa.array([{"at": [1]}, {"at": [2]}], pa.struct([("at", pa.list_(pa.timestamp("ns")))])),
+        pa.array([10**12, 1], pa.timestamp("s")),
+        pa.array(["Alice's own category", "Bob's category"]).dictionary_encode(),
+    ],
+    ids=["nanoseconds", "nested", "far future", "dictionary"],
+)
+def test_columns_that_python_cannot_hold_or_lance_copies_whole(tmp_path, column):
+    table = two_people(odd=column)
+    with unghost.Guard(make(tmp_path, table), home=tmp_path / "home", backups=[]) as guard:
+        assert guard.forget("a", purge=True).status == "erased"
+    left = lance.dataset(tmp_path / "t.lance").to_table()
+    assert (left.schema, len(left)) == (table.schema, 1)
+    assert getattr(left["odd"][0], "value", left["odd"][0]) == getattr(column[1], "value", column[1])

@@ -9,9 +9,9 @@ from typing import Any
 
 from unghost import extras
 from unghost.backends import flat_names, owners
-from unghost.backends.lancedb import lookup, purge, rows
+from unghost.backends.lancedb import lookup, purge, rows, subjects
 from unghost.backends.urls import Location
-from unghost.errors import BackendError, InvalidInput
+from unghost.errors import InvalidInput
 from unghost.guard.protocol import Name, Namespace, Replica, Traces
 from unghost.rules.contract import Contract
 from unghost.rules.durations import seconds
@@ -70,29 +70,27 @@ class LanceDB:
         return [flat_names.split(flat) for flat in stored if flat.startswith(prefix)]
 
     def keys_of(self, subject: str) -> list[Name]:
+        """With the subject's rows that were deleted, which older versions still show."""
         if not self._subject:
             raise InvalidInput("To forget a subject, name the column that holds it: add &subject=COLUMN.")
         dataset = purge.latest(self._table)
-        wanted, names = rows.stored(subject, _subject_type(dataset.schema, self._subject)), {}
-        for batch in dataset.to_batches(columns={"key": rows.quoted(self._key), "of": _subject_sql(self._subject)}):
-            for key, field in zip(*batch.to_pydict().values(), strict=True):
-                if wanted is not None and wanted in (field if isinstance(field, list) else [field]):
-                    if key is None:
-                        raise BackendError("A row of this subject has no key, so it cannot be forgotten by one.")
-                    names[key] = flat_names.split(str(key))
-        return list(names.values())
+        live = subjects.live_keys(dataset, self._key, self._subject, subject)
+        earlier = subjects.keys_in_files(self._table, self._key, self._subject, subject)
+        # A key that is live and not listed has passed to somebody else.
+        deleted = earlier - set(self._select(dataset, None))
+        return [flat_names.split(str(key)) for key in [*live, *sorted(deleted)]]
 
     def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
         dataset = purge.latest(self._table)
         column = rows.vector_column(dataset.schema)
         for batch in dataset.scanner(blob_handling="all_binary", batch_size=_PAGE).to_batches():
-            for row in batch.to_pylist():
+            for row in rows.listed(batch):
                 labels, key = ((), None) if row[self._key] is None else flat_names.split(str(row[self._key]))
                 if labels[: len(namespace)] == namespace:
-                    subjects = owners.subjects(rows.part_at(row, self._subject)) if self._subject else []
+                    whose = owners.subjects(rows.part_at(row, self._subject)) if self._subject else []
                     vector = row.pop(column) if column else None
                     value = rows.as_json(self._value(row))
-                    yield {"namespace": labels, "key": key, "value": value, "vector": vector, "subjects": subjects}
+                    yield {"namespace": labels, "key": key, "value": value, "vector": vector, "subjects": whose}
 
     def replicas(self) -> list[Replica]:
         return []
@@ -110,7 +108,7 @@ class LanceDB:
         dataset = purge.latest(self._table)
         yield Traces(dataset.schema.names)
         for batch in dataset.scanner(blob_handling="all_binary").to_batches():
-            yield from (rows.traces([row]) for row in batch.to_pylist())
+            yield from (rows.traces([row]) for row in rows.listed(batch))
 
     def remains(self, key: str, namespace: Namespace) -> list[str]:
         """Of the latest version. The older ones are for the scan, since they stay until the purge."""
@@ -153,25 +151,9 @@ def connect(location: Location) -> LanceDB:
     if key not in dataset.schema.names or not rows.is_name(dataset.schema.field(key).type):
         raise InvalidInput("The key must be one of the table's text or integer columns.")
     if subject is not None:
-        _subject_type(dataset.schema, subject)
+        subjects.column_type(dataset.schema, subject)
     wait = seconds(location.option("abandoned_after") or "1h", "abandoned_after", allow_zero=True)
     return LanceDB(table.resolve(), key, subject, wait)
-
-
-def _subject_type(schema: Any, path: str) -> Any:
-    kind = rows.arrow().struct(list(schema))
-    for name in path.split("."):
-        if not rows.arrow().types.is_struct(kind) or kind.get_field_index(name) < 0:
-            raise InvalidInput("The table has no such subject column.")
-        kind = kind.field(name).type
-    kind = kind.value_type if rows.is_list(kind) else kind
-    if not rows.is_name(kind):
-        raise InvalidInput("The subject column must hold texts or integers, or lists of them.")
-    return kind
-
-
-def _subject_sql(path: str) -> str:
-    return ".".join(map(rows.quoted, path.split(".")))
 
 
 def _arrow_row(row: rows.Row, schema: Any) -> Any:

@@ -1,12 +1,11 @@
 """Finding a key's rows without reading the whole table again for each of 1,000 forgets."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from unghost import extras
-from unghost.backends.lancedb import rows
+from unghost.backends.lancedb import data_files, rows
 
 _READS_BEFORE_LISTING = 8  # Listing all keys is wasted on a version that is soon replaced.
 
@@ -26,9 +25,7 @@ class Live:
                 return []
             fragments = [dataset.get_fragment(number) for number in sorted({address >> 32 for address in addresses})]
         where = rows.one_of(self._column, [key])
-        return list(
-            dataset.scanner(filter=where, fragments=fragments, blob_handling="all_binary").to_table().to_pylist()
-        )
+        return rows.listed(dataset.scanner(filter=where, fragments=fragments, blob_handling="all_binary").to_table())
 
     def _listing(self, dataset: Any) -> Any:
         # With its time, since numbers start again when a table is dropped and made anew.
@@ -46,39 +43,21 @@ class History:
     """The rows in a table's data files, whether deleted, replaced or live. A data file never changes."""
 
     def __init__(self, table: Path, column: str) -> None:
-        self._data, self._column = table / "data", column
-        self._keys: dict[str, Any] = {}
+        self._table, self._column = table, column
+        self._keys: dict[Path, Any] = {}
 
     def find(self, key: str | int) -> Iterator[rows.Row]:
-        known = self._keys
-        names = [name for name in os.listdir(self._data) if name.endswith(".lance")] if self._data.exists() else []
-        self._keys = files = {name: known[name] if name in known else self._read_keys(name) for name in names}
-        for name, keys in files.items():
-            if keys is not None and len(found := _positions(keys, key)):
-                yield from _take(self._data / name, found.to_pylist())
+        known, paths = self._keys, data_files.of(self._table)
+        self._keys = files = {path: known[path] if path in known else self._read_keys(path) for path in paths}
+        for path, keys in files.items():
+            if keys and len(found := _positions(keys.column(0), key)):
+                yield from data_files.take(path, found.to_pylist())
 
-    def _read_keys(self, name: str) -> Any:
-        """None for a file without the column, or one that cannot be read, which a scan reports by itself."""
-        try:
-            return _reader(self._data / name, columns=[rows.quoted(self._column)]).read_all().to_table().column(0)
-        except (OSError, ValueError):
-            return None
+    def _read_keys(self, path: Path) -> Any:
+        return data_files.read(path, [self._column])
 
 
 def _positions(keys: Any, key: str | int) -> Any:
     arrow, compute = rows.arrow(), extras.require("pyarrow.compute", "lancedb")
     matches = compute.equal(keys.cast(arrow.large_string()), str(key))
     return compute.indices_nonzero(matches.combine_chunks())
-
-
-def _take(path: Path, positions: list[int]) -> list[rows.Row]:
-    try:
-        return list(_reader(path).take_rows(positions).to_table().to_pylist())
-    except OSError:
-        if path.exists():
-            raise
-        return []  # Another process has just cleaned it up.
-
-
-def _reader(path: Path, **options: Any) -> Any:
-    return extras.require("lance.file", "lancedb").LanceFileReader(str(path), **options)

@@ -12,7 +12,7 @@ from typing import Any
 
 from unghost import extras
 from unghost.backends.holders import holders
-from unghost.backends.lancedb import indexes, rows
+from unghost.backends.lancedb import blobs, indexes, rows
 from unghost.errors import BackendError
 
 # A commit under way checks itself against the versions since it began, so those must outlive it.
@@ -35,6 +35,10 @@ def stored_elsewhere(dataset: Any) -> bool:
 
 def purge(table: Path, key: str, abandoned_after: float) -> None:
     _refuse_if_pinned(latest(table))
+    if blobs.outlive_their_rows(table, latest(table)):  # The purge would remove all that says where they are.
+        raise BackendError(
+            "Cannot purge while a deleted row's blob is a file outside the table. Delete that file, and purge again."
+        )
     clean = _rewrite(table, key)
     files = _files(table)
     time.sleep(GRACE_SECONDS)
@@ -57,14 +61,20 @@ def _rewrite(table: Path, key: str) -> int:
     dataset = latest(table)
     before = _tracked(dataset, since=dataset.version)
     # With stable row ids, an index is only rebuilt if its column was updated.
-    columns = {key, *indexes.columns(dataset)}
-    if not dataset.update({column: rows.quoted(column) for column in columns})["num_rows_updated"]:
+    same = {column: rows.quoted(column) for column in (key, *indexes.columns(dataset))}
+    # A dictionary is copied whole, with the words of deleted rows, unless it is decoded on the way.
+    same |= {field.name: f"CAST({rows.quoted(field.name)} AS STRING)" for field in dataset.schema if _has_words(field)}
+    if not dataset.update(same)["num_rows_updated"]:
         dataset.delete("false")  # Any commit, since the latest version holds the predicate of the last delete.
     indexes.rebuild(latest(table), before)
     dataset = latest(table)
     if before & _tracked(dataset, since=dataset.version):
         raise BackendError("Cannot purge: the table still uses files from before. Purge again.")
     return int(dataset.version)
+
+
+def _has_words(field: Any) -> bool:
+    return bool(rows.arrow().types.is_dictionary(field.type) and rows.is_text(field.type.value_type))
 
 
 def _tracked(dataset: Any, since: int | None = None) -> set[str]:

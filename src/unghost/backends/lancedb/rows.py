@@ -1,17 +1,18 @@
 """Between Arrow rows and a guard's keys, values and traces."""
 
 import random
-import re
 from collections.abc import Iterable, Iterator
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
 from unghost import extras
+from unghost.backends import owners
 from unghost.errors import InvalidInput
 from unghost.guard.protocol import Traces, texts_in
 
 Row = dict[str, Any]
+BLOB_URI = "blob_uri"  # A field of the descriptor that a data file has in place of a blob.
 _SHORTEST_RUN = 16  # Of text inside binary data. Shorter ones occur by chance.
 
 
@@ -40,16 +41,32 @@ def stored(name: str, kind: Any) -> str | int | None:
     """A key or subject as a column of this type holds it, or None if it cannot."""
     if is_text(kind):
         return name
-    if not re.fullmatch("0|-?[1-9][0-9]{0,19}", name):
-        return None
-    lowest = -(2 ** (kind.bit_width - 1)) if arrow().types.is_signed_integer(kind) else 0
-    return int(name) if lowest <= int(name) < lowest + 2**kind.bit_width else None
+    return owners.integer(name, kind.bit_width, signed=arrow().types.is_signed_integer(kind))
 
 
 def one_of(column: str, values: Iterable[str | int]) -> str:
     """A predicate. In Lance's SQL only the quote is special inside a text: a backslash is not."""
     literals = ("'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(value) for value in values)
     return f"{quoted(column)} IN ({', '.join(literals)})"
+
+
+def listed(table: Any) -> list[Row]:
+    try:
+        return list(table.to_pylist())
+    except (ValueError, OverflowError):
+        return [{name: _plain(table[name][at]) for name in table.schema.names} for at in range(len(table))]
+
+
+def _plain(scalar: Any) -> Any:
+    """Python's times end at microseconds and the year 9999. One that Arrow alone can hold becomes text."""
+    try:
+        return scalar.as_py()
+    except (ValueError, OverflowError):
+        if arrow().types.is_struct(scalar.type):
+            return {name: _plain(part) for name, part in scalar.items()}
+        if arrow().types.is_nested(scalar.type):
+            return [_plain(part) for part in scalar.values]
+        return scalar.cast(arrow().string()).as_py()
 
 
 def vector_column(schema: Any) -> str | None:
@@ -85,6 +102,8 @@ def traces(rows: Iterable[Row]) -> Traces:
 def _leaves(item: Any) -> Iterator[Any]:
     if isinstance(item, list) and len(item) > 1 and all(isinstance(number, float) for number in item):
         yield tuple(item)
+    elif isinstance(item, dict) and {"kind", "blob_id", BLOB_URI} <= item.keys():
+        return  # Most of an address is also in other rows' addresses, where it would be taken for residue.
     elif isinstance(item, dict | list | tuple):
         for part in item.values() if isinstance(item, dict) else item:
             yield from _leaves(part)
