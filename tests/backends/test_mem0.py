@@ -511,3 +511,30 @@ def test_a_new_process_has_telemetry_off_and_finds_the_default_history(store, tm
     environment["MEM0_DIR"] = str(store.handles.data)
     result = subprocess.run([sys.executable, "-c", script, store.url], env=environment, capture_output=True, text=True)
     assert (result.stdout, result.stderr) == (f"False {store.handles.data / 'history.db'}\n", "")
+
+
+def test_a_procedural_memory_takes_no_message_of_a_later_add(store):
+    with store.handles.app() as app:
+        app.llm.generate_response = lambda **_: SECRET
+        [made] = app.add("Do it", agent_id="a", user_id="alice", memory_type="procedural_memory")["results"]
+        app.db.save_messages([{"role": "user", "content": "Unrelated"}], "agent_id=a&user_id=alice")
+    with guarded(store) as (guard, _):
+        assert guard.forget(made["id"], purge=True).status == "erased"
+        assert guard.read("agent_id=a&user_id=alice", namespace=MESSAGES) == ["Unrelated"]
+
+
+def test_a_provider_that_caps_a_listing_or_swallows_an_error_hides_nobody(tmp_path, monkeypatch):
+    """As mem0's wrappers for Supabase and for MongoDB do."""
+    pytest.importorskip("chromadb")
+    with start(tmp_path, provider="chroma") as store, store.handles.app() as app:
+        add(app, OTHER, "bob")
+        key, listing = add(app, SECRET), app.vector_store.list
+        app.delete(add(app, "Deleted long ago"))
+        with closing(wrap(app)) as backend, closing(wrap(app, trust_history=True)) as trusting:
+            for broken in (lambda filters, top_k: listing(filters, 1), lambda **_: [[]], lambda **_: None):
+                monkeypatch.setattr(app.vector_store, "list", broken)
+                assert backend.keys_of("alice") == [((), key)]
+            monkeypatch.setattr(app.vector_store, "get", lambda vector_id: None)
+            with pytest.raises(BackendError, match="shows none"):
+                backend.keys_of("alice")
+            assert trusting.keys_of("alice") == []

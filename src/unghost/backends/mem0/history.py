@@ -50,6 +50,11 @@ class History:
     def deleted_ids(self) -> list[str]:
         return [row[0] for row in self._db.execute("SELECT DISTINCT memory_id FROM history WHERE is_deleted")]
 
+    def live_ids(self) -> set[str]:
+        """Those whose last change was not a delete."""
+        query = "SELECT memory_id, is_deleted, max(rowid) FROM history GROUP BY memory_id"
+        return {memory_id for memory_id, deleted, _ in self._db.execute(query) if not deleted}
+
     def add_history(self, memory_id: str, old: str | None, new: str | None, event: str, /, **columns: Any) -> None:
         """Named and called like mem0's own, so that its delete can use it."""
         with self._db:

@@ -67,7 +67,9 @@ def _assemble(
     settings = config.vector_store.config
     if client is None:
         stores = (memory.vector_store, memory.entity_store) if memory else _other_stores(config.vector_store)
-        parts = Parts(OtherCollection(stores[0]), OtherCollection(stores[1]), history, trust)
+        parts = Parts(
+            OtherCollection(stores[0], history.live_ids, trust=trust), OtherCollection(stores[1]), history, trust
+        )
         size = getattr(settings, "embedding_model_dims", None) or (config.embedder.config or {}).get("embedding_dims")
         return Mem0(parts, _identity(config.vector_store.provider, _address(settings)), size, embed)
     name, path = settings.collection_name, client.init_options.get("path")

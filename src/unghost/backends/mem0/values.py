@@ -110,6 +110,8 @@ def texts(point: Point | None, changes: Iterable[Change]) -> list[str]:
 def origin(point: Point | None, changes: Sequence[Change]) -> Origin:
     # mem0 notes a role only when it stores a message as it is, and then it saves no messages.
     inferred_at = changes[0].created_at if changes and changes[0].new and not changes[0].role else None
+    if point and point.payload.get("memory_type") == "procedural_memory":  # Nor does it for one of these.
+        inferred_at = None
     return Origin(scope_of(point.payload) if point else None, versions(point, changes), inferred_at)
 
 

@@ -1,12 +1,14 @@
 """One collection of mem0's vector store, listed to the end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from unghost import extras
+from unghost.errors import BackendError
 
 LINKS = "linked_memory_ids"
 _PAGE = 5000
+_FIRST_LIMIT = 1000
 
 
 class Point(NamedTuple):
@@ -91,18 +93,26 @@ class QdrantCollection:
 class OtherCollection:
     """Any other provider, through mem0's wrapper, which returns no vectors."""
 
-    def __init__(self, store: Any) -> None:
-        self._store = store
+    def __init__(self, store: Any, expected: Callable[[], set[str]] = set, *, trust: bool = False) -> None:
+        """`expected` gives the ids that the history calls live. With `trust`, none of them need be here."""
+        self._store, self._expected, self._trust = store, expected, trust
 
     def get(self, vector_id: str) -> Point | None:
         found = self._store.get(vector_id=vector_id)
         return _point(found) if found else None
 
     def all(self) -> list[Point]:
-        limit = 1000  # There is no offset, so ask for more until a page is not full.
-        while len(rows := self._first(limit)) >= limit:
-            limit *= 4
-        return [_point(row) for row in rows]
+        """Some wrappers cap a listing, and several answer an error with an empty one, so the history checks it."""
+        expected, listed = self._expected(), self._listed()
+        found = listed + [
+            point for key in sorted(expected - {point.id for point in listed}) if (point := self.get(key))
+        ]
+        if expected and not found and not self._trust:
+            raise BackendError(
+                "mem0's history has live memories, but its vector store shows none, which is how some providers report "
+                "an error. If the collection is really empty, add ?trust_history=yes to the URL."
+            )
+        return found
 
     def pages(self) -> Iterator[list[Point]]:
         yield self.all()
@@ -125,8 +135,19 @@ class OtherCollection:
     def delete(self, vector_id: str) -> None:
         self._store.delete(vector_id=vector_id)
 
+    def _listed(self) -> list[Point]:
+        """There is no offset, so ask for more until a page is not full. Asking for too many may give none."""
+        found: dict[str, Point] = {}
+        limit = _FIRST_LIMIT
+        while True:
+            rows = self._first(limit)
+            found |= {point.id: point for point in map(_point, rows)}
+            if len(rows) < limit:
+                return list(found.values())
+            limit *= 4
+
     def _first(self, limit: int) -> Sequence[Any]:
-        rows: Sequence[Any] = self._store.list(filters={}, top_k=limit)
+        rows: Sequence[Any] = self._store.list(filters={}, top_k=limit) or []
         return rows[0] if rows and isinstance(rows[0], list) else rows  # Providers differ.
 
 
