@@ -2,6 +2,7 @@ import asyncio
 import random
 from asyncio import run
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
@@ -410,3 +411,28 @@ def test_under_the_compacting_session(session, memory):
 
     run(main())
     assert memory.records("users/alice") == []
+
+
+@pytest.mark.parametrize("forget", ["never", "during the request", "after it cached the history"])
+def test_a_compaction_does_not_bring_a_forgotten_conversation_back(session, memory, forget):
+    async def compact(model, input):
+        if forget == "during the request":
+            memory.forget_subject("alice")
+        return SimpleNamespace(output=said(f"A summary of: {input[0]['content']}"))
+
+    client = SimpleNamespace(responses=SimpleNamespace(compact=compact))
+    wrapped = OpenAIResponsesCompactionSession("chat", session, client=client, compaction_mode="input")
+
+    async def main():
+        await wrapped.add_items(said("Denver"))
+        await wrapped.run_compaction()  # Too short to compact, but it is read.
+        if forget == "after it cached the history":
+            memory.forget_subject("alice")
+            await reopened(memory).add_items(said("A new start"))
+        with nullcontext() if forget == "never" else pytest.raises(unghost.WriteRefused):
+            for _ in range(2):
+                await wrapped.run_compaction({"force": True})
+        return await session.get_items()
+
+    left = {"never": said("A summary of: A summary of: Denver"), "during the request": []}
+    assert run(main()) == left.get(forget, said("A new start"))

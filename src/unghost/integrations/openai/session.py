@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from agents import RunContextWrapper, TResponseInputItem
 from agents.memory import SessionSettings, await_session_mutation, coerce_session_settings, resolve_session_limit
 
-from unghost.errors import InvalidInput
+from unghost.errors import InvalidInput, WriteRefused
 from unghost.integrations.arguments import blocking
 from unghost.integrations.openai.history import LABEL, History, Sighting, label
 from unghost.store import names
@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from unghost import AsyncMemory, Memory
 
 _Run = RunContextWrapper[Any] | None
+_STALE = (
+    "The session was cleared or forgotten after this object read it, and a compaction may repeat what was "
+    "forgotten, so it was not saved. Make a new UnghostSession, and a new compacting session around it."
+)
 
 
 class UnghostSession:
@@ -39,6 +43,7 @@ class UnghostSession:
         self.session_settings: SessionSettings | None = coerce_session_settings(session_settings or SessionSettings())
         self._history = History(blocking(memory), own, names.subjects(subjects))
         self._outside: Sighting | None = None  # The latest read, unless a run made it.
+        self._overtaken = False  # Whether such a read ever found that somebody else had cleared or forgotten it.
 
     async def get_items(self, limit: int | None = None, *, wrapper: _Run = None) -> list[TResponseInputItem]:
         """The last `limit` items, oldest first. With None, the settings' limit applies."""
@@ -63,9 +68,21 @@ class UnghostSession:
         """Forget every item. The session keeps its subjects."""
         await await_session_mutation(asyncio.to_thread(self._clear, wrapper))
 
+    async def _atomic_replace_items(self, items: list[TResponseInputItem]) -> bool:
+        """`OpenAIResponsesCompactionSession` asks this before it saves a summary. On False it clears, then adds.
+
+        It reads again after the summary is made, and may have made it from a cache of any age. So the latest read,
+        by which `add_items` is judged, says nothing of what the summary repeats.
+        """
+        if self._overtaken:
+            raise WriteRefused(_STALE)
+        return False
+
     def _read(self, limit: int | None, run: _Run) -> list[TResponseInputItem]:
         # Taken first, so that a forget between the two counts as after the read.
-        self._outside = self._history.sight() if run is None else None
+        earlier, self._outside = self._outside, self._history.sight() if run is None else None
+        if earlier and self._outside and earlier.epoch not in (None, self._outside.epoch):
+            self._overtaken = True
         self._sighting(run)
         return self._history.read(limit)
 
