@@ -1,8 +1,10 @@
 """What is particular to keys in Vault."""
 
+import io
 import subprocess
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -83,6 +85,110 @@ def test_a_call_that_names_a_version_is_not_repeated_after_an_outage(cluster_hom
         memory.doctor()
         monkeypatch.setattr(Client, "_request", flaky)
         assert (memory.forget("k").status, methods[:2]) == ("erased", ["failed", "get"])
+
+
+@pytest.fixture
+def mount(vault, cluster_home):
+    """One of its own, with a slash in its path. `stored` is what Vault's storage holds of it, whatever it lists."""
+    path, root = f"team/{cluster_home.name}", vault.client
+    root.sys.enable_secrets_engine("kv", path=path, options={"version": "2"})
+    wait_for(lambda: isinstance(root.adapter.get(f"/v1/{path}/config", raise_exception=False), dict))
+    top = f"sys/raw/logical/{root.sys.list_mounted_secrets_engines()['data'][f'{path}/']['uuid']}/"
+
+    def walk(folder):
+        for name in root.list(folder)["data"]["keys"]:
+            yield from walk(folder + name) if name.endswith("/") else [folder + name]
+
+    def stored():
+        names = [name for name in walk(top) if "/versions/" in name]
+        return {name: root.adapter.get(f"/v1/{name}?encoding=base64")["data"]["value"] for name in names}
+
+    def configure(**settings):
+        root.write_data(f"{path}/config", data=settings)
+
+    keys = cluster_home.keys.replace("/secret/", f"/{path.replace('/', '%2F')}/")
+    return SimpleNamespace(path=path, urls=cluster_home._replace(keys=keys), stored=stored, configure=configure)
+
+
+def pages_in(mount):
+    return {name: value for name, value in mount.stored().items() if len(value) > 20_000}
+
+
+@pytest.mark.parametrize(
+    ("part", "failure"), [("destroy", "outage"), ("destroy", "lasting"), ("data", "outage"), ("data", "warning")]
+)
+def test_a_version_that_is_gone_only_from_the_metadata_is_destroyed_again(mount, vault, monkeypatch, part, failure):
+    """Vault writes the metadata first and then deletes, both when it destroys and when it prunes."""
+    real, failed = Client._request, []
+
+    def halfway(self, method, path, *rest):
+        if failed and failure == "lasting":
+            raise self.error("does not answer")
+        if failed or method != "post" or f"/{part}/" not in path or "/pages/" not in path:
+            return real(self, method, path, *rest)
+        before, answer = pages_in(mount), real(self, method, path, *rest)
+        if part == "destroy" and rest[0]["versions"] == [2]:  # The one before the current is always named.
+            return answer
+        failed.extend(before.keys() - pages_in(mount).keys())
+        for name in failed:
+            vault.client.write_data(name, data={"value": before[name], "encoding": "base64"})
+        if failure == "warning":
+            return answer | {"warnings": ["error occurred when cleaning up old versions"]}
+        raise client._Outage("does not answer")
+
+    mount.configure(max_versions=2 if part == "data" else 10, cas_required=True)
+    with opened(mount.urls) as memory:
+        memory.write_many([("k", "secret"), ("other", 1)])
+        memory.doctor()
+        with monkeypatch.context() as patch:
+            patch.setattr(Client, "_request", halfway)
+            assert memory.forget("k").complete == (failure != "lasting")
+    with opened(mount.urls) as memory:
+        assert (memory.cases(), memory.receipts()[-1].status, memory.read("other")) == ([], "erased", 1)
+    assert (len(failed), len(pages_in(mount))) == (1, 1)
+
+
+def test_a_rate_limit_is_waited_out(mount, vault):
+    with opened(mount.urls) as memory:
+        memory.write("k", "secret")
+        memory.doctor()
+        vault.client.write_data("sys/quotas/rate-limit/slow", data={"path": mount.path, "rate": 1, "interval": "1s"})
+        keyring = memory._home.read(lambda sides: sides.keyring)
+        version, head = keyring.client.read("head")
+        assert keyring.client.write("head", head, version) == version + 1
+
+
+def answering(monkeypatch, status, headers):
+    """Every request gets this answer, and none is sent. Returns their URLs."""
+    requests, asked = pytest.importorskip("requests"), []
+
+    def send(self, request, **_):
+        asked.append(request.url)
+        answer = requests.Response()
+        answer.status_code, answer.url, answer.request, answer.raw = status, request.url, request, io.BytesIO(b"<p>")
+        answer.headers.update(headers)
+        return answer
+
+    monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", send)
+    monkeypatch.setenv("VAULT_TOKEN", TOKEN)
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("scheme", "status", "to", "told"),
+    [
+        ("https", 307, "http://127.0.0.1:1/", "unencrypted"),
+        ("http", 307, "http://vault.invalid/", "unencrypted"),
+        ("https", 302, "https://127.0.0.1:1/", "not as Vault does"),
+        ("https", 404, "", "not as Vault does"),
+        ("https", 200, "", "not as Vault does"),
+    ],
+)
+def test_an_unsafe_redirect_or_a_proxys_page_is_an_error(vault, tmp_path, monkeypatch, scheme, status, to, told):
+    asked = answering(monkeypatch, status, {"Location": to})
+    with pytest.raises(unghost.KeyringError, match=told):
+        unghost.open(tmp_path / "home", keys=f"vault+{scheme}://{vault.address}/secret/a?timeout=1s")
+    assert all(vault.address in url for url in asked)
 
 
 def test_declared_snapshots_keep_a_case_open_until_they_have_aged_out(cluster_home, clock):
@@ -211,7 +317,7 @@ def test_tls_is_verified(tmp_path, monkeypatch):
         ("vault+http://{address}/secret/a?snapshot=7d", "snapshots"),
         ("vault+http://{address}/secret/a?snapshots=7", "'snapshots'"),
         ("vault+http://{address}/secret/a?token=hunter2", "unknown option"),
-        ("vault+http://{address}/nothing/a", "no KV version 2 mount"),
+        ("vault+http://{address}/nothing/a", "no KV version 2 mount.*%2F"),
     ],
 )
 def test_a_bad_url_is_explained_without_its_secret(tmp_path, vault, monkeypatch, url, told):

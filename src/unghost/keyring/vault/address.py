@@ -62,6 +62,13 @@ def _split(url: str) -> tuple[str, list[str], list[tuple[str, str]]] | None:
     return f"{parts.scheme.removeprefix('vault+')}://{parts.netloc}", segments, options
 
 
+def is_private(url: str, address: VaultAddress) -> bool:
+    """Whether keys may follow a redirect from that address to this URL."""
+    parts = urlsplit(url)
+    plain = parts.scheme == "http" and address.server.startswith("http:") and _is_loopback(parts.hostname or "")
+    return parts.scheme == "https" or plain
+
+
 def _is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback

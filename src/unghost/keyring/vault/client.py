@@ -6,12 +6,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
+from urllib.parse import urljoin
 
 from unghost import extras
 from unghost.errors import KeyringError
-from unghost.keyring.vault.address import VaultAddress
+from unghost.keyring.vault.address import VaultAddress, is_private
 
 _REST = 1.0  # After giving up, calls fail at once for this long, so that one forget does not wait many times.
+_PRUNED = 2  # Versions below the listed ones that a write which failed may have left behind.
+_FOREIGN = "answers, but not as Vault does. Check the URL, and any proxy in between"
 
 
 class Secret(NamedTuple):
@@ -43,6 +46,8 @@ class Client:
         namespace = os.environ.get("VAULT_NAMESPACE") or None
         self._vault = hvac.Client(address.server, token, verify=authority, timeout=address.timeout, namespace=namespace)
         self._vault.adapter.session.trust_env = False  # No proxy that the user did not mean for keys.
+        self._vault.adapter.session.hooks["response"].append(self._vet_redirect)
+        self._unpruned: set[str] = set()
         self._resting: tuple[float, str] = (0.0, "")
         self._closed = threading.Event()
         threading.Thread(target=self._keep_token, name="unghost-vault-token", daemon=True).start()
@@ -73,30 +78,50 @@ class Client:
         answer = self._call("post", "data", name, {"options": {"cas": after}, "data": data}, repeat=not after)
         if not isinstance(answer, dict):
             raise self.error("is not a KV version 2 mount")
+        if "cleaning up old versions" in str(answer.get("warnings")):
+            self._unpruned.add(name)
         self._refuse_expiry(answer["data"]["deletion_time"])
         return int(answer["data"]["version"])
 
-    def destroy_before(self, name: str, version: int) -> bool:
-        """Whether the metadata then shows every older version as destroyed."""
-        older = [version - 1] if version > 1 else []  # Each one named costs a write, and the rest are usually gone.
+    def destroy_before(self, name: str, version: int, *, first_try: bool = False) -> bool:
+        """Whether Vault acknowledged it, and the metadata then shows every older version as destroyed.
+
+        Vault updates the metadata before it deletes a version's data, whether it destroys or prunes. So after any
+        try that may have failed, the versions are named again although they are listed as gone.
+        """
+        if first_try and name not in self._unpruned:
+            due = {version - 1} - {0}  # Each one named costs a write, and the rest are usually gone.
+        else:
+            oldest = min(self._versions_before(name, version), default=version)
+            due = set(range(max(oldest - _PRUNED, 1), version))
         for _ in range(4):
-            if older:
+            if due:
                 with suppress(Conflict):
-                    self._call("post", "destroy", name, {"versions": older}, repeat=False)
-            older = self.versions_before(name, version)
-            if not older:
+                    self._call("post", "destroy", name, {"versions": sorted(due)}, repeat=False)
+                    due.clear()
+            due.update(number for number, gone in self._versions_before(name, version).items() if not gone)
+            if not due:
+                self._unpruned.discard(name)
                 return True
         return False
 
-    def versions_before(self, name: str, version: int) -> list[int]:
-        """Those that still exist. One that is only deleted can be undeleted."""
+    def _versions_before(self, name: str, version: int) -> dict[int, bool]:
+        """Those listed, and whether each is destroyed. One that is only deleted can be undeleted."""
         answer = self._call("get", "metadata", name)
         if (current := answer["data"]["current_version"] if answer else 0) < version:
             error = WentBack(*self.error("went back to an earlier state in the middle of a change").args)
             error.emptied = current if current and answer["data"]["versions"][str(current)]["destroyed"] else None
             raise error
         listed = answer["data"]["versions"].items()
-        return [int(number) for number, about in listed if int(number) < version and about["destroyed"] is not True]
+        return {int(number): about["destroyed"] is True for number, about in listed if int(number) < version}
+
+    def _vet_redirect(self, answer: Any, **_: object) -> None:
+        """A standby sends us to the leader's `api_addr`, and the token and the keys would follow anywhere."""
+        if answer.is_redirect:
+            if answer.status_code not in (307, 308):  # The others turn a write into a read.
+                raise self.error(_FOREIGN)
+            if not is_private(urljoin(answer.url, answer.headers["location"]), self.address):
+                raise self.error("redirects to an address that would get the keys unencrypted. Check its api_addr")
 
     def _refuse_expiry(self, deletion_time: object) -> None:
         if deletion_time:
@@ -111,12 +136,12 @@ class Client:
             try:
                 return self._request(method, path, body, deadline)
             except _Outage as outage:
-                problem = str(outage)
+                problem, unseen = str(outage), isinstance(outage, _Throttled)
             if time.monotonic() + pause >= deadline:
                 self._resting = (until := time.monotonic() + _REST, problem)
             else:
                 time.sleep(pause := min(2 * pause, 0.5))
-                if not repeat:
+                if not (repeat or unseen):
                     raise Conflict
         raise self.error(problem)
 
@@ -125,12 +150,17 @@ class Client:
 
         errors, wait = self._errors, max(deadline - time.monotonic(), 0.1)
         try:
-            return self._vault.adapter.request(method, f"/v1/{path}", json=body, timeout=wait)
+            answer = self._vault.adapter.request(method, f"/v1/{path}", json=body, timeout=wait)
+            if isinstance(answer, dict) or method != "get":
+                return answer
+            problem = _FOREIGN
         except errors.InvalidPath as error:
-            if error.errors or (method != "get" and "no handler" not in str(error.errors)):
-                problem = "has no KV version 2 mount of that name"
+            if not isinstance(error.json, dict):  # A proxy's page must not pass for a secret that is not there.
+                problem = _FOREIGN
+            elif error.errors or method != "get":
+                problem = "has no KV version 2 mount of that name. Write a slash in a mount's name as %2F"
             else:  # A deleted secret comes with its metadata.
-                return error.json if isinstance(error.json, dict) and error.json.get("data") else None
+                return error.json if error.json.get("data") else None
         except errors.InvalidRequest as error:
             if "check-and-set" in str(error.errors):
                 raise Conflict from None
@@ -144,6 +174,8 @@ class Client:
             problem = f"refused the token for {path}. It may have expired, or its policy may lack that path"
         except exceptions.SSLError:
             problem = "has a certificate that cannot be verified. Name its authority in VAULT_CACERT"
+        except errors.RateLimitExceeded:
+            raise _Throttled("refuses requests for its rate limit quota") from None
         except errors.VaultDown:
             raise _Outage("is sealed, or has no leader") from None
         except (errors.VaultError, exceptions.RequestException):
@@ -157,7 +189,7 @@ class Client:
         wait = 0.0
         while not self._closed.wait(wait):
             wait = min(max(wait / 2, 1.0), 60.0)
-            with suppress(self._errors.VaultError, OSError, KeyError, TypeError):
+            with suppress(self._errors.VaultError, KeyringError, OSError, KeyError, TypeError):
                 try:
                     wait = max(self._vault.auth.token.renew_self()["auth"]["lease_duration"] / 3, 0.2)
                 except (self._errors.InvalidRequest, self._errors.Forbidden):
@@ -166,3 +198,7 @@ class Client:
 
 class _Outage(Exception):
     """Worth another try."""
+
+
+class _Throttled(_Outage):
+    """Vault is up and has not looked at the request, so even a write can be sent again."""

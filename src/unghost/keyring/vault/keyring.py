@@ -174,19 +174,24 @@ class VaultKeyring:
             raise KeyringError("Vault keeps an older version of a page, although it was told to destroy it.")
 
     def _overwrite(self, number: int, keys: list[Doomed]) -> bool:
+        marked_already = []  # By an earlier try, which may have failed halfway.
+
         def edit(page: Page, raw: bytearray) -> None:
             self._labels.take_along(number, page, raw)
             for key in keys:
                 if content := _marked(key, pages.get(raw, key.ref.slot)):
                     pages.put(raw, key.ref.slot, content)
+                else:
+                    marked_already.append(key)
 
         self._cache.drop([number])
         self._read_in.pop(number, None)
         self._clean_in.pop(number, None)
-        return self._destroy_older(number, self._pages.change(number, edit))
+        page = self._pages.change(number, edit)
+        return self._destroy_older(number, page, first_try=not marked_already)
 
-    def _destroy_older(self, number: int, page: Page) -> bool:
-        if gone := self._pages.destroy_older(number, page):
+    def _destroy_older(self, number: int, page: Page, *, first_try: bool = False) -> bool:
+        if gone := self._pages.destroy_older(number, page, first_try=first_try):
             self._clean_in[number] = self.lock.turn
         return gone
 

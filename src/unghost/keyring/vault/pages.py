@@ -83,9 +83,9 @@ class Pages:
                 continue
         raise self._client.error(f"has a page {number} that keeps changing")
 
-    def destroy_older(self, number: int, page: Page) -> bool:
+    def destroy_older(self, number: int, page: Page, *, first_try: bool) -> bool:
         try:
-            return self._client.destroy_before(_name(number), page.version)
+            return self._client.destroy_before(_name(number), page.version, first_try=first_try)
         except WentBack as error:
             if error.emptied:  # We took the restored page for an older version, and ours is the only copy left.
                 with suppress(Conflict):
