@@ -1,18 +1,16 @@
 """What is particular to data in PostgreSQL. The keys are in a folder, except where Vault matters."""
 
 import os
-import shutil
-import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 
 import pytest
 
 import unghost
 
 from support import codes, contents, everything_in, exit_code, posix_only, problems, start_child
-from support.stores import missing
-from support.stores.langgraph_postgres import _account, cluster, free_port, wait_for
+from support.pooler import pgbouncer
+from support.stores.langgraph_postgres import cluster, free_port, wait_for
 from support.vault import TOKEN
 
 psycopg = pytest.importorskip("psycopg")
@@ -72,6 +70,43 @@ def test_a_client_that_keeps_the_lock_costs_the_others_a_bounded_wait(cluster_ho
         assert other.read("k") == 1
 
 
+def test_the_roles_timeouts_do_not_end_a_session_that_holds_the_lock(cluster_home, postgres):
+    name = cluster_home.name
+    postgres.sql(f"CREATE ROLE {name} LOGIN; GRANT CREATE ON DATABASE postgres TO {name}")
+    limits = postgres.sql("SELECT name FROM pg_settings WHERE name ~ '^(idle_.*session|statement|transaction)_timeout'")
+    for (limit,) in limits:
+        postgres.sql(f"ALTER ROLE {name} SET {limit} = '200ms'")
+    with opened(cluster_home._replace(home=cluster_home.home.replace("postgres@", f"{name}@"))) as memory:
+        with memory._held():
+            time.sleep(0.3)
+            memory.write("k", 1)
+        assert memory.forget("k").status == "erased"
+        engine = memory._home.read(lambda sides: sides.engine)
+        assert {engine.one("SELECT current_setting(?)", limit) for limit in limits} == {("0",)}
+
+
+def test_a_reload_cannot_turn_a_sessions_synchronous_commit_off(cluster_home):
+    with opened(cluster_home) as memory:
+        query = "SELECT setting, source FROM pg_settings WHERE name = 'synchronous_commit'"
+        assert memory._home.read(lambda sides: sides.engine.one(query)) == ("on", "session")
+
+
+def test_a_publication_of_all_tables_stops_no_change(cluster_home, postgres):
+    postgres.sql(f"CREATE DATABASE {(name := cluster_home.name)}")
+    with psycopg.connect(url := f"postgresql://postgres@{postgres.address}/{name}") as connection:
+        connection.execute("CREATE PUBLICATION everything FOR ALL TABLES")
+    with unghost.open(url, keys=cluster_home.keys) as memory:
+        memory.write("k", 1)
+        assert (memory.forget("k").status, problems(memory)) == ("erased", [])
+
+
+def test_a_database_that_cannot_hold_every_reference_is_refused(cluster_home, postgres):
+    postgres.sql(f"CREATE DATABASE {cluster_home.name} ENCODING LATIN1 TEMPLATE template0")
+    url = f"postgresql://postgres@{postgres.address}/{cluster_home.name}"
+    with pytest.raises(unghost.StorageError, match="ENCODING 'UTF8'"):
+        unghost.open(url, keys=cluster_home.keys)
+
+
 def test_two_clients_that_write_one_new_name_make_one_record(cluster_home):
     with opened(cluster_home) as one, opened(cluster_home) as other:
         refs = [memory.write(key, 1, namespace="a") for key in ("warm", "k") for memory in (one, other)]
@@ -94,30 +129,6 @@ def test_a_bad_url_is_explained_without_its_password(tmp_path, url, told):
     with pytest.raises(unghost.Error, match=told) as raised:
         unghost.open(url.format(port=free_port()), keys=tmp_path / "keys")
     assert "hunter2" not in everything_in(raised.value)
-
-
-@contextmanager
-def pgbouncer(folder, server, mode):
-    program, port = (
-        shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer") or missing("PgBouncer"),
-        free_port(),
-    )
-    (settings := folder / f"{mode}.ini").write_text(
-        f"[databases]\npostgres = host=127.0.0.1 port={server.port} user=postgres\n[pgbouncer]\n"
-        f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = {mode}\n"
-    )
-    url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
-
-    def answers():
-        with suppress(psycopg.OperationalError), psycopg.connect(url):
-            return True
-
-    with subprocess.Popen([program, settings], stderr=subprocess.DEVNULL, cwd="/", **_account()) as process:
-        try:
-            wait_for(answers)
-            yield url
-        finally:
-            process.kill()
 
 
 def test_a_transaction_pooler_is_refused_and_a_session_pooler_works(postgres, cluster_home):
@@ -176,3 +187,28 @@ def test_a_client_of_a_deposed_primary_does_not_serve_what_the_new_one_forgot(se
         with unghost.open(servers.standby.dsn, keys=servers.keys) as current:
             assert (stale.read("k"), current.read("k")) == ("secret", "secret")
             assert (current.forget("k").status, stale.read("k"), stale.read("other")) == ("erased", None, 1)
+
+
+def test_doctor_says_what_the_role_makes_of_the_standbys(servers):
+    def finding():
+        with unghost.open(servers.primary.dsn.replace("postgres@", "app@"), keys=servers.keys) as memory:
+            memory.write("card", {"name": "Ann", "phone": "1"})
+            [found] = [each for each in memory.doctor() if each.check == "standbys"]
+            return found.detail
+
+    primary, standby = servers.primary, servers.standby
+    primary.sql("CREATE ROLE app LOGIN; GRANT CREATE ON DATABASE postgres TO app")
+    primary.sql("ALTER ROLE app SET synchronous_commit = local")
+    primary.sql("ALTER SYSTEM SET synchronous_standby_names = '*'")
+    primary.sql("SELECT pg_reload_conf()")
+    wait_for(lambda: primary.sql("SELECT sync_state FROM pg_stat_replication") == [("sync",)])
+    assert "is asynchronous" in finding()
+    standby.sql("ALTER SYSTEM SET primary_slot_name = ''")
+    standby.sql("SELECT pg_reload_conf()")
+    wait_for(
+        lambda: primary.sql("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE NOT active")
+    )
+    primary.await_follower("standby")
+    assert "pg_read_all_stats" in finding()
+    primary.sql("GRANT pg_read_all_stats TO app")
+    assert "pg_read_all_stats" not in finding()

@@ -16,7 +16,9 @@ _RISKS = {
     "synchronous_commit": "synchronous_commit is off; unghost turns it on for its own sessions.",
 }
 _STANDBYS = """
-SELECT count(sender.pid), count(*) - count(sender.pid), current_setting('synchronous_standby_names') <> ''
+SELECT count(sender.pid), count(*) - count(sender.pid),
+    count(*) FILTER (WHERE sender.state IS NULL AND slot.slot_name IS NULL),
+    current_setting('synchronous_standby_names') <> '' AND current_setting('synchronous_commit') <> 'local'
 FROM pg_stat_replication sender FULL JOIN pg_replication_slots slot ON slot.active_pid = sender.pid
 WHERE slot.slot_type IS DISTINCT FROM 'logical' AND sender.state IS DISTINCT FROM 'backup'
     AND (sender.pid IS NOT NULL OR slot.restart_lsn IS NOT NULL)
@@ -43,7 +45,10 @@ def _durability(engine: Engine) -> Finding:
 
 
 def _standbys(engine: Engine) -> Finding:
-    connected, away, synchronous = engine.one(_STANDBYS)
+    connected, away, hidden, synchronous = engine.one(_STANDBYS)
+    if hidden:
+        detail = f"This role cannot see how far {hidden:,} without a slot got, so redactions stay open cases. "
+        return Finding("standbys", True, f"{detail}Give each a slot, or grant pg_read_all_stats.", advice=True)
     if away:
         detail = f"{connected:,} connected, and {away:,} with a slot but away. Redactions stay open cases until "
         return Finding("standbys", True, f"{detail}it is back, or its replication slot is dropped.", advice=True)

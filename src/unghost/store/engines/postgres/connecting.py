@@ -10,6 +10,8 @@ from unghost.errors import StorageError
 from unghost.store.engines.postgres.address import PostgresAddress
 
 # Every query has an index. A plan made while the tables were small must not scan them once they are large.
+# synchronous_commit is set even to what it is, or a reload could turn it off. A role's timeouts, of which older servers
+# lack some, would end a session that holds a lock while Vault or a guarded store is at work.
 _SETTINGS = """
 SET search_path = "{schema}";
 SET enable_seqscan = off;
@@ -20,7 +22,9 @@ SET lock_timeout = {milliseconds};
 SET tcp_keepalives_idle = 10;
 SET tcp_keepalives_interval = 5;
 SET tcp_keepalives_count = 3;
-SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
+SELECT set_config(name, replace(setting, 'off', 'on'), false) FROM pg_settings WHERE name = 'synchronous_commit';
+SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN
+    ('statement_timeout', 'transaction_timeout', 'idle_session_timeout', 'idle_in_transaction_session_timeout');
 """
 _LASTING = ("authentication failed", "does not exist", "no password", "pg_hba.conf", "permission denied", "invalid ")
 _POOLED = (
