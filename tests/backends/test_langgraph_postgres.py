@@ -16,6 +16,7 @@ from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
 from unghost.scan.scanner import scan
 
+from support.pooler import pgbouncer
 from support.stores.langgraph_postgres import cluster, own_folder, start, wait_for
 
 ALICE, BOB = ("users", "alice"), ("users", "bob")
@@ -271,6 +272,27 @@ def test_a_user_without_rights_can_forget_but_not_erase(backend, pair, store, tm
             assert guard.forget("k", namespace=ALICE, max_wait_ms=20_000).status == "unverified"
         with pytest.raises(BackendError, match="superuser"):
             managed.purge()
+
+
+def test_no_setting_stays_on_a_poolers_session(backend, pair):
+    backend.write("k", {"text": "secret"}, namespace=ALICE)
+    with pgbouncer(pair.root, pair.primary, "transaction") as url, closing(connect(f"langgraph+{url}")) as pooled:
+        assert pooled._primary.setting("row_security") == "off"
+        pooled.forget("k", namespace=ALICE)
+        with pytest.raises(BackendError, match="pooler"):
+            pooled.purge()
+        with pytest.importorskip("psycopg").connect(url) as application:
+            assert application.execute("SELECT name FROM pg_settings WHERE source = 'session'").fetchall() in (
+                [],
+                [("application_name",)],
+            )
+    assert backend.read("k", namespace=ALICE) is None
+
+
+def test_text_is_text_whatever_encoding_the_environment_asks_for(backend, store, monkeypatch):
+    monkeypatch.setenv("PGCLIENTENCODING", "SQL_ASCII")
+    with closing(connect(store.url)) as other:
+        assert list(other.keys(BOB)) == [(BOB, "note")]
 
 
 def test_bad_urls_are_refused_and_libpq_options_pass(pair, tmp_path):

@@ -14,6 +14,10 @@ _T = TypeVar("_T")
 _DEFAULTS = {"connect_timeout": "3", "tcp_user_timeout": "10000", "fallback_application_name": "unghost"}
 # Row security would hide rows from a forget and from its check alike. Off, it makes such a query fail.
 _SESSION = {"statement_timeout": "30s", "lock_timeout": "5s", "row_security": "off"}
+_SET = """
+    SELECT set_config(name, value, %s) FROM unnest(%s::text[], %s::text[]) AS s(name, value)
+    WHERE current_setting(name, true) IS NOT NULL
+"""
 
 
 def is_loopback(host: str | None) -> bool:
@@ -35,6 +39,7 @@ class Node:
     def __init__(self, libpq: dict[str, str], session: dict[str, str] | None = None) -> None:
         self._libpq, self._session = libpq, _SESSION | (session or {})
         self._connection: Any = None
+        self._pooled = False
         self._lock = threading.RLock()
 
     def at(self, address: Address) -> "Node":
@@ -50,21 +55,36 @@ class Node:
         with self._lock:
             if self._connection is not None and not self._connection.closed:
                 try:
-                    return work(self._connection)
+                    return self._run(work)
                 except driver().OperationalError:
                     if not self._connection.closed:
                         raise
             self._connection = self._connect()
+            return self._run(work)
+
+    def is_pooled(self) -> bool:
+        return self.run(lambda _: self._pooled)
+
+    def _run(self, work: Callable[[Any], _T]) -> _T:
+        if not self._pooled:
             return work(self._connection)
+        # A pooler hands its session on, so a setting that outlasted the transaction would be the application's too.
+        with self._connection.transaction():
+            self._set(self._connection)
+            return work(self._connection)
+
+    def _set(self, connection: Any) -> None:
+        connection.execute(_SET, [self._pooled, list(self._session), list(self._session.values())])
 
     def _connect(self) -> Any:
         # A prepared statement would not survive a pooler.
-        connection = driver().connect(**_DEFAULTS | self._libpq, autocommit=True, prepare_threshold=None)
+        given = _DEFAULTS | self._libpq | {"client_encoding": "UTF8"}
+        connection = driver().connect(**given, autocommit=True, prepare_threshold=None)
         try:
-            connection.execute(
-                "SELECT set_config(name, value, false) FROM unnest(%s::text[], %s::text[]) AS s(name, value)",
-                [list(self._session), list(self._session.values())],
-            )
+            # A pooler makes up the process id that it greets a client with.
+            self._pooled = connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,)
+            if not self._pooled:
+                self._set(connection)
         except BaseException:
             connection.close()
             raise

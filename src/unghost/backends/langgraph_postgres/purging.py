@@ -15,7 +15,7 @@ from unghost.errors import BackendError
 
 # A rewrite takes as long as the table needs. Its commits must not hang on a synchronous standby.
 # Others queue behind it while it waits for a lock, so it waits just long enough for autovacuum to give way.
-_SESSION = {"statement_timeout": "0", "lock_timeout": "2s", "synchronous_commit": "local"}
+_SESSION = {"statement_timeout": "0", "transaction_timeout": "0", "lock_timeout": "2s", "synchronous_commit": "local"}
 _STATISTICS = "pg_catalog.pg_statistic, pg_catalog.pg_statistic_ext_data"
 _RELATIONS = (
     "SELECT unnest(%(t)s::regclass[]) UNION SELECT indexrelid FROM pg_index WHERE indrelid = ANY(%(t)s::regclass[])"
@@ -68,6 +68,8 @@ class _Purge:
         return [node for node, mode in modes if mode == "always" or (mode == "on" and node is self._primary)]
 
     def _check_settings(self) -> None:
+        if self._primary.is_pooled():
+            raise BackendError("Cannot purge through a pooler. Name the server's own port in the URL.")
         if self._primary.one("SELECT current_setting('is_superuser')") != "on":
             raise BackendError("Cannot purge: rewriting the statistics and the WAL needs a superuser.")
         keeping = [(self._primary, "vacuum_defer_cleanup_age"), *((node, "wal_keep_size") for node in self._nodes)]
