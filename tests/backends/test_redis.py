@@ -283,6 +283,53 @@ def test_the_slow_log_is_scanned_and_cleared(backend, client):
     assert client.slowlog_len() == 0
 
 
+@pytest.mark.parametrize("denied", ["-slowlog", "-slowlog|reset"])
+@pytest.mark.parametrize("options", [PERSISTENT, ("--repl-diskless-load", "swapdb")])
+def test_a_replicas_slow_log_that_cannot_be_read_or_cleared_is_not_erased(tmp_path, denied, options):
+    with Server(tmp_path / "a", *PERSISTENT) as primary, Server(tmp_path / "b", *options, primary=primary) as replica:
+        replica.client.config_set("slowlog-log-slower-than", 0)
+        primary.client.set("alice:home-address", SECRET)
+        until(lambda: replica.client.exists("alice:home-address"))
+        replica.client.config_set("slowlog-log-slower-than", -1)
+        replica.client.execute_command("ACL", "SETUSER", "default", denied)
+        assert forget(primary.url, tmp_path)[0] != "erased"
+
+
+def test_a_busy_server_is_not_taken_for_one_that_refuses(tmp_path):
+    with Server(tmp_path, "--lua-time-limit", "1") as server, closing(Node("127.0.0.1", server.port, {})) as node:
+        assert node.call_if_allowed("CONFIG", "NOTHING") is node.call_if_allowed("NOTHING") is None
+        with socket.create_connection(("127.0.0.1", server.port)) as link:
+            link.sendall(b'EVAL "while true do end" 0\r\n')
+            with pytest.raises(pytest.importorskip("redis").ResponseError, match="BUSY"):
+                until(lambda: not node.call_if_allowed("CONFIG", "GET", "repl-backlog-size"))
+
+
+def test_valkeys_log_of_large_requests_is_scanned_and_cleared(backend, client):
+    if not client.config_get("commandlog-request-larger-than"):
+        pytest.skip("Only Valkey 8.1 and later have one.")
+    client.set("k", SECRET + " " * (1 << 20))
+    backend.forget("k")
+    assert scan([source for source in backend.files() if isinstance(source, bytes)], [SECRET]).hits
+    backend.purge()
+    assert client.execute_command("COMMANDLOG", "LEN", "large-request") == 0
+
+
+def test_stopping_the_expiry_stops_that_of_a_hashs_fields(backend, client):
+    client.hset("k", mapping={f"field {number}": KEPT for number in range(501)})
+    client.expire("k", 1000)
+    if has_field_expiry := bool(client.command_list(pattern="hexpire")):
+        client.hexpire("k", 1000, *client.hkeys("k"))
+    backend.stop_expiry("k", ())
+    assert {client.ttl("k"), *(client.httl("k", *client.hkeys("k")) if has_field_expiry else ())} == {-1}
+
+
+def test_a_collection_that_expires_while_it_is_read_is_a_miss(backend, client, monkeypatch):
+    real = Node._all
+    client.hset("k", "field", SECRET)
+    monkeypatch.setattr(Node, "_all", lambda *given: (real(*given), client.delete("k"))[0])
+    assert backend.read("k") is None
+
+
 def test_without_persistence_nothing_is_written_and_nothing_is_shown(tmp_path):
     with Server(tmp_path / "redis") as server:
         server.client.set("alice:home-address", SECRET)

@@ -60,7 +60,7 @@ class Redis:
         self.forget(key, namespace=namespace)
 
     def stop_expiry(self, key: str, namespace: Namespace) -> None:
-        self._primary.call("PERSIST", values.full_key(key, namespace))
+        self._primary.persist(values.full_key(key, namespace))
 
     def canonical(self, key: str, namespace: Namespace) -> Name:
         return values.name_of(values.full_key(key, namespace))

@@ -24,10 +24,9 @@ class Files:
 
 def sources(node: Node) -> list[Source] | None:
     files = _files(node, _settings(node))
-    if files is None:
+    if files is None or (commands := _logged_commands(node)) is None:
         return None
-    persisted = [*files.snapshot, *files.append_only, *files.temporary]
-    return [*persisted, *files.log, *_slow_log(node)] if persisted else []
+    return [*files.snapshot, *files.append_only, *files.temporary, *files.log, *commands]
 
 
 def purge(node: Node, deadline: float) -> None:
@@ -43,7 +42,8 @@ def purge(node: Node, deadline: float) -> None:
     for path, writer in files.temporary.items() if files else ():
         if not extras.require("psutil", "redis").pid_exists(writer):
             path.unlink(missing_ok=True)
-    node.call_if_allowed("SLOWLOG", "RESET")
+    for command, *kind in _command_logs(node):
+        node.call_if_allowed(command, "RESET", *kind)
 
 
 def _settings(node: Node) -> dict[str, str] | None:
@@ -106,7 +106,15 @@ def _works_in(node: Node, folder: Path) -> bool:
         return False
 
 
-def _slow_log(node: Node) -> list[bytes]:
-    """It is in memory, but any client can ask it for the start of each argument of a slow command."""
-    entries = node.call_if_allowed("SLOWLOG", "GET", -1) or []
-    return [b"\0".join(argument for entry in entries for argument in entry[3])] if entries else []
+def _command_logs(node: Node) -> list[tuple[str, ...]]:
+    """Valkey 8.1 added two."""
+    more = node.call_if_allowed("CONFIG", "GET", "commandlog-request-larger-than")
+    return [("SLOWLOG",), *(("COMMANDLOG", kind) for kind in ("large-request", "large-reply") if more)]
+
+
+def _logged_commands(node: Node) -> list[bytes] | None:
+    """They are in memory, but a client can ask for the start of each argument. None if we may not."""
+    logs = [node.call_if_allowed(command, "GET", -1, *kind) for command, *kind in _command_logs(node)]
+    if None in logs:
+        return None
+    return [b"\0".join(argument for entry in log for argument in entry[3]) for log in logs if log]

@@ -33,7 +33,9 @@ class Node:
         """None if the server refuses, as managed ones do."""
         try:
             return self.call(*command)
-        except self._redis.ResponseError:
+        except self._redis.ResponseError as error:
+            if str(error).startswith("BUSY"):  # With a script. That passes, so the step must not be skipped.
+                raise
             return None
 
     def atomically(self, *commands: tuple[Any, ...]) -> bool:
@@ -66,7 +68,12 @@ class Node:
             if kind != b"none"
         }
         replies = self._all([(command, key, *rest) for key, (command, rest, _) in present.items()])
-        found = {key: reply for key, reply in zip(present, replies, strict=True) if reply is not None}
+        # A collection that went after its TYPE reads as empty, which only a stream can really be.
+        found = {
+            key: reply
+            for key, reply in zip(present, replies, strict=True)
+            if reply is not None and (reply != [] or present[key] is values.READINGS[b"stream"])
+        }
         return [
             (kind, present[key][2](found[key])) if key in found else (b"none", None)
             for key, kind in zip(keys, kinds, strict=True)
@@ -74,6 +81,17 @@ class Node:
 
     def ttls(self, keys: Sequence[bytes]) -> list[int]:
         return self._all([("PTTL", key) for key in keys])
+
+    def persist(self, key: bytes) -> None:
+        """Since Redis 7.4 each field of a hash can have an expiry too, which PERSIST leaves."""
+        self.call("PERSIST", key)
+        fields = self.call("HKEYS", key) if self.call("TYPE", key) == b"hash" else []
+        try:
+            for page in (fields[start : start + PAGE] for start in range(0, len(fields), PAGE)):
+                self.call("HPERSIST", key, "FIELDS", len(page), *page)
+        except self._redis.ResponseError as error:
+            if "unknown command" not in str(error):
+                raise
 
     def replace(self, key: bytes, command: str, parts: list[Any]) -> None:
         """Replace a value with a collection in one step, and keep its expiry."""
