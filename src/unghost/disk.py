@@ -141,7 +141,6 @@ def shred(path: Path) -> None:
         with closing(File(str(path))) as file:
             file.blank()
         path.unlink()
-        sync_folder(path.parent)
 
 
 def make_folder(path: Path, mode: int = 0o777) -> None:

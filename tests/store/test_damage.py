@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sqlite3
 import sys
 from contextlib import suppress
 
@@ -350,3 +351,12 @@ def test_a_damaged_entry_does_not_stop_a_restore(filled):
     put_back(old, filled / "data")
     with unghost.open(filled) as memory:
         assert contents(memory) == {"b": "second"}
+
+
+@OF_FILES
+def test_a_limit_of_sqlites_is_not_taken_for_damage(memory):
+    """A restore would drop the rows of a damaged database."""
+    memory._home.read(lambda sides: sides.engine._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 1000))
+    with pytest.raises(unghost.StorageError, match="more than SQLite takes") as raised:
+        memory.write("k", "x" * 2000)
+    assert type(raised.value) is unghost.StorageError

@@ -214,13 +214,14 @@ def test_an_older_keyring_loses_neither_the_hold_nor_its_marks(memory, home):
     assert [receipt.status for receipt in memory.release(hold.id)] == ["erased"]
 
 
-def test_a_release_that_cannot_write_the_keyring_does_not_say_erased(memory):
+def test_a_release_that_cannot_write_the_keyring_does_not_say_erased(memory, home):
     hold = memory.hold(subject="alice")
     memory.forget_subject("alice")
     with failing("write"), pytest.raises(unghost.KeyringError):
         memory.release(hold)
-    assert [receipt.status for receipt in memory.receipts()] == ["held"]
-    assert [receipt.status for receipt in memory.release(hold)] == ["erased"]
+    assert sql(home, "SELECT count(*) FROM receipts") == [(1,)]
+    assert [receipt.status for receipt in memory.receipts()] == ["held", "erased"]  # Any later call finishes it.
+    assert memory.release(hold) == []
 
 
 @posix_only

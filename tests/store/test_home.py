@@ -119,7 +119,9 @@ def test_an_upgraded_home_is_searched_and_followed(tmp_path):
 FRAMEWORKS = {"agents", "anthropic", "asyncio", "langchain_core", "langgraph", "mcp", "numpy", "onnxruntime", "openai"}
 
 
-@pytest.mark.parametrize(("module", "more"), [("unghost", {"typer", "rich"}), ("unghost.cli", set())])
+@pytest.mark.parametrize(
+    ("module", "more"), [("unghost.guard.guard", {"typer", "rich"}), ("unghost.cli.records", set())]
+)
 def test_importing_loads_no_framework(module, more):
     loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"], text=True)
     assert "unghost.store" in loaded.split()

@@ -264,3 +264,17 @@ def test_a_version_that_a_rollback_by_hand_undid_is_erased_too_and_only_once(mem
     ref = memory.get("k").ref
     memory.forget_mentions("somebody else", everywhere=True)
     assert memory.get("k").ref == ref
+
+
+@posix_only
+def test_a_version_in_a_newer_copy_goes_although_the_clock_was_set_back(home, memory, clock):
+    memory.write("k", "first")
+    old = copy_of(home / "data")
+    memory.write("k", "Call Carol Jones")
+    memory.forget("something else")
+    newer = copy_of(home / "data")
+    clock.advance(-DAY)
+    put_back(old, home / "data")
+    memory.finish_restore()
+    assert memory.forget_mentions("Carol Jones", everywhere=True).complete
+    assert (recoverable(newer, home / "keys"), memory.read("k")) == ([], "first")

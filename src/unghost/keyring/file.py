@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from unghost import disk
@@ -15,6 +15,7 @@ from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
 
 _FIRST_LEASE = 32
 _LARGEST_LEASE = 8192
+_CHUNK = 1 << 20
 
 
 class FileKeyring:
@@ -148,13 +149,24 @@ class FileKeyring:
             slot = self.slot(ref.slot)
             # A marker is written again: after a failed sync it may be in the page cache alone.
             if cause is Cause.HELD:
-                if slot.id == ref.id and (key := self.kept_key(ref.slot)):
+                key = slots.intact_key(ref, self._read(ref.slot)) or (slot.id == ref.id and self.kept_key(ref.slot))
+                if key:
                     self._file.write(slots.held(ref.slot, key), _offset(ref.slot))
             elif slot.id == ref.id or slot.state is State.DAMAGED:
                 self._file.write(slots.marker(ref, cause, position), _offset(ref.slot))
         if reached:
             self.set_head(Head(self.home, self.head().slots, *reached))
-        self.sync()
+        self.sync_markers()
+
+    def sync_markers(self) -> None:
+        """After a failed sync Linux shows the new bytes, but never writes them. So they are written again."""
+        try:
+            self._file.sync()
+        except OSError:
+            with suppress(OSError):
+                for start in range(header.HEAD_AT, self._file.size(), _CHUNK):
+                    self._file.write(self._file.read(_CHUNK, start), start)
+            raise
 
     # For the mirrors of this file, not for the store
 

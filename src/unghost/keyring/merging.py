@@ -56,7 +56,6 @@ def open_mirror(folder: Path, main: FileKeyring) -> FileKeyring:
         with closing(disk.File(str(folder / KEYRING), os.O_RDWR | os.O_CREAT)) as file:
             count = max(file.size() - header.SLOTS_AT, 0) // SIZE
             file.write(header.new_file(header.Identity(main.home, main.root_key), count), 0)
-            file.sync()
         disk.sync_folder(folder)
         return FileKeyring(folder)
 
@@ -68,21 +67,19 @@ def merge(main: FileKeyring, mirror: FileKeyring) -> None:
         mine, other = (
             ring.raw(range(start, min(start + _CHUNK, head.slots))) for ring, head in ((main, ours), (mirror, theirs))
         )
-        if mine != other:
-            for_main, for_mirror = _merge_run(start, mine, other, behind=theirs.position < ours.position)
-            if for_main != mine:
-                main.set_stamp(os.urandom(header.STAMP_SIZE))  # The data has not seen what the mirror brings.
-                main.put_raw(start, for_main)
-            if for_mirror != other:
-                mirror.put_raw(start, for_mirror)
+        for_main, for_mirror = _merge_run(start, mine, other, behind=theirs.position < ours.position)
+        if for_main != mine:
+            main.set_stamp(os.urandom(header.STAMP_SIZE))  # The data has not seen what the mirror brings.
+            main.put_raw(start, for_main)
+        mirror.put_raw(start, for_mirror)  # Also if it reads the same: a sync of it may have failed.
     head = max(ours, theirs, key=lambda each: each.position)._replace(slots=count)
     for ring in (main, mirror):
-        ring.sync()
+        ring.sync_markers()
         ring.set_head(head)
 
 
 def _merge_run(start: int, mine: bytes, other: bytes, behind: bool) -> tuple[bytes, bytes]:
-    if not (mine and other):
+    if mine == other or not (mine and other):
         return mine or other, mine or other
     places = enumerate(range(0, max(len(mine), len(other)), SIZE), start)
     pairs = [_merge_slot(number, mine[at : at + SIZE], other[at : at + SIZE], behind) for number, at in places]

@@ -193,7 +193,6 @@ class Mirrors:
         self.each(self._note_in_step)
 
     def _note_in_step(self, mirror: FileKeyring) -> None:
-        self._main.sync()
         mirror.set_stamp(merging.mirrored_stamp(self._main.stamp()))
         mirror.set_mirroring(self._main.mirroring())
         mirror.sync()

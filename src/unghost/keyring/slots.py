@@ -149,6 +149,12 @@ def kept_key(number: int, raw: bytes) -> bytes | None:
     return None
 
 
+def intact_key(ref: KeyRef, raw: bytes) -> bytes | None:
+    """Known by its id, whatever the checksum says. Marking a key as held rewrites only the bytes around it."""
+    key = raw[4 : 4 + KEY_SIZE]
+    return key if key_id(key) == ref.id else None
+
+
 def decode(number: int, raw: bytes) -> Slot:
     if len(raw) < SIZE:
         return Slot(State.MISSING)

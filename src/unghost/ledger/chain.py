@@ -103,6 +103,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     lost: int = 0  # keys-lost: how many records
     # restored: the keyring's head, which this ledger lacks. keys-revived: the older keyring's.
     keyring_at: tuple[int, str] | None = None
+    slots: int | None = None  # restored: how many the keyring had handed out. No newer copy has a later one.
 
 
 def count(records: Collection[LoggedKey]) -> int:

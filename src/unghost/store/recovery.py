@@ -123,7 +123,8 @@ def _still_there(sides: Sides, after: int, revived: list[int], needed_after: int
             if (
                 (after and slot.id == key.ref.id)
                 or slot.is_live(key.ref)
-                or (key.cause is not Cause.HELD and (slot.is_held(key.ref) or slot.state is State.DAMAGED))
+                or slot.state is State.DAMAGED
+                or (key.cause is not Cause.HELD and slot.is_held(key.ref))
             ):
                 yield key
 
@@ -147,7 +148,7 @@ def _log_restore(sides: Sides, head: Head) -> None:
     with sides.transaction():
         # Skipping the lost positions keeps the order of marks and of the keyring's markers.
         keyring_at = (head.position, head.hash.hex())
-        entry, _ = sides.journal.append(Event.RESTORED, beyond=head.position, keyring_at=keyring_at)
+        entry, _ = sides.journal.append(Event.RESTORED, beyond=head.position, keyring_at=keyring_at, slots=head.slots)
         sides.journal.set_restored(entry.position, pending=True)
         sides.journal.set_stamp(JUST_RESTORED)
     advance(sides)

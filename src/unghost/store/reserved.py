@@ -56,6 +56,8 @@ def survives(sides: Sides, position: int) -> bool:
     doomed = doomed_by(sides.journal.entry(position))
     if left := _not_destroyed(sides, doomed):
         sides.keyring.destroy(left)
+    elif doomed:
+        sides.keyring.sync()  # Whoever wrote the markers may have died or failed before that.
     return bool(_not_destroyed(sides, left) or (doomed and sides.keyring.unconfirmed([key.ref for key in doomed])))
 
 

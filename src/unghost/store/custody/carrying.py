@@ -17,12 +17,12 @@ from unghost.store.engines import sqlite
 
 def copy_home(source: Path, data: str, target: Path, *, with_keys: bool) -> None:
     _copy_data(source / data, target / "data")
-    if (source / policy_file.FILE).exists():
-        _copy_file(source / policy_file.FILE, target / policy_file.FILE)
     if with_keys:
         _copy_keys(source / "keys", target / "keys")
     elif (source / "keys").is_symlink() and not (target / "keys").is_symlink():
         (target / "keys").symlink_to(os.path.realpath(source / "keys"), target_is_directory=True)
+    if (source / policy_file.FILE).exists():
+        _copy_file(source / policy_file.FILE, target / policy_file.FILE)
     disk.sync_folder(target)
 
 

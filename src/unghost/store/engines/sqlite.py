@@ -31,6 +31,12 @@ _ADVICE = {
     sqlite3.SQLITE_READONLY: "The data folder must be writable, also for reading.",
     sqlite3.SQLITE_CANTOPEN: "The data folder must exist and be writable, also for reading.",
     sqlite3.SQLITE_BUSY: "Another program keeps the file locked.",
+    sqlite3.SQLITE_LOCKED: "Another program keeps the file locked.",
+    sqlite3.SQLITE_PROTOCOL: "Another program keeps the file locked.",
+    sqlite3.SQLITE_PERM: "The data folder must be writable, also for reading.",
+    sqlite3.SQLITE_NOLFS: "The file system cannot hold a file of this size.",
+    sqlite3.SQLITE_NOMEM: "Free some memory and try again; nothing acknowledged was lost.",
+    sqlite3.SQLITE_TOOBIG: "It is more than SQLite takes at once, so do it in parts. Nothing was changed.",
 }
 
 

@@ -10,6 +10,7 @@ from unghost.store.erasing import keeping, matching, settling
 from unghost.store.erasing.matching import Target
 from unghost.store.records import Hold
 from unghost.store.sides import Sides
+from unghost.store.sql.journal import CaseRow
 from unghost.store.sql.tables import ScopeRow
 
 HELD_SUBJECTS = ("held-subjects",)  # By hold. A guard needs the name, to ask its back end whose a record is.
@@ -54,6 +55,9 @@ def release(sides: Sides, hold_id: str) -> list[Receipt]:
     with sides.transaction():
         keeping.free(sides, row)
         reserved.discard(sides, [(HELD_SUBJECTS, hold_id)])
+        for position in sides.journal.open_cases():  # So that any later call finishes a release that is cut short.
+            if sides.journal.entry(position).held:
+                sides.journal.put_case(CaseRow(position, open=True, retry=True, interrupted=False))
     recovery.advance(sides)
     finished = settling.judge_open_cases(sides)
     return [*finished, *(expiring.run(sides, kept_by=row).receipts if row else ())]

@@ -55,7 +55,9 @@ class History:
         payload, rollback = opened.payload, self._rollback
         if payload.first_version < opened.row.version:
             return True
-        return bool(rollback and payload.updated_at <= rollback.at and payload.rekeyed_after < rollback.position)
+        if rollback is None or payload.rekeyed_after >= rollback.position:
+            return False
+        return rollback.slots is None or opened.row.slot < rollback.slots  # Not by time: clocks can be set back.
 
 
 def remainder(old: Opened, value: bytes) -> Draft:
