@@ -12,10 +12,15 @@ from support.sides.plugin import (  # noqa: F401
     data_server,
     keys_server,
     pair,
-    pytest_addoption,
     pytest_collection_modifyitems,
     pytest_configure,
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sides", choices=sides.PAIRS, default=sides.PAIRS[0], help="Where homes keep data and keys.")
+    parser.addoption("--thorough", action="store_true", help="Every fault at every step, as `make soak` does.")
+
 
 os.environ.update(LANGSMITH_TRACING="false", MEM0_TELEMETRY="False", ANONYMIZED_TELEMETRY="False")
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", OPENAI_AGENTS_DISABLE_TRACING="1")
@@ -35,6 +40,11 @@ def home(tmp_path, monkeypatch, pair):  # noqa: F811
     if sides.on_server("data") or sides.on_server("keys"):
         monkeypatch.setenv("UNGHOST_KEYS", keys)
     return tmp_path / "home"
+
+
+@pytest.fixture
+def thorough(request):
+    return request.config.getoption("thorough")
 
 
 @pytest.fixture

@@ -1,68 +1,58 @@
-"""Random calls, backups and restores, beside a plain dict."""
-
-import random
+"""The state machine, briefly. `make soak` runs it for a million steps."""
 
 import pytest
 
 import unghost
+from unghost.keyring.file import FileKeyring
+from unghost.store import survey
+from unghost.store.erasing import keeping, lineage, revising
+from unghost.store.sql.tables import Tables
 
-from support import contents, copy_of, problems, put_back
-from support.reader import recoverable
+from support import posix_only
+from support.model import machine
+from support.model.running import run
+from support.sides import needs_folder, on_server
 
-
-class Model:
-    """A record is (its values on every branch, its value here). `everywhere` also has those of other branches."""
-
-    def __init__(self):
-        self.live, self.everywhere, self.forgotten = {}, [], set()
-
-    def write(self, name, value):
-        if name not in self.live:
-            self.everywhere.append((name, values := []))
-            self.live[name] = (values, None)
-        values, _ = self.live[name]
-        values.append(value)
-        self.live[name] = (values, value)
-
-    def forget(self, matches):
-        for name, values in self.everywhere:
-            if matches(name):
-                self.forgotten.update(values)
-        self.prune()
-
-    def prune(self):
-        self.live = {name: record for name, record in self.live.items() if record[1] not in self.forgotten}
+pytestmark = posix_only
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_no_copy_yields_what_was_forgotten_and_nothing_else_is_lost(home, seed):
-    chance, model, backups = random.Random(seed), Model(), []
-    memory = unghost.open(home)
-    for step in range(120):
-        namespace, key, subject = chance.choice(["a", "a/b", "c"]), chance.choice("xyz"), chance.choice("pq")
-        name = f"{namespace}/{key}"
-        match chance.choices(["write", "key", "namespace", "backup", "restore"], [10, 2, 1, 2, 2])[0]:
-            case "write":
-                memory.write(key, step, namespace=namespace, subjects=[subject])
-                model.write(name, step)
-            case "key":
-                memory.forget(key, namespace=namespace)
-                model.forget(name.__eq__)
-            case "namespace":
-                memory.forget_namespace(namespace)
-                model.forget(lambda other, namespace=namespace: other.startswith(f"{namespace}/"))
-            case "backup":
-                backups.append((copy_of(home / "data"), dict(model.live)))
-            case "restore" if backups:
-                data, live = chance.choice(backups)
-                memory.close()
-                put_back(data, home / "data")
-                memory, model.live = unghost.open(home), dict(live)
-                model.prune()
-        assert contents(memory) == {name: record[1] for name, record in model.live.items()}
-    memory.finish_restore()
-    assert problems(memory) == []
-    memory.close()
-    for data, live in backups:
-        expected = {record[1] for record in live.values()} - model.forgotten
-        assert set(recoverable(data, home / "keys", try_every_key=False)) == expected
+@pytest.mark.parametrize("seed", range(2))
+def test_the_store_does_what_the_model_does(home, seed):
+    run(home.parent, seed, 2 if on_server("data") or on_server("keys") else 12, shrink=False)
+
+
+def test_the_machine_makes_every_call():
+    with open(machine.__file__) as file:
+        source = file.read()
+    calls = [name for name in dir(unghost.Memory) if not name.startswith("_")]
+    assert [name for name in calls if f"self.memory.{name}" not in source] == []
+
+
+def keep_a_copy_of_each_key(real):
+    def destroy(self, doomed, reached=None):
+        doomed = list(doomed)
+        for key in doomed:
+            self.put_raw(self.take(1)[0], self.raw(range(key.ref.slot, key.ref.slot + 1)))
+        real(self, doomed, reached)
+
+    return destroy
+
+
+SABOTAGE = {
+    "a key that survives in another slot": (FileKeyring, "destroy", keep_a_copy_of_each_key),
+    "no cascade": (lineage, "follow", lambda real: lambda *arguments: []),
+    "no strays": (survey, "_adopt", lambda real: lambda *arguments: None),
+    "no rekeying": (revising.History, "had_others", lambda real: lambda *arguments: False),
+    "a hold that keeps nothing": (keeping.Keeper, "matching", lambda real: lambda *arguments: False),
+    "a bystander": (Tables, "tagged", lambda real: lambda self, tag: list(self.all_sealed())[:1] + real(self, tag)),
+}
+
+
+@needs_folder("data", "it is about the machine")
+@needs_folder("keys", "it is about the machine")
+@pytest.mark.parametrize("fault", SABOTAGE)
+def test_the_machine_finds(home, monkeypatch, fault):
+    owner, name, spoil = SABOTAGE[fault]
+    monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
+    with pytest.raises(AssertionError):
+        run(home.parent, 0, 40, shrink=False)

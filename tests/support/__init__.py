@@ -115,8 +115,8 @@ def overwrite(path, offset, data):
         file.write(data)
 
 
-def flip(path, offset):
-    overwrite(path, offset, bytes([path.read_bytes()[offset] ^ 1]))
+def flip(path, offset, bit=0):
+    overwrite(path, offset, bytes([path.read_bytes()[offset] ^ 1 << bit]))
 
 
 def slot_of(home, number):

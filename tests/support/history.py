@@ -28,9 +28,9 @@ class Call(NamedTuple):
     failed: bool = True
 
 
-def serve(home, keys, log):
+def serve(home, keys, log, memory=None):
     """An exception that is not unghost's ends the process, which the test notices."""
-    me, chance, memory, mine = log.stem, random.Random(log.stem), None, []
+    me, chance, mine = log.stem, random.Random(log.stem), []
 
     def call(name, names, work):
         nonlocal memory
@@ -87,11 +87,15 @@ class Clients:
         process.wait()
 
     def calls(self):
-        return [call for log in self._folder.glob("*.log") for call in _calls(log)]
+        return calls_in(self._folder)
 
     def each_has(self, count, since, fits):
         assert [process.poll() for process in self.running.values()] == [None] * CLIENTS
         return all(sum(c.began > since and fits(c) for c in _calls(log)) >= count for log in self.running)
+
+
+def calls_in(folder):
+    return [call for log in folder.glob("*.log") for call in _calls(log)]
 
 
 def _calls(log):

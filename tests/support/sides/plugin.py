@@ -1,15 +1,11 @@
-"""The option `--sides`, and which tests it selects."""
+"""Which tests `--sides` selects, and the servers that they get."""
 
 from contextlib import closing
 
 import pytest
 
-from support.sides import PAIRS, serving, sides_on_servers
+from support.sides import serving, sides_on_servers
 from support.vault import TOKEN
-
-
-def pytest_addoption(parser):
-    parser.addoption("--sides", choices=PAIRS, default=PAIRS[0], help="Where the homes keep their data and keys.")
 
 
 def pytest_configure(config):

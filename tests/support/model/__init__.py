@@ -1,0 +1,1 @@
+"""A Hypothesis state machine on the store, beside a plain model and an independent reader."""
