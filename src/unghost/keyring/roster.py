@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from unghost import disk
 from unghost.errors import KeyringError
+from unghost.keyring.header import MAX_MIRRORS
 
 FORMAT = 1
 LIST = "mirrors.json"
@@ -59,11 +60,19 @@ def read(folder: Path) -> Roster | None:
     """None if it is missing or damaged. The keyring and the ledger still say how long it was."""
     try:
         roster = msgspec.convert(json.loads((folder / LIST).read_bytes()), Roster)
-    except (OSError, ValueError, msgspec.ValidationError):
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError):
         return None
     if roster.format != FORMAT:
         raise KeyringError(f"{folder / LIST} has format {roster.format}. Upgrade unghost to open it.")
-    return roster
+    return roster if all(map(_is_possible, roster.copies)) else None
+
+
+def _is_possible(copy: Copy) -> bool:
+    try:
+        path = os.fsencode(copy.path)
+    except UnicodeError:
+        return False
+    return b"\0" not in path and 0 <= copy.number <= MAX_MIRRORS
 
 
 def load(folder: Path, home: bytes) -> tuple[Copy, ...]:

@@ -168,7 +168,7 @@ def _statement(payload: bytes) -> Statement:
         if version != FORMAT:
             raise InvalidInput(f"The receipt has format {version}. Upgrade unghost to verify it.")
         return msgspec.json.decode(payload, type=Statement)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         raise InvalidReceipt("The envelope does not hold a well-formed statement.") from None
 
 

@@ -34,6 +34,7 @@ def assert_lawful_erasure(
 
 def claimed_evidence(forget_response: object, audit_trail: object) -> Evidence:
     response = fields(forget_response, "The forget response")
+    response |= {name: identifier(response, name) for name in _IDENTITY}  # Once, since every event is held against it.
     trail = [fields(event, "An audit event") for event in _items(audit_trail, "The audit trail")]
     events = [event for event in trail if not _differ(event, response, "record_id")]
     retention = fields(response.get("retention"), "'retention'")
@@ -103,7 +104,10 @@ def identifier(source: Fields, name: str) -> str | None:
     value = source.get(name)
     if _missing(value):
         return None
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    try:
+        return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    except (RecursionError, ValueError):
+        raise InvalidInput(f"'{name}' is nested too deeply, or has too many digits.") from None
 
 
 def _same(one: Fields, other: Fields, name: str) -> bool:

@@ -16,6 +16,7 @@ from unghost.rules.vocabulary import Scope, word
 
 _URL = re.compile(r"https?://(\w[\w-]{0,62}(\.[\w-]{1,63})*|\[[0-9a-fA-F:]+\])(:\d{1,5})?([/?][!-~]*)?", re.ASCII)
 _UNRULED = Settings()
+_MAX_LABELS = 100  # As many as a namespace can have.
 
 Ages = frozenset[tuple[Labels, float | None]]
 
@@ -82,12 +83,18 @@ class Policy:
 def parse_policy(settings: Mapping[str, object]) -> Policy:
     policy = Policy(**_table(settings, _ANYWHERE | _AT_THE_TOP))
     tables = {(): policy.settings(())._asdict(), **policy.namespaces}
-    timed = [pattern for pattern, table in tables.items() if table.get("ttl")]
+    timed = {pattern for pattern, table in tables.items() if table.get("ttl")}
     for pattern, table in tables.items():
         # Or records would expire that their owner believes are being kept alive.
-        if table.get("renew_on_read") and not any(overlap(pattern, other) for other in timed):
+        if table.get("renew_on_read") and not _meets(pattern, timed):
             raise InvalidInput("'renew_on_read' is set where there is no 'ttl' to renew by.")
     return policy
+
+
+def _meets(pattern: Labels, others: Collection[Labels]) -> bool:
+    """Itself and those above it are looked up first, or a table for each user would be compared with every other."""
+    above = (pattern[:end] for end in range(len(pattern) + 1))
+    return any(each in others for each in above) or any(overlap(pattern, other) for other in others)
 
 
 def parse_scope(value: object) -> Scope:
@@ -135,6 +142,8 @@ def _namespaces(given: object) -> dict[Labels, Table]:
 
 def _pattern(name: str) -> Labels:
     labels = tuple(unicodedata.normalize("NFC", name).split("/"))
+    if len(labels) > _MAX_LABELS:
+        raise InvalidInput(f"A namespace has at most {_MAX_LABELS} labels.")
     if not all(label and label == label.strip() for label in labels):
         raise InvalidInput('A label is empty or has space around it. Write the name like "a/b".')
     if any(ANY in label and label != ANY for label in labels):

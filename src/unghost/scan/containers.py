@@ -1,21 +1,10 @@
 """Compressed files and archives: those that can be opened, and those that can only be recognised."""
 
-import bz2
-import gzip
-import io
-import lzma
 import re
-import tarfile
-import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import IO, Any
+from collections.abc import Iterator
 
-from unghost import extras
-from unghost.errors import MissingExtra
 from unghost.scan.model import Unreadable
-from unghost.scan.search import CHUNK
 
 # What one file may unpack to, nested containers included: the larger of a size and a multiple of its own.
 LIMIT = 1 << 30
@@ -59,12 +48,18 @@ class Allowance:
     def __init__(self, size: int) -> None:
         self._left = max(LIMIT, RATIO * size)
 
+    def grow(self, size: int) -> None:
+        self._left += RATIO * size
+
+    def charge(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise Unreadable("It unpacks to more than the limit on decompression.")
+
     def spend(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
             yield chunk
-            self._left -= len(chunk)
-            if self._left < 0:
-                raise Unreadable("It unpacks to more than the limit on decompression.")
+            self.charge(len(chunk))
 
 
 def kind(head: bytes) -> str | None:
@@ -82,68 +77,3 @@ def refuse_opaque(suffix: str, head: bytes) -> None:
     what = list(_OPAQUE)[found.lastindex - 1] if found and found.lastindex else _OPAQUE_NAMES.get(suffix)
     if what:
         raise Unreadable(f"It is {what}, which the scan cannot decode.")
-
-
-def chunks(file: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
-    return iter(partial(file.read, CHUNK), b"")
-
-
-def decompressed(kind: str, file: IO[bytes]) -> Iterator[bytes]:
-    if kind == "zlib":
-        yield from _frames(file, zlib.decompressobj, 1 << 12)
-    elif kind == "zstd":
-        try:
-            zstandard = extras.require("zstandard", "scan")
-        except MissingExtra:
-            raise Unreadable("It is compressed with zstd. Install unghost with the extra 'scan'.") from None
-        yield from _frames(file, zstandard.ZstdDecompressor().decompressobj, 1 << 8)
-    else:
-        readers: dict[str, Callable[[IO[bytes]], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
-        with readers[kind](file) as stream:
-            yield from _gathered(iter(partial(stream.read1, CHUNK), b""))
-
-
-def _frames(file: IO[bytes], start: Callable[[], Any], step: int) -> Iterator[bytes]:
-    """zstandard's own reader takes a cut-off frame for the end. A small step bounds what one call gives."""
-
-    def parts() -> Iterator[bytes]:
-        frame = start()
-        while data := (frame.unused_data if frame.eof else b"") or file.read(step):
-            frame = start() if frame.eof else frame
-            yield frame.decompress(data)
-        if not frame.eof:
-            raise EOFError
-
-    return _gathered(parts())
-
-
-def _gathered(parts: Iterator[bytes]) -> Iterator[bytes]:
-    """In full chunks. What came before any damage is still given."""
-    waiting = bytearray()
-    try:
-        for part in parts:
-            waiting += part
-            while len(waiting) >= CHUNK:
-                yield bytes(waiting[:CHUNK])
-                del waiting[:CHUNK]
-    except Exception:
-        yield bytes(waiting)
-        raise
-    yield bytes(waiting)
-
-
-def members(kind: str, file: IO[bytes]) -> Iterator[tuple[str, Iterator[bytes]]]:
-    """The name and bytes of each file in an archive. Links are left out: they hold nothing."""
-    if kind == "tar":
-        with tarfile.open(fileobj=file, mode="r:", ignore_zeros=True) as tar:
-            for entry in tar:
-                if entry.isfile() and (content := tar.extractfile(entry)):
-                    yield entry.name, chunks(content)
-        return
-    with zipfile.ZipFile(file) as archive:
-        for info in archive.infolist():
-            if info.flag_bits & 1:
-                raise Unreadable("It is encrypted, which the scan cannot decode.")
-            if info.file_size:
-                with archive.open(info) as content:
-                    yield info.filename, chunks(content)

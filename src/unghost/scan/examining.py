@@ -13,14 +13,15 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
-from unghost.scan import containers, formats
+from unghost.scan import archives, containers, formats, streams
 from unghost.scan.formats import sqlite
-from unghost.scan.model import Format, Skip, Unreadable
+from unghost.scan.model import Format, IndexedTerms, IndexedText, Piece, Skip, Unreadable
 from unghost.scan.reading import Opener
 from unghost.scan.search import Search, joined
 from unghost.scan.walking import Walk, cannot_read
 
 _HEAD = 4096
+_LEVELS = 32  # Of a member's name. Python cannot remove folders a thousand deep, and their plaintext would stay.
 _NOWHERE = Path(os.devnull)  # Nothing lies below it, so a decoder finds no neighbours of a file that is not on disk.
 _IMAGE = _NOWHERE / "image"
 
@@ -56,6 +57,7 @@ class Examination:
     def __init__(self, search: Search, opener: Opener, size: int, progress: Callable[[int], None]) -> None:
         self._search, self._opener, self._progress = search, opener, progress
         self._allowance = containers.Allowance(size)
+        self._decoding = containers.Allowance(0)  # Pointers that overlap make a decoder repeat itself without end.
         self.skipped: list[Skip] = []
 
     def file(self, path: Path, place: Place) -> None:
@@ -72,13 +74,13 @@ class Examination:
     def _examine(self, file: BinaryIO, path: Path | None, place: Place) -> None:
         head = file.read(_HEAD)
         file.seek(0)
-        chunks = containers.chunks(file)
+        chunks = streams.chunks(file)
         self._search.stream(chunks if place.depth else self._counted(chunks), place.path, place.within)
+        self._decoding.grow(file.tell())
         file.seek(0)
         # Other decoders open a file in this process, so they never get one on which SQLite may hold locks.
         if sqlite.recognises(path or _NOWHERE, head):
-            for found in sqlite.read(file, path, self._opener):
-                self._search.piece(found, place.path, place.within)
+            self._pieces(sqlite.read(file, path, self._opener), place)
         elif head and not (path and path.name.endswith("-shm")):
             self._decode(file, path, head, place)
 
@@ -91,8 +93,12 @@ class Examination:
             containers.refuse_opaque(path.suffix if path else "", head)
         for module in claimed:
             with self._skipping(place):
-                for piece in module.decode(cast(Path, path)):
-                    self._search.piece(piece, place.path, place.within)
+                self._pieces(module.decode(cast(Path, path)), place)
+
+    def _pieces(self, pieces: Iterable[Piece | IndexedText | IndexedTerms], place: Place) -> None:
+        for piece in pieces:
+            self._search.piece(piece, place.path, place.within)
+            self._decoding.charge(0 if isinstance(piece, IndexedTerms) else len(piece.data))
 
     def _counted(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
@@ -104,7 +110,7 @@ class Examination:
         if kind in containers.ARCHIVES:
             self._extract(kind, file, place)
             return
-        chunks = self._allowance.spend(containers.decompressed(kind, file))
+        chunks = self._allowance.spend(streams.decompressed(kind, file))
         first = next(chunks, b"")
         head, unpacked = first[:_HEAD], _NOWHERE / name
         if containers.kind(head) or sqlite.recognises(unpacked, head) or _has_decoder(unpacked, head):
@@ -125,8 +131,8 @@ class Examination:
         with tempfile.TemporaryDirectory(prefix="unghost-") as folder:
             names: dict[Path, str] = {}
             with self._skipping(place):
-                for name, chunks in containers.members(kind, file):
-                    parts = [part for part in re.split(r"[/\\:]", name) if part.strip(". ")] or ["unnamed"]
+                for name, chunks in archives.members(kind, file):
+                    parts = [part for part in re.split(r"[/\\:]", name) if part.strip(". ")][-_LEVELS:] or ["unnamed"]
                     target = Path(folder, "0", *parts)
                     if os.path.lexists(target):  # An archive can hold several versions under one name.
                         target = Path(folder, str(len(names)), *parts)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 import tomllib
 from collections.abc import Callable
@@ -18,6 +19,8 @@ FILE = "unghost.toml"
 MAX_BYTES = 1 << 20
 _QUIET = 0.05  # Seconds. A file that is being saved is missing, empty or cut short, and may parse all the same.
 _LOOKS = 10
+# tomllib's time and memory grow with the square of a key's parts. No setting has more than three.
+_LONG_KEY = re.compile(r"""(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){32}""", re.M)
 
 
 class _Stamp(NamedTuple):
@@ -83,7 +86,7 @@ class PolicyFile:
 
 def parsed(read: Callable[[], bytes], where: str) -> Policy:
     try:
-        return parse_policy(tomllib.loads(documents.decode(read())))
+        return parse_policy(_toml(documents.decode(read())))
     except tomllib.TOMLDecodeError as error:
         problem = _syntax(str(error))
     except UnicodeError:
@@ -92,10 +95,18 @@ def parsed(read: Callable[[], bytes], where: str) -> Policy:
         problem = f"It cannot be read: {error.strerror}."
     except RecursionError:
         problem = "It is nested too deeply."
-    except ValueError as error:
+    except InvalidInput as error:
         problem = str(error)
+    except ValueError:
+        problem = "It holds a number with too many digits."
     # Raised out here, because the error above may hold the text and would be chained to this one.
     raise InvalidInput(f"{where}: {problem}")
+
+
+def _toml(text: str) -> dict[str, object]:
+    if _LONG_KEY.search(text):
+        raise InvalidInput("It is nested too deeply.")
+    return tomllib.loads(text)
 
 
 def _syntax(message: str) -> str:

@@ -55,5 +55,8 @@ def read(file: BinaryIO, path: Path | None, opener: Opener) -> Iterator[Piece | 
 
 def _free_pages(database: Database) -> Iterator[Piece]:
     """The raw bytes have these too. This says that no row holds them."""
-    for number in database.free():
-        yield Piece("SQLite free page", f"page {number:,}", database.page(number))
+    for trunk, leaves in database.trunks():
+        for number in (trunk, *leaves):
+            yield Piece("SQLite free page", f"page {number:,}", database.page(number))
+        if leaves:
+            yield overflow.across_trunk(database, trunk, leaves[0])

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 from unghost.scan.formats.sqlite import postings
@@ -34,14 +35,13 @@ def indexes(pages: Pages, owned: Container[int], *, fts3: bool) -> Iterator[Inde
     for slot, page in pages.all():
         for found in _FTS5.finditer(page):
             data = _blob(pages, slot, page, found.end())
-            if (mark := hash(data)) not in met and mark not in owned and (terms := _terms(postings.fts5([data]))):
+            if (mark := hash(data)) not in met and mark not in owned and (lengths := _term_lengths(data)):
                 met.add(mark)
                 sizes[5] += len(data)
                 segment, number = page[found.start() - 2 : found.start()], varint(page, found.start())[0]
-                trigrams = all(len(term.decode(errors="replace")) == 3 for term in terms)
-                leaves[trigrams].append(_Leaf(segment, number, slot, found.end()))
+                leaves[lengths == {3}].append(_Leaf(segment, number, slot, found.end()))
         for at, entries in _fts3_leaves(page) if fts3 else ():
-            if (mark := hash(entries)) not in met and mark not in owned:
+            if (mark := postings.mark(entries)) not in met and mark not in owned:
                 met.add(mark)
                 sizes[3] += 8 * len(entries)
                 older.append((slot, at))
@@ -82,8 +82,9 @@ def _until_fault(entries: Iterable[Entry]) -> Iterator[Entry]:
         yield from entries
 
 
-def _terms(entries: Iterable[Entry]) -> set[bytes]:
-    return {entry[0] for entry in _until_fault(entries)}
+def _term_lengths(leaf: bytes) -> set[int]:
+    terms = groupby(entry[0] for entry in _until_fault(postings.fts5([leaf])))
+    return {len(term.decode(errors="replace")) for term, _ in terms}
 
 
 def _fts5_runs(pages: Pages, leaves: list[_Leaf]) -> Iterator[Iterator[Entry]]:

@@ -110,7 +110,7 @@ def _fts3_segments(
     def entries(leaf: object, wanted: bool) -> Iterable[Entry]:
         if not isinstance(leaf, bytes) or leaf[:1] != b"\0":
             return ()
-        owned.add(hash(tuple(postings.fts3(leaf))))
+        owned.add(postings.mark(postings.fts3(leaf)))
         return postings.fts3(leaf, 0, descending) if wanted else ()
 
     spans = []

@@ -11,7 +11,7 @@ from itertools import chain as concatenated
 import numpy as np
 from numpy.typing import NDArray
 
-from unghost.scan.formats.sqlite.pages import Pages, u32
+from unghost.scan.formats.sqlite.pages import Database, Pages, u32
 from unghost.scan.formats.sqlite.rows import chain
 from unghost.scan.model import Piece
 
@@ -49,6 +49,12 @@ def values(pages: Pages) -> Iterator[Piece]:
                 yield from _pieces(form, pages.where(slot), concatenated([page[:at]], rest))
             else:
                 yield Piece(form, pages.where(slot), page[max(at - _SEAM, 0) : at] + next(rest, b"")[:_SEAM])
+
+
+def across_trunk(database: Database, trunk: int, leaf: int) -> Piece:
+    """A freed page that becomes a trunk loses the number of its next. That one is freed next, so it is listed first."""
+    seam = database.page(trunk)[-_SEAM:] + database.page(leaf)[4 : 4 + _SEAM]
+    return Piece(f"{database.form} overflow pages", database.where(trunk - 1), seam)
 
 
 def _may_have_cells(page: bytes) -> bool:

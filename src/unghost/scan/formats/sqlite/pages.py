@@ -99,12 +99,12 @@ class Database(Pages):
     def page(self, number: int) -> bytes:
         return self.at(number - 1) if number in self.numbers else b""
 
-    def free(self) -> Iterator[int]:
+    def trunks(self) -> Iterator[tuple[int, list[int]]]:
+        """Each trunk of the free list, with the free pages that it names."""
         trunk, met = u32(self.header, 32), set()
         while trunk not in met and (page := self.page(trunk)):
             met.add(trunk)
-            yield trunk
-            yield from (u32(page, at) for at in range(8, min(8 + 4 * u32(page, 4), len(page)), 4))
+            yield trunk, [u32(page, at) for at in range(8, min(8 + 4 * u32(page, 4), len(page)), 4)]
             trunk = u32(page)
 
 
@@ -170,4 +170,6 @@ class Journal(Pages):
             self._slots[number].append(slot)
 
     def slot_of(self, number: int, seen_from: int) -> int | None:
-        return min(self._slots.get(number, ()), key=lambda slot: abs(slot - seen_from), default=None)
+        slots = self._slots.get(number, [])
+        later = bisect_left(slots, seen_from)
+        return min(slots[max(later - 1, 0) : later + 1], key=lambda slot: abs(slot - seen_from), default=None)

@@ -12,6 +12,11 @@ Entry = tuple[bytes, int, bytes, bool]
 _ROWIDS = (1 << 64) - 1
 
 
+def mark(entries: Iterable[Entry]) -> int:
+    """A hash of them all, without holding them: terms that share a prefix are far longer than their leaf."""
+    return hash(tuple(map(hash, entries)))
+
+
 def low_varint(data: bytes, at: int) -> tuple[int, int]:
     """FTS3 and FTS4 write the low bits first."""
     value = 0

@@ -10,10 +10,12 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 from unghost.scan.formats.sqlite.postings import Entry, positions
-from unghost.scan.model import IndexedTerms, IndexedText
+from unghost.scan.model import IndexedTerms, IndexedText, Unreadable
 from unghost.scan.spellings import as_indexed, folded, utf8, words
 
 _SHARE = 12 << 20  # Bytes of index whose rows are held at once. A larger index is read several times.
+_LONG_TERM = 64
+_MOST_LONG = 64 << 20  # An index spells a term once, and rebuilding repeats it at each of its positions.
 _PACKED = struct.Struct("IHI?")
 _GAP = "\x00"
 
@@ -38,9 +40,12 @@ def rebuild(index: Index, live: Container[int]) -> Iterator[IndexedText | Indexe
     shares = index.size // _SHARE + 1
     for share in range(shares):
         rows: dict[int, bytearray] = defaultdict(bytearray)
+        spelled = 0
         for segment, entries in enumerate(index.segments()):
             for term, rowid, encoded, deleted in entries:
                 if rowid % shares == share:
+                    if len(term) > _LONG_TERM and (spelled := spelled + len(term) * (len(encoded) or 1)) > _MOST_LONG:
+                        raise Unreadable("It has a full-text index with too many long terms to rebuild.")
                     rows[rowid] += _PACKED.pack(segment, len(term), len(encoded), deleted) + term + encoded
         for rowid, packed in rows.items():
             yield from _row(index, f"{index.label}, row {rowid}", bytes(packed), live)

@@ -7,6 +7,7 @@ from unghost.scan.model import Unreadable
 
 _INTERIOR, _LEAF = b"\x05", b"\x0d"
 _INTEGER_SIZES = (0, 1, 2, 3, 4, 6, 8, 8, 0, 0, 0, 0)
+_DAMAGED = "It is a SQLite database that is damaged, or was being written."
 
 Value = int | bytes | str
 
@@ -52,23 +53,36 @@ def rows(lookup: Lookup, root: int) -> Iterator[tuple[int, list[Value]]]:
     """Each rowid with its columns, in order. Null and floats are given as 0."""
     encoding = {2: "utf-16-le", 3: "utf-16-be"}.get(u32(lookup(1), 56), "utf-8")
     waiting, met = [root], set()
+    room = 0  # Cells that overlap would make a page yield far more than it holds.
+
+    def once(number: int) -> bytes:
+        nonlocal room
+        if number in met:
+            raise Unreadable(_DAMAGED)
+        met.add(number)
+        room += len(page := lookup(number))
+        return page
+
     while waiting:
         number = waiting.pop()
-        page, start = lookup(number), 100 if number == 1 else 0
+        page, start = once(number), 100 if number == 1 else 0
         kind = page[start : start + 1]
-        if number in met or kind not in (_INTERIOR, _LEAF):
-            raise Unreadable("It is a SQLite database that is damaged, or was being written.")
-        met.add(number)
         first = start + (8 if kind == _LEAF else 12)
-        count = int.from_bytes(page[start + 3 : start + 5])
-        cells = [int.from_bytes(page[at : at + 2]) for at in range(first, first + 2 * count, 2)]
+        end = first + 2 * int.from_bytes(page[start + 3 : start + 5])
+        if kind not in (_INTERIOR, _LEAF) or end > len(page):
+            raise Unreadable(_DAMAGED)
+        cells = [int.from_bytes(page[at : at + 2]) for at in range(first, end, 2)]
         if kind == _INTERIOR:
             waiting += [u32(page, start + 8), *(u32(page, cell) for cell in reversed(cells))]
             continue
         for cell in cells:
             size, at = varint(page, cell)
             rowid, at = varint(page, at)
-            yield rowid, _columns(payload(page, at, size, lookup), encoding)
+            record = payload(page, at, size, once)
+            room -= len(record)
+            if room < 0:
+                raise Unreadable(_DAMAGED)
+            yield rowid, _columns(record, encoding)
 
 
 def _columns(record: bytes, encoding: str) -> list[Value]:
