@@ -105,6 +105,30 @@ def test_a_home_in_format_1_opens_whole(tmp_path):
         assert memory.forget_namespace("users").count == 1
 
 
+@pytest.mark.parametrize("restored", [False, True])
+def test_a_home_and_a_backup_in_format_2_open_whole(tmp_path, restored):
+    """Like the first, this archive is never made again."""
+    zipfile.ZipFile(ROOT / "tests/fixtures/format-2.zip").extractall(tmp_path)
+    (tmp_path / "home/keys").chmod(0o700)
+    if restored:
+        (tmp_path / "home/data/memory.db").unlink()
+        restore = ["restore", tmp_path / "backup.db", "--home", tmp_path / "home", "--yes", "--finish"]
+        subprocess.run([sys.executable, "-m", "unghost", *restore], check=True)
+    with unghost.open(tmp_path / "home", clock=Clock()) as memory:
+        assert contents(memory) == {
+            "notes/summary": "lives in Norway",
+            "users/bob/tz": "Europe/Oslo",
+            "users/dee/card": {"name": "Dee"},
+        }
+        assert [record.key for record in memory.search(vector=[1, 0, 0])] == ["tz"]
+        assert unghost.verify_receipt((tmp_path / "receipt.json").read_bytes(), memory.public_key()).status == "erased"
+        assert [line["value"] for line in memory.export(subject="carol")] == ["under dispute"]
+        (hold,) = memory.holds()
+        assert [receipt.status for receipt in memory.release(hold.id)] == ["erased"]
+        assert problems(memory) == []
+        assert memory.forget_subject("bob").count == 2  # The summary goes with its source.
+
+
 def test_an_upgraded_home_is_searched_and_followed(tmp_path):
     zipfile.ZipFile(ROOT / "tests/fixtures/format-1.zip").extractall(tmp_path)
     with ThreadPoolExecutor(4) as pool:  # All of them find format 1, and one upgrades it.
