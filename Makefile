@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint bench residue schedules cluster cluster-stop test-all-sides clean
+.PHONY: demo test soak fuzz lint bench residue schedules cluster cluster-stop test-all-sides clean
 
 demo: $(VENV)/.core
 	@$(BIN)/unghost demo
@@ -15,6 +15,14 @@ test: $(VENV)/.dev
 test-all-sides: $(VENV)/.dev
 	$(PYTEST) tests/store --sides=postgres+folder
 	$(PYTEST) tests/store --sides=sqlite+vault
+
+soak: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m support.model.running 1000000
+	$(PYTEST) tests/faults --thorough
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet atheris
+	PYTHONPATH=tests $(BIN)/python -m fuzz
 
 cluster: $(VENV)/.cluster
 	@$(BIN)/python deploy/cluster.py start $(CLUSTER)

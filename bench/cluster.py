@@ -64,6 +64,10 @@ def compare(home, keys, server, client, count):
         ):
             taken, beside = medians(calls, numbers)
             print(f"| {name} | {taken:,.0f} µs | {other} | {beside:,.0f} µs | {taken / beside:.2f} | {AIMS[name]} |")
+    ((size,),) = server.sql(
+        "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables WHERE schemaname = 'unghost'"
+    )
+    print(f"\nunghost's tables and indexes: {size / count:,.0f} bytes a record")
 
 
 def client_process(home, keys, dsn, orders):
