@@ -33,6 +33,7 @@ cluster-stop: $(VENV)/.cluster
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check src tests bench deploy examples
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
