@@ -4,8 +4,8 @@ The keyring's head names a ledger entry. If the ledger lacks that entry, the dat
 back. If the ledger goes on past it, the keyring was, or a forget was cut short.
 """
 
+import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from unghost.errors import InvalidInput, KeyringError
 from unghost.keyring.header import Head
@@ -48,8 +48,7 @@ def advance(sides: Sides) -> None:
     """Carry out the entries past the keyring's head, and move the head to the last of them."""
     head, standing = sides.keyring.head(), sides.journal.standing()
     if standing.position > head.position:
-        with _destroying():
-            sides.keyring.destroy(_still_there(sides, head.position, []), (standing.position, standing.hash))
+        _destroy(sides, _still_there(sides, head.position, []), standing)
 
 
 def finish_restore(sides: Sides, *, discard_newer: bool = False) -> list[Receipt]:
@@ -93,9 +92,8 @@ def _destroy_again(sides: Sides, head: Head, standing: Standing, rolled_back: bo
     entries = (chain.parse(link) for position in unfinished if (link := sides.journal.link(position)))
     redactions = {entry.position for entry in entries if entry and entry.remainders}
     doomed = (key for key in found if key.position not in redactions)
-    with _destroying():
-        # On rolled-back data the head is the only evidence, so it stays until the restore is logged.
-        sides.keyring.destroy(doomed, None if rolled_back else (standing.position, standing.hash))
+    # On rolled-back data the head is the only evidence, so it stays until the restore is logged.
+    _destroy(sides, doomed, None if rolled_back else standing)
     if not unfinished.issuperset(revived):
         _note_interruption(sides, standing)
         with sides.transaction():
@@ -129,10 +127,13 @@ def _still_there(sides: Sides, after: int, revived: list[int], needed_after: int
                 yield key
 
 
-@contextmanager
-def _destroying() -> Iterator[None]:
+def _destroy(sides: Sides, doomed: Iterator[Doomed], reached: Standing | None) -> None:
+    """The keys first. A power cut could keep the head alone, and no intent would have them tried again."""
     try:
-        yield
+        if first := next(doomed, None):
+            sides.keyring.destroy(itertools.chain([first], doomed))
+        if reached:
+            sides.keyring.destroy((), (reached.position, reached.hash))
     except OSError as error:
         raise KeyringError(f"Cannot bring the keyring up to date with the ledger: {error.strerror}.") from None
 
