@@ -1,5 +1,7 @@
 """The state machine, briefly. `make soak` runs it for a million steps."""
 
+from contextlib import nullcontext
+
 import pytest
 
 import unghost
@@ -10,6 +12,7 @@ from unghost.store.sql.tables import Tables
 
 from support import posix_only
 from support.model import machine
+from support.model.plain import Name
 from support.model.running import run
 from support.sides import needs_folder, on_server
 
@@ -48,11 +51,36 @@ SABOTAGE = {
 }
 
 
+def a_short_life(steps):
+    """It meets each sabotage. A random run may not, since Hypothesis also draws on the constants of loaded modules."""
+    here, nobody = ("a",), frozenset()
+    yield steps.write(here, "x", "alder", nobody, None)
+    yield steps.write(here, "y", "birch", nobody, None)
+    yield steps.copy_the_data()
+    yield steps.write(here, "x", "birch", nobody, None)
+    yield steps.forget_mentions(Name("namespace", here, ""), "alder", True)
+    yield steps.write(("ab",), "y", "birch", nobody, None, [steps.model.visible()[here, "y"]])
+    yield steps.forget(Name("key", here, "y"), False)
+    yield steps.hold(Name("key", here, "x"))
+    yield steps.forget(Name("key", here, "x"), False)
+    yield steps.release(0)
+    yield steps.copy_the_data()
+    yield steps.write(("ab",), "x", "alder", nobody, None)
+    yield steps.forget(Name("key", here, "x"), False)
+    yield steps.put_a_copy_back(1, True)
+    yield steps.finish_restore(False)
+    yield steps.forget(Name("key", ("ab",), "x"), False)
+
+
 @needs_folder("data", "it is about the machine")
 @needs_folder("keys", "it is about the machine")
-@pytest.mark.parametrize("fault", SABOTAGE)
+@pytest.mark.parametrize("fault", [*SABOTAGE, None])
 def test_the_machine_finds(home, monkeypatch, fault):
-    owner, name, spoil = SABOTAGE[fault]
-    monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
-    with pytest.raises(AssertionError):
-        run(home.parent, 0, 40, shrink=False)
+    if fault:
+        owner, name, spoil = SABOTAGE[fault]
+        monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
+    steps = machine.Machine(home.parent / "run")
+    with pytest.raises(AssertionError) if fault else nullcontext():
+        for _ in a_short_life(steps):
+            steps.all_is_as_promised()
+    steps.teardown()
