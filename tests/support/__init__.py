@@ -50,7 +50,7 @@ def copy_of(folder):
         return shutil.copytree(folder, copy)
     if folder.name == "keys":
         await_labels()
-    copy.mkdir()
+    copy.mkdir(parents=True)
     for name, content in place.dump().items():
         (copy / name).write_bytes(content)
     return copy
