@@ -4,6 +4,7 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # Many tests wait for a server, so workers may outnumber cores. In the files' own order the long ones start early.
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+SLOW_ON_SERVERS := backups crashes policy_in_force search_following
 
 .PHONY: demo test soak fuzz lint bench residue schedules cluster cluster-stop test-all-sides clean
 
@@ -12,9 +13,10 @@ demo: $(VENV)/.core
 
 test: $(VENV)/.dev
 	$(PYTEST)
-	$(PYTEST) tests/store --sides=postgres+vault
+	$(PYTEST) tests/store --sides=postgres+vault $(SLOW_ON_SERVERS:%=--ignore=tests/store/test_%.py)
 
 test-all-sides: $(VENV)/.dev
+	$(PYTEST) tests/store --sides=postgres+vault
 	$(PYTEST) tests/store --sides=postgres+folder
 	$(PYTEST) tests/store --sides=sqlite+vault
 
@@ -39,7 +41,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
-	$(BIN)/python bench/store.py
+	$(BIN)/python -m pip install --quiet matplotlib
+	$(BIN)/python bench/headline.py
 	$(BIN)/python bench/search.py
 	$(BIN)/python bench/lifecycle.py
 	$(BIN)/python bench/mentions.py

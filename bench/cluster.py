@@ -16,7 +16,8 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
-from store import USERS, medians, ours, record
+from contenders import USERS, langgraph, ours, record
+from store import medians
 
 import unghost
 from unghost.keyring.vault import pages
@@ -28,13 +29,6 @@ AIMS = {"write": 1.5, "warm read": 1.5, "forget": 3}
 CLIENTS = (1, 2, 4)
 # The tests' servers cut corners. These are PostgreSQL's own defaults.
 SETTINGS = {"fsync": "on", "autovacuum": "on", "shared_buffers": "128MB", "min_wal_size": "80MB", "max_wal_size": "1GB"}
-
-
-def peer(store):
-    def read(namespace, key, value):
-        assert store.get(namespace, key).value == value
-
-    return {"write": store.put, "read": read}
 
 
 def bare_vault(client):
@@ -56,7 +50,7 @@ def compare(home, keys, server, client, count):
     print(f"| median at {count:,} records | unghost | beside | which takes | ratio | aim |")
     print("|---" * 6 + "|")
     with unghost.open(home, keys=keys) as memory, server.store() as store:
-        mine, theirs = ours(memory), peer(store)
+        mine, theirs = ours(memory), langgraph(store)
         for name, calls, numbers, other in (
             ("write", (mine["write"], theirs["write"]), range(count), "PostgresStore"),
             ("warm read", (mine["read"], theirs["read"]), shuffled, "PostgresStore"),
@@ -76,7 +70,7 @@ def client_process(home, keys, dsn, orders):
 
     first = orders.recv()
     with unghost.open(home, keys=keys) as memory, PostgresStore.from_conn_string(dsn) as store:
-        stores, written = {"unghost": ours(memory), "PostgresStore": peer(store)}, {}
+        stores, written = {"unghost": ours(memory), "PostgresStore": langgraph(store)}, {}
         for name, calls in stores.items():
             written[name] = USERS
             for number in range(USERS):

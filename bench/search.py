@@ -1,6 +1,6 @@
-"""unghost's search beside Chroma's in one run, then in a new process, then after another process's changes.
+"""unghost's search in a new process, and after another process's changes. `headline` calls the comparison with Chroma.
 
-The stores take turns in short rounds, so that a slow moment of the machine hits both.
+There the stores take turns in short rounds, so that a slow moment of the machine hits both.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib.metadata import version
 from pathlib import Path
 
 os.environ.update(ANONYMIZED_TELEMETRY="False", ORT_DISABLE_TELEMETRY="1")
@@ -23,7 +22,7 @@ import numpy as np
 import unghost
 
 DIMENSIONS, TOP = 384, 10
-ROUND, STARTS, CHANGES = 50, 5, 100
+QUERIES, ROUND, STARTS, CHANGES = 1000, 50, 5, 100
 USERS, VOCABULARY = 100, 20_000
 
 FIRST_SEARCH = """
@@ -61,14 +60,14 @@ class Samples:
         return " ".join(self.words[int(rank) - 1] for rank in VOCABULARY ** self.random.random(length))
 
 
-def fill(memory, collection, samples, count):
+def fill(memory, samples, count, collection=None):
     keys, vectors = [f"key-{number}" for number in range(count)], samples.vectors(count)
     texts, users = [samples.text(25) for _ in keys], [f"user-{number % USERS}" for number in range(count)]
     memory.write_many(
         {"key": key, "value": text, "vector": vector, "namespace": ("users", user), "subjects": [user]}
         for key, text, vector, user in zip(keys, texts, vectors, users, strict=True)
     )
-    for part in (slice(start, start + 1000) for start in range(0, count, 1000)):
+    for part in (slice(start, start + 1000) for start in range(0, count if collection else 0, 1000)):
         collection.add(keys[part], vectors[part], [{"user": user} for user in users[part]], texts[part])
     return np.array(keys), vectors
 
@@ -83,6 +82,14 @@ def micros(seconds):
     return f"{statistics.median(seconds) * 1e6:,.0f} µs"
 
 
+def beside_chroma(folder, count):
+    """The median microseconds and the recall of unghost, and of Chroma."""
+    samples = Samples()
+    with unghost.open(folder / "home") as memory, chromadb.PersistentClient(folder / "chroma") as client:
+        collection = client.create_collection("bench", metadata={"hnsw:space": "cosine"}, embedding_function=None)
+        return compare(memory, collection, *fill(memory, samples, count, collection), samples.vectors(QUERIES))
+
+
 def compare(memory, collection, keys, vectors, queries):
     calls = [
         lambda query: [hit.key for hit in memory.search(vector=query, limit=TOP)],
@@ -93,13 +100,9 @@ def compare(memory, collection, keys, vectors, queries):
         for call, run in zip(calls, runs, strict=True):
             run += [timed(call, query) for query in queries[start : start + ROUND]]
     exact = [set(keys[np.argsort(vectors @ query)[-TOP:]]) for query in queries]
-    mine, theirs = ([taken for taken, _ in run] for run in runs)
-    ratio = statistics.median(mine) / statistics.median(theirs)
-    recalls = [np.mean([len(best & set(hits)) for best, (_, hits) in zip(exact, run, strict=True)]) for run in runs]
-    print(f"| top {TOP} of {len(keys):,} vectors | unghost | Chroma | ratio | aim |")
-    print("|---" * 5 + "|")
-    print(f"| median | {micros(mine)} | {micros(theirs)} | {ratio:.2f} | 0.5 |")
-    print(f"| recall | {recalls[0] / TOP:.3f} | {recalls[1] / TOP:.3f} | | |")
+    times = [statistics.median(taken for taken, _ in run) * 1e6 for run in runs]
+    found = [np.mean([len(best & set(hits)) for best, (_, hits) in zip(exact, run, strict=True)]) for run in runs]
+    return [(taken, hits / TOP) for taken, hits in zip(times, found, strict=True)]
 
 
 def search_for(kind, samples):
@@ -160,20 +163,17 @@ def with_the_model(home, samples):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=10_000)
-    parser.add_argument("--queries", type=int, default=1000)
     parser.add_argument("--dir", default=".", help="where to work")
     options = parser.parse_args()
     print(
         f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, "
-        f"NumPy {np.__version__}, Chroma {version('chromadb')}\n"
+        f"NumPy {np.__version__}\n"
     )
     samples = Samples()
     with tempfile.TemporaryDirectory(dir=options.dir, prefix="bench-") as folder:
         home = Path(folder) / "home"
-        with unghost.open(home) as memory, chromadb.PersistentClient(Path(folder) / "chroma") as client:
-            collection = client.create_collection("bench", metadata={"hnsw:space": "cosine"}, embedding_function=None)
-            keys, vectors = fill(memory, collection, samples, options.records)
-            compare(memory, collection, keys, vectors, samples.vectors(options.queries))
+        with unghost.open(home) as memory:
+            fill(memory, samples, options.records)
             follow(memory, home, samples)
         with_the_model(home, samples)
 
