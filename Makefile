@@ -6,7 +6,7 @@ WORKERS ?= 3
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 SLOW_ON_SERVERS := backups crashes policy_in_force search_following
 
-.PHONY: demo test soak fuzz lint bench residue schedules cluster cluster-stop test-all-sides clean
+.PHONY: demo test soak fuzz mutate lint bench residue schedules cluster cluster-stop test-all-sides clean
 
 demo: $(VENV)/.core
 	@$(BIN)/unghost demo
@@ -27,6 +27,10 @@ soak: $(VENV)/.dev
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet atheris
 	PYTHONPATH=tests $(BIN)/python -m fuzz
+
+mutate: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet coverage
+	PYTHONPATH=tests $(BIN)/pytest -p mutation.plugin -q -s tests/rules tests/store tests/guard tests/cluster
 
 cluster: $(VENV)/.cluster
 	@$(BIN)/python deploy/cluster.py start $(CLUSTER)
