@@ -22,6 +22,7 @@ from support import all_bytes, contents, copy_of, posix_only
 from support.mcp import connected
 from support.reader import recoverable
 from support.stores import langgraph_sqlite
+from support.vault import TOKEN
 
 COMMAND = [sys.executable, "-m", "unghost", "mcp"]
 ALICE, BOB = "a1" * 16, "b2" * 16
@@ -90,6 +91,21 @@ def test_stdio_and_a_restart(home, cli):
         assert cli("forget", "--subject", "alice").code == 0
         assert agent.keys("search", query="tea") == []
     assert (home.parent / "stderr").read_text() == ""
+
+
+def test_two_servers_on_a_cluster_share_writes_and_forgets(cluster_home):
+    def server():
+        settings = {"UNGHOST_HOME": cluster_home[0], "UNGHOST_KEYS": cluster_home[1], "VAULT_TOKEN": TOKEN}
+        return connected(StdioServerParameters(command=COMMAND[0], args=[*COMMAND[1:], "--ns", "alice"], env=settings))
+
+    with server() as one, server() as other:
+        one("write", key="tz", value="Lived in Denver")
+        one("write", key="drink", value="Green tea")
+        assert other.keys("search", query="denver") == ["tz"]
+        outcome = one("forget", key="tz")
+        assert outcome["status"] == "erased"
+        assert (other.keys("search", query="denver"), other.keys()) == ([], ["drink"])
+        assert other("forget_status", receipt_id=outcome["receipt_id"]) == outcome
 
 
 def test_stdio_survives_bad_lines_and_logs_none_of_them(home):
