@@ -56,7 +56,7 @@ def compare(home, keys, server, client, count):
             ("warm read", (mine["read"], theirs["read"]), shuffled, "PostgresStore"),
             ("forget", (mine["forget"], bare_vault(client)), shuffled[: count // 20], "the bare Vault calls"),
         ):
-            taken, beside = medians(calls, numbers)
+            taken, beside = medians([(call, numbers) for call in calls])
             print(f"| {name} | {taken:,.0f} µs | {other} | {beside:,.0f} µs | {taken / beside:.2f} | {AIMS[name]} |")
     ((size,),) = server.sql(
         "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables WHERE schemaname = 'unghost'"

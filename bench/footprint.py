@@ -4,28 +4,18 @@ import json
 import statistics
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from contenders import as_imported
+from measuring import timed
 
 STARTS = 15
 
-# The child reports its own peak, since its `ru_maxrss` starts from that of the process that spawned it.
-PEAK = """
-import atexit, re, resource, sys
-from pathlib import Path
-
-@atexit.register
-def peak():
-    status = Path("/proc/self/status")
-    if status.exists():
-        print(int(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1]) * 1024)
-    else:
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-"""
+PEAK = "import atexit, measuring; atexit.register(lambda: print(measuring.peak()))\n"
 COMMAND = "from unghost.cli import main; main()"
 USE = """
+import sys
+from pathlib import Path
 from contenders import STORES, record
 with STORES[sys.argv[1]](Path(sys.argv[2])) as store:
     for number in range(10**7, 10**7 + 1000):
@@ -36,9 +26,9 @@ with STORES[sys.argv[1]](Path(sys.argv[2])) as store:
 
 def _python(program, *arguments):
     """The seconds that it took, and its lines."""
-    began = time.perf_counter()
-    output = subprocess.check_output([sys.executable, "-c", program, *arguments], text=True, cwd=Path(__file__).parent)
-    return time.perf_counter() - began, output.splitlines()
+    command = [sys.executable, "-c", program, *arguments]
+    seconds, output = timed(subprocess.check_output, command, text=True, cwd=Path(__file__).parent)
+    return seconds, output.splitlines()
 
 
 def bytes_in(folder):

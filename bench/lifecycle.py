@@ -3,8 +3,9 @@
 import argparse
 import statistics
 import tempfile
-import time
 from pathlib import Path
+
+from measuring import timed
 
 import unghost
 
@@ -26,15 +27,9 @@ def fill(memory, name, count, **options):
         memory.write_many(items, namespace=("users", name), subjects=[name], **options)
 
 
-def timed(call, *arguments):
-    began = time.perf_counter()
-    result = call(*arguments)
-    return result, (time.perf_counter() - began) * 1000
-
-
 def forget_subject(memory):
     fill(memory, "leaver", SUBJECT)
-    receipt, taken = timed(memory.forget_subject, "leaver")
+    taken, receipt = timed(memory.forget_subject, "leaver")
     assert (receipt.status, receipt.count) == ("erased", SUBJECT)
     return taken
 
@@ -50,7 +45,7 @@ def forget_beside_a_hold(memory):
 def sweep(memory, clock, count):
     fill(memory, "brief", count, ttl="1h")
     clock.now += 3600
-    result, taken = timed(memory.sweep)
+    taken, result = timed(memory.sweep)
     assert result.expired == count
     return taken
 
@@ -71,7 +66,7 @@ def main():
                     + [sweep(memory, clock, count) for count in (0, 100, 1_000)]
                     for _ in range(ROUNDS)
                 ]
-        cells = " | ".join(f"{statistics.median(column):,.1f} ms" for column in zip(*rounds, strict=True))
+        cells = " | ".join(f"{statistics.median(column) * 1000:,.1f} ms" for column in zip(*rounds, strict=True))
         print(f"| {stored:,} | {cells} |")
 
 

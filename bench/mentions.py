@@ -8,8 +8,6 @@ import json
 import os
 import platform
 import random
-import re
-import resource
 import shutil
 import sqlite3
 import subprocess
@@ -17,6 +15,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from measuring import peak
 
 import unghost
 
@@ -42,14 +42,6 @@ def fill(home, count):
     with unghost.open(home) as memory:
         for start in range(0, count, 10_000):
             memory.write_many([record(number, chance) for number in range(start, min(start + 10_000, count))])
-
-
-def peak():
-    """A child's `ru_maxrss` starts from that of the process that spawned it."""
-    status = Path("/proc/self/status")
-    if status.exists():
-        return int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def forget(home, texts):

@@ -11,13 +11,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 os.environ.update(ANONYMIZED_TELEMETRY="False", ORT_DISABLE_TELEMETRY="1")
 
 import chromadb
 import numpy as np
+from measuring import timed
 
 import unghost
 
@@ -60,22 +60,14 @@ class Samples:
         return " ".join(self.words[int(rank) - 1] for rank in VOCABULARY ** self.random.random(length))
 
 
-def fill(memory, samples, count, collection=None):
+def fill(memory, samples, count):
     keys, vectors = [f"key-{number}" for number in range(count)], samples.vectors(count)
     texts, users = [samples.text(25) for _ in keys], [f"user-{number % USERS}" for number in range(count)]
     memory.write_many(
         {"key": key, "value": text, "vector": vector, "namespace": ("users", user), "subjects": [user]}
         for key, text, vector, user in zip(keys, texts, vectors, users, strict=True)
     )
-    for part in (slice(start, start + 1000) for start in range(0, count if collection else 0, 1000)):
-        collection.add(keys[part], vectors[part], [{"user": user} for user in users[part]], texts[part])
-    return np.array(keys), vectors
-
-
-def timed(call, *arguments, **named):
-    began = time.perf_counter()
-    result = call(*arguments, **named)
-    return time.perf_counter() - began, result
+    return keys, vectors, users, texts
 
 
 def micros(seconds):
@@ -87,7 +79,10 @@ def beside_chroma(folder, count):
     samples = Samples()
     with unghost.open(folder / "home") as memory, chromadb.PersistentClient(folder / "chroma") as client:
         collection = client.create_collection("bench", metadata={"hnsw:space": "cosine"}, embedding_function=None)
-        return compare(memory, collection, *fill(memory, samples, count, collection), samples.vectors(QUERIES))
+        keys, vectors, users, texts = fill(memory, samples, count)
+        for part in (slice(start, start + 1000) for start in range(0, count, 1000)):
+            collection.add(keys[part], vectors[part], [{"user": user} for user in users[part]], texts[part])
+        return compare(memory, collection, np.array(keys), vectors, samples.vectors(QUERIES))
 
 
 def compare(memory, collection, keys, vectors, queries):

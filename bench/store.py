@@ -5,28 +5,22 @@ They take turns in short rounds, so that a slow moment of the disk hits all of t
 
 import random
 import statistics
-import time
 from contextlib import ExitStack
 
 from contenders import STORES, as_imported, ours, record
+from measuring import timed
 
 import unghost
 
 ROUND, SAMPLES, OPENINGS = 100, 2000, 200
 
 
-def timed(call, *arguments):
-    began = time.perf_counter()
-    call(*arguments)
-    return time.perf_counter() - began
-
-
-def medians(calls, *numbers):
-    """In microseconds. `numbers` is one list of records for all the calls, or one for each."""
-    lists, taken = numbers if numbers[1:] else numbers * len(calls), [[] for _ in calls]
-    for start in range(0, len(lists[0]), ROUND):
-        for call, own, samples in zip(calls, lists, taken, strict=True):
-            samples += [timed(call, *record(number)) for number in own[start : start + ROUND]]
+def medians(work):
+    """In microseconds, for each pair of a call and the numbers of its records."""
+    taken = [[] for _ in work]
+    for start in range(0, len(work[0][1]), ROUND):
+        for (call, numbers), samples in zip(work, taken, strict=True):
+            samples += [timed(call, *record(number))[0] for number in numbers[start : start + ROUND]]
     return [statistics.median(samples) * 1e6 for samples in taken]
 
 
@@ -36,7 +30,7 @@ def beside_others(folder, call, numbers):
         for name in STORES:
             (folder / name).mkdir(exist_ok=True)
         stores = [stack.enter_context(opened(folder / name)) for name, opened in STORES.items()]
-        return dict(zip(STORES, medians([store[call] for store in stores], numbers), strict=True))
+        return dict(zip(STORES, medians([(store[call], numbers) for store in stores]), strict=True))
 
 
 def beside_itself(folder, counts):
@@ -51,6 +45,9 @@ def beside_itself(folder, counts):
     with ExitStack() as stack:
         stores = [ours(stack.enter_context(unghost.open(home))) for home in homes]
         work = {"write": added, "read": old, "forget": old}
-        found = {call: medians([store[call] for store in stores], *numbers) for call, numbers in work.items()}
-    rounds = [[timed(lambda home: unghost.open(home).close(), home) for home in homes] for _ in range(OPENINGS)]
+        found = {
+            call: medians([(store[call], own) for store, own in zip(stores, numbers, strict=True)])
+            for call, numbers in work.items()
+        }
+    rounds = [[timed(lambda home: unghost.open(home).close(), home)[0] for home in homes] for _ in range(OPENINGS)]
     return found | {"open": [statistics.median(samples) * 1e6 for samples in zip(*rounds, strict=True)]}
