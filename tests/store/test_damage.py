@@ -353,7 +353,7 @@ def test_a_damaged_entry_does_not_stop_a_restore(filled):
         assert contents(memory) == {"b": "second"}
 
 
-@OF_FILES
+@OF_SQLITE
 def test_a_limit_of_sqlites_is_not_taken_for_damage(memory):
     """A restore would drop the rows of a damaged database."""
     memory._home.read(lambda sides: sides.engine._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 1000))

@@ -14,10 +14,11 @@ from support import codes, contents, copy_of, exit_code, flip, overwrite, posix_
 from support.crashes import killed_at
 from support.faults import watched
 from support.reader import live_keys, recoverable, slot_offset
-from support.sides import needs_folder
+from support.sides import address, needs_folder
 
 pytestmark = [posix_only, needs_folder("keys", "only a key folder has mirrors")]
 
+OF_DATA_FOLDER = needs_folder("data", "the data goes with the home's folder")
 BOTH = {"a": "secret", "b": "bystander"}
 
 
@@ -30,6 +31,9 @@ class Site:
         self.memory.write_many(BOTH.items())
         self.backup = copy_of(self.data)
         self.unmirrored = copy_of(self.keys)
+
+    def open(self, keys):
+        return unghost.open(address(self.home)[0], keys=keys)
 
     def add(self, folder=None):
         with unghost.open(self.home) as other:
@@ -73,7 +77,7 @@ def test_losing_the_key_disk_loses_nothing(site):
     site.memory.hold(subject="carol")
     before = contents(site.memory)
     shutil.rmtree(site.keys)
-    with unghost.open(site.home, keys=site.mirror) as memory:
+    with site.open(site.mirror) as memory:
         assert (contents(memory), memory.receipts()) == (before, [erased])
         assert memory.forget_subject("carol").status == "held"
         with pytest.raises(unghost.WriteRefused):
@@ -117,9 +121,9 @@ def test_labels_that_the_mirror_never_synced_are_put_back(site):
     newer = copy_of(site.data)
     overwrite(site.mirror / "keyring", slot_offset(2) + 40, bytes(24))
     shutil.rmtree(site.keys)
-    unghost.open(site.home, keys=site.mirror).close()
+    site.open(site.mirror).close()
     put_back(site.backup, site.data)
-    with unghost.open(site.home, keys=site.mirror) as memory:
+    with site.open(site.mirror) as memory:
         memory.forget("c")
     assert recoverable(newer, site.mirror) == ["bystander", "secret"]
 
@@ -192,7 +196,7 @@ def test_a_link_to_the_keyring_is_no_mirror(site):
 
 
 def test_a_mirror_that_is_opened_as_the_keyring_knows_of_the_other(site):
-    with unghost.open(site.home, keys=site.mirror) as memory:
+    with site.open(site.mirror) as memory:
         assert memory.forget("a").status == "erased"
         assert (recoverable(site.backup, site.keys), site.memory.read("a")) == (["bystander"], None)
         aside = site.keys.rename(site.home / "aside")
@@ -205,7 +209,7 @@ def test_a_mirror_that_is_opened_as_the_keyring_knows_of_the_other(site):
 
 def test_processes_that_open_different_copies_take_turns(site):
     def work(keys, name):
-        with unghost.open(site.home, keys=keys) as memory:
+        with site.open(keys) as memory:
             for n in range(15):
                 memory.write_many([(f"{name}{n}", n), (f"{name}-gone", n)])
                 assert memory.forget(f"{name}-gone").status == "erased"
@@ -258,6 +262,7 @@ def test_a_mirror_copied_into_the_key_folders_place_is_not_taken_for_that_mirror
     assert site.states() == [(2, "open"), (0, "away"), (1, "present")]
 
 
+@OF_DATA_FOLDER
 def test_a_copy_of_the_whole_home_cannot_touch_the_original(site, tmp_path):
     with unghost.open(shutil.copytree(site.home, tmp_path / "scratch")) as scratch:
         assert is_retained(scratch.forget("b"))
@@ -266,6 +271,7 @@ def test_a_copy_of_the_whole_home_cannot_touch_the_original(site, tmp_path):
     assert recoverable(site.backup, site.mirror) == recoverable(site.backup, site.keys) == ["bystander", "secret"]
 
 
+@OF_DATA_FOLDER
 def test_a_home_that_was_renamed_keeps_its_mirror(site):
     site.memory.close()
     with unghost.open(site.home.rename(site.home.with_name("renamed"))) as memory:
@@ -356,7 +362,17 @@ def test_a_mirror_is_given_up_only_on_the_owners_word_and_receipts_say_so(site):
 
 
 @pytest.mark.parametrize(
-    "place", ["home/keys", "home/keys/in", "home/data/in", "home", "file", "file/in", "papers", "other/keys"]
+    "place",
+    [
+        "home/keys",
+        "home/keys/in",
+        pytest.param("home/data/in", marks=OF_DATA_FOLDER),
+        "home",
+        "file",
+        "file/in",
+        "papers",
+        "other/keys",
+    ],
 )
 def test_a_place_that_will_not_do_is_refused_and_not_registered(plain, tmp_path, place):
     (tmp_path / "file").write_text("mine")
