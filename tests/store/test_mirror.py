@@ -1,5 +1,6 @@
 """Two key folders: either one is enough to read, and a forget is complete only on both."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -8,6 +9,7 @@ import pytest
 
 import unghost
 from unghost import disk
+from unghost.keyring.file import FileKeyring
 from unghost.store.custody import mirroring
 
 from support import codes, contents, copy_of, exit_code, flip, overwrite, posix_only, problems, put_back, start_child
@@ -89,6 +91,16 @@ def test_a_forget_reaches_the_mirror(site):
     assert receipt.status == "erased"
     assert "1 of 1 agree" in [check.result for check in receipt._statement.checked]
     assert recoverable(site.backup, site.mirror) == ["bystander"]
+
+
+def test_a_receipt_does_not_say_that_mirrors_agree_if_they_were_not_compared(site, monkeypatch):
+    def unreadable(keyring, refs):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(FileKeyring, "read_back", unreadable)
+    receipt = site.memory.forget("a")
+    results = {check.copy: check.result for check in receipt._statement.checked}
+    assert (receipt.complete, results["key mirrors"]) == (False, "failed; they could not be compared")
 
 
 def test_a_hold_is_marked_on_the_mirror_and_its_release_destroys_there(site):

@@ -82,7 +82,7 @@ class MirroredKeyring(FileKeyring):
         return (*(f"key mirror {absent.number} {absent.why}" for absent in self.copies.absences()), *behind)
 
     def mirrors(self) -> int:
-        return len(self.copies.present) + len(self.copies.absences())
+        return len(self.copies.present)
 
     def abandoned(self) -> int:
         return sum(copy.standing is Standing.ABANDONED for copy in self.copies.copies)

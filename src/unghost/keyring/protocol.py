@@ -93,7 +93,7 @@ class Keyring(Protocol):
         """The other live copies that are away, or on which one of these keys is not as forgotten as it is here."""
 
     def mirrors(self) -> int:
-        """How many are registered, present or not."""
+        """How many are present. `unconfirmed` names the others."""
 
     def abandoned(self) -> int:
         """How many mirrors the owner declared gone. Nothing was checked on those."""

@@ -1,6 +1,6 @@
 """From what was read back to the evidence for a verdict, and to the checks that its receipt lists."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from unghost import times
 from unghost.ledger import chain
@@ -26,7 +26,7 @@ SNAPSHOTS = "snapshots of the key server, until they age out"
 _KEYS_NOT_GONE = {"legal-hold", "key-retained", "no-attestation", "weak-status"}
 
 
-class Seen(NamedTuple):
+class Seen(Struct, frozen=True, gc=False):
     """What reading one intent's slots back showed."""
 
     keys: int
@@ -36,6 +36,7 @@ class Seen(NamedTuple):
     synced: bool
     copies_behind: tuple[str, ...] = ()
     awaited: int = 0  # Standbys that lack a redaction's remainders, so that its keys were left alone.
+    compared: bool = True  # False if reading back failed.
 
     @property
     def confirmed(self) -> bool:
@@ -113,8 +114,9 @@ def checks(sides: Sides, intent: Entry, seen: Seen) -> list[Check]:
 
 def _other_key_copies(sides: Sides, seen: Seen) -> list[Check]:
     traits, found = sides.keyring.traits, []
-    if mirrors := sides.keyring.mirrors():
-        found.append(Check("key mirrors", traits.how, "; ".join(seen.copies_behind) or f"{mirrors} of {mirrors} agree"))
+    if not traits.on_server and ((mirrors := sides.keyring.mirrors()) or seen.copies_behind):
+        agreeing = f"{mirrors} of {mirrors} agree" if seen.compared else "failed; they could not be compared"
+        found.append(Check("key mirrors", traits.how, "; ".join(seen.copies_behind) or agreeing))
     if abandoned := sides.keyring.abandoned():
         found.append(Check("abandoned key mirrors", "not read", f"{abandoned:,} declared gone by the owner"))
     if traits.on_server:

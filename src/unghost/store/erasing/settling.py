@@ -101,15 +101,15 @@ def _destroy(sides: Sides, cases: dict[int, Entry], anchor: tuple[int, bytes], a
         synced = True
     except (OSError, KeyringError):
         synced = False  # The rows are gone already, so this is an open case rather than an error.
-    return {n: _read_back(sides, keys, synced)._replace(awaited=awaited.get(n, 0)) for n, keys in doomed.items()}
+    return {n: _read_back(sides, keys, synced, awaited.get(n, 0)) for n, keys in doomed.items()}
 
 
-def _read_back(sides: Sides, keys: list[Doomed], synced: bool) -> Seen:
+def _read_back(sides: Sides, keys: list[Doomed], synced: bool, awaited: int) -> Seen:
     refs = [key.ref for key in keys]
     try:
         slots, behind = sides.keyring.read_back(refs), sides.keyring.unconfirmed(refs)
     except (OSError, KeyringError):
-        return Seen(len(refs), 0, 0, 0, synced=False)
+        return Seen(len(refs), 0, 0, 0, synced=False, awaited=awaited, compared=False)
     destroyed = held = live = 0
     for slot, key in zip(slots, keys, strict=True):
         if slot.is_destroyed(key.ref):
@@ -119,7 +119,7 @@ def _read_back(sides: Sides, keys: list[Doomed], synced: bool) -> Seen:
             synced &= not slot.is_live(key.ref)  # So that the mark is tried again.
         else:
             live += slot.id == key.ref.id
-    return Seen(len(refs), destroyed, held, live, synced, behind)
+    return Seen(len(refs), destroyed, held, live, synced, behind, awaited)
 
 
 def _any_left(sides: Sides, keys: Iterable[LoggedKey]) -> bool:
