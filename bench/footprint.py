@@ -1,5 +1,6 @@
 """What is measured in a new process: memory, start-up and a bulk import."""
 
+import compileall
 import json
 import statistics
 import subprocess
@@ -9,10 +10,13 @@ from pathlib import Path
 from contenders import as_imported
 from measuring import timed
 
+import unghost
+
 STARTS = 15
 
 PEAK = "import atexit, measuring; atexit.register(lambda: print(measuring.peak()))\n"
 COMMAND = "from unghost.cli import main; main()"
+BARE = "import typer\ndef command(key: str): pass\ntyper.run(command)"
 USE = """
 import sys
 from pathlib import Path
@@ -41,9 +45,10 @@ def peak_megabytes(name, folder):
 
 def start_up(home):
     """Median milliseconds of each program, from its start to its exit."""
+    compileall.compile_dir(Path(unghost.__file__).parent, quiet=1)  # As pip does, except in an editable install.
     programs = {
         "Python alone": ["pass"],
-        "`import typer`": ["import typer"],
+        "a Typer command that does nothing": [BARE, "key"],
         "`import unghost`": ["import unghost"],
         "`unghost read`": [COMMAND, "read", "key-10000000", "--ns", "users/user-0", "--home", home],
     }

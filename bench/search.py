@@ -15,7 +15,6 @@ from pathlib import Path
 
 os.environ.update(ANONYMIZED_TELEMETRY="False", ORT_DISABLE_TELEMETRY="1")
 
-import chromadb
 import numpy as np
 from measuring import timed
 
@@ -76,6 +75,8 @@ def micros(seconds):
 
 def beside_chroma(folder, count):
     """The median microseconds and the recall of unghost, and of Chroma."""
+    import chromadb
+
     samples = Samples()
     with unghost.open(folder / "home") as memory, chromadb.PersistentClient(folder / "chroma") as client:
         collection = client.create_collection("bench", metadata={"hnsw:space": "cosine"}, embedding_function=None)

@@ -132,7 +132,7 @@ def create(path: Path, content: bytes) -> None:
 
 def publish(draft: Path, path: Path) -> None:
     draft.replace(path)
-    sync_folder(path.parent)
+    sync_path(path.parent)
 
 
 def shred(path: Path) -> None:
@@ -147,10 +147,11 @@ def make_folder(path: Path, mode: int = 0o777) -> None:
     if not path.parent.is_dir():
         make_folder(path.parent)
     path.mkdir(mode, exist_ok=True)
-    sync_folder(path.parent)
+    sync_path(path.parent)
 
 
-def sync_folder(path: Path) -> None:
+def sync_path(path: Path) -> None:
+    """A folder's entries, or a file that another library wrote."""
     if sys.platform != "win32":  # Windows cannot open a folder.
         fd = os.open(path, os.O_RDONLY)
         try:

@@ -14,7 +14,7 @@ QUICK = ("first write", "write", "forget", "forget under a hold", "redact", "rel
 SLOW = ("restore", "restore over damage", "add a mirror", "move", "move, without a mirror", "guarded forget")
 SECOND_LINE = [
     # Without it an old log can meet the restored database. Running the restore again mends that here, but may not.
-    "disk.sync_folder(database.parent)",
+    "disk.sync_path(database.parent)",
     # It takes a kill or a failed sync, and then a power cut.
     "sides.keyring.sync()  # Whoever wrote the markers may have died or failed before that.",
 ]

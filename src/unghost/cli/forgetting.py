@@ -18,7 +18,7 @@ from unghost.cli.options import (
     SubjectOption,
     TokenOption,
     YesOption,
-    _once,
+    given_once,
     only,
     open_memory,
 )
@@ -26,7 +26,8 @@ from unghost.cli.targets import Stores, Target
 from unghost.errors import InvalidInput
 
 _From = Annotated[
-    list[str] | None, typer.Option("--from", metavar="CSV", callback=_once, help="Forget each subject in this file.")
+    list[str] | None,
+    typer.Option("--from", metavar="CSV", callback=given_once, help="Forget each subject in this file."),
 ]
 _Result = Annotated[str | None, typer.Option(metavar="FILE", help="With --from. Default: NAME.result.csv beside it.")]
 _Mentions = Annotated[

@@ -11,7 +11,7 @@ import typer
 from unghost.backends.urls import connect
 from unghost.cli import output, plans
 from unghost.cli.backends import REAL_TIME, BackupOption, NoBackupsOption, WaitOption
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, _once, only, open_input, open_memory
+from unghost.cli.options import HomeOption, JsonOption, KeysOption, given_once, only, open_input, open_memory
 from unghost.cli.output import counted
 from unghost.errors import InvalidInput
 from unghost.guard import moving_in, moving_out
@@ -20,15 +20,20 @@ from unghost.store import names
 from unghost.store.records import ImportResult
 
 _Source = Annotated[
-    list[str] | None, typer.Option("--backend", metavar="URL", callback=_once, help="The store that you are leaving.")
+    list[str] | None,
+    typer.Option("--backend", metavar="URL", callback=given_once, help="The store that you are leaving."),
 ]
 _Under = Annotated[
     list[str] | None,
-    typer.Option("--ns", metavar="A/B", callback=_once, help="Where the records go in the home. It selects nothing."),
+    typer.Option(
+        "--ns", metavar="A/B", callback=given_once, help="Where the records go in the home. It selects nothing."
+    ),
 ]
 _Only = Annotated[
     list[str] | None,
-    typer.Option("--only", metavar="A/B", callback=_once, help="Only this namespace of the store, and those below."),
+    typer.Option(
+        "--only", metavar="A/B", callback=given_once, help="Only this namespace of the store, and those below."
+    ),
 ]
 
 _PLAINTEXT = "Warning: the source is still plaintext, and no forget reaches it."

@@ -9,7 +9,7 @@ from unghost.errors import InvalidInput
 from unghost.store import memory
 
 
-def _once(values: list[str] | None) -> list[str] | None:
+def given_once(values: list[str] | None) -> list[str] | None:
     """The parser would quietly keep only the last, and the user would think that all were done."""
     if values and len(values) > 1:
         raise typer.BadParameter("give it only once.")
@@ -33,10 +33,10 @@ EmbedOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 NamespaceOption = Annotated[
-    list[str] | None, typer.Option("--ns", metavar="A/B", callback=_once, help="A namespace, such as users/alice.")
+    list[str] | None, typer.Option("--ns", metavar="A/B", callback=given_once, help="A namespace, such as users/alice.")
 ]
 SubjectOption = Annotated[
-    list[str] | None, typer.Option("--subject", metavar="ID", callback=_once, help="Whom the records are about.")
+    list[str] | None, typer.Option("--subject", metavar="ID", callback=given_once, help="Whom the records are about.")
 ]
 ReferenceOption = Annotated[str | None, typer.Option(metavar="TICKET", help="Goes into the receipt.")]
 TokenOption = Annotated[str | None, typer.Option(metavar="TOKEN", help="The same token returns the same receipt.")]

@@ -16,7 +16,7 @@ from unghost.cli.options import (
     KeysOption,
     NamespaceOption,
     SubjectOption,
-    _once,
+    given_once,
     only,
     open_memory,
     read_file,
@@ -44,7 +44,7 @@ def write(
     ] = None,
     source_ns: Annotated[
         list[str] | None,
-        typer.Option(metavar="A/B", callback=_once, help="Where those keys are, if not in --ns. The root is /."),
+        typer.Option(metavar="A/B", callback=given_once, help="Where those keys are, if not in --ns. The root is /."),
     ] = None,
     parse_json: Annotated[bool, typer.Option("--parse-json", help="Read VALUE as JSON, not as text.")] = False,
     home: HomeOption = None,

@@ -56,7 +56,7 @@ def open_mirror(folder: Path, main: FileKeyring) -> FileKeyring:
         with closing(disk.File(str(folder / KEYRING), os.O_RDWR | os.O_CREAT)) as file:
             count = max(file.size() - header.SLOTS_AT, 0) // SIZE
             file.write(header.new_file(header.Identity(main.home, main.root_key), count), 0)
-        disk.sync_folder(folder)
+        disk.sync_path(folder)
         return FileKeyring(folder)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, overload
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Receipt
 from unghost.store import drafts, names
-from unghost.store.erasing import forgetting, holds, matching, mentions, redacting, revising
+from unghost.store.erasing import forgetting, holds, matching, redacting, revising
 from unghost.store.home import Home
 from unghost.store.names import NamespaceLike
 from unghost.store.records import Hold, Plan, Record
@@ -149,6 +149,8 @@ class ForgetCalls:
 
         `redact=False` forgets whole records. More than `max_records` are refused. Paraphrases are not found.
         """
+        from unghost.store.erasing import mentions  # Its patterns take a tenth of a command's start.
+
         request = mentions.request(
             texts,
             namespace=namespace,

@@ -1,9 +1,7 @@
-"""One process's hold on a home: its open files, its locks, and what a fork does to them."""
+"""One process's hold on a home: its open files and its locks."""
 
-import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -12,7 +10,7 @@ from unghost import disk
 from unghost.errors import StorageError
 from unghost.keyring.vault.freshness import Freshness
 from unghost.rules.policy import Policy
-from unghost.store import attaching, recovery
+from unghost.store import attaching, forking, recovery
 from unghost.store.aging import clamping
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import ConnectionLost
@@ -42,8 +40,7 @@ class Home:
         self._spares = None
         if isinstance(where.data_at, PostgresAddress):
             self._spares = Spares(lambda: Home(where, clock, create=False), where.data_at.pool - 1)
-        with _registry:
-            _homes.add(self)
+        with forking.registered(self):
             try:
                 if create:
                     attaching.create_if_new(where, clock)
@@ -161,6 +158,14 @@ class Home:
                     if self._sides is sides:
                         sides.keyring.lock.release()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a fork: no other thread is in a call, and the files are closed unless this one is."""
+        with self._mutex:
+            if not (self._changing or self._holding):
+                self._detach()
+            yield
+
     def _begin_change(self, sides: Sides, thorough: bool) -> None:
         self._changing = True
         sides.policy_source.follow()
@@ -240,29 +245,3 @@ def _acquire_within(sides: Sides, patience: float) -> bool:
 
 def _swapped(sides: Sides) -> bool:
     return sides.keyring.was_replaced() or sides.engine.was_replaced()
-
-
-# A SQLite connection, a lock and a lease must not cross a fork. So every home closes its files
-# just before one, and parent and child each open their own on the next call.
-_homes: "weakref.WeakSet[Home]" = weakref.WeakSet()
-_registry = threading.RLock()
-_paused: list[Home] = []
-
-
-def _before_fork() -> None:
-    _registry.acquire()
-    for home in list(_homes):
-        home._mutex.acquire()
-        _paused.append(home)
-        if not (home._changing or home._holding):
-            home._detach()
-
-
-def _after_fork() -> None:
-    while _paused:
-        _paused.pop()._mutex.release()
-    _registry.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

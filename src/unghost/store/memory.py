@@ -15,7 +15,6 @@ from unghost.ledger.receipts import Case, Receipt, Ref
 from unghost.rules.durations import Duration, seconds
 from unghost.store import admission, drafts, exporting, importing, layout, names, reading, recovery, writing
 from unghost.store.aging import retention
-from unghost.store.doctor import examine
 from unghost.store.erasing import issuing, lineage
 from unghost.store.forget_calls import ForgetCalls
 from unghost.store.home import Home
@@ -285,5 +284,7 @@ class Memory(ForgetCalls):
 
     def doctor(self) -> list[Finding]:
         """Replay the whole ledger against the keyring, then check every key, record and receipt."""
+        from unghost.store.doctor import examine
+
         with self._home.exclusive(thorough=True) as sides:
             return examine(sides, self._home.layout.keys_at)

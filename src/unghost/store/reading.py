@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
 
 import msgspec
 
@@ -20,7 +19,7 @@ from unghost.store.sides import Sides
 _PAGE = 256
 
 
-class Opened(NamedTuple):
+class Opened(msgspec.Struct, frozen=True, gc=False):
     row: Row
     keys: list[bytes]
     payload: Payload

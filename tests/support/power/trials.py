@@ -176,7 +176,7 @@ def sync_site():
 _CONDUITS = (
     "_sync",
     "File.sync",
-    "sync_folder",
+    "sync_path",
     "FileKeyring.sync",
     "FileKeyring.sync_markers",
     "MirroredKeyring.sync",

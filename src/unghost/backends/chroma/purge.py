@@ -40,7 +40,7 @@ def purge(folder: Path) -> None:
             _switch(draft, folder)
     for index in old:
         layout.remove_index(index)
-    _sync(folder)
+    disk.sync_path(folder)
 
 
 def _refuse_if_open(folder: Path) -> None:
@@ -99,12 +99,4 @@ def _hand_over(path: Path, like: os.stat_result) -> None:
             os.chown(path, -1, like.st_gid)
             os.chown(path, like.st_uid, -1)
     path.chmod(stat.S_IMODE(like.st_mode))
-    _sync(path)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    disk.sync_path(path)

@@ -51,7 +51,7 @@ def _rewrite(sides: Sides, opened: Opened, expiry: float | None, reads: int) -> 
     row = opened.row._replace(expires_at=expiry).resealed(opened.keys, payload)
     with sides.transaction():
         sides.tables.update(row)
-    return opened._replace(row=row, payload=payload)
+    return Opened(row, opened.keys, payload)
 
 
 def sweep(sides: Sides) -> SweepResult:

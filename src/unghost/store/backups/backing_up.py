@@ -76,7 +76,7 @@ def _publish(draft: Path, target: Path) -> None:
         if os.path.lexists(target):
             raise _taken(target) from None
         draft.rename(target)  # Some file systems have no links.
-    disk.sync_folder(target.parent)
+    disk.sync_path(target.parent)
 
 
 def _taken(target: Path) -> InvalidInput:

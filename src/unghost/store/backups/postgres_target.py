@@ -69,4 +69,4 @@ def _set_aside(old: Engine, aside: Path) -> None:
         file.begin()
         dumping.digest(old, copy_to=file)
         file.commit()
-    disk.sync_folder(aside.parent)
+    disk.sync_path(aside.parent)

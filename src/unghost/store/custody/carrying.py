@@ -23,7 +23,7 @@ def copy_home(source: Path, data: str, target: Path, *, with_keys: bool) -> None
         (target / "keys").symlink_to(os.path.realpath(source / "keys"), target_is_directory=True)
     if (source / policy_file.FILE).exists():
         _copy_file(source / policy_file.FILE, target / policy_file.FILE)
-    disk.sync_folder(target)
+    disk.sync_path(target)
 
 
 def _copy_data(old: Path, new: Path) -> None:
@@ -42,7 +42,7 @@ def _copy_data(old: Path, new: Path) -> None:
     except sqlite3.Error as error:
         raise StorageError(f"Cannot copy the data to {new}: {error}. Nothing was lost; run the move again.") from None
     shutil.copymode(old / sqlite.FILE, new / sqlite.FILE)
-    disk.sync_folder(new)
+    disk.sync_path(new)
 
 
 def _copy_keys(old: Path, new: Path) -> None:
@@ -57,7 +57,7 @@ def _copy_keys(old: Path, new: Path) -> None:
         if moved:  # So that the mirrors get the new list.
             keyring.set_mirroring(keyring.mirroring()._replace(token=os.urandom(16)))
             keyring.sync()
-    disk.sync_folder(new)
+    disk.sync_path(new)
 
 
 def _copy_file(old: str | Path, new: str | Path) -> None:

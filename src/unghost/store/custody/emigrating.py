@@ -108,7 +108,7 @@ def _begin(where: Layout, source: Path, to: Destination, clock: Clock) -> Depart
             with suppress(Error):  # No key is there yet.
                 to.vacate_keys(plan)
             raise
-        disk.sync_folder(source)
+        disk.sync_path(source)
     return plan
 
 
@@ -187,7 +187,7 @@ def _turn_back(source: Path, to: Destination, plan: Departure) -> Undone:
     if (source / PARKED).exists() and (source / LEFT).exists():
         disk.publish(source / PARKED, source / "data")
     (source / LEFT).unlink(missing_ok=True)
-    disk.sync_folder(source)
+    disk.sync_path(source)
     return Undone(not emptied, away)
 
 

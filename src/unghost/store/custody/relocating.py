@@ -79,7 +79,7 @@ def _fence(where: Layout, plan: Move, clock: Callable[[], float]) -> None:
             (source / LEFT).unlink()
             (target / ARRIVING).unlink()
             raise disk.failure(f"rename {source / 'data'}, so nothing was moved", error) from None
-        disk.sync_folder(source)
+        disk.sync_path(source)
 
 
 def _carry_on(source: Path, target: Path) -> Move:
@@ -94,7 +94,7 @@ def _carry_on(source: Path, target: Path) -> Move:
     if arriving and arriving.source == plan.source:
         carrying.remove_home(source, PARKED, with_keys=plan.with_keys)
         (target / ARRIVING).unlink()
-        disk.sync_folder(target)
+        disk.sync_path(target)
     elif not (target / "data").exists():  # What is left here may be the only copy.
         raise StorageError(f"The home was moved to {target}, but is not there. Is that disk mounted?")
     return plan
@@ -107,7 +107,7 @@ def _turn_back(plan: Move, source: Path, target: Path) -> None:
     if (source / PARKED).exists():
         (source / PARKED).rename(source / "data")
     (source / LEFT).unlink()
-    disk.sync_folder(source)
+    disk.sync_path(source)
     (target / ARRIVING).unlink()
 
 

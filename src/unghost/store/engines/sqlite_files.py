@@ -70,6 +70,6 @@ def swap(database: Path, aside: Path) -> None:
         if (old := Path(f"{database}{suffix}")).exists():
             disk.make_folder(aside)
             shutil.move(old, aside / old.name)
-            disk.sync_folder(aside)
-    disk.sync_folder(database.parent)
+            disk.sync_path(aside)
+    disk.sync_path(database.parent)
     disk.publish(successor(database), database)

@@ -84,7 +84,7 @@ class Search:
                     yield Opened(bare, [], opened.payload)
 
     def _look_at(self, opened: Opened, history: revising.History) -> None:
-        row, _, payload = opened
+        row, payload = opened.row, opened.payload
         content = wrappings.content(payload, self.matcher)
         suspects = self._suspects(content)
         if not any(map(self.matcher.is_in, suspects)):
@@ -105,7 +105,7 @@ class Search:
         if value is None or len(value) > MAX_VALUE_BYTES:
             return False
         # The old value and vector are let go of at once, so that memory does not hold both for every match.
-        old = opened._replace(payload=replace(opened.payload, value=value, vector=opened.payload.vector and None))
+        old = replace(opened, payload=replace(opened.payload, value=value, vector=opened.payload.vector and None))
         suspects = self._suspects(wrappings.content(old.payload, self.matcher))
         if any(map(self.matcher.is_in, suspects)):
             return False
