@@ -19,6 +19,7 @@ FILE = "unghost.toml"
 MAX_BYTES = 1 << 20
 _QUIET = 0.05  # Seconds. A file that is being saved is missing, empty or cut short, and may parse all the same.
 _LOOKS = 10
+_AS_STAT_DOES = os.access in os.supports_effective_ids
 # tomllib's time and memory grow with the square of a key's parts. No setting has more than three.
 _LONG_KEY = re.compile(r"""(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){32}""", re.M)
 
@@ -39,7 +40,9 @@ class PolicyFile:
         self.policy = self._load()  # A new object each time the file changes.
 
     def follow(self) -> None:
-        """Costs one `stat` while nothing changes."""
+        """Costs one system call while nothing changes."""
+        if self._stamp is None and not os.access(self._path, os.F_OK, effective_ids=_AS_STAT_DOES):
+            return  # Most homes have no file, and the error from `stat` would be a twentieth of a read.
         if self._look() != self._stamp:
             try:
                 self.policy = self._load()
