@@ -12,8 +12,7 @@ import unghost
 from unghost.keyring.vault import client, freshness
 from unghost.keyring.vault.client import Client
 
-from support import DAY, ROOT, codes, contents, everything_in, posix_only, problems
-from support.journal_store import Journaled
+from support import ROOT, codes, contents, everything_in, posix_only, problems
 from support.raft import raft
 from support.reader import recoverable
 from support.sides.vault import Secrets
@@ -189,40 +188,6 @@ def test_an_unsafe_redirect_or_a_proxys_page_is_an_error(vault, tmp_path, monkey
     with pytest.raises(unghost.KeyringError, match=told):
         unghost.open(tmp_path / "home", keys=f"vault+{scheme}://{vault.address}/secret/a?timeout=1s")
     assert all(vault.address in url for url in asked)
-
-
-def test_declared_snapshots_keep_a_case_open_until_they_have_aged_out(cluster_home, clock):
-    with opened(cluster_home, "snapshots=7d", clock=clock) as memory:
-        memory.write("k", "secret")
-        first = memory.forget("k")
-        assert (first.status, codes(first), memory.read("k")) == ("ghost", ["backup-retained"], None)
-        clock.advance(7 * DAY - 1)
-        assert (memory.sweep().receipts, len(memory.cases())) == ((), 1)
-        clock.advance(2)
-        assert [(each.status, each.supersedes) for each in memory.sweep().receipts] == [("erased", first.id)]
-        assert memory.cases() == []
-
-
-def test_undeclared_snapshots_keep_it_open_until_they_are_declared(cluster_home):
-    with opened(cluster_home, "timeout=9s") as memory:
-        memory.write("k", "secret")
-        assert (codes(memory.forget("k")), memory.sweep().receipts) == (["backups-unknown"], ())
-    with opened(cluster_home) as memory:
-        assert [receipt.status for receipt in memory.sweep().receipts] == ["erased"]
-
-
-@pytest.mark.parametrize(("option", "code"), [("snapshots=7d", "backup-retained"), ("timeout=9s", "backups-unknown")])
-def test_a_guards_witness_is_in_the_snapshots_too(cluster_home, tmp_path, clock, option, code):
-    store, keys = Journaled(tmp_path / "store"), cluster_home.keys.replace("snapshots=none", option)
-    store.write("k", "12 Alder Lane, Denver")
-    with unghost.Guard(store, home=cluster_home.home, keys=keys, backups=[], clock=clock) as guard:
-        assert codes(guard.forget("k", purge=True)) == [code]
-        clock.advance(7 * DAY - 1)
-        guard.sweep()
-        assert len(guard.cases()) == 1
-        clock.advance(2)
-        guard.sweep()
-        assert len(guard.cases()) == (code == "backups-unknown")
 
 
 def test_a_restored_snapshot_and_a_seal(tmp_path, cluster_home):

@@ -1,5 +1,6 @@
 """A pytest plugin that learns which tests run which lines, and then tries those tests on each mutant in a fork."""
 
+import gc
 import json
 import os
 import resource
@@ -57,12 +58,13 @@ def _learn(items, paths, notes):
 
     def measure(send):
         for item in (item for item in items if item.nodeid not in known):
-            tracing, began = coverage.Coverage(data_file=None, include=list(map(str, paths))), time.monotonic()
+            tracing = coverage.Coverage(data_file=None, include=list(map(str, paths)))
             with tracing.collect():
-                passed = _passes(item)
+                began, passed = time.monotonic(), _passes(item)
+                taken = time.monotonic() - began
             data = tracing.get_data()
             lines = {name: data.lines(name) for name in data.measured_files()} if passed else {}
-            known[item.nodeid] = [time.monotonic() - began, lines]
+            known[item.nodeid] = [taken, lines]
         notes.write_text(json.dumps(known))
 
     _forked(measure)
@@ -70,11 +72,11 @@ def _learn(items, paths, notes):
 
 
 def _ordered(tests, seconds, killers):
-    """Those that killed nearby come first, then one case of each test, the quickest first."""
+    """By what a kill is likely to cost: a test that killed nearby is a better bet, and a further case a worse one."""
     cases, ranks = Counter(), {}
     for test in sorted(tests, key=seconds.get):
-        ranks[test] = (-killers[test], cases[name := test.partition("[")[0]] > 0, seconds[test])
-        cases[name] += 1
+        cases[name := test.partition("[")[0]] += 1
+        ranks[test] = seconds[test] * cases[name] ** 0.5 / (1 + 8 * killers[test])
     return sorted(tests, key=ranks.get)
 
 
@@ -113,6 +115,7 @@ def pytest_runtestloop(session):
             reaching[place].add(test)
     (log := notes / "killed.jsonl").touch()
     killed, functions = dict(map(json.loads, log.read_text().splitlines())), loaded_functions()
+    gc.freeze()  # Or each fork's first collection would copy every page.
     totals = Counter()
     for path in paths:
         killers = Counter()

@@ -24,7 +24,7 @@ def signals(response, trail=()):
     try:
         assert unghost.assert_lawful_erasure(response, trail) is None
     except unghost.ForgetVerificationError as error:
-        return codes(error.verdict)
+        return codes(error.verdict) or ["refused for no reason"]
     return []
 
 

@@ -1,0 +1,77 @@
+"""What a receipt says was checked, and that each part of the proof counts alone."""
+
+import pytest
+
+from support import codes, sql
+from support.faults import dropping_overwrites, failing
+from support.sides import needs_folder, on_server
+
+IN_A_FILE = needs_folder("keys", "a key server fails in other ways")
+
+
+@pytest.fixture(autouse=True)
+def filled(memory):
+    memory.write("k", {"name": "Odile", "n": 1})
+
+
+def results(receipt):
+    """Of the rows and of the keys."""
+    checked = receipt._statement.checked
+    return checked[0].result, next(check.result for check in checked if "read back as" in check.result)
+
+
+def test_an_ordinary_forget(memory):
+    receipt = memory.forget("k")
+    gaps = " ".join(receipt._statement.not_covered)
+    assert results(receipt) == ("1 removed", "1 of 1 keys read back as destroyed")
+    assert ("paraphrases" in gaps, "key server" in gaps) == (False, on_server("keys"))
+
+
+def test_a_redaction(memory):
+    assert results(memory.redact("k", "name"))[0] == "1 removed; 1 sealed again under new keys"
+
+
+def test_a_forget_under_a_hold(memory):
+    memory.hold(key="k")
+    assert results(memory.forget("k")) == (
+        "1 removed or put out of use",
+        "0 of 1 keys read back as destroyed, and 1 kept for a legal hold",
+    )
+
+
+@IN_A_FILE
+def test_a_marker_that_was_not_synced_attests_nothing(memory):
+    with failing("sync"):
+        receipt = memory.forget("k")
+    assert codes(receipt) == ["no-attestation", "weak-status"]
+    assert results(receipt)[1] == "failed; 1 of 1 keys read back as destroyed"
+
+
+@IN_A_FILE
+def test_a_sync_that_left_the_key_attests_nothing(memory):
+    with dropping_overwrites(slot=0):
+        receipt = memory.forget("k")
+    assert codes(receipt) == ["key-retained", "no-attestation"]
+    assert receipt.signals[0].reason.endswith("1 of 1 still in the keyring.")
+
+
+@IN_A_FILE
+def test_a_forget_that_destroyed_no_key_attests_nothing_while_another_lingers(memory):
+    with dropping_overwrites(slot=0):
+        memory.forget("k")
+        assert codes(memory.forget("another")) == ["no-attestation"]
+    assert (memory.cases(), [receipt.status for receipt in memory.receipts()[-2:]]) == ([], ["erased", "absent"])
+
+
+def test_a_search_that_found_nothing_but_had_a_gap_is_not_absent(memory, home):
+    sql(home, "UPDATE records SET sealed = ?", b"\1\0")
+    assert codes(memory.forget_mentions("Odile", everywhere=True)) == ["scan-inconclusive"]
+    memory.forget("k")
+    assert [receipt.status for receipt in memory.sweep().receipts] == ["absent"]
+
+
+def test_a_dry_run_with_a_used_token_says_that_nothing_more_would_go(memory):
+    memory.forget("k", idempotency_token="t")
+    memory.write("k", "new")
+    plan = memory.forget("k", idempotency_token="t", dry_run=True)
+    assert (plan.count, plan.steps) == (1, ())
