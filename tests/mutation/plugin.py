@@ -71,12 +71,15 @@ def _learn(items, paths, notes):
     return json.loads(notes.read_text())
 
 
-def _ordered(tests, seconds, killers):
-    """By what a kill is likely to cost: a test that killed nearby is a better bet, and a further case a worse one."""
-    cases, ranks = Counter(), {}
+def _ordered(tests, seconds, killers, ways):
+    """By what a kill is likely to cost.
+
+    A test that killed nearby is a better bet. One that takes the same way through the file as quicker ones is a worse.
+    """
+    taken, ranks = Counter(), {}
     for test in sorted(tests, key=seconds.get):
-        cases[name := test.partition("[")[0]] += 1
-        ranks[test] = seconds[test] * cases[name] ** 0.5 / (1 + 8 * killers[test])
+        taken[ways[test]] += 1
+        ranks[test] = seconds[test] * taken[ways[test]] / (1 + 8 * killers[test])
     return sorted(tests, key=ranks.get)
 
 
@@ -119,10 +122,11 @@ def pytest_runtestloop(session):
     totals = Counter()
     for path in paths:
         killers = Counter()
+        ways = {test: frozenset(files.get(str(path), ())) for test, (_, files) in known.items()}
         for mutant in mutants(path):
             name = f"{path.relative_to(SOURCE)} {mutant.function}: {mutant.change}"
             tests = {test for line in mutant.lines for test in reaching[str(path), line]}
-            chosen = [items[test] for test in _ordered(tests, seconds, killers)]
+            chosen = [items[test] for test in _ordered(tests, seconds, killers, ways)]
             if not (killer := killed.get(name)) and tests:
                 killer = _killer(mutant, functions, chosen, seconds, option("patience"))
             totals[fate := "killed" if killer else "survived" if tests else "unreached"] += 1

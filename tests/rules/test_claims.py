@@ -69,6 +69,11 @@ def test_reference_cases(case):
         ({"backups": [{"name": "a", "purged_at": "then"}]}, []),
         ({"backups": [{"name": "a", "purged_at": "then"}, {"name": "b"}]}, ["backup-retained"]),
         ({"backups": ["nightly"]}, ["backup-retained"]),
+        ({"backups": [None, ""]}, []),
+        ({"tombstone": [None, 7, {"original_value": "x"}]}, ["tombstone-payload"]),
+        ({"tombstone": b"t-1"}, []),
+        ({"destruction_receipt": {"record_version": 3.5}}, ["unbound-attestation"]),
+        ({"record_id": "  "}, ["unbound-attestation"]),
         ({"anything": {"original_value": "ignored"}, "hearsay": False, "matched": False}, []),
     ],
 )
@@ -114,6 +119,11 @@ def test_a_destruction_event_must_name_both_itself(names, expected):
     assert signals(GOOD | BARE, [event("destruction", **names)]) == expected
 
 
+def test_two_missing_names_do_not_bind_a_destruction_event():
+    nameless = GOOD | BARE | {"record_id": None, "record_version": None}
+    assert signals(nameless, [event("destruction")]) == ["unbound-attestation"]
+
+
 def test_no_answer_at_all():
     assert signals(None, None) == ["no-attestation", "replica-unconfirmed", "weak-status"]
 
@@ -129,7 +139,7 @@ def test_the_error_admits_hearsay_and_repeats_no_data():
 @pytest.mark.parametrize(
     ("response", "trail"),
     [("ok", []), (GOOD, {"event": "redaction"}), (GOOD, ["redaction"]), (GOOD | {"backups": {"name": "a"}}, []),
-     (GOOD | {"retention": "expired"}, []), (GOOD | {"Status": "pending"}, []),
+     (GOOD | {"retention": "expired"}, []), (GOOD, 7), (GOOD | {"Status": "pending"}, []),
      (GOOD | {"tombstone": SimpleNamespace(original_value=1)}, []),
      (GOOD | {"tombstone": '{"original_value": 1}'}, [])],
 )  # fmt: skip

@@ -1,5 +1,6 @@
 import json
 import unicodedata
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import given
@@ -45,6 +46,12 @@ def marked(text, written):
         ("500", "1,500 and 500,000 and 500", "1,500 and 500,000 and #"),
         ("4821", "1111,4821,2222", "1111,#,2222"),
         ("8:50", "at 8:50, not 8:50:10 or 850", "at #, not 8:50:10 or 850"),
+        ("Route 66", "7.Route 66", "7.#"),
+        ("66 Route", "66 Route.7", "#.7"),
+        ("303-555-0142", "1.+13035550142", "1.#"),
+        ("Ann Lee", "AnnLee", "#"),
+        ("123 456 a", "123456 a, 123 456 a", "123456 a, #"),
+        ("abc", "\u00df abc e\u0301\u0323 x\u00bd", "\u00df # e\u0301\u0323 x\u00bd"),
         ("2024", "\u0662\u0660\u0662\u0664", "#"),
     ],
 )
@@ -77,6 +84,16 @@ def test_a_mention_is_replaced_and_the_rest_stays_as_written(text, written, left
         ("303-555-0142", "30355501429", True),
         ("303-555-0142", "1.3035550142", True),
         ("303-555-0142", "303-555-0143", False),
+        ("Acme Corp", "Acme was redacted", False),
+        ("Acme Corp", "Acme redacted", False),
+        ("Al Bo Cy", "Al [redacted] Cy", False),
+        ("Ann Lee", "Ann [redacted]", True),
+        ("Ann Lee", "[redacted] Lee", True),
+        ("Alice", "xa lice", False),
+        ("Alice", "a licex", False),
+        ("Alice", "xa lice, a lice", True),
+        ("Acme Corp", "+44Acme Corp", True),
+        ("1555 0142", "555 0142", False),
         ("10000000001", "70000000001", False),
     ],
 )
@@ -154,6 +171,32 @@ def test_values_names_and_numbers_are_all_searched():
     assert sum(map(matcher.is_in, texts_in(value))) == 4
 
 
+@pytest.mark.parametrize(
+    ("value", "texts"),
+    [
+        ("Al", ["Al"]),
+        (b"Al \xff", ["Al \ufffd"]),
+        ([None, True], []),
+        ('["a\\tb", 1.0]', ["1", '["a\\tb", 1.0]', "a\tb"]),
+    ],
+)
+def test_the_texts_of_a_value(value, texts):
+    assert sorted(texts_in(value)) == texts
+
+
+def test_the_sieve_lets_through_what_only_one_reading_shows():
+    assert Matcher(["José"]).could_be_in(r"Jos\u00e9")
+
+
+def test_the_longest_text_decides_whether_an_id_could_hold_one():
+    assert Matcher(["Ann", "Odile Marchetti"]).longest == 14
+
+
+def test_null_is_no_mention_and_three_fields_are_not_merged_into_two():
+    clean = without_mentions({"Ann": None, "Bob": 1}, Matcher(["Ann", "Bob", "None"]))
+    assert clean == {"[redacted]": None, "[redacted] 2": 1}
+
+
 def test_fields_are_never_merged():
     value = {"Alice": 1, "ALICE": 2, "[redacted]": 3, "Bob": 4}
     clean = without_mentions(value, Matcher(["Alice", "Bob", "3"], allow_short=True))
@@ -199,6 +242,16 @@ def test_a_field_is_found_however_its_accent_is_composed_and_even_if_null():
     assert list(fields.without(PERSON, fields.fields("é"))) == ["a", "l", "x.y"]
 
 
+@pytest.mark.parametrize(
+    ("named", "refused"),
+    [(["a.b", "x.y.zz"], False), (["a.b", "A.C"], True), (["a.b", "q.a.c"], False), ("a.b", False)],
+)
+def test_only_a_missing_field_that_resembles_one_that_stays_is_a_slip(named, refused):
+    wanted = fields.fields(named)
+    with pytest.raises(InvalidInput, match="much like it") if refused else nullcontext():
+        assert fields.refuse_slips(PERSON, fields.without(PERSON, wanted), wanted) is None
+
+
 def test_a_dot_means_nesting_first():
     both = {"a.b": 1, "a": {"b": 2}}
     assert fields.without(both, fields.fields("a.b")) == {"a.b": 1, "a": {}}
@@ -220,6 +273,11 @@ def test_a_path_that_leads_nowhere_removes_nothing(named):
         [()],
         [("secret", -1)],
         [5],
+        [("secret", 1.5)],
+        [("secret", True)],
+        [("secret", None)],
+        ["secret"] * 1001,
+        [("secret", "\ud800")],
         None,
         {"secret": 1},
         "secret." * 200,

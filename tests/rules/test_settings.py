@@ -35,6 +35,11 @@ def test_the_windows_decide_a_timely_purge(sla, lifetime, unmet):
     assert Contract(**WHOLE, purge_sla=sla, retention_window="30d", tombstone_lifetime=lifetime).unmet == unmet
 
 
+def test_a_malformed_window_fails_when_the_contract_is_made():
+    with pytest.raises(InvalidInput):
+        Contract(purge_sla="soon")
+
+
 def test_the_fast_path_needs_all_three_and_no_lag():
     assert allows_fast_path(Contract(**WHOLE), 0)
     assert not allows_fast_path(Contract(**WHOLE), 0.001)
@@ -63,7 +68,12 @@ def test_policy():
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"scop": "erasure"}, "mean 'scope'"), ({"scope": "all"}, "'erasure' or"), ({"owner": 1}, "must be text")],
+    [
+        ({"scope": "erasure", "Scope": "visibility"}, "given twice"),
+        ({"scop": "erasure"}, "mean 'scope'"),
+        ({"scope": "all"}, "'erasure' or"),
+        ({"owner": 1}, "must be text"),
+    ],
 )
 def test_bad_policy(settings, message):
     with pytest.raises(InvalidInput, match=message):
@@ -79,6 +89,8 @@ def test_bad_policy(settings, message):
         ("Rene\u0301 asked", "ren\u00e9", True),
         ("删除张三的数据", "张三", True),
         ("100% done", "%", True),
+        ("DSR-7", "%", False),
+        ("DSR 7", " ", False),
         ("malice-7", "alice", False),
         ("DSR-1042", "104", False),
     ],

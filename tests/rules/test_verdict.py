@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import unghost
-from unghost.rules.verdict import Attestation, Evidence, judge
+from unghost.rules.verdict import Attestation, Evidence, combine, judge
 from unghost.rules.vocabulary import SIGNALS, SUMMARIES, Scope
 
 from support import codes
@@ -102,6 +102,39 @@ def test_nothing_matched_is_absent(scope):
 )
 def test_absent_needs_every_copy(fault, status):
     assert judge(replace(PROOF, matched=False, **fault)).status == status
+
+
+def test_what_is_merely_unknown_does_not_stop_absent():
+    verdict = judge(Evidence(matched=False, converged=True, attestation=Attestation.UNBOUND))
+    assert (verdict.status, codes(verdict)) == ("absent", ["backups-unknown"])
+
+
+def test_the_lag_excuses_only_a_read():
+    assert judge(replace(PROOF, within_lag=True, residue=("the log",))).status == "ghost"
+
+
+def test_only_hearsay_is_called_so():
+    assert ["claims" in judge(replace(PROOF, hearsay=each)).summary for each in (False, True)] == [False, True]
+
+
+@pytest.mark.parametrize(("fault", "code", "status"), FAULTS)
+def test_one_records_fault_is_that_of_all(fault, code, status):
+    verdict = judge(combine([PROOF, replace(PROOF, **fault), PROOF]))
+    assert (verdict.status, codes(verdict)) == (status, [code])
+
+
+def test_a_record_that_did_not_match_needs_no_proof():
+    nothing = Evidence(matched=False, reads_pinned=True, backups_declared=True)
+    assert [judge(combine(parts)).status for parts in ([nothing, PROOF], [nothing] * 2)] == ["erased", "absent"]
+
+
+@pytest.mark.parametrize("read_in_time", [False, True])
+def test_one_records_lag_does_not_excuse_another_that_was_read_after_its_own(read_in_time):
+    lagging = replace(PROOF, within_lag=True, readable=read_in_time)
+    verdict = judge(combine([lagging, replace(PROOF, readable=True)]))
+    assert (verdict.status, codes(verdict)) == ("ghost", ["readable", "within-lag"])
+    alone = judge(combine([lagging, PROOF]))
+    assert (alone.status, "every record" in alone.signals[-1].reason) == ("quarantined", False)
 
 
 def test_only_erased_is_called_erasure():

@@ -22,7 +22,7 @@ from support import (
 )
 from support.crashes import each_crash
 from support.faults import failing
-from support.reader import payloads, recoverable
+from support.reader import live_keys, payloads, recoverable
 
 HOLDS = {
     "subject": {"subject": "alice"},
@@ -279,3 +279,30 @@ def test_a_hold_needs_one_name_and_keeps_none(memory, home, wrong):
 def test_releasing_an_unknown_hold_is_an_error(memory, wrong):
     with pytest.raises(unghost.InvalidInput):
         memory.release(wrong)
+
+
+@pytest.mark.parametrize("forget", FORGETS.values(), ids=FORGETS)
+def test_a_release_leaves_no_row_waiting(memory, home, forget):
+    hold = memory.hold(subject="alice")
+    forget(memory), forget(memory)
+    memory.release(hold)
+    live = set(live_keys(home / "keys"))
+    assert {slot for (slot,) in sql(home, "SELECT slot FROM scopes")} <= live
+    assert sql(home, "SELECT * FROM waiting") == []
+
+
+@pytest.mark.parametrize("redacted", [False, True])
+def test_after_a_release_restored_data_knows_a_forgotten_name_from_one_with_a_new_key(memory, home, redacted):
+    memory.write("k", "old"), memory.write("k", "new")
+    hold, backup = memory.hold(key="k"), copy_of(home / "data")
+    memory.forget_mentions("nobody says this", everywhere=True) if redacted else memory.forget("k")
+    memory.release(hold)
+    put_back(backup, home / "data")
+    assert memory.import_file(io.BytesIO(b'{"key": "k", "value": 1}')).skipped == (not redacted)
+
+
+def test_each_release_frees_its_own_part_of_one_forget(memory, home):
+    first, second = memory.hold(subject="alice"), memory.hold(subject="bob")
+    memory.forget_namespace("users")
+    assert (memory.release(first), left(home)) == ([], ["Oslo"])
+    assert ([receipt.status for receipt in memory.release(second)], left(home)) == (["erased"], [])

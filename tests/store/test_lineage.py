@@ -7,6 +7,7 @@ import pytest
 import unghost
 
 from support import DAY, contents, copy_of, problems, put_back, sql
+from support.faults import dropping_overwrites
 from support.reader import recoverable
 
 FORGETS = {
@@ -209,3 +210,52 @@ def test_random_graphs_with_holds_expiry_and_restores_agree_with_a_plain_model(m
     for hold in holds:
         memory.release(hold)
     assert (memory.cases(), problems(memory)) == ([], [])
+
+
+def test_a_source_that_waits_is_refused_before_its_key_is_marked(memory, refs):
+    memory.hold(subject="alice")
+    with dropping_overwrites():
+        memory.forget("a", namespace="chats/one")
+        with pytest.raises(unghost.WriteRefused):
+            memory.write("late", "A", derived_from=[refs["a"]])
+
+
+@pytest.mark.parametrize("name", ["subject", "key"])
+def test_restored_data_cascades_through_a_source_that_expired_in_the_lost_part(memory, home, clock, refs, name):
+    older = copy_of(home / "data")
+    summarise(memory, refs)
+    memory.write("b", "B2", namespace="chats/two", subjects=["carol"], ttl="1d")
+    memory.renew("summary", "1d", namespace="notes")
+    clock.advance(DAY)
+    memory.sweep()
+    newer = copy_of(home / "data")
+    put_back(older, home / "data")
+    memory.finish_restore()
+    receipt = memory.forget_subject("carol") if name == "subject" else memory.forget("b", namespace="chats/two")
+    assert (receipt.status, left(home, newer)) == ("erased", [{"text": "A", "n": 1}])
+
+
+def test_restored_data_knows_that_a_forgotten_source_has_a_summary_on_hold(memory, home, refs):
+    memory.write("summary", "A", derived_from=[refs["a"]])
+    older = copy_of(home / "data")
+    memory.hold(key="summary")
+    memory.forget("a", namespace="chats/one")
+    put_back(older, home / "data")
+    memory.finish_restore()
+    assert memory.forget("a", namespace="chats/one").status == "held"
+
+
+def test_an_expired_source_that_loses_its_key_to_a_search_still_cascades(memory, clock, refs):
+    memory.write("summary", "A", derived_from=[refs["a"]])
+    memory.write("a", "A2", namespace="chats/one", ttl="1d")
+    clock.advance(DAY)
+    assert memory.forget_mentions("nothing says this", everywhere=True).count == 0
+    assert (memory.forget("a", namespace="chats/one").count, memory.read("summary")) == (1, None)
+
+
+@pytest.mark.parametrize("summary", ["about Odile", "about her"])
+def test_what_was_derived_from_a_redacted_record_gets_no_successor(memory, summary):
+    source = memory.write("source", "met Odile")
+    memory.write("summary", "first version"), memory.write("summary", summary, derived_from=[source])
+    assert memory.forget_mentions("Odile", everywhere=True).count == 2
+    assert contents(memory) == {"source": "met [redacted]"}

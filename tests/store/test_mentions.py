@@ -6,7 +6,19 @@ import pytest
 
 import unghost
 
-from support import DAY, all_bytes, codes, contents, copy_of, everything_in, posix_only, problems, put_back, sql
+from support import (
+    DAY,
+    all_bytes,
+    codes,
+    contents,
+    copy_of,
+    everything_in,
+    posix_only,
+    problems,
+    put_back,
+    set_policy,
+    sql,
+)
 from support.crashes import each_crash
 from support.reader import payloads, recoverable
 
@@ -278,3 +290,41 @@ def test_a_version_in_a_newer_copy_goes_although_the_clock_was_set_back(home, me
     memory.finish_restore()
     assert memory.forget_mentions("Carol Jones", everywhere=True).complete
     assert (recoverable(newer, home / "keys"), memory.read("k")) == ([], "first")
+
+
+def test_a_name_is_a_gap_while_any_of_its_records_stays(memory):
+    memory.write_many([("a", "Odile likes tea"), ("b", "likes jazz")], namespace="users/odile")
+    assert "namespace" in reasons(memory.forget_mentions("Odile", everywhere=True, redact=False))
+
+
+def test_unghosts_own_records_are_not_searched(memory):
+    memory.hold(subject="Odile")
+    assert memory.forget_mentions("Odile", everywhere=True).status == "absent"
+
+
+def test_a_record_that_is_past_its_maximum_age_is_not_written_again(memory, home, clock):
+    memory.write("old", NAME)
+    clock.advance(2 * DAY)
+    set_policy(home, 'max_age = "1d"')
+    assert [step.key for step in memory.forget_mentions(NAME, everywhere=True, dry_run=True).steps] == [None]
+    assert memory.forget_mentions(NAME, everywhere=True).count == 1
+    assert sql(home, "SELECT count(*) FROM records") == [(0,)]
+
+
+@pytest.mark.parametrize("replacement", ["written", "forgotten"])
+def test_a_clock_that_was_set_back_does_not_revive_a_replaced_record(memory, clock, replacement):
+    memory.write("k", f"met {NAME}", ttl="1d")
+    clock.advance(2 * DAY)
+    memory.write("k", "new", subjects=["s1"])
+    if replacement == "forgotten":
+        memory.forget_subject("s1")
+    clock.advance(-2 * DAY)
+    assert memory.forget_mentions(NAME, everywhere=True).count == 1
+    assert memory.read("k") == ("new" if replacement == "written" else None)
+
+
+def test_a_remainder_gets_no_expiry_from_a_later_policy(memory, home):
+    memory.write("k", f"met {NAME}")
+    set_policy(home, 'ttl = "1d"')
+    memory.forget_mentions(NAME, everywhere=True)
+    assert memory.get("k").expires_at is None

@@ -112,3 +112,11 @@ def test_a_bad_request_changes_nothing_and_repeats_no_name(memory, value, fields
     assert "odile" not in everything_in(refusal.value).lower()
     assert "phone" not in everything_in(refusal.value)
     assert (memory.get("odile").ref, list(memory.receipts())) == (ref, [])
+
+
+@pytest.mark.parametrize("old", ["a text", {"phone": "1", "phones": "2"}])
+def test_an_expired_record_of_another_shape_does_not_stop_a_redaction(memory, clock, old):
+    memory.write("card", old, ttl="1d")
+    clock.advance(DAY)
+    memory.write("card", CARD)
+    assert memory.redact("card", ["phone", "phonee"]).status == "erased"

@@ -66,3 +66,29 @@ def test_holding_the_home_makes_read_then_write_safe(memory, home):
     for thread in threads:
         thread.join()
     assert memory.read("n") == 75
+
+
+@pytest.mark.parametrize(("value", "count", "summary"), [("same", 0, "S"), ("edited", 2, None)])
+def test_a_rename_erases_the_old_name_and_only_an_edit_cascades(memory, value, count, summary):
+    memory.write("summary", "S", derived_from=[memory.write("old", "same")])
+    receipt = memory._revise(rewrite=[(memory.get("old"), draft("new", value))])
+    assert (receipt.status, receipt.count, memory.read("summary")) == ("erased", count, summary)
+    assert (memory.read("old"), memory.read("new")) == (None, value)
+
+
+def test_two_records_cannot_get_one_name(memory):
+    memory.write_many([("a", 1), ("b", 2)])
+    with pytest.raises(unghost.VersionConflict):
+        memory._revise(rewrite=[(record, draft("c", record.value)) for record in memory.records()])
+    assert contents(memory) == {"a": 1, "b": 2}
+
+
+def test_a_record_cannot_be_moved_behind_a_block_or_revised_after_its_forget(memory):
+    memory.write("k", 1)
+    record = memory.get("k")
+    memory.forget_namespace("closed", block=True)
+    with pytest.raises(unghost.WriteRefused):
+        memory._revise(rewrite=[(record, draft("k", 1, "closed"))])
+    memory.forget("k")
+    with pytest.raises(unghost.VersionConflict):
+        memory._revise(rewrite=[(record, draft("k", 2))])
