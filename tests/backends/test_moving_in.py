@@ -400,6 +400,20 @@ def test_an_unfinished_purge_is_not_called_absent_and_the_rest_of_the_store_stay
         assert (cli("cases", "--json").json, store.get(BOB, "home").value) == ([], {"text": "7 Birch Road, Oslo"})
 
 
+def test_an_id_that_only_starts_like_the_namespace_is_neither_copied_nor_purged(cli, tmp_path):
+    outside = "notes/https://example.org"  # The empty label makes it a key in the root.
+    with start("chroma", tmp_path) as store:
+        with chroma.client(store.handles) as client:
+            vectors = np.random.default_rng(1).normal(size=(2, chroma.SIZE))
+            collection = client.get_collection("memories", embedding_function=None)
+            collection.add(["notes/1", outside], vectors, documents=["12 Alder Lane, Denver", "7 Birch Road, Oslo"])
+        ran = cli("import", "--backend", store.url, "--only", "notes")
+        purged = cli(*advised(ran), "--yes", "--json")
+        with closing(unghost.connect(store.url)) as backend:
+            assert backend.read(outside)
+    assert (ran.out, purged.json["status"], purged.json["count"]) == ("Imported 1 record.\n", "erased", 1)
+
+
 def test_no_password_is_echoed_and_a_record_that_was_left_out_is_reported_and_kept(cli, tmp_path):
     with redis.Server(tmp_path / "redis", *redis.PERSISTENT, password="hunter2") as server:
         server.client.mset({"home": "12 Alder Lane, Denver", "photo": b"\xff\xd8"})

@@ -37,7 +37,8 @@ class Survey:
 def survey(home: Home, source: Source) -> Survey:
     site, found = source.site, Survey()
     # Listed first, so that a record which is written meanwhile is never taken for a remnant.
-    listed = set(site.names("keys", source.only))
+    # Nor is one that `entries` passes over: a store that lists by prefix can give names outside the namespace.
+    listed = set(filter(source.covers, site.names("keys", source.only)))
     with home.exclusive() as sides:
         cases = OpenCases(sides, site)
         for entry in source.entries():
