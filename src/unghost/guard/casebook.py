@@ -154,6 +154,14 @@ def case_file(sides: Sides, transaction: str) -> CaseFile | None:
     return decode(raw, CaseFile) if raw else None
 
 
+def case_files(sides: Sides) -> list[CaseFile]:
+    return [decode(raw, CaseFile) for raw in reserved.everything(sides, CASES)]
+
+
+def put_cases(sides: Sides, claims: Claims, cases: Iterable[CaseFile]) -> None:
+    reserved.put(sides, claims, {(CASES, case.transaction): encode(case) for case in cases})
+
+
 def encode(state: object) -> bytes:
     # The standard library's JSON, because a foreign store's key can hold bytes that are not UTF-8.
     return FORMAT + json.dumps(msgspec.to_builtins(state)).encode()

@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, ErasureRetentionViolation, InvalidInput
-from unghost.guard import casebook, closing, examining, holding, opening, webhook
+from unghost.guard import casebook, closing, examining, holding, opening, purging, webhook
 from unghost.guard.casebook import Casebook
 from unghost.guard.coverage import Coverage, normalised
 from unghost.guard.examining import Examination
@@ -24,10 +24,9 @@ from unghost.guard.reconciling import plan_repair
 from unghost.guard.requests import Request
 from unghost.guard.sights import Sight, discover
 from unghost.guard.site import Site
-from unghost.guard.state import CaseFile, Item, Notes
+from unghost.guard.state import Item, Notes
 from unghost.ledger.chain import Entry
 from unghost.ledger.receipts import Case, Receipt, Ref
-from unghost.store import reserved
 from unghost.store.home import Home
 from unghost.store.records import Plan, Step
 
@@ -80,9 +79,8 @@ class Casework:
         with self.book.home.exclusive() as sides:
             closing.close_finished(sides)
         work = {site: self.book.items(site) for site in self._sites}
-        stored = self.book.home.read(lambda sides: reserved.everything(sides, casebook.CASES))
         # A case without items is waiting only for its receipt, or for a restore to be accepted.
-        idle = [case.transaction for raw in stored if not (case := casebook.decode(raw, CaseFile)).pending]
+        idle = [case.transaction for case in self.book.home.read(casebook.case_files) if not case.pending]
         issued, failures = self._run(work, max_wait, purge, idle)
         webhook.deliver(self.book.home, self._time.sleep, insist=True)
         for site, reason in failures.items() if purge else ():
@@ -151,7 +149,7 @@ class Casework:
         sights = self._verify({site: [i for i in items if i.in_progress] for site, items in work.items()}, max_wait)
         failures = {}
         if due := [site for site, items in work.items() if purge or self._owes_purge(site, items)]:
-            failures = {site: reason for site in due if (reason := examining.purge(self.book, site))}
+            failures = {site: reason for site in due if (reason := purging.purge(self.book, site))}
             # The purge served every open case. It took time, so each released key is read again.
             work |= {site: self.book.items(site) for site in due}
             sights = {item: sight for item, sight in sights.items() if not sight.clear}

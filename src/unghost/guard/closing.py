@@ -57,7 +57,7 @@ def record(sides: Sides, examination: Examination, items: list[Item]) -> set[str
             if any(item.id in done for item in own):
                 case.discards.append(sides.journal.tip()[0])
             _pass_on(case, done)
-        reserved.put(sides, claims, {(casebook.CASES, case.transaction): casebook.encode(case) for case in cases})
+        casebook.put_cases(sides, claims, cases)
     recovery.advance(sides)
     return touched
 
@@ -143,7 +143,7 @@ def _with_snapshots(sides: Sides, claims: Claims, case: CaseFile, evidence: Evid
         return evidence
     if case.witnesses_gone_at is None and not (case.pending or evidence.retained_keys):
         case.witnesses_gone_at = sides.clock()
-        reserved.put(sides, claims, {(casebook.CASES, case.transaction): casebook.encode(case)})
+        casebook.put_cases(sides, claims, [case])
     if kept is None:
         return replace(evidence, backups_declared=False)
     if case.witnesses_gone_at is None or sides.clock() >= attesting.aged_out_at(sides, case.witnesses_gone_at):

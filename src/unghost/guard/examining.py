@@ -6,7 +6,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput
-from unghost.guard import holding
 from unghost.guard.casebook import Casebook
 from unghost.guard.inspection import Inspection, inspect
 from unghost.guard.sights import Sight, discover, look
@@ -146,39 +145,3 @@ def sight_first(book: Casebook, site: Site, nodes: Nodes, items: list[Item]) -> 
             for item in unsent:
                 item.seen |= scan.sighted(witnesses[item.id])
             book.save(site, unsent)
-
-
-def purge(book: Casebook, site: Site) -> str:
-    """One purge for every released item. Returns why it did not run, if it did not."""
-    with book.locked(site, None):  # No guarded call touches the store while its files are rewritten.
-        items = book.items(site)
-        holding.review(book, site, items, thorough=True)
-        ready = [item for item in items if item.matched and not (item.quarantined or item.held)]
-        # A purge takes all that was deleted, so it cannot spare one record's remains.
-        blocked = any(item.held and not (item.held.in_place or item.purged) for item in items)
-        put_off = [item for item in items if item.held or (blocked and item.matched)]
-        for item in put_off:
-            item.purge_owed = True
-        book.save(site, put_off)
-        if not ready:
-            return ""
-        if blocked:
-            return "A legal hold keeps the remains of another record, which it would destroy."
-        if not site.has("purge"):
-            return f"{site.name} has no purge."
-        if down := [site.label(replica) for replica in discover(book, site).replicas if replica.read is None]:
-            return f"{down[0]} cannot be reached."
-        return _purge(book, site, ready)
-
-
-def _purge(book: Casebook, site: Site, ready: list[Item]) -> str:
-    refusal = ""
-    book.require_locks()
-    try:
-        site.ask("purge")
-    except BackendError as error:
-        refusal = str(error)
-    for item in ready:  # It was asked for once, so a failure does not make every sweep lock the store again.
-        item.purged, item.purge_owed = item.purged or not refusal, False
-    book.save(site, ready)
-    return refusal

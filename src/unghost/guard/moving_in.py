@@ -11,7 +11,7 @@ from unghost.errors import BackendError, InvalidInput
 from unghost.guard import casebook, requests
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.site import Site
-from unghost.guard.state import CaseFile, Witness
+from unghost.guard.state import Witness
 from unghost.guard.witness import is_ghost_of
 from unghost.store import drafts, importing, names, reserved
 from unghost.store.drafts import Draft
@@ -79,7 +79,7 @@ class Source:
             )
 
     def _exported(self) -> Iterator[Entry]:
-        for line in self.site._lazily("export_records", self.only):
+        for line in self.site.lazily("export_records", self.only):
             if not isinstance(line, Mapping):
                 raise BackendError(f"{self.site.name} gave a record that is not a dict.")
             try:
@@ -111,10 +111,9 @@ class OpenCases:
 
     def __init__(self, sides: Sides, site: Site) -> None:
         self._site = site
-        cases = [casebook.decode(raw, CaseFile) for raw in reserved.everything(sides, casebook.CASES)]
         self.names: set[Name] = set()
         self._elsewhere: dict[Name, list[Witness]] = {}
-        for member in (member for case in cases for member in case.pending):
+        for member in (member for case in casebook.case_files(sides) for member in case.pending):
             if member.site == site.identity:
                 self.names.add(member.name)
             elif raw := reserved.get(sides, casebook.witness_area(member.site, member.name), member.item):

@@ -120,7 +120,7 @@ def open_case(sides: Sides, request: Request, selections: list[Selection]) -> En
                 if (witness := selection.witnesses.get(item.id))
             }
             reserved.put(sides, claims, sealed, ttl=sides.policy.witness_limit)
-        reserved.put(sides, claims, {(casebook.CASES, case.transaction): casebook.encode(case)})
+        casebook.put_cases(sides, claims, [case])
         sides.journal.put_case(CaseRow(intent.position, open=True, retry=False, interrupted=False))
     recovery.advance(sides)  # Moves the keyring's head, so that losing this case to a restore is noticed.
     return intent

@@ -10,7 +10,7 @@ from unghost.guard.canaries import Canary
 from unghost.guard.inspection import Inspection, inspect
 from unghost.guard.protocol import Replica
 from unghost.guard.quarantine import Time
-from unghost.guard.site import Nodes, Site
+from unghost.guard.site import Site
 from unghost.guard.state import Witness
 from unghost.guard.verifying import MISSES_IN_A_ROW
 from unghost.guard.witness import capture
@@ -82,14 +82,14 @@ def _lags(site: Site, planted: list[Canary], time: Time, max_wait: float, *, pre
     lags: dict[str, float | None] = {site.label(node): None for node in (None, *nodes.replicas)}
     while waiting and (elapsed := time.now() - began) <= max_wait:
         for label, node in list(waiting.items()):
-            if _agrees(site, nodes, node, planted[-1], present):
+            if _agrees(site, node, planted[-1], present):
                 lags[label] = round(elapsed * 1000, 1)
                 del waiting[label]
         time.sleep(_POLL)
     return lags
 
 
-def _agrees(site: Site, nodes: Nodes, node: Replica | None, canary: Canary, present: bool) -> bool:
+def _agrees(site: Site, node: Replica | None, canary: Canary, present: bool) -> bool:
     reads = MISSES_IN_A_ROW if node is None else 1  # The back end's own read may be balanced.
     with suppress(BackendError):
         return all((site.read(canary.name, node) is not None) == present for _ in range(reads))

@@ -8,7 +8,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from unghost.errors import BackendError
-from unghost.guard import verifying
 from unghost.guard.calls import translated
 from unghost.guard.casebook import Casebook
 from unghost.guard.protocol import Replica
@@ -47,13 +46,12 @@ def discover(book: Casebook, site: Site) -> Nodes:
     return Nodes(nodes.replicas, nodes.balanced, [Path(folder) for folder in learn(known).backups])
 
 
-def look(site: Site, nodes: Nodes, item: Item, wrong: Callable[[Any], bool], reads: int | None = None) -> Sight:
+def look(site: Site, nodes: Nodes, item: Item, wrong: Callable[[Any], bool]) -> Sight:
     """Read the key on every node. `wrong` says which answers count against the forget."""
     readable, silent = [], []
     for replica in (None, *nodes.replicas):
-        run = reads or (verifying.MISSES_IN_A_ROW if nodes.balanced else 1)
         try:
-            if any(wrong(site.read(item.name, replica)) for _ in range(run)):
+            if any(wrong(site.read(item.name, replica)) for _ in range(nodes.reads)):
                 readable.append(site.label(replica))
         except BackendError:
             silent.append(f"{site.label(replica)} did not answer")

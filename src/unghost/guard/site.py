@@ -12,6 +12,7 @@ from unghost.errors import BackendError, Error, InvalidInput
 from unghost.guard.answers import refuse_async
 from unghost.guard.calls import translated
 from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
+from unghost.guard.verifying import MISSES_IN_A_ROW
 from unghost.rules.contract import Contract
 from unghost.scan.model import Source
 
@@ -25,6 +26,11 @@ class Nodes:
     replicas: Sequence[Replica]
     balanced: bool
     backups: Sequence[Path] = ()
+
+    @property
+    def reads(self) -> int:
+        """How often to read a key on each node."""
+        return MISSES_IN_A_ROW if self.balanced else 1
 
     @property
     def names(self) -> frozenset[str]:
@@ -58,7 +64,11 @@ class Site:
 
     def listed(self, part: str, *arguments: Any) -> list[Any]:
         """For a part that may be lazy, and so fail while it is iterated."""
-        return list(self._lazily(part, *arguments))
+        return list(self.lazily(part, *arguments))
+
+    def lazily(self, part: str, *arguments: Any) -> Iterator[Any]:
+        items, end = self._call(part, iter, self.ask(part, *arguments) or ()), object()
+        return iter(partial(self._call, part, next, items, end), end)
 
     # Records
 
@@ -103,7 +113,7 @@ class Site:
 
     def live_traces(self) -> Iterator[Traces]:
         if self.has("live_traces"):
-            yield from self._lazily("live_traces")
+            yield from self.lazily("live_traces")
         elif self.has("keys"):
             yield from (Traces(texts_in(self.read(name))) for name in self.names("keys", ()))
 
@@ -155,10 +165,6 @@ class Site:
         result = translated(f"use '{part}' of {self.name}", call, *arguments, **options)
         refuse_async(result)
         return result
-
-    def _lazily(self, part: str, *arguments: Any) -> Iterator[Any]:
-        items, end = self._call(part, iter, self.ask(part, *arguments) or ()), object()
-        return iter(partial(self._call, part, next, items, end), end)
 
 
 def sources(files: Iterable[Any]) -> list[Source]:

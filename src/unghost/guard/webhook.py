@@ -5,6 +5,8 @@ in the home says how far delivery got, so every receipt arrives in order and at 
 """
 
 from collections.abc import Callable
+from contextlib import closing, suppress
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 
@@ -26,7 +28,7 @@ class _Cursor(Struct):
 
 
 def deliver(home: Home, sleep: Callable[[float], None], *, insist: bool) -> int:
-    """Returns how many receipts are still undelivered."""
+    """Returns how many receipts are still undelivered, or 1 without counting while it rests after a failure."""
     url, now, cursor = home.read(lambda sides: (sides.policy.webhook, sides.clock(), _cursor(sides)))
     if url is None:
         return 0
@@ -55,8 +57,6 @@ def _cursor(sides: Sides) -> _Cursor:
 
 def _post(url: str, receipt: Receipt, sleep: Callable[[float], None]) -> bool:
     import http.client  # It follows no redirect, so a receipt goes only where the policy says.
-    from contextlib import closing, suppress
-    from urllib.parse import urlsplit
 
     parts = urlsplit(url)
     connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection

@@ -1,4 +1,4 @@
-"""Taking a value's likeness before it is forgotten, and knowing it again."""
+"""Taking a value's witness before it is forgotten, and knowing it again."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,6 @@ from unghost.errors import BackendError
 from unghost.guard.protocol import Name, Traces, texts_in
 from unghost.guard.site import Nodes, Site
 from unghost.guard.state import Witness
-from unghost.guard.verifying import MISSES_IN_A_ROW
 from unghost.scan.model import Needle
 
 # Shorter texts turn up in files by chance, or in a store's own words. They are a last resort.
@@ -18,7 +17,7 @@ _TELLING, _SHORTEST = 8, 4
 
 def values_everywhere(site: Site, nodes: Nodes, name: Name) -> list[Any]:
     """The different values that the nodes have. Only the primary has to answer."""
-    values = [site.read(name) for _ in range(MISSES_IN_A_ROW if nodes.balanced else 1)]
+    values = [site.read(name) for _ in range(nodes.reads)]
     for replica in nodes.replicas:
         with suppress(BackendError):
             values.append(site.read(name, replica))

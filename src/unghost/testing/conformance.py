@@ -10,7 +10,7 @@ from unghost.guard.canaries import Canary
 from unghost.guard.guard import Guard
 from unghost.guard.protocol import texts_in
 from unghost.guard.site import Site
-from unghost.ledger.receipts import Receipt
+from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.vocabulary import Status
 
 _NEIGHBOURS = ("a_b", "a-b", "%", "*", "acme", "acme-corp", "it's")
@@ -90,5 +90,5 @@ def _check_purge(guard: Guard) -> None:
         raise AssertionError(f"After a purge, a forget is still {_told(case)}")
 
 
-def _told(outcome: Receipt | Any) -> str:
+def _told(outcome: Receipt | Case) -> str:
     return f"{outcome.status}: {' '.join(signal.reason for signal in outcome.signals)}"
