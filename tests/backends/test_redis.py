@@ -7,9 +7,9 @@ from contextlib import closing
 
 import pytest
 
-from unghost.backends import redis_files
-from unghost.backends.redis import _followers
-from unghost.backends.redis_node import Node
+from unghost.backends.redis.adapter import _followers
+from unghost.backends.redis.files import _works_in
+from unghost.backends.redis.node import Node
 from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard.guard import Guard
@@ -352,8 +352,8 @@ def test_a_server_that_refuses_config_ends_unverified(shared, client, tmp_path):
 
 def test_a_local_folder_is_not_taken_for_that_of_a_server_elsewhere(shared, backend, tmp_path, monkeypatch):
     node = Node("127.0.0.1", shared.port, {})
-    assert redis_files._works_in(node, shared.folder)
-    assert not redis_files._works_in(node, tmp_path)
+    assert _works_in(node, shared.folder)
+    assert not _works_in(node, tmp_path)
     # As through a tunnel: the id that the server reports is that of a local Redis with the same folder.
     with closing(node), Server(shared.folder, "--dbfilename", "twin.rdb") as twin:
         real = Node.info

@@ -1,1 +1,1 @@
-"""One module for each foreign store. Each has `connect(location)`."""
+"""A module or package for each foreign store, with `connect(location)`, and what several of them share."""

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from unghost import extras
-from unghost.backends import redis_values as values
+from unghost.backends.redis import values
 from unghost.errors import BackendError
 from unghost.guard.protocol import Namespace
 

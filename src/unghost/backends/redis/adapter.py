@@ -1,4 +1,4 @@
-"""Redis, with its replicas. The namespace `("a", "b")` and the key `c` are the Redis key `a:b:c`."""
+"""The back end. The namespace `("a", "b")` and the key `c` are the Redis key `a:b:c`."""
 
 import ipaddress
 import math
@@ -10,9 +10,8 @@ from functools import partial
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from unghost.backends import redis_backlog, redis_files
-from unghost.backends import redis_values as values
-from unghost.backends.redis_node import PAGE, Node, wait
+from unghost.backends.redis import backlog, files, values
+from unghost.backends.redis.node import PAGE, Node, wait
 from unghost.backends.urls import Location
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard.protocol import Name, Namespace, Replica, Traces
@@ -86,7 +85,7 @@ class Redis:
         return [_replica(node, history, offset) if up else Replica(node.name, None) for node, up in nodes]
 
     def files(self) -> list[Source] | None:
-        return redis_files.sources(self._primary)
+        return files.sources(self._primary)
 
     def traces(self, key: str, namespace: Namespace) -> Traces:
         return values.traces(*self._primary.typed([values.full_key(key, namespace)])[0])
@@ -112,9 +111,9 @@ class Redis:
         replicas = [node for node, _ in nodes]
         for node in replicas:  # One that is behind would write the value into its new files.
             wait(partial(node.has_applied, history, offset), deadline, f"the replica {node.name} to catch up")
-        redis_backlog.clear(self._primary, replicas, offset, deadline)
+        backlog.clear(self._primary, replicas, offset, deadline)
         for node in (self._primary, *replicas):
-            redis_files.purge(node, deadline)
+            files.purge(node, deadline)
 
     def canary(self, text: str) -> str:
         return text
@@ -149,7 +148,7 @@ class Redis:
 def _replica(node: Node, history: str, offset: int) -> Replica:
     applied = partial(node.has_applied, history, offset)
     # INFO's own `lag` is the age of the last acknowledgement, in whole seconds. Only offsets say who is behind.
-    return Replica(node.name, node.read, 0 if applied() else None, redis_files.sources(node), applied)
+    return Replica(node.name, node.read, 0 if applied() else None, files.sources(node), applied)
 
 
 def _followers(node: Node, info: dict[str, str]) -> Iterator[Address]:

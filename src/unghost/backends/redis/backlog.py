@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from functools import partial
 
-from unghost.backends.redis_node import Node, wait
+from unghost.backends.redis.node import Node, wait
 from unghost.errors import BackendError
 
 _SIZE = "repl-backlog-size"

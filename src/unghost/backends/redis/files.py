@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unghost import extras
-from unghost.backends.redis_node import Node
+from unghost.backends.redis.node import Node
 from unghost.scan.model import Source
 
 _SETTINGS = ("dir", "dbfilename", "appendfilename", "appenddirname", "logfile", "save")
