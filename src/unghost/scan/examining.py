@@ -30,7 +30,7 @@ _IMAGE = _NOWHERE / "image"
 def _formats() -> list[Format]:
     names = [found.name for found in pkgutil.iter_modules(formats.__path__)]
     modules = [importlib.import_module(f"{formats.__name__}.{name}") for name in names]
-    return [cast(Format, module) for module in modules if hasattr(module, "recognises") and module is not sqlite]
+    return [cast(Format, module) for module in modules if hasattr(module, "decode")]
 
 
 def _has_decoder(name: Path, head: bytes) -> bool:

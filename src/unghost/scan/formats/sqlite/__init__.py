@@ -1,10 +1,11 @@
 """SQLite databases, write-ahead logs and journals.
 
 SQLite itself shows only what is live, and opening a database can change it. So this reads the pages.
+It has `read` in place of a format's `decode`: only the scan's `Opener` may open a file on which SQLite holds locks.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,12 +18,6 @@ from unghost.scan.reading import SQLITE, Opener
 def recognises(path: Path, head: bytes) -> bool:
     # With journal_mode=PERSIST a commit zeroes the journal's header and leaves its pages.
     return head.startswith((SQLITE, JOURNAL, *WAL)) or (path.name.endswith("-journal") and head[:28] == bytes(28))
-
-
-def decode(path: Path) -> Iterator[Piece]:
-    """What is plain bytes. The scanner calls `read`, which also gives what full-text indexes hold."""
-    with closing(Opener()) as opener, opener.open(path) as file:
-        yield from (piece for piece in read(file, path, opener) if isinstance(piece, Piece))
 
 
 def read(file: BinaryIO, path: Path | None, opener: Opener) -> Iterator[Piece | IndexedText | IndexedTerms]:
