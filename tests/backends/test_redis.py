@@ -2,8 +2,10 @@ import shutil
 import socket
 import struct
 import subprocess
+import tempfile
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -271,6 +273,14 @@ def test_only_its_own_files_are_listed_and_one_that_is_no_longer_used_is_purged(
         backend.purge()
         assert scan(backend.files(), [SECRET]).clean
     assert (tmp_path / "other.rdb").read_text() == KEPT
+
+
+@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="Only Linux has it.")
+def test_a_log_in_shared_memory_is_scanned_and_our_own_output_is_not(tmp_path):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as log:
+        for name, listed in ((log.name, [Path(log.name)]), ("/dev/stdout", [])):
+            with Server(tmp_path, "--logfile", name) as server, closing(connect(server.url)) as backend:
+                assert backend.files() == listed
 
 
 def test_the_slow_log_is_scanned_and_cleared(backend, client):

@@ -12,6 +12,8 @@ from unghost.scan.model import Source
 _SETTINGS = ("dir", "dbfilename", "appendfilename", "appenddirname", "logfile", "save")
 # A child that writes a snapshot or a log, or a replica that receives one. The last number is the process id.
 _TEMPORARY = re.compile(r"temp-(?:rewriteaof-(?:bg-)?|\d+\.)?(\d{1,9})\.(?:rdb|aof)")
+# To us, such a name for the server's log means this process's own output.
+_DESCRIPTORS = ("/dev/std", "/dev/fd/", "/proc/")
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def _files(node: Node, settings: dict[str, str] | None) -> Files | None:
         snapshot=[path for path in top if path.name == settings["dbfilename"]],
         append_only=[path for path in (*top, *parts) if (part.fullmatch(path.name) if stem else _is_log(path))],
         temporary={path: int(match[1]) for path in top if (match := _TEMPORARY.fullmatch(path.name))},
-        log=[log] if os.path.isfile(log) and log.parts[1] not in ("dev", "proc") else [],
+        log=[log] if os.path.isfile(log) and not str(log).startswith(_DESCRIPTORS) else [],
     )
 
 
