@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from unghost import extras
+from unghost import disk, extras
 from unghost.errors import BackendError
 
 
@@ -17,11 +17,11 @@ def holders(*paths: Path, extra: str) -> set[int]:
     """
     psutil = extras.require("psutil", extra)
     # By identity, since a link or a bind mount gives one file several names.
-    wanted = {_identity(file) for path in paths for file in _files(path)} - {None}
+    wanted = {disk.file_id(str(file)) for path in paths for file in _files(path)} - {None}
     found = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if any(_identity(file.path) in wanted for file in process.open_files()):
+            if any(disk.file_id(file.path) in wanted for file in process.open_files()):
                 found.add(process.pid)
     return found
 
@@ -38,11 +38,3 @@ def _files(path: Path) -> Iterator[Path]:
     yield path
     for folder, _, names in os.walk(path):
         yield from (Path(folder, name) for name in names)
-
-
-def _identity(path: Path | str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino

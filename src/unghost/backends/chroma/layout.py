@@ -44,10 +44,9 @@ def collections(folder: Path) -> list[tuple[str, str, str]]:
 
 def is_blank(folder: Path, collection_id: object) -> bool:
     """Whether a collection has no record, and nothing in the write log that could become one."""
-    sql = """SELECT EXISTS (SELECT 1 FROM segments s JOIN embeddings e ON e.segment_id = s.id WHERE s.collection = :id)
-                 OR EXISTS (SELECT 1 FROM embeddings_queue WHERE topic LIKE '%/' || :id)"""
-    with closing(reader(folder)) as database:
-        return not database.execute(sql, {"id": str(collection_id)}).fetchone()[0]
+    sql = """SELECT EXISTS (SELECT 1 FROM segments s JOIN embeddings e ON e.segment_id = s.id WHERE s.collection = ?1)
+                 OR EXISTS (SELECT 1 FROM embeddings_queue WHERE topic LIKE '%/' || ?1)"""
+    return not query(folder, sql, str(collection_id))[0][0]
 
 
 def logged(folder: Path, collection_id: object, flat: str) -> Traces:

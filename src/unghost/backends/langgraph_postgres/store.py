@@ -105,20 +105,16 @@ class LangGraphPostgres:
         self._primary.run(update)
 
     def keys(self, namespace: Namespace) -> Iterator[Name]:
-        prefix, found = items.prefix(namespace), set[Name]()
-        below = prefix + items.SEPARATOR if namespace else ""
+        (within, *values), found = _at_or_below(namespace), set[Name]()
         for table in self._tables():
-            rows = self._primary.rows(
-                f"SELECT DISTINCT prefix, key FROM {table} WHERE prefix = %s OR starts_with(prefix, %s)", prefix, below
-            )
+            rows = self._primary.rows(f"SELECT DISTINCT prefix, key FROM {table} WHERE {within}", *values)
             found.update((items.namespace_of(stored), key) for stored, key in rows)
         return iter(sorted(found))
 
     def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
         vectors = _ITS_VECTORS if "store_vectors" in self._tables() else "NULL"
         column = f"jsonb_build_array(value, created_at, expires_at, {vectors})"
-        top = items.prefix(namespace)
-        within = ("(prefix = %s OR starts_with(prefix, %s))", top, top + items.SEPARATOR if namespace else "")
+        within = _at_or_below(namespace)
         for prefix, key, (value, created, expires, found) in self._paged("store", ("prefix", "key"), column, *within):
             yield {
                 "namespace": items.namespace_of(prefix),
@@ -194,6 +190,12 @@ class LangGraphPostgres:
         self._primary.close()
         if self._standbys:
             self._standbys.close()
+
+
+def _at_or_below(namespace: Namespace) -> tuple[str, str, str]:
+    """A condition and its two values. Unlike LIKE, it has no wildcards."""
+    top = items.prefix(namespace)
+    return "(prefix = %s OR starts_with(prefix, %s))", top, top + items.SEPARATOR if namespace else ""
 
 
 def _langgraph(connection: Any) -> Any:
