@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from unghost.cli import output, plans
 from unghost.cli.backends import guarded, require_backend
 from unghost.cli.options import open_memory
-from unghost.errors import ErasureRetentionViolation, InvalidInput
+from unghost.errors import InvalidInput
 from unghost.guard import requests
-from unghost.guard.casework import Casework
+from unghost.guard.casework import Casework, receipt_of
 from unghost.ledger.receipts import Receipt
 from unghost.rules.vocabulary import Status
 from unghost.store.memory import Memory
@@ -52,7 +52,7 @@ class Target(NamedTuple):
         request = requests.signed_as(self._request(), reference, token) if stores.backends else None
         with stores.opened() as (memory, work):
             if work and request:
-                run = partial(forget_guarded, work, request, stores.max_wait, stores.purge)
+                run = partial(receipt_of, partial(work.forget, request, stores.max_wait, purge=stores.purge))
                 receipt = plans.carry_out(partial(work.plan, request), run, asking)
             else:
                 call = partial(self.call(memory, block), reference=reference, idempotency_token=token)
@@ -80,12 +80,3 @@ class Target(NamedTuple):
         if self.subject is not None:
             return requests.for_subject(self.subject)
         return requests.for_namespace(self.ns) if self.key is None else requests.for_keys([self.key], self.ns)
-
-
-def forget_guarded(work: Casework, request: requests.Request, max_wait: float, purge: bool) -> Receipt:
-    try:
-        return work.forget(request, max_wait, purge=purge)
-    except ErasureRetentionViolation as violation:
-        if violation.receipt is None:
-            raise
-        return violation.receipt

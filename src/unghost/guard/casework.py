@@ -206,6 +206,16 @@ class Casework:
             warnings.warn("The on_case callback raised an exception. The case is still listed.", stacklevel=1)
 
 
+def receipt_of(forget: Callable[[], Receipt]) -> Receipt:
+    """Also of a forget that reached its deadline, for a caller who reports an open case rather than failing."""
+    try:
+        return forget()
+    except ErasureRetentionViolation as violation:
+        if violation.receipt is None:
+            raise
+        return violation.receipt
+
+
 def _step(item: Item, held: bool) -> Step:
     namespace, key = item.name
     printable = len(normalised((*namespace, key))) > len(namespace)  # A foreign name need not be Unicode.

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from unghost.errors import ErasureRetentionViolation
-from unghost.guard.casework import Casework
+from unghost.guard.casework import Casework, receipt_of
 from unghost.guard.moving_in import Entry, OpenCases, Source
 from unghost.guard.protocol import Name
 from unghost.guard.requests import Request
@@ -74,9 +73,4 @@ class Clearance(Casework):
         request = Request(Operation.FORGET_KEY, keys=tuple(key for _, key in names))
         with self.book.locked(site, names):
             intent = self._open(request, self._select(request, {site: names}))
-        try:
-            return self._see_through(intent, max_wait, purge=True)
-        except ErasureRetentionViolation as violation:
-            if violation.receipt is None:
-                raise
-            return violation.receipt
+        return receipt_of(lambda: self._see_through(intent, max_wait, purge=True))

@@ -11,9 +11,8 @@ from itertools import count
 from typing import NamedTuple
 
 from unghost.cli.bulk.sheet import Row
-from unghost.cli.targets import forget_guarded
 from unghost.guard import requests
-from unghost.guard.casework import Casework
+from unghost.guard.casework import Casework, receipt_of
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Entry
 from unghost.ledger.receipts import Receipt
@@ -78,7 +77,7 @@ class GuardDesk:
 
     def forget(self, row: Row, token: str) -> Receipt:
         request = requests.signed_as(requests.for_subject(row.subject), row.reference, token)
-        return forget_guarded(self.work, request, self.max_wait, purge=False)  # All rows share one purge.
+        return receipt_of(lambda: self.work.forget(request, self.max_wait, purge=False))  # All rows share one purge.
 
     def _covers(self, intent: Entry, subject: str) -> bool:
         selected = self.work._select(requests.for_subject(subject))

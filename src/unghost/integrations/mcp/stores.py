@@ -7,11 +7,13 @@ that showed one would show something that the model cannot forget.
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
 import msgspec
 
-from unghost.errors import BackendError, ErasureRetentionViolation, InvalidInput
+from unghost.errors import BackendError, InvalidInput
+from unghost.guard.casework import receipt_of
 from unghost.guard.guard import Guard
 from unghost.guard.protocol import texts_in
 from unghost.integrations.mcp.tenants import Tenant, new_reference, own_receipt
@@ -129,19 +131,15 @@ class GuardedStore:
         return (found for name in sorted(later) if (found := self.read(tenant, name)))
 
     def forget(self, tenant: Tenant, key: str) -> Receipt:
-        try:
-            receipt: Receipt = self._guard.forget(
-                self._confined(tenant, key),
-                namespace=tenant.namespace,
-                reference=new_reference(self._guard._memory, tenant),
-                purge=self._purge,
-                max_wait_ms=self._max_wait_ms,
-            )
-        except ErasureRetentionViolation as violation:
-            if violation.receipt is None:
-                raise
-            return violation.receipt
-        return receipt
+        forget = partial(
+            self._guard.forget,
+            self._confined(tenant, key),
+            namespace=tenant.namespace,
+            reference=new_reference(self._guard._memory, tenant),
+            purge=self._purge,
+            max_wait_ms=self._max_wait_ms,
+        )
+        return receipt_of(forget)
 
     def status(self, tenant: Tenant, receipt_id: str) -> Receipt | None:
         receipt = own_receipt(self._guard._memory, tenant, receipt_id)
