@@ -171,10 +171,8 @@ def _home_key(home: str | None, keys: str | None) -> str:
 def _print_one(receipt: Receipt | None, as_json: bool) -> None:
     if receipt is None:
         output.note("No such receipt.")
-    elif as_json:
-        print(receipt.to_json())
     else:
-        output.print_receipt(receipt)
+        output.print_receipt(receipt, as_json)
     output.finish(receipt is not None)
 
 

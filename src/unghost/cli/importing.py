@@ -10,7 +10,7 @@ import typer
 
 from unghost.backends.urls import connect
 from unghost.cli import output, plans
-from unghost.cli.backends import REAL_TIME, BackupOption, NoBackupsOption, WaitOption
+from unghost.cli.backends import REAL_TIME, BackupOption, NoBackupsOption, WaitOption, declared_backups
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, given_once, only, open_input, open_memory
 from unghost.cli.output import counted
 from unghost.errors import InvalidInput
@@ -99,8 +99,7 @@ def purge_source(
     """
     if (url := only(backend)) is None:
         raise InvalidInput("Name the store with --backend.")
-    if backup and no_backups:
-        raise InvalidInput("Give --backup or --no-backups, not both.")
+    backups = declared_backups(backup, no_backups)
     with open_memory(home, keys) as memory, closing(connect(url)) as store:
         source = moving_in.Source(store, only(ns), only(part), vectors=False)
         with output.working("Comparing"):
@@ -115,13 +114,10 @@ def purge_source(
             plans.ask(f"This forgets, for good, {_plan(found, everything)}")
             found = moving_out.survey(memory._home, source)  # The answer may have taken a while.
             doomed &= found.doomed(everything)
-        site = Site(store, backups=[] if no_backups else backup or None)
+        site = Site(store, backups=backups)
         with output.working("Forgetting"):
             receipt = moving_out.Clearance(memory._home, [site], REAL_TIME).clear(doomed, max_wait_ms / 1000)
-    if as_json:
-        print(receipt.to_json())
-    else:
-        output.print_receipt(receipt)
+    output.print_receipt(receipt, as_json)
     if staying := _staying(found, everything):
         output.note(staying)
     output.finish(receipt.complete and not staying)

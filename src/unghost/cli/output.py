@@ -74,7 +74,10 @@ def print_verdict(verdict: Verdict) -> None:
         print(f"  {signal.code}: {signal.reason}\n    Next: {signal.next_step}")
 
 
-def print_receipt(receipt: Receipt) -> None:
+def print_receipt(receipt: Receipt, as_json: bool = False) -> None:
+    if as_json:
+        print(receipt.to_json())
+        return
     print_verdict(receipt.verdict)
     reference = f", reference {harmless(receipt.reference)}" if receipt.reference else ""
     print(f"{counted(receipt.count, 'record')}, receipt {receipt.id}{reference}")

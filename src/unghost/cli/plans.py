@@ -37,10 +37,7 @@ def carry_out(
         confirm(planned.count, f"This {_doing(planned, 'forgets', 'redacts')} for good.{_waiting(planned)}")
     with output.working("Forgetting"):
         receipt = run()
-    if as_json:
-        print(receipt.to_json())
-    else:
-        output.print_receipt(receipt)
+    output.print_receipt(receipt, as_json)
     show_near_misses(receipt.near_misses)
     return receipt
 

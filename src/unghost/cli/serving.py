@@ -11,11 +11,19 @@ import typer
 
 from unghost.backends.urls import connect
 from unghost.cli import output
-from unghost.cli.backends import BackupOption, NoBackupsOption, PurgeOption, WaitOption
-from unghost.cli.options import EmbedOption, HomeOption, KeysOption, NamespaceOption, home_folder, only, read_file
+from unghost.cli.backends import BackupOption, NoBackupsOption, PurgeOption, WaitOption, declared_backups
+from unghost.cli.options import (
+    EmbedOption,
+    HomeOption,
+    KeysOption,
+    NamespaceOption,
+    home_folder,
+    only,
+    open_memory,
+    read_file,
+)
 from unghost.errors import InvalidInput
 from unghost.guard.guard import Guard
-from unghost.store import memory
 from unghost.store.aging import watching
 
 if TYPE_CHECKING:
@@ -72,10 +80,11 @@ def mcp(
         raise InvalidInput("With --tokens, the file gives the namespaces and subjects. Leave out --ns and --subject.")
     opener: _Opener = partial(_own, home, keys, embed, max_records)
     if backend:
-        _check_backend(backend, backup, no_backups, scoped=bool(ns) or tokens is not None)
+        backups = declared_backups(backup, no_backups)
+        _check_backend(backend, scoped=bool(ns) or tokens is not None)
         if embed is not None and embed != os.environ.get("UNGHOST_EMBED"):
             raise InvalidInput("A guarded store is searched by keywords only, so --embed does not go with --backend.")
-        opener = partial(_guarded, backend[0], [] if no_backups else backup or None, purge, max_wait_ms, home, keys)
+        opener = partial(_guarded, backend[0], backups, purge, max_wait_ms, home, keys)
     elif purge or backup or no_backups:
         raise InvalidInput("--purge, --backup and --no-backups go with --backend.")
     tenant = tenants.tenant(only(ns), subject)
@@ -89,11 +98,9 @@ def mcp(
         stdio.serve(store, tenant)
 
 
-def _check_backend(urls: list[str], backup: list[str] | None, no_backups: bool, scoped: bool) -> None:
+def _check_backend(urls: list[str], scoped: bool) -> None:
     if len(urls) > 1:
         raise InvalidInput("A server has one store, so give --backend only once.")
-    if backup and no_backups:
-        raise InvalidInput("Give --backup or --no-backups, not both.")
     if not scoped:
         # Many applications keep the records of all their users there.
         raise InvalidInput("--backend needs --ns. To serve the records that are in no namespace, give --ns /.")
@@ -132,7 +139,7 @@ def _own(
     from unghost.integrations.mcp.stores import OwnStore
 
     with (
-        memory.open(home_folder(home), keys=keys, embed=embed) as opened,
+        open_memory(home, keys, create=True, embed=embed) as opened,
         watching.in_background(lambda: watching.Round(opened.sweep()), every=_SWEEP_EVERY),
     ):
         yield OwnStore(opened, max_records)
