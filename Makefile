@@ -30,7 +30,7 @@ fuzz: $(VENV)/.dev
 
 mutate: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet coverage
-	PYTHONPATH=tests $(BIN)/pytest -p mutation.plugin -q -s tests/rules tests/store tests/guard tests/cluster
+	PYTHONPATH=tests $(BIN)/pytest -p mutation.plugin -q -s tests/rules tests/store tests/guard tests/cluster tests/integrations
 
 cluster: $(VENV)/.cluster
 	@$(BIN)/python deploy/cluster.py start $(CLUSTER)

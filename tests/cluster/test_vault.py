@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import unghost
-from unghost.keyring.vault import client, freshness
+from unghost.keyring.vault import address, client, freshness
 from unghost.keyring.vault.client import Client
 
 from support import ROOT, codes, contents, everything_in, posix_only, problems
@@ -253,10 +253,10 @@ def test_every_right_in_the_policy_is_needed(cluster_home, vault, monkeypatch, w
 
 
 def test_tls_is_verified(tmp_path, monkeypatch):
-    address, authority = f"127.0.0.1:{free_port()}", tmp_path / "vault-ca.pem"
-    options = [f"-dev-root-token-id={TOKEN}", f"-dev-listen-address={address}", "-dev-no-store-token"]
+    listen, authority = f"127.0.0.1:{free_port()}", tmp_path / "vault-ca.pem"
+    options = [f"-dev-root-token-id={TOKEN}", f"-dev-listen-address={listen}", "-dev-no-store-token"]
     command = [program(), "server", "-dev-tls", f"-dev-tls-cert-dir={tmp_path}", *options]
-    keys, quiet = f"vault+https://{address}/secret/unghost?snapshots=none&reserve=0", subprocess.DEVNULL
+    keys, quiet = f"vault+https://{listen}/secret/unghost?snapshots=none&reserve=0", subprocess.DEVNULL
     monkeypatch.setenv("VAULT_TOKEN", TOKEN)
     monkeypatch.delenv("VAULT_CACERT", raising=False)
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=quiet) as process:
@@ -290,3 +290,32 @@ def test_a_bad_url_is_explained_without_its_secret(tmp_path, vault, monkeypatch,
     with pytest.raises(unghost.Error, match=told) as raised:
         unghost.open(tmp_path / "home", keys=url.format(address=vault.address))
     assert ("hunter2" in everything_in(raised.value), (tmp_path / "home").exists()) == (False, False)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "vault+ftp://host/secret/a",
+        "vault+https:///secret/a",
+        "vault+https://host/secret/a#snapshots=7d",
+        "vault+https://host/secret/a?snapshots=7d&Snapshots=none",
+        "vault+https://host/secret/a?snapshots=",
+        "vault+https://host/secret/a?reserve=-1",
+        "vault+https://host/secret/a?reserve=999999999",
+    ],
+)
+def test_a_url_that_is_unclear_about_its_options_is_refused(url):
+    with pytest.raises(unghost.InvalidInput):
+        address.parse(url)
+
+
+def test_each_option_is_read_and_none_stands_in_for_snapshots():
+    parsed = address.parse("vault+https://host/secret/a?timeout=9s&reserve=5")
+    assert (parsed.snapshots, parsed.timeout, parsed.reserve) == (None, 9, 5)
+
+
+@pytest.mark.parametrize(
+    ("to", "private"), [("https://leader/", True), ("http://localhost:1/", True), ("ftp://localhost/", False)]
+)
+def test_where_a_redirect_may_lead(to, private):
+    assert address.is_private(to, address.parse("vault+http://localhost/secret/a")) == private

@@ -96,6 +96,8 @@ def install(mutant, functions):
 
     class Replacing(ast.NodeTransformer):
         def visit(self, node):
+            if isinstance(node, ast.FunctionDef) and "super()" in ast.unparse(node):
+                node.body.append(ast.Expr(ast.Name("__class__", ast.Load())))  # Its closure must stay the same.
             return mutant.replacement if node is target else self.generic_visit(node)
 
     module = compile(ast.fix_missing_locations(Replacing().visit(tree)), str(mutant.path), "exec")

@@ -89,17 +89,20 @@ def _killer(mutant, functions, items, seconds, patience):
     def attempt(send):
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
         install(mutant, functions)
-        end = time.monotonic() + patience
+        spent = 0  # As the tests took unmutated, so that a busy machine tries the same ones.
         for item in items:
-            if time.monotonic() > end:
+            if spent > patience:
                 break
+            spent += seconds[item.nodeid]
             send(item.nodeid)
             signal.alarm(HUNG + int(3 * seconds[item.nodeid]))
             if not _passes(item):
                 return
         send(None)
 
-    return next(reversed(_forked(attempt)), None)
+    sent = _forked(attempt)
+    assert sent, f"Could not put in: {mutant.change}"
+    return sent[-1]
 
 
 def pytest_runtestloop(session):

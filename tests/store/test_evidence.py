@@ -2,8 +2,11 @@
 
 import pytest
 
-from support import codes, sql
+import unghost
+
+from support import codes, slot_of, sql
 from support.faults import dropping_overwrites, failing
+from support.journal_store import Journaled
 from support.sides import needs_folder, on_server
 
 IN_A_FILE = needs_folder("keys", "a key server fails in other ways")
@@ -75,3 +78,36 @@ def test_a_dry_run_with_a_used_token_says_that_nothing_more_would_go(memory):
     memory.write("k", "new")
     plan = memory.forget("k", idempotency_token="t", dry_run=True)
     assert (plan.count, plan.steps) == (1, ())
+
+
+def test_a_gap_stays_until_the_last_of_its_keys_has_gone(memory, home):
+    memory.write("other", 1)
+    sql(home, "UPDATE records SET sealed = ?", b"\1\0")
+    memory.forget_mentions("Odile", everywhere=True)
+    memory.forget("k")
+    assert [codes(case) for case in memory.sweep().cases] == [["scan-inconclusive"]]
+
+
+@IN_A_FILE
+def test_a_holds_mark_that_was_dropped_is_written_again(memory, home):
+    memory.hold(key="k")
+    with dropping_overwrites(slot=0):
+        assert codes(memory.forget("k")) == ["legal-hold", "no-attestation", "weak-status"]
+    assert ([codes(case) for case in memory.cases()], slot_of(home, 0)[0]) == ([["legal-hold"]], 2)
+
+
+@IN_A_FILE
+def test_one_lingering_key_is_enough_for_doubt_but_not_about_a_forget_that_found_its_own(memory):
+    memory.write("other", 1)
+    with dropping_overwrites(slot=0):
+        assert [memory.forget(key).status for key in ("k", "other", "other")] == ["ghost", "erased", "unverified"]
+
+
+@IN_A_FILE
+@needs_folder("data", "the guard is given the folder")
+def test_the_stores_sweep_leaves_a_guards_case_to_the_guard(memory, home, tmp_path, clock):
+    store = Journaled(tmp_path / "store")
+    store.write("k", "12 Alder Lane, Denver")
+    with unghost.Guard(store, home=home, backups=[], clock=clock) as guard:
+        assert guard.forget("k").status == "ghost"
+        assert ([case.status for case in memory.sweep().cases], memory.finish_restore()) == (["ghost"], [])

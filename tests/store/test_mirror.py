@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import shutil
+from contextlib import closing
 
 import pytest
 
@@ -100,7 +101,35 @@ def test_a_receipt_does_not_say_that_mirrors_agree_if_they_were_not_compared(sit
     monkeypatch.setattr(FileKeyring, "read_back", unreadable)
     receipt = site.memory.forget("a")
     results = {check.copy: check.result for check in receipt._statement.checked}
-    assert (receipt.complete, results["key mirrors"]) == (False, "failed; they could not be compared")
+    assert codes(receipt) == ["no-attestation", "weak-status"]
+    assert results["key mirrors"] == "failed; they could not be compared"
+
+
+@pytest.mark.parametrize("fault", ["unplugged", "unreadable"])
+def test_a_mirror_that_goes_before_it_is_read_back_is_away(site, monkeypatch, fault):
+    real = FileKeyring.read_back
+
+    def read_back(keyring, refs):
+        if keyring.folder != site.mirror:
+            return real(keyring, refs)
+        if fault == "unreadable":
+            raise OSError(errno.EIO, "Input/output error")
+        found = real(keyring, refs)
+        site.unmount()
+        return found
+
+    monkeypatch.setattr(FileKeyring, "read_back", read_back)
+    receipt = site.memory.forget("a")
+    assert is_retained(receipt)
+    assert "key mirror 1 is away" in [check.result for check in receipt._statement.checked]
+
+
+def test_the_lock_is_not_had_while_another_holds_a_mirrors(site):
+    site.memory.forget("a")
+    lock = site.memory._home.read(lambda sides: sides.keyring.lock)
+    with closing(FileKeyring(site.mirror)) as mirror, closing(FileKeyring(site.keys)) as main:
+        mirror.lock.acquire(wait=True)
+        assert (lock.acquire(wait=False), main.lock.acquire(wait=False)) == (False, True)
 
 
 def test_a_hold_is_marked_on_the_mirror_and_its_release_destroys_there(site):

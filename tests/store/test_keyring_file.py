@@ -1,0 +1,175 @@
+"""The keyring file's own promises, slot by slot, and what two copies of a slot merge to."""
+
+from contextlib import closing
+
+import pytest
+
+from unghost import KeyringError, disk
+from unghost.keyring import folder, merging, mirrored, slots
+from unghost.keyring.file import FileKeyring
+from unghost.keyring.protocol import Doomed
+from unghost.keyring.slots import Cause, KeyRef, Kind, State
+
+from support import flip, overwrite
+from support.reader import slot_offset
+
+KEY, OTHER = b"k" * 32, b"o" * 32
+REF, STRANGER = (KeyRef(0, slots.key_id(key)) for key in (KEY, OTHER))
+LABEL, NO_LABEL = slots.label_bytes(0, Kind.RECORD, b"t" * 16), bytes(24)
+HALVES = {
+    "live": slots.checked(b"\1\0\0\0" + KEY),
+    "held": slots.held(0, KEY),
+    "destroyed": slots.marker(REF, Cause.FORGOTTEN, 7),
+    "damaged": bytes(40),
+    "another": slots.checked(b"\1\0\0\0" + OTHER),
+    "another, destroyed": slots.marker(STRANGER, Cause.FORGOTTEN, 7),
+}
+
+
+def made(path):
+    folder.create_folder(path)
+    return closing(FileKeyring(path))
+
+
+@pytest.fixture
+def keyring(tmp_path):
+    with made(tmp_path / "keys") as opened:
+        opened.take(4)
+        yield opened
+
+
+def put(keyring, name):
+    keyring.put_raw(0, HALVES[name] + LABEL)
+
+
+@pytest.mark.parametrize(
+    ("before", "cause", "after"),
+    [
+        *((name, Cause.FORGOTTEN, "destroyed") for name in ("live", "held", "damaged", "destroyed")),
+        *((name, Cause.FORGOTTEN, name) for name in ("another", "another, destroyed")),
+        ("live", Cause.HELD, "held"),
+        *((name, Cause.HELD, name) for name in ("held", "destroyed", "damaged", "another")),
+    ],
+)
+def test_only_the_named_key_is_overwritten_and_a_hold_revives_none(keyring, before, cause, after):
+    put(keyring, before)
+    keyring.destroy([Doomed(REF, cause, 7)])
+    assert keyring.raw(range(1)) == HALVES[after] + LABEL
+
+
+def test_a_key_whose_mark_was_torn_is_marked_again(keyring):
+    keyring.put_raw(0, HALVES["held"][:20] + HALVES["live"][20:])
+    keyring.destroy([Doomed(REF, Cause.HELD, 7)])
+    assert keyring.kept_key(0) == KEY
+
+
+@pytest.mark.parametrize("numbers", [[], [3], [2, 0, 3], [31, 0], [1, 99]])
+def test_many_keys_are_read_as_one_is(keyring, numbers):
+    put(keyring, "held")
+    assert keyring.keys(numbers) == [keyring.key(number) for number in numbers]
+
+
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [
+        (lambda keyring: keyring.slot(0).state, State.LIVE),
+        (lambda keyring: keyring.kept_key(0), KEY),
+        (lambda keyring: keyring.keys([0]), [KEY]),
+        (lambda keyring: keyring.head().slots, 32),
+    ],
+)
+def test_a_read_that_met_a_write_is_repeated(keyring, monkeypatch, read, expected):
+    put(keyring, "live")
+    real, torn = disk.File.read, [True]
+    monkeypatch.setattr(disk.File, "read", lambda f, n, at: bytes(n) if torn and torn.pop() else real(f, n, at))
+    assert read(keyring) == expected
+
+
+def test_a_slot_that_is_in_use_or_damaged_is_not_handed_out(keyring):
+    keyring.label(4, Kind.RECORD, [b"t" * 16])
+    flip(keyring.folder / "keyring", slot_offset(5) + 9)
+    start, keys = keyring.take(2)
+    assert (start, len(keys), keyring.take(1)[0]) == (6, 2, 8)
+
+
+def test_nor_is_one_that_a_lost_keyring_handed_out(keyring):
+    keyring.pass_over(40)
+    assert keyring.take(1)[0] >= 40
+
+
+def test_another_homes_head_written_in_place_is_noticed(keyring, tmp_path):
+    with made(tmp_path / "other"):
+        overwrite(keyring.folder / "keyring", 4096, (tmp_path / "other/keyring").read_bytes()[4096:8192])
+    with pytest.raises(KeyringError, match="another home"):
+        keyring.head()
+    with pytest.raises(merging.Foreign):
+        merging.require_ours(keyring.folder, keyring.home)
+
+
+def test_making_the_keys_again_keeps_those_that_are_there(keyring):
+    before = keyring.key(0)
+    with made(keyring.folder) as again:
+        assert (again.home, again.key(0)) == (keyring.home, before)
+
+
+@pytest.fixture
+def mirror(keyring, tmp_path):
+    (tmp_path / "mirror").mkdir()
+    with closing(merging.open_mirror(tmp_path / "mirror", keyring)) as opened:
+        merging.merge(keyring, opened)
+        yield opened
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "merged"),
+    [
+        ("live", "held", "held"),
+        ("held", "live", "held"),
+        ("held", "destroyed", "destroyed"),
+        ("destroyed", "live", "destroyed"),
+        ("damaged", "live", "live"),
+        ("live", "damaged", "live"),
+        ("live", "another, destroyed", "live"),
+    ],
+)
+def test_the_more_forgotten_copy_wins_and_a_label_is_kept(keyring, mirror, ours, theirs, merged):
+    keyring.put_raw(0, HALVES[ours] + NO_LABEL)
+    put(mirror, theirs)
+    stamp, before = keyring.stamp(), keyring.raw(range(1))
+    merging.merge(keyring, mirror)
+    after = HALVES[merged] + (NO_LABEL if "another" in theirs else LABEL)
+    assert (keyring.raw(range(1)), mirror.raw(range(1))) == (after, after)
+    assert (keyring.stamp() != stamp) == (after != before)
+
+
+def test_a_key_that_the_mirror_never_used_gives_way(keyring, mirror):
+    put(keyring, "live")
+    mirror.put_raw(0, HALVES["another"] + NO_LABEL)
+    merging.merge(keyring, mirror)
+    assert mirror.key(0) == KEY
+
+
+@pytest.mark.parametrize(("theirs", "merged"), [("live", "damaged"), ("destroyed", "destroyed")])
+def test_a_mirror_that_is_behind_heals_damage_only_with_a_marker(keyring, mirror, theirs, merged):
+    keyring.destroy((), (5, b"h" * 32))
+    put(keyring, "damaged"), put(mirror, theirs)
+    merging.merge(keyring, mirror)
+    assert (keyring.raw(range(1)), mirror.head().position) == (HALVES[merged] + LABEL, 5)
+
+
+@pytest.mark.parametrize(
+    ("here", "there", "retained"),
+    [
+        ("destroyed", "destroyed", False),
+        ("destroyed", "held", True),
+        ("destroyed", "live", True),
+        ("destroyed", "damaged", True),
+        ("destroyed", "another", False),
+        ("held", "held", False),
+        ("held", "live", True),
+        ("another", "live", True),
+        ("another", "destroyed", False),
+    ],
+)
+def test_when_a_mirror_still_holds_a_key(here, there, retained):
+    assert mirrored._retains(REF, *(slots.decode(0, HALVES[name] + LABEL) for name in (here, there))) == retained
