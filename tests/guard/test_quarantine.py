@@ -296,6 +296,25 @@ def test_a_forget_overrides_a_pending_write_back(guarding, shard):
     assert everywhere(shard) == [None] * 3
 
 
+class OfPeople(LaggingShard):
+    def keys_of(self, subject):
+        values = {name: self.read(name[1]) for name in self.keys(())}
+        return [name for name, value in values.items() if isinstance(value, dict) and value["about"] == subject]
+
+
+@pytest.mark.parametrize(("subject", "stays"), [("alice", True), ("bob", False)])
+def test_a_pending_write_back_goes_with_its_own_subject_and_not_with_the_old_values(guarding, clock, subject, stays):
+    shard, bobs = OfPeople(clock=clock), {"about": "bob", "tz": NEW}
+    shard.write(KEY, {"about": "alice", "tz": OLD})
+    clock.sleep(20 * DAY)
+    guard = guarding(shard)
+    merged_behind_the_guards_back(guard, shard, bobs)
+    violation(guard.reconcile, KEY, keep=True, max_wait_ms=100)
+    assert guard.forget_subject(subject, purge=True).status == "erased"
+    guard.sweep()
+    assert everywhere(shard) == [bobs if stays else None] * 3
+
+
 def test_parts_that_cannot_be_told_apart_are_left_to_the_owner(guarding, store):
     guard = guarding(store)
     with pytest.raises(unghost.InvalidInput, match="Nothing was changed"):

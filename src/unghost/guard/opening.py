@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 
+import msgspec
+
 from unghost.guard import casebook, holding
 from unghost.guard.casebook import Casebook
 from unghost.guard.coverage import normalised
@@ -12,7 +14,7 @@ from unghost.guard.protocol import Name, Namespace
 from unghost.guard.requests import Request
 from unghost.guard.site import NOTHING, Nodes, Site
 from unghost.guard.state import CaseFile, Item, Member, Phase, Witness, random_id
-from unghost.guard.witness import capture, mentions
+from unghost.guard.witness import capture, fingerprint, mentions
 from unghost.ledger.chain import Entry, Event
 from unghost.rules.vocabulary import Scope
 from unghost.store import recovery, reserved
@@ -42,6 +44,7 @@ def names_for(book: Casebook, site: Site, request: Request) -> list[Name]:
         if request.target in item.asked
         or (depth and item.name[0][:depth] == request.namespace)
         or mentions(witnesses.get(item.id), request.subject)
+        or _will_mention(item, request.subject)
     ]
     return list(dict.fromkeys(_named(site, request) + earlier)) or [NOTHING]
 
@@ -53,11 +56,7 @@ def select(book: Casebook, site: Site, nodes: Nodes, names: list[Name], request:
     listed = set() if request.keys else set(_named(site, request))
     current = listed if request.subject else set(names)
     had, known = {item.name for item in selection.items}, _quarantined_values(book, selection)
-    for item in selection.items:
-        if item.phase is not Phase.WRITE_BACK:
-            item.keep = False  # A forget overrides a reconciliation's wish to write back.
-        elif item.name in current:
-            item.phase, item.clean = Phase.RELEASED, None
+    _cancel_write_backs(book, selection, current, request.subject)
     held = [item for item in selection.items if item.held]
     waiting = {name: list(group) for name, group in groupby(held, lambda item: item.name)}
     opened = partial(Item, opened_at=now, restored_at=book.restored_at(), opener=site.opener)
@@ -71,6 +70,25 @@ def select(book: Casebook, site: Site, nodes: Nodes, names: list[Name], request:
         elif name not in had:
             selection.items.append(opened(name=name, matched=name in listed))
     return selection
+
+
+def _cancel_write_backs(book: Casebook, selection: Selection, current: set[Name], subject: str) -> None:
+    """A forget overrides a reconciliation's wish to write back, unless only the old value was this subject's."""
+    witnesses = book.witnesses(selection.site, [item for item in selection.items if item.keep]) if subject else {}
+    for item in selection.items:
+        covered = item.name in current or _will_mention(item, subject)
+        if item.phase is Phase.WRITE_BACK:
+            if covered:
+                item.phase, item.clean = Phase.RELEASED, None
+        elif covered or not mentions(witnesses.get(item.id), subject):
+            item.keep = False
+
+
+def _will_mention(item: Item, subject: str) -> bool:
+    """While a clean value waits to be written back, the store does not list it."""
+    if not (subject and item.keep and item.clean):
+        return False
+    return mentions(Witness((fingerprint(msgspec.msgpack.decode(item.clean)),)), subject)
 
 
 def _named(site: Site, request: Request) -> list[Name]:
