@@ -283,6 +283,15 @@ def test_a_log_in_shared_memory_is_scanned_and_our_own_output_is_not(tmp_path):
                 assert backend.files() == listed
 
 
+@pytest.mark.skipif(not Path("/proc/self/fd").is_dir(), reason="Only Linux has it.")
+@pytest.mark.parametrize("name", ["", "/dev/stdout", "/dev/fd/1"])
+def test_a_log_that_was_redirected_to_a_file_is_scanned(tmp_path, name):
+    with (tmp_path / "out").open("w") as out:
+        server = Server(tmp_path / "data", "--logfile", name, output=out)
+        with server, closing(connect(server.url)) as backend:
+            assert backend.files() == [tmp_path / "out"]
+
+
 def test_the_slow_log_is_scanned_and_cleared(backend, client):
     client.config_set("slowlog-log-slower-than", 0)
     client.set("k", SECRET)

@@ -33,7 +33,7 @@ def until(done):
 
 
 class Server:
-    def __init__(self, folder, *options, primary=None, password=None):
+    def __init__(self, folder, *options, primary=None, password=None, output=subprocess.DEVNULL):
         self._redis = pytest.importorskip("redis")
         if not shutil.which(PROGRAM):
             missing("redis-server")
@@ -41,7 +41,7 @@ class Server:
         self.name = f"127.0.0.1:{self.port}"
         self.url = f"redis://{self.name}"
         self.client = self._redis.Redis("127.0.0.1", self.port, password=password, protocol=2, retry=None)
-        self._primary = primary
+        self._primary, self._output = primary, output
         self._options = [*QUICK, "--save", "", *options]
         self._options += ["--replicaof", "127.0.0.1", str(primary.port)] if primary else []
         self._options += ["--requirepass", password, "--masterauth", password] if password else []
@@ -49,7 +49,7 @@ class Server:
     def __enter__(self):
         self.folder.mkdir(parents=True, exist_ok=True)
         command = [PROGRAM, "--bind", "127.0.0.1", "--port", str(self.port), "--dir", self.folder, *self._options]
-        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        self.process = subprocess.Popen(command, stdout=self._output)
         try:
             until(self._is_ready)
         except BaseException:

@@ -12,8 +12,8 @@ from unghost.scan.model import Source
 _SETTINGS = ("dir", "dbfilename", "appendfilename", "appenddirname", "logfile", "save")
 # A child that writes a snapshot or a log, or a replica that receives one. The last number is the process id.
 _TEMPORARY = re.compile(r"temp-(?:rewriteaof-(?:bg-)?|\d+\.)?(\d{1,9})\.(?:rdb|aof)")
-# To us, such a name for the server's log means this process's own output.
-_DESCRIPTORS = ("/dev/std", "/dev/fd/", "/proc/")
+# Opened as it stands, such a name for the server's log would be our own output.
+_DESCRIPTOR = re.compile(r"|/dev/stdout|(?P<error>/dev/stderr)|/(?:dev|proc/self)/fd/(?P<number>\d+)")
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,21 @@ def _files(node: Node, settings: dict[str, str] | None) -> Files | None:
     # Older servers do not tell the name, so it is taken from the ending.
     stem = settings["appendfilename"]
     part = re.compile(rf"(temp-)?{re.escape(stem)}(\.\d+\.(base|incr)\.(rdb|aof)|\.incr|\.manifest)?")
-    log = folder / settings["logfile"]
+    log = _log(node, folder, settings["logfile"])
     return Files(
         snapshot=[path for path in top if path.name == settings["dbfilename"]],
         append_only=[path for path in (*top, *parts) if (part.fullmatch(path.name) if stem else _is_log(path))],
         temporary={path: int(match[1]) for path in top if (match := _TEMPORARY.fullmatch(path.name))},
-        log=[log] if os.path.isfile(log) and not str(log).startswith(_DESCRIPTORS) else [],
+        log=[log] if os.path.isfile(log) else [],
     )
+
+
+def _log(node: Node, folder: Path, name: str) -> Path:
+    """Without a name it goes to standard output, which may have been redirected to a file."""
+    if not (stream := _DESCRIPTOR.fullmatch(name)):
+        return folder / name
+    number = stream["number"] or (2 if stream["error"] else 1)
+    return Path(os.path.realpath(f"/proc/{node.info('server')['process_id']}/fd/{number}"))
 
 
 def _is_log(path: Path) -> bool:
