@@ -1,9 +1,13 @@
-"""Parsing JSON from outside, with errors that never quote it."""
+"""Users' text in files: parsed with errors that never quote it, and written so that it stays text."""
 
 import json
+import re
 from typing import Any
 
 from unghost.errors import InvalidInput
+
+# Also after a semicolon, where a spreadsheet in many a locale starts a new cell.
+_FORMULA = re.compile(r'(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 
 
 class _Repeated(ValueError):
@@ -46,3 +50,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def inert(cell: str) -> str:
+    """For a CSV file: with a quote wherever a spreadsheet would see a formula."""
+    return _FORMULA.sub(r"\1'", cell)

@@ -49,14 +49,14 @@ def store(cli, home):
 
 def test_a_receipt_a_row_and_no_name_in_any_output(cli, home, store):
     old = copy_of(home / "data")
-    requests("007,DSR-1", "rachel,=1+1", "nobody,DSR-3", "omar,")
+    requests("007,DSR-1", "rachel,=1;=2", "nobody,DSR-3", "omar,")
     ran = cli(*RUN, "--reference", "BATCH")
     assert (ran.code, "3 erased, 0 held, 0 open, 1 absent" in ran.out) == (0, True)
     assert [line.split()[:2] for line in ran.out.splitlines() if "MATCHED NOTHING" in line] == [["4", "DSR-3"]]
     assert "still holds the names" in ran.err
     assert [(row["row"], row["reference"], row["status"], row["count"]) for row in result()] == [
         ("2", "DSR-1", "erased", "2"),
-        ("3", "'=1+1", "erased", "2"),
+        ("3", "'=1;'=2", "erased", "2"),
         ("4", "DSR-3", "absent", "0"),
         ("5", "BATCH", "erased", "2"),
     ]

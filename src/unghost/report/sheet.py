@@ -2,10 +2,10 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterator
 from datetime import datetime
 
+from unghost import documents
 from unghost.report.model import Forget, Report
 from unghost.report.wording import visible
 
@@ -14,8 +14,6 @@ _SHARED = (
     *("requested_at", "judged_at", "seconds_to_erasure", "owner", "deadline", "overdue"),
 )
 _COLUMNS = ("kind", *_SHARED, "signals", "detail", "next_step", "id", "position")
-# Also after a semicolon, where a spreadsheet in many a locale starts a new cell.
-_FORMULA = re.compile(r'(^|;)(?=[ "]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 
 _Row = dict[str, object]
 
@@ -59,4 +57,4 @@ def _forget(kind: str, forget: Forget) -> _Row:
 def _cell(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    return _FORMULA.sub(r"\1'", visible(value)) if isinstance(value, str) and value else value
+    return documents.inert(visible(value)) if isinstance(value, str) and value else value

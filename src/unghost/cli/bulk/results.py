@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unghost import disk
+from unghost import disk, documents
 from unghost.cli import output
 from unghost.cli.bulk.sheet import Row
 from unghost.cli.output import counted
@@ -19,7 +19,6 @@ FORMAT = 1
 
 _COLUMNS = ("row", "reference", "status", "count", "note", "earlier", "issued_at", "receipt", "format")
 _GROUPS = ("erased", "hidden", "held", "open", "absent")
-_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 @dataclass
@@ -46,7 +45,9 @@ class Outcome:
 
 
 def result_path(source: str, given: str | None) -> Path | None:
-    if given is None and (source == "-" or not Path(source).resolve().is_file() or source.startswith("/dev/")):
+    if given is None and (
+        source == "-" or not Path(source).resolve().is_file() or source.startswith(("/dev/std", "/dev/fd/"))
+    ):
         return None
     path = Path(source).with_suffix(".result.csv") if given is None else Path(given)
     if given == "-" or (path.exists() and not _is_result(path)):
@@ -122,7 +123,7 @@ def _fields(outcome: Outcome) -> dict[str, Any]:
 def _line(outcome: Outcome) -> dict[str, Any]:
     receipt, reference = outcome.receipt, outcome.row.reference or ""
     return _fields(outcome) | {
-        "reference": f"'{reference}" if reference.lstrip().startswith(_FORMULA) else reference,
+        "reference": documents.inert(reference),
         "earlier": "yes" if outcome.earlier else "no",
         "issued_at": receipt and receipt._statement.issued_at,
         "receipt": receipt and receipt.id,
