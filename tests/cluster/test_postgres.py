@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import unghost
+from unghost.store.engines.postgres.address import parse
 
 from support import codes, contents, everything_in, exit_code, posix_only, problems, start_child
 from support.pooler import pgbouncer
@@ -212,3 +213,9 @@ def test_doctor_says_what_the_role_makes_of_the_standbys(servers):
     assert "pg_read_all_stats" in finding()
     primary.sql("GRANT pg_read_all_stats TO app")
     assert "pg_read_all_stats" not in finding()
+
+
+@pytest.mark.parametrize("servers", ["db", "db:5433", "a:1,b:2", "a,b:2", "[::1]:5433", "%2Frun%2Fpostgresql:5433"])
+def test_a_url_in_a_message_names_the_same_servers_and_no_password(servers):
+    pytest.importorskip("psycopg")
+    assert str(parse(f"postgresql://me:hunter2@{servers}/agent")) == f"postgresql://{servers}/agent"

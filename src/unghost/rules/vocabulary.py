@@ -117,7 +117,7 @@ SIGNALS = {
     "backups-unknown": (
         Status.UNVERIFIED,
         "Nobody declared whether there are backups",
-        "List the backups, or declare that there are none.",
+        "List the backups, or declare that there are none. For Vault, that is snapshots= in the keys' URL.",
     ),
     "restore-pending": (
         Status.UNVERIFIED,

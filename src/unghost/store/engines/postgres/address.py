@@ -1,8 +1,9 @@
 """A PostgreSQL URL. No message repeats one, since it may hold a password."""
 
+import itertools
 import re
 from dataclasses import dataclass, field
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from unghost import extras
 from unghost.errors import InvalidInput
@@ -58,5 +59,11 @@ def _shown(url: str) -> str:
         or "@" in f"{parts.get('host')}{parts.get('dbname')}"
     ):
         raise InvalidInput("The home's URL is malformed, or has an unknown option. Write it like postgresql://host/db")
-    port = f":{parts['port']}" if parts.get("port", "").strip(",") else ""
-    return f"postgresql://{parts.get('host', '')}{port}/{parts.get('dbname', '')}"
+    return f"postgresql://{_servers(parts.get('host', ''), parts.get('port', ''))}/{parts.get('dbname', '')}"
+
+
+def _servers(hosts: str, ports: str) -> str:
+    """libpq lists them apart. A move's message repeats this in a command, so it must parse again."""
+    names = [f"[{host}]" if ":" in host else quote(host, safe="") for host in hosts.split(",")]
+    pairs = zip(names, itertools.cycle(ports.split(",")))
+    return ",".join(f"{name}:{port}" if port else name for name, port in pairs)
