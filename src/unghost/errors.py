@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 # A restore salvages what it can from damaged data.
 RESTORE_ADVICE = "Leave the data as it is, and run: unghost restore BACKUP"
+NO_HOME = "There is no unghost home at {}. A first write or import makes one."
 
 
 class Error(Exception):

@@ -7,7 +7,8 @@
 Everything that writes expects the caller to hold `lock`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
@@ -97,3 +98,12 @@ class Keyring(Protocol):
 
     def abandoned(self) -> int:
         """How many mirrors the owner declared gone. Nothing was checked on those."""
+
+
+@contextmanager
+def locked(keyring: Keyring) -> Iterator[None]:
+    keyring.lock.acquire(wait=True)
+    try:
+        yield
+    finally:
+        keyring.lock.release()

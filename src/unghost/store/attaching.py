@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from unghost import disk
-from unghost.errors import KeyringError, StorageError
+from unghost.errors import NO_HOME, KeyringError, StorageError
 from unghost.keyring import folder, signing
 from unghost.keyring.file import FileKeyring
 from unghost.keyring.mirrored import MirroredKeyring
-from unghost.keyring.protocol import Keyring
+from unghost.keyring.protocol import Keyring, locked
 from unghost.ledger import chain, dsse
 from unghost.store import servers
 from unghost.store.aging.policy_file import PolicyFile
@@ -60,8 +60,7 @@ def _refuse_leftover_data(where: Layout) -> None:
 
 
 def _create_folder_data(where: Layout, keyring: Keyring, signer: dsse.Signer, clock: Callable[[], float]) -> None:
-    keyring.lock.acquire(wait=True)
-    try:
+    with locked(keyring):
         signposts.refuse_moved(where.home)  # A move may have held the lock.
         if where.database.exists() or keyring.head().position:
             return
@@ -73,8 +72,6 @@ def _create_folder_data(where: Layout, keyring: Keyring, signer: dsse.Signer, cl
             _begin(engine, keyring, signer, clock)
             engine.one("PRAGMA journal_mode = WAL")
         disk.publish(draft, where.database)
-    finally:
-        keyring.lock.release()
 
 
 def _begin(engine: Engine, keyring: Keyring, signer: dsse.Signer, clock: Callable[[], float]) -> None:
@@ -138,7 +135,7 @@ def _keep_public_key(where: Layout, signer: dsse.Signer) -> None:
 
 def _no_data(where: Layout) -> NoReturn:
     if not _has_keys(where):
-        raise StorageError(f"There is no unghost home at {where.data_at}. A first write or import makes one.")
+        raise StorageError(NO_HOME.format(where.data_at))
     missing = where.database if isinstance(where.data_at, Path) else f"The data in {where.data_at}"
     raise StorageError(
         f"{missing} is missing, but {where.keys_at} holds a home's keys. Run `unghost restore BACKUP`. "

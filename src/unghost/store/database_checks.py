@@ -1,6 +1,7 @@
 """What `doctor` finds about the database itself."""
 
 from unghost.errors import RESTORE_ADVICE
+from unghost.store.engines.postgres.schema import STANDBYS
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.records import Finding
@@ -15,13 +16,11 @@ _RISKS = {
     "full_page_writes": "full_page_writes is off, so a power cut can damage the database.",
     "synchronous_commit": "synchronous_commit is off; unghost turns it on for its own sessions.",
 }
-_STANDBYS = """
+_STANDBYS = f"""
 SELECT count(sender.pid), count(*) - count(sender.pid),
     count(*) FILTER (WHERE sender.state IS NULL AND slot.slot_name IS NULL),
     current_setting('synchronous_standby_names') <> '' AND current_setting('synchronous_commit') <> 'local'
-FROM pg_stat_replication sender FULL JOIN pg_replication_slots slot ON slot.active_pid = sender.pid
-WHERE slot.slot_type IS DISTINCT FROM 'logical' AND sender.state IS DISTINCT FROM 'backup'
-    AND (sender.pid IS NOT NULL OR slot.restart_lsn IS NOT NULL)
+{STANDBYS}
 """
 
 

@@ -128,7 +128,7 @@ class Home:
             sides = self._attached()
             if self._holding or _acquire_within(sides, patience):
                 try:
-                    if _swapped(sides):
+                    if sides.was_replaced():
                         return None
                     with sides.engine.impatient(patience):
                         self._begin_change(sides, thorough=False)
@@ -202,14 +202,14 @@ class Home:
         while True:
             sides = self._opened()
             sides.keyring.lock.acquire(wait=True)
-            if not _swapped(sides):  # Asked under the lock, since it may happen while we wait.
+            if not sides.was_replaced():  # Asked under the lock, since it may happen while we wait.
                 return sides
             sides.keyring.lock.release()
             self._detach()
 
     def _attached(self) -> Sides:
         """The files that are at the home's paths now."""
-        if not _swapped(sides := self._opened()):
+        if not (sides := self._opened()).was_replaced():
             return sides
         self._detach()
         return self._opened()
@@ -241,7 +241,3 @@ def _acquire_within(sides: Sides, patience: float) -> bool:
             return False
         time.sleep(0.001)
     return True
-
-
-def _swapped(sides: Sides) -> bool:
-    return sides.keyring.was_replaced() or sides.engine.was_replaced()

@@ -31,7 +31,7 @@ def reconcile(sides: Sides, *, thorough: bool = False) -> None:
     if thorough:
         sides.keyring.drop_cache()
     # In this order: keys are destroyed again before any error, and nothing is signed on a short keyring.
-    rolled_back = _data_is_behind(sides, head)
+    rolled_back = not sides.journal.reaches(head)
     _destroy_again(sides, head, standing, rolled_back, whole=thorough or rolled_back)
     _note_interruption(sides, standing)
     if rolled_back:
@@ -72,11 +72,6 @@ def _discard_strays(sides: Sides) -> None:
             sides.tables.remove(strays)
             lineage.outlive(sides, strays)
             sides.journal.append(Event.STRAYS_DISCARDED, records=settling.logged_records(strays), cause=Cause.DISCARDED)
-
-
-def _data_is_behind(sides: Sides, head: Head) -> bool:
-    link = sides.journal.link(head.position)
-    return head.position > 0 and (link is None or link.hash != head.hash)
 
 
 def _destroy_again(sides: Sides, head: Head, standing: Standing, rolled_back: bool, whole: bool) -> None:

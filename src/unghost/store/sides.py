@@ -123,6 +123,9 @@ class Sides:
         finally:
             self.engine.rollback()
 
+    def was_replaced(self) -> bool:
+        return self.keyring.was_replaced() or self.engine.was_replaced()
+
     def close(self) -> None:
         self.engine.close()
         self.keyring.close()

@@ -68,14 +68,14 @@ def stake(client: Client, claim: str) -> None:
 
 def fill(client: Client, claim: str, contents: Contents) -> None:
     _claimed(client, claim)
-    store, wanted = Pages(client, contents.head.home), -(-(contents.head.slots + client.address.reserve) // SLOTS)
+    pages, wanted = Pages(client, contents.head.home), -(-(contents.head.slots + client.address.reserve) // SLOTS)
     for number in itertools.count():
         secret = client.read(_page(number))
         if secret is None and number >= wanted:  # Past that, there may be pages that an earlier try left.
             break
         raw = contents.raw[number * BYTES : (number + 1) * BYTES]
         raw += slots.fresh(range(number * SLOTS + len(raw) // slots.SIZE, (number + 1) * SLOTS))
-        _replace(client, _page(number), secret, partial(store._store, number, raw))
+        _replace(client, _page(number), secret, partial(pages.store, number, raw))
     _replace(client, signing.NAME, client.read(signing.NAME), partial(signing.store, client, contents.signer))
     home, count, position, reached = contents.head
     new = head.new_head(home, contents.root_key, contents.stamp)
@@ -90,8 +90,8 @@ def holds(client: Client, claim: str, digest: str) -> bool:
         wrapped = msgspec.convert(_claimed(client, claim).data.get("head"), head.VaultHead)
     except msgspec.ValidationError:
         return False
-    store, used = Pages(client, wrapped.home), wrapped.slots * slots.SIZE
-    raw = b"".join(store.fetch(number).raw for number in range(wrapped.pages))
+    pages, used = Pages(client, wrapped.home), wrapped.slots * slots.SIZE
+    raw = b"".join(pages.fetch(number).raw for number in range(wrapped.pages))
     reached = Head(wrapped.home, wrapped.slots, wrapped.position, wrapped.hash)
     return Contents(reached, wrapped.root_key, wrapped.stamp, signing.load(client), raw[:used]).digest() == digest
 

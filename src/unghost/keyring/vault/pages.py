@@ -68,7 +68,7 @@ class Pages:
     def create(self, number: int, raw: bytes) -> Page:
         """One that a crash left behind is kept, since a key must never be replaced."""
         try:
-            return self._store(number, raw, 0)
+            return self.store(number, raw, 0)
         except Conflict:
             return self.fetch(number)
 
@@ -78,7 +78,7 @@ class Pages:
             page = self.fetch(number)
             edit(page, raw := bytearray(page.raw))
             try:
-                return page if raw == page.raw else self._store(number, bytes(raw), page.version)
+                return page if raw == page.raw else self.store(number, bytes(raw), page.version)
             except Conflict:
                 continue
         raise self._client.error(f"has a page {number} that keeps changing")
@@ -89,10 +89,10 @@ class Pages:
         except WentBack as error:
             if error.emptied:  # We took the restored page for an older version, and ours is the only copy left.
                 with suppress(Conflict):
-                    self._store(number, page.raw, error.emptied)
+                    self.store(number, page.raw, error.emptied)
             raise
 
-    def _store(self, number: int, raw: bytes, after: int) -> Page:
+    def store(self, number: int, raw: bytes, after: int) -> Page:
         data = {"format": FORMAT, "home": self._home, "slots": base64.b64encode(raw).decode()}
         return Page(self._client.write(_name(number), data, after), raw)
 

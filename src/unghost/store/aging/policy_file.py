@@ -44,11 +44,7 @@ class PolicyFile:
         if self._stamp is None and not os.access(self._path, os.F_OK, effective_ids=_AS_STAT_DOES):
             return  # Most homes have no file, and the error from `stat` would be a twentieth of a read.
         if self._look() != self._stamp:
-            try:
-                self.policy = self._load()
-            except InvalidInput as error:
-                self.policy = replace(self.policy)
-                logging.getLogger("unghost").warning("%s The earlier policy holds, but no sweep runs.", error)
+            self.policy = reloaded(self._load, self.policy)
 
     def require_sound(self) -> None:
         """Before anything is destroyed. The file is read whatever its times say."""
@@ -85,6 +81,14 @@ class PolicyFile:
         except OSError:
             return None
         return _Stamp(status.st_mtime, status.st_ctime, status.st_size, status.st_ino)
+
+
+def reloaded(load: Callable[[], Policy], earlier: Policy) -> Policy:
+    try:
+        return load()
+    except InvalidInput as error:
+        logging.getLogger("unghost").warning("%s The earlier policy holds, but no sweep runs.", error)
+        return replace(earlier)
 
 
 def parsed(read: Callable[[], bytes], where: str) -> Policy:

@@ -1,12 +1,9 @@
 """The policy as a cluster keeps it: the text of an unghost.toml, in the database."""
 
-import logging
 from collections.abc import Callable
-from dataclasses import replace
 
-from unghost.errors import InvalidInput
 from unghost.rules.policy import Policy
-from unghost.store.aging.policy_file import parsed
+from unghost.store.aging.policy_file import parsed, reloaded
 from unghost.store.engines.protocol import Engine
 
 
@@ -18,11 +15,7 @@ class PolicyRow:
 
     def follow(self) -> None:
         if (edition := self._edition()) != self._seen:
-            try:
-                self.policy = self._load()
-            except InvalidInput as error:
-                self.policy = replace(self.policy)
-                logging.getLogger("unghost").warning("%s The earlier policy holds, but no sweep runs.", error)
+            self.policy = reloaded(self._load, self.policy)
             self._seen = edition
 
     def require_sound(self) -> None:

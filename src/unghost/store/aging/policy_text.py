@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from unghost import disk, documents
-from unghost.errors import StorageError
+from unghost.errors import NO_HOME, StorageError
 from unghost.store import attaching
 from unghost.store.aging import policy_file
 from unghost.store.custody import signposts
@@ -34,7 +34,7 @@ def replace(where: Layout, content: bytes, source: str) -> None:
 def _file(where: Layout) -> Path:
     signposts.refuse_moved(where.home)
     if not attaching.has_data(where):
-        raise StorageError(f"There is no unghost home at {where.data_at}. A first write or import makes one.")
+        raise StorageError(NO_HOME.format(where.data_at))
     return where.home / policy_file.FILE
 
 

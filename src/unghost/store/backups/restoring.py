@@ -20,6 +20,7 @@ from tempfile import TemporaryDirectory
 
 from unghost import disk
 from unghost.errors import InvalidInput, StorageError
+from unghost.keyring.protocol import locked
 from unghost.ledger.chain import Event
 from unghost.rules.policy import Policy
 from unghost.store import attaching, recovery
@@ -191,8 +192,7 @@ def _locked(source: Source, *, create: bool) -> Iterator[_Target]:
     where, keyring = source.where, source.sides.keyring
     with ExitStack() as stack:
         if isinstance(where.data_at, Path) or isinstance(where.keys_at, Path):  # A cluster's lock is its database's.
-            keyring.lock.acquire(wait=True)
-            stack.callback(keyring.lock.release)
+            stack.enter_context(locked(keyring))
         if isinstance(where.data_at, Path):
             signposts.refuse_moved(where.home)
             target: _Target = SqliteTarget(where.database)
@@ -215,7 +215,7 @@ def _examine(source: Source, target: _Target) -> Found:
         position, digest = sides.journal.tip()
         same = source.sides.journal.link(position)
         overtaken = same and same.hash == digest and source.sides.journal.tip()[0] > position
-        return Found.OLDER if overtaken or not soundness.reaches(sides, sides.keyring.head()) else Found.WHOLE
+        return Found.OLDER if overtaken or not sides.journal.reaches(sides.keyring.head()) else Found.WHOLE
     return Found.DAMAGED
 
 
@@ -226,4 +226,4 @@ def _rebuild(source: Source, target: _Target, draft: Path) -> int:
         sides = soundness.beside(source.sides, engine)
         salvaging.rebuild(sides, source.sides, wreck)
         head = sides.keyring.head()
-        return 0 if soundness.reaches(sides, head) else max(head.position - sides.journal.tip()[0], 1)
+        return 0 if sides.journal.reaches(head) else max(head.position - sides.journal.tip()[0], 1)

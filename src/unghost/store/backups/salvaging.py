@@ -35,7 +35,7 @@ def rebuild(draft: Sides, backup: Sides, wreck: Engine | None) -> None:
             _take_rows(draft, wreck)
         # The last has the say. A backup that is as far as the keyring has the true ledger.
         sources = [backup.engine, wreck] if wreck else [backup.engine]
-        if soundness.reaches(backup, draft.keyring.head()):
+        if backup.journal.reaches(draft.keyring.head()):
             sources.reverse()
         entries = _take_ledger(draft, sources)
         _take_cases(draft, sources, entries)

@@ -7,7 +7,6 @@ from dataclasses import replace
 import msgspec
 
 from unghost.errors import DamagedRecord, InvalidReceipt
-from unghost.keyring.header import Head
 from unghost.keyring.slots import State
 from unghost.ledger import chain, dsse, receipts
 from unghost.ledger.chain import Entry, Link
@@ -35,11 +34,6 @@ def is_foreign(sides: Sides) -> bool:
     first = sides.journal.link(1)
     created = chain.parse(first) if first else None
     return created is not None and created.home != sides.keyring.home.hex()
-
-
-def reaches(sides: Sides, head: Head) -> bool:
-    link = sides.journal.link(head.position)
-    return head.position == 0 or (link is not None and link.hash == head.hash)
 
 
 def require_sound(sides: Sides) -> bytes:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from unghost.errors import InvalidInput, KeyringError
 from unghost.keyring.header import STAMP_SIZE
+from unghost.keyring.protocol import locked
 from unghost.keyring.slots import KeyRef, Kind, State
 from unghost.ledger import dsse
 from unghost.ledger.chain import Event
@@ -59,19 +60,15 @@ def accept(where: Layout, clock: Callable[[], float], agreed: Loss) -> None:
 @contextmanager
 def _locked(where: Layout, clock: Callable[[], float]) -> Iterator[Sides]:
     """A `Home` would refuse to open."""
-    with closing(attaching.attach(where, clock)) as sides:
-        sides.keyring.lock.acquire(wait=True)
+    with closing(attaching.attach(where, clock)) as sides, locked(sides.keyring):
+        if sides.was_replaced():
+            raise KeyringError("The home's files were replaced just now. Try again.")
         try:
-            if sides.keyring.was_replaced() or sides.engine.was_replaced():
-                raise KeyringError("The home's files were replaced just now. Try again.")
-            try:
-                recovery.reconcile(sides)  # It destroys again what was revived before it finds that keys are missing.
-            except KeyringError:
-                if sides.tables.slots_needed() <= sides.keyring.head().slots:
-                    raise
-            yield sides
-        finally:
-            sides.keyring.lock.release()
+            recovery.reconcile(sides)  # It destroys again what was revived before it finds that keys are missing.
+        except KeyringError:
+            if sides.tables.slots_needed() <= sides.keyring.head().slots:
+                raise
+        yield sides
 
 
 def _keyless(sides: Sides) -> tuple[list[Row], list[ScopeRow]]:

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from unghost.errors import KeyringError
 from unghost.keyring import folder, signing
 from unghost.keyring.file import FileKeyring
+from unghost.keyring.protocol import locked
 from unghost.keyring.vault import signing as vault_signing
 from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.ledger import chain, dsse
@@ -79,13 +80,9 @@ def _replace_if_lost(where: Layout) -> Ed25519PrivateKey | None:
     """No home opens without a signing key."""
     if not ((where.keys / folder.KEYRING).exists() and attaching.has_data(where)):
         return None
-    with closing(FileKeyring(where.keys)) as keyring:
-        keyring.lock.acquire(wait=True)
-        try:
-            with suppress(KeyringError):
-                signing.load(where.keys)
-                return None
-            signing.install(where.keys, key := Ed25519PrivateKey.generate())
-            return key
-        finally:
-            keyring.lock.release()
+    with closing(FileKeyring(where.keys)) as keyring, locked(keyring):
+        with suppress(KeyringError):
+            signing.load(where.keys)
+            return None
+        signing.install(where.keys, key := Ed25519PrivateKey.generate())
+        return key

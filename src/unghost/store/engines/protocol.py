@@ -44,3 +44,8 @@ class Engine(Protocol):
 
     def checks(self) -> list[Check]:
         """For a receipt: the other nodes that this engine knows of."""
+
+
+def marks(count: int) -> str:
+    """The placeholders of a list. An empty one is not SQL everywhere, so it holds a null."""
+    return ", ".join("?" * count) or "NULL"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from unghost.store.engines.protocol import Engine
+from unghost.store.engines.protocol import Engine, marks
 from unghost.store.engines.sqlite import Damaged
 
 PAGE = 256
@@ -59,7 +59,7 @@ def pages(engine: Engine, table: Table) -> Iterator[list[Values]]:
             raise Damaged(f"The table {table.name} is damaged.")
         yield page
         last = page[-1][: table.keyed]
-        page = engine.rows(f"{table.select} WHERE ({table.key}) > ({_marks(table.keyed)}) {order}", last)
+        page = engine.rows(f"{table.select} WHERE ({table.key}) > ({marks(table.keyed)}) {order}", last)
 
 
 def rows(engine: Engine, table: Table) -> Iterator[Values]:
@@ -90,8 +90,4 @@ def digest(source: Engine, *, copy_to: Engine | None = None) -> bytes:
 
 
 def _insert(table: Table) -> str:
-    return f"INSERT INTO {table.name} ({', '.join(table.columns)}) VALUES ({_marks(len(table.columns))})"
-
-
-def _marks(count: int) -> str:
-    return ", ".join("?" * count)
+    return f"INSERT INTO {table.name} ({', '.join(table.columns)}) VALUES ({marks(len(table.columns))})"

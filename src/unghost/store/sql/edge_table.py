@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from unghost.store.engines.protocol import Engine
+from unghost.store.engines.protocol import Engine, marks
 
 _PAGE = 500
 
@@ -37,6 +37,6 @@ class EdgeTable:
         found: list[Edge] = []
         for start in range(0, len(values), _PAGE):
             page = values[start : start + _PAGE]
-            sql = f"SELECT origin, origin_slot, id, slot FROM edges WHERE {column} IN ({', '.join('?' * len(page))})"
+            sql = f"SELECT origin, origin_slot, id, slot FROM edges WHERE {column} IN ({marks(len(page))})"
             found += map(Edge._make, self._engine.rows(sql, page))
         return found

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from unghost.errors import RESTORE_ADVICE, InvalidReceipt, StorageError
+from unghost.keyring.header import Head
 from unghost.ledger import chain, dsse, receipts
 from unghost.ledger.chain import Entry, Event, Link
 from unghost.ledger.receipts import Receipt
@@ -96,6 +97,11 @@ class Journal:
     def link(self, position: int) -> Link | None:
         found = self._engine.one("SELECT position, hash, body FROM ledger WHERE position = ?", (position,))
         return Link(*found) if found else None
+
+    def reaches(self, head: Head) -> bool:
+        """Whether it has the entry that the keyring names. If not, the data was rolled back."""
+        link = self.link(head.position)
+        return head.position == 0 or (link is not None and link.hash == head.hash)
 
     def entry(self, position: int) -> Entry:
         return chain.require(self.link(position), position)

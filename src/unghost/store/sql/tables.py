@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.keyring.slots import KeyRef, Kind
-from unghost.store.engines.protocol import Engine
+from unghost.store.engines.protocol import Engine, marks
 from unghost.store.sealing import Row
 from unghost.store.sql.edge_table import EdgeTable
 from unghost.store.sql.waiting_table import WaitingTable
@@ -61,10 +61,6 @@ def _row(values: Sequence[Any]) -> Row:
     if tuple(map(type, values)) in _ROW_TYPES and len(values[5]) % 24 == 0:
         return Row(*values)
     raise StorageError(f"A row of the database is damaged. {RESTORE_ADVICE}")
-
-
-def _marks(arguments: Sequence[object]) -> str:
-    return ", ".join("?" * len(arguments)) or "NULL"
 
 
 class Tables:
@@ -149,7 +145,7 @@ class Tables:
 
     def in_use(self, tags: list[bytes]) -> set[bytes]:
         """Those of the tags that have a current record."""
-        return {tag for (tag,) in self._engine.rows(f"{_IN_USE} ({_marks(tags)})", tags)}
+        return {tag for (tag,) in self._engine.rows(f"{_IN_USE} ({marks(len(tags))})", tags)}
 
     def expect_in_use(self, tag: bytes) -> None:
         self._engine.expect(f"{_IN_USE} (?)", (tag,))
@@ -235,7 +231,7 @@ class Tables:
 
     def forgotten_at(self, tags: list[bytes]) -> dict[bytes, int]:
         """For those of the names that were forgotten, the ledger position of the last time."""
-        return dict(self._engine.rows(f"SELECT tag, position FROM tombstones WHERE tag IN ({_marks(tags)})", tags))
+        return dict(self._engine.rows(f"SELECT tag, position FROM tombstones WHERE tag IN ({marks(len(tags))})", tags))
 
     def has_tombstones(self) -> bool:
         return self._engine.one("SELECT 1 FROM tombstones LIMIT 1") is not None
@@ -256,7 +252,7 @@ class Tables:
     def _among(self, sql: str, slots: Sequence[int]) -> Iterator[Row]:
         for start in range(0, len(slots), _PAGE):
             page = slots[start : start + _PAGE]
-            yield from self._rows(f"{sql} slot IN ({_marks(page)})", *page)
+            yield from self._rows(f"{sql} slot IN ({marks(len(page))})", *page)
 
     def _paged(self, sql: str, *arguments: object) -> Iterator[Row]:
         after = -1

@@ -10,11 +10,12 @@ from typing import Any
 
 import psycopg
 
-from unghost.errors import StorageError
+from unghost.errors import NO_HOME, StorageError
 from unghost.ledger.receipts import Check
 from unghost.store.engines.postgres import connecting, schema
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.postgres.pipeline import Pipeline, Timeout
+from unghost.store.engines.postgres.schema import STANDBYS
 from unghost.store.engines.protocol import ConnectionLost
 
 STANDBY_WAIT = 2.0
@@ -22,13 +23,7 @@ STANDBY_WAIT = 2.0
 Query = tuple[str, Sequence[object]]
 
 _CHANGES = ("INSERT", "UPDATE", "DELETE")
-# Promotion replays all that a standby has flushed. A slot shows that to any role, and also while its standby is away.
-_STANDBYS = """
-FROM pg_stat_replication sender FULL JOIN pg_replication_slots slot ON slot.active_pid = sender.pid
-WHERE slot.slot_type IS DISTINCT FROM 'logical' AND sender.state IS DISTINCT FROM 'backup'
-    AND (sender.pid IS NOT NULL OR slot.restart_lsn IS NOT NULL)
-"""
-_BEHIND = f"SELECT count(*) {_STANDBYS} AND coalesce(sender.flush_lsn, slot.restart_lsn, '0/0') < ?::text::pg_lsn"
+_BEHIND = f"SELECT count(*) {STANDBYS} AND coalesce(sender.flush_lsn, slot.restart_lsn, '0/0') < ?::text::pg_lsn"
 
 
 class Missing(StorageError):
@@ -48,7 +43,7 @@ class PostgresEngine:
         try:
             found = schema.version(connection, address.schema)
             if not (found or create):
-                raise Missing(f"There is no unghost home at {address}. A first write or import makes one.")
+                raise Missing(NO_HOME.format(address))
             if found < schema.FORMAT:
                 schema.upgrade(connection, address.schema, self.lock_number)
             self.name = f"data on the primary {connection.info.host}:{connection.info.port}"
@@ -164,7 +159,7 @@ class PostgresEngine:
 
     def checks(self) -> list[Check]:
         if time.monotonic() >= self._standbys[0]:
-            self._standbys = (time.monotonic() + 1, self.one(f"SELECT count(*) {_STANDBYS}")[0])
+            self._standbys = (time.monotonic() + 1, self.one(f"SELECT count(*) {STANDBYS}")[0])
         result = f"{self._standbys[1]} known to the primary; one that lags holds only ciphertext that needs those keys"
         return [Check("standbys", "not read", result)] if self._standbys[1] else []
 
