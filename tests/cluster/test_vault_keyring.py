@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -36,9 +37,8 @@ class Database:
         return View(self.tip, self.server, self.leased)
 
     def acquire(self, wait):
-        if not self.taken:
-            self.taken = True
-            return self.look()
+        was_taken, self.taken = self.taken, True
+        return None if was_taken else self.look()
 
     def release(self, *, look):
         assert self.taken
@@ -115,6 +115,10 @@ def calls(monkeypatch):
     return counted
 
 
+def emptied():
+    return mock.patch.object(Client, "read", return_value=None)
+
+
 def taken(keyring, count):
     start, keys = keyring.take(count)
     return [KeyRef(number, slots.key_id(key)) for number, key in enumerate(keys, start)]
@@ -182,11 +186,10 @@ def test_a_change_elsewhere_costs_one_look_at_the_head_and_no_page(one, other, d
     assert calls == {"get data head": 1}
 
 
-def test_a_look_at_the_head_that_failed_is_made_again(one, other, refs, data, monkeypatch):
+def test_a_look_at_the_head_that_failed_is_made_again(one, other, refs, data):
     destroy(one, refs[0])
     data.tip += 1
-    with monkeypatch.context() as patch, pytest.raises(KeyringError):
-        patch.setattr(Client, "read", lambda *_: None)
+    with emptied(), pytest.raises(KeyringError):
         other.lock.acquire(True)
     data.tip -= 1
     other.glance()
@@ -382,10 +385,9 @@ def test_a_label_reaches_vault(one, other, refs, occasion, monkeypatch):
     assert [slot.label for slot in other.slots(range(2))] == [LABEL, None]
 
 
-def test_a_label_that_could_not_be_sent_is_kept(one, refs, monkeypatch):
+def test_a_label_that_could_not_be_sent_is_kept(one, refs):
     one.label(0, Kind.RECORD, [TAG])
-    with monkeypatch.context() as patch, pytest.raises(KeyringError):
-        patch.setattr(Client, "read", lambda *_: None)
+    with emptied(), pytest.raises(KeyringError):
         one.sync()
     assert one.slots(range(1))[0].label == LABEL
 

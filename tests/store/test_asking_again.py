@@ -104,3 +104,12 @@ def test_keys_that_a_crash_left_are_no_gap_in_a_search(memory, home):
     memory.write("k", "never committed, as far as the data can tell")
     put_back(older, home / "data")
     assert memory.forget_mentions("Odile", everywhere=True).status == "absent"
+
+
+@pytest.mark.parametrize("forget", ["namespace", "subject"])
+def test_a_name_that_is_written_again_does_not_use_the_destroyed_key(memory, home, forget):
+    for value in ("before", "after"):
+        getattr(memory, f"forget_{forget}")("alice")
+        memory.write("k", value, namespace="alice", subjects=["alice"])
+    assert recoverable(home / "data", home / "keys") == ["after"]
+    assert outcome(getattr(memory, f"forget_{forget}")("alice")) == ("erased", 1)

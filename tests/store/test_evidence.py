@@ -4,7 +4,7 @@ import pytest
 
 import unghost
 
-from support import codes, slot_of, sql
+from support import codes, set_policy, slot_of, sql
 from support.faults import dropping_overwrites, failing
 from support.journal_store import Journaled
 from support.sides import needs_folder, on_server
@@ -111,3 +111,11 @@ def test_the_stores_sweep_leaves_a_guards_case_to_the_guard(memory, home, tmp_pa
     with unghost.Guard(store, home=home, backups=[], clock=clock) as guard:
         assert guard.forget("k").status == "ghost"
         assert ([case.status for case in memory.sweep().cases], memory.finish_restore()) == (["ghost"], [])
+
+
+@IN_A_FILE
+def test_a_key_that_lingers_is_destroyed_again_although_its_case_is_closed(memory, home):
+    set_policy(home, 'scope = "visibility"')
+    with dropping_overwrites(slot=0):
+        assert memory.forget("k").status == "hidden"
+    assert (memory.cases(), slot_of(home, 0)[0]) == ([], 3)

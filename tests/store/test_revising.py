@@ -92,3 +92,15 @@ def test_a_record_cannot_be_moved_behind_a_block_or_revised_after_its_forget(mem
     memory.forget("k")
     with pytest.raises(unghost.VersionConflict):
         memory._revise(rewrite=[(record, draft("k", 2))])
+
+
+def test_the_same_value_under_the_same_name_is_an_edit(memory):
+    memory.write("summary", "S", derived_from=[memory.write("k", "text")])
+    receipt = memory._revise(rewrite=[(memory.get("k"), draft("k", "text"))])
+    assert (receipt._statement.operation, receipt.count, contents(memory)) == ("redact", 2, {"k": "text"})
+
+
+def test_an_edit_may_bring_its_own_expiry(memory, clock):
+    memory.write("k", "old", ttl="1h")
+    memory._revise(rewrite=[(memory.get("k"), draft("k", "new", expires_at=clock() + 5))])
+    assert memory.get("k").expires_at == clock() + 5
