@@ -1,11 +1,13 @@
 """The keyring file's own promises, slot by slot, and what two copies of a slot merge to."""
 
+import os
+import shutil
 from contextlib import closing
 
 import pytest
 
-from unghost import KeyringError, disk
-from unghost.keyring import folder, merging, mirrored, slots
+from unghost import KeyringError, StorageError, disk
+from unghost.keyring import folder, merging, mirrored, roster, slots
 from unghost.keyring.file import FileKeyring
 from unghost.keyring.protocol import Doomed
 from unghost.keyring.slots import Cause, KeyRef, Kind, State
@@ -22,6 +24,7 @@ HALVES = {
     "destroyed": slots.marker(REF, Cause.FORGOTTEN, 7),
     "damaged": bytes(40),
     "another": slots.checked(b"\1\0\0\0" + OTHER),
+    "another, held": slots.held(0, OTHER),
     "another, destroyed": slots.marker(STRANGER, Cause.FORGOTTEN, 7),
 }
 
@@ -61,6 +64,27 @@ def test_a_key_whose_mark_was_torn_is_marked_again(keyring):
     keyring.put_raw(0, HALVES["held"][:20] + HALVES["live"][20:])
     keyring.destroy([Doomed(REF, Cause.HELD, 7)])
     assert keyring.kept_key(0) == KEY
+
+
+@pytest.mark.parametrize(
+    ("name", "live", "held", "destroyed"),
+    [
+        ("live", True, False, False),
+        ("held", False, True, False),
+        ("destroyed", False, False, True),
+        *((name, False, False, False) for name in ("damaged", "another", "another, held", "another, destroyed")),
+    ],
+)
+def test_a_slot_speaks_only_for_the_key_that_it_had(name, live, held, destroyed):
+    slot = slots.decode(0, HALVES[name] + LABEL)
+    assert (slot.is_live(REF), slot.is_held(REF), slot.is_destroyed(REF)) == (live, held, destroyed)
+    assert slot.is_forgotten(REF) == (held or destroyed)
+
+
+@pytest.mark.parametrize("name", ["live", "held"])
+def test_a_key_that_is_damaged_or_cut_short_is_not_handed_back(name):
+    raw = HALVES[name] + LABEL
+    assert [slots.kept_key(0, each) for each in (raw, raw[:9] + b"?" + raw[10:], raw[:40])] == [KEY, None, None]
 
 
 @pytest.mark.parametrize("numbers", [[], [3], [2, 0, 3], [31, 0], [1, 99]])
@@ -112,6 +136,29 @@ def test_making_the_keys_again_keeps_those_that_are_there(keyring):
         assert (again.home, again.key(0)) == (keyring.home, before)
 
 
+def test_a_folder_that_others_could_read_is_closed_and_marked(tmp_path):
+    (tmp_path / "keys/lost+found").mkdir(parents=True)
+    (tmp_path / "keys").chmod(0o755)
+    with made(tmp_path / "keys") as keyring:
+        assert (keyring.folder / "CACHEDIR.TAG").exists()
+        assert os.name == "nt" or keyring.folder.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("name", ["server.pem", "public-notes.txt", roster.ID])
+def test_no_keys_are_made_among_a_strangers_files(tmp_path, name):
+    (tmp_path / name).write_text("theirs")
+    with pytest.raises(StorageError, match="folder"):
+        folder.create_folder(tmp_path)
+
+
+def test_shredding_takes_the_files_that_a_crash_left_half_made(tmp_path):
+    folder.create_folder(tmp_path)
+    secrets = ["keyring", "signing-key.pem"]
+    secrets += [shutil.copy(tmp_path / name, tmp_path / f"{name}.new") for name in secrets]
+    folder.shred_keys(tmp_path)
+    assert not any((tmp_path / name).exists() for name in secrets)
+
+
 @pytest.fixture
 def mirror(keyring, tmp_path):
     (tmp_path / "mirror").mkdir()
@@ -140,6 +187,13 @@ def test_the_more_forgotten_copy_wins_and_a_label_is_kept(keyring, mirror, ours,
     after = HALVES[merged] + (NO_LABEL if "another" in theirs else LABEL)
     assert (keyring.raw(range(1)), mirror.raw(range(1))) == (after, after)
     assert (keyring.stamp() != stamp) == (after != before)
+
+
+def test_a_mirror_with_an_older_head_is_not_in_step(keyring, mirror):
+    mirror.set_stamp(merging.mirrored_stamp(keyring.stamp()))
+    assert merging.in_step(keyring, mirror)
+    keyring.destroy((), (5, b"h" * 32))
+    assert not merging.in_step(keyring, mirror)
 
 
 def test_a_key_that_the_mirror_never_used_gives_way(keyring, mirror):

@@ -10,7 +10,10 @@ import pytest
 
 import unghost
 from unghost import disk
+from unghost.keyring import merging
 from unghost.keyring.file import FileKeyring
+from unghost.keyring.protocol import Doomed
+from unghost.keyring.slots import Cause, KeyRef
 from unghost.store.custody import mirroring
 
 from support import codes, contents, copy_of, exit_code, flip, overwrite, posix_only, problems, put_back, start_child
@@ -223,7 +226,9 @@ def test_a_foreign_keyring_at_the_mirrors_path_is_left_alone(site, tmp_path):
     unghost.open(tmp_path / "other").close()
     (site.mirror / "keyring").unlink()
     foreign = shutil.copyfile(tmp_path / "other/keys/keyring", site.mirror / "keyring").read_bytes()
-    assert is_retained(site.memory.forget("a"))
+    receipt = site.memory.forget("a")
+    assert is_retained(receipt)
+    assert "another home's keyring" in receipt.signals[0].reason
     assert mirroring.drop(site.memory._home, "1", gone=True)[0].state == "abandoned"
     assert (site.mirror / "keyring").read_bytes() == foreign
 
@@ -355,6 +360,35 @@ def test_damage_is_not_healed_from_a_mirror_that_missed_a_forget(site):
     assert (site.memory.sweep().cases, recoverable(site.backup, site.mirror)) == ((), ["bystander"])
 
 
+def test_nor_is_it_read_from_one_that_has_not_caught_up_yet(site):
+    site.memory.write("warm", 1)
+    keyring = site.memory._home.read(lambda sides: sides.keyring)
+    with closing(FileKeyring(site.keys)) as main:  # As a process does that cannot reach the mirror.
+        main.destroy([Doomed(KeyRef(0, main.slot(0).id), Cause.FORGOTTEN, 9)], (9, b"h" * 32))
+    flip(site.keys / "keyring", slot_offset(0) + 10)
+    assert (keyring.mirrors(), keyring.key(0)) == (1, None)
+
+
+def test_a_mirror_that_cannot_catch_up_is_not_counted(site, monkeypatch):
+    def merge(main, mirror):
+        raise OSError(errno.EIO, "Input/output error")
+
+    site.unmount()
+    site.memory.forget("a")
+    site.mount()
+    monkeypatch.setattr(merging, "merge", merge)
+    receipt = site.memory.forget("b")
+    assert is_retained(receipt)
+    assert "key mirror 1 cannot be written" in receipt.signals[0].reason
+
+
+def test_a_mirror_that_is_unplugged_while_open_is_not_written_to(site):
+    site.memory.write("warm", 1)
+    site.unmount()
+    assert is_retained(site.memory.forget("a"))
+    assert "secret" in recoverable(site.backup, site.disk.with_name("unplugged") / "mirror")
+
+
 @pytest.mark.parametrize(
     "damage", [os.unlink, lambda path: os.truncate(path, 8300), lambda path: overwrite(path, 0, bytes(8192))]
 )
@@ -423,6 +457,12 @@ def test_a_place_that_will_not_do_is_refused_and_not_registered(plain, tmp_path,
     with pytest.raises(unghost.Error):
         plain.add(tmp_path / place)
     assert plain.memory.forget("a").status == "erased"
+
+
+def test_another_homes_mirror_is_not_taken_over_even_without_its_keyring(site, tmp_path):
+    (site.mirror / "keyring").unlink()
+    with unghost.open(tmp_path / "other") as other, pytest.raises(unghost.InvalidInput, match="another home"):
+        mirroring.add(other._home, site.mirror)
 
 
 def each_crash(site, work):
