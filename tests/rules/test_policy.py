@@ -1,6 +1,7 @@
 """Which settings hold in a namespace, and what a wrong one is told."""
 
 import tomllib
+from contextlib import nullcontext
 from itertools import permutations
 
 import pytest
@@ -79,10 +80,20 @@ def test_a_forget_gets_the_strictest_terms_of_its_namespaces():
         owner = "safety"
         deadline = "2d"
     """)
-    assert found.terms() == found.terms([("us",)]) == ("visibility", "platform", None)
+    assert found.terms() == found.terms([("us",), ("", "cases")]) == ("visibility", "platform", None)
     assert found.terms([("us",), ("eu", "x")]) == ("erasure", "platform", 30 * DAY)
     assert found.terms([("eu",), ("kids",), ()]) == ("erasure", "safety", 2 * DAY)
     assert (found.terms_vary, policy('owner = "x"\n[namespaces.a]\nttl = "1d"').terms_vary) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("renewed", "timed", "accepted"),
+    [("a/b", "a", True), ("a", "a/b", True), ("*/b", "a/*", True), ("a/b", "a/c", False), ("*/b", "a/c/d", False)],
+)
+def test_renewal_needs_a_ttl_in_some_namespace_that_it_reaches(renewed, timed, accepted):
+    tables = {renewed: {"renew_on_read": True}, timed: {"ttl": "1d"}, "z/z": {"ttl": "1d"}}
+    with nullcontext() if accepted else pytest.raises(InvalidInput, match="no 'ttl' to renew by"):
+        parse_policy({"namespaces": tables})
 
 
 @pytest.mark.parametrize(
