@@ -3,6 +3,7 @@
 import pytest
 
 import unghost
+from unghost.store.backups import backing_up, restoring
 
 from support import codes, copy_of, problems, put_back, sql
 from support.faults import dropping_overwrites
@@ -121,3 +122,39 @@ def test_a_hold_is_put_into_a_keyring_from_before_its_slot(memory, home):
         [hold] = other.holds()
         assert (hold.covers, hold.reference, other.forget("k").status) == ("key", "CASE-7", "held")
         assert ([receipt.status for receipt in other.release(hold.id)], left(home)) == (["erased"], [])
+
+
+@pytest.fixture
+def unseen(memory, home, clock, tmp_path):
+    """A backup brings back a record that was unknown when its namespace was forgotten, so only that key says so."""
+    memory.write("known", 1, namespace="case")
+    older = copy_of(home / "data")
+    memory.write("unseen", {"name": "Odile", "rest": "forgotten"}, namespace="case")
+    memory._home.read(lambda sides: backing_up.write(sides, tmp_path / "backup"))
+    hold = memory.hold(namespace="case")
+    put_back(older, home / "data")
+    assert memory.forget_namespace("case").status == "held"
+    with restoring.checked(memory._home.layout, tmp_path / "backup", clock) as source:
+        restoring.restore(source, may_undo=True)
+    return hold
+
+
+def test_a_record_under_a_held_namespace_key_is_exported_as_held(memory, home, unseen):
+    assert [(line["key"], line.get("held")) for line in memory.export()] == [("known", True), ("unseen", True)]
+    memory.release(unseen)
+    memory.finish_restore()
+    assert (list(memory.export()), left(home), problems(memory)) == ([], [], [])
+
+
+@pytest.mark.parametrize(
+    "revise",
+    [
+        lambda memory: memory.redact("unseen", "name", namespace="case"),
+        lambda memory: memory.forget_mentions("Odile", everywhere=True),
+    ],
+)
+def test_and_taking_a_part_out_of_it_does_not_bring_the_rest_back(memory, home, unseen, revise):
+    assert (revise(memory).status, list(memory.records())) == ("held", [])
+    memory.release(unseen)
+    memory.finish_restore()
+    assert (list(memory.records()), left(home), problems(memory)) == ([], [], [])

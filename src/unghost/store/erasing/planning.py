@@ -6,7 +6,7 @@ from unghost.ledger.chain import Entry, LoggedKey, count
 from unghost.ledger.receipts import Ref
 from unghost.store.aging import lifetimes
 from unghost.store.erasing.removal import Removal, opened
-from unghost.store.reading import Opened
+from unghost.store.reading import Opened, has_keys
 from unghost.store.records import Plan, Step
 from unghost.store.sides import Sides
 
@@ -38,6 +38,9 @@ def repeat_of(intent: Entry) -> Plan:
 
 def is_live(sides: Sides, each: Opened, now: float) -> bool:
     if each.row.expired(now) or lifetimes.too_old(sides.policy, each.payload, now):
+        return False
+    # A restore can bring back a record that was unknown when its namespace was forgotten. Only that key says so.
+    if not has_keys(sides, each.row):
         return False
     # The row is asked too: a clock that was set back does not revive one that has been replaced.
     current = sides.tables.current(each.row.tag)
