@@ -1,0 +1,113 @@
+"""The calls to Vault, and a move's claim on a path, without a keyring above them."""
+
+from contextlib import closing
+
+import pytest
+
+from unghost import KeyringError
+from unghost.keyring.vault import address, arriving, creating
+from unghost.keyring.vault.arriving import Found
+from unghost.keyring.vault.client import Client, Conflict, WentBack
+
+from support import posix_only
+from support.sides.vault import Secrets
+from support.vault import TOKEN
+
+pytestmark = posix_only
+
+
+@pytest.fixture
+def client(cluster_home):
+    with closing(Client(address.parse(cluster_home.keys))) as opened:
+        yield opened
+
+
+@pytest.fixture
+def secrets(cluster_home, vault):
+    return Secrets(vault, cluster_home.name)
+
+
+def written(client, times):
+    for after in range(times):
+        client.write("page", {"n": after}, after)
+
+
+@pytest.mark.parametrize("first_try", [False, True])
+def test_every_older_version_is_destroyed_and_the_current_one_stays(client, secrets, first_try):
+    written(client, 1)
+    secrets.delete("page")
+    secrets.write("page", {}), secrets.write("page", {}), secrets.write("page", {})
+    assert client.destroy_before("page", 4, first_try=first_try)
+    assert list(secrets.dump()) == ["page@000004"]
+
+
+@pytest.mark.parametrize(("versions", "destroyed", "emptied"), [(0, False, None), (2, False, None), (2, True, 2)])
+def test_a_secret_that_went_back_is_not_called_clean(client, vault, cluster_home, versions, destroyed, emptied):
+    written(client, versions)
+    if destroyed:
+        vault.client.secrets.kv.v2.destroy_secret_versions(f"{cluster_home.name}/page", [versions])
+    with pytest.raises(WentBack) as raised:
+        client.destroy_before("page", 5)
+    assert raised.value.emptied == emptied
+
+
+def test_a_deleted_secret_is_not_a_missing_one(client, secrets):
+    written(client, 1)
+    secrets.delete("page")
+    with pytest.raises(KeyringError, match="undelete"):
+        client.read("page")
+
+
+def test_a_path_that_deletes_by_itself_is_refused(client, vault, cluster_home):
+    vault.client.secrets.kv.v2.update_metadata(f"{cluster_home.name}/page", delete_version_after="1h")
+    for call in (lambda: written(client, 1), lambda: client.read("page")):
+        with pytest.raises(KeyringError, match="delete_version_after"):
+            call()
+
+
+def test_only_a_lost_race_is_a_conflict(client):
+    written(client, 1)
+    with pytest.raises(Conflict):
+        written(client, 1)
+    with pytest.raises(KeyringError, match="as invalid"):
+        client.write("page", "no object", 1)
+
+
+def test_a_new_token_is_picked_up_and_no_proxy_is_used(cluster_home, monkeypatch):
+    monkeypatch.setenv("VAULT_TOKEN", "expired")
+    with closing(Client(address.parse(cluster_home.keys))) as client:
+        monkeypatch.setenv("VAULT_TOKEN", TOKEN)
+        monkeypatch.setenv("http_proxy", "http://")  # No request could be sent through this.
+        monkeypatch.setenv("no_proxy", "none.invalid")
+        assert client.read("page") is None
+
+
+def test_pages_without_a_head_get_no_new_one(client, secrets):
+    secrets.write("pages/0", {})
+    with pytest.raises(KeyringError, match="part of a keyring"):
+        creating.create_if_new(client)
+
+
+@pytest.mark.parametrize("name", ["head", "signing", "pages/0"])
+def test_a_move_takes_no_path_with_any_part_of_another_keyring(client, secrets, name):
+    secrets.write(name, {"home": "another"})
+    assert arriving.look(client, "ours", b"h" * 16) is Found.OTHER
+
+
+@pytest.mark.parametrize("taken_by", [creating.create_if_new, lambda client: arriving.stake(client, "theirs")])
+def test_and_changes_nothing_on_one_that_was_taken_meanwhile(client, secrets, taken_by):
+    taken_by(client)
+    before = secrets.dump()
+    for step in (arriving.stake, arriving.admit, lambda *arguments: arriving.fill(*arguments, None)):
+        with pytest.raises(KeyringError, match="taken for another home"):
+            step(client, "ours")
+    arriving.vacate(client, "ours")
+    assert secrets.dump() == before
+
+
+def test_a_claim_that_is_given_up_leaves_the_path_free(client):
+    arriving.vacate(client, "ours")
+    arriving.stake(client, "ours")
+    assert not arriving.holds(client, "ours", "a digest")
+    arriving.vacate(client, "ours")
+    assert arriving.look(client, "another", b"h" * 16) is Found.NOTHING
