@@ -7,12 +7,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from unghost import KeyringError
 from unghost.keyring import slots
 from unghost.keyring.protocol import Doomed, locked
 from unghost.keyring.slots import Cause, KeyRef, Kind, Label, State
-from unghost.keyring.vault import address, creating, freshness, labels, pages
+from unghost.keyring.vault import address, creating, freshness, labels, pages, signing
 from unghost.keyring.vault.client import Client
 from unghost.keyring.vault.freshness import TRUST, View
 from unghost.keyring.vault.keyring import VaultKeyring
@@ -366,6 +367,28 @@ def test_after_a_restored_snapshot_the_data_says_which_slots_are_in_use(one, oth
     with locked(other):
         assert (other.head().slots, other.stamp() != stamp) == (data.leased, True)
         assert taken(other, 1)[0].slot == 64 > last
+
+
+def test_a_restored_page_that_was_taken_for_an_older_version_is_written_again(one, refs, secrets, monkeypatch):
+    real, bystander = Client.destroy_before, one.key(1)
+
+    def after_a_restore(client, name, version, **options):
+        secrets.remove(name)
+        for _ in range(version - 1):
+            secrets.write(name, {})
+        return real(client, name, version, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Client, "destroy_before", after_a_restore)
+        with pytest.raises(KeyringError, match="went back"):
+            destroy(one, refs[0])
+    assert [slots.live_key(number, secrets.slot(number)) for number in (0, 1)] == [None, bystander]
+
+
+def test_a_signing_key_whose_older_version_stays_is_an_error(one):
+    kept = mock.patch.object(Client, "destroy_before", return_value=False)
+    with locked(one), kept, pytest.raises(KeyringError, match="older version of the signing key"):
+        signing.install(one.client, one.follower, Ed25519PrivateKey.generate())
 
 
 # Labels

@@ -124,6 +124,18 @@ def test_a_hold_is_put_into_a_keyring_from_before_its_slot(memory, home):
         assert ([receipt.status for receipt in other.release(hold.id)], left(home)) == (["erased"], [])
 
 
+def test_a_redaction_finds_a_record_that_waits_under_a_forgotten_namespace(memory):
+    memory.write("card", {"name": "Odile"}, namespace="case")
+    memory.hold(namespace="case"), memory.forget_namespace("case")
+    assert memory.redact("card", "name", namespace="case").status == "held"
+
+
+def test_the_namespace_of_a_source_that_has_gone_still_leads_to_what_a_hold_keeps(memory):
+    memory.write("summary", 2, derived_from=[memory.write("source", 1, namespace="chat")])
+    memory.hold(key="summary"), memory.forget("source", namespace="chat")
+    assert memory.forget_namespace("chat").status == "held"
+
+
 @pytest.fixture
 def unseen(memory, home, clock, tmp_path):
     """A backup brings back a record that was unknown when its namespace was forgotten, so only that key says so."""

@@ -5,14 +5,15 @@ import shutil
 from contextlib import closing
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from unghost import KeyringError, StorageError, disk
-from unghost.keyring import folder, merging, mirrored, roster, slots
+from unghost.keyring import folder, merging, mirrored, roster, signing, slots
 from unghost.keyring.file import FileKeyring
-from unghost.keyring.protocol import Doomed
+from unghost.keyring.protocol import Doomed, locked
 from unghost.keyring.slots import Cause, KeyRef, Kind, State
 
-from support import flip, overwrite
+from support import flip, overwrite, posix_only
 from support.reader import slot_offset
 
 KEY, OTHER = b"k" * 32, b"o" * 32
@@ -149,6 +150,46 @@ def test_no_keys_are_made_among_a_strangers_files(tmp_path, name):
     (tmp_path / name).write_text("theirs")
     with pytest.raises(StorageError, match="folder"):
         folder.create_folder(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("moved", "original_stays", "is_it"), [(True, False, True), (False, True, False), (False, False, False)]
+)
+def test_a_listed_folder_is_known_after_a_rename_and_a_copy_never_is(tmp_path, moved, original_stays, is_it):
+    (first := tmp_path / "first").mkdir()
+    listed = roster.christen(first, 0)
+    (shutil.move if moved else shutil.copytree)(first, tmp_path / "second")
+    if not (moved or original_stays):
+        shutil.rmtree(first)
+    assert listed.is_in(tmp_path / "second") == is_it
+
+
+@pytest.mark.parametrize("label", [LABEL[:9] + b"?" + LABEL[10:], slots.label_bytes(1, Kind.RECORD, b"t" * 16)])
+def test_a_label_that_is_damaged_or_another_slots_names_nothing(label):
+    assert slots.decode(0, HALVES["live"] + label).label is None
+
+
+@posix_only
+def test_a_signing_key_that_is_replaced_is_overwritten(keyring, tmp_path):
+    os.link(keyring.folder / signing.SIGNING_KEY, tmp_path / "blocks")
+    signing.install(keyring.folder, Ed25519PrivateKey.generate())
+    assert set((tmp_path / "blocks").read_bytes()) == {0}
+
+
+def test_locked_holds_the_lock_and_gives_it_back(keyring):
+    with closing(FileKeyring(keyring.folder)) as other:
+        with locked(keyring):
+            assert not other.lock.acquire(wait=False)
+        assert other.lock.acquire(wait=False)
+
+
+@posix_only
+def test_markers_are_read_back_from_the_file_that_is_there_now(keyring, tmp_path):
+    put(keyring, "live")
+    older = shutil.copy(keyring.folder / "keyring", tmp_path / "older")
+    keyring.destroy([Doomed(REF, Cause.FORGOTTEN, 7)])
+    os.replace(older, keyring.folder / "keyring")
+    assert [slot.state for slot in keyring.read_back([REF])] == [State.LIVE]
 
 
 def test_shredding_takes_the_files_that_a_crash_left_half_made(tmp_path):

@@ -41,6 +41,12 @@ def test_a_record_that_does_not_open_counts_as_the_roots(memory, home):
     assert memory.forget_subject("alice").status == "erased"
 
 
+def test_also_beside_one_that_does(memory, home):
+    sql(home, "UPDATE records SET sealed = ?", b"\1")
+    memory.write("whole", 3, namespace="cache", subjects=["alice"])
+    assert memory.forget_subject("alice").status == "erased"
+
+
 def test_a_key_that_is_called_like_a_namespace_does_not_get_its_terms(memory, clock):
     memory.write("users", 3)
     memory.hold(key="users"), memory.hold(namespace="users")
