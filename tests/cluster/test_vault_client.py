@@ -1,6 +1,7 @@
 """The calls to Vault, and a move's claim on a path, without a keyring above them."""
 
 from contextlib import closing
+from unittest import mock
 
 import pytest
 
@@ -39,6 +40,14 @@ def test_every_older_version_is_destroyed_and_the_current_one_stays(client, secr
     secrets.write("page", {}), secrets.write("page", {}), secrets.write("page", {})
     assert client.destroy_before("page", 4, first_try=first_try)
     assert list(secrets.dump()) == ["page@000004"]
+
+
+def test_a_later_try_names_again_every_version_that_is_listed_as_destroyed(client):
+    written(client, 7)
+    client.destroy_before("page", 7)
+    with mock.patch.object(client, "_call", wraps=client._call) as call:
+        assert client.destroy_before("page", 7)
+    assert mock.call("post", "destroy", "page", {"versions": [1, 2, 3, 4, 5, 6]}, repeat=False) in call.mock_calls
 
 
 @pytest.mark.parametrize(("versions", "destroyed", "emptied"), [(0, False, None), (2, False, None), (2, True, 2)])

@@ -112,3 +112,36 @@ def test_a_subject_of_another_branch_does_not_take_the_record_that_has_the_same_
     put_back(newer, home / "data")
     assert memory.forget_subject("carol").count == 0
     assert sql(home, "SELECT count(*) FROM records") == [(4,)]
+
+
+def test_a_discarded_source_still_leads_to_what_a_newer_copy_derived_from_it(memory, home):
+    data = copy_of(home / "data")
+    memory.write("a", "derived", derived_from=[memory.write("source", "newer")])
+    newer = copy_of(home / "data")
+    put_back(data, home / "data")
+    memory.finish_restore(discard_newer=True)
+    assert (memory.forget("source").status, recoverable(newer, home / "keys")) == ("erased", ["bystander", "second"])
+
+
+def test_a_stray_whose_slot_is_damaged_is_not_taken_for_gone(memory, home):
+    data = copy_of(home / "data")
+    memory.write("d", "newer")
+    put_back(data, home / "data")
+    memory.finish_restore()
+    [(slot,)] = sql(home, "SELECT slot FROM records WHERE version = 0")
+    damage_slot(home, slot)
+    memory.doctor()
+    assert (memory.forget("d").status, slot_of(home, slot)[0]) == ("erased", DESTROYED)
+
+
+@needs_folder("keys", "Vault makes its keys ahead")
+def test_a_subject_whose_key_only_another_keyring_has_is_not_called_gone(memory, home):
+    data, keys = copy_of(home / "data"), copy_of(home / "keys")
+    with unghost.open(home) as other:
+        other.write("lost", 1, subjects=["dave"])
+    newer = copy_of(home / "data")
+    put_back(data, home / "data"), put_back(keys, home / "keys")
+    with unghost.open(home) as other:
+        other.write_many([("heir", 1), ("another", 2)])
+    put_back(newer, home / "data")
+    assert memory.forget_subject("dave").status == "unverified"

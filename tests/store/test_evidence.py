@@ -30,6 +30,10 @@ def test_an_ordinary_forget(memory):
     assert ("paraphrases" in gaps, "key server" in gaps) == (False, on_server("keys"))
 
 
+def test_a_search_says_what_it_cannot_find(memory):
+    assert "paraphrases" in " ".join(memory.forget_mentions("Odile", everywhere=True)._statement.not_covered)
+
+
 def test_a_redaction(memory):
     assert results(memory.redact("k", "name"))[0] == "1 removed; 1 sealed again under new keys"
 
@@ -64,6 +68,13 @@ def test_a_forget_that_destroyed_no_key_attests_nothing_while_another_lingers(me
         memory.forget("k")
         assert codes(memory.forget("another")) == ["no-attestation"]
     assert (memory.cases(), [receipt.status for receipt in memory.receipts()[-2:]]) == ([], ["erased", "absent"])
+
+
+@IN_A_FILE
+def test_asking_twice_does_not_turn_nothing_into_erased(memory):
+    with dropping_overwrites(slot=0):
+        memory.forget("k"), memory.forget("another"), memory.forget("another")
+    assert (memory.cases(), [each.status for each in memory.receipts()[-3:]]) == ([], ["erased", "absent", "absent"])
 
 
 def test_a_search_that_found_nothing_but_had_a_gap_is_not_absent(memory, home):
