@@ -10,6 +10,8 @@ from unghost.errors import StorageError
 
 FileId = tuple[int, int]
 
+_CHUNK = 1 << 20
+
 if sys.platform == "win32":
     from filelock import FileLock, Timeout
 
@@ -88,13 +90,18 @@ class File:
     def sync(self) -> None:
         _sync(self._fd)
 
+    def write_again(self, start: int = 0) -> None:
+        """After a failed sync Linux shows the new bytes, but no later sync writes them unless they are written anew."""
+        for offset in range(start, self.size(), _CHUNK):
+            self.write(self.read(_CHUNK, offset), offset)
+
     def blank(self) -> None:
         """Overwrite all of it with zeroes, sync, and read that back."""
-        size, step = self.size(), 1 << 20
-        for start in range(0, size, step):
-            self.write(bytes(min(step, size - start)), start)
+        size = self.size()
+        for start in range(0, size, _CHUNK):
+            self.write(bytes(min(_CHUNK, size - start)), start)
         self.sync()
-        if any(self.read(step, start).strip(b"\0") for start in range(0, size, step)):
+        if any(self.read(_CHUNK, start).strip(b"\0") for start in range(0, size, _CHUNK)):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     def size(self) -> int:

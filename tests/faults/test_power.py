@@ -40,6 +40,10 @@ def test_a_failed_write_or_sync_loses_nothing(tmp_path, thorough, scene):
     Trial(tmp_path, scene).fail_everywhere(every=1 if thorough else 20)
 
 
+def test_a_commit_whose_sync_failed_takes_no_later_one_with_it(tmp_path):
+    Trial(tmp_path, "write, as the only process").fail_everywhere()
+
+
 def notices(trial, skips):
     before = counts.copy()
     try:

@@ -15,7 +15,6 @@ from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
 
 _FIRST_LEASE = 32
 _LARGEST_LEASE = 8192
-_CHUNK = 1 << 20
 
 
 class FileKeyring:
@@ -159,13 +158,11 @@ class FileKeyring:
         self.sync_markers()
 
     def sync_markers(self) -> None:
-        """After a failed sync Linux shows the new bytes, but never writes them. So they are written again."""
         try:
             self._file.sync()
         except OSError:
             with suppress(OSError):
-                for start in range(header.HEAD_AT, self._file.size(), _CHUNK):
-                    self._file.write(self._file.read(_CHUNK, start), start)
+                self._file.write_again(header.HEAD_AT)
             raise
 
     # For the mirrors of this file, not for the store

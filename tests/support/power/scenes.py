@@ -129,6 +129,13 @@ def set_owner(place):
     policy_text.replace(place.where, b'owner = "privacy"', "The policy")
 
 
+def write_and_close(place):
+    """After a failed commit, the next to open the data finds that commit in the log."""
+    with closing(Place(place.root, place.aside)) as brief:
+        with_a_log(brief)
+        brief.memory.write("new", "value")
+
+
 def restore(place):
     with restoring.checked(place.where, place.root / "old.db", place.clock) as source:
         restoring.restore(source, may_undo=True)
@@ -178,6 +185,7 @@ SCENES = {
         lambda p: p.memory.import_file(io.BytesIO(b'{"key":"i","value":1}\n{"key":"j","value":2}')), with_a_log
     ),
     "renew": Scene(_call("renew", "late", "9d")),
+    "write, as the only process": Scene(write_and_close, lambda place: None),
     "forget": Scene(_call("forget", "late"), with_a_log),
     "forget a subject": Scene(_call("forget_subject", "alice", block=True), warm),
     "forget under a hold": Scene(_call("forget", "kept", namespace="case")),

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,7 @@ class SqliteEngine:
         uri = f"{path.as_uri()}?mode={'rwc' if new else 'rw'}"
         self._pin: Pin | None = None
         self._opened = disk.file_id(self._path)
+        self._inherited_log = disk.file_id(self._wal) is not None
         try:
             self._db = sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None, check_same_thread=False)
         except sqlite3.Error as error:
@@ -127,6 +128,18 @@ class SqliteEngine:
 
     def begin(self, *, write: bool = True) -> None:
         self.rows("BEGIN IMMEDIATE" if write else "BEGIN")
+        if write and self._inherited_log:
+            self._write_log_again()
+
+    def _write_log_again(self) -> None:
+        """SQLite recovers a commit whose sync failed from the cache. On the disk it is a gap that would end the log."""
+        try:
+            with suppress(FileNotFoundError), closing(disk.File(self._wal)) as log:
+                log.write_again()
+        except OSError as error:
+            self.rollback()
+            raise StorageError(f"Cannot use {self._wal}: {error.strerror}. {_ADVICE[sqlite3.SQLITE_IOERR]}") from None
+        self._inherited_log = False
 
     def commit(self) -> None:
         self.rows("COMMIT")
