@@ -391,6 +391,13 @@ def test_a_signing_key_whose_older_version_stays_is_an_error(one):
         signing.install(one.client, one.follower, Ed25519PrivateKey.generate())
 
 
+@pytest.mark.parametrize("field", [{"position": 1 << 63}, {"slots": -1}, {"recent": []}])
+def test_a_head_that_cannot_be_is_damaged(one, connect, secrets, field):
+    secrets.change("head", **field)
+    with pytest.raises(KeyringError, match="head is damaged"):
+        connect().glance()
+
+
 # Labels
 
 

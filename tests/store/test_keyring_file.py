@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from unghost import KeyringError, StorageError, disk
-from unghost.keyring import folder, merging, mirrored, roster, signing, slots
+from unghost.keyring import folder, header, merging, mirrored, roster, signing, slots
 from unghost.keyring.file import FileKeyring
 from unghost.keyring.protocol import Doomed, locked
 from unghost.keyring.slots import Cause, KeyRef, Kind, State
@@ -190,6 +190,14 @@ def test_markers_are_read_back_from_the_file_that_is_there_now(keyring, tmp_path
     keyring.destroy([Doomed(REF, Cause.FORGOTTEN, 7)])
     os.replace(older, keyring.folder / "keyring")
     assert [slot.state for slot in keyring.read_back([REF])] == [State.LIVE]
+
+
+def test_a_number_that_no_keyring_reaches_is_damage_whatever_its_checksum_says():
+    huge = 1 << 63
+    heads = [header.Head(bytes(16), *numbers, bytes(32)) for numbers in [(huge, 0), (0, huge)]]
+    assert [header.parse_head(header.head_bytes(head)) for head in heads] == [None, None]
+    assert slots.decode(0, slots.marker(REF, Cause.FORGOTTEN, huge) + LABEL).state is State.DAMAGED
+    assert slots.decode(0, HALVES["live"] + slots.label_bytes(0, Kind.LINK, b"\xff" * 16)).label is None
 
 
 def test_shredding_takes_the_files_that_a_crash_left_half_made(tmp_path):

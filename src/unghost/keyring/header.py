@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from unghost.errors import KeyringError
-from unghost.keyring.slots import checked, is_whole
+from unghost.keyring.slots import TOO_HIGH, checked, is_whole
 
 FORMAT = 1
 SECTOR = 512
@@ -67,7 +67,8 @@ def head_bytes(head: Head) -> bytes:
 @lru_cache(maxsize=8)
 def parse_head(raw: bytes) -> Head | None:
     body = _either(raw, _HEAD.size)
-    return Head(*_HEAD.unpack(body)) if body else None
+    head = Head(*_HEAD.unpack(body)) if body else None
+    return head if head and max(head.slots, head.position) < TOO_HIGH else None
 
 
 def parse_identity(raw: bytes) -> Identity | None:

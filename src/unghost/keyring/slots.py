@@ -15,6 +15,7 @@ from zlib import crc32
 SIZE = 64  # Divides a sector, so that no slot crosses one.
 KEY_SIZE = 32
 LABEL_AT = 40
+TOO_HIGH = 1 << 56  # For a slot or a ledger position. It would overflow a file offset or a column, so it is damage.
 
 _LIVE = struct.Struct("<B3x32s")
 _DESTROYED = struct.Struct("<BB2x16sQ8x")
@@ -81,6 +82,7 @@ class Slot(NamedTuple):
         return self.state is State.DESTROYED and self.id == ref.id
 
 
+_TYING, _TIED = (Kind.LINK.value, Kind.LINEAGE.value), struct.Struct("<QQ")
 _KINDS = {kind.value: kind for kind in Kind}
 _STORED = {state.value: state for state in (State.LIVE, State.HELD, State.DESTROYED)}
 _LIVE_BYTE = State.LIVE.value
@@ -164,10 +166,14 @@ def decode(number: int, raw: bytes) -> Slot:
         return Slot(State.DAMAGED, label=label)
     if state is State.DESTROYED:
         _, cause, identity, position = _DESTROYED.unpack_from(raw)
-        return Slot(state, identity, cause, position, label)
+        return (
+            Slot(state, identity, cause, position, label) if position < TOO_HIGH else Slot(State.DAMAGED, label=label)
+        )
     return Slot(state, key_id(raw[4 : 4 + KEY_SIZE]), 0, 0, label)
 
 
 def _label(number: int, raw: bytes) -> Label | None:
     kind, tag = _LABEL.unpack_from(raw)
+    if kind in _TYING and max(_TIED.unpack(tag)) >= TOO_HIGH:
+        return None
     return Label(_KINDS[kind], tag) if kind in _KINDS and is_whole(raw, number) else None

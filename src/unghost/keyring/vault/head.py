@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from unghost.keyring.slots import TOO_HIGH
 from unghost.keyring.vault.client import Client, Conflict
 
 FORMAT = 1
@@ -39,6 +40,11 @@ class VaultHead(Struct, frozen=True, kw_only=True):
 
 def new_head(home: bytes, root_key: bytes, stamp: bytes) -> VaultHead:
     return VaultHead(home=home, root_key=root_key, recent=(Change(os.urandom(8), None),), stamp=stamp, server=UNCLAIMED)
+
+
+def _is_possible(head: VaultHead) -> bool:
+    in_range = all(0 <= number < TOO_HIGH for number in (head.slots, head.position))
+    return in_range and bool(head.recent) and (len(head.home), len(head.root_key)) == (16, 32)
 
 
 class Follower:
@@ -88,6 +94,6 @@ class Follower:
             head = msgspec.convert(secret.data, VaultHead)
         except msgspec.ValidationError:
             head = None
-        if head is None or not head.recent or (len(head.home), len(head.root_key)) != (16, 32):
+        if head is None or not _is_possible(head):
             raise self._client.error("has a keyring whose head is damaged")
         return secret.version, head
