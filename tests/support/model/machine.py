@@ -198,7 +198,9 @@ class Machine(RuleBasedStateMachine):
         receipt = self._forget(name, idempotency_token=f"t{len(self.asked)}", **options)
         if not (self.restored or model.holds):
             assert receipt.count == plan.count == sum(not record.hidden for record in reached)
-        ids = {record.id for record in reached if not (record.hidden and record.protected and record not in named)}
+        # A stated limit: what an earlier forget left to a hold may no longer be tied to this name.
+        waiting = {record for record in reached - named if record.was_protected and model.holds}
+        ids = {record.id for record in reached - waiting}
         self._judged(receipt, lambda identity, payload: identity not in ids)
         self.tokens.append((name, {"idempotency_token": f"t{len(self.asked)}", **options}, receipt))
         self.asked.append(name)

@@ -26,6 +26,7 @@ class Record:
     hidden: bool = False  # Forgotten, swept or replaced. Nothing shows it again.
     replaced: bool = False
     protected: bool = False  # Hidden under a hold that is still in force.
+    was_protected: bool = False  # An older copy of the data may lack it, and its key is kept all the same.
 
 
 class Name(NamedTuple):
@@ -94,6 +95,7 @@ class Model:
         for record in records:
             if not record.hidden:
                 record.hidden, record.protected = True, bool(self.is_held(record))
+                record.was_protected = record.protected
 
     def review_holds(self):
         for record in self.records.values():
