@@ -145,3 +145,13 @@ def test_a_subject_whose_key_only_another_keyring_has_is_not_called_gone(memory,
         other.write_many([("heir", 1), ("another", 2)])
     put_back(newer, home / "data")
     assert memory.forget_subject("dave").status == "unverified"
+
+
+def test_a_subject_that_only_a_newer_copy_gave_a_swept_source_still_leads_to_what_was_derived(memory, home, clock):
+    memory.write("summary", "derived", derived_from=[memory.write("source", "first", ttl="1h")])
+    data = copy_of(home / "data")
+    memory.write("source", "about carol", subjects=["carol"])
+    put_back(data, home / "data")
+    clock.advance(3600)
+    assert memory.sweep().expired == 1
+    assert (memory.forget_subject("carol").status, memory.read("summary")) == ("erased", None)

@@ -83,10 +83,13 @@ def follow(sides: Sides, records: Collection[bytes], others: Collection[bytes]) 
 def outlive(sides: Sides, rows: Sequence[Row]) -> None:
     """For records that go without being forgotten: a later forget of their name must still cascade."""
     sources = {edge.origin for edge in sides.tables.edges.leaving([row.id for row in rows])}
-    for row in rows:
-        if row.id in sources:
-            origins = [(row.tag, row.slot), *((scope.id, scope.slot) for scope in row.scope_refs())]
-            sides.tables.edges.add(Edge(*origin, row.id, row.slot) for origin in origins)
+    gone = {row.slot: row for row in rows if row.id in sources}
+    if not gone:
+        return
+    origins = [(row.tag, slot, slot) for slot, row in gone.items()]
+    origins += [(scope.id, scope.slot, slot) for slot, row in gone.items() for scope in row.scope_refs()]
+    origins += sides.tables.former_memberships()
+    sides.tables.edges.add(Edge(origin, at, gone[slot].id, slot) for origin, at, slot in origins if slot in gone)
 
 
 def pass_on(sides: Sides, claims: Claims, successors: Mapping[bytes, Row], sources: Sequence[bytes]) -> None:

@@ -165,6 +165,13 @@ class Tables:
         """Each is a scope's slot and a record's."""
         self._engine.many("INSERT INTO members VALUES (?, ?) ON CONFLICT DO NOTHING", memberships)
 
+    def former_memberships(self) -> list[tuple[bytes, int, int]]:
+        """A scope's id and slot, and a record that was removed without naming it: only a newer copy's row does."""
+        return self._engine.rows(
+            "SELECT id, slot, record FROM members JOIN scopes ON slot = scope "
+            "WHERE NOT EXISTS (SELECT 1 FROM records WHERE records.slot = record)"
+        )
+
     def prune_members(self) -> None:
         """`remove` leaves those that came from the keyring, and an older keyring could reuse their slots."""
         self._engine.rows(
