@@ -126,7 +126,7 @@ def test_a_forget_leaves_nothing_in_this_process_s_index(memory):
 
 
 def test_a_forget_whose_key_survives_is_still_not_found(memory, other):
-    memory.write("k", "tea")
+    other.write("k", "tea")
     assert memory.search("tea")
     with failing("write"):
         assert not other.forget("k").complete
