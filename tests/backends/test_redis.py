@@ -135,6 +135,7 @@ def test_a_purge_clears_every_node_of_a_chain(pair, tmp_path):
     with Server(tmp_path / "chained", primary=replica) as chained, closing(connect(pair.url)) as backend:
         servers = (primary, replica, chained)
         for server in servers:
+            until(server.is_idle)  # A full sync's child can outlast the sync.
             server.client.save()
         until(lambda: all(each.lag_ms == 0 for each in backend.replicas()))
         assert [each.name for each in backend.replicas()] == [replica.name, chained.name]
