@@ -2,7 +2,10 @@
 
 import pytest
 
-from support import copy_of, put_back
+import unghost
+
+from support import copy_of, put_back, sql
+from support.faults import failing
 from support.reader import recoverable
 
 CARD = {"name": "Odile", "phone": "555"}
@@ -113,3 +116,17 @@ def test_a_name_that_is_written_again_does_not_use_the_destroyed_key(memory, hom
         memory.write("k", value, namespace="alice", subjects=["alice"])
     assert recoverable(home / "data", home / "keys") == ["after"]
     assert outcome(getattr(memory, f"forget_{forget}")("alice")) == ("erased", 1)
+
+
+def test_a_search_that_was_cut_short_and_then_finished_leaves_nothing_to_carry_on(memory):
+    memory.write("card", CARD)
+    with failing("commit", after=1), pytest.raises(unghost.StorageError, match="is recorded"):
+        memory.forget_mentions("Odile", everywhere=True, redact=False)
+    assert outcome(memory.forget("card")) == ("absent", 0)
+
+
+def test_one_key_of_a_subject_that_only_the_keyring_knew_is_enough_for_a_match(memory, home):
+    """A name has two keys after both sides were rolled back in turn."""
+    memory.write("card", CARD, subjects=["alice", "bob"]), memory.forget("card")
+    sql(home, "UPDATE scopes SET tag = (SELECT tag FROM scopes WHERE slot = 0), stray = 1 WHERE slot = 1")
+    assert outcome(memory.forget_subject("alice")) == ("erased", 0)
