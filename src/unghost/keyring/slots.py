@@ -20,6 +20,7 @@ TOO_HIGH = 1 << 56  # For a slot or a ledger position. It would overflow a file 
 _LIVE = struct.Struct("<B3x32s")
 _DESTROYED = struct.Struct("<BB2x16sQ8x")
 _LABEL = struct.Struct("<B3x16s")
+_LINK = struct.Struct("<QQ")
 _HALVES = struct.Struct("40s24s")
 _NO_LABEL = bytes(SIZE - LABEL_AT)
 
@@ -82,7 +83,7 @@ class Slot(NamedTuple):
         return self.state is State.DESTROYED and self.id == ref.id
 
 
-_TYING, _TIED = (Kind.LINK.value, Kind.LINEAGE.value), struct.Struct("<QQ")
+_LINKING = (Kind.LINK.value, Kind.LINEAGE.value)
 _KINDS = {kind.value: kind for kind in Kind}
 _STORED = {state.value: state for state in (State.LIVE, State.HELD, State.DESTROYED)}
 _LIVE_BYTE = State.LIVE.value
@@ -157,6 +158,15 @@ def intact_key(ref: KeyRef, raw: bytes) -> bytes | None:
     return key if key_id(key) == ref.id else None
 
 
+def link_tag(origin: int, record: int) -> bytes:
+    """The tag of a link or of lineage, which is two slots."""
+    return _LINK.pack(origin, record)
+
+
+def linked(tag: bytes) -> tuple[int, ...]:
+    return _LINK.unpack(tag)
+
+
 def decode(number: int, raw: bytes) -> Slot:
     if len(raw) < SIZE:
         return Slot(State.MISSING)
@@ -166,14 +176,14 @@ def decode(number: int, raw: bytes) -> Slot:
         return Slot(State.DAMAGED, label=label)
     if state is State.DESTROYED:
         _, cause, identity, position = _DESTROYED.unpack_from(raw)
-        return (
-            Slot(state, identity, cause, position, label) if position < TOO_HIGH else Slot(State.DAMAGED, label=label)
-        )
+        if position >= TOO_HIGH:
+            return Slot(State.DAMAGED, label=label)
+        return Slot(state, identity, cause, position, label)
     return Slot(state, key_id(raw[4 : 4 + KEY_SIZE]), 0, 0, label)
 
 
 def _label(number: int, raw: bytes) -> Label | None:
     kind, tag = _LABEL.unpack_from(raw)
-    if kind in _TYING and max(_TIED.unpack(tag)) >= TOO_HIGH:
+    if kind in _LINKING and max(linked(tag)) >= TOO_HIGH:
         return None
     return Label(_KINDS[kind], tag) if kind in _KINDS and is_whole(raw, number) else None

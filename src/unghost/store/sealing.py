@@ -16,7 +16,6 @@ from unghost.keyring.slots import KeyRef, Kind
 _FORMAT = b"\x01"
 _NONCE_SIZE = 12
 _KEY_REF = struct.Struct("<Q16s")
-_LINK = struct.Struct("<QQ")
 _BOUND = struct.Struct("<16s16sQd")
 
 
@@ -72,14 +71,6 @@ def pack_refs(refs: Iterable[KeyRef]) -> bytes:
 
 def unpack_refs(packed: bytes) -> list[KeyRef]:
     return [KeyRef(*ref) for ref in _KEY_REF.iter_unpack(packed)]
-
-
-def link_tag(scope: int, record: int) -> bytes:
-    return _LINK.pack(scope, record)
-
-
-def linked(tag: bytes) -> tuple[int, ...]:
-    return _LINK.unpack(tag)
 
 
 def name_tag(parent_key: bytes, kind: Kind, name: str) -> bytes:

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 
 from unghost.errors import KeyringError
 from unghost.keyring.header import STAMP_SIZE
-from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
+from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State, linked
 from unghost.ledger.chain import Event, LoggedKey, Operation
 from unghost.store import scopes
 from unghost.store.erasing import keeping, lineage
 from unghost.store.erasing.settling import logged_records, logged_scopes
-from unghost.store.sealing import Row, linked
+from unghost.store.sealing import Row
 from unghost.store.sides import Claims, Sides
 from unghost.store.sql.journal import CaseRow
 from unghost.store.sql.tables import ScopeRow

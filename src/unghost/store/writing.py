@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from unghost.errors import VersionConflict
-from unghost.keyring.slots import Kind
+from unghost.keyring.slots import Kind, link_tag
 from unghost.ledger.receipts import Ref
 from unghost.store import names, reading, scopes
 from unghost.store.aging import lifetimes
 from unghost.store.cache import Placement, keep
 from unghost.store.drafts import Draft
 from unghost.store.reading import Opened
-from unghost.store.sealing import Payload, Row, link_tag, name_tag, pack_refs, seal
+from unghost.store.sealing import Payload, Row, name_tag, pack_refs, seal
 from unghost.store.search import spaces
 from unghost.store.sides import Claims, Sides
 

@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from unghost.errors import WriteRefused
-from unghost.keyring.slots import Cause, Kind, State
+from unghost.keyring.slots import Cause, Kind, State, link_tag
 from unghost.ledger.receipts import Ref
 from unghost.store import names, reading
 from unghost.store.drafts import Draft
 from unghost.store.reading import Opened
-from unghost.store.sealing import Row, link_tag
+from unghost.store.sealing import Row
 from unghost.store.sides import Claims, Sides
 from unghost.store.sql.edge_table import Edge
 
