@@ -199,7 +199,8 @@ class Machine(RuleBasedStateMachine):
         if not (self.restored or model.holds):
             assert receipt.count == plan.count == sum(not record.hidden for record in reached)
         # A stated limit: what an earlier forget left to a hold may no longer be tied to this name.
-        waiting = {record for record in reached - named if record.was_protected and model.holds}
+        unseen = self.restored and model.holds
+        waiting = {record for record in reached - named if record.protected or (unseen and record.was_protected)}
         ids = {record.id for record in reached - waiting}
         self._judged(receipt, lambda identity, payload: identity not in ids)
         self.tokens.append((name, {"idempotency_token": f"t{len(self.asked)}", **options}, receipt))
