@@ -22,7 +22,7 @@ from unittest.mock import patch
 import numpy as np
 
 import unghost
-from unghost.store.search import local, words
+from unghost.store.search import local_model, words
 
 TOP = 10
 SHORTEST = 8  # In words. It leaves out "See the next question." and bylines.
@@ -143,7 +143,7 @@ def main():
     pairs = list(questions(options.data))
     if not pairs:
         parser.error("there is no FAQ in that folder; --help says where to get them")
-    embed = local.load(options.model)
+    embed = local_model.load(options.model)
     report("Paragraphs", *collection(pairs, paragraphs), embed)
     report("Whole answers", *collection(pairs, whole), embed)
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from unghost.guard.answers import ForgetResult
     from unghost.guard.guard import Guard
     from unghost.guard.protocol import Replica, Traces
-    from unghost.guard.verifying import forget_and_verify
+    from unghost.guard.verification import forget_and_verify
     from unghost.ledger.receipts import Case, Receipt, Ref, verify_receipt
     from unghost.rules.claims import assert_lawful_erasure
     from unghost.rules.contract import Contract
@@ -44,7 +44,7 @@ else:
         "guard.answers": ("ForgetResult",),
         "guard.guard": ("Guard",),
         "guard.protocol": ("Replica", "Traces"),
-        "guard.verifying": ("forget_and_verify",),
+        "guard.verification": ("forget_and_verify",),
         "ledger.receipts": ("Case", "Receipt", "Ref", "verify_receipt"),
         "rules.claims": ("assert_lawful_erasure",),
         "rules.contract": ("Contract",),

@@ -7,7 +7,7 @@ import pytest
 
 import unghost
 from unghost.guard import canaries
-from unghost.guard.site import Site
+from unghost.guard.client import Site
 from unghost.testing import check_backend
 
 from support.residue import STORES, measure, start

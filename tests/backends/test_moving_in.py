@@ -14,8 +14,8 @@ import pytest
 
 import unghost
 from unghost.guard import canaries
+from unghost.guard.client import Site
 from unghost.guard.protocol import texts_in
-from unghost.guard.site import Site
 
 from support import DAY, contents, copy_of, everything_in
 from support.reader import payloads, recoverable

@@ -10,9 +10,9 @@ import time
 import pytest
 
 import unghost
+from unghost.cli import watch
+from unghost.cli.watch import Round
 from unghost.ledger.receipts import Case
-from unghost.store.aging import watching
-from unghost.store.aging.watching import Round
 from unghost.store.records import SweepResult
 
 from support import DAY, Clock, posix_only, set_policy
@@ -79,7 +79,7 @@ def rounds(sweep, between, clock=time.time):
         steps.pop(0)()
         return False
 
-    return list(watching.news(sweep, wait, clock))
+    return list(watch.news(sweep, wait, clock))
 
 
 def test_the_loop_tells_a_failure_once_and_carries_on(home, memory, clock):

@@ -10,10 +10,10 @@ import pytest
 
 import unghost
 from unghost.keyring.vault import address as vault_address
-from unghost.keyring.vault import arriving
-from unghost.store import layout
-from unghost.store.custody import emigrating
+from unghost.keyring.vault import arrival
+from unghost.store import locations
 from unghost.store.engines.postgres import address as postgres_address
+from unghost.store.key_admin import cluster_move
 
 from support import contents, posix_only, problems
 from support.crashes import killed_at
@@ -68,7 +68,7 @@ def test_an_undone_move_leaves_no_key_in_vault(cli, home, cluster_home, vault, m
     fill(home)
     move, secrets = ("move", cluster_home.home, "--to-keys", cluster_home.keys), Secrets(vault, cluster_home.name)
     with monkeypatch.context() as patch:
-        patch.setattr(arriving, "holds", lambda *arguments: False)
+        patch.setattr(arrival, "holds", lambda *arguments: False)
         assert "--undo" in cli(*move).err
     assert "is being moved" in cli("read", "b").err
     assert any(b"slots" in content for content in secrets.dump().values())
@@ -85,11 +85,11 @@ def test_it_goes_on_after_a_kill_at_any_point_and_never_opens_on_both_sides(tmp_
     for point in itertools.count(0, 2):  # Before each step, which is also after the one before.
         old, receipts = (old := tmp_path / str(point)), fill(old)
         home, keys = (url.replace(cluster_home.name, f"{cluster_home.name}_{point}") for url in cluster_home[:2])
-        arguments = (layout.locate(old, None), postgres_address.parse(home), vault_address.parse(keys), time.time)
-        died = killed_at(point, lambda arguments=arguments: emigrating.move(*arguments))
+        arguments = (locations.locate(old, None), postgres_address.parse(home), vault_address.parse(keys), time.time)
+        died = killed_at(point, lambda arguments=arguments: cluster_move.move(*arguments))
         if opens(home, keys):
             assert (opens(old), any(any(file.read_bytes()) for file in old.glob("keys/keyring*"))) == (None, False)
-        emigrating.move(*arguments)
+        cluster_move.move(*arguments)
         assert_arrived(home, keys, receipts)
         assert not (old / "keys").exists()
         if not died:

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 from unghost import KeyringError
-from unghost.keyring.vault import address, arriving, creating
-from unghost.keyring.vault.arriving import Found
+from unghost.keyring.vault import address, arrival, creating
+from unghost.keyring.vault.arrival import Found
 from unghost.keyring.vault.client import Client, Conflict, WentBack
 
 from support import posix_only
@@ -100,23 +100,23 @@ def test_pages_without_a_head_get_no_new_one(client, secrets):
 @pytest.mark.parametrize("name", ["head", "signing", "pages/0"])
 def test_a_move_takes_no_path_with_any_part_of_another_keyring(client, secrets, name):
     secrets.write(name, {"home": "another"})
-    assert arriving.look(client, "ours", b"h" * 16) is Found.OTHER
+    assert arrival.look(client, "ours", b"h" * 16) is Found.OTHER
 
 
-@pytest.mark.parametrize("taken_by", [creating.create_if_new, lambda client: arriving.stake(client, "theirs")])
+@pytest.mark.parametrize("taken_by", [creating.create_if_new, lambda client: arrival.stake(client, "theirs")])
 def test_and_changes_nothing_on_one_that_was_taken_meanwhile(client, secrets, taken_by):
     taken_by(client)
     before = secrets.dump()
-    for step in (arriving.stake, arriving.admit, lambda *arguments: arriving.fill(*arguments, None)):
+    for step in (arrival.stake, arrival.admit, lambda *arguments: arrival.fill(*arguments, None)):
         with pytest.raises(KeyringError, match="taken for another home"):
             step(client, "ours")
-    arriving.vacate(client, "ours")
+    arrival.vacate(client, "ours")
     assert secrets.dump() == before
 
 
 def test_a_claim_that_is_given_up_leaves_the_path_free(client):
-    arriving.vacate(client, "ours")
-    arriving.stake(client, "ours")
-    assert not arriving.holds(client, "ours", "a digest")
-    arriving.vacate(client, "ours")
-    assert arriving.look(client, "another", b"h" * 16) is Found.NOTHING
+    arrival.vacate(client, "ours")
+    arrival.stake(client, "ours")
+    assert not arrival.holds(client, "ours", "a digest")
+    arrival.vacate(client, "ours")
+    assert arrival.look(client, "another", b"h" * 16) is Found.NOTHING

@@ -13,7 +13,7 @@ from unghost import KeyringError
 from unghost.keyring import slots
 from unghost.keyring.protocol import Doomed, locked
 from unghost.keyring.slots import Cause, KeyRef, Kind, Label, State
-from unghost.keyring.vault import address, creating, freshness, labels, pages, signing
+from unghost.keyring.vault import address, creating, freshness, labels, pages, signing_key
 from unghost.keyring.vault.client import Client
 from unghost.keyring.vault.freshness import TRUST, View
 from unghost.keyring.vault.keyring import VaultKeyring
@@ -388,7 +388,7 @@ def test_a_restored_page_that_was_taken_for_an_older_version_is_written_again(on
 def test_a_signing_key_whose_older_version_stays_is_an_error(one):
     kept = mock.patch.object(Client, "destroy_before", return_value=False)
     with locked(one), kept, pytest.raises(KeyringError, match="older version of the signing key"):
-        signing.install(one.client, one.follower, Ed25519PrivateKey.generate())
+        signing_key.install(one.client, one.follower, Ed25519PrivateKey.generate())
 
 
 @pytest.mark.parametrize("field", [{"position": 1 << 63}, {"slots": -1}, {"recent": []}])

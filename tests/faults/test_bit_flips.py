@@ -7,9 +7,9 @@ from contextlib import suppress
 import pytest
 
 import unghost
-from unghost.store import layout
-from unghost.store.backups import backing_up, restoring
-from unghost.store.custody import mirroring
+from unghost.store import locations
+from unghost.store.backups import backup, restore
+from unghost.store.key_admin import mirrors
 
 from support import DAY, Clock, flip, posix_only
 from support.reader import recoverable
@@ -30,8 +30,8 @@ def fill(root):
     with unghost.open(root / "home", clock=Clock()) as memory:
         for key in ("a", "b", "gone"):
             memory.write(key, VALUES.get(key, "erased"), namespace=key, subjects=[key], ttl="9d")
-        mirroring.add(memory._home, root / "mirror")
-        memory._home.read(lambda sides: backing_up.write(sides, root / "backup.db"))
+        mirrors.add(memory._home, root / "mirror")
+        memory._home.read(lambda sides: backup.write(sides, root / "backup.db"))
         (root / "receipt.json").write_text(memory.forget_subject("gone").to_json())
     with unghost.open(root / "home", clock=Clock()) as memory:
         memory.write("c", VALUES["c"], namespace="c")
@@ -41,8 +41,8 @@ def fill(root):
 def use(root, old, kind):
     clock = Clock(Clock()() + DAY)
     if kind == "backup.db":
-        with restoring.checked(layout.locate(root / "home", None), root / kind, clock) as source:
-            restoring.restore(source, may_undo=True)
+        with restore.checked(locations.locate(root / "home", None), root / kind, clock) as source:
+            restore.restore(source, may_undo=True)
     with unghost.open(root / "home", clock=clock) as memory:
         for key in (*VALUES, "gone"):
             with suppress(unghost.Error):

@@ -12,8 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 import unghost
 from unghost.cli import evidence
 from unghost.ledger import dsse, receipts
-from unghost.store import importing
-from unghost.store.aging import policy_file
+from unghost.store import imports, policy_source
 
 from . import homes
 from .mutations import in_text
@@ -83,13 +82,13 @@ def _receipt_seeds(folder):
 
 def policy(data, folder):
     """No home is opened with it, since that could call the webhook that it names."""
-    parsed = policy_file.parsed(lambda: data, "unghost.toml")
+    parsed = policy_source.parsed(lambda: data, "unghost.toml")
     namespaces = [(), ("users", "alice"), *parsed.namespaces]
     return parsed.terms(namespaces), parsed.ages, parsed.follows_reads, parsed.terms_vary
 
 
 def import_file(data, folder):
-    list(importing._drafts(io.BytesIO(data), ()))  # Most inputs end here, without the cost of a home.
+    list(imports._drafts(io.BytesIO(data), ()))  # Most inputs end here, without the cost of a home.
     homes.reset(folder)
     with homes.opened(folder) as memory:
         try:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache
 
 import unghost
-from unghost.store.custody import mirroring
+from unghost.store.key_admin import mirrors
 
 from .oracle import SECRET, require
 
@@ -21,7 +21,7 @@ def _files(folder, mirrored):
         memory.write_many([("gone", SECRET), ("next", SECRET)])
         memory.forget("gone")
         if mirrored:
-            mirroring.add(memory._home, folder / "mirror")
+            mirrors.add(memory._home, folder / "mirror")
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 

@@ -6,7 +6,9 @@ import zlib
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
-from unghost.keyring import header, roster, signing, slots
+from unghost.keyring import header, slots
+from unghost.keyring import mirror_list as roster
+from unghost.keyring.signing_key import PUBLIC, SIGNING_KEY, load, public_keys
 from unghost.keyring.slots import Cause, KeyRef, Kind, State
 
 from . import checksums, homes
@@ -88,10 +90,10 @@ def _list_seeds(folder):
 
 
 def signing_key(data, folder):
-    (folder / f"{signing.PUBLIC}1.pem").write_bytes(data)
-    (folder / signing.SIGNING_KEY).write_bytes(data)
-    signing.public_keys(folder)
-    key = signing.load(folder)
+    (folder / f"{PUBLIC}1.pem").write_bytes(data)
+    (folder / SIGNING_KEY).write_bytes(data)
+    public_keys(folder)
+    key = load(folder)
     key.public_key().verify(key.sign(b"text"), b"text")
 
 

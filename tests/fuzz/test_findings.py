@@ -9,7 +9,7 @@ import unghost
 from fuzz import documents, homes, keys
 from fuzz.oracle import accepts
 from fuzz.targets import TARGETS
-from unghost.keyring import roster
+from unghost.keyring import mirror_list
 from unghost.rules import claims, policy
 
 from support.sides import needs_folder
@@ -53,12 +53,12 @@ def test_a_large_record_id_is_spelled_once_for_all_events():
 )
 def test_an_impossible_entry_makes_the_list_of_mirrors_a_damaged_one(tmp_path, field, value):
     folder = homes.reset(tmp_path, mirrored=True)
-    listed = json.loads((folder / roster.LIST).read_bytes())
+    listed = json.loads((folder / mirror_list.LIST).read_bytes())
     listed["copies"][1][field] = value
-    (folder / roster.LIST).write_text(json.dumps(listed))
+    (folder / mirror_list.LIST).write_text(json.dumps(listed))
     with homes.opened(tmp_path) as memory:
         assert not memory.forget("next").complete
-    assert roster.read(folder) is None
+    assert mirror_list.read(folder) is None
 
 
 def test_a_deeply_nested_list_of_mirrors(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 import unghost
 from unghost import ErasureRetentionViolation, ForgetResult
-from unghost.guard.verifying import Verification
+from unghost.guard.verification import Verification
 
 from support import Clock, codes, everything_in
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 import unghost
-from unghost.guard.casework import Casework
+from unghost.guard.client import Site
 from unghost.guard.requests import for_subject
-from unghost.guard.site import Site
+from unghost.guard.workflow import Casework
 from unghost.testing import LaggingShard
 
 from support import set_policy

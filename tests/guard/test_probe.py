@@ -1,8 +1,8 @@
 import pytest
 
+from unghost.guard.client import Site
 from unghost.guard.probe import probe
 from unghost.guard.quarantine import Time
-from unghost.guard.site import Site
 from unghost.testing import LaggingShard
 
 from support.journal_store import Bare, Journaled

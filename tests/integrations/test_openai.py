@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import unghost
-from unghost.store import reading
+from unghost.store import read
 
 from support import (
     all_bytes,
@@ -131,8 +131,8 @@ def test_concurrent_pops_each_get_their_own_item(session):
 
 
 def test_the_work_does_not_grow_with_the_session(session, monkeypatch):
-    opened, real = [], reading.open_row
-    monkeypatch.setattr(reading, "open_row", lambda *arguments: opened.append(1) or real(*arguments))
+    opened, real = [], read.open_row
+    monkeypatch.setattr(read, "open_row", lambda *arguments: opened.append(1) or real(*arguments))
 
     def work_after(count):
         run(session.add_items(said("filler") * count))

@@ -12,9 +12,10 @@ from contextlib import closing
 import pytest
 
 import unghost
-from unghost.store import layout
-from unghost.store.backups import backing_up, restoring
-from unghost.store.sql import dumping
+from unghost.store import locations
+from unghost.store.backups import backup
+from unghost.store.backups import restore as restoring
+from unghost.store.sql import dump
 
 from support import (
     DAY,
@@ -114,25 +115,25 @@ def test_a_backup_is_refused_in_the_wrong_place(saved, cli, home, tmp_path, plac
 def test_a_name_that_is_taken_meanwhile_is_not_overwritten(memory, saved):
     before = saved.read_bytes()
     with pytest.raises(unghost.InvalidInput, match="exists already"):
-        memory._home.read(lambda sides: backing_up.write(sides, saved))
+        memory._home.read(lambda sides: backup.write(sides, saved))
     assert saved.read_bytes() == before
 
 
 def test_others_write_and_forget_in_the_middle_of_a_backup(saved, memory, cli, home, monkeypatch):
-    real, done = dumping.insert, []
+    real, done = dump.insert, []
 
     def meddle():
         memory.write("late", 1)
         done.append(memory.forget_subject("alice").status)
 
     def insert(engine, table, rows):
-        if table is dumping.RECORDS:
+        if table is dump.RECORDS:
             (thread := threading.Thread(target=meddle)).start()
             thread.join(10)
         real(engine, table, rows)
 
     with monkeypatch.context() as patch:
-        patch.setattr(dumping, "insert", insert)
+        patch.setattr(dump, "insert", insert)
         made = cli("backup", "busy.db", "--json").json
     assert (done, made["rows"], made["ledger_position"]) == (["erased"], 3, 1)
     assert counts(restore(cli, "busy.db")) == {"restored": 2, "removed": 1, "still_forgotten": 1}
@@ -149,7 +150,7 @@ def test_a_backup_has_every_table_and_column(saved, home):
     if on_server("data"):
         query = "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = current_schema()"
     columns = {pair for pair in sql(home, query) if pair[0] not in ("changes", "leases", "policy", "unghost_format")}
-    assert {(table.name, column) for table in dumping.TABLES for column in table.columns} == columns
+    assert {(table.name, column) for table in dump.TABLES for column in table.columns} == columns
 
 
 # Checking the file
@@ -248,7 +249,10 @@ def test_it_asks_first_and_a_dry_run_changes_nothing(saved, memory, cli, home):
     mark = memory.mark()
     assert "--yes" in cli("restore", saved).err
     assert counts(cli("restore", saved, "--dry-run", "--json")) == {"restored": 3, "removed": 1}
-    with restoring.checked(layout.locate(home, None), saved, time.time) as source, pytest.raises(unghost.InvalidInput):
+    with (
+        restoring.checked(locations.locate(home, None), saved, time.time) as source,
+        pytest.raises(unghost.InvalidInput),
+    ):
         restoring.restore(source, may_undo=False)
     assert (memory.read("late"), memory.mark(), replaced(home).exists()) == (1, mark, False)
 
@@ -363,7 +367,7 @@ def test_with_the_data_gone_it_claims_no_more_than_it_can_show(saved, memory, cl
 @pytest.fixture
 def eventful(saved, memory, home):
     memory.write("card", {"name": "Ann", "phone": "1"})
-    memory._home.read(lambda sides: backing_up.write(sides, saved.with_name("eventful.db")))
+    memory._home.read(lambda sides: backup.write(sides, saved.with_name("eventful.db")))
     memory.redact("card", ["phone"])
     memory.forget_subject("alice")
     memory.write("late", "Evidence", subjects=["bob"])
@@ -385,7 +389,7 @@ def assert_all_kept(home):
         return len(memory.receipts())
 
 
-@pytest.mark.parametrize("table", [table.name for table in dumping.TABLES if table is not dumping.RECORDS])
+@pytest.mark.parametrize("table", [table.name for table in dump.TABLES if table is not dump.RECORDS])
 @IN_A_FILE
 def test_one_ruined_table_costs_no_held_or_redacted_record(eventful, cli, home, table):
     ruin(home, table)
@@ -469,7 +473,7 @@ def test_a_backup_that_knows_a_forget_destroys_the_revived_key(saved, memory, cl
 @pytest.mark.parametrize("damaged", [False, True])
 def test_a_crash_at_any_point_loses_nothing(eventful, home, damaged):
     def work(folder):
-        with restoring.checked(layout.locate(folder, None), eventful, time.time) as source:
+        with restoring.checked(locations.locate(folder, None), eventful, time.time) as source:
             restoring.restore(source, may_undo=True)
 
     if damaged:

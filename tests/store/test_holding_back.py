@@ -3,7 +3,7 @@
 import pytest
 
 import unghost
-from unghost.store.backups import backing_up, restoring
+from unghost.store.backups import backup, restore
 
 from support import codes, copy_of, problems, put_back, sql
 from support.faults import dropping_overwrites
@@ -142,12 +142,12 @@ def unseen(memory, home, clock, tmp_path):
     memory.write("known", 1, namespace="case")
     older = copy_of(home / "data")
     memory.write("unseen", {"name": "Odile", "rest": "forgotten"}, namespace="case")
-    memory._home.read(lambda sides: backing_up.write(sides, tmp_path / "backup"))
+    memory._home.read(lambda sides: backup.write(sides, tmp_path / "backup"))
     hold = memory.hold(namespace="case")
     put_back(older, home / "data")
     assert memory.forget_namespace("case").status == "held"
-    with restoring.checked(memory._home.layout, tmp_path / "backup", clock) as source:
-        restoring.restore(source, may_undo=True)
+    with restore.checked(memory._home.layout, tmp_path / "backup", clock) as source:
+        restore.restore(source, may_undo=True)
     return hold
 
 

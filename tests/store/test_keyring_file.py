@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from unghost import KeyringError, StorageError, disk
-from unghost.keyring import folder, header, merging, mirrored, roster, signing, slots
+from unghost.keyring import folder, header, merge, mirror_list, mirrored, signing_key, slots
 from unghost.keyring.file import FileKeyring
 from unghost.keyring.protocol import Doomed, locked
 from unghost.keyring.slots import Cause, KeyRef, Kind, State
@@ -127,8 +127,8 @@ def test_another_homes_head_written_in_place_is_noticed(keyring, tmp_path):
         overwrite(keyring.folder / "keyring", 4096, (tmp_path / "other/keyring").read_bytes()[4096:8192])
     with pytest.raises(KeyringError, match="another home"):
         keyring.head()
-    with pytest.raises(merging.Foreign):
-        merging.require_ours(keyring.folder, keyring.home)
+    with pytest.raises(merge.Foreign):
+        merge.require_ours(keyring.folder, keyring.home)
 
 
 def test_making_the_keys_again_keeps_those_that_are_there(keyring):
@@ -145,7 +145,7 @@ def test_a_folder_that_others_could_read_is_closed_and_marked(tmp_path):
         assert os.name == "nt" or keyring.folder.stat().st_mode & 0o777 == 0o700
 
 
-@pytest.mark.parametrize("name", ["server.pem", "public-notes.txt", roster.ID])
+@pytest.mark.parametrize("name", ["server.pem", "public-notes.txt", mirror_list.ID])
 def test_no_keys_are_made_among_a_strangers_files(tmp_path, name):
     (tmp_path / name).write_text("theirs")
     with pytest.raises(StorageError, match="folder"):
@@ -157,7 +157,7 @@ def test_no_keys_are_made_among_a_strangers_files(tmp_path, name):
 )
 def test_a_listed_folder_is_known_after_a_rename_and_a_copy_never_is(tmp_path, moved, original_stays, is_it):
     (first := tmp_path / "first").mkdir()
-    listed = roster.christen(first, 0)
+    listed = mirror_list.christen(first, 0)
     (shutil.move if moved else shutil.copytree)(first, tmp_path / "second")
     if not (moved or original_stays):
         shutil.rmtree(first)
@@ -171,8 +171,8 @@ def test_a_label_that_is_damaged_or_another_slots_names_nothing(label):
 
 @posix_only
 def test_a_signing_key_that_is_replaced_is_overwritten(keyring, tmp_path):
-    os.link(keyring.folder / signing.SIGNING_KEY, tmp_path / "blocks")
-    signing.install(keyring.folder, Ed25519PrivateKey.generate())
+    os.link(keyring.folder / signing_key.SIGNING_KEY, tmp_path / "blocks")
+    signing_key.install(keyring.folder, Ed25519PrivateKey.generate())
     assert set((tmp_path / "blocks").read_bytes()) == {0}
 
 
@@ -211,8 +211,8 @@ def test_shredding_takes_the_files_that_a_crash_left_half_made(tmp_path):
 @pytest.fixture
 def mirror(keyring, tmp_path):
     (tmp_path / "mirror").mkdir()
-    with closing(merging.open_mirror(tmp_path / "mirror", keyring)) as opened:
-        merging.merge(keyring, opened)
+    with closing(merge.open_mirror(tmp_path / "mirror", keyring)) as opened:
+        merge.merge(keyring, opened)
         yield opened
 
 
@@ -232,23 +232,23 @@ def test_the_more_forgotten_copy_wins_and_a_label_is_kept(keyring, mirror, ours,
     keyring.put_raw(0, HALVES[ours] + NO_LABEL)
     put(mirror, theirs)
     stamp, before = keyring.stamp(), keyring.raw(range(1))
-    merging.merge(keyring, mirror)
+    merge.merge(keyring, mirror)
     after = HALVES[merged] + (NO_LABEL if "another" in theirs else LABEL)
     assert (keyring.raw(range(1)), mirror.raw(range(1))) == (after, after)
     assert (keyring.stamp() != stamp) == (after != before)
 
 
 def test_a_mirror_with_an_older_head_is_not_in_step(keyring, mirror):
-    mirror.set_stamp(merging.mirrored_stamp(keyring.stamp()))
-    assert merging.in_step(keyring, mirror)
+    mirror.set_stamp(merge.mirrored_stamp(keyring.stamp()))
+    assert merge.in_step(keyring, mirror)
     keyring.destroy((), (5, b"h" * 32))
-    assert not merging.in_step(keyring, mirror)
+    assert not merge.in_step(keyring, mirror)
 
 
 def test_a_key_that_the_mirror_never_used_gives_way(keyring, mirror):
     put(keyring, "live")
     mirror.put_raw(0, HALVES["another"] + NO_LABEL)
-    merging.merge(keyring, mirror)
+    merge.merge(keyring, mirror)
     assert mirror.key(0) == KEY
 
 
@@ -256,7 +256,7 @@ def test_a_key_that_the_mirror_never_used_gives_way(keyring, mirror):
 def test_a_mirror_that_is_behind_heals_damage_only_with_a_marker(keyring, mirror, theirs, merged):
     keyring.destroy((), (5, b"h" * 32))
     put(keyring, "damaged"), put(mirror, theirs)
-    merging.merge(keyring, mirror)
+    merge.merge(keyring, mirror)
     assert (keyring.raw(range(1)), mirror.head().position) == (HALVES[merged] + LABEL, 5)
 
 

@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key, l
 
 import unghost
 from unghost.cli.keys import COMMANDS
-from unghost.store import layout
-from unghost.store.custody import places, rotation
+from unghost.store import locations
+from unghost.store.key_admin import places, rotation
 
 from support import DAY, ROOT, all_bytes, contents, copy_of, exists, posix_only, problems, put_back, set_policy
 from support.crashes import each_crash
@@ -85,7 +85,7 @@ def test_a_rotation_reaches_a_mirror_when_it_is_back(cli, home, memory):
 @posix_only
 def test_a_rotation_survives_a_crash(home):
     def rotate(home):
-        rotation.rotate(layout.locate(home, None), time.time)
+        rotation.rotate(locations.locate(home, None), time.time)
 
     with unghost.open(home) as memory:
         erase(memory)

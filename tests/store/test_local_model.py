@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import unghost
-from unghost.store.search import local
+from unghost.store.search import local_model
 
 from support import copy_of, everything_in, exists, exit_code, posix_only, start_child
 from support.reader import recoverable
@@ -24,7 +24,7 @@ TEXTS = ["She is allergic to peanuts.", "He drives an old red truck to work, and
 @pytest.fixture(scope="module")
 def embed():
     try:
-        return local.load(None)
+        return local_model.load(None)
     except unghost.Error as error:
         if os.environ.get("CI") == "true":
             raise
@@ -33,7 +33,7 @@ def embed():
 
 @pytest.fixture(scope="module")
 def files(embed):
-    return {name: local._from_hub(name).read_bytes() for name in local.SHA256}
+    return {name: local_model._from_hub(name).read_bytes() for name in local_model.SHA256}
 
 
 @pytest.fixture
@@ -130,31 +130,31 @@ def test_a_fork_in_the_middle_of_a_call(embed):
 def test_a_folder_gives_the_same_vectors_without_the_hub_client(embed, folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     (folder / "onnx" / "model.onnx").write_text("the quantised one is preferred")
-    assert np.array_equal(local.load(folder)(TEXTS), embed(TEXTS))
-    (folder / local.MODEL).rename(folder / "model_quantized.onnx")
-    assert np.array_equal(local.load(folder)(TEXTS), embed(TEXTS))
+    assert np.array_equal(local_model.load(folder)(TEXTS), embed(TEXTS))
+    (folder / local_model.MODEL).rename(folder / "model_quantized.onnx")
+    assert np.array_equal(local_model.load(folder)(TEXTS), embed(TEXTS))
 
 
-@pytest.mark.parametrize("name", local.SHA256)
+@pytest.mark.parametrize("name", local_model.SHA256)
 def test_a_wrong_folder(folder, name, capfd):
     with pytest.raises(unghost.InvalidInput, match="no model folder"):
-        local.load(folder / name)
+        local_model.load(folder / name)
     (folder / name).write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(unghost.InvalidInput, match="do not load"):
-        local.load(folder)
+        local_model.load(folder)
     (folder / name).unlink()
     with pytest.raises(unghost.InvalidInput, match=r"needs tokenizer\.json and one of"):
-        local.load(folder)
+        local_model.load(folder)
     assert capfd.readouterr().out == ""
 
 
 def test_a_failure_of_the_model_does_not_quote_the_text(folder, capfd):
-    tokenizer = folder / local.TOKENIZER
+    tokenizer = folder / local_model.TOKENIZER
     before, after = b'"truck": 4744', b'"truck": 98765'
     assert before in tokenizer.read_bytes()
     tokenizer.write_bytes(tokenizer.read_bytes().replace(before, after))
     with pytest.raises(unghost.Error, match="failed on a text") as raised:
-        local.load(folder)(["truck"])
+        local_model.load(folder)(["truck"])
     assert "98765" not in everything_in(raised.value) + "".join(capfd.readouterr())
 
 
@@ -162,15 +162,17 @@ def test_a_failure_of_the_model_does_not_quote_the_text(folder, capfd):
 def test_a_missing_package_names_the_extra(package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(unghost.MissingExtra, match="'local'"):
-        local.load(None)
+        local_model.load(None)
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.requests.append((self.path, str(self.headers).lower()))
-        content = self.server.files.get(self.path.removeprefix(f"/{local.REPOSITORY}/resolve/{local.REVISION}/"), b"")
+        content = self.server.files.get(
+            self.path.removeprefix(f"/{local_model.REPOSITORY}/resolve/{local_model.REVISION}/"), b""
+        )
         self.send_response(200 if content else 403)
-        self.send_header("X-Repo-Commit", local.REVISION)
+        self.send_header("X-Repo-Commit", local_model.REVISION)
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -194,7 +196,7 @@ def hub(files):
 
 NEW_USER = """
 import sys, huggingface_hub.constants, unghost
-from unghost.store.search import local
+from unghost.store.search import local_model as local
 try:
     assert local.load(None)(["text"]).shape == (1, 384)
 except unghost.Error as error:
@@ -223,7 +225,7 @@ def test_it_is_downloaded_once_and_again_if_damaged(new_user, hub, tmp_path):
     first = new_user()
     assert (first.returncode, first.stdout) == (0, ""), first.stderr
     assert "100%" in first.stderr
-    assert {path.split(f"{local.REVISION}/")[-1] for path, _ in hub.requests} == set(local.SHA256)
+    assert {path.split(f"{local_model.REVISION}/")[-1] for path, _ in hub.requests} == set(local_model.SHA256)
     assert not [headers for _, headers in hub.requests if "agent/" in headers or "authorization" in headers]
     # Nothing else is written, such as the device id of ONNX Runtime's telemetry.
     assert [path.name for path in tmp_path.iterdir()] == ["hf"]
@@ -232,15 +234,15 @@ def test_it_is_downloaded_once_and_again_if_damaged(new_user, hub, tmp_path):
     second = new_user()
     assert (second.returncode, second.stdout, hub.requests) == (0, "", [])
 
-    (cached,) = tmp_path.rglob(local.TOKENIZER)
+    (cached,) = tmp_path.rglob(local_model.TOKENIZER)
     cached.write_text("{}")
     assert new_user().returncode == 0
-    assert cached.read_bytes() == hub.files[local.TOKENIZER]
+    assert cached.read_bytes() == hub.files[local_model.TOKENIZER]
 
 
 @pytest.mark.parametrize(("served", "message"), [(b"", "could not be downloaded"), (b"{}", "SHA-256 differs")])
 def test_a_failed_or_changed_download_names_the_folder_option(new_user, hub, served, message):
-    hub.files[local.TOKENIZER] = served
+    hub.files[local_model.TOKENIZER] = served
     ran = new_user()
     assert (ran.returncode, ran.stdout) == (1, "")
     assert message in ran.stderr

@@ -10,11 +10,11 @@ import pytest
 
 import unghost
 from unghost import disk
-from unghost.keyring import merging
+from unghost.keyring import merge as merging
 from unghost.keyring.file import FileKeyring
 from unghost.keyring.protocol import Doomed
 from unghost.keyring.slots import Cause, KeyRef
-from unghost.store.custody import mirroring
+from unghost.store.key_admin import mirrors
 
 from support import codes, contents, copy_of, exit_code, flip, overwrite, posix_only, problems, put_back, start_child
 from support.crashes import killed_at
@@ -43,7 +43,7 @@ class Site:
 
     def add(self, folder=None):
         with unghost.open(self.home) as other:
-            return mirroring.add(other._home, folder or self.mirror)
+            return mirrors.add(other._home, folder or self.mirror)
 
     def unmount(self):
         self.disk.rename(self.disk.with_name("unplugged"))
@@ -55,7 +55,7 @@ class Site:
 
     def states(self):
         with self.memory._home.exclusive() as sides:
-            return [(each.number, each.state) for each in mirroring.folders(sides)]
+            return [(each.number, each.state) for each in mirrors.folders(sides)]
 
 
 @pytest.fixture
@@ -211,8 +211,8 @@ def test_a_mirror_that_cannot_be_overwritten_is_never_called_destroyed(site, mon
     mirror, real = disk.file_id(str(site.mirror / "keyring")), disk.File.write
     monkeypatch.setattr(disk.File, "write", lambda file, *what: file.id() == mirror or real(file, *what))
     with pytest.raises(unghost.StorageError, match="Cannot destroy"):
-        mirroring.drop(site.memory._home, "1", gone=False)
-    assert mirroring.drop(site.memory._home, "1", gone=True)[0].state == "abandoned"
+        mirrors.drop(site.memory._home, "1", gone=False)
+    assert mirrors.drop(site.memory._home, "1", gone=True)[0].state == "abandoned"
 
 
 def test_a_mirror_that_drops_writes_is_not_believed(site, monkeypatch):
@@ -229,7 +229,7 @@ def test_a_foreign_keyring_at_the_mirrors_path_is_left_alone(site, tmp_path):
     receipt = site.memory.forget("a")
     assert is_retained(receipt)
     assert "another home's keyring" in receipt.signals[0].reason
-    assert mirroring.drop(site.memory._home, "1", gone=True)[0].state == "abandoned"
+    assert mirrors.drop(site.memory._home, "1", gone=True)[0].state == "abandoned"
     assert (site.mirror / "keyring").read_bytes() == foreign
 
 
@@ -237,7 +237,7 @@ def test_a_link_to_the_keyring_is_no_mirror(site):
     (site.mirror / "keyring").unlink()
     (site.mirror / "keyring").symlink_to(site.keys / "keyring")
     assert is_retained(site.memory.forget("a"))
-    mirroring.drop(site.memory._home, "1", gone=True)
+    mirrors.drop(site.memory._home, "1", gone=True)
     assert site.memory.read("b") == "bystander"
 
 
@@ -313,7 +313,7 @@ def test_a_copy_of_the_whole_home_cannot_touch_the_original(site, tmp_path):
     with unghost.open(shutil.copytree(site.home, tmp_path / "scratch")) as scratch:
         assert is_retained(scratch.forget("b"))
         for number in "01":
-            mirroring.drop(scratch._home, number, gone=True)
+            mirrors.drop(scratch._home, number, gone=True)
     assert recoverable(site.backup, site.mirror) == recoverable(site.backup, site.keys) == ["bystander", "secret"]
 
 
@@ -338,7 +338,7 @@ def test_copies_that_were_used_apart_do_not_overwrite_each_others_keys(site):
     assert site.memory.read("99") == "other"
     assert 99 in recoverable(late, site.mirror, try_every_key=False)
     with pytest.raises(unghost.InvalidInput, match="--gone"):
-        mirroring.drop(site.memory._home, "1", gone=False)
+        mirrors.drop(site.memory._home, "1", gone=False)
 
 
 @pytest.mark.parametrize("side", ["keys", "mirror"])
@@ -414,7 +414,7 @@ def test_two_mirrors_and_what_only_one_of_them_has(site, tmp_path):
 def test_dropping_a_mirror_overwrites_its_keys(site, tmp_path):
     listed = copy_of(site.keys)
     os.link(site.mirror / "keyring", tmp_path / "blocks")
-    assert mirroring.drop(site.memory._home, str(site.mirror), gone=False)[0].state == "destroyed"
+    assert mirrors.drop(site.memory._home, str(site.mirror), gone=False)[0].state == "destroyed"
     assert set((tmp_path / "blocks").read_bytes()) == {0}
     assert not (site.mirror / "signing-key.pem").exists()
     put_back(listed, site.keys)
@@ -426,13 +426,13 @@ def test_a_mirror_is_given_up_only_on_the_owners_word_and_receipts_say_so(site):
     site.unmount()
     site.memory.forget("a")
     with pytest.raises(unghost.InvalidInput, match="--gone"):
-        mirroring.drop(site.memory._home, "1", gone=False)
-    _, [closed] = mirroring.drop(site.memory._home, "1", gone=True)
+        mirrors.drop(site.memory._home, "1", gone=False)
+    _, [closed] = mirrors.drop(site.memory._home, "1", gone=True)
     for receipt in (closed, site.memory.forget("b")):
         checked = {check.copy: check.how for check in receipt._statement.checked if "mirror" in check.copy}
         assert (receipt.status, checked) == ("erased", {"abandoned key mirrors": "not read"})
     site.mount()
-    assert mirroring.drop(site.memory._home, "1", gone=False)[0].state == "destroyed"
+    assert mirrors.drop(site.memory._home, "1", gone=False)[0].state == "destroyed"
     assert not (site.mirror / "keyring").exists()
 
 
@@ -462,7 +462,7 @@ def test_a_place_that_will_not_do_is_refused_and_not_registered(plain, tmp_path,
 def test_another_homes_mirror_is_not_taken_over_even_without_its_keyring(site, tmp_path):
     (site.mirror / "keyring").unlink()
     with unghost.open(tmp_path / "other") as other, pytest.raises(unghost.InvalidInput, match="another home"):
-        mirroring.add(other._home, site.mirror)
+        mirrors.add(other._home, site.mirror)
 
 
 def each_crash(site, work):
@@ -484,7 +484,7 @@ def test_a_crash_while_adding_leaves_no_keys_that_a_forget_would_miss(plain):
         with unghost.open(plain.home) as memory:
             if memory.forget("a").complete and (plain.mirror / "keyring").exists():
                 assert "secret" not in recoverable(plain.backup, plain.mirror, try_every_key=False)
-            mirroring.add(memory._home, plain.mirror)
+            mirrors.add(memory._home, plain.mirror)
             assert problems(memory) == []
         assert recoverable(plain.backup, plain.mirror, try_every_key=False) == ["bystander"]
 

@@ -6,8 +6,8 @@ import pytest
 
 import unghost
 from unghost.keyring.file import FileKeyring
-from unghost.store import survey
-from unghost.store.erasing import keeping, lineage, revising
+from unghost.store import key_scan
+from unghost.store.erasure import holds, lineage, redact
 from unghost.store.sql.tables import Tables
 
 from support import posix_only
@@ -44,9 +44,9 @@ def keep_a_copy_of_each_key(real):
 SABOTAGE = {
     "a key that survives in another slot": (FileKeyring, "destroy", keep_a_copy_of_each_key),
     "no cascade": (lineage, "follow", lambda real: lambda *arguments: []),
-    "no strays": (survey, "_adopt", lambda real: lambda *arguments: None),
-    "no rekeying": (revising.History, "had_others", lambda real: lambda *arguments: False),
-    "a hold that keeps nothing": (keeping.Keeper, "matching", lambda real: lambda *arguments: False),
+    "no strays": (key_scan, "_adopt", lambda real: lambda *arguments: None),
+    "no rekeying": (redact.History, "had_others", lambda real: lambda *arguments: False),
+    "a hold that keeps nothing": (holds.Keeper, "matching", lambda real: lambda *arguments: False),
     "a bystander": (Tables, "tagged", lambda real: lambda self, tag: list(self.all_sealed())[:1] + real(self, tag)),
 }
 

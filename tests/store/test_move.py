@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import unghost
-from unghost.store import layout
-from unghost.store.custody import relocating
+from unghost.store import locations
+from unghost.store.key_admin import folder_move
 
 from support import contents, copy_of, posix_only, problems
 from support.crashes import killed_at
@@ -33,7 +33,7 @@ def filled(home, memory):
 
 
 def move(source, target):
-    return relocating.move(layout.locate(source, None), target, time.time)
+    return folder_move.move(locations.locate(source, None), target, time.time)
 
 
 def test_everything_arrives_and_the_old_keyring_is_overwritten(cli, filled, memory, tmp_path):

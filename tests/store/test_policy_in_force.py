@@ -6,8 +6,9 @@ from contextlib import closing, contextmanager
 import pytest
 
 import unghost
-from unghost.store import reading, reserved
-from unghost.store.aging import retention
+from unghost.store import read as reading
+from unghost.store import reserved
+from unghost.store.retention import renewal
 
 from support import DAY, all_bytes, contents, copy_of, everything_in, problems, set_policy, sql
 from support.faults import failing, watched
@@ -107,7 +108,7 @@ def test_a_late_renewal_revives_and_overwrites_nothing(memory, rule, clock, mean
         memory.write("k", "new", ttl="1d")
     clock.advance(DAY if meanwhile == "expires" else 0)
     before = memory.records()
-    assert retention.note_read(memory._home, read).payload.value == b'"old"'
+    assert renewal.note_read(memory._home, read).payload.value == b'"old"'
     assert memory.records() == before
 
 
@@ -177,7 +178,7 @@ def test_counting_shadows_leaves_a_new_maximum_age_free_to_be_taken_back(memory,
     clock.advance(DAY)
     rule('max_age = "30m"')
     with memory._home.exclusive() as sides:
-        shadows = retention.shadows(sides)
+        shadows = renewal.shadows(sides)
     assert (shadows.count, shadows.oldest, found(memory)) == (1, clock() - DAY + 1800, [])
     rule('max_age = "30d"')
     assert (found(memory), memory.sweep().expired) == (["k"], 0)
@@ -281,7 +282,7 @@ def test_a_file_that_is_half_saved_is_not_acted_on(memory, rule, clock, monkeypa
     memory.write("k", 1, namespace="keep")
     clock.advance(DAY)
     rest = ['max_age = "1h"\n[namespaces.keep]\nmax_age = false']
-    monkeypatch.setattr("unghost.store.aging.policy_file._QUIET", 3600)
+    monkeypatch.setattr("unghost.store.policy_source._QUIET", 3600)
     monkeypatch.setattr("time.sleep", lambda seconds: rest and rule(rest.pop()))
     rule('max_age = "1h"\n')
     assert (memory.sweep().expired, contents(memory)) == (0, {"keep/k": 1})

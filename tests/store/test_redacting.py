@@ -3,7 +3,7 @@
 import pytest
 
 import unghost
-from unghost.store import reading
+from unghost.store import read
 from unghost.store.drafts import NEVER_EMBEDDED, draft, unembedded
 
 from support import DAY, contents, copy_of, everything_in, problems
@@ -128,4 +128,4 @@ def test_an_expired_record_of_another_shape_does_not_stop_a_redaction(memory, cl
 def test_what_was_never_to_be_embedded_stays_so(memory, home, by_mention):
     memory._put([unembedded(draft("card", CARD))])
     memory.forget_mentions("Odile", everywhere=True) if by_mention else memory.redact("card", "name")
-    assert memory._home.read(lambda sides: reading.find(sides, "card", ())).payload.vector == NEVER_EMBEDDED
+    assert memory._home.read(lambda sides: read.find(sides, "card", ())).payload.vector == NEVER_EMBEDDED

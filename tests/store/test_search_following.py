@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import unghost
-from unghost.store import reading
+from unghost.store import read
 from unghost.store.search import following, words
 
 from support import copy_of, exit_code, posix_only, put_back, sql, start_child
@@ -26,8 +26,8 @@ def other(home, clock, memory):
 @pytest.fixture
 def opened(monkeypatch):
     """The rows that were decrypted."""
-    rows, real = [], reading.open_row
-    monkeypatch.setattr(reading, "open_row", lambda sides, row, *key: rows.append(row) or real(sides, row, *key))
+    rows, real = [], read.open_row
+    monkeypatch.setattr(read, "open_row", lambda sides, row, *key: rows.append(row) or real(sides, row, *key))
     return rows
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import unghost
 from unghost.guard import canaries
+from unghost.guard.client import Site
 from unghost.guard.protocol import texts_in
-from unghost.guard.site import Site
 
 STORES = ("redis", "langgraph_sqlite", "langgraph_postgres", "mem0", "chroma", "lancedb")
 

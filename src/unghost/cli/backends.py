@@ -10,9 +10,9 @@ import typer
 from unghost.backends.urls import connect
 from unghost.cli.options import open_memory
 from unghost.errors import InvalidInput
-from unghost.guard.casework import Casework
+from unghost.guard.client import Site
 from unghost.guard.quarantine import Time
-from unghost.guard.site import Site
+from unghost.guard.workflow import Casework
 from unghost.store.memory import Memory
 
 BackendOption = Annotated[

@@ -16,9 +16,10 @@ from unghost.cli.output import counted
 from unghost.cli.plans import ask
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Receipt
-from unghost.store import layout
-from unghost.store.backups import backing_up, restoring
-from unghost.store.backups.restoring import Found, Outcome
+from unghost.store import locations
+from unghost.store.backups import restore as restoring
+from unghost.store.backups.backup import require_place, write
+from unghost.store.backups.restore import Found, Outcome
 from unghost.store.memory import Memory
 
 _USELESS = "It is useless without the live keyring in {keys}: it holds no keys, and no {policy} either."
@@ -54,11 +55,11 @@ def backup(
     Examples:
       unghost backup monday.db
     """
-    target = layout.path(file, "The backup")
+    target = locations.path(file, "The backup")
     with open_memory(home, keys) as memory, output.working("Backing up"):
         where = memory._home.layout
-        backing_up.require_place(where, target)
-        made = memory._home.read(lambda sides: backing_up.write(sides, target))
+        require_place(where, target)
+        made = memory._home.read(lambda sides: write(sides, target))
     warning = _USELESS.format(
         keys=where.keys_at, policy="unghost.toml" if isinstance(where.data_at, Path) else "policy"
     )
@@ -116,9 +117,9 @@ def _restore(
     yes: bool,
     as_json: bool,
 ) -> None:
-    where = layout.locate(home_folder(home), keys)
-    folder = None if save_in is None else layout.path(save_in, "--save-in")
-    with restoring.checked(where, layout.path(file, "The backup"), time.time, folder) as source:
+    where = locations.locate(home_folder(home), keys)
+    folder = None if save_in is None else locations.path(save_in, "--save-in")
+    with restoring.checked(where, locations.path(file, "The backup"), time.time, folder) as source:
         if dry_run or not yes:
             with output.working("Comparing"):
                 planned = restoring.plan(source)

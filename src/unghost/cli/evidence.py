@@ -17,7 +17,7 @@ from unghost.rules.claims import claimed_evidence, fields
 from unghost.rules.policy import parse_scope
 from unghost.rules.verdict import judge
 from unghost.rules.vocabulary import Status
-from unghost.store import attaching, layout
+from unghost.store import connections, locations
 
 _MAX_PEM = 1 << 20
 _MAX_ANSWER = 64 << 20
@@ -165,7 +165,7 @@ def case_json(case: Case) -> dict[str, Any]:
 
 def _home_key(home: str | None, keys: str | None) -> str:
     """Without opening the store, so that receipts can be verified while its data is away."""
-    return attaching.signer_of(layout.locate(home_folder(home), keys)).pem()
+    return connections.signer_of(locations.locate(home_folder(home), keys)).pem()
 
 
 def _print_one(receipt: Receipt | None, as_json: bool) -> None:

@@ -11,9 +11,9 @@ from unghost.cli import add_command, output
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory
 from unghost.cli.output import counted
 from unghost.ledger.receipts import Receipt
-from unghost.store import layout
-from unghost.store.custody import losses, mirroring, places, rotation
-from unghost.store.custody.mirroring import KeyFolder
+from unghost.store import locations
+from unghost.store.key_admin import losses, mirrors, places, rotation
+from unghost.store.key_admin.mirrors import KeyFolder
 
 keys = typer.Typer(
     help="Mirror the keys, rotate the signing key, recover from a loss.", no_args_is_help=True, rich_markup_mode=None
@@ -35,8 +35,8 @@ def mirror(
       unghost keys mirror /mnt/second-disk/unghost-keys
     """
     with open_memory(home, keys) as memory, output.working("Copying the keys"):
-        added, issued = mirroring.add(memory._home, folder)
-        place = layout.path(folder, "The mirror")
+        added, issued = mirrors.add(memory._home, folder)
+        place = locations.path(folder, "The mirror")
         if places.same_disk(memory._home.layout.keys, place):
             output.note("Warning: it is on the same disk as the keys, so one failure can take both.")
     if found := places.copiers(place):
@@ -54,7 +54,7 @@ def list_folders(home: HomeOption = None, keys: KeysOption = None, as_json: Json
       unghost keys list
     """
     with open_memory(home, keys) as memory, memory._home.exclusive() as sides:
-        found = mirroring.folders(sides)
+        found = mirrors.folders(sides)
     away = any(each.problem for each in found)
     if as_json:
         output.print_json([asdict(each) for each in found])
@@ -83,7 +83,7 @@ def drop(
       unghost keys drop 0 --gone --keys /mnt/second-disk/unghost-keys
     """
     with open_memory(home, keys) as memory, output.working("Checking the keys"):
-        dropped, issued = mirroring.drop(memory._home, which, gone=gone)
+        dropped, issued = mirrors.drop(memory._home, which, gone=gone)
     if dropped.state == "destroyed":
         told = f"Key mirror {dropped.number} is dropped. Its keys were overwritten, read back and removed."
     else:
@@ -103,7 +103,7 @@ def rotate(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption
     Examples:
       unghost keys rotate && unghost pubkey > public.pem
     """
-    identity, away = rotation.rotate(layout.locate(home_folder(home), keys), time.time)
+    identity, away = rotation.rotate(locations.locate(home_folder(home), keys), time.time)
     if as_json:
         output.print_json({"key_id": identity, "old_key_remains": away})
     else:
@@ -128,7 +128,7 @@ def accept_loss(
       unghost keys accept-loss
       unghost keys accept-loss --yes
     """
-    where = layout.locate(home_folder(home), keys)
+    where = locations.locate(home_folder(home), keys)
     with output.working("Looking for every key"):
         loss = losses.assess(where, time.time)
         if loss and yes:

@@ -11,7 +11,7 @@ from unghost.cli import output
 from unghost.cli.backends import REAL_TIME
 from unghost.cli.options import JsonOption
 from unghost.guard import probe as probing
-from unghost.guard.site import Site
+from unghost.guard.client import Site
 
 
 def probe(

@@ -25,7 +25,7 @@ from unghost.cli.output import counted
 from unghost.errors import DamagedRecord, InvalidInput
 from unghost.ledger.receipts import Ref
 from unghost.store.drafts import draft
-from unghost.store.importing import MAX_LINE
+from unghost.store.imports import MAX_LINE
 from unghost.store.memory import Memory
 from unghost.store.records import Record
 

@@ -10,9 +10,9 @@ from unghost import times
 from unghost.cli import output
 from unghost.cli.evidence import evidence_json
 from unghost.cli.output import counted
+from unghost.cli.watch import Round
 from unghost.ledger.receipts import Case
 from unghost.rules.vocabulary import SIGNALS, Signal
-from unghost.store.aging.watching import Round
 from unghost.store.records import SweepResult
 
 _SHADOW = Signal("ttl-shadow", f"{SIGNALS['ttl-shadow'][1]}.", "Run `unghost sweep`.")

@@ -10,7 +10,7 @@ from unghost.cli.backends import guarded, require_backend
 from unghost.cli.options import open_memory
 from unghost.errors import InvalidInput
 from unghost.guard import requests
-from unghost.guard.casework import Casework, receipt_of
+from unghost.guard.workflow import Casework, receipt_of
 from unghost.ledger.receipts import Receipt
 from unghost.rules.vocabulary import Status
 from unghost.store.memory import Memory

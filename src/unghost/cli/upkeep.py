@@ -8,9 +8,9 @@ import typer
 from unghost import documents
 from unghost.cli import output
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory, read_file
-from unghost.store import layout
-from unghost.store.aging import policy_file, policy_text
+from unghost.store import locations, policy_source
 from unghost.store.records import Finding
+from unghost.store.retention import policy_text
 
 
 def doctor(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
@@ -47,9 +47,9 @@ def policy(
       unghost policy > unghost.toml
       unghost policy unghost.toml
     """
-    where = layout.locate(home_folder(home), keys)
+    where = locations.locate(home_folder(home), keys)
     if file is not None:
-        policy_text.replace(where, read_file(file, policy_file.MAX_BYTES), file)
+        policy_text.replace(where, read_file(file, policy_source.MAX_BYTES), file)
     text = documents.decode(policy_text.read(where))
     if as_json:
         output.print_json({"policy": text})

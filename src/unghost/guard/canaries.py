@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from unghost.guard.client import Site
 from unghost.guard.protocol import Name, Namespace
-from unghost.guard.site import Site
 
 PREFIX = "unghost-probe"
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import requests
-from unghost.guard.casebook import Casebook
+from unghost.guard.case_store import Casebook
+from unghost.guard.client import Site
 from unghost.guard.protocol import Name, Namespace
-from unghost.guard.site import Site
 from unghost.guard.state import Item, Witness
 from unghost.store import names, reserved
+from unghost.store.crypto import hold_tags
 from unghost.store.erasing.holds import HELD_SUBJECTS
-from unghost.store.sealing import hold_tags
-from unghost.store.sides import Sides
+from unghost.store.storage import Sides
 
 _SEPARATORS = ":/."  # By which stores join a namespace and a key into one name.
 

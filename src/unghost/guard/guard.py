@@ -8,17 +8,17 @@ from typing import Any, Self, TypedDict, Unpack
 
 from unghost.errors import InvalidInput, Quarantined
 from unghost.guard import requests
-from unghost.guard.casework import Casework
+from unghost.guard.client import Site
 from unghost.guard.protocol import Name
 from unghost.guard.quarantine import Time
 from unghost.guard.requests import Request
-from unghost.guard.site import Site
-from unghost.guard.verifying import wait_in_seconds
+from unghost.guard.verification import wait_in_seconds
+from unghost.guard.workflow import Casework
 from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.contract import Contract
 from unghost.store import memory
-from unghost.store.layout import Location
+from unghost.store.locations import Location
 from unghost.store.names import NamespaceLike
 from unghost.store.records import Hold
 

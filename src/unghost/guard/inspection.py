@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from unghost.errors import BackendError
-from unghost.guard.site import Nodes, Site, sources
+from unghost.guard.client import Nodes, Site, sources
 from unghost.guard.state import Item, Witness
 from unghost.guard.witness import needles
 from unghost.ledger.receipts import Check

@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from unghost.guard.casework import Casework, receipt_of
-from unghost.guard.moving_in import Entry, OpenCases, Source
+from unghost.guard.client import NOTHING
+from unghost.guard.migration import Entry, OpenCases, Source
 from unghost.guard.protocol import Name
 from unghost.guard.requests import Request
-from unghost.guard.site import NOTHING
+from unghost.guard.workflow import Casework, receipt_of
 from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Receipt
-from unghost.store import admission, reading
+from unghost.store import admission, read
 from unghost.store.home import Home
-from unghost.store.sides import Sides
+from unghost.store.storage import Sides
 
 
 @dataclass
@@ -54,7 +54,7 @@ def survey(home: Home, source: Source) -> Survey:
 def _group(sides: Sides, found: Survey, entry: Entry) -> set[Name]:
     if (draft := entry.draft) is None:
         return found.uncopied if entry.problem else found.dead
-    held = reading.find(sides, draft.key, draft.namespace)
+    held = read.find(sides, draft.key, draft.namespace)
     if held and _canonical(held.payload.value) == _canonical(draft.value):
         return found.copied
     expired = draft.expires_at is not None and draft.expires_at <= sides.clock()

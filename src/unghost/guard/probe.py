@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from unghost.errors import BackendError
 from unghost.guard import canaries
 from unghost.guard.canaries import Canary
+from unghost.guard.client import Site
 from unghost.guard.inspection import Inspection, inspect
 from unghost.guard.protocol import Replica
 from unghost.guard.quarantine import Time
-from unghost.guard.site import Site
 from unghost.guard.state import Witness
-from unghost.guard.verifying import MISSES_IN_A_ROW
+from unghost.guard.verification import MISSES_IN_A_ROW
 from unghost.guard.witness import capture
 
 _POLL = 0.002

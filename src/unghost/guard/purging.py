@@ -1,10 +1,10 @@
 """Running a back end's purge, unless it would destroy what a legal hold keeps or miss a node."""
 
 from unghost.errors import BackendError
-from unghost.guard import holding
-from unghost.guard.casebook import Casebook
+from unghost.guard import holds
+from unghost.guard.case_store import Casebook
+from unghost.guard.client import Site
 from unghost.guard.sights import discover
-from unghost.guard.site import Site
 from unghost.guard.state import Item
 
 
@@ -12,7 +12,7 @@ def purge(book: Casebook, site: Site) -> str:
     """One purge for every released item. Returns why it did not run, if it did not."""
     with book.locked(site, None):  # No guarded call touches the store while its files are rewritten.
         items = book.items(site)
-        holding.review(book, site, items, thorough=True)
+        holds.review(book, site, items, thorough=True)
         ready = [item for item in items if item.matched and not (item.quarantined or item.held)]
         # A purge takes all that was deleted, so it cannot spare one record's remains.
         blocked = any(item.held and not (item.held.in_place or item.purged) for item in items)

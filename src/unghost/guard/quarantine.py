@@ -20,11 +20,11 @@ import msgspec
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput
-from unghost.guard import holding, verifying
+from unghost.guard import holds, verification
 from unghost.guard.answers import read_answer, standing_claims
-from unghost.guard.casebook import Casebook
+from unghost.guard.case_store import Casebook
+from unghost.guard.client import Nodes, Site
 from unghost.guard.sights import Sight, discover, is_behind, look
-from unghost.guard.site import Nodes, Site
 from unghost.guard.state import Item, Phase, Witness
 from unghost.guard.witness import fingerprint, is_ghost_of
 from unghost.rules.contract import Contract, allows_fast_path
@@ -149,7 +149,7 @@ class Quarantine:
             item.phase, item.clean = Phase.RELEASED, None
 
     def _send(self, items: list[Item], *, barrier: bool = True) -> None:
-        spared = holding.review(self._book, self._site, items)
+        spared = holds.review(self._book, self._site, items)
         items = [item for item in items if item.in_progress]
         for item in items:
             with suppress(BackendError, InvalidInput):
@@ -214,7 +214,7 @@ class Quarantine:
 
     def _settles_at(self, item: Item) -> float:
         lag = self._lag(item)
-        wait = item.patience - verifying.last_run_margin(item.patience) if lag is None else lag
+        wait = item.patience - verification.last_run_margin(item.patience) if lag is None else lag
         return 0.0 if item.sent_at is None else item.sent_at + wait
 
 

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from unghost.errors import BackendError
 from unghost.guard.calls import translated
-from unghost.guard.casebook import Casebook
+from unghost.guard.case_store import Casebook
+from unghost.guard.client import Nodes, Site
 from unghost.guard.protocol import Replica
-from unghost.guard.site import Nodes, Site
 from unghost.guard.state import Item, Notes
 from unghost.rules.verdict import Places
 

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from unghost.guard import casebook
+from unghost.guard import case_store
 from unghost.ledger.receipts import Receipt
 from unghost.store import reserved
 from unghost.store.home import Home
-from unghost.store.sides import Sides
+from unghost.store.storage import Sides
 
 _AREA, _KEY = ("webhook",), "cursor"
 _TIMEOUT = 3.0
@@ -42,7 +42,7 @@ def deliver(home: Home, sleep: Callable[[float], None], *, insist: bool) -> int:
         reached = _position(due[0]) - 1 if due else _position(after[-1])
         with home.exclusive() as sides, sides.transaction() as claims:
             moved = _Cursor(max(reached, _cursor(sides).position), now if due else 0.0)
-            reserved.put(sides, claims, {(_AREA, _KEY): casebook.encode(moved)})
+            reserved.put(sides, claims, {(_AREA, _KEY): case_store.encode(moved)})
     return len(due)
 
 
@@ -52,7 +52,7 @@ def _position(receipt: Receipt) -> int:
 
 def _cursor(sides: Sides) -> _Cursor:
     raw = reserved.get(sides, _AREA, _KEY)
-    return casebook.decode(raw, _Cursor) if raw else _Cursor()
+    return case_store.decode(raw, _Cursor) if raw else _Cursor()
 
 
 def _post(url: str, receipt: Receipt, sleep: Callable[[float], None]) -> bool:

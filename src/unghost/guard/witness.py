@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from unghost.errors import BackendError
+from unghost.guard.client import Nodes, Site
 from unghost.guard.protocol import Name, Traces, texts_in
-from unghost.guard.site import Nodes, Site
 from unghost.guard.state import Witness
 from unghost.scan.model import Needle
 

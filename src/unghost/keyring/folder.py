@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from unghost import disk
 from unghost.errors import StorageError
-from unghost.keyring import header, roster, signing
+from unghost.keyring import header, mirror_list, signing_key
 
 KEYRING = "keyring"
 
@@ -30,10 +30,10 @@ def create_folder(folder: Path) -> None:
     with FileLock(folder / _CREATION_LOCK, mode=0o600):
         if (folder / KEYRING).exists():
             return
-        if (folder / roster.ID).exists():
+        if (folder / mirror_list.ID).exists():
             raise StorageError(f"{folder} is or was a key mirror of another home. New keys need an empty folder.")
         mark(folder)
-        signing.install(folder, Ed25519PrivateKey.generate())
+        signing_key.install(folder, Ed25519PrivateKey.generate())
         disk.create(folder / KEYRING, header.new_file(header.Identity(os.urandom(16), os.urandom(32))))
 
 
@@ -51,12 +51,20 @@ def refuse_shared(folder: Path) -> None:
 
 def is_ours(path: Path) -> bool:
     name = path.name.removesuffix(".new")
-    ours = (KEYRING, f"{KEYRING}.lock", signing.SIGNING_KEY, roster.LIST, roster.ID, _CREATION_LOCK, *_MARKS)
-    return name in ours or (name.startswith(signing.PUBLIC) and name.endswith(".pem"))
+    ours = (
+        KEYRING,
+        f"{KEYRING}.lock",
+        signing_key.SIGNING_KEY,
+        mirror_list.LIST,
+        mirror_list.ID,
+        _CREATION_LOCK,
+        *_MARKS,
+    )
+    return name in ours or (name.startswith(signing_key.PUBLIC) and name.endswith(".pem"))
 
 
 def shred_keys(folder: Path) -> None:
     """The keyring goes last, so while it is there the work is not done."""
-    for name in (signing.SIGNING_KEY, KEYRING):
+    for name in (signing_key.SIGNING_KEY, KEYRING):
         disk.shred(folder / f"{name}.new")
         disk.shred(folder / name)

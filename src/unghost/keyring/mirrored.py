@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from unghost.errors import Error
-from unghost.keyring import merging, slots
+from unghost.keyring import merge, slots
 from unghost.keyring.file import FileKeyring
+from unghost.keyring.mirror_list import Standing
 from unghost.keyring.mirrors import AWAY, Mirrors
 from unghost.keyring.protocol import Doomed
-from unghost.keyring.roster import Standing
 from unghost.keyring.slots import KeyRef, Kind, Slot, State
 
 
@@ -32,7 +32,7 @@ class MirroredKeyring(FileKeyring):
             for mirror in self.copies.present.values():
                 with suppress(OSError):
                     spare = mirror.raw(range(number, number + 1))
-                    if merging.in_step(self, mirror) and slots.decode(number, spare).state > State.DAMAGED:
+                    if merge.in_step(self, mirror) and slots.decode(number, spare).state > State.DAMAGED:
                         return spare
         return raw
 
@@ -41,7 +41,7 @@ class MirroredKeyring(FileKeyring):
     def set_stamp(self, stamp: bytes) -> None:
         super().set_stamp(stamp)
         if self.copies.present:
-            self.copies.each(lambda mirror: mirror.set_stamp(merging.mirrored_stamp(stamp)))
+            self.copies.each(lambda mirror: mirror.set_stamp(merge.mirrored_stamp(stamp)))
 
     def label(self, start: int, kind: Kind, tags: Sequence[bytes]) -> None:
         super().label(start, kind, tags)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from unghost.errors import Error
-from unghost.keyring import merging, roster, signing
+from unghost.keyring import merge, mirror_list, signing_key
 from unghost.keyring.file import FileKeyring
 from unghost.keyring.header import Mirroring
-from unghost.keyring.roster import Copy, Standing
+from unghost.keyring.mirror_list import Copy, Standing
 
 AWAY = "is away"
 UNLISTED = "is missing from the list of mirrors"
@@ -110,9 +110,9 @@ class Mirrors:
 
     def record(self, *changed: Copy) -> None:
         """Change the list. The mirrors learn of it as they catch up."""
-        self._adopt(roster.merged(self.copies, changed))
+        self._adopt(mirror_list.merged(self.copies, changed))
         self.touch()
-        roster.save(self.folder, self._main.home, self.copies)
+        mirror_list.save(self.folder, self._main.home, self.copies)
         self._main.sync()
 
     def compare(self) -> None:
@@ -123,7 +123,7 @@ class Mirrors:
     def _gather(self) -> FileKeyring | None:
         """Lock and bring into step every mirror that can be. Returns one that somebody else has locked."""
         if (now := self._main.mirroring()) != self._seen:
-            self._adopt(roster.merged(self.copies, roster.load(self.folder, self._main.home)))
+            self._adopt(mirror_list.merged(self.copies, mirror_list.load(self.folder, self._main.home)))
             self._seen = now
         if not (self.others and self.own) or self._main.was_replaced():
             return None
@@ -132,7 +132,7 @@ class Mirrors:
             for copy in self.others if self.own else ():
                 if (mirror := self._reach(copy)) and not mirror.lock.acquire(wait=False):
                     return mirror
-            if not all(merging.in_step(self._main, mirror) for mirror in self.present.values()):
+            if not all(merge.in_step(self._main, mirror) for mirror in self.present.values()):
                 self._bring_into_step()
             if self.copies == before:  # Or a mirror knew of another.
                 return None
@@ -154,23 +154,23 @@ class Mirrors:
         if mirror and mirror.folder == folder and not mirror.was_replaced():
             return mirror
         self.lose(copy.id, AWAY)
-        if roster.id_of(folder) != copy.id:
+        if mirror_list.id_of(folder) != copy.id:
             return None
         try:
             self._learn(folder)
             if copy not in self.others or not self.own:
                 return None
-            self.present[copy.id] = mirror = merging.open_mirror(folder, self._main)
+            self.present[copy.id] = mirror = merge.open_mirror(folder, self._main)
             if any(mirror is not other and mirror.is_file_of(other) for other in (self._main, *self.present.values())):
                 self.lose(copy.id, AWAY)  # A link is no second copy, and we would wait for our own lock.
             elif self._diverged.get(copy.id) == (mirror.mirroring(), mirror.glance()):
                 self.lose(copy.id, DIVERGED)
         except (OSError, Error) as error:
-            self.lose(copy.id, FOREIGN if isinstance(error, merging.Foreign) else FAILING)
+            self.lose(copy.id, FOREIGN if isinstance(error, merge.Foreign) else FAILING)
         return self.present.get(copy.id)
 
     def _learn(self, folder: Path) -> None:
-        if (copies := roster.merged(self.copies, roster.load(folder, self._main.home))) != self.copies:
+        if (copies := mirror_list.merged(self.copies, mirror_list.load(folder, self._main.home))) != self.copies:
             self.record(*copies)
 
     def _bring_into_step(self) -> None:
@@ -181,11 +181,11 @@ class Mirrors:
                     self._learn(mirror.folder)
                 if identity in self.present:
                     self.touch()
-                    roster.save(self.folder, self._main.home, self.copies)
-                    roster.save(mirror.folder, self._main.home, self.copies)
-                    signing.share(self.folder, mirror.folder)
-                    merging.merge(self._main, mirror)
-            except merging.Diverged:
+                    mirror_list.save(self.folder, self._main.home, self.copies)
+                    mirror_list.save(mirror.folder, self._main.home, self.copies)
+                    signing_key.share(self.folder, mirror.folder)
+                    merge.merge(self._main, mirror)
+            except merge.Diverged:
                 self._diverged[identity] = mirror.mirroring(), mirror.glance()
                 self.lose(identity, DIVERGED)
             except (OSError, Error):
@@ -193,6 +193,6 @@ class Mirrors:
         self.each(self._note_in_step)
 
     def _note_in_step(self, mirror: FileKeyring) -> None:
-        mirror.set_stamp(merging.mirrored_stamp(self._main.stamp()))
+        mirror.set_stamp(merge.mirrored_stamp(self._main.stamp()))
         mirror.set_mirroring(self._main.mirroring())
         mirror.sync()

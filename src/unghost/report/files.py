@@ -9,8 +9,8 @@ from unghost import disk
 from unghost.errors import InvalidInput
 from unghost.report import building, page, sheet
 from unghost.report.model import KIND, Report
-from unghost.store import layout
-from unghost.store.layout import Location
+from unghost.store import locations
+from unghost.store.locations import Location
 from unghost.store.memory import Memory
 
 
@@ -29,7 +29,7 @@ _MARK_WITHIN = 512
 
 def write(memory: Memory, file: Location) -> Report:
     """Verify the home's ledger, and report on it to a .html, .csv or .json file. It replaces only another report."""
-    path = layout.path(file, "The report's file")
+    path = locations.path(file, "The report's file")
     render = _FORMS.get(path.suffix.lower())
     if render is None:
         raise InvalidInput("The report's file name must end in .html, .csv or .json.")

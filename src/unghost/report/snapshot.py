@@ -9,12 +9,12 @@ from unghost.ledger import chain
 from unghost.ledger.chain import Link
 from unghost.ledger.dsse import Signer
 from unghost.ledger.receipts import Case
-from unghost.store.aging import expiring
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.erasing import holds, issuing
 from unghost.store.home import Home
 from unghost.store.records import Hold
-from unghost.store.sides import Sides
+from unghost.store.retention import expiry
+from unghost.store.storage import Sides
 
 _T = TypeVar("_T")
 
@@ -37,7 +37,7 @@ class Snapshot:
     receipts: list[StoredReceipt]
     cases: dict[int, Case | None]  # The open ones, by their intent's position. None where that is damaged.
     holds: list[Hold] | None
-    shadows: expiring.Shadows | None
+    shadows: expiry.Shadows | None
     restore_pending: bool
     errors: list[str]
 
@@ -70,7 +70,7 @@ def _copy(sides: Sides, errors: list[str]) -> Snapshot:
             receipts=_stored_receipts(sides),
             cases={position: _case(sides, position) for position in sides.journal.open_cases()},
             holds=readable(holds.listed),
-            shadows=readable(expiring.shadows),
+            shadows=readable(expiry.shadows),
             restore_pending=bool(readable(lambda sides: sides.journal.standing().restore_pending)),
             errors=errors,
         )

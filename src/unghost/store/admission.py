@@ -2,10 +2,10 @@
 
 from unghost.errors import WriteRefused
 from unghost.keyring.slots import Kind
-from unghost.store import scopes
+from unghost.store import groups
 from unghost.store.cache import Gate, keep
 from unghost.store.drafts import Draft
-from unghost.store.sides import Sides
+from unghost.store.storage import Sides
 
 
 def admit(sides: Sides, drafts: list[Draft]) -> None:
@@ -32,7 +32,7 @@ def never_forgotten(sides: Sides, drafts: list[Draft]) -> list[Draft]:
 
 def _forgotten_at(sides: Sides, drafts: list[Draft]) -> list[int]:
     """For each, the ledger position at which its key, namespace or a subject was last forgotten; or 0."""
-    tags = [scopes.record_tag(sides, draft.namespace, draft.key) or b"" for draft in drafts]
+    tags = [groups.record_tag(sides, draft.namespace, draft.key) or b"" for draft in drafts]
     found = sides.tables.forgotten_at(tags)
     return [max(_gate(sides, draft).forgotten_at, found.get(tag, 0)) for draft, tag in zip(drafts, tags, strict=True)]
 
@@ -42,5 +42,5 @@ def _gate(sides: Sides, draft: Draft) -> Gate:
     if known := sides.cache.gates.get(address):
         return known
     named = [(Kind.NAMESPACE, draft.namespace)] + [(Kind.SUBJECT, (subject,)) for subject in draft.subjects]
-    blocked = any(scopes.is_blocked(sides, *name) for name in named)
-    return keep(sides.cache.gates, address, Gate(blocked, max(scopes.forgotten_at(sides, *name) for name in named)))
+    blocked = any(groups.is_blocked(sides, *name) for name in named)
+    return keep(sides.cache.gates, address, Gate(blocked, max(groups.forgotten_at(sides, *name) for name in named)))

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from unghost.errors import InvalidInput
 from unghost.store import memory
-from unghost.store.layout import Location
+from unghost.store.locations import Location
 from unghost.store.memory import Embed, Memory
 
 _P = ParamSpec("_P")

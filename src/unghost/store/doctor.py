@@ -7,12 +7,12 @@ from unghost.errors import DamagedRecord, StorageError
 from unghost.keyring.vault.address import VaultAddress
 from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.ledger import chain
-from unghost.store import database_checks, reading
-from unghost.store.aging import expiring, lifetimes
+from unghost.store import database_checks, lifetimes, read
 from unghost.store.custody import key_checks, vault_checks
 from unghost.store.erasing import holds
 from unghost.store.records import Finding
-from unghost.store.sides import Sides
+from unghost.store.retention import expiry
+from unghost.store.storage import Sides
 
 
 def examine(sides: Sides, keys: Path | VaultAddress) -> list[Finding]:
@@ -51,7 +51,7 @@ def _receipts(sides: Sides) -> Finding:
 
 def _records(sides: Sides) -> Finding:
     live, held, damaged = _count_records(sides)
-    shadows, holds_in_force = expiring.shadows(sides), len(holds.listed(sides))
+    shadows, holds_in_force = expiry.shadows(sides), len(holds.listed(sides))
     parts = [f"{live:,} live"]
     if holds_in_force or held or shadows.held:
         parts.append(f"{held:,} forgotten and {shadows.held:,} expired but kept by a legal hold")
@@ -70,10 +70,10 @@ def _count_records(sides: Sides) -> tuple[int, int, list[str]]:
     damaged, now = [], sides.clock()
     for row in sides.tables.all_sealed():
         try:
-            if opened := reading.open_row(sides, row):
+            if opened := read.open_row(sides, row):
                 over = row.expired(now) or lifetimes.too_old(sides.policy, opened.payload, now)
                 live += not (opened.reserved or over)
-            elif opened := reading.open_kept(sides, row):
+            elif opened := read.open_kept(sides, row):
                 held += not opened.reserved
         except DamagedRecord:
             damaged.append(row.id.hex())

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Literal, overload
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Receipt
 from unghost.store import drafts, names
-from unghost.store.erasing import forgetting, holds, matching, redacting, revising
+from unghost.store.erasing import holds, matching, redacting
+from unghost.store.erasure import forget as forgetting
+from unghost.store.erasure.redact import revise
 from unghost.store.home import Home
 from unghost.store.names import NamespaceLike
 from unghost.store.records import Hold, Plan, Record
-from unghost.store.sides import Sides
+from unghost.store.storage import Sides
 
 if TYPE_CHECKING:
-    from unghost.store.search.searching import Searcher
+    from unghost.store.search.searcher import Searcher
 
 Fields = str | Iterable[str | Sequence[str | int]]
 
@@ -149,7 +151,7 @@ class ForgetCalls:
 
         `redact=False` forgets whole records. More than `max_records` are refused. Paraphrases are not found.
         """
-        from unghost.store.erasing import mentions  # Its patterns take a tenth of a command's start.
+        from unghost.store.erasure import mentions  # Its patterns take a tenth of a command's start.
 
         request = mentions.request(
             texts,
@@ -163,7 +165,7 @@ class ForgetCalls:
             token=idempotency_token,
         )
         with self._removing() as sides:
-            return mentions.forget(sides, request, dry_run)
+            return mentions.forget_mentions(sides, request, dry_run)
 
     def hold(
         self,
@@ -207,7 +209,7 @@ class ForgetCalls:
     ) -> Receipt:
         targets = [matching.key_target(key, namespace) for namespace, key in forget]
         with self._removing() as sides:
-            return revising.revise(sides, targets, rewrite)
+            return revise(sides, targets, rewrite)
 
     @contextmanager
     def _removing(self) -> Iterator[Sides]:

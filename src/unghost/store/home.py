@@ -10,13 +10,13 @@ from unghost import disk
 from unghost.errors import StorageError
 from unghost.keyring.vault.freshness import Freshness
 from unghost.rules.policy import Policy
-from unghost.store import attaching, forking, recovery
-from unghost.store.aging import clamping
+from unghost.store import connections, forking, recovery
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import ConnectionLost
-from unghost.store.layout import Layout
-from unghost.store.sides import Sides
+from unghost.store.locations import Layout
+from unghost.store.retention import max_age
 from unghost.store.spares import Spares
+from unghost.store.storage import Sides
 
 _T = TypeVar("_T")
 _PATIENCE = 0.05  # Seconds that optional work waits for a lock.
@@ -43,7 +43,7 @@ class Home:
         with forking.registered(self):
             try:
                 if create:
-                    attaching.create_if_new(where, clock)
+                    connections.create_if_new(where, clock)
             except OSError as error:
                 raise disk.failure(f"make a home at {where.data_at}", error) from None
         try:
@@ -173,7 +173,7 @@ class Home:
         recovery.reconcile(sides, thorough=thorough)
         if sides.policy is not self._policy_seen:
             with suppress(StorageError):  # On a full disk no write can follow, and the next call tries again.
-                clamping.void_if_outdated(sides)
+                max_age.void_if_outdated(sides)
                 self._policy_seen = sides.policy
 
     def _end_change(self, sides: Sides) -> None:
@@ -222,7 +222,7 @@ class Home:
         if self._sides is None:
             if self._holding:  # The lock went with the files.
                 raise StorageError("The home's files were replaced in the middle of a change. Try again.")
-            self._sides = attaching.attach(self.layout, self.clock)
+            self._sides = connections.attach(self.layout, self.clock)
         return self._sides
 
     def _detach(self) -> None:

@@ -13,23 +13,27 @@ import msgspec
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Case, Receipt, Ref
 from unghost.rules.durations import Duration, seconds
-from unghost.store import admission, drafts, exporting, importing, layout, names, reading, recovery, writing
-from unghost.store.aging import retention
-from unghost.store.erasing import issuing, lineage
+from unghost.store import admission, drafts, imports, locations, names, recovery
+from unghost.store.erasing import issuing
+from unghost.store.erasure import lineage
+from unghost.store.export import lines
 from unghost.store.forget_calls import ForgetCalls
 from unghost.store.home import Home
-from unghost.store.layout import Location
+from unghost.store.locations import Location
 from unghost.store.names import NamespaceLike
+from unghost.store.read import Opened, at_or_below, find, to_record
 from unghost.store.records import Finding, ImportResult, Record, SweepResult
+from unghost.store.retention import renewal
 from unghost.store.search import queries
+from unghost.store.write import batches, foresee, put_all
 from unghost.times import checked_clock
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from unghost.guard.moving_in import BackendImportResult
-    from unghost.store.search.embedding import Embedder
-    from unghost.store.search.searching import Searcher
+    from unghost.guard.migration import BackendImportResult
+    from unghost.store.search.embedder import Embedder
+    from unghost.store.search.searcher import Searcher
 
 Embed = Location | Callable[[list[str]], Any]
 
@@ -47,9 +51,9 @@ def open(
     `keys` is another folder for the keys, or a vault+https:// URL.
     `embed` adds search by meaning: "local", a model's folder, or a function from texts to vectors.
     """
-    where, now, embedder = layout.locate(home_or_url, keys), checked_clock(clock), None
+    where, now, embedder = locations.locate(home_or_url, keys), checked_clock(clock), None
     if embed is not None:
-        from unghost.store.search.embedding import Embedder  # NumPy doubles the time that `import unghost` takes.
+        from unghost.store.search.embedder import Embedder  # NumPy doubles the time that `import unghost` takes.
 
         embedder = Embedder(embed)
     return Memory(Home(where, now, create=create), embedder)
@@ -137,9 +141,9 @@ class Memory(ForgetCalls):
             if not hasattr(source, "readinto"):
                 raise InvalidInput("import_file takes a path, or a file that was opened in binary mode.")
             with self._home.exclusive() as sides:
-                return importing.import_lines(sides, source, names.namespace(namespace))
+                return imports.import_lines(sides, source, names.namespace(namespace))
         try:
-            with builtins.open(layout.path(source, "The source"), "rb") as file:
+            with builtins.open(locations.path(source, "The source"), "rb") as file:
                 return self.import_file(file, namespace=namespace)
         except OSError as error:
             raise InvalidInput(f"Cannot read {os.fspath(source)}: {error.strerror}.") from None
@@ -157,10 +161,10 @@ class Memory(ForgetCalls):
 
         `subjects` is given each record's namespace in the store, key and value, and says whom it is about.
         """
-        from unghost.guard import moving_in  # The one import from above: the guard knows the stores and their ghosts.
+        from unghost.guard import migration  # The one import from above: the guard knows the stores and their ghosts.
 
-        source = moving_in.Source(backend, namespace, only, vectors=vectors, subjects=subjects)
-        return moving_in.move_in(self._home, source)
+        source = migration.Source(backend, namespace, only, vectors=vectors, subjects=subjects)
+        return migration.move_in(self._home, source)
 
     def mark(self) -> int:
         """The present, to pass as `since` to a write that may land late."""
@@ -168,12 +172,12 @@ class Memory(ForgetCalls):
             return sides.journal.standing().position
 
     def _put(self, checked: list[drafts.Draft]) -> list[Ref]:
-        with self._home.exclusive(foresee=partial(writing.foresee, checked)) as sides, sides.transaction() as claims:
+        with self._home.exclusive(foresee=partial(foresee, checked)) as sides, sides.transaction() as claims:
             if sources := lineage.sources_of(sides, checked):
                 checked = [lineage.inheriting(draft, sources) for draft in checked]
-            for batch in writing.batches(checked):
+            for batch in batches(checked):
                 admission.admit(sides, batch)
-            refs = writing.put_all(sides, claims, checked)
+            refs = put_all(sides, claims, checked)
             if sources:
                 lineage.tie(sides, claims, zip(checked, refs, strict=True), sources)
             self._home.release_on_commit(sides)
@@ -199,12 +203,12 @@ class Memory(ForgetCalls):
 
     def get(self, key: str, *, namespace: NamespaceLike = ()) -> Record | None:
         opened = self._find(key, namespace)
-        return reading.to_record(opened.row, opened.payload) if opened else None
+        return to_record(opened.row, opened.payload) if opened else None
 
     def records(self, namespace: NamespaceLike = ()) -> list[Record]:
         """Every live record at or below the namespace, in order of namespace and key."""
         labels = names.namespace(namespace)
-        return self._home.read(lambda sides: reading.at_or_below(sides, labels))
+        return self._home.read(lambda sides: at_or_below(sides, labels))
 
     def search(
         self,
@@ -221,7 +225,7 @@ class Memory(ForgetCalls):
         A query is matched by keywords, and with an embedder by meaning too. With neither a query nor a
         vector, the most recently written come first. `filter` names fields, as in {"n": {"$gt": 2}}.
         """
-        from unghost.store.search.searching import Searcher
+        from unghost.store.search.searcher import Searcher
 
         asked = queries.query(query, vector, namespace, subject, filter, limit)
         searcher = self._searcher = self._searcher or Searcher(self._home)
@@ -231,12 +235,12 @@ class Memory(ForgetCalls):
         """Records as import lines. Those that only a legal hold keeps are among them, with "held": True."""
         person, labels = names.optional_name(subject, "The subject"), names.namespace(namespace)
         with self._home.exclusive() as sides:
-            return exporting.lines(sides, person, labels)
+            return lines(sides, person, labels)
 
-    def _find(self, key: str, namespace: NamespaceLike) -> reading.Opened | None:
+    def _find(self, key: str, namespace: NamespaceLike) -> Opened | None:
         name, labels = names.name(key, "The key"), names.namespace(namespace)
-        opened = self._home.peek(lambda sides: reading.find(sides, name, labels))
-        return retention.note_read(self._home, opened) if opened else None
+        opened = self._home.peek(lambda sides: find(sides, name, labels))
+        return renewal.note_read(self._home, opened) if opened else None
 
     # Retention
 
@@ -245,12 +249,12 @@ class Memory(ForgetCalls):
         name, labels = names.name(key, "The key"), names.namespace(namespace)
         lifetime = None if ttl is None else seconds(ttl, "The ttl")
         with self._home.exclusive() as sides:
-            return retention.renew(sides, name, labels, lifetime)
+            return renewal.renew(sides, name, labels, lifetime)
 
     def sweep(self) -> SweepResult:
         """Destroy the keys of expired records, and judge the open cases again."""
         with self._removing() as sides:
-            return retention.sweep(sides)
+            return renewal.sweep(sides)
 
     # Evidence and upkeep
 

@@ -14,10 +14,11 @@ from unghost.keyring.slots import Cause, State
 from unghost.ledger import chain
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Receipt
-from unghost.store.erasing import keeping, lineage, settling
-from unghost.store.sides import Sides
+from unghost.store.erasing import settling
+from unghost.store.erasure import holds, lineage
+from unghost.store.key_scan import JUST_RESTORED, survey
 from unghost.store.sql.journal import CaseRow, Standing
-from unghost.store.survey import JUST_RESTORED, survey
+from unghost.store.storage import Sides
 
 
 def reconcile(sides: Sides, *, thorough: bool = False) -> None:
@@ -57,7 +58,7 @@ def finish_restore(sides: Sides, *, discard_newer: bool = False) -> list[Receipt
         with sides.transaction():
             sides.journal.append(Event.RESTORE_FINISHED)
             sides.journal.set_restored(standing.restored_at, pending=False)
-            keeping.free(sides)  # The lost part of the ledger may end in a release that was cut short.
+            holds.free(sides)  # The lost part of the ledger may end in a release that was cut short.
     if discard_newer:
         _discard_strays(sides)
     advance(sides)

@@ -9,36 +9,36 @@ from collections.abc import Iterable, Mapping, Sequence
 from unghost.keyring.protocol import Doomed
 from unghost.keyring.slots import Cause, Kind
 from unghost.ledger.chain import Event
-from unghost.store import reading, scopes, writing
+from unghost.store import groups, read, write
 from unghost.store.drafts import Draft
 from unghost.store.erasing.settling import doomed_by, logged_records, logged_scopes
-from unghost.store.sides import Claims, Sides
+from unghost.store.storage import Claims, Sides
 
 Area = tuple[str, ...]
 
 
 def get(sides: Sides, area: Area, key: str) -> bytes | None:
-    opened = reading.find(sides, key, ("", *area))
+    opened = read.find(sides, key, ("", *area))
     return opened.payload.value if opened else None
 
 
 def everything(sides: Sides, area: Area) -> list[bytes]:
     with sides.snapshot():
-        rows = reading.rows_below(sides, ("", *area))
-        return [opened.payload.value for row in rows if (opened := reading.live(sides, row, sides.clock()))]
+        rows = read.rows_below(sides, ("", *area))
+        return [opened.payload.value for row in rows if (opened := read.live(sides, row, sides.clock()))]
 
 
 def put(sides: Sides, claims: Claims, values: Mapping[tuple[Area, str], bytes], ttl: float | None = None) -> None:
     drafts = [
         Draft(key, value, ("", *area), (), ttl, None, None, None, None, None) for (area, key), value in values.items()
     ]
-    writing.put_all(sides, claims, drafts)
+    write.put_all(sides, claims, drafts)
 
 
 def discard(sides: Sides, names: Iterable[tuple[Area, str]], areas: Sequence[Area] = ()) -> None:
     """Records and whole areas, inside a transaction. After it, `recovery.advance` destroys their keys."""
-    tags = [scopes.record_tag(sides, ("", *area), key) for area, key in names]
-    paths = [scopes.find(sides, Kind.NAMESPACE, ("", *area))[len(area) :] for area in areas]
+    tags = [groups.record_tag(sides, ("", *area), key) for area, key in names]
+    paths = [groups.find(sides, Kind.NAMESPACE, ("", *area))[len(area) :] for area in areas]
     whole = [scope.row for path in paths for scope in path]
     found = [row for tag in tags if tag for row in sides.tables.tagged(tag)]
     found += [row for scope in whole for row in sides.tables.members(scope.slot)]

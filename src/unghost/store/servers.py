@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from unghost import disk
 from unghost.keyring.protocol import Keyring
-from unghost.keyring.vault import creating, head, signing
+from unghost.keyring.vault import creating, head, signing_key
 from unghost.keyring.vault.address import VaultAddress
 from unghost.keyring.vault.client import Client
 from unghost.keyring.vault.freshness import Data, View
 from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.ledger import dsse
-from unghost.store.aging.policy_row import PolicyRow
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import Engine
-from unghost.store.layout import Layout
-from unghost.store.sides import PolicySource
+from unghost.store.locations import Layout
+from unghost.store.policy_row import PolicyRow
 from unghost.store.sql.tables import Tables
+from unghost.store.storage import PolicySource
 
 LOCK = "lock"
 
@@ -36,8 +36,8 @@ def has_data(address: PostgresAddress) -> bool:
 
 
 def data_side(address: PostgresAddress, stack: ExitStack) -> DataSide | None:
-    from unghost.store.engines.postgres.beacon import Beacon
     from unghost.store.engines.postgres.engine import Missing, PostgresEngine
+    from unghost.store.engines.postgres.lock import Beacon
 
     try:
         engine = stack.enter_context(closing(PostgresEngine(address)))
@@ -75,12 +75,14 @@ def key_side(
     client = stack.enter_context(closing(Client(address)))
     folder = where.data_at if isinstance(where.data_at, Path) else None
     keyring = VaultKeyring(client, (data and data.beacon) or _OneMachine(folder, data.engine if data else None))
-    return keyring, dsse.Signer(lambda: dsse.SigningKeys(*signing.load(client)), lambda: keyring.follower.head.signer)
+    return keyring, dsse.Signer(
+        lambda: dsse.SigningKeys(*signing_key.load(client)), lambda: keyring.follower.head.signer
+    )
 
 
 def signer_of(address: VaultAddress) -> dsse.Signer:
     with closing(Client(address)) as client:
-        keys = dsse.SigningKeys(*signing.load(client))
+        keys = dsse.SigningKeys(*signing_key.load(client))
     return dsse.Signer(lambda: keys)
 
 

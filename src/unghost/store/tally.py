@@ -9,7 +9,7 @@ from unghost.ledger import chain
 from unghost.ledger.chain import Entry, Event, Link, Operation
 from unghost.rules.vocabulary import Status
 from unghost.store.home import Home
-from unghost.store.sides import Sides
+from unghost.store.storage import Sides
 
 _PAGE = 500
 _OPEN = f"""

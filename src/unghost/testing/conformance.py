@@ -7,9 +7,9 @@ from typing import Any
 
 from unghost.guard import canaries
 from unghost.guard.canaries import Canary
+from unghost.guard.client import Site
 from unghost.guard.guard import Guard
 from unghost.guard.protocol import texts_in
-from unghost.guard.site import Site
 from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.vocabulary import Status
 

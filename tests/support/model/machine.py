@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import unghost
-from unghost.store import layout
-from unghost.store.backups import backing_up, restoring
+from unghost.store import locations
+from unghost.store.backups import backup
+from unghost.store.backups import restore as restoring
 
 from support import DAY, Clock, copy_of, put_back, sql
 from support.journal_store import Journaled
@@ -310,7 +311,7 @@ class Machine(RuleBasedStateMachine):
     def back_up(self):
         self.folder.mkdir(exist_ok=True)
         file = self.folder / f"{next(self.serial)}.db"
-        self.memory._home.read(lambda sides: backing_up.write(sides, file))
+        self.memory._home.read(lambda sides: backup.write(sides, file))
         self.files.append((file, dict(self.model.here)))
 
     @precondition(lambda self: self.files)
@@ -318,7 +319,7 @@ class Machine(RuleBasedStateMachine):
     def restore(self, which):
         (file, saved), model, before = picked(self.files, which), self.model, dict(self.model.here)
         held = {record for record in before if model.is_held(record) and not record.hidden}
-        with restoring.checked(layout.locate(self.home, None), file, self.clock) as source:
+        with restoring.checked(locations.locate(self.home, None), file, self.clock) as source:
             self.pending, self.restored = restoring.restore(source, may_undo=True).pending, True
         self.thief.look()
         for row, current in self.thief.current.items():

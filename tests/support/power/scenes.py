@@ -8,10 +8,11 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 import unghost
-from unghost.store import layout
-from unghost.store.aging import policy_text
-from unghost.store.backups import backing_up, restoring
-from unghost.store.custody import mirroring, relocating, rotation
+from unghost.store import locations
+from unghost.store.backups import backup
+from unghost.store.backups import restore as restoring
+from unghost.store.key_admin import folder_move, mirrors, rotation
+from unghost.store.retention import policy_text
 
 from support import DAY, Clock, contents, problems, reader, sql
 from support.journal_store import Journaled
@@ -31,7 +32,7 @@ class Place:
 
     @property
     def where(self):
-        return layout.locate(self.root / "home", None)
+        return locations.locate(self.root / "home", None)
 
     @property
     def memory(self):
@@ -53,7 +54,7 @@ class Place:
             memory.hold(namespace="case", reference="T-1")
             memory.forget("held", namespace="case")
             memory.forget_namespace("blocked", block=True)
-            memory._home.read(lambda sides: backing_up.write(sides, self.root / "old.db"))
+            memory._home.read(lambda sides: backup.write(sides, self.root / "old.db"))
             memory.write("late", "after the backup")
         shutil.copytree(self.home / "data", self.aside / "data")
 
@@ -80,7 +81,7 @@ def unsynced_label(place):
 
 
 def mirror(place):
-    mirroring.add(place.memory._home, place.root / "mirror")
+    mirrors.add(place.memory._home, place.root / "mirror")
 
 
 def warm_mirror(place):
@@ -143,13 +144,13 @@ def restore(place):
 
 def back_up(place):
     if not (place.root / "new.db").exists():
-        place.memory._home.read(lambda sides: backing_up.write(sides, place.root / "new.db"))
+        place.memory._home.read(lambda sides: backup.write(sides, place.root / "new.db"))
 
 
 def drop_mirror(place):
     with place.memory._home.exclusive() as sides:
-        due = any(each.number == 1 and each.state != "destroyed" for each in mirroring.folders(sides))
-    return due and mirroring.drop(place.memory._home, "1", gone=False) and None
+        due = any(each.number == 1 and each.state != "destroyed" for each in mirrors.folders(sides))
+    return due and mirrors.drop(place.memory._home, "1", gone=False) and None
 
 
 def release(place):
@@ -171,7 +172,7 @@ def _call(name, *arguments, **options):
 
 def _move(place):
     place.close()
-    relocating.move(place.where, place.root / "new", place.clock)
+    folder_move.move(place.where, place.root / "new", place.clock)
 
 
 WRITE = _call("write", "new", "value", namespace="bob", subjects=["bob"])
@@ -238,7 +239,7 @@ def served(place):
                 memory.write("probe", 1, **name, if_version=9)
             except unghost.WriteRefused as error:
                 blocked += [name] * (type(error) is unghost.WriteRefused)
-    return exported, len(memory.holds()), blocked, policy_text.read(layout.locate(place.home, None))
+    return exported, len(memory.holds()), blocked, policy_text.read(locations.locate(place.home, None))
 
 
 def audited(place):

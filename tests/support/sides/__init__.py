@@ -86,16 +86,16 @@ def await_dead_clients():
 @contextmanager
 def serving(servers, root):
     """Meanwhile every home below `root` has these sides on these servers."""
-    from unghost.store import layout  # The reader uses this module, and nothing of unghost.
+    from unghost.store import locations  # The reader uses this module, and nothing of unghost.
 
-    def locate(home, keys, real=layout.locate):
+    def locate(home, keys, real=locations.locate):
         below = isinstance(home, Path) and home.absolute().is_relative_to(root)
         return real(*address(home)) if below and keys is None else real(home, keys)
 
     _servers.update(servers)
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(layout, "locate", locate)
+            patch.setattr(locations, "locate", locate)
             yield
     finally:
         _servers.clear()

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 from unghost.cli.bulk.sheet import Row
 from unghost.guard import requests
-from unghost.guard.casework import Casework, receipt_of
+from unghost.guard.workflow import Casework, receipt_of
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Entry
 from unghost.ledger.receipts import Receipt
 from unghost.rules.vocabulary import Status
-from unghost.store import names, scopes
+from unghost.store import groups, names
+from unghost.store.crypto import token_tag
 from unghost.store.erasing import tokens
 from unghost.store.erasing.settling import logged_scopes
 from unghost.store.memory import Memory
-from unghost.store.sealing import token_tag
-from unghost.store.sides import Sides
+from unghost.store.storage import Sides
 
 
 class Turn(NamedTuple):
@@ -55,8 +55,8 @@ class HomeDesk:
             return False
         with self.memory._home.exclusive() as sides:
             # A newer key of the subject may seal records that only some other copy of the data has.
-            keys = logged_scopes(sides.tables.scopes(scopes.tag_below(sides, [], Kind.SUBJECT, subject)))
-            unblocked = self.block and not scopes.is_blocked(sides, Kind.SUBJECT, (subject,))
+            keys = logged_scopes(sides.tables.scopes(groups.tag_below(sides, [], Kind.SUBJECT, subject)))
+            unblocked = self.block and not groups.is_blocked(sides, Kind.SUBJECT, (subject,))
         return {key.id for key in keys} <= {key.id for key in intent.scopes} and not unblocked
 
 

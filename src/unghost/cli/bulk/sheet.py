@@ -14,7 +14,7 @@ from itertools import islice
 from unghost import documents
 from unghost.cli.bulk.spelling import checked_subject, trimmed
 from unghost.errors import InvalidInput
-from unghost.store.erasing import forgetting
+from unghost.store.erasure import forget
 
 MAX_BYTES = 64 << 20
 MAX_ROWS = 100_000
@@ -143,4 +143,4 @@ def _row(number: int, cells: list[str], header: _Header, default_reference: str 
     reference = trimmed(named.get("reference", "")) or default_reference
     if reference and len(reference.splitlines()) > 1:  # A stray pair of quotes would swallow the requests between them.
         raise InvalidInput("The reference has a line break. Look for a stray quotation mark.")
-    return Row(number, subject, forgetting.checked_reference(reference, [subject], ()), named["subject"])
+    return Row(number, subject, forget.checked_reference(reference, [subject], ()), named["subject"])

@@ -20,11 +20,11 @@ from unghost.errors import BackendError, InvalidInput
 from unghost.guard.calls import translated
 from unghost.guard.guard import Guard
 from unghost.guard.protocol import Name, Namespace
-from unghost.guard.verifying import wait_in_seconds
+from unghost.guard.verification import wait_in_seconds
 from unghost.integrations.arguments import note_incomplete
 from unghost.integrations.langgraph import late, operations, wrapped
 from unghost.ledger.receipts import Case
-from unghost.store.layout import Location
+from unghost.store.locations import Location
 
 
 class GuardedStore(BaseStore):

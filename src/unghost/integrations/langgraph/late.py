@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from langchain_core.runnables.config import var_child_runnable_config
 
+from unghost.integrations.langgraph.config import configurable, subjects_of
 from unghost.integrations.langgraph.saver import UnghostSaver
-from unghost.integrations.langgraph.saver_config import configurable, subjects_of
 from unghost.store.memory import Memory
 
 _CHECKPOINTER = "__pregel_checkpointer"  # Where LangGraph keeps it in a node's config.

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Ref
-from unghost.store import reading
+from unghost.store import read
 from unghost.store.memory import Memory
 from unghost.store.names import Namespace
 from unghost.store.records import Record
@@ -35,7 +35,7 @@ def refresh(memory: Memory, records: Iterable[Record]) -> None:
 
 
 def _renewal(memory: Memory, record: Record) -> float | None:
-    found = memory._home.read(lambda sides: reading.find(sides, record.key, record.namespace))
+    found = memory._home.read(lambda sides: read.find(sides, record.key, record.namespace))
     if found is None or Ref(found.row.id.hex(), found.row.version) != record.ref:
         return None
     seconds, expiry = found.payload.lifetime, found.row.expires_at
@@ -50,5 +50,5 @@ def default(memory: Memory, namespace: Namespace) -> timedelta | None:
 
 def peek(memory: Memory, namespace: Namespace, key: str) -> Record | None:
     """Unlike `get`, it is no read that the policy counts."""
-    opened = memory._home.read(lambda sides: reading.find(sides, key, namespace))
-    return reading.to_record(opened.row, opened.payload) if opened else None
+    opened = memory._home.read(lambda sides: read.find(sides, key, namespace))
+    return read.to_record(opened.row, opened.payload) if opened else None

@@ -19,14 +19,14 @@ from langgraph.checkpoint.base import (
 
 from unghost.errors import InvalidInput
 from unghost.integrations.arguments import blocking
+from unghost.integrations.langgraph import prune as trimming
 from unghost.integrations.langgraph import saver_loading as loading
-from unghost.integrations.langgraph import saver_trimming as trimming
 from unghost.integrations.langgraph import saver_writing as writing
-from unghost.integrations.langgraph.saver_config import Subjects, address, identifier, identifiers, subjects_of
-from unghost.integrations.langgraph.saver_layout import ROOT
+from unghost.integrations.langgraph.config import Subjects, address, identifier, identifiers, subjects_of
+from unghost.integrations.langgraph.runs import Pending, Runs, announce
 from unghost.integrations.langgraph.saver_packing import Packer
-from unghost.integrations.langgraph.saver_runs import Pending, Runs, announce
-from unghost.integrations.langgraph.saver_thread import Thread
+from unghost.integrations.langgraph.thread_format import ROOT
+from unghost.integrations.langgraph.threads import Thread
 from unghost.store.asynchronous import AsyncMemory
 from unghost.store.memory import Memory
 

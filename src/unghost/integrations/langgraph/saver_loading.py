@@ -7,9 +7,9 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from unghost.integrations.langgraph.saver_config import Address, address, configurable
-from unghost.integrations.langgraph.saver_layout import ROOT, Saved, Serialized, Write
-from unghost.integrations.langgraph.saver_thread import Thread, checkpoints
+from unghost.integrations.langgraph.config import Address, address, configurable
+from unghost.integrations.langgraph.thread_format import ROOT, Saved, Serialized, Write
+from unghost.integrations.langgraph.threads import Thread, checkpoints
 from unghost.store.memory import Memory
 
 _Writes = list[tuple[str, str, Serialized]]

@@ -8,9 +8,9 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoin
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from unghost.errors import InvalidInput
-from unghost.integrations.langgraph import saver_layout as layout
-from unghost.integrations.langgraph.saver_config import Address, identifier
-from unghost.integrations.langgraph.saver_layout import Batch, Saved, Value
+from unghost.integrations.langgraph import thread_format as layout
+from unghost.integrations.langgraph.config import Address, identifier
+from unghost.integrations.langgraph.thread_format import Batch, Saved, Value
 from unghost.store.drafts import Draft
 from unghost.store.values import MAX_VALUE_BYTES
 

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from unghost.errors import InvalidInput, WriteRefused
 from unghost.integrations.arguments import note_incomplete
-from unghost.integrations.langgraph import saver_layout as layout
-from unghost.integrations.langgraph.saver_config import Address
-from unghost.integrations.langgraph.saver_runs import Pending, Run
-from unghost.integrations.langgraph.saver_thread import Thread
+from unghost.integrations.langgraph import thread_format as layout
+from unghost.integrations.langgraph.config import Address
+from unghost.integrations.langgraph.runs import Pending, Run
+from unghost.integrations.langgraph.threads import Thread
 from unghost.store import admission, names
 from unghost.store.drafts import Draft
 

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, Protocol, cast
 import msgspec
 
 from unghost.errors import BackendError, InvalidInput
-from unghost.guard.casework import receipt_of
 from unghost.guard.guard import Guard
 from unghost.guard.protocol import texts_in
+from unghost.guard.workflow import receipt_of
 from unghost.integrations.mcp.tenants import Tenant, new_reference, own_receipt
 from unghost.ledger.receipts import Receipt
 from unghost.store import names
-from unghost.store.erasing import mentions
+from unghost.store.erasure import mentions
 from unghost.store.memory import Memory
 from unghost.store.records import Record
 from unghost.store.search import keywords
@@ -91,7 +91,7 @@ class OwnStore:
         # The reference is random, so any likeness to a text is chance and no reason to refuse.
         asked = replace(asked, exact=True, reference=new_reference(self._memory, tenant))
         with self._memory._removing() as sides:
-            return cast(Receipt, mentions.forget(sides, asked, dry_run=False))
+            return cast(Receipt, mentions.forget_mentions(sides, asked, dry_run=False))
 
     def status(self, tenant: Tenant, receipt_id: str) -> Receipt | None:
         return own_receipt(self._memory, tenant, receipt_id)

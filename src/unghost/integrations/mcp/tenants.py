@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Receipt
 from unghost.store import names
+from unghost.store.crypto import token_tag
 from unghost.store.memory import Memory
-from unghost.store.sealing import token_tag
 
 ROOT = "/"
 

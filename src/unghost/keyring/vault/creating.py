@@ -7,7 +7,7 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from unghost.keyring.header import STAMP_SIZE
-from unghost.keyring.vault import head, signing
+from unghost.keyring.vault import head, signing_key
 from unghost.keyring.vault.client import Client, Conflict
 
 
@@ -17,7 +17,7 @@ def create_if_new(client: Client) -> None:
     if client.read("pages/0") and not client.read(head.NAME):
         raise client.error("holds part of a keyring. For a new home, use another path")
     with suppress(Conflict):
-        signing.store(client, (Ed25519PrivateKey.generate(), ()), 0)
+        signing_key.store(client, (Ed25519PrivateKey.generate(), ()), 0)
     with suppress(Conflict):
         new = head.new_head(os.urandom(16), os.urandom(32), bytes(STAMP_SIZE))
         client.write(head.NAME, msgspec.to_builtins(new), 0)

@@ -8,7 +8,7 @@ from unghost import disk
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite_files import BackupFile
-from unghost.store.sql import dumping
+from unghost.store.sql import dump
 
 
 class PostgresTarget:
@@ -23,7 +23,7 @@ class PostgresTarget:
     def data(self) -> AbstractContextManager[Engine | None]:
         """Tables without a row are no data."""
         engine = self._engine
-        return nullcontext(engine if engine and any(_has_rows(engine, table) for table in dumping.TABLES) else None)
+        return nullcontext(engine if engine and any(_has_rows(engine, table) for table in dump.TABLES) else None)
 
     wreck = data
 
@@ -36,9 +36,9 @@ class PostgresTarget:
                 _set_aside(old, aside)
         with closing(BackupFile(draft)) as file:
             engine.begin()
-            for table in dumping.TABLES:
+            for table in dump.TABLES:
                 engine.rows(f"DELETE FROM {table.name}")
-            dumping.digest(file, copy_to=engine)
+            dump.digest(file, copy_to=engine)
             engine.commit()
         return lost
 
@@ -58,7 +58,7 @@ def locked(address: PostgresAddress, scratch: Path, *, create: bool) -> Iterator
         yield PostgresTarget(address, engine, scratch)
 
 
-def _has_rows(engine: Engine, table: dumping.Table) -> bool:
+def _has_rows(engine: Engine, table: dump.Table) -> bool:
     return engine.one(f"SELECT 1 FROM {table.name} LIMIT 1") is not None
 
 
@@ -67,6 +67,6 @@ def _set_aside(old: Engine, aside: Path) -> None:
     disk.make_folder(aside.parent)
     with closing(BackupFile(aside, new=True)) as file:
         file.begin()
-        dumping.digest(old, copy_to=file)
+        dump.digest(old, copy_to=file)
         file.commit()
     disk.sync_path(aside.parent)

@@ -10,17 +10,17 @@ from unghost.errors import DamagedRecord, InvalidReceipt
 from unghost.keyring.slots import State
 from unghost.ledger import chain, dsse, receipts
 from unghost.ledger.chain import Entry, Link
-from unghost.store import reading
+from unghost.store import read
 from unghost.store.cache import ScopeCache
+from unghost.store.crypto import Row
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import Damaged
-from unghost.store.reading import Opened
-from unghost.store.sealing import Row
-from unghost.store.sides import Sides
-from unghost.store.sql import dumping
-from unghost.store.sql.dumping import Values
+from unghost.store.read import Opened
+from unghost.store.sql import dump
+from unghost.store.sql.dump import Values
 from unghost.store.sql.journal import Journal
 from unghost.store.sql.tables import ScopeRow, Tables
+from unghost.store.storage import Sides
 
 
 def beside(sides: Sides, engine: Engine) -> Sides:
@@ -40,12 +40,12 @@ def require_sound(sides: Sides) -> bytes:
     """All but the sealed values. Returns the digest of the rows."""
     if not sides.engine.is_intact():
         raise Damaged("It fails the database's integrity check.")
-    digest = dumping.digest(sides.engine)
-    if [row[0] for row in dumping.rows(sides.engine, dumping.STATE)] != [sides.keyring.home]:
+    digest = dump.digest(sides.engine)
+    if [row[0] for row in dump.rows(sides.engine, dump.STATE)] != [sides.keyring.home]:
         raise Damaged("The table state is damaged.")
     if position := chain.first_break(sides.journal.links()):
         raise Damaged(f"Its ledger is broken at entry {position}.")
-    for row in dumping.rows(sides.engine, dumping.LEDGER):
+    for row in dump.rows(sides.engine, dump.LEDGER):
         if (entry := entry_in(row)) is None:
             raise Damaged(f"Its ledger is broken at entry {row[0]}.")
         if entry.receipt and not is_receipt_of(sides, row, receipt_at(sides.engine, entry.position)):
@@ -61,8 +61,8 @@ def entry_in(row: Values) -> Entry | None:
 
 def receipt_at(engine: Engine, position: int) -> Values | None:
     with suppress(Damaged):
-        row = engine.one(f"{dumping.RECEIPTS.select} WHERE position = ?", (position,))
-        return row if row and dumping.RECEIPTS.fits(row) else None
+        row = engine.one(f"{dump.RECEIPTS.select} WHERE position = ?", (position,))
+        return row if row and dump.RECEIPTS.fits(row) else None
     return None
 
 
@@ -81,11 +81,11 @@ def is_receipt_of(sides: Sides, outcome: Values, row: Values | None) -> bool:
 
 def require_whole_rows(sides: Sides) -> None:
     """For a copy without a checksum: whatever the keyring can vouch for."""
-    for values in dumping.rows(sides.engine, dumping.RECORDS):
+    for values in dump.rows(sides.engine, dump.RECORDS):
         row = Row(*values[:-1])
         if row.version and opened(sides, row) is None and not lacks_key(sides, row):
             raise Damaged(f"Record {row.id.hex()} does not decrypt.")
-    for scope in map(ScopeRow._make, dumping.rows(sides.engine, dumping.SCOPES)):
+    for scope in map(ScopeRow._make, dump.rows(sides.engine, dump.SCOPES)):
         if sides.keyring.slot(scope.slot).id == scope.id and not agrees(sides, scope):
             raise Damaged("The table scopes is damaged.")
 
@@ -93,7 +93,7 @@ def require_whole_rows(sides: Sides) -> None:
 def opened(sides: Sides, row: Row) -> Opened | None:
     """With held keys too. None for a stray, and for a row that is damaged or forgotten."""
     with suppress(DamagedRecord, struct.error, OverflowError, OSError):  # A damaged row can name any slot.
-        return reading.open_kept(sides, row) if row.version else None
+        return read.open_kept(sides, row) if row.version else None
     return None
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from unghost.ledger import chain
 from unghost.ledger.chain import Entry, Event, LoggedKey
-from unghost.store.sides import Sides
+from unghost.store.storage import Sides
 
 
 class Succession(NamedTuple):

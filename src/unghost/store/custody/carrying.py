@@ -9,9 +9,9 @@ from pathlib import Path
 
 from unghost import disk
 from unghost.errors import StorageError
-from unghost.keyring import folder, roster
+from unghost.keyring import folder, mirror_list
 from unghost.keyring.file import FileKeyring
-from unghost.store.aging import policy_file
+from unghost.store import policy_source
 from unghost.store.engines import sqlite
 
 
@@ -21,8 +21,8 @@ def copy_home(source: Path, data: str, target: Path, *, with_keys: bool) -> None
         _copy_keys(source / "keys", target / "keys")
     elif (source / "keys").is_symlink() and not (target / "keys").is_symlink():
         (target / "keys").symlink_to(os.path.realpath(source / "keys"), target_is_directory=True)
-    if (source / policy_file.FILE).exists():
-        _copy_file(source / policy_file.FILE, target / policy_file.FILE)
+    if (source / policy_source.FILE).exists():
+        _copy_file(source / policy_source.FILE, target / policy_source.FILE)
     disk.sync_path(target)
 
 
@@ -51,9 +51,9 @@ def _copy_keys(old: Path, new: Path) -> None:
     for path in filter(folder.is_ours, old.iterdir()):
         _copy_file(path, new / path.name)
     with closing(FileKeyring(new)) as keyring:
-        copies = roster.load(new, keyring.home)
-        moved = [copy.now(path=str(new), birthmark=roster.birthmark(new)) for copy in copies if copy.is_in(old)]
-        roster.save(new, keyring.home, roster.merged(copies, moved))
+        copies = mirror_list.load(new, keyring.home)
+        moved = [copy.now(path=str(new), birthmark=mirror_list.birthmark(new)) for copy in copies if copy.is_in(old)]
+        mirror_list.save(new, keyring.home, mirror_list.merged(copies, moved))
         if moved:  # So that the mirrors get the new list.
             keyring.set_mirroring(keyring.mirroring()._replace(token=os.urandom(16)))
             keyring.sync()
@@ -74,7 +74,7 @@ def remove_home(home: Path, data: str, *, with_keys: bool) -> None:
     for name in (data, "locks"):
         with suppress(FileNotFoundError):
             shutil.rmtree(home / name)
-    (home / policy_file.FILE).unlink(missing_ok=True)
+    (home / policy_source.FILE).unlink(missing_ok=True)
     keys = home / "keys"
     if keys.is_symlink():
         keys.unlink()
@@ -93,6 +93,6 @@ def remove_departed(home: Path, data: str) -> None:
     with suppress(OSError):
         (home / data).rmdir()
     shutil.rmtree(home / "locks", ignore_errors=True)
-    (home / policy_file.FILE).unlink(missing_ok=True)
+    (home / policy_source.FILE).unlink(missing_ok=True)
     if (home / "keys").is_symlink():
         (home / "keys").unlink()

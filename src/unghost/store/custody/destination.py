@@ -4,12 +4,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from unghost.errors import Error, InvalidInput
-from unghost.keyring.vault import arriving
-from unghost.keyring.vault.arriving import Found
+from unghost.keyring.vault import arrival
+from unghost.keyring.vault.arrival import Found
 from unghost.keyring.vault.client import Client
 from unghost.store.custody import loading
-from unghost.store.custody.signposts import Departure
 from unghost.store.engines.postgres.address import PostgresAddress
+from unghost.store.move_markers import Departure
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Destination:
         return loading.look(self.data, plan.claim, bytes.fromhex(plan.home))
 
     def keys_found(self, plan: Departure) -> Found | None:
-        return arriving.look(self.vault, plan.claim, bytes.fromhex(plan.home)) if self.vault else None
+        return arrival.look(self.vault, plan.claim, bytes.fromhex(plan.home)) if self.vault else None
 
     def is_that_of(self, plan: Departure) -> bool:
         """After a failover a server may have another name. The claim then shows that it is the same."""
@@ -44,11 +44,11 @@ class Destination:
     def stake(self, plan: Departure) -> None:
         loading.stake(self.data, plan.claim)
         if self.vault:
-            arriving.stake(self.vault, plan.claim)
+            arrival.stake(self.vault, plan.claim)
 
     def vacate_keys(self, plan: Departure) -> None:
         if self.vault:
-            arriving.vacate(self.vault, plan.claim)
+            arrival.vacate(self.vault, plan.claim)
 
     def vacate_data(self, plan: Departure) -> bool:
         """Whether it could. The rows are only ciphertext, so a database that is lost need not keep a home shut."""

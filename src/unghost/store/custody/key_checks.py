@@ -8,17 +8,17 @@ from unghost import times
 from unghost.keyring.slots import State
 from unghost.ledger import chain
 from unghost.ledger.chain import Event
-from unghost.store.custody import mirroring, places, rotation
+from unghost.store.key_admin import mirrors, places, rotation
+from unghost.store.key_scan import chunks
 from unghost.store.records import Finding
-from unghost.store.sides import Sides
-from unghost.store.survey import chunks
+from unghost.store.storage import Sides
 
 
 def slots(sides: Sides) -> Finding:
     """The ledger was just replayed, so a slot that is still damaged hides no forget, and may be healed."""
     count, found = sides.keyring.head().slots, _damaged(sides)
     if not sides.keyring.traits.on_server:
-        mirroring.mirrored(sides).copies.compare()
+        mirrors.mirrored(sides).copies.compare()
     damaged = found and _damaged(sides)
     detail = f"{damaged:,} of {count:,} slots are damaged."
     if found > damaged:
@@ -87,7 +87,7 @@ def _damaged(sides: Sides) -> int:
 
 
 def _present(sides: Sides) -> dict[int | None, Path]:
-    return {each.number: Path(each.path or "") for each in mirroring.folders(sides) if each.state == "present"}
+    return {each.number: Path(each.path or "") for each in mirrors.folders(sides) if each.state == "present"}
 
 
 def _last(sides: Sides, event: Event) -> str | None:

@@ -8,15 +8,15 @@ from contextlib import closing
 from itertools import zip_longest
 
 from unghost.errors import StorageError
-from unghost.keyring.vault.arriving import Found
+from unghost.keyring.vault.arrival import Found
 from unghost.store import servers
-from unghost.store.custody.signposts import CLAIMED
-from unghost.store.engines.postgres import connecting
+from unghost.store.engines.postgres import sessions
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.postgres.engine import Missing, PostgresEngine
 from unghost.store.engines.protocol import Engine
-from unghost.store.sql import dumping
-from unghost.store.sql.dumping import STATE, TABLES, Table, Values
+from unghost.store.move_markers import CLAIMED
+from unghost.store.sql import dump
+from unghost.store.sql.dump import STATE, TABLES, Table, Values
 from unghost.store.sql.tables import Tables
 
 
@@ -32,12 +32,12 @@ def look(address: PostgresAddress, claim: str, home: bytes) -> Found:
 
 
 def _has_tables(address: PostgresAddress) -> bool:
-    with closing(connecting.connect(address)) as connection:
+    with closing(sessions.connect(address)) as connection:
         return bool(connection.execute("SELECT 1 FROM pg_tables WHERE schemaname = %s", (address.schema,)).fetchone())
 
 
 def stake(address: PostgresAddress, claim: str) -> None:
-    servers.create_data(address, lambda engine: dumping.insert(engine, STATE, [(_id(claim), b"", 0, 0)]))
+    servers.create_data(address, lambda engine: dump.insert(engine, STATE, [(_id(claim), b"", 0, 0)]))
     with closing(PostgresEngine(address)) as engine:
         _require_claimed(engine, claim)
 
@@ -49,7 +49,7 @@ def fill(address: PostgresAddress, claim: str, source: Engine, policy: str) -> N
             return
         _empty(engine, claim)
         for table in TABLES:
-            dumping.insert(engine, table, _rows(source, table, claim))
+            dump.insert(engine, table, _rows(source, table, claim))
         engine.rows("UPDATE policy SET text = ?", (policy,))
         engine.rows("UPDATE leases SET leased = ?", (Tables(source).slots_needed(),))
         engine.commit()
@@ -83,17 +83,17 @@ def _empty(engine: PostgresEngine, claim: str) -> None:
 
 
 def _holds(engine: Engine, claim: str, source: Engine, policy: str) -> bool:
-    pairs = (zip_longest(_rows(source, table, claim), dumping.rows(engine, table)) for table in TABLES)
+    pairs = (zip_longest(_rows(source, table, claim), dump.rows(engine, table)) for table in TABLES)
     same = all(ours == theirs for table in pairs for ours, theirs in table)
     return same and engine.rows("SELECT text FROM policy") == [(policy,)]
 
 
 def _rows(source: Engine, table: Table, claim: str) -> Iterator[Values]:
     """As PostgreSQL will have them."""
-    for row in dumping.rows(source, table):
+    for row in dump.rows(source, table):
         if table is STATE:
             yield (_id(claim), *row[1:])
-        elif table is dumping.RECEIPTS:  # Its text has no NUL. The signed envelope keeps the reference as it was.
+        elif table is dump.RECEIPTS:  # Its text has no NUL. The signed envelope keeps the reference as it was.
             yield tuple(each.replace("\0", "\ufffd") if isinstance(each, str) else each for each in row)
         else:
             yield row

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from unghost import disk
 from unghost.errors import InvalidInput, StorageError
-from unghost.keyring import enrolling, roster, signing
+from unghost.keyring import enrolment, mirror_list, signing_key
 from unghost.keyring import folder as key_folder
 from unghost.keyring.file import FileKeyring
+from unghost.keyring.mirror_list import Standing
 from unghost.keyring.mirrored import MirroredKeyring
-from unghost.keyring.roster import Standing
-from unghost.keyring.vault.arriving import Contents
+from unghost.keyring.vault.arrival import Contents
 
 # The id first: other folders then take this one for away, and do not write its keyring anew.
-_PARKED = {name: f"{name}.moving" for name in (roster.ID, key_folder.KEYRING)}
+_PARKED = {name: f"{name}.moving" for name in (mirror_list.ID, key_folder.KEYRING)}
 _KEYRING = _PARKED[key_folder.KEYRING]
-_SECRETS = (f"{signing.SIGNING_KEY}.new", signing.SIGNING_KEY, f"{key_folder.KEYRING}.new", _KEYRING)
+_SECRETS = (f"{signing_key.SIGNING_KEY}.new", signing_key.SIGNING_KEY, f"{key_folder.KEYRING}.new", _KEYRING)
 
 
 def all_folders(keyring: MirroredKeyring) -> list[Path]:
@@ -32,7 +32,7 @@ def all_folders(keyring: MirroredKeyring) -> list[Path]:
             "See: unghost keys list"
         )
     for copy in mirrors.copies:
-        if copy.standing is Standing.ABANDONED and enrolling.can_destroy(keyring, copy):
+        if copy.standing is Standing.ABANDONED and enrolment.can_destroy(keyring, copy):
             raise InvalidInput(
                 f"Key mirror {copy.number} was given up, but is back. Run: unghost keys drop {copy.number}"
             )
@@ -79,7 +79,7 @@ def _away(folder: Path) -> StorageError:
 def read(folder: Path) -> Contents:
     with closing(FileKeyring(folder, disk.File(str(folder / _KEYRING)))) as keyring:
         keyring.lock.acquire(wait=True)  # For a call that began before it was parked.
-        head, signer = keyring.head(), (signing.load(folder), tuple(signing.public_keys(folder).values()))
+        head, signer = keyring.head(), (signing_key.load(folder), tuple(signing_key.public_keys(folder).values()))
         return Contents(head, keyring.root_key, keyring.stamp(), signer, keyring.raw(range(head.slots)))
 
 

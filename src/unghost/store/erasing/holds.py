@@ -4,14 +4,15 @@ from unghost.errors import InvalidInput
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Receipt
-from unghost.store import names, recovery, reserved, scopes
-from unghost.store.aging import expiring
-from unghost.store.erasing import keeping, matching, settling
+from unghost.store import groups, names, recovery, reserved
+from unghost.store.erasing import matching, settling
 from unghost.store.erasing.matching import Target
+from unghost.store.erasure import holds
 from unghost.store.records import Hold
-from unghost.store.sides import Sides
+from unghost.store.retention import expiry
 from unghost.store.sql.journal import CaseRow
 from unghost.store.sql.tables import ScopeRow
+from unghost.store.storage import Sides
 
 HELD_SUBJECTS = ("held-subjects",)  # By hold. A guard needs the name, to ask its back end whose a record is.
 
@@ -30,7 +31,7 @@ def target(subject: object, namespace: object, key: object) -> Target:
 
 def place(sides: Sides, held: Target, reference: str | None) -> str:
     with sides.transaction() as claims:
-        identity = scopes.create(sides, claims, Kind.HOLD, keeping.tags_of(sides, *held)[-1]).row.id
+        identity = groups.create(sides, claims, Kind.HOLD, holds.tags_of(sides, *held)[-1]).row.id
         if held.kind is Kind.SUBJECT:
             reserved.put(sides, claims, {(HELD_SUBJECTS, identity.hex()): held.name.encode()})
         covers = _COVERS[held.kind]
@@ -53,14 +54,14 @@ def release(sides: Sides, hold_id: str) -> list[Receipt]:
     if row is None and not _was_placed(sides, hold_id):
         raise InvalidInput("No hold has this id. `unghost holds` lists those in force.")
     with sides.transaction():
-        keeping.free(sides, row)
+        holds.free(sides, row)
         reserved.discard(sides, [(HELD_SUBJECTS, hold_id)])
         for position in sides.journal.open_cases():  # So that any later call finishes a release that is cut short.
             if sides.journal.entry(position).held:
                 sides.journal.put_case(CaseRow(position, open=True, retry=True, interrupted=False))
     recovery.advance(sides)
     finished = settling.judge_open_cases(sides)
-    return [*finished, *(expiring.run(sides, kept_by=row).receipts if row else ())]
+    return [*finished, *(expiry.run(sides, kept_by=row).receipts if row else ())]
 
 
 def _was_placed(sides: Sides, hold_id: str) -> bool:

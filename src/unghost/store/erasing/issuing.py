@@ -8,7 +8,7 @@ from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, LoggedKey
 from unghost.ledger.receipts import Case, Check, LedgerPosition, Receipt, Ref, Statement
 from unghost.rules.verdict import Evidence, Verdict, judge
-from unghost.store.sides import Sides
+from unghost.store.storage import Sides
 
 
 def issue(

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from unghost.errors import InvalidInput
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Entry, Operation
-from unghost.store import names, scopes
-from unghost.store.sealing import Row
-from unghost.store.sides import Sides
+from unghost.store import groups, names
+from unghost.store.crypto import Row
 from unghost.store.sql.tables import ScopeRow
+from unghost.store.storage import Sides
 
 OPERATIONS = {
     Kind.RECORD: Operation.FORGET_KEY,
@@ -64,10 +64,10 @@ def match(sides: Sides, target: Target, *, held_too: bool) -> Match:
 def _tags(sides: Sides, target: Target, held_too: bool) -> list[bytes]:
     """A namespace that was forgotten under a hold and written again has several keys, and so a name several tags."""
     if held_too and target.parents:
-        parents = scopes.kept(sides, Kind.NAMESPACE, target.parents)
-        return [scopes.tag_below(sides, [parent], target.kind, target.name) for parent in parents]
-    path = scopes.find(sides, Kind.NAMESPACE, target.parents)
-    return [scopes.tag_below(sides, path, target.kind, target.name)] if len(path) == len(target.parents) else []
+        parents = groups.kept(sides, Kind.NAMESPACE, target.parents)
+        return [groups.tag_below(sides, [parent], target.kind, target.name) for parent in parents]
+    path = groups.find(sides, Kind.NAMESPACE, target.parents)
+    return [groups.tag_below(sides, path, target.kind, target.name)] if len(path) == len(target.parents) else []
 
 
 def _half_forgotten(sides: Sides, tag: bytes, kind: Kind) -> list[Entry]:

@@ -10,14 +10,15 @@ from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Operation
 from unghost.rules.mentions import Matcher
-from unghost.store import reading, scopes
+from unghost.store import groups, read
 from unghost.store.cache import keep
-from unghost.store.erasing import revising, wrappings
+from unghost.store.crypto import Payload, Row
+from unghost.store.erasure import layouts
+from unghost.store.erasure.redact import Change, History, Revision, remainder
 from unghost.store.names import Namespace
-from unghost.store.reading import Opened
-from unghost.store.sealing import Payload, Row
-from unghost.store.sides import Sides
+from unghost.store.read import Opened
 from unghost.store.sql.tables import ScopeRow
+from unghost.store.storage import Sides
 from unghost.store.values import MAX_VALUE_BYTES
 
 _DAMAGED = "a damaged record could not be searched"
@@ -36,7 +37,7 @@ class _Gap(NamedTuple):
 
 
 def rows_in(sides: Sides, kind: Kind, labels: tuple[str, ...]) -> Iterator[Row]:
-    return (row for scope in scopes.kept(sides, kind, labels) for row in sides.tables.sealed_in(scope.row.slot))
+    return (row for scope in groups.kept(sides, kind, labels) for row in sides.tables.sealed_in(scope.row.slot))
 
 
 @dataclass(repr=False)
@@ -46,7 +47,7 @@ class Search:
     redact: bool
     only: Namespace | None = None
     _remove: dict[int, Row] = field(default_factory=dict)
-    _rewrite: list[revising.Change] = field(default_factory=list)
+    _rewrite: list[Change] = field(default_factory=list)
     _rekey: list[Opened] = field(default_factory=list)
     _near: list[Row] = field(default_factory=list)
     _damaged: dict[int, Row] = field(default_factory=dict)
@@ -54,15 +55,15 @@ class Search:
     _threads: set[Namespace] = field(default_factory=set)
     _named: dict[tuple[Namespace, tuple[str, ...]], list[_Gap]] = field(default_factory=dict)
 
-    def through(self, rows: Iterable[Row]) -> revising.Revision:
-        history = revising.History(self.sides)
+    def through(self, rows: Iterable[Row]) -> Revision:
+        history = History(self.sides)
         for opened in self._opened(rows):
             if self.only is None or opened.payload.namespace == self.only:
                 self._look_at(opened, history)
         for thread in self._threads:
             members = self._opened(rows_in(self.sides, Kind.NAMESPACE, thread))
-            self._remove |= {each.row.slot: each.row for each in members if wrappings.in_thread(each.payload)}
-        return revising.Revision(
+            self._remove |= {each.row.slot: each.row for each in members if layouts.in_thread(each.payload)}
+        return Revision(
             Operation.FORGET_MENTIONS,
             remove=list(self._remove.values()),
             rewrite=self._rewrite,
@@ -73,25 +74,25 @@ class Search:
 
     def _opened(self, rows: Iterable[Row]) -> Iterator[Opened]:
         """Without their ciphertext, which a search of many records has no room to keep."""
-        for row, key in reading.with_keys(self.sides, rows):
+        for row, key in read.with_keys(self.sides, rows):
             bare = Row(*row[:-1], None)
             try:
-                opened = reading.open_kept(self.sides, row, key)
+                opened = read.open_kept(self.sides, row, key)
             except DamagedRecord:
                 self._damaged[row.slot] = bare
             else:
                 if opened and not opened.reserved:
                     yield Opened(bare, [], opened.payload)
 
-    def _look_at(self, opened: Opened, history: revising.History) -> None:
+    def _look_at(self, opened: Opened, history: History) -> None:
         row, payload = opened.row, opened.payload
-        content = wrappings.content(payload, self.matcher)
+        content = layouts.content(payload, self.matcher)
         suspects = self._suspects(content)
         if not any(map(self.matcher.is_in, suspects)):
             self._note_near(row, suspects)
             if history.had_others(opened):  # A backup may hold a version that did mention it.
                 self._rekey.append(opened)
-        elif wrappings.in_thread(payload):
+        elif layouts.in_thread(payload):
             self._threads.add(payload.namespace)
         elif not (self.redact and self._redacted(opened)):
             self._remove[row.slot] = row
@@ -101,19 +102,19 @@ class Search:
 
     def _redacted(self, opened: Opened) -> bool:
         """False if no remainder can stand in for it. That is searched again, so a key that matches fails here."""
-        value = wrappings.redacted(opened.payload, self.matcher)
+        value = layouts.redacted(opened.payload, self.matcher)
         if value is None or len(value) > MAX_VALUE_BYTES:
             return False
         # The old value and vector are let go of at once, so that memory does not hold both for every match.
         old = replace(opened, payload=replace(opened.payload, value=value, vector=opened.payload.vector and None))
-        suspects = self._suspects(wrappings.content(old.payload, self.matcher))
+        suspects = self._suspects(layouts.content(old.payload, self.matcher))
         if any(map(self.matcher.is_in, suspects)):
             return False
         self._note_near(old.row, suspects)
-        self._rewrite.append((old, revising.remainder(old, value)))
+        self._rewrite.append((old, remainder(old, value)))
         return True
 
-    def _suspects(self, content: wrappings.Content) -> list[str]:
+    def _suspects(self, content: layouts.Content) -> list[str]:
         texts = [content.key, *content.texts]
         return texts if self.matcher.could_be_in(" ".join(texts)) else []
 
@@ -128,7 +129,7 @@ class Search:
         labels = [
             _Gap(_LABEL, Kind.NAMESPACE, path[:depth])
             for depth, label in enumerate(path, 1)
-            if label not in wrappings.LABELS and self.matcher.is_in(label)
+            if label not in layouts.LABELS and self.matcher.is_in(label)
         ]
         people = [_Gap(_SUBJECT, Kind.SUBJECT, (subject,)) for subject in subjects if self.matcher.is_in(subject)]
         return keep(self._named, address, labels + people)
@@ -137,7 +138,7 @@ class Search:
         found: dict[str, list[Row | ScopeRow]] = {_DAMAGED: [*self._damaged.values()]}
         for (reason, kind, labels), slots in self._gaps.items():
             if any(slot not in self._remove for slot in slots):
-                found.setdefault(reason, []).extend(scope.row for scope in scopes.kept(self.sides, kind, labels))
+                found.setdefault(reason, []).extend(scope.row for scope in groups.kept(self.sides, kind, labels))
         # A crash leaves strays too, but no copy of the data ever committed those.
         if self.sides.journal.standing().restored_at:
             found[_STRAYS] = [*self.sides.tables.strays()]

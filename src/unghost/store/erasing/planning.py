@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 
 from unghost.ledger.chain import Entry, LoggedKey, count
 from unghost.ledger.receipts import Ref
-from unghost.store.aging import lifetimes
-from unghost.store.erasing.removal import Removal, opened
-from unghost.store.reading import Opened, has_keys
+from unghost.store import lifetimes
+from unghost.store.erasure.select import Removal, opened
+from unghost.store.read import Opened, has_keys
 from unghost.store.records import Plan, Step
-from unghost.store.sides import Sides
+from unghost.store.storage import Sides
 
 
 def plan(sides: Sides, removal: Removal, redacted: Collection[int] = (), near_misses: Sequence[LoggedKey] = ()) -> Plan:

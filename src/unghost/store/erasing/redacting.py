@@ -8,12 +8,14 @@ from unghost.errors import InvalidInput
 from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Receipt
 from unghost.rules import fields as paths
-from unghost.store import reading
-from unghost.store.erasing import forgetting, matching, planning, revising, tokens
+from unghost.store import read
+from unghost.store.erasing import matching, planning, tokens
 from unghost.store.erasing.matching import Target, key_target
-from unghost.store.reading import Opened
+from unghost.store.erasure import forget
+from unghost.store.erasure.redact import History, Revision, apply, plan, remainder
+from unghost.store.read import Opened
 from unghost.store.records import Plan
-from unghost.store.sides import Sides
+from unghost.store.storage import Sides
 
 _STRAY = "another copy of the data has a record of this name, which only forgetting the key reaches"
 
@@ -27,30 +29,30 @@ class Request:
 
 
 def request(key: object, fields: object, namespace: object, reference: object, token: object) -> Request:
-    asked = forgetting.request(key_target(key, namespace), reference, token)
+    asked = forget.request(key_target(key, namespace), reference, token)
     return Request(asked.target, paths.fields(fields), asked.reference, asked.token)
 
 
 def redact(sides: Sides, asked: Request, dry_run: bool) -> Receipt | Plan:
     token = tokens.tagged(sides, asked.token, ["redact", *asked.target, sorted(asked.fields, key=repr)])
-    if answer := forgetting.repeated(sides, token, dry_run):
+    if answer := forget.repeated(sides, token, dry_run):
         return answer
     revision = _revision(sides, asked)
-    return revising.plan(sides, revision) if dry_run else revising.apply(sides, revision, asked.reference, token)
+    return plan(sides, revision) if dry_run else apply(sides, revision, asked.reference, token)
 
 
-def _revision(sides: Sides, asked: Request) -> revising.Revision:
+def _revision(sides: Sides, asked: Request) -> Revision:
     """A name can have several records: a live one, and those that have expired or wait for a release."""
     rows = matching.match(sides, asked.target, held_too=True).rows
     sealed = sides.tables.whole([row.slot for row in rows if row.version])
-    kept = [opened for row in sealed if (opened := reading.open_kept(sides, row))]
+    kept = [opened for row in sealed if (opened := read.open_kept(sides, row))]
     values = [(opened, _without(sides, opened, asked.fields)) for opened in kept]
     spared = [opened for opened, value in values if value is None]
-    return revising.Revision(
+    return Revision(
         Operation.REDACT,
-        rewrite=[(opened, revising.remainder(opened, value)) for opened, value in values if value],
+        rewrite=[(opened, remainder(opened, value)) for opened, value in values if value],
         # Nothing shows what its earlier versions held. It is not counted, or a misspelt field would be `erased`.
-        rekey=[opened for opened in spared if revising.History(sides).had_others(opened)],
+        rekey=[opened for opened in spared if History(sides).had_others(opened)],
         names=[] if spared else [asked.target],
         gaps={_STRAY: [row for row in rows if not row.version]} if spared else {},
     )

@@ -14,13 +14,13 @@ from unghost.keyring.slots import Cause, KeyRef
 from unghost.ledger.chain import Entry, Event, LoggedKey
 from unghost.ledger.receipts import Receipt
 from unghost.rules.verdict import judge
-from unghost.store.erasing import attesting
-from unghost.store.erasing.attesting import Seen
+from unghost.store.crypto import Row
 from unghost.store.erasing.issuing import issue
-from unghost.store.sealing import Row
-from unghost.store.sides import Sides
+from unghost.store.erasure import cases as attesting
+from unghost.store.erasure.cases import Seen
 from unghost.store.sql.journal import CaseRow
 from unghost.store.sql.tables import ScopeRow
+from unghost.store.storage import Sides
 
 
 def logged_records(rows: Iterable[Row]) -> tuple[LoggedKey, ...]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from unghost.errors import InvalidInput
 from unghost.ledger.chain import Entry
-from unghost.store.sealing import token_tag
-from unghost.store.sides import Sides
+from unghost.store.crypto import token_tag
+from unghost.store.storage import Sides
 
 
 class Token(NamedTuple):

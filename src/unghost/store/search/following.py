@@ -3,10 +3,10 @@
 from collections import defaultdict
 
 from unghost.rules.policy import Ages
-from unghost.store.sealing import unpack_refs
+from unghost.store.crypto import unpack_refs
 from unghost.store.search.index import Index
-from unghost.store.sides import Sides
 from unghost.store.sql.tables import Change
+from unghost.store.storage import Sides
 
 _ROOT = -1
 _MOST_INDEXES = 1000

@@ -13,16 +13,15 @@ import msgspec
 import numpy as np
 
 from unghost.errors import DamagedRecord
-from unghost.store import reading
-from unghost.store.aging import lifetimes
+from unghost.store import lifetimes, read
 from unghost.store.cache import Space
-from unghost.store.sealing import Payload, Row
+from unghost.store.crypto import Payload, Row
 from unghost.store.search import words
 from unghost.store.search.arrays import Growing, Mask, Scores
 from unghost.store.search.keywords import Keywords
-from unghost.store.search.spaces import require_comparable, space_of
 from unghost.store.search.vectors import Vectors
-from unghost.store.sides import Sides
+from unghost.store.storage import Sides
+from unghost.store.vector_spaces import require_comparable, space_of
 
 _EXPIRES, _UPDATED, _HAS_VECTOR = range(3)
 _GONE = -np.inf  # As its expiry, so that one comparison finds the live rows.
@@ -46,7 +45,7 @@ class Index:
         self._vectors = Vectors(0)
 
     def add(self, sides: Sides, rows: Iterable[Row]) -> None:
-        added = [document for row, key in reading.with_keys(sides, rows) if (document := _open(sides, row, key))]
+        added = [document for row, key in read.with_keys(sides, rows) if (document := _open(sides, row, key))]
         for number, (row, payload) in enumerate(added, len(self.documents)):
             self.rows[row.slot] = number
             if space := space_of(payload):
@@ -117,7 +116,7 @@ class Index:
 
 def _open(sides: Sides, row: Row, key: bytes | None) -> Document | None:
     try:
-        opened = reading.open_row(sides, row, key)
+        opened = read.open_row(sides, row, key)
     except DamagedRecord as error:  # It must not stop every search of its neighbours.
         logging.getLogger("unghost").warning("%s Searches leave it out.", error)
         return None

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.keyring.slots import KeyRef, Kind
+from unghost.store.crypto import Row
 from unghost.store.engines.protocol import Engine, marks
-from unghost.store.sealing import Row
 from unghost.store.sql.edge_table import EdgeTable
 from unghost.store.sql.waiting_table import WaitingTable
 

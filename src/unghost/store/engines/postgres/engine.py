@@ -12,7 +12,7 @@ import psycopg
 
 from unghost.errors import NO_HOME, StorageError
 from unghost.ledger.receipts import Check
-from unghost.store.engines.postgres import connecting, schema
+from unghost.store.engines.postgres import schema, sessions
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.postgres.pipeline import Pipeline, Timeout
 from unghost.store.engines.postgres.schema import STANDBYS
@@ -32,14 +32,14 @@ class Missing(StorageError):
 
 class PostgresEngine:
     def __init__(self, address: PostgresAddress, *, create: bool = False) -> None:
-        self.address, self.lock_number = address, connecting.lock_number(address)
+        self.address, self.lock_number = address, sessions.lock_number(address)
         self._in_transaction = self._closed = False
         self._awaited: dict[int, str] = {}  # By intent, a place in the WAL at or after its commit.
         self._standbys = (0.0, 0)
         self.unlocks_on_commit = False
         self._expected: dict[str, Sequence[object]] = {}
         self._known: dict[tuple[object, ...], list[Any]] = {}
-        connection = connecting.connect(address)
+        connection = sessions.connect(address)
         try:
             found = schema.version(connection, address.schema)
             if not (found or create):
@@ -170,7 +170,7 @@ class PostgresEngine:
         if isinstance(error, psycopg.errors.LockNotAvailable):
             return StorageError(f"Another client kept {self.address} busy for {self.address.timeout:g} s. Try again.")
         if isinstance(error, psycopg.OperationalError):
-            return ConnectionLost(f"Cannot use {self.address}: {connecting.first_line(error)}. {unsure}")
+            return ConnectionLost(f"Cannot use {self.address}: {sessions.first_line(error)}. {unsure}")
         if isinstance(error, psycopg.Error):
-            return StorageError(f"Cannot use {self.address}: {connecting.first_line(error)}.")
+            return StorageError(f"Cannot use {self.address}: {sessions.first_line(error)}.")
         return error

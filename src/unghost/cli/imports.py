@@ -1,0 +1,209 @@
+"""The commands that bring records in, and that clear the store they came from."""
+
+import os
+import shlex
+from contextlib import closing
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from unghost.backends.urls import connect
+from unghost.cli import output, plans
+from unghost.cli.backends import REAL_TIME, BackupOption, NoBackupsOption, WaitOption, declared_backups
+from unghost.cli.options import HomeOption, JsonOption, KeysOption, given_once, only, open_input, open_memory
+from unghost.cli.output import counted
+from unghost.errors import InvalidInput
+from unghost.guard import migration, moving_out
+from unghost.guard.client import Site
+from unghost.store import names
+from unghost.store.records import ImportResult
+
+_Source = Annotated[
+    list[str] | None,
+    typer.Option("--backend", metavar="URL", callback=given_once, help="The store that you are leaving."),
+]
+_Under = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ns", metavar="A/B", callback=given_once, help="Where the records go in the home. It selects nothing."
+    ),
+]
+_Only = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--only", metavar="A/B", callback=given_once, help="Only this namespace of the store, and those below."
+    ),
+]
+
+_PLAINTEXT = "Warning: the source is still plaintext, and no forget reaches it."
+
+
+def import_file(
+    file: Annotated[str | None, typer.Argument(help="JSON lines. With - they are read from standard input.")] = None,
+    backend: _Source = None,
+    ns: _Under = None,
+    part: _Only = None,
+    no_vectors: Annotated[bool, typer.Option("--no-vectors", help="Leave the store's vectors behind.")] = False,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Import a file or another store, all of it or none.
+
+    Each line is {"key": ..., "value": ...} and may add namespace, subjects, ttl, created_at, expires_at and
+    vector; or it is an entity or relation of MCP's reference memory server. Records whose key, namespace or
+    subject was forgotten are skipped, as are those that `export` marked as held. If a store has records that unghost
+    cannot hold, it exits with 1.
+
+    Examples:
+      unghost import memories.jsonl
+      unghost import memory.jsonl --ns users/alice
+      unghost import --backend langgraph+sqlite:///srv/agent/store.db
+      unghost import --backend redis://localhost:6379 --only memories
+    """
+    url = only(backend)
+    if (file is None) == (url is None):
+        raise InvalidInput("Name either a FILE or a --backend to import.")
+    names.namespace(only(ns))  # A refused import must not leave a new home behind.
+    if url is not None:
+        _import_store(url, only(ns), only(part), not no_vectors, home, keys, as_json)
+    elif part or no_vectors:
+        raise InvalidInput("--only and --no-vectors go with --backend.")
+    elif file is not None:
+        _import_lines(file, only(ns), home, keys, as_json)
+
+
+def purge_source(
+    backend: _Source = None,
+    ns: _Under = None,
+    part: _Only = None,
+    everything: Annotated[bool, typer.Option("--all", help="Also the records that the home has no copy of.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and change nothing.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    backup: BackupOption = None,
+    no_backups: NoBackupsOption = False,
+    max_wait_ms: WaitOption = 2000,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Forget in a store what was imported from it, and purge its files.
+
+    Stop its writers first, and give the --ns and --only of the import. A record stays unless the home has the same
+    value or has forgotten it. If one stays, or the forget is incomplete, it exits with 1.
+
+    Examples:
+      unghost purge-source --backend langgraph+sqlite:///srv/agent/store.db --dry-run
+      unghost purge-source --backend redis://localhost:6379 --only memories --no-backups
+    """
+    if (url := only(backend)) is None:
+        raise InvalidInput("Name the store with --backend.")
+    backups = declared_backups(backup, no_backups)
+    with open_memory(home, keys) as memory, closing(connect(url)) as store:
+        source = migration.Source(store, only(ns), only(part), vectors=False)
+        with output.working("Comparing"):
+            found = moving_out.survey(memory._home, source)
+        if dry_run:
+            _print_plan(found, everything, as_json)
+            return
+        doomed = found.doomed(everything)
+        if found.uncopied and not doomed:
+            raise InvalidInput(f"Nothing was forgotten. {_staying(found, everything)}")
+        if doomed and not yes:
+            plans.ask(f"This forgets, for good, {_plan(found, everything)}")
+            found = moving_out.survey(memory._home, source)  # The answer may have taken a while.
+            doomed &= found.doomed(everything)
+        site = Site(store, backups=backups)
+        with output.working("Forgetting"):
+            receipt = moving_out.Clearance(memory._home, [site], REAL_TIME).clear(doomed, max_wait_ms / 1000)
+    output.print_receipt(receipt, as_json)
+    if staying := _staying(found, everything):
+        output.note(staying)
+    output.finish(receipt.complete and not staying)
+
+
+def _import_lines(file: str, under: str | None, home: str | None, keys: str | None, as_json: bool) -> None:
+    with (
+        open_input(file) as source,
+        open_memory(home, keys, create=True) as memory,
+        output.reading(source, os.fstat(source.fileno()).st_size, "Importing") as lines,
+    ):
+        result = memory.import_file(lines, namespace=under)
+    _print_result(result, "line", {}, as_json)
+    output.note(f"{_PLAINTEXT} Delete it when you can.")
+
+
+def _import_store(
+    url: str, under: str | None, part: str | None, vectors: bool, home: str | None, keys: str | None, as_json: bool
+) -> None:
+    names.namespace(part)
+    with closing(connect(url)) as store, open_memory(home, keys, create=True) as memory, output.working("Importing"):
+        result = memory.import_backend(store, namespace=under, only=part, vectors=vectors)
+    _print_result(result, "record", {"the guard has an open case on": result.guarded}, as_json)
+    for reason, count in result.unfit.items():
+        output.note(f"Left out {counted(count, 'record')} that unghost cannot hold: {reason}")
+    if url.lower().startswith("mem0:"):
+        output.note("mem0's history, entities and saved messages are not copied.")
+    output.note(_how_to_purge(url, {"--ns": under, "--only": part, "--home": home, "--keys": keys}))
+    output.finish(not result.unfit)
+
+
+def _print_result(result: ImportResult, noun: str, also_skipped: dict[str, int], as_json: bool) -> None:
+    if as_json:
+        output.print_json(asdict(result))
+        return
+    print(f"Imported {counted(result.imported, 'record')}.")
+    forgotten = "named something forgotten" + (" or had the mark of a hold" if noun == "line" else "")
+    skipped = {forgotten: result.skipped, "had expired": result.expired} | also_skipped
+    for why, count in skipped.items():
+        if count:
+            print(f"Skipped {counted(count, noun)} that {why}.")
+
+
+def _how_to_purge(url: str, options: dict[str, str | None]) -> str:
+    # A server's URL can have a password before the host or among its options.
+    secret = url.lower().startswith(("redis", "langgraph+postgresql")) and ("@" in url or "?" in url)
+    shown = '"$SOURCE_URL"' if secret else shlex.quote(url)
+    rest = "".join(f" {option} {shlex.quote(value)}" for option, value in options.items() if value is not None)
+    return (
+        f"{_PLAINTEXT} Once nothing uses it, erase what was copied:\n"
+        f"  unghost purge-source --backend {shown}{rest} --no-backups\n"
+        "If the store has backups, give --backup DIR for each instead of --no-backups."
+        + (" Set SOURCE_URL to the URL, which is not shown because it may hold a password." if secret else "")
+    )
+
+
+def _plan(found: moving_out.Survey, everything: bool) -> str:
+    doomed = found.doomed(everything)
+    kinds = {
+        "that the home has": found.copied,
+        "expired or forgotten in the home": found.dead,
+        "that the home has NO copy of": found.uncopied,
+        "with only history, messages or vectors, which were not copied": found.remnants,
+        "whose forget is unfinished": found.unfinished,
+    }
+    parts = [f"{len(group & doomed):,} {what}" for what, group in kinds.items() if group & doomed]
+    return f"{counted(len(doomed), 'record')} of the store{': ' if parts else ''}{'; '.join(parts)}."
+
+
+def _staying(found: moving_out.Survey, everything: bool) -> str:
+    told = []
+    if found.uncopied and not everything:
+        told.append(
+            f"The store keeps {counted(len(found.uncopied), 'record')} that the home lacks or has another value for."
+            " Check --home and --ns, import what is missing, or give it up with --all."
+        )
+    if found.nameless:
+        told.append(f"The store keeps {counted(found.nameless, 'record')} without a key, which no forget can name.")
+    return " ".join(told)
+
+
+def _print_plan(found: moving_out.Survey, everything: bool, as_json: bool) -> None:
+    doomed = found.doomed(everything)
+    if as_json:
+        output.print_json(
+            {"dry_run": True, "count": len(doomed), "kept": len(found.uncopied - doomed) + found.nameless}
+        )
+    else:
+        print(f"Would forget {_plan(found, everything)} Nothing was changed. {_staying(found, everything)}".rstrip())

@@ -1,0 +1,166 @@
+"""The command that serves the memory to MCP clients. The SDK is slow to load, so it is imported late."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, redirect_stdout
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from unghost.backends.urls import connect
+from unghost.cli import output, watch
+from unghost.cli.backends import BackupOption, NoBackupsOption, PurgeOption, WaitOption, declared_backups
+from unghost.cli.options import (
+    EmbedOption,
+    HomeOption,
+    KeysOption,
+    NamespaceOption,
+    home_folder,
+    only,
+    open_memory,
+    read_file,
+)
+from unghost.errors import InvalidInput
+from unghost.guard.guard import Guard
+
+if TYPE_CHECKING:
+    from unghost.integrations.mcp.stores import Store
+    from unghost.integrations.mcp.tenants import Tenant
+    from unghost.integrations.mcp.tokens import Grant
+
+_Opener = Callable[[list["Tenant"]], AbstractContextManager["Store"]]
+
+_TOKEN = "UNGHOST_MCP_TOKEN"
+_HOST, _PORT = "127.0.0.1", 8765
+_SWEEP_EVERY = 60  # Seconds. Whoever only pasted a configuration schedules no sweep.
+
+
+def mcp(
+    ns: NamespaceOption = None,
+    subject: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Whom every write is about. Repeatable.")
+    ] = None,
+    embed: EmbedOption = None,
+    max_records: Annotated[
+        int, typer.Option(min=0, metavar="N", help="That one memory_forget_mentions may change. 0 leaves it out.")
+    ] = 50,
+    http: Annotated[bool, typer.Option("--http", help="Serve streamable HTTP, not stdio.")] = False,
+    tokens: Annotated[str | None, typer.Option(metavar="FILE", help="Bearer tokens and their namespaces.")] = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = _HOST,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = _PORT,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Another name that clients use for it. Repeatable.")
+    ] = None,
+    backend: Annotated[list[str] | None, typer.Option(metavar="URL", help="Serve this store, guarded.")] = None,
+    purge: PurgeOption = False,
+    backup: BackupOption = None,
+    no_backups: NoBackupsOption = False,
+    max_wait_ms: WaitOption = 2000,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+) -> None:
+    """Serve the memory to an MCP client.
+
+    The model reaches exactly the namespace --ns, and none below it. The default is the root, which is also called /.
+    Over HTTP each request needs a bearer token: one from --tokens, or the one in UNGHOST_MCP_TOKEN.
+
+    Examples:
+      unghost mcp --ns users/alice --subject alice
+      unghost mcp --http --tokens tokens.jsonl
+      unghost mcp --ns users/alice --backend redis://localhost:6379 --purge --no-backups
+    """
+    from unghost.integrations.mcp import logs, stdio, tenants
+
+    if not http and (tokens is not None or allow_host or (host, port) != (_HOST, _PORT)):
+        raise InvalidInput("--tokens, --host, --port and --allow-host go with --http.")
+    if tokens is not None and (ns or subject):
+        raise InvalidInput("With --tokens, the file gives the namespaces and subjects. Leave out --ns and --subject.")
+    opener: _Opener = partial(_own, home, keys, embed, max_records)
+    if backend:
+        backups = declared_backups(backup, no_backups)
+        _check_backend(backend, scoped=bool(ns) or tokens is not None)
+        if embed is not None and embed != os.environ.get("UNGHOST_EMBED"):
+            raise InvalidInput("A guarded store is searched by keywords only, so --embed does not go with --backend.")
+        opener = partial(_guarded, backend[0], backups, purge, max_wait_ms, home, keys)
+    elif purge or backup or no_backups:
+        raise InvalidInput("--purge, --backup and --no-backups go with --backend.")
+    tenant = tenants.tenant(only(ns), subject)
+    if http:
+        _serve_http(opener, _grants(tokens, tenant), host, port, allow_host or [])
+        return
+    with opener([tenant]) as store:
+        logs.withhold_foreign_messages()
+        if sys.stdin.isatty():
+            output.note("Waiting for an MCP client on standard input. Stop with Ctrl-C.")
+        stdio.serve(store, tenant)
+
+
+def _check_backend(urls: list[str], scoped: bool) -> None:
+    if len(urls) > 1:
+        raise InvalidInput("A server has one store, so give --backend only once.")
+    if not scoped:
+        # Many applications keep the records of all their users there.
+        raise InvalidInput("--backend needs --ns. To serve the records that are in no namespace, give --ns /.")
+
+
+def _grants(file: str | None, tenant: "Tenant") -> list["Grant"]:
+    from unghost.integrations.mcp import tokens
+
+    if file is None:
+        if not os.environ.get(_TOKEN):
+            raise InvalidInput(f"--http needs bearer tokens. Give --tokens FILE, or put one in {_TOKEN}.")
+        return [tokens.grant(os.environ[_TOKEN], tenant)]
+    try:
+        return tokens.parse(read_file(os.path.expanduser(file), tokens.MAX_FILE))
+    except OSError as error:
+        # Without the path, which by mistake may be a token.
+        raise InvalidInput(f"Cannot read the file that --tokens names: {error.strerror}.") from None
+
+
+def _serve_http(opener: _Opener, grants: list["Grant"], host: str, port: int, allowed: list[str]) -> None:
+    from unghost.integrations.mcp import http, logs
+
+    names = http.host_names(host, allowed)
+    with http.listen(host, port) as listener, opener([grant.tenant for grant in grants]) as store:
+        logs.withhold_foreign_messages()
+        output.note(f"Serving {http.url(listener)} for {output.counted(len(grants), 'token')}.")
+        if not http.is_loopback(listener):
+            output.note("Tokens and values cross the network unencrypted. Put a proxy with TLS in front.")
+        http.serve(store, grants, listener, names)
+
+
+@contextmanager
+def _own(
+    home: str | None, keys: str | None, embed: str | None, max_records: int, tenants: list["Tenant"]
+) -> Iterator["Store"]:
+    from unghost.integrations.mcp.stores import OwnStore
+
+    with (
+        open_memory(home, keys, create=True, embed=embed) as opened,
+        watch.in_background(lambda: watch.Round(opened.sweep()), every=_SWEEP_EVERY),
+    ):
+        yield OwnStore(opened, max_records)
+
+
+@contextmanager
+def _guarded(
+    url: str,
+    backups: list[str] | None,
+    purge: bool,
+    max_wait_ms: int,
+    home: str | None,
+    keys: str | None,
+    tenants: list["Tenant"],
+) -> Iterator["Store"]:
+    from unghost.integrations.mcp.stores import GuardedStore
+
+    with ExitStack() as stack:
+        with redirect_stdout(sys.stderr):  # Whatever a store's package prints would be taken for a message.
+            backend = stack.enter_context(closing(connect(url)))
+        guard = stack.enter_context(Guard(backend, home=home_folder(home), keys=keys, backups=backups))
+        store = GuardedStore(guard, purge=purge, max_wait_ms=max_wait_ms)
+        for tenant in tenants:
+            store.check(tenant)
+        yield store

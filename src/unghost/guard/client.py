@@ -1,0 +1,195 @@
+"""A back end as the guard uses it: with every optional part filled in, and its errors translated."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from unghost.errors import BackendError, Error, InvalidInput
+from unghost.guard.answers import refuse_async
+from unghost.guard.calls import translated
+from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
+from unghost.guard.verification import MISSES_IN_A_ROW
+from unghost.rules.contract import Contract
+from unghost.scan.model import Source
+
+NOTHING: Name = ((), "")  # Stands for a namespace or subject without records, whose nodes must still answer.
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The copies at one moment. `balanced` means that the replicas are unknown, behind the back end's `read`."""
+
+    replicas: Sequence[Replica]
+    balanced: bool
+    backups: Sequence[Path] = ()
+
+    @property
+    def reads(self) -> int:
+        """How often to read a key on each node."""
+        return MISSES_IN_A_ROW if self.balanced else 1
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(replica.name for replica in self.replicas)
+
+
+class Site:
+    def __init__(self, backend: Any, contract: Contract | None = None, backups: Iterable[Any] | None = None) -> None:
+        if not all(callable(getattr(backend, call, None)) for call in ("read", "write", "forget")):
+            raise InvalidInput("A back end needs the methods read, write and forget. For a URL, use unghost.connect.")
+        self._backend = backend
+        self._takes_token = _accepts(backend.forget, "idempotency_token")
+        self.has_namespaces = _accepts(backend.forget, "namespace")
+        self.name = str(getattr(backend, "name", None) or type(backend).__name__)
+        self.forms = tuple(getattr(backend, "forms", None) or ())
+        self.contract: Contract | None = contract or getattr(backend, "contract", None)
+        if not isinstance(self.contract, Contract | None):
+            raise InvalidInput("The contract must be an unghost.Contract.")
+        self.backups = _folders(backups)
+        stated = getattr(backend, "identity", None)
+        first = None if stated else next((file for file in self.files() or () if isinstance(file, Path)), None)
+        self.identity = ascii(str(stated or f"{type(backend).__qualname__} {first.resolve() if first else ''}"))[1:-1]
+        # Known by its class alone, so another store may share the identity. Then only the opener can be sure.
+        self.opener = "" if stated or first else os.urandom(8).hex()
+
+    def has(self, part: str) -> bool:
+        return callable(getattr(self._backend, part, None))
+
+    def ask(self, part: str, *arguments: Any, **options: Any) -> Any:
+        return self._call(part, getattr(self._backend, part), *arguments, **options)
+
+    def listed(self, part: str, *arguments: Any) -> list[Any]:
+        """For a part that may be lazy, and so fail while it is iterated."""
+        return list(self.lazily(part, *arguments))
+
+    def lazily(self, part: str, *arguments: Any) -> Iterator[Any]:
+        items, end = self._call(part, iter, self.ask(part, *arguments) or ()), object()
+        return iter(partial(self._call, part, next, items, end), end)
+
+    # Records
+
+    def name_of(self, key: str, namespace: Namespace) -> Name:
+        if namespace and not self.has_namespaces:
+            raise InvalidInput(f"{self.name} has no namespaces.")
+        return self._name(self.ask("canonical", key, namespace) if self.has("canonical") else (namespace, key))
+
+    def names(self, part: str, within: object) -> list[Name]:
+        if not self.has(part):
+            instead = "a namespace or a key" if part == "keys_of" else "a key"
+            raise InvalidInput(f"{self.name} cannot list its records that way: it has no '{part}'. Name {instead}.")
+        return [self.name_of(key, labels) for labels, key in map(self._name, self.listed(part, within))]
+
+    def read(self, name: Name, replica: Replica | None = None) -> Any:
+        read = replica.read if replica else self._backend.read
+        if read is None:
+            raise BackendError("The node cannot be reached.")
+        return None if name == NOTHING else self._call("read", read, name[1], **_within(name))
+
+    def write(self, name: Name, value: Any) -> Any:
+        return self.ask("write", name[1], value, **_within(name))
+
+    def forget(self, tokens: dict[Name, str]) -> dict[Name, Any]:
+        """The answers of the forgets that went through."""
+        answers: dict[Name, Any] = {NOTHING: None} if NOTHING in tokens else {}
+        names = [name for name in tokens if name != NOTHING]
+        for batch in [names] if names and self.has("forget_many") else [[name] for name in names]:
+            try:
+                answers |= dict.fromkeys(batch, self._forget(batch, tokens[batch[0]]))
+            except Error:
+                if not self._answers(batch[0]):
+                    break  # The rest would each wait for the same time-out. They stay quarantined.
+        return answers
+
+    def traces(self, name: Name) -> Traces:
+        traces = self.ask("traces", name[1], name[0]) if self.has("traces") and name != NOTHING else Traces()
+        self._require(isinstance(traces, Traces) and not isinstance(traces.texts, str), "traces that are no Traces")
+        return traces
+
+    def remains(self, name: Name) -> list[str]:
+        return self.listed("remains", name[1], name[0]) if self.has("remains") and name != NOTHING else []
+
+    def live_traces(self) -> Iterator[Traces]:
+        if self.has("live_traces"):
+            yield from self.lazily("live_traces")
+        elif self.has("keys"):
+            yield from (Traces(texts_in(self.read(name))) for name in self.names("keys", ()))
+
+    # Nodes
+
+    def nodes(self, known: Iterable[str] = ()) -> Nodes:
+        """A replica that was seen before and is not listed now is down, not gone."""
+        if not self.has("replicas"):
+            return Nodes((), balanced=True)
+        try:
+            listed = self.listed("replicas")
+            self._require(all(isinstance(each, Replica) for each in listed), "a replica that is no Replica")
+        except BackendError:
+            listed = [Replica("", None)]
+        lost = sorted(set(known) - {replica.name for replica in listed})
+        return Nodes([*listed, *(Replica(name, None) for name in lost)], balanced=False)
+
+    def label(self, replica: Replica | None = None) -> str:
+        return f"{replica.name or 'the list of replicas'} of {self.name}" if replica else self.name
+
+    def files(self) -> Sequence[Source] | None:
+        found = self.ask("files") if self.has("files") else None
+        return None if found is None else sources(found)
+
+    def _require(self, holds: bool, otherwise: str) -> None:
+        if not holds:
+            raise BackendError(f"{self.name} gave {otherwise}.")
+
+    def _name(self, given: Any) -> Name:
+        match given:
+            case ([*labels], str(key)) if all(isinstance(label, str) for label in labels):
+                return tuple(labels), key
+        raise BackendError(f"{self.name} gave a name that is not a namespace and a key, all text.")
+
+    def _answers(self, name: Name) -> bool:
+        try:
+            self.read(name)
+        except Error:
+            return False
+        return True
+
+    def _forget(self, batch: list[Name], token: str) -> Any:
+        if self.has("forget_many"):
+            return self.ask("forget_many", batch)
+        options = _within(batch[0]) | ({"idempotency_token": token} if self._takes_token else {})
+        return self.ask("forget", batch[0][1], **options)
+
+    def _call(self, part: str, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        result = translated(f"use '{part}' of {self.name}", call, *arguments, **options)
+        refuse_async(result)
+        return result
+
+
+def sources(files: Iterable[Any]) -> list[Source]:
+    # One path in place of a list would be taken letter by letter, and "/" is a folder.
+    listed = [files] if isinstance(files, str | bytes | os.PathLike) else files
+    return translated("list a back end's files", lambda: [f if isinstance(f, bytes) else Path(f) for f in listed])
+
+
+def _within(name: Name) -> dict[str, Any]:
+    return {"namespace": name[0]} if name[0] else {}
+
+
+def _accepts(call: Callable[..., Any], parameter: str) -> bool:
+    try:
+        known = inspect.signature(call).parameters
+    except ValueError:  # A built-in.
+        return False
+    return parameter in known or any(each.kind is each.VAR_KEYWORD for each in known.values())
+
+
+def _folders(backups: Iterable[Any] | None) -> list[Path] | None:
+    if backups is None:
+        return None
+    listed: list[Any] = list(backups) if isinstance(backups, list | tuple | set) else [None]
+    if not all(isinstance(folder, str | os.PathLike) and os.fspath(folder) for folder in listed):
+        raise InvalidInput("'backups' must be a list of folders, or [] to declare that there are none.")
+    return [Path(folder).expanduser().absolute() for folder in listed]

@@ -1,0 +1,151 @@
+"""Setting items aside while a legal hold covers them, and taking them up again afterwards.
+
+A hold can last for years. A record that is still in its store needs no witness meanwhile: a digest
+recognises it, and the release takes a new one. Otherwise the witness outlives the policy's limit,
+since nothing else can show that what is left has gone.
+"""
+
+from contextlib import suppress
+from hashlib import sha256
+
+from unghost.errors import BackendError, InvalidInput
+from unghost.guard.case_store import Casebook
+from unghost.guard.client import NOTHING, Site
+from unghost.guard.coverage import Cover, Coverage
+from unghost.guard.protocol import Name
+from unghost.guard.sights import discover
+from unghost.guard.state import Held, Item, Phase, Witness
+from unghost.guard.witness import capture
+from unghost.rules.durations import seconds
+from unghost.rules.verdict import Evidence
+
+_UNTIL_THE_RELEASE = seconds("36500d")
+
+
+def review(book: Casebook, site: Site, items: list[Item], *, thorough: bool = False) -> set[str]:
+    """Under the keys' locks: bring the items in line with the holds. Returns the ids of those not to destroy.
+
+    Unless `thorough`, those that are already held are left as they are.
+    """
+    items = [item for item in items if item.name != NOTHING and (thorough or not item.held)]
+    coverage = Coverage(book, site) if items else None
+    if coverage is None or not (coverage or any(item.held for item in items)):
+        return set()
+    covers, changes = _covers(book, site, coverage, items), _Changes(book, site, items)
+    for item in items:
+        if covers[item.id].keeps:
+            changes.keep(item, covers[item.id])
+        elif item.held:
+            changes.resume(item, item.held)
+    changes.save()
+    return {item.id for item in items if covers[item.id].keeps}
+
+
+def would_keep(book: Casebook, site: Site, items: list[Item]) -> set[str]:
+    """For a dry run: it changes nothing."""
+    coverage = Coverage(book, site)
+    return {item for item, cover in _covers(book, site, coverage, items).items() if cover.keeps} if coverage else set()
+
+
+def is_kept(book: Casebook, site: Site, item: Item, value: Witness) -> bool:
+    """Whether this is the value that a held item is waiting to forget."""
+    return bool(item.held and item.quarantined) and _same(value, book.likenesses(site, [item]).get(item.id))
+
+
+def _covers(book: Casebook, site: Site, coverage: Coverage, items: list[Item]) -> dict[str, Cover]:
+    """A delete takes the whole key, so the items that are waiting for one share their holds."""
+    known = list({item.id: item for item in (*book.items(site, [item.name for item in items]), *items)}.values())
+    witnesses = book.witnesses(site, known)
+    own = {item.id: coverage.of(item, witnesses.get(item.id)) for item in known}
+    shared: dict[Name, Cover] = {}
+    for item in (item for item in known if item.quarantined):
+        first, second = shared.get(item.name, Cover()), own[item.id]
+        shared[item.name] = Cover(first.holds | second.holds, first.doubt or second.doubt)
+    return {item.id: shared[item.name] if item.quarantined else own[item.id] for item in items}
+
+
+class _Changes:
+    def __init__(self, book: Casebook, site: Site, items: list[Item]) -> None:
+        self._book, self._site, self._items, self._nodes = book, site, items, discover(book, site)
+        self._witnesses, self._likenesses = book.witnesses(site, items), book.likenesses(site, items)
+        self._sealing: list[tuple[Item, str, Witness, float]] = []
+        self._limit = book.home.policy.witness_limit
+
+    def keep(self, item: Item, cover: Cover) -> None:
+        with suppress(BackendError, InvalidInput):
+            item.matched = item.matched or bool(self._site.remains(item.name))
+        if not item.matched:
+            return  # There is nothing to keep, so it may end as absent.
+        before, witness = item.held, self._witnesses.get(item.id)
+        try:
+            current = capture(self._site, self._nodes, item.name) if item.quarantined else None
+            in_place = bool(current and current.values) and _same(current, self._likeness(item, current))
+        except (BackendError, InvalidInput):
+            self._likeness(item, None)
+            in_place = bool(before and before.in_place)
+        in_place &= _untouched(item)
+        stopped = in_place and (bool(before and before.expiry_stopped) or self._stop_expiry(item))
+        item.held = Held(tuple(sorted(cover.holds)), cover.doubt, in_place, stopped)
+        if witness and in_place != (before.in_place if before else True):
+            self._sealing.append((item, item.id, witness, self._limit if in_place else _UNTIL_THE_RELEASE))
+
+    def resume(self, item: Item, held: Held) -> None:
+        witness, likeness = self._witnesses.get(item.id), self._likenesses.get(item.id)
+        try:
+            current = capture(self._site, self._nodes, item.name) if item.quarantined else None
+        except (BackendError, InvalidInput):
+            item.held = Held((), "", held.in_place, held.expiry_stopped)
+            return
+        if current and likeness and not _same(current, likeness) and item.phase is not Phase.WRITE_BACK:
+            item.replaced = True  # By another client, perhaps years ago and with somebody else's record.
+            if item.phase is Phase.OVERWRITE:
+                item.phase, item.clean = Phase.RELEASED, None
+        elif witness is None and current and likeness and _untouched(item) and _is_whole(current, likeness):
+            witness, item.seen = current, set()
+        if item.quarantined and item.phase is not Phase.WRITE_BACK:
+            item.restart(item.phase)
+        item.held, item.opened_at, item.evidence = None, self._book.home.clock(), Evidence(within_lag=True)
+        if witness:
+            self._sealing.append((item, item.id, witness, self._limit))
+
+    def save(self) -> None:
+        self._book.save(self._site, self._items, self._sealing)
+
+    def _likeness(self, item: Item, current: Witness | None) -> Witness | None:
+        """Taken once, from the witness. A record that is being reconciled has more parts than that."""
+        witness = self._witnesses.get(item.id)
+        if witness and item.quarantined and item.id not in self._likenesses:
+            parts = [witness, current] if current and item.phase is Phase.OVERWRITE else [witness]
+            values, texts = [v for part in parts for v in part.values], [t for part in parts for t in part.texts]
+            self._likenesses[item.id] = likeness = _digested(Witness(tuple(values), tuple(texts)))
+            self._sealing.append((item, item.likeness_id, likeness, _UNTIL_THE_RELEASE))
+        return self._likenesses.get(item.id)
+
+    def _stop_expiry(self, item: Item) -> bool:
+        if self._site.has("stop_expiry"):
+            with suppress(BackendError, InvalidInput):
+                self._site.ask("stop_expiry", item.name[1], item.name[0])
+                return True
+        return False
+
+
+def _untouched(item: Item) -> bool:
+    return item.phase is Phase.FORGET and item.sent_at is None
+
+
+def _digested(witness: Witness) -> Witness:
+    values, texts = (tuple(sha256(p.encode()).hexdigest() for p in parts) for parts in (witness.values, witness.texts))
+    return Witness(values, texts)
+
+
+def _is_whole(current: Witness, likeness: Witness) -> bool:
+    """A remnant, such as a lone vector, cannot stand witness for a value that has vanished."""
+    return bool(current.values) or set(_digested(current).texts) == set(likeness.texts)
+
+
+def _same(current: Witness | None, likeness: Witness | None) -> bool:
+    """A record that no read returns, such as an expired row, is known by its texts."""
+    if current is None or likeness is None:
+        return False
+    now = _digested(current)
+    return set(now.values) <= set(likeness.values) if now.values else set(now.texts) <= set(likeness.texts)

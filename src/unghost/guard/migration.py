@@ -1,0 +1,155 @@
+"""Copying a foreign store's records into a home. It is the guard's work, since only the guard knows the ghosts."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from unghost.errors import BackendError, InvalidInput
+from unghost.guard import case_store, requests
+from unghost.guard.client import Site
+from unghost.guard.protocol import Name, Namespace
+from unghost.guard.state import Witness
+from unghost.guard.witness import is_ghost_of
+from unghost.store import drafts, imports, names, reserved
+from unghost.store.drafts import Draft
+from unghost.store.home import Home
+from unghost.store.records import ImportResult
+from unghost.store.storage import Sides
+
+Subjects = Callable[[Namespace, str, Any], Iterable[str]]
+
+
+@dataclass(frozen=True)
+class BackendImportResult(ImportResult):
+    guarded: int  # Records on which this home's guard has an open case.
+    unfit: dict[str, int]  # Records that a home cannot hold, by reason.
+
+
+class Entry(NamedTuple):
+    """One record of the source. With neither a draft nor a problem, it is listed but reads as a miss."""
+
+    name: Name | None  # In the source. None if it has none.
+    draft: Draft | None = None
+    problem: str = ""
+
+
+class Source:
+    """The part of a store that moves, and where it goes."""
+
+    def __init__(
+        self, backend: Any, namespace: object, only: object, *, vectors: bool = True, subjects: Subjects | None = None
+    ) -> None:
+        self.site = Site(backend)
+        if not (self.site.has("export_records") or self.site.has("keys")):
+            raise InvalidInput(f"{self.site.name} cannot list its records: it has no 'export_records' and no 'keys'.")
+        if subjects is not None and not callable(subjects):
+            raise InvalidInput("'subjects' must be a function of a namespace, a key and a value.")
+        self.only = requests.for_namespace(only).namespace if names.namespace(only) else ()
+        self._under, self._vectors, self._subjects = names.namespace(namespace), vectors, subjects
+
+    def covers(self, name: Name) -> bool:
+        return name[0][: len(self.only)] == self.only
+
+    def entries(self) -> Iterator[Entry]:
+        taken: set[Name] = set()
+        owners: set[bool] = set()
+        for entry in self._exported() if self.site.has("export_records") else self._read():
+            if entry.name and not self.covers(entry.name):
+                continue
+            if entry.draft is None:
+                yield entry
+            elif (name := (entry.draft.namespace, entry.draft.key)) in taken:  # It would replace the other.
+                yield Entry(entry.name, None, "Another record has the same name, perhaps only after Unicode NFC.")
+            else:
+                taken.add(name)
+                self._refuse_as_filter(entry.draft, owners)
+                yield Entry(entry.name, imports.placed(entry.draft, self._under))
+
+    def _refuse_as_filter(self, draft: Draft, owners: set[bool]) -> None:
+        """`users/alice` on a store that has alice's records and bob's was meant to select hers."""
+        if self._under and draft.subjects:
+            owners.add(self._under[-1] in draft.subjects)
+        if len(owners) > 1:
+            raise InvalidInput(
+                "The namespace to import into is named after one subject, and the store has others' records too."
+                " --ns selects nothing: every record would go there."
+            )
+
+    def _exported(self) -> Iterator[Entry]:
+        for line in self.site.lazily("export_records", self.only):
+            if not isinstance(line, Mapping):
+                raise BackendError(f"{self.site.name} gave a record that is not a dict.")
+            try:
+                fields = drafts.named_fields(line, drafts.LINE_FIELDS)
+            except InvalidInput as error:
+                raise BackendError(f"{self.site.name} gave a malformed record. {error}") from None
+            yield self._entry(fields)
+
+    def _read(self) -> Iterator[Entry]:
+        for name in dict.fromkeys(self.site.names("keys", self.only)):
+            value = self.site.read(name)
+            fields = {"namespace": name[0], "key": name[1], "value": value}
+            yield Entry(name) if value is None and name[1] else self._entry(fields)
+
+    def _entry(self, fields: dict[str, Any]) -> Entry:
+        name = _name(fields.get("namespace") or (), fields["key"])
+        try:
+            draft = drafts.draft(**fields if self._vectors else fields | {"vector": None})
+        except InvalidInput as error:
+            return Entry(name, None, str(error))
+        if self._subjects:
+            more = names.subjects(self._subjects(draft.namespace, draft.key, fields["value"]))
+            draft = replace(draft, subjects=names.subjects(draft.subjects + more))
+        return Entry(name, draft)
+
+
+class OpenCases:
+    """What this home's guard is still forgetting. No case can open while the home's lock is held."""
+
+    def __init__(self, sides: Sides, site: Site) -> None:
+        self._site = site
+        self.names: set[Name] = set()
+        self._elsewhere: dict[Name, list[Witness]] = {}
+        for member in (member for case in case_store.case_files(sides) for member in case.pending):
+            if member.site == site.identity:
+                self.names.add(member.name)
+            elif raw := reserved.get(sides, case_store.witness_area(member.site, member.name), member.item):
+                self._elsewhere.setdefault(member.name, []).append(case_store.decode(raw, Witness))
+
+    def cover(self, name: Name | None) -> bool:
+        if name is None or not (self.names or self._elsewhere):
+            return False
+        name = self._site.name_of(name[1], name[0]) if self._site.has_namespaces else name
+        # A copy of a guarded store, or the same one at another address, has another identity and the same ghosts.
+        witnesses = self._elsewhere.get(name, ())
+        return name in self.names or any(is_ghost_of(witness, self._site.read(name)) for witness in witnesses)
+
+
+def move_in(home: Home, source: Source) -> BackendImportResult:
+    left: Counter[str] = Counter()
+    unfit: Counter[str] = Counter()
+
+    def wanted(cases: OpenCases) -> Iterator[Draft]:
+        for entry in source.entries():
+            if entry.problem:
+                unfit[entry.problem] += 1
+            elif cases.cover(entry.name):
+                left["guarded"] += 1
+            elif entry.draft is None:
+                left["missed"] += 1
+            else:
+                yield entry.draft
+
+    with home.exclusive() as sides:
+        done = imports.import_drafts(sides, wanted(OpenCases(sides, source.site)))
+    return BackendImportResult(done.imported, done.skipped, done.expired + left["missed"], left["guarded"], dict(unfit))
+
+
+def _name(namespace: Any, key: Any) -> Name | None:
+    match namespace.split("/") if isinstance(namespace, str) else namespace, key:
+        case [*labels], str() if all(isinstance(label, str) for label in labels):
+            return tuple(labels), key
+    return None

@@ -1,0 +1,123 @@
+"""Forgetting part of a thread, with the home held: work out what the kept checkpoints need, and forget the rest.
+
+A DeltaChannel is rebuilt from its checkpoint's ancestors. Keeping those would keep every other channel's
+old values too, so just that channel's history is copied into a `Past`, which stands in for the deleted parent.
+"""
+
+from collections.abc import Collection, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from unghost.integrations.arguments import note_incomplete
+from unghost.integrations.langgraph import thread_format as layout
+from unghost.integrations.langgraph.thread_format import Batch, Past, Saved
+from unghost.integrations.langgraph.threads import Thread, checkpoints
+from unghost.store.drafts import Draft
+from unghost.store.records import Record
+
+_Name = tuple[str, str]  # A checkpoint's ns and id.
+
+
+def delete(thread: Thread) -> None:
+    note_incomplete(thread.memory.forget_namespace(thread.namespace))
+
+
+def keep_latest(thread: Thread) -> None:
+    records = thread.records()
+    newest = {saved.ns: saved for _, saved in reversed(checkpoints(records))}
+    _trim(thread, records, list(newest.values()), ())
+
+
+def delete_runs(thread: Thread, run_ids: Collection[str]) -> None:
+    records = thread.records()
+    _trim(thread, records, [saved for _, saved in checkpoints(records) if saved.run_id not in run_ids], run_ids)
+
+
+def threads_of_runs(records: list[Record], run_ids: Collection[str]) -> list[str]:
+    touched = {
+        record.namespace
+        for record in records
+        if isinstance(record.value, dict) and str(record.value.get("run_id") or "") in run_ids
+    }
+    headers = [each for each in records if each.key == layout.HEADER and each.namespace in touched]
+    return [layout.parse_header(record.value).thread_id for record in headers if len(record.namespace) == 2]
+
+
+def _trim(thread: Thread, records: list[Record], kept: list[Saved], run_ids: Collection[str]) -> None:
+    if not kept:
+        if records:
+            delete(thread)
+        return
+    by_key = {record.key: record for record in records}
+    deltas = _delta_channels(records)
+    pasts = _pasts(thread, kept, deltas)
+    batches, thinned = _batches(thread, kept, run_ids, deltas)
+    latest = {layout.latest_key(saved.ns): saved.id for saved in sorted(kept, key=lambda saved: saved.id)}
+    needed = {layout.HEADER, *pasts, *batches, *latest, *_blobs(kept, batches, pasts)}
+    needed |= {layout.checkpoint_key(saved.ns, saved.id) for saved in kept}
+    contents: dict[str, object] = {**latest, **pasts, **{key: batches[key] for key in thinned}}
+    drafts = {key: layout.draft(key, content, thread.namespace) for key, content in contents.items()}
+    rewrite = [(by_key[key], each) for key, each in drafts.items() if key in by_key and _differs(by_key[key], each)]
+    doomed = [(thread.namespace, key) for key in by_key if key not in needed]
+    if not (doomed or rewrite):
+        return
+    # First, since a past beside its checkpoint is harmless if the process dies here.
+    subjects = by_key[layout.HEADER].subjects
+    thread.memory._put([replace(each, subjects=subjects) for key, each in drafts.items() if key not in by_key])
+    note_incomplete(thread.memory._revise(forget=doomed, rewrite=rewrite))
+
+
+def _differs(record: Record, draft: Draft) -> bool:
+    return bool(record.value != msgspec.json.decode(draft.value))
+
+
+def _delta_channels(records: list[Record]) -> dict[str, set[str]]:
+    """By ns. Any checkpoint's word counts, since a channel that is no longer one may still be rebuilt as one."""
+    saved = [each for _, each in checkpoints(records)]
+    pasts = {each.key: each.value for each in records if layout.kind(each.key) == "past"}
+    found: dict[str, set[str]] = {}
+    for each in saved:
+        found.setdefault(each.ns, set()).update(each.deltas, pasts.get(layout.past_key(each.ns, each.parent or ""), ()))
+    return found
+
+
+def _pasts(thread: Thread, kept: list[Saved], deltas: dict[str, set[str]]) -> dict[str, Past]:
+    names = {(saved.ns, saved.id) for saved in kept}
+    wanted: dict[_Name, set[str]] = {}
+    for saved in kept:
+        if saved.parent and (saved.ns, saved.parent) not in names:
+            rebuilt = (deltas[saved.ns] & saved.versions.keys()) - saved.values.keys()
+            wanted.setdefault((saved.ns, saved.parent), set()).update(rebuilt)
+    return {layout.past_key(*name): thread.history(*name, sorted(channels)) for name, channels in wanted.items()}
+
+
+def _batches(
+    thread: Thread, kept: list[Saved], run_ids: Collection[str], deltas: dict[str, set[str]]
+) -> tuple[dict[str, Batch], list[str]]:
+    """What stays of the kept checkpoints' writes, and which batches that changes.
+
+    A run also writes on the checkpoint that it starts from: a resume value, say. Such a batch is emptied
+    and not removed, so that the numbers have no gap.
+    """
+    parents = {(saved.ns, saved.parent) for saved in kept}
+    found, thinned = {}, []
+    for saved in kept:
+        replayed = deltas[saved.ns] if (saved.ns, saved.id) in parents else set()
+        for number, batch in enumerate(thread.batches(saved)):
+            key = layout.batch_key(saved.ns, saved.id, number)
+            found[key] = batch
+            if batch.run_id in run_ids:
+                found[key] = replace(batch, run_id=None, writes=[each for each in batch.writes if each[1] in replayed])
+                thinned.append(key)
+    return found, thinned
+
+
+def _blobs(kept: list[Saved], batches: dict[str, Batch], pasts: dict[str, Past]) -> Iterator[str]:
+    for saved in kept:
+        yield from layout.blob_keys(saved.values.values())
+    for batch in batches.values():
+        yield from layout.blob_keys(value for _, _, value in batch.writes)
+    for past in pasts.values():
+        for history in past.values():
+            yield from layout.blob_keys([history.seed, *(value for _, _, value in history.writes)])

@@ -1,0 +1,228 @@
+"""Restoring a backup.
+
+1. Check a private copy of the file.
+2. If the home's data is missing, damaged or behind, put a database in its place that has the
+   backup and all that could be salvaged. It is a restored home like any other, and pending.
+3. In one transaction, set the records back and log the restore. What that undoes is saved first.
+
+A crash leaves the home before or after a step, and the same command goes on from there.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from unghost import disk
+from unghost.errors import InvalidInput, StorageError
+from unghost.keyring.protocol import locked
+from unghost.ledger.chain import Event
+from unghost.rules.policy import Policy
+from unghost.store import connections, move_markers, recovery
+from unghost.store.backups import backup, postgres_target, reversion, salvage, soundness
+from unghost.store.backups.postgres_target import PostgresTarget
+from unghost.store.backups.sqlite_target import SqliteTarget
+from unghost.store.engines import sqlite_files
+from unghost.store.engines.sqlite import Damaged, SqliteEngine
+from unghost.store.engines.sqlite_files import BackupFile
+from unghost.store.home import Home
+from unghost.store.locations import Layout
+from unghost.store.policy_source import PolicyFile
+from unghost.store.sql.journal import Journal
+from unghost.store.sql.tables import Tables
+from unghost.store.storage import Sides
+
+REPLACED = "replaced"
+
+_Target = SqliteTarget | PostgresTarget
+
+
+class Found(StrEnum):
+    WHOLE = "whole"
+    MISSING = "missing"
+    DAMAGED = "damaged"
+    OLDER = "older"  # Than its keyring, or than the backup.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    found: Found
+    counts: reversion.Counts
+    ledger_lost: int  # Positions between the ledger's end and the keyring's head.
+    pending: bool
+    saved: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True)
+class Source:
+    """A backup that was checked, with the home's keyring for reading only."""
+
+    where: Layout
+    sides: Sides
+    made_at: float | None
+    scratch: Path
+    save_in: Path  # The folder for what the restore replaces.
+
+
+class _NoPolicy:
+    """A database's own may be lost with it, and checking a backup needs none."""
+
+    policy = Policy()
+
+    def follow(self) -> None: ...
+    def require_sound(self) -> None: ...
+
+
+@contextmanager
+def checked(where: Layout, file: Path, clock: Callable[[], float], save_in: Path | None = None) -> Iterator[Source]:
+    """What is replaced is saved under the home, or beside the backup if the home is no folder."""
+    file, folder = _backup_at(where, file), where.data_at if isinstance(where.data_at, Path) else None
+    with ExitStack() as stack:
+        keyring, signer = connections.key_side(where, stack, None)
+        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="unghost-restore-")))
+        sqlite_files.copy_with_log(file, scratch / "backup")
+        try:
+            engine = stack.enter_context(closing(BackupFile(scratch / "backup")))
+            journal, policy = Journal(engine, clock, signer), PolicyFile(folder) if folder else _NoPolicy()
+            sides = Sides(engine, Tables(engine), journal, keyring, signer, policy, clock)
+            made_at = _require_restorable(sides, engine, file)
+        except Damaged as error:
+            reason = "" if str(scratch) in str(error) else f" {error}"
+            raise InvalidInput(f"{file} is damaged, or is no unghost backup.{reason} Nothing was changed.") from None
+        if save_in:
+            backup.require_apart(where, save_in)
+        yield Source(where, sides, made_at, scratch, save_in or (folder or file.parent) / REPLACED)
+
+
+def _backup_at(where: Layout, named: Path) -> Path:
+    if in_folder := isinstance(where.data_at, Path):
+        move_markers.refuse_moved(where.home)
+    file = sqlite_files.database_in(named)
+    if not file.is_file():
+        raise InvalidInput(f"There is no backup at {file}.")
+    if in_folder and disk.file_id(str(file)) == disk.file_id(str(where.database)):
+        raise InvalidInput("That is the home's own data. To accept it as it is, run: unghost restore --finish")
+    return file
+
+
+def _require_restorable(sides: Sides, engine: BackupFile, file: Path) -> float | None:
+    manifest = engine.manifest()
+    if manifest and manifest.format != backup.FORMAT:
+        raise InvalidInput(f"{file} has format {manifest.format}. Upgrade unghost to restore it.")
+    if soundness.is_foreign(sides):
+        raise InvalidInput(f"{file} is another home's backup: this home's keyring cannot open it.")
+    digest = soundness.require_sound(sides)
+    if manifest is None:
+        soundness.require_whole_rows(sides)
+    elif manifest.digest != digest:
+        raise Damaged("Its rows do not match its checksum.")
+    return manifest.made_at if manifest else None
+
+
+def plan(source: Source) -> Outcome:
+    """What `restore` would do."""
+    with _locked(source, create=False) as target:
+        found = _examine(source, target)
+        if found is not Found.WHOLE:
+            lost = _rebuild(source, target, draft := source.scratch / "draft")
+            with closing(SqliteEngine(draft)) as engine:
+                return Outcome(found, _trial(soundness.beside(source.sides, engine), source), lost, pending=True)
+    with closing(Home(source.where, source.sides.clock, create=False)) as home, home.exclusive(thorough=True) as sides:
+        return Outcome(found, _trial(sides, source), 0, bool(sides.journal.standing().restore_pending))
+
+
+def _trial(sides: Sides, source: Source) -> reversion.Counts:
+    try:
+        sides.engine.begin()
+        return reversion.revert(sides, soundness.beside(sides, source.sides.engine))
+    finally:
+        sides.engine.rollback()
+
+
+def restore(source: Source, *, may_undo: bool) -> Outcome:
+    lost, saved = 0, []
+    with _locked(source, create=True) as target:
+        if (found := _examine(source, target)) is not Found.WHOLE:
+            aside = _unused_name(source, target.aside_suffix)
+            lost = target.replace(partial(_rebuild, source, target), aside)
+            saved += [aside] if aside.exists() else []
+    with closing(Home(source.where, source.sides.clock, create=False)) as home, home.exclusive(thorough=True) as sides:
+        pending = bool(sides.journal.standing().restore_pending)
+        with sides.transaction():
+            counts = reversion.revert(sides, soundness.beside(sides, source.sides.engine))
+            if counts.undone and not may_undo:
+                raise InvalidInput("Somebody wrote to the home just now, so no record was set back. Try again.")
+            saved += [_save(source)] if counts.undone else []
+            _log(sides, pending)
+        sides.cache.clear()
+        recovery.reconcile(sides, thorough=True)
+    return Outcome(found, counts, lost, pending, tuple(saved))
+
+
+def _log(sides: Sides, pending: bool) -> None:
+    entry, _ = sides.journal.append(Event.RESTORED)
+    sides.journal.set_restored(entry.position, pending=pending)
+    if not pending:
+        sides.journal.append(Event.RESTORE_FINISHED)
+
+
+def _save(source: Source) -> Path:
+    """Another connection still sees the data as it was before the open transaction."""
+    target = _unused_name(source, ".db")
+    disk.make_folder(target.parent)
+    with closing(connections.attach(source.where, source.sides.clock)) as before:
+        backup.write(before, target)
+    return target
+
+
+def _unused_name(source: Source, suffix: str) -> Path:
+    moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(source.sides.clock()))
+    names = (source.save_in / f"{moment}-{number}{suffix}" for number in count(1))
+    return next(name for name in names if not name.exists())
+
+
+@contextmanager
+def _locked(source: Source, *, create: bool) -> Iterator[_Target]:
+    where, keyring = source.where, source.sides.keyring
+    with ExitStack() as stack:
+        if isinstance(where.data_at, Path) or isinstance(where.keys_at, Path):  # A cluster's lock is its database's.
+            stack.enter_context(locked(keyring))
+        if isinstance(where.data_at, Path):
+            move_markers.refuse_moved(where.home)
+            target: _Target = SqliteTarget(where.database)
+        else:
+            target = stack.enter_context(postgres_target.locked(where.data_at, source.scratch, create=create))
+        if keyring.was_replaced():
+            raise StorageError("The keyring was replaced just now. Try again.")
+        keyring.glance()
+        yield target
+
+
+def _examine(source: Source, target: _Target) -> Found:
+    with suppress(Damaged), target.data() as engine:
+        if engine is None:
+            return Found.MISSING
+        sides = soundness.beside(source.sides, engine)
+        if soundness.is_foreign(sides):
+            raise StorageError(f"{target} is the data of another home than this keyring's and this backup's.")
+        soundness.require_sound(sides)
+        position, digest = sides.journal.tip()
+        same = source.sides.journal.link(position)
+        overtaken = same and same.hash == digest and source.sides.journal.tip()[0] > position
+        return Found.OLDER if overtaken or not sides.journal.reaches(sides.keyring.head()) else Found.WHOLE
+    return Found.DAMAGED
+
+
+def _rebuild(source: Source, target: _Target, draft: Path) -> int:
+    """Returns how much of the ledger is lost."""
+    draft.unlink(missing_ok=True)
+    with closing(SqliteEngine(draft, new=True)) as engine, target.wreck() as wreck:
+        sides = soundness.beside(source.sides, engine)
+        salvage.rebuild(sides, source.sides, wreck)
+        head = sides.keyring.head()
+        return 0 if sides.journal.reaches(head) else max(head.position - sides.journal.tip()[0], 1)

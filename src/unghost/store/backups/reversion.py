@@ -1,0 +1,220 @@
+"""Setting the records back to a backup's, inside one transaction on the home's own data.
+
+Only records go back. The ledger, cases, holds, tombstones and lineage stay as they are, and no key
+is destroyed: a record that the backup lacks becomes a stray, which a newer backup can fill again.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from unghost.keyring.slots import Cause, KeyRef, State
+from unghost.ledger import chain
+from unghost.ledger.chain import Event
+from unghost.store.backups import soundness, succession
+from unghost.store.crypto import Row, pack_refs
+from unghost.store.erasing import settling
+from unghost.store.erasure.holds import Keeper
+from unghost.store.read import Opened
+from unghost.store.sql import dump
+from unghost.store.sql.tables import ScopeRow
+from unghost.store.storage import Sides
+
+# As a payload's `first_version`: another copy may hold other values under this key, so a forget of mentions rekeys it.
+_OTHER_VALUES = 0
+
+
+@dataclass
+class Counts:
+    """Of records. Those that unghost keeps for itself are left out."""
+
+    restored: int = 0  # Have the backup's value.
+    changes_undone: int = 0  # Among those: had another.
+    renewals_kept: int = 0  # Among those: keep a later expiry.
+    removed: int = 0  # The backup lacks them.
+    kept_for_holds: int = 0
+    kept_redacted: int = 0  # Or only given a new key.
+    still_forgotten: int = 0  # Or swept, or discarded.
+    remainders_lost: int = 0  # The backup's row is dead, and no successor could be read.
+    unreadable: int = 0  # Damaged in both copies, or the keyring lacks a key.
+
+    @property
+    def undone(self) -> int:
+        return self.changes_undone + self.removed
+
+
+class _Stored(NamedTuple):
+    row: Row
+    current: int
+
+
+def revert(sides: Sides, backup: Sides) -> Counts:
+    _take_scopes(sides, backup)
+    for page in dump.pages(backup.engine, dump.TOMBSTONES):
+        sides.tables.add_tombstones((tag, position) for tag, position in page)
+    ids = {stored.row.id.hex() for stored in _sealed(backup)}
+    unsure = bool(sides.journal.standing().restore_pending)
+    work = _Reverting(sides, Keeper(sides), ids, succession.of(sides, ids), unsure)
+    for stored in _sealed(sides):
+        work.weigh(stored)
+    for stored in _sealed(backup):
+        work.bring_back(stored)
+    _take_edges(sides, backup)
+    _take_from_branch(sides, backup)
+    return work.counts
+
+
+def _sealed(sides: Sides) -> Iterator[_Stored]:
+    return (_Stored(Row(*row[:-1]), row[-1]) for row in dump.rows(sides.engine, dump.RECORDS) if row[3])
+
+
+@dataclass(repr=False)
+class _Reverting:
+    sides: Sides
+    keeper: Keeper
+    in_backup: set[str]
+    succession: succession.Succession
+    unsure: bool  # Whether there may have been later writes that the data does not show.
+    counts: Counts = field(default_factory=Counts)
+    kept: set[bytes] = field(default_factory=set)  # By id.
+    taken: set[bytes] = field(default_factory=set)  # The tags of those that are current.
+
+    def weigh(self, newer: _Stored) -> None:
+        """Keep a record of the newer data, make a stray of it, or leave it for the backup's to replace."""
+        row, in_backup = newer.row, newer.row.id.hex() in self.in_backup
+        opened = soundness.opened(self.sides, row)
+        if opened is None and in_backup:
+            return
+        if self._stays(row, opened):
+            self.kept.add(row.id)
+            if newer.current:
+                self.taken.add(row.tag)
+        elif not in_backup:
+            # It keeps its scopes, so that a forget of any of them still destroys its key.
+            self._put(row._replace(version=0, expires_at=None, sealed=None), current=0)
+            self.counts.removed += 1
+
+    def _stays(self, row: Row, opened: Opened | None) -> bool:
+        if opened and opened.reserved:
+            return True
+        payload = opened.payload if opened else None
+        covered = self.keeper.covers(payload.namespace, payload.key, payload.subjects) if payload else self.keeper
+        if covered or self.sides.tables.waiting.get(row.slot):
+            self.counts.kept_for_holds += 1
+            return True
+        identity = row.id.hex()
+        if payload is None or identity in self.in_backup:
+            return False
+        unlogged = payload.first_version > 1 and identity not in self.succession.logged  # Its entry was lost.
+        self.counts.kept_redacted += (succeeds := identity in self.succession.descendants or unlogged)
+        return succeeds
+
+    def bring_back(self, older: _Stored) -> None:
+        row = older.row
+        if row.id in self.kept:
+            return
+        old = soundness.opened(self.sides, row)
+        if old is None and self._is_dead(row):
+            self._count_dead(row)
+            return
+        there = self._at(row.slot)
+        new = old if there and there.row == row else there and soundness.opened(self.sides, there.row)
+        if old is None:
+            self.counts.unreadable += not new  # What the home has stays.
+            return
+        waits, displaced = self.sides.tables.waiting.get(row.slot), older.current and row.tag in self.taken
+        if displaced and not waits:
+            self._give_way(there)
+            return
+        merged = _merged(old, new, self.unsure)
+        if there != (merged, current := 0 if waits else older.current):
+            self._put(merged, current)
+        self.sides.tables.add_members([(ref.slot, row.slot) for ref in merged.scope_refs()])
+        if not old.reserved:
+            self._count_back(old, new, merged, bool(waits))
+
+    def _give_way(self, there: _Stored | None) -> None:
+        """A record that stays has the name."""
+        if there and there.current:
+            self.sides.tables.retire(there.row.slot)
+
+    def _count_back(self, old: Opened, new: Opened | None, merged: Row, waits: bool) -> None:
+        self.counts.kept_for_holds += waits
+        self.counts.restored += not waits
+        self.counts.renewals_kept += merged.expires_at != old.row.expires_at
+        self.counts.changes_undone += bool(new and _content(new) != _content(old))
+
+    def _is_dead(self, row: Row) -> bool:
+        return any(self.sides.keyring.slot(ref.slot).is_destroyed(ref) for ref in (row.key_ref, *row.scope_refs()))
+
+    def _count_dead(self, row: Row) -> None:
+        heir = self.succession.heirs.get(row.id.hex())
+        last = KeyRef(heir.slot, bytes.fromhex(heir.id)) if heir else row.key_ref
+        slot = self.sides.keyring.slot(last.slot)
+        if last.id in self.kept or (heir and heir.id in self.in_backup):
+            return
+        lived_on = slot.cause == Cause.REKEYED and last.id.hex() not in self.succession.rekeyed
+        if lived_on or (heir and not slot.is_destroyed(last)):
+            self.counts.remainders_lost += row.tag not in self.taken
+        else:
+            self.counts.still_forgotten += slot.cause != Cause.DISCARDED
+
+    def _at(self, slot: int) -> _Stored | None:
+        found = self.sides.engine.one(f"{dump.RECORDS.select} WHERE slot = ?", (slot,))
+        return _Stored(Row(*found[:-1]), found[-1]) if found else None
+
+    def _put(self, row: Row, current: int) -> None:
+        dump.put(self.sides.engine, dump.RECORDS, [(*row, current)])
+
+
+def _content(opened: Opened) -> tuple[object, ...]:
+    return opened.row.version, opened.payload.value, opened.payload.updated_at
+
+
+def _merged(old: Opened, new: Opened | None, unsure: bool) -> Row:
+    """The backup's value. Subjects only accumulate, and a sweep must not follow from an undone renewal."""
+    row, payload, keys = old.row, old.payload, old.keys
+    if new and new is not old:
+        within = {
+            ref: key for each in (old, new) for ref, key in zip(each.row.scope_refs(), each.keys[1:], strict=True)
+        }
+        expiries = [each.row.expires_at for each in (old, new) if each.row.expires_at is not None]
+        row = row._replace(scopes=pack_refs(within), expires_at=max(expiries) if len(expiries) == 2 else None)
+        subjects = tuple(dict.fromkeys(payload.subjects + new.payload.subjects))
+        payload = replace(payload, subjects=subjects, reads=max(payload.reads, new.payload.reads))
+        keys = [keys[0], *within.values()]
+    if payload.first_version == row.version and (unsure or not new or new.payload.first_version < new.row.version):
+        payload = replace(payload, first_version=_OTHER_VALUES)
+    return row if (row, payload) == (old.row, old.payload) else row.resealed(keys, payload)
+
+
+def _take_scopes(sides: Sides, backup: Sides) -> None:
+    """The home has each one whose key exists, but perhaps only as a stray, or damaged."""
+    for scope in map(ScopeRow._make, dump.rows(backup.engine, dump.SCOPES)):
+        exists = sides.keyring.slot(scope.slot).state is not State.DESTROYED
+        if exists and not scope.stray and soundness.agrees(sides, scope):
+            dump.put(sides.engine, dump.SCOPES, [scope])
+
+
+def _take_edges(sides: Sides, backup: Sides) -> None:
+    for page in dump.pages(backup.engine, dump.EDGES):
+        wanted = [edge for edge in page if sides.keyring.slot(edge[3]).cause != Cause.FORGOTTEN]
+        dump.put(sides.engine, dump.EDGES, wanted)
+
+
+def _take_from_branch(sides: Sides, backup: Sides) -> None:
+    """Entries that an earlier rollback lost cannot rejoin the chain. What they still demand is logged anew."""
+    holds = {hold.id.hex(): hold.id for hold in sides.tables.holds() if not sides.journal.intent_of(hold.id)}
+    for link in backup.journal.links():
+        if sides.journal.link(link.position) == link:
+            continue
+        entry = chain.require(link, link.position)
+        if entry.event is Event.HELD and (token := holds.pop(entry.hold, None)):
+            sides.journal.append(
+                Event.HELD, token=token, hold=entry.hold, covers=entry.covers, reference=entry.reference
+            )
+        if any(sides.keyring.slot(key.ref.slot).is_live(key.ref) for key in settling.doomed_by(entry)):
+            keys = {name: getattr(entry, name) for name in ("records", "scopes", "rekeyed", "held", "cause")}
+            sides.journal.append(Event.CARRIED_OVER, **keys)

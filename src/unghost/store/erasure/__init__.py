@@ -1,0 +1,1 @@
+"""Forgetting in all its forms, and the holds that stop it."""

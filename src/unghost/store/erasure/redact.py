@@ -1,0 +1,195 @@
+"""Replacing records so that nothing of what they were survives.
+
+Versions share a key, so an update leaves the old text readable in every backup. Here the new text
+gets a new key, in the transaction that dooms the old one.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from unghost.errors import VersionConflict
+from unghost.keyring.slots import Kind
+from unghost.ledger.chain import Event, Gap, LoggedKey, Operation
+from unghost.ledger.receipts import Receipt, Ref
+from unghost.store import admission, names, read, write
+from unghost.store.crypto import Row
+from unghost.store.drafts import NEVER_EMBEDDED, Draft
+from unghost.store.erasing import planning, tokens
+from unghost.store.erasing.matching import OPERATIONS, Target
+from unghost.store.erasing.settling import logged_records
+from unghost.store.erasure import forget as forgetting
+from unghost.store.erasure import lineage
+from unghost.store.erasure.select import Removal, gather
+from unghost.store.read import Opened
+from unghost.store.records import Plan, Record
+from unghost.store.sql.tables import ScopeRow
+from unghost.store.storage import Claims, Sides
+
+Change = tuple[Opened, Draft]
+
+
+@dataclass(frozen=True)
+class Revision:
+    """A record that cannot be read, or that was derived from one that changes, gets no successor."""
+
+    operation: Operation
+    remove: Sequence[Row] = ()
+    rewrite: Sequence[Change] = ()
+    rekey: Sequence[Opened] = ()  # Not counted, and nothing cascades from them.
+    rename: Sequence[Change] = ()  # Likewise.
+    names: Sequence[Target] = ()  # Everything of these names goes too.
+    # By reason: what could not be searched or cleaned. The case stays open until those keys are destroyed.
+    gaps: Mapping[str, Sequence[Row | ScopeRow]] = field(default_factory=dict)
+    near_misses: Sequence[Row] = ()
+
+
+class History:
+    """Which records may have had other values under their present key, in some copy of the data."""
+
+    def __init__(self, sides: Sides) -> None:
+        # `restore FILE` sees what it undoes, and marks those records. A rollback by hand leaves no such trace.
+        unseen = [entry for entry in sides.journal.entries(Event.RESTORED) if entry.keyring_at]
+        self._rollback = unseen[-1] if unseen else None
+
+    def had_others(self, opened: Opened) -> bool:
+        payload, rollback = opened.payload, self._rollback
+        if payload.first_version < opened.row.version:
+            return True
+        if rollback is None or payload.rekeyed_after >= rollback.position:
+            return False
+        return rollback.slots is None or opened.row.slot < rollback.slots  # Not by time: clocks can be set back.
+
+
+def remainder(old: Opened, value: bytes) -> Draft:
+    """The vector is dropped, since it was made from the old value."""
+    payload = old.payload
+    vector = NEVER_EMBEDDED if payload.vector == NEVER_EMBEDDED else None
+    return _successor(old, Draft(payload.key, value, payload.namespace, (), None, None, None, vector, None, None))
+
+
+def _unchanged(old: Opened) -> Draft:
+    kept = replace(remainder(old, old.payload.value), vector=old.payload.vector, model=old.payload.model)
+    return replace(kept, first_version=old.row.version, updated_at=old.payload.updated_at)
+
+
+def _successor(old: Opened, draft: Draft) -> Draft:
+    return replace(
+        draft,
+        subjects=names.subjects(old.payload.subjects + draft.subjects),
+        created_at=old.payload.created_at,
+        expires_at=old.row.expires_at if draft.expires_at is None else draft.expires_at,
+        exact_expiry=True,
+        lifetime=old.payload.lifetime,
+        first_version=old.row.version + 1,
+    )
+
+
+def plan(sides: Sides, revision: Revision) -> Plan:
+    removal = _gather(sides, revision)
+    redacted = {old.row.slot for old, _ in _surviving(sides, removal, revision.rewrite)}
+    return planning.plan(sides, removal, redacted, logged_records(revision.near_misses))
+
+
+def apply(sides: Sides, revision: Revision, reference: str | None = None, token: tokens.Token = tokens.NONE) -> Receipt:
+    """One transaction and one receipt."""
+    with sides.transaction() as claims:
+        removal = _gather(sides, revision)
+        kept = [*((old, _unchanged(old)) for old in revision.rekey), *revision.rename]
+        changes = [
+            *_surviving(sides, removal, revision.rewrite),
+            *_surviving(sides, removal, [change for change in kept if change[0].row.slot in removal.rekeyed]),
+        ]
+        removal.succeeded = {old.row.slot for old, _ in changes}
+        fields = forgetting.remove(sides, removal)
+        successors = _put(sides, claims, removal, changes)
+        near = [successors.get(row.id, row) for row in revision.near_misses]
+        fields |= {"remainders": logged_records(successors.values()), "near_misses": logged_records(near)}
+        fields["gaps"] = tuple(Gap(reason, _keys(rows)) for reason, rows in revision.gaps.items() if rows)
+        intent = forgetting.log(sides, claims, removal, revision.operation, reference, token, **fields)
+    return forgetting.finish(sides, intent)
+
+
+def _keys(rows: Sequence[Row | ScopeRow]) -> tuple[LoggedKey, ...]:
+    return tuple([LoggedKey(row.slot, row.id.hex()) for row in rows])
+
+
+def _gather(sides: Sides, revision: Revision) -> Removal:
+    rows = [*revision.remove, *(old.row for old, _ in revision.rewrite)]
+    rekeyed = [*(old.row for old in revision.rekey), *(old.row for old, _ in revision.rename)]
+    removal = gather(sides, revision.names, rows, rekeyed)
+    removal.found |= bool(revision.rename)  # The old name is erased.
+    return removal
+
+
+def _surviving(sides: Sides, removal: Removal, changes: Sequence[Change]) -> list[Change]:
+    now = sides.clock()
+    return [
+        (old, new) for old, new in changes if old.row.slot not in removal.follows and planning.is_live(sides, old, now)
+    ]
+
+
+def _put(sides: Sides, claims: Claims, removal: Removal, changes: list[Change]) -> dict[bytes, Row]:
+    """Returns the new rows, by the id of the old."""
+    _require_free(sides, changes)
+    now, restored_at = sides.clock(), sides.journal.standing().restored_at
+    drafts = [replace(draft, rekeyed_after=restored_at) for _, draft in changes]
+    rows = [
+        row._replace(sealed=None) for batch in write.batches(drafts) for row in write.put(sides, claims, batch, now)
+    ]
+    successors = {old.row.id: row for (old, _), row in zip(changes, rows, strict=True)}
+    if removal.ties.edges:
+        rekeyed = list(removal.rekeyed.values())
+        # What was derived from a changed record is forgotten, but while a hold keeps it the next forget must see it.
+        sources = successors if removal.held & removal.follows.keys() else (row.id for row in rekeyed)
+        lineage.pass_on(sides, claims, successors, [each for each in sources if each in successors])
+        lineage.outlive(sides, [row for row in rekeyed if row.id not in successors])
+    return successors
+
+
+def _require_free(sides: Sides, changes: list[Change]) -> None:
+    """A rename onto a live record would keep that record's key, and its text with it."""
+    wanted = [(new.key, new.namespace) for _, new in changes]
+    moved = [
+        name for name, (old, _) in zip(wanted, changes, strict=True) if name != (old.payload.key, old.payload.namespace)
+    ]
+    if len(set(wanted)) < len(wanted) or any(read.find(sides, *name) for name in moved):
+        raise VersionConflict("A record already has the new name. Nothing was written.")
+
+
+def revise(sides: Sides, forget: Sequence[Target], rewrite: Sequence[tuple[Record, Draft]]) -> Receipt:
+    """For the integrations. A draft with another name than its record is a rename."""
+    changes = [(old := _as_read(sides, record), _successor(old, draft)) for record, draft in rewrite]
+    for batch in write.batches([draft for _, draft in changes]):
+        admission.admit(sides, batch)
+    edits = [(old, new) for old, new in changes if not _is_rename(old, new)]
+    revision = Revision(
+        Operation.REDACT if rewrite else Operation.FORGET_KEY,
+        rewrite=edits,
+        rename=[change for change in changes if _is_rename(*change)],
+        names=[*forget, *(Target(Kind.RECORD, old.payload.namespace, old.payload.key) for old, _ in edits)],
+    )
+    return apply(sides, revision)
+
+
+def start_over(sides: Sides, target: Target, drafts: list[Draft]) -> Receipt:
+    """Forget a name and write anew in one transaction, so that no crash falls between the two."""
+    with sides.transaction() as claims:
+        removal = gather(sides, [target])
+        fields = forgetting.remove(sides, removal)
+        intent = forgetting.log(sides, claims, removal, OPERATIONS[target.kind], None, tokens.NONE, **fields)
+        sides.cache.clear()  # It has the doomed keys.
+        write.put_all(sides, claims, drafts)
+    return forgetting.finish(sides, intent)
+
+
+def _is_rename(old: Opened, new: Draft) -> bool:
+    return old.payload.value == new.value and (old.payload.key, old.payload.namespace) != (new.key, new.namespace)
+
+
+def _as_read(sides: Sides, record: Record) -> Opened:
+    old = read.find(sides, record.key, record.namespace)
+    if old is None or Ref(old.row.id.hex(), old.row.version) != record.ref:
+        raise VersionConflict("The record changed after it was read. Nothing was written.")
+    return old

@@ -1,0 +1,119 @@
+"""Importing: streamed, and all or nothing."""
+
+import io
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+from msgspec.structs import replace
+
+from unghost import documents
+from unghost.errors import BackendError, DamagedRecord, InvalidInput
+from unghost.store import admission, drafts, lifetimes, names, write
+from unghost.store.drafts import Draft
+from unghost.store.graph_file import Graph, is_graph_line
+from unghost.store.records import ImportResult
+from unghost.store.storage import Sides
+
+MAX_LINE = 64 << 20
+
+_BATCH_BYTES = 4 << 20
+
+
+def import_lines(sides: Sides, source: BinaryIO, under: names.Namespace = ()) -> ImportResult:
+    return import_drafts(sides, _drafts(source, under))
+
+
+def import_drafts(sides: Sides, source: Iterable[Draft]) -> ImportResult:
+    imported = skipped = expired = 0
+    try:
+        with sides.transaction() as claims:
+            now = sides.clock()
+            for batch in _batches(source):
+                wanted = admission.never_forgotten(sides, [draft for draft in batch if not draft.held])
+                live = [draft for draft in wanted if not _has_expired(sides, draft, now)]
+                imported += len(write.put(sides, claims, live, now))
+                skipped += len(batch) - len(wanted)
+                expired += len(wanted) - len(live)
+    except (InvalidInput, DamagedRecord, BackendError) as error:
+        raise type(error)(f"{error} Nothing was imported.") from None
+    return ImportResult(imported, skipped, expired)
+
+
+def _has_expired(sides: Sides, draft: Draft, now: float) -> bool:
+    expiry = lifetimes.first_expiry(sides.policy, draft, now if draft.created_at is None else draft.created_at, now)
+    return expiry is not None and expiry <= now
+
+
+def placed(draft: Draft, under: names.Namespace) -> Draft:
+    """With `under` in front of its namespace."""
+    if not under:
+        return draft
+    if draft.namespace[: len(under)] == under:
+        # Whoever takes the option for a filter would put everybody's records into one person's namespace.
+        raise InvalidInput(
+            "The source already has the namespace to import into. --ns selects nothing: it goes in front of every"
+            " record's own namespace. Leave it out, and select a part of a store with --only."
+        )
+    return replace(draft, namespace=names.namespace(under + draft.namespace))
+
+
+def _batches(source: Iterable[Draft]) -> Iterator[list[Draft]]:
+    batch, size = [], 0
+    for draft in source:
+        batch.append(draft)
+        size += len(draft.value) + len(draft.vector or b"")
+        if len(batch) == write.BATCH or size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _drafts(source: BinaryIO, under: names.Namespace) -> Iterator[Draft]:
+    graph = Graph()
+    for number, line in _lines(source):
+        try:
+            if is_graph_line(item := _object(line)):
+                graph.add(item)
+            else:
+                yield _draft(drafts.named_fields(item, (*drafts.LINE_FIELDS, "held")), under)
+        except InvalidInput as error:
+            raise InvalidInput(f"Line {number}: {error}") from None
+    yield from graph.drafts(under)
+
+
+def _draft(fields: dict[str, Any], under: names.Namespace) -> Draft:
+    held = fields.pop("held", None)
+    if not isinstance(held, bool | None):
+        raise InvalidInput("'held' must be true or false.")
+    draft = placed(drafts.draft(**fields), under)
+    return replace(draft, held=True) if held else draft
+
+
+def _object(line: str) -> dict[str, Any]:
+    names.require_unicode(line, "It is not saved as UTF-8, so it")
+    item = documents.parse(line, "It", MAX_LINE) if line != "[" else []
+    if not isinstance(item, dict):
+        raise InvalidInput("It is not a JSON object. The file must have one object on each line.")
+    return item
+
+
+def _lines(source: BinaryIO) -> Iterator[tuple[int, str]]:
+    buffered = io.BufferedReader(source)  # type: ignore[type-var]
+    number, text = 0, None
+    try:
+        encoding = json.detect_encoding(buffered.peek(4)[:4])
+        # Bad bytes come through as surrogates, so that the error can name their line.
+        text = io.TextIOWrapper(buffered, encoding, errors="surrogateescape")
+        while line := text.readline(MAX_LINE + 1):
+            number += 1
+            if not line.isspace():
+                yield number, line.removesuffix("\n")
+        return
+    except OSError as error:
+        problem = f"The file cannot be read: {error.strerror or 'it is not open for reading'}."
+    except UnicodeError:
+        problem = "The file is not Unicode text; save it as UTF-8."
+    finally:
+        (text.detach() if text else buffered).detach()  # The caller closes its own file.
+    raise InvalidInput(f"Line {number + 1}: {problem}")

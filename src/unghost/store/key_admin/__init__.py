@@ -1,0 +1,1 @@
+"""Looking after the keys: mirrors, rotation, losses and moves."""

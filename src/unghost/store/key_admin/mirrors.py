@@ -1,0 +1,131 @@
+"""The owner's side of key mirrors: add one, list them, drop one."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from unghost import disk
+from unghost.errors import InvalidInput, KeyringError
+from unghost.keyring import enrolment
+from unghost.keyring.mirror_list import Copy, Standing
+from unghost.keyring.mirrored import MirroredKeyring
+from unghost.ledger.chain import Event
+from unghost.ledger.receipts import Receipt
+from unghost.store import locations, recovery
+from unghost.store.custody import mirror_log
+from unghost.store.erasing import settling
+from unghost.store.home import Home
+from unghost.store.storage import Sides
+
+_EVENTS = {Standing.DESTROYED: Event.MIRROR_DROPPED, Standing.ABANDONED: Event.MIRROR_ABANDONED}
+
+
+@dataclass(frozen=True)
+class KeyFolder:
+    number: int | None  # None for a folder that is open, but not on the list.
+    path: str | None
+    state: str  # open, present, away, abandoned or destroyed
+    problem: str | None = None
+
+
+def mirrored(sides: Sides) -> MirroredKeyring:
+    if not isinstance(sides.keyring, MirroredKeyring):
+        raise InvalidInput("Only a key folder can have mirrors.")
+    return sides.keyring
+
+
+def folders(sides: Sides) -> list[KeyFolder]:
+    """The open one first, then the others by number."""
+    mirrors = mirrored(sides).copies
+    others = [KeyFolder(each.number, each.path, "away", each.why) for each in mirrors.absences()]
+    for copy in mirrors.copies:
+        if copy.id in mirrors.present:
+            others.append(KeyFolder(copy.number, copy.path, "present"))
+        elif copy.standing is not Standing.ACTIVE:
+            others.append(KeyFolder(copy.number, copy.path, copy.standing.value))
+    number = mirrors.own.number if mirrors.own else None if mirrors.copies else 0
+    return [KeyFolder(number, str(mirrors.folder), "open"), *sorted(others, key=lambda each: each.number or 0)]
+
+
+def add(home: Home, where: locations.Location) -> tuple[KeyFolder, list[Receipt]]:
+    """Safe to run again. Also returns the receipts of the cases that waited for this folder."""
+    folder = _checked(home.layout, locations.path(where, "The mirror"))
+    with home.exclusive() as sides:
+        keyring = mirrored(sides)
+        try:
+            copy = enrolment.prepare(keyring, folder)
+        except OSError as error:
+            raise disk.failure(f"make a key mirror at {folder}", error) from None
+        if copy.id not in {known.id for known in keyring.copies.others} or copy.number > keyring.copies.logged():
+            with sides.transaction():
+                mirror_log.note_added(sides.engine, sides.journal, copy.number)
+        keyring.copies.record(copy)
+    with home.exclusive() as sides:  # Taking the lock fills it, as it would any mirror that is behind.
+        for absent in mirrored(sides).copies.absences():
+            if absent.path == copy.path:
+                raise KeyringError(f"{folder} is registered as key mirror {absent.number}, but it {absent.why}.")
+        return KeyFolder(copy.number, copy.path, "present"), settling.judge_open_cases(sides)
+
+
+def drop(home: Home, which: str, *, gone: bool) -> tuple[KeyFolder, list[Receipt]]:
+    """Destroy a mirror's keys. `gone` is the owner's word for one that cannot be reached or merged."""
+    with home.exclusive(thorough=True) as sides:
+        keyring = mirrored(sides)
+        keyring.copies.compare()  # It may have the last whole copy of a slot.
+        copy = _named(keyring, which)
+        reachable = enrolment.can_destroy(keyring, copy)
+        if not (gone or copy.id in keyring.copies.present or (reachable and copy.standing is Standing.ABANDONED)):
+            raise InvalidInput(_refusal(keyring, copy, reachable))
+        state = _strike_off(keyring, copy, reachable, gone)
+        with sides.transaction():
+            sides.journal.append(_EVENTS[state], mirror=copy.number)
+        recovery.advance(sides)
+    with home.exclusive() as sides:  # The other mirrors get the new list.
+        return KeyFolder(copy.number, copy.path or None, state.value), settling.judge_open_cases(sides)
+
+
+def _strike_off(keyring: MirroredKeyring, copy: Copy, reachable: bool, gone: bool) -> Standing:
+    if reachable:
+        try:
+            enrolment.destroy(keyring, copy)
+            return Standing.DESTROYED
+        except OSError as error:
+            if not gone:
+                raise disk.failure(f"destroy the keys in {copy.path}", error) from None
+    enrolment.abandon(keyring, copy)
+    return Standing.ABANDONED
+
+
+def _checked(where: locations.Layout, folder: Path) -> Path:
+    if isinstance(where.data_at, Path):
+        locations.locate(where.home, folder)
+    ours, theirs = (Path(os.path.realpath(each)) for each in (where.keys, folder))
+    if theirs.is_relative_to(ours) or ours.is_relative_to(theirs):
+        raise InvalidInput("The mirror must lie apart from the key folder, and should be on another disk.")
+    return folder
+
+
+def _named(keyring: MirroredKeyring, which: str) -> Copy:
+    mirrors = keyring.copies
+    unlisted = [Copy(os.urandom(16).hex(), each.number, "") for each in mirrors.absences() if each.path is None]
+    place = None if which.isdecimal() else os.path.realpath(locations.path(which, "The mirror"))
+    found = [
+        copy
+        for copy in (*mirrors.copies, *unlisted)
+        if copy.standing is not Standing.DESTROYED and (copy.path == place or str(copy.number) == which)
+    ]
+    if not found:
+        raise InvalidInput("There is no such mirror. See: unghost keys list")
+    if found == [mirrors.own]:
+        raise InvalidInput("That is the key folder in use. To drop it, open one of its mirrors with --keys.")
+    return min((copy for copy in found if copy is not mirrors.own), key=lambda c: c.standing is not Standing.ACTIVE)
+
+
+def _refusal(keyring: MirroredKeyring, copy: Copy, reachable: bool) -> str:
+    why = next((each.why for each in keyring.copies.absences() if each.number == copy.number), "is away")
+    if reachable:
+        return f"Key mirror {copy.number} {why}. To destroy its keys, also any that no other folder has, add --gone."
+    return (
+        f"Key mirror {copy.number} {why}, so its keys cannot be destroyed. Bring it back. If it is gone for "
+        "good, add --gone: whoever finds it can then undo every forget that it missed."
+    )

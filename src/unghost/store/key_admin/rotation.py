@@ -1,0 +1,88 @@
+"""Replacing the key that signs receipts.
+
+The ledger names the new key before it is installed. So a crash in between leaves the old key in
+use, as a key folder that was rolled back does, and `doctor` reports both.
+"""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from unghost.errors import KeyringError
+from unghost.keyring import folder, signing_key
+from unghost.keyring.file import FileKeyring
+from unghost.keyring.protocol import locked
+from unghost.keyring.vault import signing_key as vault_signing
+from unghost.keyring.vault.keyring import VaultKeyring
+from unghost.ledger import chain, dsse
+from unghost.ledger.chain import Entry, Event
+from unghost.store import connections, recovery
+from unghost.store.home import Home
+from unghost.store.key_admin.mirrors import mirrored
+from unghost.store.locations import Layout
+from unghost.store.storage import Sides
+
+
+def rotate(where: Layout, clock: Callable[[], float]) -> tuple[str, tuple[str, ...]]:
+    """Returns the new key's id, and the mirrors that still hold the old key. A folder's old key may be lost."""
+    stand_in = _replace_if_lost(where) if isinstance(where.keys_at, Path) else None
+    with closing(Home(where, clock, create=False)) as home, home.exclusive() as sides:
+        key = stand_in or Ed25519PrivateKey.generate()
+        identity = dsse.fingerprint(key.public_key())
+        publish(where, sides, key.public_key())
+        with sides.transaction():
+            sides.journal.append(Event.SIGNER_CHANGED, signer=identity, public_key=dsse.to_pem(key.public_key()))
+        recovery.advance(sides)  # This also makes the mirrors that are away catch up later.
+        _install(where, sides, key)
+        return identity, sides.keyring.unconfirmed([])
+
+
+def publish(where: Layout, sides: Sides, key: Ed25519PublicKey) -> None:
+    if isinstance(keyring := sides.keyring, VaultKeyring):
+        vault_signing.publish(keyring.client, keyring.follower, key)
+    else:
+        signing_key.publish(where.keys, key)
+
+
+def _install(where: Layout, sides: Sides, key: Ed25519PrivateKey) -> None:
+    if isinstance(keyring := sides.keyring, VaultKeyring):
+        vault_signing.install(keyring.client, keyring.follower, key)
+        return
+    mirrors = mirrored(sides).copies
+    if mirrors.others:
+        mirrors.touch()
+    signing_key.install(where.keys, key)
+    mirrors.compare()
+
+
+def signers(sides: Sides) -> list[Entry]:
+    """The entries that name a signing key, oldest first."""
+    sql = "SELECT position FROM ledger WHERE event IN (?, ?) ORDER BY position"
+    positions = sides.engine.rows(sql, (Event.CREATED.value, Event.SIGNER_CHANGED.value))
+    links = (sides.journal.link(position) for (position,) in positions)
+    return [entry for link in links if link and (entry := chain.parse(link))]
+
+
+def is_retired(sides: Sides) -> bool:
+    """Older data does not know the current key at all, which is no fault."""
+    return sides.signer.fingerprint in [entry.signer for entry in signers(sides)[:-1]]
+
+
+def missing_public_keys(sides: Sides) -> list[str]:
+    """Those that the ledger has and the key folder lacks. The data cannot vouch for them; only the owner can."""
+    known = set(map(dsse.fingerprint, sides.signer.trusted()))
+    return [entry.public_key for entry in signers(sides) if entry.public_key and entry.signer not in known]
+
+
+def _replace_if_lost(where: Layout) -> Ed25519PrivateKey | None:
+    """No home opens without a signing key."""
+    if not ((where.keys / folder.KEYRING).exists() and connections.has_data(where)):
+        return None
+    with closing(FileKeyring(where.keys)) as keyring, locked(keyring):
+        with suppress(KeyringError):
+            signing_key.load(where.keys)
+            return None
+        signing_key.install(where.keys, key := Ed25519PrivateKey.generate())
+        return key

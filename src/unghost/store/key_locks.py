@@ -1,0 +1,135 @@
+"""The locks on a guard's keys: files in the home's folder, or advisory locks in its database.
+
+Callers take back ends in the order of their identities, a back end's stripes in rising order, and the
+home's own lock only after those. So no two can wait for each other.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from unghost import disk
+from unghost.errors import StorageError
+from unghost.store.engines.postgres import sessions
+from unghost.store.engines.postgres.address import PostgresAddress
+from unghost.store.engines.protocol import Engine
+
+_LOST = (
+    "The session on {} that held a key's lock was lost, so another client may have used the key meanwhile. "
+    "A write may or may not have happened, and a forget that began is still an open case. Try again."
+)
+
+
+class FileLocks:
+    """They cannot be lost while the process lives."""
+
+    at_risk = False
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @contextmanager
+    def taken(self, name: str, stripes: Iterable[int]) -> Iterator[None]:
+        folder = self._folder / name
+        with ExitStack() as held:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                for stripe in stripes:
+                    file = held.enter_context(closing(disk.File(str(folder / str(stripe)), os.O_RDWR | os.O_CREAT)))
+                    file.lock.acquire(wait=True)
+                    held.callback(file.lock.release)
+            except OSError as error:
+                raise disk.failure(f"lock a key in {folder}", error) from None
+            yield
+
+    def require(self, data: Engine) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class _Session(NamedTuple):
+    engine: Engine
+    token: int  # A lock that it holds for life, by which another session sees that it is there.
+
+
+class AdvisoryLocks:
+    """Each holder has a session of its own, so threads exclude each other as machines do."""
+
+    def __init__(self, address: PostgresAddress) -> None:
+        self._address = address
+        self._idle: list[_Session] = []
+        self._held: dict[_Session, int] = {}  # With the thread of each.
+        weakref.finalize(self, _close_all, self._idle)
+        _in_use.add(self)
+
+    @property
+    def at_risk(self) -> bool:
+        return threading.get_ident() in list(self._held.values())
+
+    @contextmanager
+    def taken(self, name: str, stripes: Iterable[int]) -> Iterator[None]:
+        numbers = [(sessions.lock_number(self._address, f"guard/{name}/{stripe}"),) for stripe in stripes]
+        session = self._session()
+        self._held[session] = threading.get_ident()
+        try:
+            session.engine.many("SELECT pg_advisory_lock(?)::text", numbers)
+            yield
+        finally:
+            del self._held[session]
+            kept = self._give_back(session, numbers)
+        if not kept:
+            raise StorageError(_LOST.format(self._address))
+
+    def require(self, data: Engine) -> None:
+        """Asked of the data's own session, so a lock on a primary that was deposed does not count."""
+        for session, thread in list(self._held.items()):
+            mine = thread == threading.get_ident()
+            if mine and data.one("SELECT pg_try_advisory_xact_lock(?)", (session.token,)) != (False,):
+                session.engine.close()
+                self.close()
+                raise StorageError(_LOST.format(self._address))
+
+    def close(self) -> None:
+        _close_all(self._idle)
+
+    def _session(self) -> _Session:
+        from unghost.store.engines.postgres.engine import PostgresEngine
+
+        with suppress(IndexError):
+            while (session := self._idle.pop()).engine.was_replaced():
+                session.engine.close()
+            return session
+        session = _Session(PostgresEngine(self._address), int.from_bytes(os.urandom(8), signed=True))
+        session.engine.one("SELECT pg_advisory_lock(?)::text", (session.token,))
+        return session
+
+    def _give_back(self, session: _Session, numbers: list[tuple[int]]) -> bool:
+        try:
+            session.engine.many("SELECT pg_advisory_unlock(?)", numbers)
+        except StorageError:  # Any failure has closed it.
+            return False
+        self._idle.append(session)
+        return True
+
+
+def _close_all(idle: list[_Session]) -> None:
+    with suppress(IndexError):
+        while True:
+            idle.pop().engine.close()
+
+
+def _before_fork() -> None:
+    """A session that parent and child shared would give both the same lock."""
+    for locks in list(_in_use):
+        locks.close()
+
+
+_in_use: "weakref.WeakSet[AdvisoryLocks]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)

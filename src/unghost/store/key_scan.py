@@ -1,0 +1,203 @@
+"""Comparing every slot of the keyring with what the data knows.
+
+It runs when the stamps differ: after a rollback of either side, or a crash in the middle of a
+write. A key that the data does not know is never destroyed here, since a newer backup may yet
+be restored. It becomes a stray, so that a forget of its name still finds it.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from unghost.errors import KeyringError
+from unghost.keyring.header import STAMP_SIZE
+from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State, linked
+from unghost.ledger.chain import Event, LoggedKey, Operation
+from unghost.store import groups
+from unghost.store.crypto import Row
+from unghost.store.erasing.settling import logged_records, logged_scopes
+from unghost.store.erasure import holds, lineage
+from unghost.store.sql.journal import CaseRow
+from unghost.store.sql.tables import ScopeRow
+from unghost.store.storage import Claims, Sides
+
+JUST_RESTORED = b""  # As the data's stamp it equals no keyring's, so the survey also follows a crash.
+
+_CHUNK = 4096
+_ENDLESS = 1 << 62
+
+
+@dataclass
+class _Leftovers:
+    dead_scopes: list[ScopeRow] = field(default_factory=list)
+    lost: list[ScopeRow] = field(default_factory=list)  # Blocks and holds that an older keyring lacks.
+    held: list[int] = field(default_factory=list)
+    lineage: list[tuple[int, ...]] = field(default_factory=list)
+    links: list[tuple[int, ...]] = field(default_factory=list)
+
+
+def chunks(count: int) -> Iterator[range]:
+    return (range(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK))
+
+
+def survey(sides: Sides) -> None:
+    count, left = sides.keyring.head().slots, _Leftovers()
+    logged = set(sides.journal.anchors_after(0)) if sides.journal.standing().stamp == JUST_RESTORED else None
+    # Labels are about to change, so data that matched the old stamp must no longer match.
+    sides.keyring.set_stamp(stamp := os.urandom(STAMP_SIZE))
+    with sides.transaction() as claims:
+        for numbers in chunks(count):
+            slots = dict(zip(numbers, sides.keyring.slots(numbers), strict=True))
+            if sides.keyring.traits.on_server:
+                _destroy_older_versions(sides, slots)
+            _compare(sides, _known(sides, numbers), slots, left)
+            if logged is not None:
+                _carry_over(sides, slots, logged)
+        for row in _known(sides, range(count, _ENDLESS)).values():
+            _drop_if_keyless(sides, row, left)
+        sides.tables.add_members([(s, r) for s, r in left.links if _is_ours(sides, s) and _is_ours(sides, r)])
+        _remove_remains(sides, left.dead_scopes)
+        sides.tables.prune_members()
+        sides.tables.waiting.prune()
+        lineage.adopt(sides, left.lineage, left.links)
+        sides.journal.set_stamp(stamp)
+        for lost in left.lost:
+            _make_again(sides, claims, lost)
+        _hold_over(sides, left.held, left.links)
+        sides.keyring.sync()
+
+
+def _destroy_older_versions(sides: Sides, slots: dict[int, Slot]) -> None:
+    """A forget that was cut short can have left some, and a restore can have lost its intent."""
+    marked = [KeyRef(number, slot.id) for number, slot in slots.items() if slot.state is State.DESTROYED]
+    for problem in sides.keyring.unconfirmed(marked):
+        raise KeyringError(f"{problem}, although it was told to destroy it.")
+
+
+def _make_again(sides: Sides, claims: Claims, lost: ScopeRow) -> None:
+    identity = groups.create(sides, claims, Kind(lost.kind), lost.tag).row.id
+    if lost.kind == Kind.HOLD and (placed := sides.journal.intent_of(lost.id)):
+        fields = {"hold": identity.hex(), "covers": placed.covers, "reference": placed.reference}
+        sides.journal.append(Event.HELD, token=identity, **fields)  # type: ignore[arg-type]
+
+
+def _hold_over(sides: Sides, held: list[int], links: list[tuple[int, ...]]) -> None:
+    """Open a case for the keys that a lost forget left to a hold, so that the release finishes it."""
+    slots = [slot for slot in held if not sides.tables.waiting.get(slot)]
+    above = [scope for slot in slots for scope in sides.tables.scopes_in(range(slot, slot + 1))]
+    members = {scope.slot: sides.tables.members(scope.slot) for scope in above}
+    within = (row for rows in members.values() for row in rows if not sides.tables.waiting.get(row.slot))
+    rows = list({row.slot: row for row in (*sides.tables.bare(slots), *within)}.values())
+    if not (rows or above):
+        return
+    unseen = _seen_in_part(rows, links)
+    # A stray may be sealed under any of these scopes.
+    nameless = [*unseen, *(slot for slot in members if unseen or not members[slot])]
+    named = {slot: [holds.ANY_HOLD] for slot in nameless}
+    holds.put_aside(
+        sides, [(row, Cause.FORGOTTEN) for row in rows], above, named | {s: named.get(s, []) for s in members}
+    )
+    intent, _ = sides.journal.append(
+        Event.INTENT,
+        transaction=os.urandom(16).hex(),
+        operation=Operation.HELD_OVER,
+        matched=True,
+        records=logged_records(rows),
+        scopes=logged_scopes(above),
+        held=(*(row.slot for row in rows), *members),
+        scope=sides.policy.terms().scope,
+    )
+    sides.tables.add_tombstones((tag, intent.position) for tag in (*(r.tag for r in rows), *(s.tag for s in above)))
+    sides.journal.put_case(CaseRow(intent.position, open=True, retry=True, interrupted=False))
+
+
+def _seen_in_part(rows: list[Row], links: list[tuple[int, ...]]) -> set[int]:
+    """Strays, and records that gained a subject in a version that this data lacks. Any hold may be theirs."""
+    within = {row.slot: {scope.slot for scope in row.scope_refs()} for row in rows}
+    joined = {record for subject, record in links if record in within and subject not in within[record]}
+    return joined | {row.slot for row in rows if not row.version}
+
+
+def _carry_over(sides: Sides, slots: dict[int, Slot], logged: set[int]) -> None:
+    """Log what the lost entries had destroyed, in case the keyring is rolled back next."""
+    lost: dict[int, list[LoggedKey]] = {}
+    for number, slot in slots.items():
+        if slot.state is State.DESTROYED and slot.position and slot.position not in logged:
+            lost.setdefault(slot.cause, []).append(LoggedKey(number, slot.id.hex()))
+    for cause, keys in lost.items():
+        sides.journal.append(Event.CARRIED_OVER, records=tuple(keys), cause=cause)
+
+
+def _is_ours(sides: Sides, number: int) -> bool:
+    row = _known(sides, range(number, number + 1)).get(number)
+    return row is not None and sides.keyring.slot(number).id == row.id
+
+
+def _known(sides: Sides, numbers: range) -> dict[int, Row | ScopeRow]:
+    rows: list[Row | ScopeRow] = [*sides.tables.records_in(numbers), *sides.tables.scopes_in(numbers)]
+    return {row.slot: row for row in rows}
+
+
+def _compare(sides: Sides, known: dict[int, Row | ScopeRow], slots: dict[int, Slot], left: _Leftovers) -> None:
+    for number, slot in slots.items():
+        row = known.get(number)
+        if row and slot.state is not State.DAMAGED and slot.id != row.id and _drop_if_keyless(sides, row, left):
+            row = None
+        if slot.state is State.DESTROYED and slot.cause == Cause.FORGOTTEN and slot.label:
+            sides.tables.add_tombstones([(slot.label.tag, slot.position)])
+        if slot.state is State.HELD and (row is None or row.id == slot.id):
+            left.held.append(number)
+        if row is None:
+            _adopt(sides, number, slot, left)
+        elif slot.is_destroyed(row.key_ref):
+            _bury(sides, row, left)
+        elif slot.id == row.id and slot.label is None:
+            kind = Kind.RECORD if isinstance(row, Row) else Kind(row.kind)
+            sides.keyring.label(number, kind, [row.tag])  # An older keyring has the key but no label.
+
+
+def _adopt(sides: Sides, number: int, slot: Slot, left: _Leftovers) -> None:
+    if slot.state not in (State.LIVE, State.HELD) or slot.label is None:
+        return
+    kind, tag = slot.label
+    if kind is Kind.RECORD:
+        sides.tables.insert([Row(number, slot.id, tag, 0, None, b"", None)])
+    elif kind is Kind.LINK:
+        left.links.append(linked(tag))
+    elif kind is Kind.LINEAGE:
+        left.lineage.append(linked(tag))
+    else:
+        sides.tables.add_scope(ScopeRow(number, slot.id, tag, int(kind), None, stray=1))
+
+
+def _bury(sides: Sides, row: Row | ScopeRow, left: _Leftovers) -> None:
+    if isinstance(row, Row):
+        sides.tables.remove([row])
+    else:
+        left.dead_scopes.append(row)
+
+
+def _drop_if_keyless(sides: Sides, row: Row | ScopeRow, left: _Leftovers) -> bool:
+    """This keyring never had the row's key. Drop the row only if it holds none of the user's data."""
+    if isinstance(row, Row):
+        if row.version == 0:
+            sides.tables.remove([row])
+        return row.version == 0
+    if row.kind in (Kind.BLOCK, Kind.HOLD):
+        left.lost.append(row)
+    elif not row.stray or sides.tables.members(row.slot):
+        return False
+    sides.tables.remove((), [row])
+    return True
+
+
+def _remove_remains(sides: Sides, dead: list[ScopeRow]) -> None:
+    """Finish a forget for the records that the data did not know when it was made.
+
+    They cannot be read as they are, but an earlier version may be sealed without the dead key.
+    """
+    rows = list({row.slot: row for scope in dead for row in sides.tables.members(scope.slot)}.values())
+    family = sides.tables.with_descendants(dead)
+    sides.tables.remove(rows, family)
+    if rows or len(family) > len(dead):
+        sides.journal.append(Event.REMAINS_REMOVED, records=logged_records(rows), scopes=logged_scopes(family))

@@ -1,0 +1,130 @@
+"""Reading records. Every read fetches its row and its keys anew, so nothing stale is served."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import msgspec
+
+from unghost.errors import DamagedRecord
+from unghost.keyring.slots import Kind
+from unghost.ledger.receipts import Ref
+from unghost.store import groups, lifetimes
+from unghost.store.cache import keep
+from unghost.store.crypto import Payload, Row, unseal
+from unghost.store.names import Namespace
+from unghost.store.records import Record
+from unghost.store.storage import Sides
+
+_PAGE = 256
+
+
+class Opened(msgspec.Struct, frozen=True, gc=False):
+    row: Row
+    keys: list[bytes]
+    payload: Payload
+
+    @property
+    def reserved(self) -> bool:
+        return self.payload.namespace[:1] == ("",)
+
+
+def with_keys(sides: Sides, rows: Iterable[Row]) -> Iterator[tuple[Row, bytes | None]]:
+    """Each row with its own key, for `open_row`. The keys are read a page at a time."""
+    rest = iter(rows)
+    while page := list(islice(rest, _PAGE)):
+        yield from zip(page, sides.keyring.keys([row.slot for row in page]), strict=True)
+
+
+def open_row(sides: Sides, row: Row, own: bytes | None = None) -> Opened | None:
+    """None if one of the row's keys was destroyed or is held, which is to say that it was forgotten."""
+    own, within = own or sides.keyring.key(row.slot), _scope_keys(sides, row)
+    if own and within is not None and (payload := unseal(row, keys := [own, *within])):
+        return Opened(row, keys, payload)
+    refs = [row.key_ref, *row.scope_refs()]
+    if any(sides.keyring.slot(ref.slot).is_forgotten(ref) for ref in refs):
+        return None
+    for ref in refs:
+        groups.usable_key(sides.keyring, ref)  # Raises for the key at fault, if it is a key.
+    raise _damaged(row)
+
+
+def open_kept(sides: Sides, row: Row, own: bytes | None = None) -> Opened | None:
+    """As `open_row`, but with held keys too. No read may use it."""
+    if opened := open_row(sides, row, own):
+        return opened
+    refs = [row.key_ref, *row.scope_refs()]
+    if any(sides.keyring.slot(ref.slot).is_destroyed(ref) for ref in refs):
+        return None
+    keys = [groups.kept_key(sides.keyring, ref) or b"" for ref in refs]
+    if payload := unseal(row, keys):
+        return Opened(row, keys, payload)
+    raise _damaged(row)
+
+
+def _damaged(row: Row) -> DamagedRecord:
+    return DamagedRecord(f"Record {row.id.hex()} is damaged in the data. It was not forgotten.")
+
+
+def has_keys(sides: Sides, row: Row) -> bool:
+    """For a row that was opened earlier: whether the keyring would still open it."""
+    return sides.keyring.key(row.slot) is not None and _scope_keys(sides, row) is not None
+
+
+def live(sides: Sides, row: Row | None, now: float) -> Opened | None:
+    opened = None if row is None or row.expired(now) else open_row(sides, row)
+    return None if opened is None or lifetimes.too_old(sides.policy, opened.payload, now) else opened
+
+
+def find(sides: Sides, key: str, namespace: Namespace) -> Opened | None:
+    tag, tried = groups.record_tag(sides, namespace, key), None
+    # Between a row and its key, another process can give the record a new key. That is no miss.
+    while tag and (row := sides.tables.current(tag)) and row.slot != tried:
+        if opened := live(sides, row, sides.clock()):
+            return opened
+        tried = row.slot
+    return None
+
+
+def at_or_below(sides: Sides, namespace: Namespace) -> list[Record]:
+    found: list[Record] = []
+    damaged: list[str] = []
+    now = sides.clock()
+    with sides.snapshot():
+        for row in rows_below(sides, namespace):
+            try:
+                if (opened := live(sides, row, now)) and not opened.reserved:
+                    found.append(to_record(opened.row, opened.payload))
+            except DamagedRecord:
+                damaged.append(row.id.hex())
+    found.sort(key=lambda record: (record.namespace, record.key))
+    if damaged:
+        raise DamagedRecord(f"{len(damaged):,} of the records cannot be read; the first is {damaged[0]}.", found)
+    return found
+
+
+def to_record(row: Row, payload: Payload, score: float | None = None) -> Record:
+    return Record(
+        payload.key,
+        payload.namespace,
+        msgspec.json.decode(payload.value),
+        payload.subjects,
+        Ref(row.id.hex(), row.version),
+        payload.created_at,
+        payload.updated_at,
+        row.expires_at,
+        score,
+    )
+
+
+def _scope_keys(sides: Sides, row: Row) -> list[bytes] | None:
+    if (cached := sides.cache.keys.get(row.scopes)) is not None:
+        return cached
+    refs = row.scope_refs()
+    keys = [key for ref in refs if (key := sides.keyring.key(ref.slot))]
+    return keep(sides.cache.keys, row.scopes, keys) if len(keys) == len(refs) else None
+
+
+def rows_below(sides: Sides, namespace: Namespace) -> Iterator[Row]:
+    path = groups.find(sides, Kind.NAMESPACE, namespace)
+    if len(path) == len(namespace):
+        yield from sides.tables.all_current(path[-1].row.slot if path else None)

@@ -1,0 +1,76 @@
+"""Renewing records, by call and on a read, and the order of a sweep."""
+
+import logging
+
+from msgspec.structs import replace
+
+from unghost.errors import Error
+from unghost.store import lifetimes
+from unghost.store.erasing import issuing, settling
+from unghost.store.home import Home
+from unghost.store.names import Namespace
+from unghost.store.read import Opened, find, live
+from unghost.store.records import SweepResult
+from unghost.store.retention import expiry as expiring
+from unghost.store.retention import max_age
+from unghost.store.storage import Sides
+
+
+def renew(sides: Sides, key: str, namespace: Namespace, ttl: float | None) -> bool:
+    opened = find(sides, key, namespace)
+    if opened:
+        wanted = None if ttl is None else sides.clock() + ttl
+        expiry = lifetimes.capped(sides.policy, namespace, opened.payload.created_at, wanted)
+        _rewrite(sides, opened, expiry, opened.payload.reads)
+    return opened is not None
+
+
+def note_read(home: Home, opened: Opened) -> Opened:
+    """Renew or promote, as the policy says. The read has succeeded, whatever happens here."""
+    if opened.row.expires_at is None or not home.policy.follows_reads:
+        return opened
+    try:
+        if lifetimes.after_read(home.policy, opened.row, opened.payload, home.clock()):
+            return home.if_free(lambda sides: _count_read(sides, opened)) or opened
+    except Error as error:
+        logging.getLogger("unghost").info("A read could not renew its record. %s", error)
+    return opened
+
+
+def _count_read(sides: Sides, read: Opened) -> Opened:
+    """The record is fetched again, since it may have been changed or forgotten, or have expired, after the read."""
+    now = sides.clock()
+    opened = live(sides, sides.tables.current(read.row.tag), now)
+    if opened is None or (opened.row.id, opened.row.version) != (read.row.id, read.row.version):
+        return read
+    change = lifetimes.after_read(sides.policy, opened.row, opened.payload, now)
+    return _rewrite(sides, opened, *change) if change else opened
+
+
+def _rewrite(sides: Sides, opened: Opened, expiry: float | None, reads: int) -> Opened:
+    payload = replace(opened.payload, reads=reads)
+    row = opened.row._replace(expires_at=expiry).resealed(opened.keys, payload)
+    with sides.transaction():
+        sides.tables.update(row)
+    return Opened(row, opened.keys, payload)
+
+
+def sweep(sides: Sides) -> SweepResult:
+    sides.policy_source.require_sound()
+    max_age.run(sides)
+    rejudged = settling.judge_open_cases(sides)
+    done = expiring.run(sides)
+    expired = sum(receipt.count for receipt in done.receipts)
+    return SweepResult(expired, done.waiting, (*rejudged, *done.receipts), tuple(issuing.open_cases(sides)), done.held)
+
+
+def shadows(sides: Sides) -> expiring.Shadows:
+    """What a sweep would find, past a new maximum age too. Under the lock, and it changes nothing."""
+    if not max_age.is_due(sides):
+        return expiring.shadows(sides)
+    try:
+        sides.engine.begin()
+        max_age.clamp(sides, until=sides.clock())
+        return expiring.shadows(sides)
+    finally:
+        sides.engine.rollback()

@@ -1,0 +1,127 @@
+"""Writing records, inside a transaction and under the keyring's lock."""
+
+from collections.abc import Iterator
+
+from unghost.errors import VersionConflict
+from unghost.keyring.slots import Kind, link_tag
+from unghost.ledger.receipts import Ref
+from unghost.store import groups, lifetimes, names, read, vector_spaces
+from unghost.store.cache import Placement, keep
+from unghost.store.crypto import Payload, Row, name_tag, pack_refs, seal
+from unghost.store.drafts import Draft
+from unghost.store.read import Opened
+from unghost.store.storage import Claims, Sides
+
+BATCH = 500  # A batch's tags are the arguments of one query.
+
+_New = tuple[Draft, Placement, bytes]
+
+
+def batches(drafts: list[Draft]) -> Iterator[list[Draft]]:
+    return (drafts[start : start + BATCH] for start in range(0, len(drafts), BATCH))
+
+
+def foresee(drafts: list[Draft], sides: Sides) -> None:
+    """Before the lock, from a cache that may be stale. A wrong guess costs a query."""
+    if len(drafts) == 1 and (place := sides.cache.placements.get((drafts[0].namespace, drafts[0].subjects))):
+        sides.tables.expect_in_use(name_tag(place.tag_key, Kind.RECORD, drafts[0].key))
+
+
+def put_all(sides: Sides, claims: Claims, drafts: list[Draft]) -> list[Ref]:
+    now = sides.clock()
+    return [Ref(row.id.hex(), row.version) for batch in batches(drafts) for row in put(sides, claims, batch, now)]
+
+
+def put(sides: Sides, claims: Claims, drafts: list[Draft], now: float) -> list[Row]:
+    """Write one batch. New names go in together; the rest follow one by one, in their order."""
+    vector_spaces.admit(sides, drafts)
+    places = [_placement(sides, claims, draft) for draft in drafts]
+    tags = [name_tag(place.tag_key, Kind.RECORD, draft.key) for draft, place in zip(drafts, places, strict=True)]
+    items = list(zip(drafts, places, tags, strict=True))
+    used, new = sides.tables.in_use(tags), {}
+    for index, item in enumerate(items):
+        if item[2] not in used and item[0].if_version is None:
+            new[index] = item
+        used.add(item[2])
+    inserted = dict(zip(new, _insert(sides, claims, list(new.values()), now), strict=True))
+    return [inserted.get(index) or _replace(sides, claims, item, now) for index, item in enumerate(items)]
+
+
+def _placement(sides: Sides, claims: Claims, draft: Draft) -> Placement:
+    address = (draft.namespace, draft.subjects)
+    if known := sides.cache.placements.get(address):
+        return known
+    path = groups.ensure(sides, claims, Kind.NAMESPACE, draft.namespace)
+    within = path + [groups.ensure(sides, claims, Kind.SUBJECT, (subject,))[0] for subject in draft.subjects]
+    place = Placement(
+        path[-1].key if path else sides.keyring.root_key,
+        [scope.row.slot for scope in within],
+        [scope.key for scope in within],
+        pack_refs(scope.row.key_ref for scope in within),
+    )
+    return keep(sides.cache.placements, address, place)
+
+
+def _insert(sides: Sides, claims: Claims, items: list[_New], now: float) -> list[Row]:
+    if not items:
+        return []
+    rows, memberships = [], []
+    taken = claims.take(Kind.RECORD, [tag for _, _, tag in items])
+    for (draft, place, tag), (slot, identity, key) in zip(items, taken, strict=True):
+        created_at = now if draft.created_at is None else draft.created_at
+        payload = _payload(draft, draft.subjects, created_at, draft.updated_at or now, draft.first_version)
+        expires_at = lifetimes.first_expiry(sides.policy, draft, created_at, now)
+        sealed = seal([key, *place.keys], identity, tag, draft.first_version, expires_at, payload)
+        rows.append(Row(slot, identity, tag, draft.first_version, expires_at, place.packed, sealed))
+        memberships += [(scope, slot) for scope in place.slots]
+    sides.tables.insert(rows)
+    sides.tables.add_members(memberships)
+    return rows
+
+
+def _replace(sides: Sides, claims: Claims, item: _New, now: float) -> Row:
+    draft, _, tag = item
+    row = sides.tables.current(tag)
+    old = read.live(sides, row, now)
+    if draft.if_version is not None and (old is None or old.row.version != draft.if_version):
+        found = f"version {old.row.version}" if old else "no live record"
+        raise VersionConflict(f"The write expected version {draft.if_version}, but found {found}.")
+    if old:
+        return _update(sides, claims, old, draft, now)
+    if row:
+        # Nothing renews an expired record. It stays, unreadable, for a sweep or a forget to find.
+        _retire(sides, row, now)
+    return _insert(sides, claims, [item], now)[0]
+
+
+def _retire(sides: Sides, row: Row, now: float) -> None:
+    if not row.expired(now) and (aged := read.open_row(sides, row)):  # Only the policy's `max_age` hides it.
+        sides.tables.update(row._replace(expires_at=now).resealed(aged.keys, aged.payload))
+    sides.tables.retire(row.slot)
+
+
+def _update(sides: Sides, claims: Claims, old: Opened, draft: Draft, now: float) -> Row:
+    # Subjects only accumulate, because earlier versions survive in backups.
+    had = set(old.payload.subjects)
+    joining = tuple(subject for subject in draft.subjects if subject not in had)
+    subjects = old.payload.subjects + joining
+    names.require_few_subjects(len(subjects))
+    added = [groups.ensure(sides, claims, Kind.SUBJECT, (subject,))[0] for subject in joining]
+    payload = _payload(draft, subjects, old.payload.created_at, now, old.payload.first_version, old.payload.reads)
+    row = old.row._replace(
+        version=old.row.version + 1,
+        expires_at=lifetimes.next_expiry(sides.policy, draft, old.row, old.payload, now),
+        scopes=old.row.scopes + pack_refs(scope.row.key_ref for scope in added),
+    ).resealed(old.keys + [scope.key for scope in added], payload)
+    sides.tables.update(row)
+    sides.tables.add_members([(scope.row.slot, row.slot) for scope in added])
+    # Earlier versions are sealed without these keys, so restored data must learn whose they became.
+    claims.take(Kind.LINK, [link_tag(scope.row.slot, row.slot) for scope in added])
+    return row
+
+
+def _payload(
+    draft: Draft, subjects: tuple[str, ...], created_at: float, now: float, first_version: int, reads: int = 0
+) -> Payload:
+    content = (draft.key, draft.namespace, subjects, draft.value, created_at, now, draft.vector, draft.model)
+    return Payload(*content, first_version, draft.lifetime, draft.rekeyed_after, reads)
