@@ -25,9 +25,8 @@ from unghost.errors import (
 
 if TYPE_CHECKING:
     from unghost.backends.urls import connect
-    from unghost.guard.answers import ForgetResult
     from unghost.guard.guard import Guard
-    from unghost.guard.protocol import Replica, Traces
+    from unghost.guard.protocol import ForgetResult, Replica, Traces
     from unghost.guard.verification import forget_and_verify
     from unghost.ledger.receipts import Case, Receipt, Ref, verify_receipt
     from unghost.rules.claims import assert_lawful_erasure
@@ -41,9 +40,8 @@ else:
     # Each is imported on first use, so that a command loads only what it needs.
     _HOMES = {
         "backends.urls": ("connect",),
-        "guard.answers": ("ForgetResult",),
         "guard.guard": ("Guard",),
-        "guard.protocol": ("Replica", "Traces"),
+        "guard.protocol": ("ForgetResult", "Replica", "Traces"),
         "guard.verification": ("forget_and_verify",),
         "ledger.receipts": ("Case", "Receipt", "Ref", "verify_receipt"),
         "rules.claims": ("assert_lawful_erasure",),

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 import unghost
-from unghost.guard import canaries
+from unghost.guard import probe
 from unghost.guard.client import Site
 from unghost.testing import check_backend
 
@@ -20,7 +20,7 @@ def test_it_conforms_and_a_probe_finds_what_its_own_delete_leaves(name, tmp_path
     with start(name, tmp_path) as store:
         with closing(unghost.connect(store.url)) as backend:
             check_backend(backend, records=25)
-            [bystander] = canaries.make(site := Site(backend), ("bystander",), 1)
+            [bystander] = probe.make_canaries(site := Site(backend), ("bystander",), 1)
             site.write(bystander.name, bystander.value)
             before = site.read(bystander.name)
         ran = cli("probe", store.url, "--json")

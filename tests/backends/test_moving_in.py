@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import unghost
-from unghost.guard import canaries
+from unghost.guard import probe
 from unghost.guard.client import Site
 from unghost.guard.protocol import texts_in
 
@@ -229,7 +229,7 @@ def test_the_advised_command_erases_the_source_and_a_forget_then_erases_the_copy
         with closing(unghost.connect(store.url)) as backend:
             backend.forget_many(list(backend.keys(()))[2:])  # The fixture's fillers only take time.
             site = Site(backend)
-            planted = [*canaries.make(site, ALICE, 2), *canaries.make(site, BOB, 1)]
+            planted = [*probe.make_canaries(site, ALICE, 2), *probe.make_canaries(site, BOB, 1)]
             for canary in planted:
                 site.write(canary.name, canary.value)
         looked_for = [(canary.text, canary.value) for canary in planted]

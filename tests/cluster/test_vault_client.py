@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from unghost import KeyringError
-from unghost.keyring.vault import address, arrival, creating
+from unghost.keyring.vault import address, arrival, keyring
 from unghost.keyring.vault.arrival import Found
 from unghost.keyring.vault.client import Client, Conflict, WentBack
 
@@ -94,7 +94,7 @@ def test_a_new_token_is_picked_up_and_no_proxy_is_used(cluster_home, monkeypatch
 def test_pages_without_a_head_get_no_new_one(client, secrets):
     secrets.write("pages/0", {})
     with pytest.raises(KeyringError, match="part of a keyring"):
-        creating.create_if_new(client)
+        keyring.create_keyring(client)
 
 
 @pytest.mark.parametrize("name", ["head", "signing", "pages/0"])
@@ -103,7 +103,7 @@ def test_a_move_takes_no_path_with_any_part_of_another_keyring(client, secrets, 
     assert arrival.look(client, "ours", b"h" * 16) is Found.OTHER
 
 
-@pytest.mark.parametrize("taken_by", [creating.create_if_new, lambda client: arrival.stake(client, "theirs")])
+@pytest.mark.parametrize("taken_by", [keyring.create_keyring, lambda client: arrival.stake(client, "theirs")])
 def test_and_changes_nothing_on_one_that_was_taken_meanwhile(client, secrets, taken_by):
     taken_by(client)
     before = secrets.dump()

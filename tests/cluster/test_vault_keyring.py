@@ -13,10 +13,10 @@ from unghost import KeyringError
 from unghost.keyring import slots
 from unghost.keyring.protocol import Doomed, locked
 from unghost.keyring.slots import Cause, KeyRef, Kind, Label, State
-from unghost.keyring.vault import address, creating, freshness, labels, pages, signing_key
+from unghost.keyring.vault import address, freshness, pages, signing_key
 from unghost.keyring.vault.client import Client
 from unghost.keyring.vault.freshness import TRUST, View
-from unghost.keyring.vault.keyring import VaultKeyring
+from unghost.keyring.vault.keyring import VaultKeyring, create_keyring
 
 from support import posix_only
 from support.sides.vault import Secrets
@@ -58,7 +58,7 @@ def time(monkeypatch):
     time = SimpleNamespace(now=100.0, slept=[])
     time.monotonic, time.sleep = lambda: time.now, time.slept.append
     monkeypatch.setattr(freshness, "time", time)
-    monkeypatch.setattr(labels, "DELAY", 3600)
+    monkeypatch.setattr(pages, "LABEL_DELAY", 3600)
     return time
 
 
@@ -76,7 +76,7 @@ def data():
 def connect(cluster_home, data, time):
     def connect(data=data):
         client = Client(replace(address.parse(cluster_home.keys), reserve=0))
-        creating.create_if_new(client)
+        create_keyring(client)
         return stack.enter_context(closing(VaultKeyring(client, data)))
 
     with ExitStack() as stack:
@@ -403,7 +403,7 @@ def test_a_head_that_cannot_be_is_damaged(one, connect, secrets, field):
 
 @pytest.mark.parametrize("occasion", ["sync", "close", "slots", "destroy", "time"])
 def test_a_label_reaches_vault(one, other, refs, occasion, monkeypatch):
-    monkeypatch.setattr(labels, "DELAY", 0.05 if occasion == "time" else 3600)
+    monkeypatch.setattr(pages, "LABEL_DELAY", 0.05 if occasion == "time" else 3600)
     one.label(0, Kind.RECORD, [TAG])
     {
         "sync": one.sync,

@@ -5,7 +5,7 @@ import struct
 import zlib
 from contextlib import suppress
 
-from unghost.keyring import header, slots
+from unghost.keyring import file, slots
 
 
 def tar(data):
@@ -32,9 +32,9 @@ def zip_members(data):
 
 def keyring(data):
     """Both copies of the identity and of the head, and both halves of each slot."""
-    parts = [(at, header.IDENTITY_SPAN - header.SECTOR, 0) for at in (0, header.SECTOR)]
-    parts += [(header.HEAD_AT + at, header.HEAD_SIZE, 0) for at in (0, header.SECTOR)]
-    for number, at in enumerate(range(header.SLOTS_AT, len(data), slots.SIZE)):
+    parts = [(at, file.IDENTITY_SPAN - file.SECTOR, 0) for at in (0, file.SECTOR)]
+    parts += [(file.HEAD_AT + at, file.HEAD_SIZE, 0) for at in (0, file.SECTOR)]
+    for number, at in enumerate(range(file.SLOTS_AT, len(data), slots.SIZE)):
         parts += [(at, slots.LABEL_AT, number), (at + slots.LABEL_AT, slots.SIZE - slots.LABEL_AT, number)]
     repaired = bytearray(data)
     for at, size, number in parts:

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import unghost
 from unghost.cli import evidence
-from unghost.ledger import dsse, receipts
+from unghost.ledger import receipts
 from unghost.store import imports, policy_source
 
 from . import homes
@@ -19,7 +19,7 @@ from .mutations import in_text
 from .oracle import SECRET, Target, require
 from support import ROOT
 
-_SIGNER = dsse.Signer(lambda: dsse.SigningKeys(Ed25519PrivateKey.from_private_bytes(bytes(32)), ()))
+_SIGNER = receipts.Signer(lambda: receipts.SigningKeys(Ed25519PrivateKey.from_private_bytes(bytes(32)), ()))
 _PEM = _SIGNER.pem()
 _FIELDS = ("id", "status", "count", "signals", "summary", "reference", "supersedes")
 

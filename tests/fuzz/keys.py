@@ -6,7 +6,7 @@ import zlib
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
-from unghost.keyring import header, slots
+from unghost.keyring import file, slots
 from unghost.keyring import mirror_list as roster
 from unghost.keyring.signing_key import PUBLIC, SIGNING_KEY, load, public_keys
 from unghost.keyring.slots import Cause, KeyRef, Kind, State
@@ -35,13 +35,13 @@ def _slot_seeds(folder):
 
 def keyring_header(data, folder):
     for raw in (data, checksums.keyring(data)):
-        header.parse_head(raw[header.HEAD_AT :][: header.HEAD_SPAN])
-        header.parse_mirroring(raw[header.MIRRORING_AT :][: header.MIRRORING.size])
-        header.parse_identity(raw[: header.IDENTITY_SPAN])
+        file.parse_head(raw[file.HEAD_AT :][: file.HEAD_SPAN])
+        file.parse_mirroring(raw[file.MIRRORING_AT :][: file.MIRRORING.size])
+        file.parse_identity(raw[: file.IDENTITY_SPAN])
 
 
 def _header_seeds(folder):
-    return [header.new_file(header.Identity(b"h" * 16, b"r" * 32), 32)[: header.MIRRORING_AT + header.MIRRORING.size]]
+    return [file.new_file(file.Identity(b"h" * 16, b"r" * 32), 32)[: file.MIRRORING_AT + file.MIRRORING.size]]
 
 
 def keyring_file(data, folder):
@@ -58,9 +58,9 @@ def keyring_file(data, folder):
 
 
 def _file_seeds(folder):
-    head = [header.HEAD_AT + at for at in (16, 20, 24, 28, 32)]
-    some_slots = range(header.SLOTS_AT, header.SLOTS_AT + 6 * slots.SIZE, slots.SIZE)
-    places = [16, 36, *head, header.STAMP_AT, header.MIRRORING_AT + 16, *some_slots, header.SLOTS_AT + slots.LABEL_AT]
+    head = [file.HEAD_AT + at for at in (16, 20, 24, 28, 32)]
+    some_slots = range(file.SLOTS_AT, file.SLOTS_AT + 6 * slots.SIZE, slots.SIZE)
+    places = [16, 36, *head, file.STAMP_AT, file.MIRRORING_AT + 16, *some_slots, file.SLOTS_AT + slots.LABEL_AT]
     return [b"", *(bytes([number % 2 ^ 1]) + _EDIT.pack(at, b"\x02") for number, at in enumerate(places))]
 
 

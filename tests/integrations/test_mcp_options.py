@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("mcp")
 
 import unghost
-from unghost.integrations.mcp import http, logs, stdio, tokens
+from unghost.integrations.mcp import http, server, stdio, tenants
 from unghost.integrations.mcp.tenants import Tenant
 
 from support import everything_in, exists
@@ -30,9 +30,9 @@ ROOT = f'{{"token": "{TOKEN}2", "namespace": "/"}}'
     ],
 )
 def test_a_file_of_tokens_as_people_save_it(content):
-    grants = tokens.parse(content)
+    grants = tenants.parse(content)
     assert [grant.tenant for grant in grants] == [Tenant(("users", "alice"), ("alice",)), Tenant(())]
-    assert [tokens.position(grants, token) for token in (TOKEN, f"{TOKEN}2", TOKEN.upper(), "")] == [0, 1, None, None]
+    assert [tenants.position(grants, token) for token in (TOKEN, f"{TOKEN}2", TOKEN.upper(), "")] == [0, 1, None, None]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_a_file_of_tokens_as_people_save_it(content):
 )
 def test_a_bad_file_of_tokens_is_named_by_cause_and_not_quoted(content, cause):
     with pytest.raises(unghost.InvalidInput, match=cause) as raised:
-        tokens.parse(content.encode("latin-1"))
+        tenants.parse(content.encode("latin-1"))
     assert "s3cret" not in everything_in(raised.value)
 
 
@@ -86,17 +86,17 @@ def test_bad_options_make_no_home(cli, home, monkeypatch, options, cause):
 def test_a_token_from_the_environment_is_bound_to_the_options(cli, monkeypatch):
     served = []
     monkeypatch.setenv("UNGHOST_MCP_TOKEN", f"{TOKEN}\n")
-    monkeypatch.setattr(logs, "withhold_foreign_messages", lambda: None)
+    monkeypatch.setattr(server, "withhold_foreign_messages", lambda: None)
     monkeypatch.setattr(http, "serve", lambda store, grants, *where: served.extend(grants))
     assert "http://127.0.0.1:" in cli("mcp", "--http", "--port", "0", "--ns", "users/bob", "--subject", "bob").err
-    assert served[tokens.position(served, TOKEN)].tenant == Tenant(("users", "bob"), ("bob",))
+    assert served[tenants.position(served, TOKEN)].tenant == Tenant(("users", "bob"), ("bob",))
 
 
 def test_the_server_destroys_what_has_expired(cli, home, monkeypatch):
     with unghost.open(home, clock=lambda: 1e9) as memory:
         memory.write("old", "Denver", ttl="1d")
         memory.write("kept", "Oslo")
-    monkeypatch.setattr(logs, "withhold_foreign_messages", lambda: None)
+    monkeypatch.setattr(server, "withhold_foreign_messages", lambda: None)
     monkeypatch.setattr(stdio, "serve", lambda store, tenant: None)
     cli("mcp")
     assert recoverable(home / "data", home / "keys") == ["Oslo"]

@@ -3,7 +3,7 @@
 import pytest
 
 import unghost
-from unghost.keyring import mirrored
+from unghost.keyring import mirrors
 from unghost.rules import verdict
 
 from .mutants import install, loaded_functions, mutants
@@ -17,8 +17,8 @@ SOURCE = ROOT / "src"
     ("module", "change"),
     [
         (verdict, "if scope is Scope.ERASURE => False"),
-        (mirrored, "without super().destroy(doomed, reached)"),
-        (mirrored, "without super().label(start, kind, tags)"),
+        (mirrors, "without super().destroy(doomed, reached)"),
+        (mirrors, "without super().label(start, kind, tags)"),
     ],
 )
 def test_a_mutant_changes_what_the_store_does(tmp_path, module, change):

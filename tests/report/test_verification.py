@@ -5,7 +5,7 @@ from hashlib import sha256
 import msgspec
 import pytest
 
-from unghost.ledger.dsse import Envelope
+from unghost.ledger.receipts import Envelope
 
 from support import DAY, copy_of, posix_only, put_back, sql
 from support.faults import failing

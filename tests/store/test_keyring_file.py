@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from unghost import KeyringError, StorageError, disk
-from unghost.keyring import folder, header, merge, mirror_list, mirrored, signing_key, slots
+from unghost.keyring import file, folder, merge, mirror_list, mirrors, protocol, signing_key, slots
 from unghost.keyring.file import FileKeyring
 from unghost.keyring.protocol import Doomed, locked
 from unghost.keyring.slots import Cause, KeyRef, Kind, State
@@ -194,8 +194,8 @@ def test_markers_are_read_back_from_the_file_that_is_there_now(keyring, tmp_path
 
 def test_a_number_that_no_keyring_reaches_is_damage_whatever_its_checksum_says():
     huge = 1 << 63
-    heads = [header.Head(bytes(16), *numbers, bytes(32)) for numbers in [(huge, 0), (0, huge)]]
-    assert [header.parse_head(header.head_bytes(head)) for head in heads] == [None, None]
+    heads = [protocol.Head(bytes(16), *numbers, bytes(32)) for numbers in [(huge, 0), (0, huge)]]
+    assert [file.parse_head(file.head_bytes(head)) for head in heads] == [None, None]
     assert slots.decode(0, slots.marker(REF, Cause.FORGOTTEN, huge) + LABEL).state is State.DAMAGED
     assert slots.decode(0, HALVES["live"] + slots.label_bytes(0, Kind.LINK, b"\xff" * 16)).label is None
 
@@ -275,4 +275,4 @@ def test_a_mirror_that_is_behind_heals_damage_only_with_a_marker(keyring, mirror
     ],
 )
 def test_when_a_mirror_still_holds_a_key(here, there, retained):
-    assert mirrored._retains(REF, *(slots.decode(0, HALVES[name] + LABEL) for name in (here, there))) == retained
+    assert mirrors._retains(REF, *(slots.decode(0, HALVES[name] + LABEL) for name in (here, there))) == retained

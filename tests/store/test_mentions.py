@@ -258,7 +258,7 @@ def test_a_bad_request_changes_nothing_and_repeats_no_text(memory, texts, option
 
 
 def test_a_value_that_the_markers_would_make_too_large_goes_whole(memory, monkeypatch):
-    monkeypatch.setattr("unghost.store.erasing.mention_search.MAX_VALUE_BYTES", 30)
+    monkeypatch.setattr("unghost.store.erasure.mentions.MAX_VALUE_BYTES", 30)
     memory.write_many([("large", "Ann Ann Ann Ann"), ("small", "Ann")])
     assert memory.forget_mentions("Ann", everywhere=True).count == 2
     assert contents(memory) == {"small": "[redacted]"}

@@ -9,6 +9,7 @@ import unghost
 from unghost.store import read as reading
 from unghost.store import reserved
 from unghost.store.retention import renewal
+from unghost.store.retention import sweep as expiry_module
 
 from support import DAY, all_bytes, contents, copy_of, everything_in, problems, set_policy, sql
 from support.faults import failing, watched
@@ -178,7 +179,7 @@ def test_counting_shadows_leaves_a_new_maximum_age_free_to_be_taken_back(memory,
     clock.advance(DAY)
     rule('max_age = "30m"')
     with memory._home.exclusive() as sides:
-        shadows = renewal.shadows(sides)
+        shadows = expiry_module.shadows(sides)
     assert (shadows.count, shadows.oldest, found(memory)) == (1, clock() - DAY + 1800, [])
     rule('max_age = "30d"')
     assert (found(memory), memory.sweep().expired) == (["k"], 0)

@@ -83,7 +83,7 @@ def test_a_sweep_spares_the_record_that_replaced_an_expired_one(memory, clock):
 
 
 def test_a_sweep_goes_in_batches(memory, clock, monkeypatch):
-    monkeypatch.setattr("unghost.store.retention.expiry._BATCH", 4)
+    monkeypatch.setattr("unghost.store.retention.sweep._BATCH", 4)
     memory.write_many([(str(n), n) for n in range(9)], ttl="1d")
     clock.advance(DAY)
     assert [receipt.count for receipt in memory.sweep().receipts] == [4, 4, 2]

@@ -10,7 +10,8 @@ import pytest
 
 import unghost
 from unghost.store import read
-from unghost.store.search import following, words
+from unghost.store.search import index as following
+from unghost.store.search import words
 
 from support import copy_of, exit_code, posix_only, put_back, sql, start_child
 from support.faults import failing

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import unghost
-from unghost.guard import canaries
+from unghost.guard import probe
 from unghost.guard.client import Site
 from unghost.guard.protocol import texts_in
 
@@ -33,7 +33,9 @@ def measure(name, folder, count=20, fillers=200):
         unghost.Guard(backend, home=folder / "home", backups=[]) as guard,
     ):
         site = Site(backend)
-        kept, deleted, guarded = (canaries.make(site, canaries.scratch_namespace(), n) for n in (fillers, count, count))
+        kept, deleted, guarded = (
+            probe.make_canaries(site, probe.scratch_namespace(), n) for n in (fillers, count, count)
+        )
         for canary in (*kept[::2], *deleted, *guarded, *kept[1::2]):
             site.write(canary.name, canary.value)
         guard.forget("never written", namespace=kept[0].name[0])  # Waits for the replicas.

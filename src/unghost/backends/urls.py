@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import parse_qs
 
 from unghost.errors import InvalidInput
-from unghost.guard.calls import translated
+from unghost.guard.protocol import translated
 from unghost.rules.policy import suggest
 
 _MODULES = {

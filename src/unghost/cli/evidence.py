@@ -1,4 +1,4 @@
-"""Commands that show and check evidence."""
+"""Commands that show and check evidence: receipts, cases and the report."""
 
 import time
 from collections.abc import Sequence
@@ -11,8 +11,7 @@ from unghost import documents, times
 from unghost.cli import output
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory, read_file
 from unghost.errors import InvalidInput, InvalidReceipt
-from unghost.ledger import dsse
-from unghost.ledger.receipts import MAX_BYTES, Case, Receipt, verify_receipt
+from unghost.ledger.receipts import MAX_BYTES, Case, Receipt, fingerprint, from_pem, signer_among, verify_receipt
 from unghost.rules.claims import claimed_evidence, fields
 from unghost.rules.policy import parse_scope
 from unghost.rules.verdict import judge
@@ -49,12 +48,12 @@ def verify(
             print(f"Invalid. {error}")
         output.finish(ok=False)
     ok = require in (None, signed.status)
-    trusted = dsse.from_pem(pem)
-    signer = dsse.signer_among(signed._envelope, trusted)
+    trusted = from_pem(pem)
+    signer = signer_among(signed._envelope, trusted)
     if signer != trusted[0]:
         output.note("An earlier key signed it. If that key leaked, check that `unghost receipts` lists this receipt.")
     if as_json:
-        by = {"key_id": dsse.fingerprint(signer), "earlier_key": signer != trusted[0]}
+        by = {"key_id": fingerprint(signer), "earlier_key": signer != trusted[0]}
         output.print_json({"valid": True, "ok": ok, **by, **msgspec.to_builtins(signed._statement)})
     else:
         print("The signature is valid." if ok else f"The signature is valid, but the status is not {require}.")
@@ -194,3 +193,35 @@ def _is_overdue(case: Case) -> bool:
 
 def evidence_json(receipts: Sequence[Receipt], cases: Sequence[Case]) -> dict[str, Any]:
     return {"receipts": list(map(output.receipt_json, receipts)), "cases": list(map(case_json, cases))}
+
+
+def report(
+    file: Annotated[str, typer.Argument(help="Where to write it: a name that ends in .html, .csv or .json.")],
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a report on every forget, for the policy's owner.
+
+    It verifies the ledger and every receipt, and holds no stored value or name. If anything needs attention, the
+    file is still written and it exits with 1.
+
+    Examples:
+      unghost report erasure.html
+      unghost report erasure.csv
+    """
+    from unghost.report import write
+
+    with open_memory(home, keys) as memory, output.working("Verifying"):
+        made = write(memory, file)
+    if as_json:
+        summary = {name: getattr(made, name) for name in ("complete", "attention", "request_totals", "expiry_totals")}
+        output.print_json({"file": file, **msgspec.to_builtins(summary, str_keys=True)})
+    else:
+        totals = ", ".join(f"{total.forgets:,} {name}" for name, total in made.request_totals.items() if total.forgets)
+        print(f"Wrote {file}. Requests: {totals or 'none'}.")
+        for sentence in made.attention:
+            print(f"  {sentence}")
+        for warning in (check for check in made.ledger.checks if check.result == "warning"):
+            print(f"  {warning.detail}")
+    output.finish(made.complete)

@@ -1,29 +1,42 @@
-"""The `forget` command, which picks among a target, mentions and a file of requests; and `unblock`."""
+"""The commands `forget`, `redact` and `unblock`."""
 
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from unghost import documents
 from unghost.cli import output, plans
-from unghost.cli.backends import BackendOption, BackupOption, NoBackupsOption, PurgeOption, WaitOption
 from unghost.cli.bulk.run import forget_from
-from unghost.cli.mentions import Mentions
 from unghost.cli.options import (
+    BackendOption,
+    BackupOption,
     DryRunOption,
     HomeOption,
     JsonOption,
     KeysOption,
     NamespaceOption,
+    NoBackupsOption,
+    PurgeOption,
     ReferenceOption,
+    Stores,
     SubjectOption,
     TokenOption,
+    WaitOption,
     YesOption,
     given_once,
     only,
     open_memory,
+    read_file,
 )
-from unghost.cli.targets import Stores, Target
-from unghost.errors import InvalidInput
+from unghost.errors import DamagedRecord, InvalidInput
+from unghost.guard import requests
+from unghost.guard.workflow import receipt_of
+from unghost.ledger.receipts import Receipt, Ref
+from unghost.rules.vocabulary import Status
+from unghost.store.memory import Memory
 
 _From = Annotated[
     list[str] | None,
@@ -37,6 +50,9 @@ _Everywhere = Annotated[bool, typer.Option("--everywhere", help="Look for --ment
 _Whole = Annotated[bool, typer.Option("--whole", help="Forget the whole of each record with a mention.")]
 _MaxRecords = Annotated[int | None, typer.Option(min=1, metavar="N", help="Refuse if --mentions reaches more.")]
 _AllowShort = Annotated[bool, typer.Option("--allow-short", help="Accept --mentions that may match by chance.")]
+
+_MAX_INPUT = 1 << 20
+_SHOWN = 20
 
 
 def forget(
@@ -122,3 +138,123 @@ def unblock(
 def _given(*options: object) -> bool:
     """An empty text counts."""
     return any(option is not None and option is not False for option in options)
+
+
+class Target(NamedTuple):
+    """Compared with None throughout: an empty KEY must be refused, not read as "the whole namespace"."""
+
+    key: str | None
+    ns: str | None
+    subject: str | None
+
+    def forget(
+        self, stores: Stores, reference: str | None, token: str | None, block: bool, asking: plans.Asking
+    ) -> Receipt:
+        self._check(block, foreign=bool(stores.backends))
+        request = requests.signed_as(self._request(), reference, token) if stores.backends else None
+        with stores.opened() as (memory, work):
+            if work and request:
+                run = partial(receipt_of, partial(work.forget, request, stores.max_wait, purge=stores.purge))
+                receipt = plans.carry_out(partial(work.plan, request), run, asking)
+            else:
+                call = partial(self.call(memory, block), reference=reference, idempotency_token=token)
+                receipt = plans.carry_out(partial(call, dry_run=True), call, asking)
+        if receipt.status is Status.ABSENT and self.key is not None and self.ns is None:
+            output.note("Only the root namespace was searched. Name another with --ns.")
+        return receipt
+
+    def _check(self, block: bool, foreign: bool) -> None:
+        if self == (None, None, None):
+            raise InvalidInput("Name what to forget: a KEY, --ns, --subject, --mentions or --from.")
+        if self.subject is not None and (self.key, self.ns) != (None, None):
+            raise InvalidInput("--subject forgets that subject everywhere, so it takes no KEY and no --ns.")
+        if block and (foreign or self.key is not None):
+            raise InvalidInput("--block goes with a namespace or a subject, not with a KEY or --backend.")
+
+    def call(self, memory: Memory, block: bool) -> Callable[..., Any]:
+        if self.subject is not None:
+            return partial(memory.forget_subject, self.subject, block=block)
+        if self.key is not None:
+            return partial(memory.forget, self.key, namespace=self.ns)
+        return partial(memory.forget_namespace, self.ns, block=block)
+
+    def _request(self) -> requests.Request:
+        if self.subject is not None:
+            return requests.for_subject(self.subject)
+        return requests.for_namespace(self.ns) if self.key is None else requests.for_keys([self.key], self.ns)
+
+
+@dataclass(frozen=True)
+class Mentions:
+    texts: list[str]
+    ns: str | None
+    subject: str | None
+    everywhere: bool
+    whole: bool
+    max_records: int | None
+    allow_short: bool
+
+    def forget(self, stores: Stores, reference: str | None, token: str | None, asking: plans.Asking) -> Receipt:
+        if [self.ns is not None, self.subject is not None, self.everywhere].count(True) != 1:
+            raise InvalidInput("Say where to look for --mentions, with one of --ns, --subject and --everywhere.")
+        texts = [text for text in self.texts if text != "-"] + (_input_lines() if "-" in self.texts else [])
+        where = {"namespace": self.ns, "subject": self.subject, "everywhere": self.everywhere}
+        how = {"redact": not self.whole, "max_records": self.max_records, "allow_short": self.allow_short}
+        with stores.opened() as (memory, _):
+            call: Callable[..., Any] = memory.forget_mentions
+            run = partial(call, texts, **where, **how, reference=reference, idempotency_token=token)
+            return plans.carry_out(partial(run, dry_run=True), run, asking, partial(self._show_near_misses, memory))
+
+    def _show_near_misses(self, memory: Memory, refs: Sequence[Ref]) -> None:
+        if not refs:
+            return
+        try:
+            records = memory.records(self.ns)
+        except DamagedRecord as error:
+            records = error.whole
+        named = {record.ref.id: "/".join((*record.namespace, record.key)) for record in records}
+        output.note(f"Near misses, which keep something close to a text: {output.counted(len(refs), 'record')}.")
+        for ref in refs[:_SHOWN]:
+            output.note(f"  {output.harmless(named.get(ref.id, ref.id))}")
+        if len(refs) > _SHOWN:
+            output.note(f"  ... and {len(refs) - _SHOWN:,} more. --dry-run --json has all their ids.")
+
+
+def _input_lines() -> list[str]:
+    try:
+        lines = documents.decode(read_file("-", _MAX_INPUT)).splitlines()
+    except UnicodeError:
+        lines = []
+    if texts := [line.strip() for line in lines if line.strip()]:
+        return texts
+    raise InvalidInput("Standard input must be UTF-8, with a text on each line.")
+
+
+def redact(
+    key: str,
+    fields: Annotated[list[str], typer.Argument(metavar="FIELD...", help="Such as phone, or address.street.")],
+    ns: NamespaceOption = None,
+    reference: ReferenceOption = None,
+    idempotency_token: TokenOption = None,
+    dry_run: DryRunOption = False,
+    yes: YesOption = False,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove fields from a record, for good, and keep the rest.
+
+    The record's old key is destroyed, and what was derived from it is forgotten. With --json it prints the signed
+    receipt. An incomplete redaction exits with 1.
+
+    Examples:
+      unghost redact profile phone address.street --ns users/alice
+      unghost redact profile phone --ns users/alice --dry-run
+    """
+    with open_memory(home, keys) as memory:
+        call: Callable[..., Any] = memory.redact
+        run = partial(call, key, fields, namespace=only(ns), reference=reference, idempotency_token=idempotency_token)
+        receipt = plans.carry_out(partial(run, dry_run=True), run, plans.Asking(dry_run, yes, as_json))
+    if receipt.status is Status.ABSENT:
+        output.note(f"Check the key and the fields{'' if ns else ', and name the namespace with --ns'}.")
+    output.finish(receipt.complete)

@@ -8,11 +8,24 @@ import typer
 
 from unghost import times
 from unghost.cli import output
-from unghost.cli.backends import BackendOption, BackupOption, NoBackupsOption, PurgeOption, WaitOption
 from unghost.cli.evidence import evidence_json
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, NamespaceOption, SubjectOption, only, open_memory
+from unghost.cli.forget import Target
+from unghost.cli.options import (
+    BackendOption,
+    BackupOption,
+    HomeOption,
+    JsonOption,
+    KeysOption,
+    NamespaceOption,
+    NoBackupsOption,
+    PurgeOption,
+    Stores,
+    SubjectOption,
+    WaitOption,
+    only,
+    open_memory,
+)
 from unghost.cli.output import counted
-from unghost.cli.targets import Stores, Target
 from unghost.errors import BackendError, InvalidInput
 from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.vocabulary import Status

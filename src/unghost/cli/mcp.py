@@ -11,12 +11,16 @@ import typer
 
 from unghost.backends.urls import connect
 from unghost.cli import output, watch
-from unghost.cli.backends import BackupOption, NoBackupsOption, PurgeOption, WaitOption, declared_backups
 from unghost.cli.options import (
+    BackupOption,
     EmbedOption,
     HomeOption,
     KeysOption,
     NamespaceOption,
+    NoBackupsOption,
+    PurgeOption,
+    WaitOption,
+    declared_backups,
     home_folder,
     only,
     open_memory,
@@ -27,8 +31,7 @@ from unghost.guard.guard import Guard
 
 if TYPE_CHECKING:
     from unghost.integrations.mcp.stores import Store
-    from unghost.integrations.mcp.tenants import Tenant
-    from unghost.integrations.mcp.tokens import Grant
+    from unghost.integrations.mcp.tenants import Grant, Tenant
 
 _Opener = Callable[[list["Tenant"]], AbstractContextManager["Store"]]
 
@@ -71,7 +74,7 @@ def mcp(
       unghost mcp --http --tokens tokens.jsonl
       unghost mcp --ns users/alice --backend redis://localhost:6379 --purge --no-backups
     """
-    from unghost.integrations.mcp import logs, stdio, tenants
+    from unghost.integrations.mcp import server, stdio, tenants
 
     if not http and (tokens is not None or allow_host or (host, port) != (_HOST, _PORT)):
         raise InvalidInput("--tokens, --host, --port and --allow-host go with --http.")
@@ -91,7 +94,7 @@ def mcp(
         _serve_http(opener, _grants(tokens, tenant), host, port, allow_host or [])
         return
     with opener([tenant]) as store:
-        logs.withhold_foreign_messages()
+        server.withhold_foreign_messages()
         if sys.stdin.isatty():
             output.note("Waiting for an MCP client on standard input. Stop with Ctrl-C.")
         stdio.serve(store, tenant)
@@ -106,7 +109,7 @@ def _check_backend(urls: list[str], scoped: bool) -> None:
 
 
 def _grants(file: str | None, tenant: "Tenant") -> list["Grant"]:
-    from unghost.integrations.mcp import tokens
+    from unghost.integrations.mcp import tenants as tokens
 
     if file is None:
         if not os.environ.get(_TOKEN):
@@ -120,11 +123,11 @@ def _grants(file: str | None, tenant: "Tenant") -> list["Grant"]:
 
 
 def _serve_http(opener: _Opener, grants: list["Grant"], host: str, port: int, allowed: list[str]) -> None:
-    from unghost.integrations.mcp import http, logs
+    from unghost.integrations.mcp import http, server
 
     names = http.host_names(host, allowed)
     with http.listen(host, port) as listener, opener([grant.tenant for grant in grants]) as store:
-        logs.withhold_foreign_messages()
+        server.withhold_foreign_messages()
         output.note(f"Serving {http.url(listener)} for {output.counted(len(grants), 'token')}.")
         if not http.is_loopback(listener):
             output.note("Tokens and values cross the network unencrypted. Put a proxy with TLS in front.")

@@ -1,5 +1,6 @@
-"""The command that runs retention."""
+"""The `sweep` command."""
 
+import json
 import signal
 import time
 from collections.abc import Callable
@@ -7,31 +8,41 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
+import msgspec
 import typer
 
-from unghost.cli import output, sweep_output
+from unghost import times
+from unghost.cli import output
 from unghost.cli import watch as watching
-from unghost.cli.backends import (
+from unghost.cli.evidence import evidence_json
+from unghost.cli.options import (
     REAL_TIME,
     BackendOption,
     BackupOption,
+    HomeOption,
+    JsonOption,
+    KeysOption,
     NoBackupsOption,
     PurgeOption,
     WaitOption,
     guarded,
+    open_memory,
     require_backend,
 )
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, open_memory
+from unghost.cli.output import counted
 from unghost.cli.watch import Round
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import webhook
-from unghost.ledger.receipts import Receipt
+from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.durations import seconds
+from unghost.rules.vocabulary import SIGNALS, Signal
 from unghost.store.memory import Memory
 from unghost.store.records import SweepResult
-from unghost.store.retention import renewal
+from unghost.store.retention.sweep import shadows
+
+_SHADOW = Signal("ttl-shadow", f"{SIGNALS['ttl-shadow'][1]}.", "Run `unghost sweep`.")
 
 
 def sweep(
@@ -104,18 +115,18 @@ def _once(memory: Memory, changed: list[Receipt], as_json: bool) -> NoReturn:
         result, undelivered = _sweep_home(memory, changed)
     overdue = watching.overdue(result, time.time())
     if as_json:
-        output.print_json({"undelivered": undelivered} | sweep_output.result_json(result, overdue))
+        output.print_json({"undelivered": undelivered} | result_json(result, overdue))
     else:
-        sweep_output.print_result(result, overdue)
+        print_result(result, overdue)
         if undelivered:
-            print(sweep_output.not_taken(undelivered))
+            print(not_taken(undelivered))
     output.finish(not (result.cases or result.waiting or result.held or undelivered))
 
 
 def _show_shadows(memory: Memory, as_json: bool) -> NoReturn:
     with output.working("Counting"), memory._home.exclusive() as sides:
-        found = renewal.shadows(sides)
-    sweep_output.print_shadows(found.count, found.held, found.oldest, as_json)
+        found = shadows(sides)
+    print_shadows(found.count, found.held, found.oldest, as_json)
     output.finish(not (found.count or found.held))
 
 
@@ -126,7 +137,7 @@ def _round(memory: Memory, sweep_backends: Callable[[], list[Receipt]]) -> Round
     except Exception as error:  # noqa: BLE001 - A back end's failure must not keep the home's records alive.
         problems.append(watching.explain(error))
     result, undelivered = _sweep_home(memory, changed)
-    return Round(result, (*problems, *([sweep_output.not_taken(undelivered)] if undelivered else [])))
+    return Round(result, (*problems, *([not_taken(undelivered)] if undelivered else [])))
 
 
 def _watch(one_round: Callable[[], Round], pause: float, as_json: bool) -> None:
@@ -137,8 +148,65 @@ def _watch(one_round: Callable[[], Round], pause: float, as_json: bool) -> None:
         with suppress(KeyboardInterrupt), watching.in_background(one_round, pause, news.put):
             while True:
                 with suppress(Empty):  # On Windows, Ctrl-C does not end a wait.
-                    sweep_output.print_round(news.get(timeout=0.5), as_json)
+                    print_round(news.get(timeout=0.5), as_json)
     finally:
         signal.signal(signal.SIGTERM, usual)
     while not news.empty():
-        sweep_output.print_round(news.get(), as_json)
+        print_round(news.get(), as_json)
+
+
+# What a sweep prints.
+
+
+def print_shadows(count: int, held: int, oldest: float | None, as_json: bool) -> None:
+    if as_json:
+        signals = msgspec.to_builtins([_SHADOW] if count else [])
+        since = None if oldest is None else times.iso(oldest)
+        output.print_json({"shadows": count, "held": held, "oldest": since, "signals": signals})
+    elif count:
+        since = "" if oldest is None else f", the oldest since {times.short(oldest)}"
+        print(f"{counted(count, 'expired record')} not yet swept{since}. Nothing was destroyed.")
+        print(f"  {_SHADOW.code}: {_SHADOW.reason}\n    Next: {_SHADOW.next_step}")
+    else:
+        print("No expired record is waiting for a sweep.")
+    if held and not as_json:
+        print(_held(held))
+
+
+def print_round(happened: Round, as_json: bool) -> None:
+    now, result = times.iso(time.time()), happened.result
+    if as_json:
+        fields = result_json(result, happened.overdue) if result else {}
+        print(json.dumps({"at": now, "problems": happened.problems} | fields))
+        return
+    for problem in happened.problems:
+        output.note(f"{now} {problem}")
+    if result:
+        print_result(result, happened.overdue, f"{now} {'Working again. ' if happened.recovered else ''}")
+
+
+def result_json(result: SweepResult, overdue: tuple[Case, ...]) -> dict[str, Any]:
+    counts = {"expired": result.expired, "waiting": result.waiting, "held": result.held}
+    return counts | {"overdue": [case.id for case in overdue]} | evidence_json(result.receipts, result.cases)
+
+
+def print_result(result: SweepResult, overdue: tuple[Case, ...], lead: str = "") -> None:
+    for receipt in result.receipts:
+        output.print_receipt(receipt)
+    print(f"{lead}Swept {counted(result.expired, 'expired record')}. {counted(len(result.cases), 'case')} open.")
+    if result.waiting:
+        print(f"Left {counted(result.waiting, 'expired record')} in place. To see why, run: unghost doctor")
+    if result.held:
+        print(_held(result.held))
+    for case in overdue:
+        owner = f", owner {case.owner}" if case.owner else ""
+        late = f"Overdue since {times.short(case.deadline or 0)}: case {case.reference or case.id}"
+        print(output.harmless(f"{late}, {case.status}{owner}."))
+
+
+def _held(count: int) -> str:
+    return f"A legal hold keeps {counted(count, 'expired record')} until its release."
+
+
+def not_taken(count: int) -> str:
+    return f"The webhook did not take {counted(count, 'receipt')}. The next sweep tries again."

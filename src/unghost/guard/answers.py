@@ -16,19 +16,6 @@ _SILENCE = claimed_evidence(None, None)
 
 
 @dataclass(frozen=True)
-class ForgetResult:
-    """What a back end's forget can return to describe itself. A lag of None is unknown."""
-
-    key: str
-    tombstone_seq: int
-    returned_at: float
-    shard_lag_ms: float | None
-    contract_guarantees_sync_tombstone: bool
-    contract_guarantees_tombstone_aware_sweeper: bool = False
-    contract_guarantees_timely_purge: bool = False
-
-
-@dataclass(frozen=True)
 class Answer:
     contract: Contract
     lag: float | None  # In seconds.

@@ -10,8 +10,7 @@ from typing import Any
 
 from unghost.errors import BackendError, Error, InvalidInput
 from unghost.guard.answers import refuse_async
-from unghost.guard.calls import translated
-from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
+from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in, translated
 from unghost.guard.verification import MISSES_IN_A_ROW
 from unghost.rules.contract import Contract
 from unghost.scan.model import Source

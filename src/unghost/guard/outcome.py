@@ -11,17 +11,15 @@ from functools import cache, partial
 from msgspec.structs import replace
 
 from unghost.guard import case_store
+from unghost.guard.case_store import CaseFile, Held, Item
 from unghost.guard.evidence import Examination
-from unghost.guard.state import CaseFile, Held, Item
 from unghost.ledger.chain import Event, LoggedKey
 from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.verdict import Evidence, Verdict, combine, judge
 from unghost.rules.vocabulary import Scope, Status
-from unghost.store import recovery, reserved
-from unghost.store.erasing import issuing
-from unghost.store.erasing.settling import doomed_by
-from unghost.store.erasure.cases import SNAPSHOTS, aged_out_at, key_server_gaps
-from unghost.store.sql.journal import CaseRow
+from unghost.store import replay, reserved
+from unghost.store.erasure.cases import SNAPSHOTS, aged_out_at, case_of, issue, key_server_gaps
+from unghost.store.sql.journal import CaseRow, doomed_by
 from unghost.store.storage import Claims, Sides
 
 NOT_COVERED = (
@@ -59,7 +57,7 @@ def record(sides: Sides, examination: Examination, items: list[Item]) -> set[str
                 case.discards.append(sides.journal.tip()[0])
             _pass_on(case, done)
         case_store.put_cases(sides, claims, cases)
-    recovery.advance(sides)
+    replay.advance(sides)
     return touched
 
 
@@ -81,13 +79,13 @@ def sign(sides: Sides, transactions: Iterable[str]) -> list[tuple[Case, Receipt]
                 checks = [check for checks in case.checks.values() for check in checks]
                 uncovered = NOT_COVERED + key_server_gaps(sides)
                 uncovered += _NOT_STOPPED if verdict.status is Status.HELD else ()
-                receipt = issuing.issue(sides, intent, verdict, earlier, records, checks, uncovered)
-                issued.append((issuing.case_of(sides, intent, receipt), receipt))
+                receipt = issue(sides, intent, verdict, earlier, records, checks, uncovered)
+                issued.append((case_of(sides, intent, receipt), receipt))
             if verdict.complete and not case.pending:
                 sides.journal.put_case(CaseRow(case.intent, open=False, retry=False, interrupted=False))
                 closed.append((case_store.CASES, case.transaction))
         reserved.discard(sides, closed)
-    recovery.advance(sides)
+    replay.advance(sides)
     return issued
 
 

@@ -1,21 +1,23 @@
 """What a store's own delete leaves: write canaries, delete them, and look."""
 
+import os
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from unghost.errors import BackendError
-from unghost.guard import canaries
-from unghost.guard.canaries import Canary
+from unghost.guard.case_store import Witness
 from unghost.guard.client import Site
-from unghost.guard.inspection import Inspection, inspect
-from unghost.guard.protocol import Replica
+from unghost.guard.evidence import Inspection, inspect
+from unghost.guard.protocol import Name, Namespace, Replica
 from unghost.guard.quarantine import Time
-from unghost.guard.state import Witness
 from unghost.guard.verification import MISSES_IN_A_ROW
 from unghost.guard.witness import capture
 
 _POLL = 0.002
+
+PREFIX = "unghost-probe"
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,39 @@ class ProbeResult:
         return self.left == 0 and self.seen_before == self.canaries and converged and not self.gaps
 
 
+# Random records in a scratch namespace, for seeing what a store does with a delete.
+
+
+@dataclass(frozen=True)
+class Canary:
+    name: Name
+    text: str
+    value: Any
+
+
+def scratch_namespace() -> Namespace:
+    return PREFIX, os.urandom(8).hex()
+
+
+def make_canaries(site: Site, namespace: Namespace, count: int) -> list[Canary]:
+    """Short, quoted, non-ASCII and long ones in turn, since each hides from a byte search in its own way."""
+    canaries = []
+    for number in range(count):
+        text, key = _text(number % 4), f"canary-{number}"
+        name = site.name_of(key, namespace) if site.has_namespaces else site.name_of("-".join((*namespace, key)), ())
+        canaries.append(Canary(name, text, site.ask("canary", text) if site.has("canary") else text))
+    return canaries
+
+
+def _text(kind: int) -> str:
+    one, two = os.urandom(8).hex(), os.urandom(8).hex()
+    long = " ".join(os.urandom(4).hex() for _ in range(560))
+    return (f"{one}{two}", f'{one} "said" \\ {two}', f"{one} Grüße 東京 {two}", long)[kind]
+
+
 def probe(site: Site, time: Time, count: int = 20, max_wait: float = 10.0) -> ProbeResult:
-    namespace = canaries.scratch_namespace()
-    planted = canaries.make(site, namespace, count)
+    namespace = scratch_namespace()
+    planted = make_canaries(site, namespace, count)
     try:
         for canary in planted:
             site.write(canary.name, canary.value)

@@ -5,13 +5,16 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+from unghost.errors import BackendError, Error
 from unghost.rules.contract import Contract
 from unghost.scan.model import Source
 
 Namespace = tuple[str, ...]
 Name = tuple[Namespace, str]
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -121,3 +124,27 @@ def texts_in(value: Any) -> list[str]:
             met.add(id(item))
             waiting += item.values() if isinstance(item, dict) else item
     return found
+
+
+def translated(doing: str, call: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
+    """Call into a foreign store without letting its errors, which may quote data, out."""
+    try:
+        return call(*arguments, **options)
+    except Error:
+        raise
+    except Exception as error:  # noqa: BLE001
+        kind = type(error).__name__
+    raise BackendError(f"Cannot {doing}: the store raised {kind}.")  # Out here, so that nothing is chained.
+
+
+@dataclass(frozen=True)
+class ForgetResult:
+    """What a back end's forget can return to describe itself. A lag of None is unknown."""
+
+    key: str
+    tombstone_seq: int
+    returned_at: float
+    shard_lag_ms: float | None
+    contract_guarantees_sync_tombstone: bool
+    contract_guarantees_tombstone_aware_sweeper: bool = False
+    contract_guarantees_timely_purge: bool = False

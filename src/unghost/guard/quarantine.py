@@ -22,10 +22,9 @@ from msgspec.structs import replace
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import holds, verification
 from unghost.guard.answers import read_answer, standing_claims
-from unghost.guard.case_store import Casebook
+from unghost.guard.case_store import Casebook, Item, Phase, Witness, discover
 from unghost.guard.client import Nodes, Site
-from unghost.guard.sights import Sight, discover, is_behind, look
-from unghost.guard.state import Item, Phase, Witness
+from unghost.guard.evidence import Sight, is_behind, look
 from unghost.guard.witness import fingerprint, is_ghost_of
 from unghost.rules.contract import Contract, allows_fast_path
 from unghost.rules.verdict import Attestation, Places

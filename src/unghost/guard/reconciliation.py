@@ -6,11 +6,10 @@ from typing import Any
 import msgspec
 
 from unghost.errors import InvalidInput
-from unghost.guard.case_store import Casebook
+from unghost.guard.case_store import Casebook, Item, Phase, Witness
 from unghost.guard.client import Nodes, Site
 from unghost.guard.protocol import Name, Traces, texts_in
 from unghost.guard.selection import Selection
-from unghost.guard.state import Item, Phase, Witness
 from unghost.guard.witness import fingerprint, values_everywhere, witness_of
 
 Split = tuple[Sequence[Any], Any]  # The parts from before the tombstone, and the clean value or None.

@@ -8,8 +8,7 @@ from unghost.errors import InvalidInput
 from unghost.guard.protocol import Namespace
 from unghost.ledger.chain import Operation
 from unghost.store import names
-from unghost.store.erasing.matching import namespace_target
-from unghost.store.erasure.forget import checked_reference
+from unghost.store.names import checked_reference, namespace_target
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,16 @@ from itertools import groupby
 import msgspec
 
 from unghost.guard import case_store, holds
-from unghost.guard.case_store import Casebook
+from unghost.guard.case_store import Casebook, CaseFile, Item, Member, Phase, Witness, random_id
 from unghost.guard.client import NOTHING, Nodes, Site
-from unghost.guard.coverage import normalised
+from unghost.guard.holds import normalised
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.requests import Request
-from unghost.guard.state import CaseFile, Item, Member, Phase, Witness, random_id
 from unghost.guard.witness import capture, fingerprint, mentions
 from unghost.ledger.chain import Entry, Event
 from unghost.rules.vocabulary import Scope
-from unghost.store import recovery, reserved
-from unghost.store.erasing import tokens
+from unghost.store import replay, reserved
+from unghost.store.erasure import forget
 from unghost.store.erasure.select import terms_of
 from unghost.store.sql.journal import CaseRow
 from unghost.store.storage import Sides
@@ -110,12 +109,12 @@ def _quarantined_values(book: Casebook, selection: Selection) -> dict[Name, set[
 
 
 def earlier_intent(sides: Sides, sites: Sequence[Site], request: Request) -> Entry | None:
-    return tokens.earlier(sides, _token(sides, sites, request))
+    return forget.earlier_intent(sides, _token(sides, sites, request))
 
 
 def open_case(sides: Sides, request: Request, selections: list[Selection]) -> Entry:
     token = _token(sides, [selection.site for selection in selections], request)
-    if earlier := tokens.earlier(sides, token):
+    if earlier := forget.earlier_intent(sides, token):
         return earlier
     with sides.transaction() as claims:
         intent, _ = sides.journal.append(
@@ -141,7 +140,7 @@ def open_case(sides: Sides, request: Request, selections: list[Selection]) -> En
             reserved.put(sides, claims, sealed, ttl=sides.policy.witness_limit)
         case_store.put_cases(sides, claims, [case])
         sides.journal.put_case(CaseRow(intent.position, open=True, retry=False, interrupted=False))
-    recovery.advance(sides)  # Moves the keyring's head, so that losing this case to a restore is noticed.
+    replay.advance(sides)  # Moves the keyring's head, so that losing this case to a restore is noticed.
     return intent
 
 
@@ -158,7 +157,7 @@ def _join(item: Item, intent: Entry, target: str) -> None:
         item.asked.append(target)
 
 
-def _token(sides: Sides, sites: Sequence[Site], request: Request) -> tokens.Token:
+def _token(sides: Sides, sites: Sequence[Site], request: Request) -> forget.Token:
     asked = [
         sorted(site.identity for site in sites),
         request.operation,
@@ -166,4 +165,4 @@ def _token(sides: Sides, sites: Sequence[Site], request: Request) -> tokens.Toke
         request.keys,
         request.subject,
     ]
-    return tokens.tagged(sides, request.token, asked)
+    return forget.tagged_token(sides, request.token, asked)

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from unghost.errors import BackendError
+from unghost.guard.case_store import Witness
 from unghost.guard.client import Nodes, Site
 from unghost.guard.protocol import Name, Traces, texts_in
-from unghost.guard.state import Witness
 from unghost.scan.model import Needle
 
 # Shorter texts turn up in files by chance, or in a store's own words. They are a last resort.

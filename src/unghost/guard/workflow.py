@@ -13,18 +13,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, ErasureRetentionViolation, InvalidInput
-from unghost.guard import case_store, evidence, holds, outcome, purging, webhook
-from unghost.guard.case_store import Casebook
+from unghost.guard import case_store, evidence, holds, outcome, webhook
+from unghost.guard.case_store import Casebook, Item, Notes, discover
 from unghost.guard.client import Site
-from unghost.guard.coverage import Coverage, normalised
-from unghost.guard.evidence import Examination
+from unghost.guard.evidence import Examination, Sight
+from unghost.guard.holds import Coverage, normalised
 from unghost.guard.protocol import Name
 from unghost.guard.quarantine import Quarantine, Time, wait_out
 from unghost.guard.reconciliation import plan_repair
 from unghost.guard.requests import Request
 from unghost.guard.selection import Selection, earlier_intent, names_for, open_case, select
-from unghost.guard.sights import Sight, discover
-from unghost.guard.state import Item, Notes
 from unghost.ledger.chain import Entry
 from unghost.ledger.receipts import Case, Receipt, Ref
 from unghost.store.home import Home
@@ -149,7 +147,7 @@ class Casework:
         sights = self._verify({site: [i for i in items if i.in_progress] for site, items in work.items()}, max_wait)
         failures = {}
         if due := [site for site, items in work.items() if purge or self._owes_purge(site, items)]:
-            failures = {site: reason for site in due if (reason := purging.purge(self.book, site))}
+            failures = {site: reason for site in due if (reason := _run_purge(self.book, site))}
             # The purge served every open case. It took time, so each released key is read again.
             work |= {site: self.book.items(site) for site in due}
             sights = {item: sight for item, sight in sights.items() if not sight.clear}
@@ -220,3 +218,39 @@ def _step(item: Item, held: bool) -> Step:
     namespace, key = item.name
     printable = len(normalised((*namespace, key))) > len(namespace)  # A foreign name need not be Unicode.
     return Step(Ref(item.id, 0), "forget", None, held, key if printable else None, namespace if printable else None)
+
+
+def _run_purge(book: Casebook, site: Site) -> str:
+    """One purge for every released item. Returns why it did not run, if it did not."""
+    with book.locked(site, None):  # No guarded call touches the store while its files are rewritten.
+        items = book.items(site)
+        holds.review(book, site, items, thorough=True)
+        ready = [item for item in items if item.matched and not (item.quarantined or item.held)]
+        # A purge takes all that was deleted, so it cannot spare one record's remains.
+        blocked = any(item.held and not (item.held.in_place or item.purged) for item in items)
+        put_off = [item for item in items if item.held or (blocked and item.matched)]
+        for item in put_off:
+            item.purge_owed = True
+        book.save(site, put_off)
+        if not ready:
+            return ""
+        if blocked:
+            return "A legal hold keeps the remains of another record, which it would destroy."
+        if not site.has("purge"):
+            return f"{site.name} has no purge."
+        if down := [site.label(replica) for replica in discover(book, site).replicas if replica.read is None]:
+            return f"{down[0]} cannot be reached."
+        return _purge(book, site, ready)
+
+
+def _purge(book: Casebook, site: Site, ready: list[Item]) -> str:
+    refusal = ""
+    book.require_locks()
+    try:
+        site.ask("purge")
+    except BackendError as error:
+        refusal = str(error)
+    for item in ready:  # It was asked for once, so a failure does not make every sweep lock the store again.
+        item.purged, item.purge_owed = item.purged or not refusal, False
+    book.save(site, ready)
+    return refusal

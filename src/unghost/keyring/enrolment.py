@@ -10,12 +10,10 @@ from pathlib import Path
 
 from unghost import disk
 from unghost.errors import InvalidInput
+from unghost.keyring import file, merge, mirror_list
 from unghost.keyring import folder as key_folder
-from unghost.keyring import merge, mirror_list
-from unghost.keyring.header import MAX_MIRRORS
-from unghost.keyring.mirror_list import Copy, Standing
-from unghost.keyring.mirrored import MirroredKeyring
-from unghost.keyring.mirrors import Mirrors
+from unghost.keyring.mirror_list import MAX_MIRRORS, Copy, Standing
+from unghost.keyring.mirrors import MirroredKeyring, Mirrors
 
 
 def prepare(keyring: MirroredKeyring, folder: Path) -> Copy:
@@ -44,7 +42,7 @@ def can_destroy(keyring: MirroredKeyring, copy: Copy) -> bool:
         merge.require_ours(folder, keyring.home)
     except merge.Foreign:
         return False
-    return disk.file_id(str(folder / key_folder.KEYRING)) != disk.file_id(str(keyring.folder / key_folder.KEYRING))
+    return disk.file_id(str(folder / file.KEYRING)) != disk.file_id(str(keyring.folder / file.KEYRING))
 
 
 def destroy(keyring: MirroredKeyring, copy: Copy) -> None:

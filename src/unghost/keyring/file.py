@@ -1,20 +1,106 @@
-"""The keyring as one file of fixed-size slots. `protocol` has what each method promises."""
+"""The keyring as one file: a header, then fixed-size slots. `protocol` has what each method promises."""
 
 import os
+import struct
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from unghost import disk
 from unghost.errors import KeyringError
-from unghost.keyring import header, slots
-from unghost.keyring.folder import KEYRING
-from unghost.keyring.header import Head, Mirroring
-from unghost.keyring.protocol import Doomed, Labelling, Lock, Traits
-from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
+from unghost.keyring import protocol, slots
+from unghost.keyring.protocol import STAMP_SIZE, Doomed, Head, Labelling, Lock, Traits
+from unghost.keyring.slots import TOO_HIGH, Cause, KeyRef, Kind, Slot, State, checked, is_whole
 
 _FIRST_LEASE = 32
 _LARGEST_LEASE = 8192
+
+KEYRING = "keyring"
+
+
+FORMAT = 1
+SECTOR = 512
+HEAD_AT = 4096
+STAMP_AT = HEAD_AT + 2 * SECTOR
+MIRRORING_AT = STAMP_AT + STAMP_SIZE
+MIRRORING = struct.Struct("<16sB")
+SLOTS_AT = 8192
+
+_MAGIC = b"unghost keyring\n"
+_IDENTITY = struct.Struct("<16sI16s32s")
+_HEAD = struct.Struct("<16sQQ32s")
+
+IDENTITY_SPAN = SECTOR + _IDENTITY.size + 4
+HEAD_SIZE = _HEAD.size + 4
+HEAD_SPAN = SECTOR + HEAD_SIZE
+
+
+# The first two pages of a keyring file. The layout is in docs/formats.md.
+#
+# The identity never changes and has a page to itself. The head changes with every forget. Both
+# are stored twice, in different sectors, because losing either would cost the whole keyring.
+
+
+class Identity(NamedTuple):
+    home: bytes
+    root_key: bytes
+
+
+class Mirroring(NamedTuple):
+    """Zeroes in a keyring that never had a mirror."""
+
+    token: bytes  # Random, and renewed by changes. A mirror with another token has to catch up.
+    highest: int  # The number of the last mirror that was registered.
+
+
+@lru_cache(maxsize=8)
+def parse_mirroring(raw: bytes) -> Mirroring:
+    return Mirroring._make(MIRRORING.unpack(raw.ljust(MIRRORING.size, b"\0")))
+
+
+def new_file(identity: Identity, slots: int = 0) -> bytes:
+    first = _twice(_IDENTITY.pack(_MAGIC, FORMAT, *identity))
+    second = head_bytes(Head(identity.home, slots, 0, bytes(32)))
+    return (first.ljust(HEAD_AT, b"\0") + second).ljust(SLOTS_AT, b"\0")
+
+
+def head_bytes(head: Head) -> bytes:
+    return _twice(_HEAD.pack(*head))
+
+
+@lru_cache(maxsize=8)
+def parse_head(raw: bytes) -> Head | None:
+    body = _either(raw, _HEAD.size)
+    head = Head(*_HEAD.unpack(body)) if body else None
+    return head if head and max(head.slots, head.position) < TOO_HIGH else None
+
+
+def parse_identity(raw: bytes) -> Identity | None:
+    body = _either(raw, _IDENTITY.size)
+    if not body or not body.startswith(_MAGIC):
+        return None
+    _, version, home, root_key = _IDENTITY.unpack(body)
+    if version != FORMAT:
+        raise KeyringError(f"The keyring has format {version}. Upgrade unghost to open it.")
+    return Identity(home, root_key)
+
+
+def _twice(body: bytes) -> bytes:
+    copy = checked(body)
+    return copy.ljust(SECTOR, b"\0") + copy
+
+
+def _either(raw: bytes, size: int) -> bytes | None:
+    for start in (0, SECTOR):
+        copy = raw[start : start + size + 4]
+        if len(copy) == size + 4 and is_whole(copy):
+            return copy[:size]
+    return None
+
+
+# The file
 
 
 class FileKeyring:
@@ -27,7 +113,7 @@ class FileKeyring:
         self._lease_size = _FIRST_LEASE
         self._file = opened or self._open()
         try:
-            identity = header.parse_identity(self._file.read(header.IDENTITY_SPAN, 0))
+            identity = parse_identity(self._file.read(IDENTITY_SPAN, 0))
             if identity is None:
                 raise self._error("is damaged, or is not an unghost keyring")
             self.home, self.root_key = identity
@@ -61,13 +147,13 @@ class FileKeyring:
 
     def glance(self) -> bytes:
         """The head's bytes, unchecked. They change with every forget."""
-        return self._file.read(header.HEAD_SIZE, header.HEAD_AT)
+        return self._file.read(HEAD_SIZE, HEAD_AT)
 
     def stamp(self) -> bytes:
-        return self._file.read(header.STAMP_SIZE, header.STAMP_AT)
+        return self._file.read(protocol.STAMP_SIZE, STAMP_AT)
 
     def set_stamp(self, stamp: bytes) -> None:
-        self._file.write(stamp, header.STAMP_AT)
+        self._file.write(stamp, STAMP_AT)
 
     # Reading slots
 
@@ -162,7 +248,7 @@ class FileKeyring:
             self._file.sync()
         except OSError:
             with suppress(OSError):
-                self._file.write_again(header.HEAD_AT)
+                self._file.write_again(HEAD_AT)
             raise
 
     # For the mirrors of this file, not for the store
@@ -171,13 +257,13 @@ class FileKeyring:
         return self._id == other._id
 
     def mirroring(self) -> Mirroring:
-        return header.parse_mirroring(self._file.read(header.MIRRORING.size, header.MIRRORING_AT))
+        return parse_mirroring(self._file.read(MIRRORING.size, MIRRORING_AT))
 
     def set_mirroring(self, mirroring: Mirroring) -> None:
-        self._file.write(header.MIRRORING.pack(*mirroring), header.MIRRORING_AT)
+        self._file.write(MIRRORING.pack(*mirroring), MIRRORING_AT)
 
     def set_head(self, head: Head) -> None:
-        self._file.write(header.head_bytes(head), header.HEAD_AT)
+        self._file.write(head_bytes(head), HEAD_AT)
 
     def raw(self, numbers: range) -> bytes:
         return self._read(numbers.start, len(numbers))
@@ -208,7 +294,7 @@ class FileKeyring:
         return self._read(number)
 
     def _read_head(self) -> Head | None:
-        return header.parse_head(self._file.read(header.HEAD_SPAN, header.HEAD_AT))
+        return parse_head(self._file.read(HEAD_SPAN, HEAD_AT))
 
     def _error(self, problem: str) -> KeyringError:
         return KeyringError(
@@ -222,4 +308,4 @@ def _read_slots(file: disk.File, refs: list[KeyRef]) -> list[Slot]:
 
 
 def _offset(number: int) -> int:
-    return header.SLOTS_AT + number * slots.SIZE
+    return SLOTS_AT + number * slots.SIZE

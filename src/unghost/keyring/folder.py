@@ -7,9 +7,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from unghost import disk
 from unghost.errors import StorageError
-from unghost.keyring import header, mirror_list, signing_key
-
-KEYRING = "keyring"
+from unghost.keyring import file, mirror_list, signing_key
+from unghost.keyring.file import KEYRING
 
 _MARKS = {
     ".gitignore": "*\n",
@@ -34,7 +33,7 @@ def create_folder(folder: Path) -> None:
             raise StorageError(f"{folder} is or was a key mirror of another home. New keys need an empty folder.")
         mark(folder)
         signing_key.install(folder, Ed25519PrivateKey.generate())
-        disk.create(folder / KEYRING, header.new_file(header.Identity(os.urandom(16), os.urandom(32))))
+        disk.create(folder / KEYRING, file.new_file(file.Identity(os.urandom(16), os.urandom(32))))
 
 
 def mark(folder: Path) -> None:

@@ -11,9 +11,19 @@ from pathlib import Path
 
 from unghost import disk
 from unghost.errors import KeyringError
-from unghost.keyring import header, slots
-from unghost.keyring.file import FileKeyring
-from unghost.keyring.folder import KEYRING
+from unghost.keyring import protocol, slots
+from unghost.keyring.file import (
+    HEAD_AT,
+    HEAD_SPAN,
+    IDENTITY_SPAN,
+    KEYRING,
+    SLOTS_AT,
+    FileKeyring,
+    Identity,
+    new_file,
+    parse_head,
+    parse_identity,
+)
 from unghost.keyring.slots import LABEL_AT, SIZE, State
 
 _CHUNK = 4096
@@ -41,8 +51,8 @@ def in_step(main: FileKeyring, mirror: FileKeyring) -> bool:
 def require_ours(folder: Path, home: bytes) -> None:
     if (folder / KEYRING).exists():
         with closing(disk.File(str(folder / KEYRING), os.O_RDONLY)) as file:
-            identity = header.parse_identity(file.read(header.IDENTITY_SPAN, 0))
-            head = header.parse_head(file.read(header.HEAD_SPAN, header.HEAD_AT))
+            identity = parse_identity(file.read(IDENTITY_SPAN, 0))
+            head = parse_head(file.read(HEAD_SPAN, HEAD_AT))
         if any(part and part.home != home for part in (identity, head)):
             raise Foreign(f"The keyring in {folder} belongs to another home.")
 
@@ -54,8 +64,8 @@ def open_mirror(folder: Path, main: FileKeyring) -> FileKeyring:
         return FileKeyring(folder)
     except KeyringError:
         with closing(disk.File(str(folder / KEYRING), os.O_RDWR | os.O_CREAT)) as file:
-            count = max(file.size() - header.SLOTS_AT, 0) // SIZE
-            file.write(header.new_file(header.Identity(main.home, main.root_key), count), 0)
+            count = max(file.size() - SLOTS_AT, 0) // SIZE
+            file.write(new_file(Identity(main.home, main.root_key), count), 0)
         disk.sync_path(folder)
         return FileKeyring(folder)
 
@@ -69,7 +79,7 @@ def merge(main: FileKeyring, mirror: FileKeyring) -> None:
         )
         for_main, for_mirror = _merge_run(start, mine, other, behind=theirs.position < ours.position)
         if for_main != mine:
-            main.set_stamp(os.urandom(header.STAMP_SIZE))  # The data has not seen what the mirror brings.
+            main.set_stamp(os.urandom(protocol.STAMP_SIZE))  # The data has not seen what the mirror brings.
             main.put_raw(start, for_main)
         mirror.put_raw(start, for_mirror)  # Also if it reads the same: a sync of it may have failed.
     head = max(ours, theirs, key=lambda each: each.position)._replace(slots=count)

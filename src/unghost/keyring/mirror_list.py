@@ -15,11 +15,11 @@ from msgspec import Struct
 
 from unghost import disk
 from unghost.errors import KeyringError
-from unghost.keyring.header import MAX_MIRRORS
 
 FORMAT = 1
 LIST = "mirrors.json"
 ID = "mirror-id"
+MAX_MIRRORS = 255
 
 
 class Standing(StrEnum):

@@ -12,8 +12,16 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from unghost.keyring.header import Head
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot
+
+STAMP_SIZE = 16
+
+
+class Head(NamedTuple):
+    home: bytes
+    slots: int
+    position: int  # Every key that the ledger destroys up to this entry has been overwritten.
+    hash: bytes
 
 
 class Doomed(NamedTuple):

@@ -1,20 +1,30 @@
-"""Receipts: what is signed, how it is shown, and how it is verified."""
+"""Receipts: what is signed, its envelope, how it is shown, and how it is verified."""
 
 import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from hashlib import sha256
+from typing import Any, NamedTuple
 
 import msgspec
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from msgspec import Struct
 
 from unghost import documents
-from unghost.errors import InvalidInput, InvalidReceipt
-from unghost.ledger import dsse
+from unghost.errors import InvalidInput, InvalidReceipt, KeyringError
 from unghost.rules.verdict import Verdict
 from unghost.rules.vocabulary import Signal, Status
 
 FORMAT = 1
 MAX_BYTES = 512 << 20  # Room for a forget of six million records.
+
+PAYLOAD_TYPE = "application/vnd.unghost.receipt+json"
+
+_BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----")
 
 
 class Ref(Struct, frozen=True, gc=False):
@@ -62,6 +72,113 @@ class Statement(Struct, frozen=True, kw_only=True, omit_defaults=True):
     near_misses: tuple[Ref, ...] = ()
 
 
+# DSSE envelopes (v1), signed with Ed25519.
+
+
+class Signature(Struct, frozen=True, kw_only=True):
+    keyid: str = ""
+    sig: bytes
+
+
+class Envelope(Struct, frozen=True, rename="camel"):
+    payload: bytes
+    payload_type: str
+    signatures: tuple[Signature, ...]
+
+
+class SigningKeys(NamedTuple):
+    current: Ed25519PrivateKey
+    published: tuple[Ed25519PublicKey, ...]  # Oldest first.
+
+
+class Signer:
+    """Signs with a home's current key, and verifies with all that it has had.
+
+    `edition` changes when the keys do, so a process that is already running follows a rotation.
+    """
+
+    def __init__(self, load: Callable[[], SigningKeys], edition: Callable[[], object] = lambda: None) -> None:
+        self._load, self._edition = load, edition
+        self._loaded, self._keys = edition(), load()
+        self._key_id: tuple[Ed25519PrivateKey, str] | None = None
+
+    @property
+    def keys(self) -> SigningKeys:
+        if (edition := self._edition()) != self._loaded:
+            with suppress(KeyringError):  # A lost key file must not cost a forget its receipt.
+                self._keys, self._loaded = self._load(), edition
+        return self._keys
+
+    @property
+    def public_key(self) -> Ed25519PublicKey:
+        return self.keys.current.public_key()
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.public_key)
+
+    def trusted(self) -> list[Ed25519PublicKey]:
+        """The current key, then the earlier ones from the newest."""
+        private, published = self.keys
+        current = private.public_key()
+        return [current, *(key for key in reversed(published) if key != current)]
+
+    def sign(self, payload: bytes) -> Envelope:
+        key = self.keys.current
+        if self._key_id is None or self._key_id[0] is not key:
+            self._key_id = key, fingerprint(key.public_key())
+        signature = Signature(keyid=self._key_id[1], sig=key.sign(_signed_bytes(payload)))
+        return Envelope(payload, PAYLOAD_TYPE, (signature,))
+
+    def verified(self, envelope: Envelope) -> bytes:
+        signer_among(envelope, self.trusted())
+        return envelope.payload
+
+    def pem(self) -> str:
+        """A PEM loader takes the first block, which is the current key."""
+        return "".join(map(to_pem, self.trusted()))
+
+
+def fingerprint(key: Ed25519PublicKey) -> str:
+    return sha256(key.public_bytes_raw()).hexdigest()
+
+
+def signer_among(envelope: Envelope, keys: Sequence[Ed25519PublicKey]) -> Ed25519PublicKey:
+    if envelope.payload_type != PAYLOAD_TYPE:
+        raise InvalidReceipt("The envelope does not hold an unghost receipt.")
+    signed = _signed_bytes(envelope.payload)
+    for signature in envelope.signatures[:16]:
+        # The key id is not signed, so it only says which key to try first.
+        for key in sorted(keys, key=lambda key: fingerprint(key) != signature.keyid):
+            with suppress(InvalidSignature):
+                key.verify(signature.sig, signed)
+                return key
+    raise InvalidReceipt("The signature does not match: the receipt was changed, or another key signed it.")
+
+
+def _signed_bytes(payload: bytes) -> bytes:
+    """DSSE's pre-authentication encoding."""
+    return b"DSSEv1 %d %b %d %b" % (len(PAYLOAD_TYPE), PAYLOAD_TYPE.encode(), len(payload), payload)
+
+
+def to_pem(key: Ed25519PublicKey) -> str:
+    pem = key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+    return pem.decode()
+
+
+def from_pem(pem: str | bytes) -> list[Ed25519PublicKey]:
+    """Every key in the text, in order."""
+    with suppress(ValueError, TypeError, UnsupportedAlgorithm):
+        blocks = _BLOCK.findall(pem.encode() if isinstance(pem, str) else pem)
+        keys = [serialization.load_pem_public_key(block) for block in blocks]
+        if keys and len(ours := [key for key in keys if isinstance(key, Ed25519PublicKey)]) == len(keys):
+            return ours
+    raise InvalidInput("The key is not an Ed25519 public key in PEM form, as `unghost pubkey` prints it.")
+
+
+# Receipts
+
+
 @dataclass(frozen=True)
 class Receipt:
     """The signed outcome of a forget. Anyone with the public key can verify `to_json()`."""
@@ -74,7 +191,7 @@ class Receipt:
     reference: str | None
     supersedes: str | None
     _statement: Statement = field(repr=False)
-    _envelope: dsse.Envelope = field(repr=False)
+    _envelope: Envelope = field(repr=False)
 
     @property
     def complete(self) -> bool:
@@ -107,7 +224,7 @@ class Case:
     deadline: float | None = None
 
 
-def issue(statement: Statement, signer: dsse.Signer) -> Receipt:
+def issue(statement: Statement, signer: Signer) -> Receipt:
     return _receipt(statement, signer.sign(msgspec.json.encode(statement)))
 
 
@@ -120,22 +237,22 @@ def verify_receipt(receipt: Receipt | str | bytes, public_key: str | bytes) -> R
     2. Its payload is a statement in a format that this version knows.
     3. Every field outside the envelope repeats the statement, since those are what people read.
     """
-    keys = dsse.from_pem(public_key)
+    keys = from_pem(public_key)
     text = receipt.to_json() if isinstance(receipt, Receipt) else receipt
     shown = documents.parse(text, "The receipt", MAX_BYTES)
     envelope = _envelope(shown)
-    dsse.signer_among(envelope, keys)  # 1
+    signer_among(envelope, keys)  # 1
     signed = _receipt(_statement(envelope.payload), envelope)  # 2
     _compare(shown, signed)  # 3
     return signed
 
 
-def from_envelope(envelope: dsse.Envelope) -> Receipt:
+def from_envelope(envelope: Envelope) -> Receipt:
     """A receipt from an envelope whose signature the caller has checked."""
     return _receipt(_statement(envelope.payload), envelope)
 
 
-def _receipt(s: Statement, envelope: dsse.Envelope) -> Receipt:
+def _receipt(s: Statement, envelope: Envelope) -> Receipt:
     return Receipt(s.id, s.status, s.count, s.signals, s.summary, s.reference, s.supersedes, s, envelope)
 
 
@@ -155,9 +272,9 @@ def _shown(receipt: Receipt) -> dict[str, Any]:
     }
 
 
-def _envelope(shown: Any) -> dsse.Envelope:
+def _envelope(shown: Any) -> Envelope:
     try:
-        return msgspec.convert(shown["envelope"], dsse.Envelope)
+        return msgspec.convert(shown["envelope"], Envelope)
     except (msgspec.ValidationError, KeyError, TypeError, UnicodeError):
         raise InvalidReceipt("This is not a receipt: it has no well-formed DSSE envelope.") from None
 

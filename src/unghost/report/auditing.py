@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from unghost.errors import Error
-from unghost.ledger import chain, dsse, receipts
+from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, Link
 from unghost.ledger.receipts import Statement
 from unghost.report.snapshot import Snapshot, StoredReceipt
@@ -106,9 +106,9 @@ def _follow(entries: dict[int, Entry], links: list[Link], found: Audit) -> dict[
     return outcomes
 
 
-def _signed(stored: StoredReceipt, signer: dsse.Signer) -> Statement | None:
+def _signed(stored: StoredReceipt, signer: receipts.Signer) -> Statement | None:
     try:
-        envelope = msgspec.msgpack.decode(stored.envelope, type=dsse.Envelope)
+        envelope = msgspec.msgpack.decode(stored.envelope, type=receipts.Envelope)
         signer.verified(envelope)
         return receipts.from_envelope(envelope)._statement
     except (ValueError, TypeError, msgspec.DecodeError, Error):

@@ -9,7 +9,7 @@ from unghost.report.model import Forget, HoldInForce, Ledger, Outcome, Report, R
 from unghost.report.wording import counted
 from unghost.store.memory import Memory
 from unghost.store.records import Hold
-from unghost.store.retention import expiry
+from unghost.store.retention import sweep
 
 _RECEIPTS_OF = {Event.INTENT: "Receipts for this store", Event.GUARDED: "Receipts for guarded stores"}
 _OWN_LIMITS = [
@@ -50,7 +50,7 @@ def _hold(hold: Hold) -> HoldInForce:
     return HoldInForce(hold.id, hold.covers, hold.reference, None if hold.placed_at is None else moment(hold.placed_at))
 
 
-def _shadows(found: expiry.Shadows) -> Shadows:
+def _shadows(found: sweep.Shadows) -> Shadows:
     return Shadows(found.count, found.held, None if found.oldest is None else moment(found.oldest))
 
 

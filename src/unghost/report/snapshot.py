@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeVar
 from unghost.errors import StorageError
 from unghost.ledger import chain
 from unghost.ledger.chain import Link
-from unghost.ledger.dsse import Signer
-from unghost.ledger.receipts import Case
+from unghost.ledger.receipts import Case, Signer
 from unghost.store.engines.sqlite import SqliteEngine
-from unghost.store.erasing import holds, issuing
+from unghost.store.erasure import holds
+from unghost.store.erasure.cases import case_of
 from unghost.store.home import Home
 from unghost.store.records import Hold
-from unghost.store.retention import expiry
+from unghost.store.retention import sweep
 from unghost.store.storage import Sides
 
 _T = TypeVar("_T")
@@ -37,7 +37,7 @@ class Snapshot:
     receipts: list[StoredReceipt]
     cases: dict[int, Case | None]  # The open ones, by their intent's position. None where that is damaged.
     holds: list[Hold] | None
-    shadows: expiry.Shadows | None
+    shadows: sweep.Shadows | None
     restore_pending: bool
     errors: list[str]
 
@@ -70,7 +70,7 @@ def _copy(sides: Sides, errors: list[str]) -> Snapshot:
             receipts=_stored_receipts(sides),
             cases={position: _case(sides, position) for position in sides.journal.open_cases()},
             holds=readable(holds.listed),
-            shadows=readable(expiry.shadows),
+            shadows=readable(sweep.due_shadows),
             restore_pending=bool(readable(lambda sides: sides.journal.standing().restore_pending)),
             errors=errors,
         )
@@ -88,4 +88,4 @@ def _case(sides: Sides, position: int) -> Case | None:
     """For its owner and deadline. Its status comes from the audit."""
     link = sides.journal.link(position)
     intent = chain.parse(link) if link else None
-    return issuing.case_of(sides, intent, None) if intent else None
+    return case_of(sides, intent, None) if intent else None

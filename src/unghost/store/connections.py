@@ -1,28 +1,38 @@
-"""Opening a home's two sides together, and making a new home."""
+"""Opening a home's data and keys together, and making a new home."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from unghost import disk
 from unghost.errors import NO_HOME, KeyringError, StorageError
-from unghost.keyring import folder, signing_key
+from unghost.keyring import file, folder, signing_key
 from unghost.keyring.file import FileKeyring
-from unghost.keyring.mirrored import MirroredKeyring
+from unghost.keyring.mirrors import MirroredKeyring
 from unghost.keyring.protocol import Keyring, locked
-from unghost.ledger import chain, dsse
-from unghost.store import move_markers, servers
-from unghost.store.custody import mirror_log
+from unghost.keyring.vault import head
+from unghost.keyring.vault import signing_key as vault_signing_key
+from unghost.keyring.vault.address import VaultAddress
+from unghost.keyring.vault.client import Client
+from unghost.keyring.vault.freshness import Data, View
+from unghost.keyring.vault.keyring import VaultKeyring, create_keyring
+from unghost.ledger import chain, receipts
+from unghost.store import move_markers
 from unghost.store.engines import sqlite
+from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.locations import Layout
-from unghost.store.policy_source import PolicyFile
+from unghost.store.policy_source import PolicyFile, PolicyRow, PolicySource
+from unghost.store.sql import journal
 from unghost.store.sql.journal import Journal
 from unghost.store.sql.tables import Tables
 from unghost.store.storage import Sides
+
+LOCK = "lock"
 
 
 def create_if_new(where: Layout, clock: Callable[[], float]) -> None:
@@ -33,23 +43,23 @@ def create_if_new(where: Layout, clock: Callable[[], float]) -> None:
         move_markers.refuse_moved(where.home)
     if not _has_keys(where):
         _refuse_leftover_data(where)
-        folder.create_folder(where.keys) if isinstance(where.keys_at, Path) else servers.create_keys(where.keys_at)
+        folder.create_folder(where.keys) if isinstance(where.keys_at, Path) else _create_vault_keys(where.keys_at)
     with ExitStack() as stack:
         keyring, signer = key_side(where, stack, None)
         if isinstance(where.data_at, Path):
             _create_folder_data(where, keyring, signer, clock)
         elif keyring.head().position == 0:  # Or these keys' data is elsewhere, or about to be restored.
-            servers.create_data(where.data_at, lambda engine: _begin(engine, keyring, signer, clock))
+            create_server_data(where.data_at, lambda engine: _begin(engine, keyring, signer, clock))
 
 
 def has_data(where: Layout) -> bool:
-    return where.database.exists() if isinstance(where.data_at, Path) else servers.has_data(where.data_at)
+    return where.database.exists() if isinstance(where.data_at, Path) else _server_has_data(where.data_at)
 
 
 def _has_keys(where: Layout) -> bool:
     if isinstance(where.keys_at, Path):
-        return (where.keys / folder.KEYRING).exists()
-    return servers.has_keys(where.keys_at)
+        return (where.keys / file.KEYRING).exists()
+    return _vault_has_keys(where.keys_at)
 
 
 def _refuse_leftover_data(where: Layout) -> None:
@@ -59,7 +69,7 @@ def _refuse_leftover_data(where: Layout) -> None:
         raise KeyringError(f"{where.database.parent} holds part of a home, but there is no keyring in {where.keys_at}.")
 
 
-def _create_folder_data(where: Layout, keyring: Keyring, signer: dsse.Signer, clock: Callable[[], float]) -> None:
+def _create_folder_data(where: Layout, keyring: Keyring, signer: receipts.Signer, clock: Callable[[], float]) -> None:
     with locked(keyring):
         move_markers.refuse_moved(where.home)  # A move may have held the lock.
         if where.database.exists() or keyring.head().position:
@@ -74,7 +84,7 @@ def _create_folder_data(where: Layout, keyring: Keyring, signer: dsse.Signer, cl
         disk.publish(draft, where.database)
 
 
-def _begin(engine: Engine, keyring: Keyring, signer: dsse.Signer, clock: Callable[[], float]) -> None:
+def _begin(engine: Engine, keyring: Keyring, signer: receipts.Signer, clock: Callable[[], float]) -> None:
     engine.begin()
     Journal(engine, clock, signer).begin_home(keyring.home, keyring.stamp())
     engine.commit()
@@ -89,44 +99,50 @@ def attach(where: Layout, clock: Callable[[], float]) -> Sides:
         sides = Sides(engine, Tables(engine), Journal(engine, clock, signer), keyring, signer, data.policy, clock)
         _require_same_home(where, sides)
         if isinstance(keyring, MirroredKeyring):
-            keyring.copies.logged = lambda: mirror_log.highest(engine)
+            keyring.copies.logged = lambda: journal.highest(engine)
             _keep_public_key(where, signer)
         on_failure.pop_all()
     return sides
 
 
-def _data_side(where: Layout, stack: ExitStack) -> servers.DataSide:
+class DataSide(NamedTuple):
+    engine: Engine
+    policy: PolicySource
+    beacon: Data | None  # Only a server has one.
+
+
+def _data_side(where: Layout, stack: ExitStack) -> DataSide:
     if not isinstance(where.data_at, Path):
-        return servers.data_side(where.data_at, stack) or _no_data(where)
+        return _server_data_side(where.data_at, stack) or _no_data(where)
     move_markers.refuse_moved(where.home)
     if not where.database.exists():
         _no_data(where)
-    return servers.DataSide(stack.enter_context(closing(SqliteEngine(where.database))), PolicyFile(where.home), None)
+    return DataSide(stack.enter_context(closing(SqliteEngine(where.database))), PolicyFile(where.home), None)
 
 
-def key_side(where: Layout, stack: ExitStack, data: servers.DataSide | None) -> tuple[Keyring, dsse.Signer]:
+def key_side(where: Layout, stack: ExitStack, data: DataSide | None) -> tuple[Keyring, receipts.Signer]:
     """Without `data`, a key folder's mirrors are left alone, and a cluster's lock cannot be taken."""
     if not isinstance(where.keys_at, Path):
-        return servers.key_side(where, where.keys_at, stack, data)
+        return _vault_key_side(where, where.keys_at, stack, data)
     keyring = stack.enter_context(closing((MirroredKeyring if data else FileKeyring)(where.keys)))
     return keyring, signer_of(where)
 
 
-def signer_of(where: Layout) -> dsse.Signer:
+def signer_of(where: Layout) -> receipts.Signer:
     if not isinstance(where.keys_at, Path):
-        return servers.signer_of(where.keys_at)
+        return _vault_signer(where.keys_at)
     if isinstance(where.data_at, Path) and not where.keys.exists():
         move_markers.refuse_moved(where.home)
         if not where.database.exists():
             _no_data(where)
     keys = where.keys
-    return dsse.Signer(
-        lambda: dsse.SigningKeys(signing_key.load(keys), tuple(signing_key.public_keys(keys).values())),
+    return receipts.Signer(
+        lambda: receipts.SigningKeys(signing_key.load(keys), tuple(signing_key.public_keys(keys).values())),
         partial(signing_key.edition, str(keys)),
     )
 
 
-def _keep_public_key(where: Layout, signer: dsse.Signer) -> None:
+def _keep_public_key(where: Layout, signer: receipts.Signer) -> None:
     """The first releases kept only the private key, and its loss would leave their receipts unverifiable."""
     if not signer.keys.published:
         with suppress(OSError):
@@ -158,4 +174,101 @@ def _was_rotated(sides: Sides, created: chain.Entry) -> bool:
         return sides.signer.public_key in sides.signer.keys.published
     # There the public keys are in the same secret, so another home's would vouch for itself.
     named = {entry.signer for entry in (created, *sides.journal.entries(chain.Event.SIGNER_CHANGED))}
-    return not named.isdisjoint(map(dsse.fingerprint, sides.signer.trusted()))
+    return not named.isdisjoint(map(receipts.fingerprint, sides.signer.trusted()))
+
+
+# The sides that are on servers. Their packages are extras, so each is imported when it is needed.
+
+
+def _server_has_data(address: PostgresAddress) -> bool:
+    with ExitStack() as stack:
+        return _server_data_side(address, stack) is not None
+
+
+def _server_data_side(address: PostgresAddress, stack: ExitStack) -> DataSide | None:
+    from unghost.store.engines.postgres.engine import Missing, PostgresEngine
+    from unghost.store.engines.postgres.lock import Beacon
+
+    try:
+        engine = stack.enter_context(closing(PostgresEngine(address)))
+    except Missing:
+        return None
+    if not engine.one("SELECT 1 FROM state"):  # Another client is making the home, or died while it did.
+        return None
+    beacon = Beacon(engine)
+    return DataSide(engine, PolicyRow(engine, beacon.policy_edition), beacon)
+
+
+def create_server_data(address: PostgresAddress, begin: Callable[[Engine], None]) -> None:
+    from unghost.store.engines.postgres.engine import PostgresEngine
+
+    with closing(PostgresEngine(address, create=True)) as engine:
+        engine.one("SELECT pg_advisory_lock(?)::text", (engine.lock_number,))
+        if not engine.one("SELECT 1 FROM state"):
+            begin(engine)
+        engine.one("SELECT pg_advisory_unlock(?)", (engine.lock_number,))
+
+
+def _vault_has_keys(address: VaultAddress) -> bool:
+    with closing(Client(address)) as client:
+        return client.read(head.NAME) is not None
+
+
+def _create_vault_keys(address: VaultAddress) -> None:
+    with closing(Client(address)) as client:
+        create_keyring(client)
+
+
+def _vault_key_side(
+    where: Layout, address: VaultAddress, stack: ExitStack, data: DataSide | None
+) -> tuple[Keyring, receipts.Signer]:
+    client = stack.enter_context(closing(Client(address)))
+    folder = where.data_at if isinstance(where.data_at, Path) else None
+    keyring = VaultKeyring(client, (data and data.beacon) or _OneMachine(folder, data.engine if data else None))
+    return keyring, receipts.Signer(
+        lambda: receipts.SigningKeys(*vault_signing_key.load(client)), lambda: keyring.follower.head.signer
+    )
+
+
+def _vault_signer(address: VaultAddress) -> receipts.Signer:
+    with closing(Client(address)) as client:
+        keys = receipts.SigningKeys(*vault_signing_key.load(client))
+    return receipts.Signer(lambda: keys)
+
+
+class _OneMachine:
+    """Data in a folder can be swapped without a trace, so every call reads Vault's head. The lock is a file's."""
+
+    shared = False
+
+    def __init__(self, home: Path | None, engine: Engine | None) -> None:
+        self._home, self._engine = home, engine
+        self._file: disk.File | None = None
+
+    def look(self) -> View:
+        return View(object(), b"folder", Tables(self._engine).slots_needed() if self._engine else 0)
+
+    def acquire(self, wait: bool) -> View | None:
+        if self._home is None:
+            raise RuntimeError("A cluster's lock is its database's.")
+        disk.make_folder(self._home)
+        self._file = disk.File(str(self._home / LOCK), os.O_RDWR | os.O_CREAT)
+        try:
+            if self._file.lock.acquire(wait):
+                return self.look()
+        except BaseException:
+            self.release()
+            raise
+        return self.release()
+
+    def release_on_commit(self) -> None:
+        """It would save nothing."""
+
+    def release(self, *, look: bool = False) -> View | None:
+        if self._file:
+            self._file.close()
+        self._file = None
+        return None
+
+    def note_leased(self, count: int) -> None:
+        """The rows show it."""

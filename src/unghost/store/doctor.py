@@ -1,27 +1,53 @@
 """Checking a whole home. The caller has already replayed the ledger against the keyring."""
 
+import stat
+import sys
 from pathlib import Path
 
 from unghost import times
-from unghost.errors import DamagedRecord, StorageError
+from unghost.errors import RESTORE_ADVICE, DamagedRecord, StorageError
+from unghost.keyring.slots import State
 from unghost.keyring.vault.address import VaultAddress
 from unghost.keyring.vault.keyring import VaultKeyring
+from unghost.keyring.vault.pages import SLOTS
 from unghost.ledger import chain
-from unghost.store import database_checks, lifetimes, read
-from unghost.store.custody import key_checks, vault_checks
-from unghost.store.erasing import holds
+from unghost.ledger.chain import Event
+from unghost.store import lifetimes, read
+from unghost.store.engines.postgres.schema import STANDBYS
+from unghost.store.engines.protocol import Engine
+from unghost.store.engines.sqlite import SqliteEngine
+from unghost.store.erasure import holds
+from unghost.store.key_admin import mirrors, places, rotation
+from unghost.store.key_scan import chunks
 from unghost.store.records import Finding
-from unghost.store.retention import expiry
+from unghost.store.retention import sweep
 from unghost.store.storage import Sides
+
+# `reset_val` is what a session starts with, before unghost sets its own.
+_OFF = """
+SELECT name::text FROM pg_settings
+WHERE name IN ('fsync', 'full_page_writes', 'synchronous_commit') AND reset_val = 'off' ORDER BY name
+"""
+_RISKS = {
+    "fsync": "fsync is off, so a power cut can lose acknowledged writes and damage the database.",
+    "full_page_writes": "full_page_writes is off, so a power cut can damage the database.",
+    "synchronous_commit": "synchronous_commit is off; unghost turns it on for its own sessions.",
+}
+_STANDBYS = f"""
+SELECT count(sender.pid), count(*) - count(sender.pid),
+    count(*) FILTER (WHERE sender.state IS NULL AND slot.slot_name IS NULL),
+    current_setting('synchronous_standby_names') <> '' AND current_setting('synchronous_commit') <> 'local'
+{STANDBYS}
+"""
 
 
 def examine(sides: Sides, keys: Path | VaultAddress) -> list[Finding]:
     return [
-        *database_checks.examine(sides.engine),
-        key_checks.slots(sides),
-        *(key_checks.folder(sides, keys) if isinstance(keys, Path) else ()),
-        *(vault_checks.examine(sides.keyring) if isinstance(sides.keyring, VaultKeyring) else ()),
-        key_checks.signing_key(sides),
+        *_database(sides.engine),
+        _slots(sides),
+        *(_key_folder(sides, keys) if isinstance(keys, Path) else ()),
+        *(_vault(sides.keyring) if isinstance(sides.keyring, VaultKeyring) else ()),
+        _signing_key(sides),
         _ledger(sides),
         _receipts(sides),
         _records(sides),
@@ -51,7 +77,7 @@ def _receipts(sides: Sides) -> Finding:
 
 def _records(sides: Sides) -> Finding:
     live, held, damaged = _count_records(sides)
-    shadows, holds_in_force = expiry.shadows(sides), len(holds.listed(sides))
+    shadows, holds_in_force = sweep.due_shadows(sides), len(holds.listed(sides))
     parts = [f"{live:,} live"]
     if holds_in_force or held or shadows.held:
         parts.append(f"{held:,} forgotten and {shadows.held:,} expired but kept by a legal hold")
@@ -89,3 +115,152 @@ def _restore(sides: Sides) -> Finding:
 def _cases(sides: Sides) -> Finding:
     count = len(sides.journal.open_cases())
     return Finding("cases", count == 0, f"{count:,} open." + (" See: unghost cases" if count else ""))
+
+
+# What `doctor` finds about the database itself.
+
+
+def _database(engine: Engine) -> list[Finding]:
+    if isinstance(engine, SqliteEngine):
+        if engine.is_intact():
+            return [Finding("database", True, "Passes SQLite's integrity check.")]
+        return [Finding("database", False, f"Fails SQLite's integrity check. {RESTORE_ADVICE}")]
+    return [_indexes(engine), _durability(engine), _standbys(engine)]
+
+
+def _indexes(engine: Engine) -> Finding:
+    if engine.is_intact():
+        return Finding("database", True, "PostgreSQL calls every index valid.")
+    return Finding("database", False, "PostgreSQL calls an index invalid. Run REINDEX SCHEMA on the home's schema.")
+
+
+def _durability(engine: Engine) -> Finding:
+    risks = [_RISKS[name] for (name,) in engine.rows(_OFF)]
+    return Finding("durability", True, " ".join(risks) or "Every commit is synced.", advice=bool(risks))
+
+
+def _standbys(engine: Engine) -> Finding:
+    connected, away, hidden, synchronous = engine.one(_STANDBYS)
+    if hidden:
+        detail = f"This role cannot see how far {hidden:,} without a slot got, so redactions stay open cases. "
+        return Finding("standbys", True, f"{detail}Give each a slot, or grant pg_read_all_stats.", advice=True)
+    if away:
+        detail = f"{connected:,} connected, and {away:,} with a slot but away. Redactions stay open cases until "
+        return Finding("standbys", True, f"{detail}it is back, or its replication slot is dropped.", advice=True)
+    if not connected:
+        detail = "None. If the primary is lost, so is all that was written since the last backup."
+        return Finding("standbys", True, detail, advice=True)
+    mode = "synchronous" if synchronous else "asynchronous, so a promotion can lose the latest writes"
+    return Finding("standbys", True, f"{connected:,} connected; replication is {mode}.")
+
+
+# What `doctor` finds about the keys: their state, their mirrors and where they lie.
+
+
+def _slots(sides: Sides) -> Finding:
+    """The ledger was just replayed, so a slot that is still damaged hides no forget, and may be healed."""
+    count, found = sides.keyring.head().slots, _damaged(sides)
+    if not sides.keyring.traits.on_server:
+        mirrors.mirrored(sides).copies.compare()
+    damaged = found and _damaged(sides)
+    detail = f"{damaged:,} of {count:,} slots are damaged."
+    if found > damaged:
+        detail += f" A mirror healed {found - damaged:,}; check this disk."
+    if when := _last(sides, Event.KEYS_REVIVED):
+        detail += f" An older copy was put in its place {when}; destroy any other copy, as it undoes forgets."
+    if when := _last(sides, Event.KEYS_LOST):
+        detail += f" A loss of keys was accepted {when}."
+    return Finding("keyring", damaged == 0, detail)
+
+
+def _key_folder(sides: Sides, path: Path) -> list[Finding]:
+    return [_privacy(sides, path), _mirrors(sides, path), _location(sides, path)]
+
+
+def _privacy(sides: Sides, folder: Path) -> Finding:
+    if sys.platform == "win32":
+        return Finding("key folder", True, "Its access list is not checked on Windows.")
+    for each in (folder, *_present(sides).values()):
+        if stat.S_IMODE(each.stat().st_mode) & 0o077:
+            return Finding("key folder", False, f"Other users can enter it. Run: chmod 700 {each}")
+    return Finding("key folder", True, "Only its owner can enter it.")
+
+
+def _mirrors(sides: Sides, folder: Path) -> Finding:
+    present = _present(sides)
+    if away := sides.keyring.unconfirmed([]):
+        detail = f"{'; '.join(away).capitalize()}, so no forget is complete. See: unghost keys list"
+        return Finding("key mirrors", False, detail)
+    advice = []
+    if not present:
+        advice.append("None. If the keys' disk is lost, so is every record and backup. Run: unghost keys mirror DIR")
+    elif all(places.same_disk(folder, each) for each in present.values()):
+        advice.append(f"{len(present):,} in step, but on the keys' own disk. Add one on another disk.")
+    if count := sides.keyring.abandoned():
+        advice.append(f"({count:,} declared gone; if one turns up, destroy its keys with: unghost keys drop N)")
+    detail = " ".join(advice) if advice else f"{len(present):,} in step."
+    return Finding("key mirrors", True, detail, advice=bool(advice))
+
+
+def _location(sides: Sides, folder: Path) -> Finding:
+    named = {"The key folder": folder} | {f"Key mirror {n}": each for n, each in _present(sides).items()}
+    risks = [
+        f"{name} lies in {' and '.join(found)}." for name, each in named.items() if (found := places.copiers(each))
+    ]
+    if not risks:
+        return Finding("key location", True, "No sign of git, a sync tool or snapshots.")
+    step = "A copy of the keys undoes later forgets. Exclude the folder, or move it: unghost move DIR"
+    return Finding("key location", True, " ".join([*risks, step]), advice=True)
+
+
+def _signing_key(sides: Sides) -> Finding:
+    if rotation.is_retired(sides):
+        return Finding("signing key", False, "A key that was retired is in use. Run: unghost keys rotate")
+    if missing := rotation.missing_public_keys(sides):
+        where = "Vault" if sides.keyring.traits.on_server else "The key folder"
+        detail = f"{where} lacks {len(missing):,} of the ledger's public keys. See: unghost keys accept-loss"
+        return Finding("signing key", False, detail)
+    earlier = len(sides.signer.trusted()) - 1
+    return Finding("signing key", True, f"Its id starts with {sides.signer.fingerprint[:16]}; {earlier:,} earlier.")
+
+
+def _damaged(sides: Sides) -> int:
+    parts = chunks(sides.keyring.head().slots)
+    return sum(slot.state is State.DAMAGED for part in parts for slot in sides.keyring.slots(part))
+
+
+def _present(sides: Sides) -> dict[int | None, Path]:
+    return {each.number: Path(each.path or "") for each in mirrors.folders(sides) if each.state == "present"}
+
+
+def _last(sides: Sides, event: Event) -> str | None:
+    if not (position := sides.journal.last(event)):
+        return None
+    entry = chain.parse(sides.journal.link(position) or chain.Link(0, b"", b""))
+    return f"at {times.iso(entry.at)}" if entry else "once"
+
+
+# What `doctor` finds about keys in Vault: their snapshots and their reserve.
+
+
+def _vault(keyring: VaultKeyring) -> list[Finding]:
+    return [_snapshots(keyring), _reserve(keyring)]
+
+
+def _snapshots(keyring: VaultKeyring) -> Finding:
+    kept = keyring.traits.snapshots
+    if kept is None:
+        step = "Add ?snapshots=none to the keys' URL, or how long they are kept, such as ?snapshots=7d"
+        return Finding("key snapshots", True, f"Not declared, so no forget is complete. {step}", advice=True)
+    if not kept:
+        return Finding("key snapshots", True, "Declared as none. If Vault's storage is lost, so is every record.")
+    return Finding("key snapshots", True, f"Declared to be kept for {kept / 86400:g} days. A case stays open so long.")
+
+
+def _reserve(keyring: VaultKeyring) -> Finding:
+    head, wanted = keyring.follower.head, keyring.client.address.reserve
+    if not wanted and keyring.traits.snapshots != 0:
+        detail = "None is asked for, so restoring a snapshot loses the records written since. Raise ?reserve="
+        return Finding("key reserve", True, detail, advice=True)
+    ahead = max(head.pages * SLOTS - head.slots, 0)
+    return Finding("key reserve", True, f"{ahead:,} keys are made ahead; a snapshot taken now would have them.")

@@ -10,7 +10,6 @@ from unghost import times
 from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Cause, Kind
 from unghost.store import groups, read
-from unghost.store.erasing import planning
 from unghost.store.erasure.holds import Keeper
 from unghost.store.names import Namespace
 from unghost.store.read import Opened
@@ -25,7 +24,7 @@ def lines(sides: Sides, subject: str | None, namespace: Namespace) -> list[dict[
         if forgotten := waiting.get(each.row.slot):
             if forgotten.cause != Cause.REKEYED:  # That one lives on under another key.
                 found.append(_line(each) | {"held": True})
-        elif planning.is_live(sides, each, now):
+        elif read.is_live(sides, each, now):
             found.append(_line(each))
         elif keeper.covers(payload.namespace, payload.key, payload.subjects):
             found.append(_line(each) | {"held": True})

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Literal, overload
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Receipt
 from unghost.store import drafts, names
-from unghost.store.erasing import holds, matching, redacting
 from unghost.store.erasure import forget as forgetting
-from unghost.store.erasure.redact import revise
+from unghost.store.erasure import holds
+from unghost.store.erasure.redact import field_request, redact_fields, revise
 from unghost.store.home import Home
 from unghost.store.names import NamespaceLike
 from unghost.store.records import Hold, Plan, Record
+from unghost.store.retention import sweep
 from unghost.store.storage import Sides
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class ForgetCalls:
         `reference`, a ticket number, goes into the receipt. The same `idempotency_token` returns the
         same forget's receipt. `dry_run` changes nothing.
         """
-        target = matching.key_target(key, namespace)
+        target = names.key_target(key, namespace)
         return self._forget(forgetting.request(target, reference, idempotency_token), dry_run)
 
     # fmt: off
@@ -72,7 +73,7 @@ class ForgetCalls:
         dry_run: bool = False,
     ) -> Receipt | Plan:
         """Forget everything at or below a namespace. `block` refuses writes there until `unblock`."""
-        target = matching.namespace_target(namespace)
+        target = names.namespace_target(namespace)
         return self._forget(forgetting.request(target, reference, idempotency_token, block), dry_run)
 
     # fmt: off
@@ -95,7 +96,7 @@ class ForgetCalls:
         dry_run: bool = False,
     ) -> Receipt | Plan:
         """Forget every record that ever named a subject. `block` refuses new ones until `unblock`."""
-        target = matching.subject_target(subject)
+        target = names.subject_target(subject)
         return self._forget(forgetting.request(target, reference, idempotency_token, block), dry_run)
 
     # fmt: off
@@ -117,9 +118,9 @@ class ForgetCalls:
         dry_run: bool = False,
     ) -> Receipt | Plan:
         """Remove fields, such as "address.street", from every version of a record. What was derived from it goes."""
-        request = redacting.request(key, fields, namespace, reference, idempotency_token)
+        request = field_request(key, fields, namespace, reference, idempotency_token)
         with self._removing() as sides:
-            return redacting.redact(sides, request, dry_run)
+            return redact_fields(sides, request, dry_run)
 
     # fmt: off
     @overload
@@ -176,8 +177,8 @@ class ForgetCalls:
         reference: str | None = None,
     ) -> str:
         """Place a legal hold and return its id. Until its release, a forget or an expiry only hides what it covers."""
-        target = holds.target(subject, namespace, key)
-        checked = forgetting.checked_reference(reference, [target.name], target.parents)
+        target = holds.hold_target(subject, namespace, key)
+        checked = names.checked_reference(reference, [target.name], target.parents)
         with self._home.exclusive() as sides:
             return holds.place(sides, target, checked)
 
@@ -190,13 +191,13 @@ class ForgetCalls:
         """End a hold, and destroy what it alone had kept. Returns the receipts of what that finishes."""
         wanted = names.name(hold_id, "The hold's id")
         with self._removing() as sides:
-            return holds.release(sides, wanted)
+            return sweep.release_hold(sides, wanted)
 
     def unblock(self, *, namespace: NamespaceLike = None, subject: str | None = None) -> bool:
         """Allow writes again. Returns whether exactly this name was blocked."""
         if (namespace is None) == (subject is None):
             raise InvalidInput("Name either a namespace or a subject to unblock.")
-        target = matching.namespace_target(namespace) if subject is None else matching.subject_target(subject)
+        target = names.namespace_target(namespace) if subject is None else names.subject_target(subject)
         with self._home.exclusive() as sides:
             return forgetting.unblock(sides, target)
 
@@ -207,7 +208,7 @@ class ForgetCalls:
     def _revise(
         self, forget: Iterable[tuple[NamespaceLike, str]] = (), rewrite: Sequence[tuple[Record, drafts.Draft]] = ()
     ) -> Receipt:
-        targets = [matching.key_target(key, namespace) for namespace, key in forget]
+        targets = [names.key_target(key, namespace) for namespace, key in forget]
         with self._removing() as sides:
             return revise(sides, targets, rewrite)
 

@@ -9,10 +9,9 @@ from itertools import pairwise
 from unghost.errors import DamagedRecord
 from unghost.keyring.protocol import Keyring
 from unghost.keyring.slots import KeyRef, Kind, State, key_id
-from unghost.store.cache import ScopeKey, keep
 from unghost.store.crypto import block_tags, name_tag
 from unghost.store.sql.tables import ScopeRow
-from unghost.store.storage import Claims, Sides
+from unghost.store.storage import Claims, ScopeKey, Sides, keep
 
 
 def usable_key(keyring: Keyring, ref: KeyRef) -> bytes | None:

@@ -1,26 +1,32 @@
 """One process's hold on a home: its open files and its locks."""
 
+import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Generic, Protocol, TypeVar
 
 from unghost import disk
 from unghost.errors import StorageError
 from unghost.keyring.vault.freshness import Freshness
 from unghost.rules.policy import Policy
-from unghost.store import connections, forking, recovery
+from unghost.store import connections, recovery
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import ConnectionLost
 from unghost.store.locations import Layout
 from unghost.store.retention import max_age
-from unghost.store.spares import Spares
 from unghost.store.storage import Sides
 
 _T = TypeVar("_T")
 _PATIENCE = 0.05  # Seconds that optional work waits for a lock.
 _REST = 1.0  # After waiting in vain, it does not wait at all for this long.
+
+
+_homes: "weakref.WeakSet[Pausing]" = weakref.WeakSet()
+_registry = threading.RLock()
+_paused = ExitStack()
 
 
 class Home:
@@ -40,7 +46,7 @@ class Home:
         self._spares = None
         if isinstance(where.data_at, PostgresAddress):
             self._spares = Spares(lambda: Home(where, clock, create=False), where.data_at.pool - 1)
-        with forking.registered(self):
+        with registered(self):
             try:
                 if create:
                     connections.create_if_new(where, clock)
@@ -241,3 +247,78 @@ def _acquire_within(sides: Sides, patience: float) -> bool:
             return False
         time.sleep(0.001)
     return True
+
+
+# A pool of further connections, for reads that would otherwise wait for another thread's call.
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_C = TypeVar("_C", bound=_Closable)
+
+
+class Spares(Generic[_C]):
+    """Each is opened when it is first needed."""
+
+    def __init__(self, make: Callable[[], _C], most: int) -> None:
+        self._make, self._most = make, most
+        self._idle: list[_C] = []
+        self._count = 0
+        self._closed = False
+        self._counting = threading.Lock()
+
+    @contextmanager
+    def borrow(self) -> Iterator[_C | None]:
+        """None if all are in use."""
+        with self._counting:
+            granted = not self._closed and self._count < self._most
+            spare = self._idle.pop() if granted and self._idle else None
+            self._count += granted
+        try:
+            yield (spare := spare or self._make()) if granted else None
+        finally:
+            with self._counting:
+                self._count -= granted
+                self._idle += [spare] if spare else []
+            if self._closed:
+                self.close()
+
+    def close(self) -> None:
+        with self._counting:
+            self._closed, idle, self._idle = True, self._idle, []
+        for spare in idle:
+            spare.close()
+
+
+# What a fork does to open homes.
+#
+# A SQLite connection, a lock and a lease must not cross one. So every home closes its files just
+# before it, and parent and child each open their own on the next call.
+
+
+class Pausing(Protocol):
+    def paused(self) -> AbstractContextManager[None]: ...
+
+
+@contextmanager
+def registered(home: Pausing) -> Iterator[None]:
+    """No other thread forks until the block ends."""
+    with _registry:
+        _homes.add(home)
+        yield
+
+
+def _before() -> None:
+    _paused.enter_context(_registry)
+    for home in list(_homes):
+        _paused.enter_context(home.paused())
+
+
+def _after() -> None:
+    _paused.pop_all().close()  # Emptied first, since another thread may fork as soon as the registry is free.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_after)

@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from unghost.errors import KeyringError
-from unghost.keyring.header import STAMP_SIZE
+from unghost.keyring.protocol import STAMP_SIZE
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State, linked
 from unghost.ledger.chain import Event, LoggedKey, Operation
 from unghost.store import groups
 from unghost.store.crypto import Row
-from unghost.store.erasing.settling import logged_records, logged_scopes
 from unghost.store.erasure import holds, lineage
-from unghost.store.sql.journal import CaseRow
+from unghost.store.sql.journal import CaseRow, logged_records, logged_scopes
 from unghost.store.sql.tables import ScopeRow
 from unghost.store.storage import Claims, Sides
 

@@ -13,9 +13,9 @@ import msgspec
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Case, Receipt, Ref
 from unghost.rules.durations import Duration, seconds
-from unghost.store import admission, drafts, imports, locations, names, recovery
-from unghost.store.erasing import issuing
+from unghost.store import drafts, imports, locations, names, recovery
 from unghost.store.erasure import lineage
+from unghost.store.erasure.cases import open_cases
 from unghost.store.export import lines
 from unghost.store.forget_calls import ForgetCalls
 from unghost.store.home import Home
@@ -23,9 +23,9 @@ from unghost.store.locations import Location
 from unghost.store.names import NamespaceLike
 from unghost.store.read import Opened, at_or_below, find, to_record
 from unghost.store.records import Finding, ImportResult, Record, SweepResult
-from unghost.store.retention import renewal
+from unghost.store.retention import renewal, sweep
 from unghost.store.search import queries
-from unghost.store.write import batches, foresee, put_all
+from unghost.store.write import admit, batches, foresee, put_all
 from unghost.times import checked_clock
 
 if TYPE_CHECKING:
@@ -176,7 +176,7 @@ class Memory(ForgetCalls):
             if sources := lineage.sources_of(sides, checked):
                 checked = [lineage.inheriting(draft, sources) for draft in checked]
             for batch in batches(checked):
-                admission.admit(sides, batch)
+                admit(sides, batch)
             refs = put_all(sides, claims, checked)
             if sources:
                 lineage.tie(sides, claims, zip(checked, refs, strict=True), sources)
@@ -254,14 +254,14 @@ class Memory(ForgetCalls):
     def sweep(self) -> SweepResult:
         """Destroy the keys of expired records, and judge the open cases again."""
         with self._removing() as sides:
-            return renewal.sweep(sides)
+            return sweep.sweep(sides)
 
     # Evidence and upkeep
 
     def cases(self) -> list[Case]:
         """The forgets that are not complete, oldest first."""
         with self._home.exclusive() as sides:
-            return list(issuing.open_cases(sides))
+            return list(open_cases(sides))
 
     def receipts(self, reference: str | None = None) -> list[Receipt]:
         """Every receipt, or those with one reference, oldest first."""

@@ -3,8 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from unghost.errors import InvalidInput
+from unghost.keyring.slots import Kind
+from unghost.rules.references import refuse_names_in
 
 MAX_NAME_BYTES = 4096
 MAX_LABELS = 100
@@ -69,3 +72,35 @@ def subjects(value: object) -> tuple[str, ...]:
 def require_few_subjects(count: int) -> None:
     if count > MAX_SUBJECTS:
         raise InvalidInput(f"A record has at most {MAX_SUBJECTS:,} subjects.")
+
+
+class Target(NamedTuple):
+    """A record or namespace called `name` inside `parents`, or a subject."""
+
+    kind: Kind
+    parents: Namespace
+    name: str
+
+
+def key_target(key: object, within: object) -> Target:
+    return Target(Kind.RECORD, namespace(within), name(key, "The key"))
+
+
+def namespace_target(value: object) -> Target:
+    labels = namespace(value)
+    if not labels:
+        raise InvalidInput("The namespace must not be empty: no call forgets everything at once.")
+    return Target(Kind.NAMESPACE, labels[:-1], labels[-1])
+
+
+def subject_target(subject: object) -> Target:
+    return Target(Kind.SUBJECT, (), name(subject, "The subject"))
+
+
+def checked_reference(reference: object, forgotten: Sequence[str], parents: Namespace) -> str | None:
+    checked = optional_name(reference, "The reference")
+    if checked:
+        # A parent such as "7" or "v2" is in many an innocent ticket number, and names nobody.
+        telling = [label for label in parents if not re.fullmatch(r"[a-z]?[0-9]{1,2}", label)]
+        refuse_names_in(checked, [*forgotten, *telling])
+    return checked

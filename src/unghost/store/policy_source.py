@@ -1,4 +1,4 @@
-"""The policy as a home keeps it, in unghost.toml, and as a running process follows it."""
+"""Where a home keeps its policy, in unghost.toml or in the database, and how a running process follows it."""
 
 import logging
 import os
@@ -8,11 +8,12 @@ import tomllib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from unghost import documents
 from unghost.errors import InvalidInput
 from unghost.rules.policy import Policy, parse_policy
+from unghost.store.engines.protocol import Engine
 
 FILE = "unghost.toml"
 
@@ -22,6 +23,16 @@ _LOOKS = 10
 _AS_STAT_DOES = os.access in os.supports_effective_ids
 # tomllib's time and memory grow with the square of a key's parts. No setting has more than three.
 _LONG_KEY = re.compile(r"""(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){32}""", re.M)
+
+
+class PolicySource(Protocol):
+    policy: Policy
+
+    def follow(self) -> None:
+        """Take up a change. One that is broken leaves the last good policy in force."""
+
+    def require_sound(self) -> None:
+        """Before anything is destroyed."""
 
 
 class _Stamp(NamedTuple):
@@ -121,3 +132,25 @@ def _syntax(message: str) -> str:
     if message.startswith(("Cannot", "Duplicate")):
         return f"A table or a setting is given twice (at {message.rpartition('(at ')[2]}."
     return f'It is not valid TOML: {message}. Write lines like ttl = "30d" and [namespaces."a/b"].'
+
+
+class PolicyRow:
+    """A cluster's policy: the text of an unghost.toml, in the database."""
+
+    def __init__(self, engine: Engine, edition: Callable[[], str]) -> None:
+        self._engine, self._edition = engine, edition
+        self._seen = edition()
+        self.policy = self._load()  # A new object each time the text changes.
+
+    def follow(self) -> None:
+        if (edition := self._edition()) != self._seen:
+            self.policy = reloaded(self._load, self.policy)
+            self._seen = edition
+
+    def require_sound(self) -> None:
+        if (policy := self._load()) != self.policy:
+            self.policy = policy
+
+    def _load(self) -> Policy:
+        (text,) = self._engine.one("SELECT text FROM policy") or ("",)
+        return parsed(text.encode, "The policy in the database")

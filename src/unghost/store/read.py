@@ -9,11 +9,10 @@ from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Kind
 from unghost.ledger.receipts import Ref
 from unghost.store import groups, lifetimes
-from unghost.store.cache import keep
 from unghost.store.crypto import Payload, Row, unseal
 from unghost.store.names import Namespace
 from unghost.store.records import Record
-from unghost.store.storage import Sides
+from unghost.store.storage import Sides, keep
 
 _PAGE = 256
 
@@ -128,3 +127,14 @@ def rows_below(sides: Sides, namespace: Namespace) -> Iterator[Row]:
     path = groups.find(sides, Kind.NAMESPACE, namespace)
     if len(path) == len(namespace):
         yield from sides.tables.all_current(path[-1].row.slot if path else None)
+
+
+def is_live(sides: Sides, each: Opened, now: float) -> bool:
+    if each.row.expired(now) or lifetimes.too_old(sides.policy, each.payload, now):
+        return False
+    # A restore can bring back a record that was unknown when its namespace was forgotten. Only that key says so.
+    if not has_keys(sides, each.row):
+        return False
+    # The row is asked too: a clock that was set back does not revive one that has been replaced.
+    current = sides.tables.current(each.row.tag)
+    return current is not None and current.slot == each.row.slot

@@ -4,19 +4,16 @@ The keyring's head names a ledger entry. If the ledger lacks that entry, the dat
 back. If the ledger goes on past it, the keyring was, or a forget was cut short.
 """
 
-import itertools
-from collections.abc import Iterator
-
 from unghost.errors import InvalidInput, KeyringError
-from unghost.keyring.header import Head
-from unghost.keyring.protocol import Doomed
-from unghost.keyring.slots import Cause, State
+from unghost.keyring.protocol import Head
+from unghost.keyring.slots import Cause
 from unghost.ledger import chain
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Receipt
-from unghost.store.erasing import settling
-from unghost.store.erasure import holds, lineage
+from unghost.store.erasure import forget, holds, lineage
 from unghost.store.key_scan import JUST_RESTORED, survey
+from unghost.store.replay import advance, destroy, undestroyed
+from unghost.store.sql import journal
 from unghost.store.sql.journal import CaseRow, Standing
 from unghost.store.storage import Sides
 
@@ -38,18 +35,11 @@ def reconcile(sides: Sides, *, thorough: bool = False) -> None:
     if rolled_back:
         _log_restore(sides, head)
     _require_long_enough(sides, head)
-    settling.settle(sides)
+    forget.settle(sides)
     if thorough or sides.journal.standing().stamp != sides.keyring.stamp():
         survey(sides)
-        settling.settle(sides)
+        forget.settle(sides)
         advance(sides)
-
-
-def advance(sides: Sides) -> None:
-    """Carry out the entries past the keyring's head, and move the head to the last of them."""
-    head, standing = sides.keyring.head(), sides.journal.standing()
-    if standing.position > head.position:
-        _destroy(sides, _still_there(sides, head.position, []), standing)
 
 
 def finish_restore(sides: Sides, *, discard_newer: bool = False) -> list[Receipt]:
@@ -62,7 +52,7 @@ def finish_restore(sides: Sides, *, discard_newer: bool = False) -> list[Receipt
     if discard_newer:
         _discard_strays(sides)
     advance(sides)
-    return settling.judge_open_cases(sides)
+    return forget.judge_open_cases(sides)
 
 
 def _discard_strays(sides: Sides) -> None:
@@ -72,7 +62,7 @@ def _discard_strays(sides: Sides) -> None:
         with sides.transaction():
             sides.tables.remove(strays)
             lineage.outlive(sides, strays)
-            sides.journal.append(Event.STRAYS_DISCARDED, records=settling.logged_records(strays), cause=Cause.DISCARDED)
+            sides.journal.append(Event.STRAYS_DISCARDED, records=journal.logged_records(strays), cause=Cause.DISCARDED)
 
 
 def _destroy_again(sides: Sides, head: Head, standing: Standing, rolled_back: bool, whole: bool) -> None:
@@ -83,55 +73,19 @@ def _destroy_again(sides: Sides, head: Head, standing: Standing, rolled_back: bo
     if not whole and unfinished.issuperset(sides.journal.anchors_after(head.position)):
         return
     revived: list[int] = []
-    found = _still_there(sides, 0 if whole else head.position, revived, None if rolled_back else head.position)
+    found = undestroyed(sides, 0 if whole else head.position, revived, None if rolled_back else head.position)
     # Only `settle` knows whether the standbys have a redaction's remainders.
     entries = (chain.parse(link) for position in unfinished if (link := sides.journal.link(position)))
     redactions = {entry.position for entry in entries if entry and entry.remainders}
     doomed = (key for key in found if key.position not in redactions)
     # On rolled-back data the head is the only evidence, so it stays until the restore is logged.
-    _destroy(sides, doomed, None if rolled_back else standing)
+    destroy(sides, doomed, None if rolled_back else standing)
     if not unfinished.issuperset(revived):
         _note_interruption(sides, standing)
         with sides.transaction():
             sides.journal.append(Event.KEYS_REVIVED, keyring_at=(head.position, head.hash.hex()))
         if not rolled_back:
             advance(sides)
-
-
-def _still_there(sides: Sides, after: int, revived: list[int], needed_after: int | None = 0) -> Iterator[Doomed]:
-    """The keys that the ledger calls destroyed and the keyring does not.
-
-    Adds to `revived` the forgets that have a live one. A damaged entry is an error only past
-    `needed_after`; before that the keyring has carried it out, and `doctor` reports it.
-    """
-    for link in sides.journal.links(after):
-        needed = needed_after is not None and link.position > needed_after
-        entry = chain.require(link, link.position) if needed else chain.parse(link)
-        if entry is None:
-            continue
-        for key in settling.doomed_by(entry):
-            slot = sides.keyring.slot(key.ref.slot)
-            if slot.is_live(key.ref) and entry.event in (Event.INTENT, Event.CARRIED_OVER):
-                revived.append(entry.position)
-            # Past the head, a marker may not be the whole of it: a key server also keeps older versions.
-            if (
-                (after and slot.id == key.ref.id)
-                or slot.is_live(key.ref)
-                or slot.state is State.DAMAGED
-                or (key.cause is not Cause.HELD and slot.is_held(key.ref))
-            ):
-                yield key
-
-
-def _destroy(sides: Sides, doomed: Iterator[Doomed], reached: Standing | None) -> None:
-    """The keys first. A power cut could keep the head alone, and no intent would have them tried again."""
-    try:
-        if first := next(doomed, None):
-            sides.keyring.destroy(itertools.chain([first], doomed))
-        if reached:
-            sides.keyring.destroy((), (reached.position, reached.hash))
-    except OSError as error:
-        raise KeyringError(f"Cannot bring the keyring up to date with the ledger: {error.strerror}.") from None
 
 
 def _note_interruption(sides: Sides, standing: Standing) -> None:

@@ -11,7 +11,7 @@ from unghost.keyring.slots import Cause, Kind
 from unghost.ledger.chain import Event
 from unghost.store import groups, read, write
 from unghost.store.drafts import Draft
-from unghost.store.erasing.settling import doomed_by, logged_records, logged_scopes
+from unghost.store.sql.journal import doomed_by, logged_records, logged_scopes
 from unghost.store.storage import Claims, Sides
 
 Area = tuple[str, ...]

@@ -4,18 +4,82 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, TypeVar
 
 from unghost.errors import KeyringError
-from unghost.keyring.header import STAMP_SIZE
-from unghost.keyring.protocol import Doomed, Keyring, Labelling
+from unghost.keyring.protocol import STAMP_SIZE, Doomed, Keyring, Labelling
 from unghost.keyring.slots import Cause, KeyRef, Kind, key_id
-from unghost.ledger.dsse import Signer
+from unghost.ledger.receipts import Signer
 from unghost.rules.policy import Policy
-from unghost.store.cache import ScopeCache
 from unghost.store.engines.protocol import Engine
+from unghost.store.policy_source import PolicySource
 from unghost.store.sql.journal import Journal
-from unghost.store.sql.tables import Tables
+from unghost.store.sql.tables import ScopeRow, Tables
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
+_LIMIT = 10_000
+
+ScopeName = tuple[Kind, tuple[str, ...]]
+Address = tuple[tuple[str, ...], tuple[str, ...]]  # A write's namespace and subjects.
+
+
+# What a process remembers about namespaces and subjects between calls.
+#
+# Records and their own keys are never cached. What is here lasts only while the keyring's head
+# stays the same, and every forget moves the head before it returns.
+
+
+class ScopeKey(NamedTuple):
+    row: ScopeRow
+    key: bytes
+
+
+class Placement(NamedTuple):
+    """All that a new record needs from its namespace and subjects."""
+
+    tag_key: bytes
+    slots: list[int]
+    keys: list[bytes]
+    packed: bytes
+
+
+class Gate(NamedTuple):
+    blocked: bool
+    forgotten_at: int
+
+
+class Space(NamedTuple):
+    """Vectors can be compared if they have one size and, as far as is known, come from one model."""
+
+    dimensions: int
+    model: bytes | None
+
+
+class ScopeCache:
+    def __init__(self) -> None:
+        self.head = b""
+        self.paths: dict[ScopeName, list[ScopeKey]] = {}
+        self.keys: dict[bytes, list[bytes]] = {}  # By a row's packed scopes.
+        self.placements: dict[Address, Placement] = {}
+        self.gates: dict[Address, Gate] = {}
+        self.spaces: dict[tuple[str, ...], Space] = {}  # By top-level namespace.
+
+    def require(self, head: bytes) -> None:
+        if head != self.head:
+            self.clear()
+            self.head = head
+
+    def clear(self) -> None:
+        for known in (self.paths, self.keys, self.placements, self.gates, self.spaces):
+            known.clear()
+
+
+def keep(known: dict[_K, _V], name: _K, value: _V) -> _V:
+    if len(known) >= _LIMIT:
+        known.clear()
+    known[name] = value
+    return value
 
 
 class Claims:
@@ -68,16 +132,6 @@ class Claims:
                 )
                 if self.stamp:
                     self._keyring.set_stamp(self._old_stamp)
-
-
-class PolicySource(Protocol):
-    policy: Policy
-
-    def follow(self) -> None:
-        """Take up a change. One that is broken leaves the last good policy in force."""
-
-    def require_sound(self) -> None:
-        """Before anything is destroyed."""
 
 
 @dataclass(frozen=True)

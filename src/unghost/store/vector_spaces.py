@@ -11,11 +11,10 @@ from contextlib import suppress
 from unghost.errors import DamagedRecord, InvalidInput
 from unghost.keyring.slots import Kind
 from unghost.store import groups, read
-from unghost.store.cache import Space, keep
 from unghost.store.crypto import Payload
 from unghost.store.drafts import Draft
 from unghost.store.names import Namespace
-from unghost.store.storage import Sides
+from unghost.store.storage import Sides, Space, keep
 
 FINGERPRINT = struct.Struct("<32e")
 

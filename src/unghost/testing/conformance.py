@@ -5,10 +5,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from unghost.guard import canaries
-from unghost.guard.canaries import Canary
+from unghost.guard import probe
 from unghost.guard.client import Site
 from unghost.guard.guard import Guard
+from unghost.guard.probe import Canary
 from unghost.guard.protocol import texts_in
 from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.vocabulary import Status
@@ -27,7 +27,7 @@ def check_backend(backend: Any, *, records: int = 120) -> None:
         tempfile.TemporaryDirectory() as home,
         Guard(backend, home=home, backups=[], clock=getattr(backend, "clock", time.time)) as guard,
     ):
-        *forgotten, bystander = _plant(site, canaries.scratch_namespace(), 5)
+        *forgotten, bystander = _plant(site, probe.scratch_namespace(), 5)
         _check_reads(site, guard, [*forgotten, bystander])
         _check_forget(site, guard, forgotten)
         if site.has("keys") and site.has_namespaces:
@@ -44,7 +44,7 @@ def _require(holds: object, problem: str) -> None:
 
 
 def _plant(site: Site, namespace: tuple[str, ...], count: int) -> list[Canary]:
-    planted = canaries.make(site, namespace, count)
+    planted = probe.make_canaries(site, namespace, count)
     for canary in planted:
         site.write(canary.name, canary.value)
     return planted
@@ -71,7 +71,7 @@ def _check_forget(site: Site, guard: Guard, planted: Sequence[Canary]) -> None:
 
 
 def _check_namespaces(site: Site, guard: Guard, records: int) -> None:
-    scratch = canaries.scratch_namespace()
+    scratch = probe.scratch_namespace()
     counts = dict.fromkeys(_NEIGHBOURS, 1) | {"many": records}
     for label, count in counts.items():
         _plant(site, (*scratch, label, "below"), count)

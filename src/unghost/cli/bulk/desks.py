@@ -19,9 +19,9 @@ from unghost.ledger.receipts import Receipt
 from unghost.rules.vocabulary import Status
 from unghost.store import groups, names
 from unghost.store.crypto import token_tag
-from unghost.store.erasing import tokens
-from unghost.store.erasing.settling import logged_scopes
+from unghost.store.erasure.forget import tagged_token
 from unghost.store.memory import Memory
+from unghost.store.sql.journal import logged_scopes
 from unghost.store.storage import Sides
 
 
@@ -105,4 +105,4 @@ def _again(memory: Memory, token: str, intent: Entry) -> Turn:
 
 
 def _forget_of(sides: Sides, token: str) -> Entry | None:
-    return sides.journal.intent_of(tokens.tagged(sides, token, ()).tag or b"")
+    return sides.journal.intent_of(tagged_token(sides, token, ()).tag or b"")

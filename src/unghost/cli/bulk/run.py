@@ -7,11 +7,9 @@ from unghost.cli import output, plans
 from unghost.cli.bulk import results
 from unghost.cli.bulk.desks import Desk, GuardDesk, HomeDesk
 from unghost.cli.bulk.results import Outcome
-from unghost.cli.bulk.sheet import MAX_BYTES, Row, Sheet, parse, refuse
-from unghost.cli.bulk.spelling import respellings
-from unghost.cli.options import read_file
+from unghost.cli.bulk.sheet import MAX_BYTES, Row, Sheet, parse, refuse, respellings
+from unghost.cli.options import Stores, read_file
 from unghost.cli.output import counted
-from unghost.cli.targets import Stores
 from unghost.errors import BackendError, InvalidInput
 from unghost.store.names import MAX_NAME_BYTES
 

@@ -4,12 +4,12 @@ So forgetting a folder destroys its key too, which reaches files that have expir
 that only another copy of the data has. The caller holds the home's lock from its first read to its write.
 """
 
+import re
+import unicodedata
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from unghost.errors import InvalidInput, StorageError
-from unghost.integrations.anthropic import paths
-from unghost.integrations.anthropic.paths import Path
 from unghost.ledger.receipts import Receipt
 from unghost.store import drafts
 from unghost.store.memory import Memory
@@ -17,6 +17,45 @@ from unghost.store.records import Record
 
 LABEL = "anthropic-memory"  # Not "memories", where many applications keep records of their own.
 VERSION = 1
+
+ROOT = "/memories"
+MAX_DEPTH = 32
+MAX_NAME_BYTES = 255
+MAX_LENGTH = 16_384
+
+Path = tuple[str, ...]
+
+# Line breaks and tabs would forge rows of a listing, and a backslash may be meant as a separator.
+_FORBIDDEN = re.compile("[\\\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+# A path from the model, as the names below /memories. No error repeats it.
+
+
+def parse(text: str) -> Path:
+    """The root is `()`. Names are composed as the store composes them, so that equal paths compare equal."""
+    if len(text) > MAX_LENGTH:
+        raise InvalidInput(f"A path has at most {MAX_LENGTH:,} characters.")
+    if not f"{text}/".startswith(f"{ROOT}/"):
+        raise InvalidInput(f"The path must be {ROOT}, or start with {ROOT}/.")
+    if _FORBIDDEN.search(text):
+        raise InvalidInput("A path must not hold a backslash, a control character or invalid Unicode.")
+    names = unicodedata.normalize("NFC", text).split("/")[2:]
+    if ".." in names:
+        raise InvalidInput("A path must not hold '..'.")
+    return within_limits(tuple(name for name in names if name not in ("", ".")))
+
+
+def within_limits(path: Path) -> Path:
+    if len(path) > MAX_DEPTH:
+        raise InvalidInput(f"A path has at most {MAX_DEPTH} names below {ROOT}.")
+    if any(len(name.encode()) > MAX_NAME_BYTES for name in path):
+        raise InvalidInput(f"A name in a path has at most {MAX_NAME_BYTES} bytes.")
+    return path
+
+
+def show(path: Path) -> str:
+    return "/".join((ROOT, *path))
 
 
 class File(NamedTuple):
@@ -53,7 +92,7 @@ class Files:
 
     def move(self, files: list[File], old: Path, new: Path) -> Receipt:
         """Under new keys. A later delete knows only the new name, so nothing may be left under the old one."""
-        moves = [(file, paths.within_limits(new + file.path[len(old) :])) for file in files]
+        moves = [(file, within_limits(new + file.path[len(old) :])) for file in files]
         return self.memory._revise(rewrite=[(file.record, self._draft(to, file.text)) for file, to in moves])
 
     def forget(self, path: Path) -> list[Receipt]:

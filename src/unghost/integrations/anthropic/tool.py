@@ -5,7 +5,8 @@ that: a result is tied to the call that it answers.
 """
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -14,8 +15,8 @@ from anthropic.tools.memory import BetaAbstractMemoryTool, BetaAsyncAbstractMemo
 from anthropic.types import beta
 
 from unghost.errors import InvalidInput, WriteRefused
-from unghost.integrations.anthropic import paths, texts
-from unghost.integrations.anthropic.files import LABEL, File, Files
+from unghost.integrations.anthropic import files
+from unghost.integrations.anthropic.files import LABEL, File, Files, Path
 from unghost.integrations.arguments import blocking, note_incomplete
 from unghost.ledger.receipts import Receipt
 from unghost.rules.vocabulary import Status
@@ -24,8 +25,14 @@ from unghost.store import names
 if TYPE_CHECKING:
     from unghost import AsyncMemory, Memory
 
+
 _COMMANDS = ("view", "create", "str_replace", "insert", "delete", "rename")
 _MISSING = "The path does not exist. Please provide a valid path."
+
+MAX_LINES = 999_999
+LISTED_LEVELS = 2
+CONTEXT_LINES = 2
+NAMED_MATCHES = 20
 
 
 class UnghostMemoryTool(BetaAbstractMemoryTool):
@@ -51,14 +58,14 @@ class UnghostMemoryTool(BetaAbstractMemoryTool):
         with self._turn():
             path = _path(command, "path")
             if file := self._files.get(path):
-                lines = texts.numbered(file.text, *_view_range(command))
+                lines = numbered(file.text, *_view_range(command))
                 return f"Here's the content of {command.path} with line numbers:\n{lines}"
             below = self._files.below(path)
             if path and not below:
                 raise InvalidInput(_MISSING)
-        rows = texts.listing(path, command.path, {file.path: file.text for file in below})
+        rows = listing(path, command.path, {file.path: file.text for file in below})
         return (
-            f"Here're the files and directories up to {texts.LISTED_LEVELS} levels deep in {command.path}, "
+            f"Here're the files and directories up to {LISTED_LEVELS} levels deep in {command.path}, "
             f"excluding hidden items:\n{rows}"
         )
 
@@ -73,7 +80,7 @@ class UnghostMemoryTool(BetaAbstractMemoryTool):
         with self._turn():
             old, new = _text(command, "old_str"), _text(command, "new_str")
             file = self._existing(command)
-            text, snippet = texts.replaced(file.text, old, new)
+            text, snippet = replaced(file.text, old, new)
             caveat = ""
             if old in new:  # Nothing is removed, so backups may keep their version of the file.
                 self._files.put(file.path, text)
@@ -90,13 +97,13 @@ class UnghostMemoryTool(BetaAbstractMemoryTool):
             if type(after) is not int:
                 raise InvalidInput("insert_line must be given, as an integer.")
             file = self._existing(command)
-            self._files.put(file.path, texts.inserted(file.text, after, addition))
+            self._files.put(file.path, inserted(file.text, after, addition))
         return f"The file {command.path} has been edited."
 
     def delete(self, command: beta.BetaMemoryTool20250818DeleteCommand) -> str:
         with self._turn():
             if not (path := _path(command, "path")):
-                raise InvalidInput(f"{paths.ROOT} itself cannot be deleted. Delete what is in it.")
+                raise InvalidInput(f"{files.ROOT} itself cannot be deleted. Delete what is in it.")
             if not (receipts := self._files.forget(path)):
                 raise InvalidInput("The path does not exist, so nothing was deleted.")
         worst = min(receipts, key=lambda receipt: list(Status).index(receipt.status))
@@ -106,7 +113,7 @@ class UnghostMemoryTool(BetaAbstractMemoryTool):
         with self._turn():
             old, new = _path(command, "old_path"), _path(command, "new_path")
             if not old:
-                raise InvalidInput(f"{paths.ROOT} itself cannot be renamed.")
+                raise InvalidInput(f"{files.ROOT} itself cannot be renamed.")
             moving = [file] if (file := self._files.get(old)) else self._files.below(old)
             if not moving:
                 raise InvalidInput("There is nothing at old_path.")
@@ -208,8 +215,8 @@ def _text(command: object, field: str) -> str:
     return value
 
 
-def _path(command: object, field: str) -> paths.Path:
-    return paths.parse(_text(command, field))
+def _path(command: object, field: str) -> files.Path:
+    return files.parse(_text(command, field))
 
 
 def _view_range(command: object) -> list[int]:
@@ -217,3 +224,66 @@ def _view_range(command: object) -> list[int]:
     if not isinstance(value, list) or len(value) != 2 or any(type(number) is not int for number in value):
         raise InvalidInput("view_range must be two integers: the first line, and the last or -1.")
     return value
+
+
+# Editing and showing text, in the shapes that the model knows from Anthropic's own tool.
+
+
+def numbered(text: str, first: int = 1, last: int = -1) -> str:
+    """Lines count from 1, and a `last` of -1 is the end."""
+    first = max(first, 1)
+    lines = text.split("\n")[first - 1 : None if last == -1 else last]
+    if len(lines) > MAX_LINES:
+        raise InvalidInput(f"A view has at most {MAX_LINES:,} lines. Give a view_range.")
+    return "\n".join(f"{number:6}\t{line}" for number, line in enumerate(lines, first))
+
+
+def replaced(text: str, old: str, new: str) -> tuple[str, str]:
+    """The new text, and its lines around the change."""
+    count = text.count(old)
+    if count == 0:
+        raise InvalidInput("No replacement was performed: old_str does not appear verbatim in the file.")
+    if count > 1:
+        raise InvalidInput(
+            f"No replacement was performed: old_str appears {count:,} times, starting in lines "
+            f"{_lines_with(text, old)}. Make it unique."
+        )
+    line = text.count("\n", 0, text.index(old)) + 1
+    edited = text.replace(old, new)
+    return edited, numbered(edited, line - CONTEXT_LINES, line + CONTEXT_LINES)
+
+
+def inserted(text: str, after: int, addition: str) -> str:
+    lines = text.removesuffix("\n").split("\n") if text else []
+    if not 0 <= after <= len(lines):
+        raise InvalidInput(f"insert_line must be within the range [0, {len(lines)}].")
+    edited = "\n".join([*lines[:after], addition.rstrip("\n"), *lines[after:]])
+    return edited.removesuffix("\n") + "\n"
+
+
+def listing(folder: Path, asked: str, texts: Mapping[Path, str]) -> str:
+    """A folder's size is that of the files below it."""
+    sizes: Counter[Path] = Counter()
+    for path, text in texts.items():
+        size = len(text.encode())
+        for depth in range(len(folder), min(len(path), len(folder) + LISTED_LEVELS) + 1):
+            sizes[path[:depth]] += size
+    rows = [f"{_size(sizes.pop(folder, 0))}\t{asked}"]
+    for path in sorted(sizes):
+        if not any(name.startswith(".") for name in path[len(folder) :]):
+            rows.append(f"{_size(sizes[path])}\t{files.show(path)}{'' if path in texts else '/'}")
+    return "\n".join(rows)
+
+
+def _lines_with(text: str, part: str) -> str:
+    lines: list[int] = []
+    at = -1
+    while len(lines) < NAMED_MATCHES and (at := text.find(part, at + 1)) >= 0:
+        lines.append(text.count("\n", 0, at) + 1)
+    return ", ".join(map(str, lines))
+
+
+def _size(count: int) -> str:
+    power = sum(count >= 1024**step for step in (1, 2, 3))
+    unit = 1024**power
+    return f"{count / unit:.{1 if count % unit else 0}f}{'BKMG'[power]}"

@@ -6,25 +6,33 @@ Deletes go to the guard's back end, which also reaches the vectors and the expir
 
 import asyncio
 import contextvars
+import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import groupby
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 from langgraph.store.base import BaseStore, GetOp, Item, ListNamespacesOp, Op, PutOp, Result, SearchOp
+from langgraph.store.memory import InMemoryStore
 
+from unghost.backends import langgraph_items
 from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
-from unghost.guard.calls import translated
 from unghost.guard.guard import Guard
-from unghost.guard.protocol import Name, Namespace
+from unghost.guard.protocol import Name, Namespace, Replica, translated
 from unghost.guard.verification import wait_in_seconds
 from unghost.integrations.arguments import note_incomplete
-from unghost.integrations.langgraph import late, operations, wrapped
+from unghost.integrations.langgraph import operations, saver
 from unghost.ledger.receipts import Case
 from unghost.store.locations import Location
+
+_T = TypeVar("_T", bound=Hashable)
+
+_FIRST_PAGE = 64
 
 
 class GuardedStore(BaseStore):
@@ -55,14 +63,14 @@ class GuardedStore(BaseStore):
             if isinstance(backend, str):
                 backend = stack.enter_context(closing(connect(backend)))
             elif backend is None:
-                backend = wrapped.backend_for(store)
+                backend = backend_for(store)
             guard = Guard(backend, home=home, backups=backups, keys=keys, on_case=on_case, clock=clock)
             self.guard = stack.enter_context(guard)
             self._closing = stack.pop_all()
         # A thread of ours may wait for an async store, which may need the loop's default threads to answer.
         self._threads = ThreadPoolExecutor(thread_name_prefix="unghost")
-        self._has_own_backend = not isinstance(backend, wrapped.ThroughStore)
-        self._may_renew = store.supports_ttl and (self._has_own_backend or not wrapped.keeps_expired(store))
+        self._has_own_backend = not isinstance(backend, ThroughStore)
+        self._may_renew = store.supports_ttl and (self._has_own_backend or not keeps_expired(store))
 
     def __enter__(self) -> Self:
         return self
@@ -85,7 +93,7 @@ class GuardedStore(BaseStore):
 
     def _put(self, ops: list[PutOp]) -> None:
         names = [self.guard._name(op.key, op.namespace) for op in ops]
-        late.refuse()
+        saver.refuse_late_write()
         with self.guard._writing(names):
             self._ask(ops)
             self._require_same_store(names[:1])
@@ -142,11 +150,11 @@ class GuardedStore(BaseStore):
         def fetch(offset: int, limit: int) -> list[Namespace]:
             return list(map(tuple, self._ask([ListNamespacesOp(op.match_conditions, None, limit, offset)])[0]))
 
-        return operations.listing(op, wrapped.every(fetch), self._in_use)
+        return operations.listing(op, every(fetch), self._in_use)
 
     def _in_use(self, namespace: Namespace) -> bool:
         """A store may list a namespace, which is often a person's name, after its last item has gone."""
-        own = (name for name in wrapped.names_below(self._store, namespace) if name[0] == namespace)
+        own = (name for name in names_below(self._store, namespace) if name[0] == namespace)
         return translated("search the wrapped store", any, (self._visible([name]) for name in own))
 
     def _visible(self, names: list[Name], *, renew: bool = False) -> list[Name]:
@@ -173,3 +181,86 @@ class GuardedStore(BaseStore):
 
 def _name(item: Item) -> Name:
     return tuple(item.namespace), item.key
+
+
+# Finding the guard's back end for a LangGraph store, and making one of a store that has no other.
+
+
+class ThroughStore:
+    """LangGraph's interface shows no files, replicas or purge, so no forget through it reaches `erased`."""
+
+    def __init__(self, store: BaseStore) -> None:
+        self.name, self._store = type(store).__name__, store
+
+    def read(self, key: str, *, namespace: Namespace = ()) -> Any:
+        [item] = self._store.batch([GetOp(namespace, key, refresh_ttl=False)])
+        return item.value if isinstance(item, Item) else None
+
+    def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
+        self._store.put(namespace, key, langgraph_items.writable(value, namespace))
+
+    def forget(self, key: str, *, namespace: Namespace = ()) -> None:
+        self.forget_many([(namespace, key)])
+
+    def forget_many(self, names: Sequence[Name]) -> None:
+        self._store.batch([PutOp(namespace, key, None) for namespace, key in names])
+
+    def keys(self, namespace: Namespace) -> Iterator[Name]:
+        return names_below(self._store, namespace)
+
+
+class InThisProcess(ThroughStore):
+    def replicas(self) -> list[Replica]:
+        """There are none, so a forget has no lag to wait for."""
+        return []
+
+
+def backend_for(store: BaseStore) -> Any:
+    if type(store) is InMemoryStore:
+        return InThisProcess(store)
+    sqlite = sys.modules.get("langgraph.store.sqlite")
+    if sqlite and isinstance(store, sqlite.SqliteStore):
+        return translated("open the SqliteStore", _sqlite_backend, store)
+    if keeps_expired(store):
+        warnings.warn(
+            f"Give GuardedStore the URL of this {type(store).__name__} as 'backend'. Without it no forget can be"
+            " 'erased', no read renews a TTL, and guards on that URL do not share its quarantines.",
+            stacklevel=3,
+        )
+    return ThroughStore(store)
+
+
+def keeps_expired(store: BaseStore) -> bool:
+    """LangGraph's SQL stores return an expired item until this sweeps it, and do not say that it has expired."""
+    return hasattr(store, "sweep_ttl")
+
+
+def names_below(store: BaseStore, namespace: Namespace) -> Iterator[Name]:
+    def fetch(offset: int, limit: int) -> list[Name]:
+        found: Any = store.batch([SearchOp(namespace, None, limit, offset, refresh_ttl=False)])[0]
+        return [(tuple(item.namespace), item.key) for item in found]
+
+    # A store may take the prefix "acme" to match "acme-corp".
+    return (name for name in every(fetch) if name[0][: len(namespace)] == namespace)
+
+
+def every(fetch: Callable[[int, int], Sequence[_T]]) -> Iterator[_T]:
+    """All results of `fetch(offset, limit)`. Ties make offsets unreliable, so they are only for a store that caps."""
+    seen: set[_T] = set()
+    offset, size = 0, _FIRST_PAGE
+    while page := fetch(offset, size):
+        new = [each for each in page if each not in seen]
+        if offset and not new:
+            return
+        seen.update(new)
+        yield from new
+        offset, size = (offset + len(page), size) if offset or len(page) < size else (0, size * 4)
+
+
+def _sqlite_backend(store: Any) -> Any:
+    from unghost.backends.langgraph_sqlite import LangGraphSqlite  # It loads NumPy.
+
+    store.setup()
+    with store.lock:
+        file = next(row[2] for row in store.conn.execute("PRAGMA database_list").fetchall() if row[1] == "main")
+    return LangGraphSqlite(Path(file).resolve()) if file else InThisProcess(store)

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from unghost.integrations.arguments import note_incomplete
-from unghost.integrations.langgraph import thread_format as layout
+from unghost.integrations.langgraph import thread_format
 from unghost.integrations.langgraph.thread_format import Batch, Past, Saved
 from unghost.integrations.langgraph.threads import Thread, checkpoints
 from unghost.store.drafts import Draft
@@ -40,8 +40,8 @@ def threads_of_runs(records: list[Record], run_ids: Collection[str]) -> list[str
         for record in records
         if isinstance(record.value, dict) and str(record.value.get("run_id") or "") in run_ids
     }
-    headers = [each for each in records if each.key == layout.HEADER and each.namespace in touched]
-    return [layout.parse_header(record.value).thread_id for record in headers if len(record.namespace) == 2]
+    headers = [each for each in records if each.key == thread_format.HEADER and each.namespace in touched]
+    return [thread_format.parse_header(record.value).thread_id for record in headers if len(record.namespace) == 2]
 
 
 def _trim(thread: Thread, records: list[Record], kept: list[Saved], run_ids: Collection[str]) -> None:
@@ -53,17 +53,17 @@ def _trim(thread: Thread, records: list[Record], kept: list[Saved], run_ids: Col
     deltas = _delta_channels(records)
     pasts = _pasts(thread, kept, deltas)
     batches, thinned = _batches(thread, kept, run_ids, deltas)
-    latest = {layout.latest_key(saved.ns): saved.id for saved in sorted(kept, key=lambda saved: saved.id)}
-    needed = {layout.HEADER, *pasts, *batches, *latest, *_blobs(kept, batches, pasts)}
-    needed |= {layout.checkpoint_key(saved.ns, saved.id) for saved in kept}
+    latest = {thread_format.latest_key(saved.ns): saved.id for saved in sorted(kept, key=lambda saved: saved.id)}
+    needed = {thread_format.HEADER, *pasts, *batches, *latest, *_blobs(kept, batches, pasts)}
+    needed |= {thread_format.checkpoint_key(saved.ns, saved.id) for saved in kept}
     contents: dict[str, object] = {**latest, **pasts, **{key: batches[key] for key in thinned}}
-    drafts = {key: layout.draft(key, content, thread.namespace) for key, content in contents.items()}
+    drafts = {key: thread_format.draft(key, content, thread.namespace) for key, content in contents.items()}
     rewrite = [(by_key[key], each) for key, each in drafts.items() if key in by_key and _differs(by_key[key], each)]
     doomed = [(thread.namespace, key) for key in by_key if key not in needed]
     if not (doomed or rewrite):
         return
     # First, since a past beside its checkpoint is harmless if the process dies here.
-    subjects = by_key[layout.HEADER].subjects
+    subjects = by_key[thread_format.HEADER].subjects
     thread.memory._put([replace(each, subjects=subjects) for key, each in drafts.items() if key not in by_key])
     note_incomplete(thread.memory._revise(forget=doomed, rewrite=rewrite))
 
@@ -75,10 +75,12 @@ def _differs(record: Record, draft: Draft) -> bool:
 def _delta_channels(records: list[Record]) -> dict[str, set[str]]:
     """By ns. Any checkpoint's word counts, since a channel that is no longer one may still be rebuilt as one."""
     saved = [each for _, each in checkpoints(records)]
-    pasts = {each.key: each.value for each in records if layout.kind(each.key) == "past"}
+    pasts = {each.key: each.value for each in records if thread_format.kind(each.key) == "past"}
     found: dict[str, set[str]] = {}
     for each in saved:
-        found.setdefault(each.ns, set()).update(each.deltas, pasts.get(layout.past_key(each.ns, each.parent or ""), ()))
+        found.setdefault(each.ns, set()).update(
+            each.deltas, pasts.get(thread_format.past_key(each.ns, each.parent or ""), ())
+        )
     return found
 
 
@@ -89,7 +91,7 @@ def _pasts(thread: Thread, kept: list[Saved], deltas: dict[str, set[str]]) -> di
         if saved.parent and (saved.ns, saved.parent) not in names:
             rebuilt = (deltas[saved.ns] & saved.versions.keys()) - saved.values.keys()
             wanted.setdefault((saved.ns, saved.parent), set()).update(rebuilt)
-    return {layout.past_key(*name): thread.history(*name, sorted(channels)) for name, channels in wanted.items()}
+    return {thread_format.past_key(*name): thread.history(*name, sorted(channels)) for name, channels in wanted.items()}
 
 
 def _batches(
@@ -105,7 +107,7 @@ def _batches(
     for saved in kept:
         replayed = deltas[saved.ns] if (saved.ns, saved.id) in parents else set()
         for number, batch in enumerate(thread.batches(saved)):
-            key = layout.batch_key(saved.ns, saved.id, number)
+            key = thread_format.batch_key(saved.ns, saved.id, number)
             found[key] = batch
             if batch.run_id in run_ids:
                 found[key] = replace(batch, run_id=None, writes=[each for each in batch.writes if each[1] in replayed])
@@ -115,9 +117,9 @@ def _batches(
 
 def _blobs(kept: list[Saved], batches: dict[str, Batch], pasts: dict[str, Past]) -> Iterator[str]:
     for saved in kept:
-        yield from layout.blob_keys(saved.values.values())
+        yield from thread_format.blob_keys(saved.values.values())
     for batch in batches.values():
-        yield from layout.blob_keys(value for _, _, value in batch.writes)
+        yield from thread_format.blob_keys(value for _, _, value in batch.writes)
     for past in pasts.values():
         for history in past.values():
-            yield from layout.blob_keys([history.seed, *(value for _, _, value in history.writes)])
+            yield from thread_format.blob_keys([history.seed, *(value for _, _, value in history.writes)])

@@ -3,10 +3,12 @@
 import asyncio
 import random
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.checkpoint.base import (
     BaseCheckpointSaver,
     ChannelVersions,
@@ -19,16 +21,15 @@ from langgraph.checkpoint.base import (
 
 from unghost.errors import InvalidInput
 from unghost.integrations.arguments import blocking
-from unghost.integrations.langgraph import prune as trimming
-from unghost.integrations.langgraph import saver_loading as loading
-from unghost.integrations.langgraph import saver_writing as writing
-from unghost.integrations.langgraph.config import Subjects, address, identifier, identifiers, subjects_of
+from unghost.integrations.langgraph import prune, steps, threads
+from unghost.integrations.langgraph.config import Subjects, address, configurable, identifier, identifiers, subjects_of
 from unghost.integrations.langgraph.runs import Pending, Runs, announce
-from unghost.integrations.langgraph.saver_packing import Packer
-from unghost.integrations.langgraph.thread_format import ROOT
+from unghost.integrations.langgraph.thread_format import ROOT, Packer
 from unghost.integrations.langgraph.threads import Thread
 from unghost.store.asynchronous import AsyncMemory
 from unghost.store.memory import Memory
+
+_CHECKPOINTER = "__pregel_checkpointer"  # Where LangGraph keeps it in a node's config.
 
 
 class UnghostSaver(BaseCheckpointSaver[str]):
@@ -56,8 +57,8 @@ class UnghostSaver(BaseCheckpointSaver[str]):
             life = thread.life()
             if self._runs.is_new(config, at):
                 self._runs.begin(config, at, self._memory.mark(), life)
-            found = loading.fetch(thread, at) if life else None
-        return loading.to_tuple(self.serde, found) if found else None
+            found = threads.fetch(thread, at) if life else None
+        return threads.to_tuple(self.serde, found) if found else None
 
     def list(
         self,
@@ -68,14 +69,14 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         # Each is read as it is asked for, so a forget also ends a listing that has begun.
-        matching = loading.matching(self._memory, self.serde, config, filter or {}, before)
+        matching = threads.matching(self._memory, self.serde, config, filter or {}, before)
         found = (each for at in matching if (each := self.get_tuple(at.config())))
         return islice(found, None if limit is None else max(limit, 0))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return loading.delta_history(self._memory, self.serde, address(config), channels)
+        return threads.delta_history(self._memory, self.serde, address(config), channels)
 
     # Writing
 
@@ -94,8 +95,8 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         draft = packer.checkpoint(checkpoint, get_checkpoint_metadata(config, metadata), new_versions, earlier)
         with self._memory._held():
             run = self._runs.find(config, at)
-            writing.require_parent(thread, run, parent, fork=earlier is None and metadata.get("source") == "fork")
-            writing.put_checkpoint(thread, run, at, [draft, *packer.blobs], subjects)
+            steps.require_parent(thread, run, parent, fork=earlier is None and metadata.get("source") == "fork")
+            steps.put_checkpoint(thread, run, at, [draft, *packer.blobs], subjects)
         return at.config()
 
     def put_writes(
@@ -110,15 +111,15 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         batch = packer.batch(writes, task_id, task_path, get_checkpoint_metadata(config, {}))
         pending = Pending(batch, packer.blobs, subjects_of(config, self._subjects) or ())
         with self._memory._held():
-            writing.put_writes(Thread(self._memory, at.thread_id), self._runs.find(config, at), at, pending)
+            steps.put_writes(Thread(self._memory, at.thread_id), self._runs.find(config, at), at, pending)
 
     def _require_current(self, config: RunnableConfig, subjects: tuple[str, ...]) -> None:
         at = address(config)
-        writing.require_current(Thread(self._memory, at.thread_id), self._runs.find(config, at), subjects)
+        steps.require_current(Thread(self._memory, at.thread_id), self._runs.find(config, at), subjects)
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         with self._memory._held():
-            writing.copy(self._thread(source_thread_id), self._thread(target_thread_id))
+            steps.copy(self._thread(source_thread_id), self._thread(target_thread_id))
 
     def get_next_version(self, current: str | int | float | None, channel: None) -> str:
         """In the form of LangGraph's own checkpointers, so that a thread can move between them."""
@@ -128,20 +129,20 @@ class UnghostSaver(BaseCheckpointSaver[str]):
     # Forgetting
 
     def delete_thread(self, thread_id: str) -> None:
-        trimming.delete(self._thread(thread_id))
+        prune.delete(self._thread(thread_id))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         if strategy not in ("keep_latest", "delete"):
             raise InvalidInput("The strategy must be 'keep_latest' or 'delete'.")
         for thread in map(self._thread, identifiers(thread_ids, "thread_id")):
             with self._memory._held():
-                (trimming.delete if strategy == "delete" else trimming.keep_latest)(thread)
+                (prune.delete if strategy == "delete" else prune.keep_latest)(thread)
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         if wanted := set(identifiers(run_ids, "run_id")):
-            for thread in map(self._thread, trimming.threads_of_runs(self._memory.records(ROOT), wanted)):
+            for thread in map(self._thread, prune.threads_of_runs(self._memory.records(ROOT), wanted)):
                 with self._memory._held():
-                    trimming.delete_runs(thread, wanted)
+                    prune.delete_runs(thread, wanted)
 
     def _thread(self, thread_id: object) -> Thread:
         return Thread(self._memory, identifier(thread_id, "thread_id"))
@@ -194,3 +195,27 @@ class UnghostSaver(BaseCheckpointSaver[str]):
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
         await asyncio.to_thread(self.delete_for_runs, run_ids)
+
+
+# A run whose thread was forgotten still has the conversation in its state, and must not move it into a store.
+
+
+def refuse_late_write() -> None:
+    """Raise `WriteRefused` in a node of a run whose `UnghostSaver` will refuse its next step."""
+    with refusing_late_writes(None):
+        pass
+
+
+@contextmanager
+def refusing_late_writes(memory: Memory | None) -> Iterator[None]:
+    """If the thread is in this memory, no forget gets in before the block ends. Two memories are never both held."""
+    config = var_child_runnable_config.get() or {}
+    saver = configurable(config).get(_CHECKPOINTER)
+    if isinstance(saver, UnghostSaver):
+        subjects = subjects_of(config, saver._subjects) or ()
+        with saver._memory._held():
+            saver._require_current(config, subjects)
+            if saver._memory is memory:
+                yield
+                return
+    yield

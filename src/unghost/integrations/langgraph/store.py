@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
@@ -25,8 +26,9 @@ from msgspec.structs import replace
 
 from unghost.errors import InvalidInput
 from unghost.integrations.arguments import blocking, note_incomplete
-from unghost.integrations.langgraph import late, lifetimes, operations
-from unghost.store import drafts, names
+from unghost.integrations.langgraph import operations, saver
+from unghost.ledger.receipts import Ref
+from unghost.store import drafts, names, read
 from unghost.store.drafts import Draft
 from unghost.store.names import Namespace
 from unghost.store.records import Record
@@ -35,7 +37,10 @@ from unghost.store.search import queries
 if TYPE_CHECKING:
     from unghost import AsyncMemory, Memory
 
+
 _GRACE = 60.0  # Seconds.
+
+_LONGEST_MINUTES = 1000 * 365 * 24 * 60
 
 
 class UnghostStore(BaseStore):
@@ -67,17 +72,17 @@ class UnghostStore(BaseStore):
 
     def _put(self, ops: list[PutOp]) -> None:
         written = self._indexed(ops, [self._draft(op) for op in ops])
-        with late.refused(self._memory), self._memory._held():
+        with saver.refusing_late_writes(self._memory), self._memory._held():
             durable = self._losing_expiry(written)
             # A write keeps the old expiry, which must not strike before it is lifted.
             self._memory._put([replace(d, ttl=_GRACE) if _name(d) in durable and not d.ttl else d for d in written])
             for namespace, key in durable:
-                self._memory.renew(key, lifetimes.default(self._memory, namespace), namespace=namespace)
+                self._memory.renew(key, _default_ttl(self._memory, namespace), namespace=namespace)
 
     def _draft(self, op: PutOp) -> Draft:
         namespace, value = tuple(op.namespace), dict(op.value or {})
         subjects = self._subjects(namespace, op.key, value) if self._subjects else ()
-        draft = drafts.draft(op.key, value, namespace, subjects, lifetimes.duration(op.ttl))
+        draft = drafts.draft(op.key, value, namespace, subjects, _duration(op.ttl))
         return replace(draft, lifetime=draft.ttl)
 
     def _indexed(self, ops: list[PutOp], plain: list[Draft]) -> list[Draft]:
@@ -96,7 +101,7 @@ class UnghostStore(BaseStore):
         return {name for name, draft in last.items() if not draft.ttl and (name in earlier or self._expires(*name))}
 
     def _expires(self, namespace: Namespace, key: str) -> bool:
-        record = lifetimes.peek(self._memory, namespace, key)
+        record = _peek(self._memory, namespace, key)
         return record is not None and record.expires_at is not None
 
     def _delete(self, ops: list[PutOp]) -> None:
@@ -111,7 +116,7 @@ class UnghostStore(BaseStore):
             return self._list(op)
         records = self._get(op) if isinstance(op, GetOp) else self._search(op)
         if op.refresh_ttl:
-            lifetimes.refresh(self._memory, records)
+            _refresh(self._memory, records)
         if isinstance(op, GetOp):
             return Item(**_fields(records[0])) if records else None
         return [SearchItem(**_fields(record), score=record.score) for record in records]
@@ -171,3 +176,45 @@ def _fields(record: Record) -> dict[str, Any]:
         "created_at": datetime.fromtimestamp(record.created_at, UTC),
         "updated_at": datetime.fromtimestamp(record.updated_at, UTC),
     }
+
+
+# LangGraph's TTL counts from an item's last use, so its length is sealed with the record.
+#
+# An expiry without one is a retention limit that no read extends.
+
+
+def _duration(minutes: object) -> timedelta | None:
+    if minutes is None:
+        return None
+    if isinstance(minutes, bool) or not isinstance(minutes, int | float) or not 0 < minutes <= _LONGEST_MINUTES:
+        raise InvalidInput("The ttl must be a number of minutes, more than zero and at most 1,000 years.")
+    return timedelta(microseconds=math.ceil(minutes * 60e6))
+
+
+def _refresh(memory: Memory, records: Iterable[Record]) -> None:
+    """Restart the TTL of each record that is still the one that was read. An expiry never moves closer."""
+    for record in records:
+        if record.expires_at is not None and _renewal(memory, record):
+            with memory._held():
+                if seconds := _renewal(memory, record):
+                    memory.renew(record.key, timedelta(seconds=seconds), namespace=record.namespace)
+
+
+def _renewal(memory: Memory, record: Record) -> float | None:
+    found = memory._home.read(lambda sides: read.find(sides, record.key, record.namespace))
+    if found is None or Ref(found.row.id.hex(), found.row.version) != record.ref:
+        return None
+    seconds, expiry = found.payload.lifetime, found.row.expires_at
+    return seconds if seconds and expiry is not None and expiry < memory._home.clock() + seconds else None
+
+
+def _default_ttl(memory: Memory, namespace: Namespace) -> timedelta | None:
+    """The policy's, which a put without a TTL must not lift."""
+    ttl = memory._home.read(lambda sides: sides.policy.settings(namespace).ttl)
+    return None if ttl is None else timedelta(seconds=ttl)
+
+
+def _peek(memory: Memory, namespace: Namespace, key: str) -> Record | None:
+    """Unlike `get`, it is no read that the policy counts."""
+    opened = memory._home.read(lambda sides: read.find(sides, key, namespace))
+    return read.to_record(opened.row, opened.payload) if opened else None

@@ -1,16 +1,20 @@
 """The records that make up a thread, and their names. This is a stored format: see docs/langgraph-saver.md."""
 
 import hashlib
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
+from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoint
+from langgraph.checkpoint.serde.base import SerializerProtocol
 from msgspec import Struct
 
-from unghost.errors import DamagedRecord, StorageError
+from unghost.errors import DamagedRecord, InvalidInput, StorageError
+from unghost.integrations.langgraph.config import Address, identifier
 from unghost.store import drafts, names
-from unghost.store.drafts import Draft
+from unghost.store.drafts import MAX_VALUE_BYTES, Draft
 
 FORMAT = 1
 ROOT = "langgraph"
@@ -22,6 +26,9 @@ Value = Serialized | str  # In place, or the key of the blob that holds it.
 Write = tuple[str, str, Value]  # Task, channel and value.
 
 _T = TypeVar("_T")
+
+_MOST_IN_PLACE = 1024  # A blob costs a key, and saves writing the value again with each checkpoint.
+_MOST_IN_A_BLOB = MAX_VALUE_BYTES // 4 * 3 - 1024  # Base64, and room for the name of the type.
 
 
 class Header(Struct, frozen=True):
@@ -114,3 +121,61 @@ def parse_header(value: Any) -> Header:
 def _digest(*parts: str) -> str:
     """A subgraph's checkpoint_ns grows with its depth, and a key may not."""
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
+
+
+# Turning a step into drafts. The serializer calls the user's classes, so this runs before the home is held.
+
+
+class Packer:
+    def __init__(self, serde: SerializerProtocol, at: Address) -> None:
+        self.blobs: list[Draft] = []
+        self._serde = serde
+        self._at = at
+        self._namespace = namespace(at.thread_id)
+
+    def checkpoint(
+        self, checkpoint: Checkpoint, metadata: Mapping[str, Any], new_versions: ChannelVersions, parent: Saved | None
+    ) -> Draft:
+        versions = checkpoint["channel_versions"]
+        inherited = parent.versions if parent else {}
+        same = {name for name in versions if name not in new_versions and inherited.get(name) == versions[name]}
+        values = {name: value for name, value in parent.values.items() if name in same} if parent else {}
+        values |= {name: self._value(value) for name, value in checkpoint["channel_values"].items() if name not in same}
+        rest = {name: part for name, part in checkpoint.items() if name not in ("channel_values", "channel_versions")}
+        saved = Saved(
+            self._at.ns,
+            identifier(checkpoint["id"], "checkpoint's id"),
+            self._at.checkpoint_id,
+            _run_id(metadata),
+            self._serde.dumps_typed(rest),
+            self._serde.dumps_typed(metadata),
+            versions,
+            values,
+            list(metadata.get("counters_since_delta_snapshot") or ()),
+        )
+        return draft(checkpoint_key(saved.ns, saved.id), saved, self._namespace)
+
+    def batch(
+        self, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str, metadata: Mapping[str, Any]
+    ) -> Draft:
+        """Its key is set when it is stored."""
+        packed = [(WRITES_IDX_MAP.get(name, at), name, self._value(value)) for at, (name, value) in enumerate(writes)]
+        batch = Batch(identifier(task_id, "task_id"), identifier(task_path, "task_path"), _run_id(metadata), packed)
+        return draft("writes", batch, self._namespace)
+
+    def _value(self, value: object) -> Value:
+        serialized = self._serde.dumps_typed(value)
+        if len(serialized[1]) <= _MOST_IN_PLACE:
+            return serialized
+        if len(serialized[1]) > _MOST_IN_A_BLOB:
+            raise InvalidInput(
+                "A channel's value is too large: a record holds 16 MiB, which is just under 12 MiB of serialized "
+                "state. It was not saved."
+            )
+        key = f"blob/{os.urandom(16).hex()}"
+        self.blobs.append(draft(key, serialized, self._namespace))
+        return key
+
+
+def _run_id(metadata: Mapping[str, Any]) -> str | None:
+    return None if metadata.get("run_id") is None else identifier(metadata["run_id"], "run_id")

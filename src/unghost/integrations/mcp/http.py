@@ -13,7 +13,7 @@ from mcp.server.auth.settings import AuthSettings
 from mcp.server.transport_security import TransportSecuritySettings
 
 from unghost.errors import InvalidInput
-from unghost.integrations.mcp import tokens
+from unghost.integrations.mcp import tenants
 from unghost.integrations.mcp.server import MAX_REQUEST, Context, build
 from unghost.integrations.mcp.stores import Store
 from unghost.integrations.mcp.tenants import Tenant
@@ -23,11 +23,11 @@ _HOST_NAME = re.compile(r"[A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\]")
 
 
 class _Verifier:
-    def __init__(self, grants: list[tokens.Grant]) -> None:
+    def __init__(self, grants: list[tenants.Grant]) -> None:
         self._grants = grants
 
     async def verify_token(self, token: str) -> AccessToken | None:
-        position = tokens.position(self._grants, token)
+        position = tenants.position(self._grants, token)
         return None if position is None else AccessToken(token="", client_id=str(position), scopes=[])
 
     def tenant_of(self, context: Context) -> Tenant:
@@ -65,7 +65,7 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def serve(store: Store, grants: list[tokens.Grant], listener: socket.socket, names: Sequence[str]) -> None:
+def serve(store: Store, grants: list[tenants.Grant], listener: socket.socket, names: Sequence[str]) -> None:
     verifier = _Verifier(grants)
     hosts = [f"{name}{port}" for name in names for port in ("", ":*")]
     origins = [f"{scheme}://{host}" for scheme in ("http", "https") for host in hosts]

@@ -18,7 +18,6 @@ from unghost.errors import DamagedRecord, InvalidInput, StorageError, WriteRefus
 from unghost.integrations.arguments import note_incomplete
 from unghost.ledger.receipts import Receipt
 from unghost.store import drafts, names
-from unghost.store.erasing import matching
 from unghost.store.erasure import redact
 from unghost.store.memory import Memory
 from unghost.store.records import Record
@@ -119,7 +118,7 @@ class History:
     def _start_over(self, head: Head) -> Receipt:
         """`forget_namespace` and the new head in one transaction, so that no crash loses the subjects between them."""
         with self.memory._removing() as sides:
-            return redact.start_over(sides, matching.namespace_target(self.namespace), [self._head_draft(head)])
+            return redact.start_over(sides, names.namespace_target(self.namespace), [self._head_draft(head)])
 
     def _head(self) -> Head:
         if record := self.memory.get(HEAD, namespace=self.namespace):

@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from unghost.keyring import slots
-from unghost.keyring.header import Head
+from unghost.keyring.protocol import Head
 from unghost.keyring.vault import head, signing_key
 from unghost.keyring.vault.client import Client, Conflict, Secret
 from unghost.keyring.vault.pages import BYTES, SLOTS, Pages

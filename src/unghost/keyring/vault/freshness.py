@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from unghost.keyring.header import STAMP_SIZE
+from unghost.keyring.protocol import STAMP_SIZE
 from unghost.keyring.vault.head import UNCLAIMED, Follower
 from unghost.keyring.vault.pages import SLOTS
 

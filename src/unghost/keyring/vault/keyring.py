@@ -1,21 +1,23 @@
 """The keyring as pages in Vault. KV v2 keeps a secret's old versions, so a key is gone only once they are."""
 
+import os
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 
+import msgspec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
 from unghost.errors import KeyringError
 from unghost.keyring import slots
-from unghost.keyring.header import Head
-from unghost.keyring.protocol import Doomed, Labelling, Traits
+from unghost.keyring.protocol import STAMP_SIZE, Doomed, Head, Labelling, Traits
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
-from unghost.keyring.vault import pages
-from unghost.keyring.vault.client import Client
+from unghost.keyring.vault import head, pages, signing_key
+from unghost.keyring.vault.client import Client, Conflict
 from unghost.keyring.vault.freshness import Data, Freshness
 from unghost.keyring.vault.head import Follower, VaultHead
-from unghost.keyring.vault.labels import Labels, Pending
-from unghost.keyring.vault.pages import SLOTS, Cache, Page, Pages
+from unghost.keyring.vault.pages import SLOTS, Cache, Labels, Page, Pages, Pending
 
 _FIRST_LEASE = 32
 _USUAL_LEASE = 1024  # What a process has not used when it ends is lost to the reserve.
@@ -208,3 +210,15 @@ def _marked(key: Doomed, raw: bytes) -> bytes | None:
 def _reaching(reached: tuple[int, bytes] | None, head: VaultHead) -> VaultHead:
     """Never backwards: a client that lost the lock without knowing it may still get here."""
     return replace(head, position=reached[0], hash=reached[1]) if reached and reached[0] >= head.position else head
+
+
+def create_keyring(client: Client) -> None:
+    """The head comes last, so it marks a finished keyring. Nothing that exists is replaced."""
+    # In this order, since another client may be making the keyring right now.
+    if client.read("pages/0") and not client.read(head.NAME):
+        raise client.error("holds part of a keyring. For a new home, use another path")
+    with suppress(Conflict):
+        signing_key.store(client, (Ed25519PrivateKey.generate(), ()), 0)
+    with suppress(Conflict):
+        new = head.new_head(os.urandom(16), os.urandom(32), bytes(STAMP_SIZE))
+        client.write(head.NAME, msgspec.to_builtins(new), 0)

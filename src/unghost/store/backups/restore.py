@@ -8,9 +8,10 @@
 A crash leaves the home before or after a step, and the same command goes on from there.
 """
 
+import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
@@ -24,22 +25,21 @@ from unghost.keyring.protocol import locked
 from unghost.ledger.chain import Event
 from unghost.rules.policy import Policy
 from unghost.store import connections, move_markers, recovery
-from unghost.store.backups import backup, postgres_target, reversion, salvage, soundness
-from unghost.store.backups.postgres_target import PostgresTarget
-from unghost.store.backups.sqlite_target import SqliteTarget
+from unghost.store.backups import backup, reversion, salvage, soundness
 from unghost.store.engines import sqlite_files
-from unghost.store.engines.sqlite import Damaged, SqliteEngine
-from unghost.store.engines.sqlite_files import BackupFile
+from unghost.store.engines.postgres.address import PostgresAddress
+from unghost.store.engines.protocol import Engine
+from unghost.store.engines.sqlite import FILE, Damaged, SqliteEngine
+from unghost.store.engines.sqlite_files import BackupFile, Wreck
 from unghost.store.home import Home
 from unghost.store.locations import Layout
 from unghost.store.policy_source import PolicyFile
+from unghost.store.sql import dump
 from unghost.store.sql.journal import Journal
 from unghost.store.sql.tables import Tables
 from unghost.store.storage import Sides
 
 REPLACED = "replaced"
-
-_Target = SqliteTarget | PostgresTarget
 
 
 class Found(StrEnum):
@@ -76,6 +76,78 @@ class _NoPolicy:
 
     def follow(self) -> None: ...
     def require_sound(self) -> None: ...
+
+
+class SqliteTarget:
+    """The data of a home in a folder, as a restore sees it."""
+
+    aside_suffix = "-data"
+
+    def __init__(self, database: Path) -> None:
+        self._database = database
+
+    def __str__(self) -> str:
+        return str(self._database)
+
+    def data(self) -> AbstractContextManager[Engine | None]:
+        return closing(SqliteEngine(self._database)) if self._database.exists() else nullcontext()
+
+    @contextmanager
+    def wreck(self) -> Iterator[Engine | None]:
+        # After a crash in the swap, the successor has all that was salvaged.
+        newer = next((path for path in (self._database, sqlite_files.successor(self._database)) if path.exists()), None)
+        with closing(Wreck(newer)) if newer else nullcontext() as engine:
+            yield engine
+
+    def replace(self, rebuild: Callable[[Path], int], aside: Path) -> int:
+        scratch = self._database.parent / "restoring"
+        shutil.rmtree(scratch, ignore_errors=True)  # From a try that was cut short.
+        disk.make_folder(scratch)
+        try:
+            lost = rebuild(scratch / FILE)
+            SqliteEngine(scratch / FILE).close()  # It gets its log now, while nobody else can open it.
+            disk.publish(scratch / FILE, sqlite_files.successor(self._database))
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        sqlite_files.swap(self._database, aside)
+        return lost
+
+
+class PostgresTarget:
+    """The data of a home in PostgreSQL. A restore replaces its rows in one transaction."""
+
+    aside_suffix = "-data.db"
+
+    def __init__(self, address: PostgresAddress, engine: Engine | None, scratch: Path) -> None:
+        self._address, self._engine, self._scratch = address, engine, scratch
+
+    def __str__(self) -> str:
+        return str(self._address)
+
+    def data(self) -> AbstractContextManager[Engine | None]:
+        """Tables without a row are no data."""
+        engine = self._engine
+        return nullcontext(engine if engine and any(_has_rows(engine, table) for table in dump.TABLES) else None)
+
+    wreck = data
+
+    def replace(self, rebuild: Callable[[Path], int], aside: Path) -> int:
+        if (engine := self._engine) is None:
+            raise RuntimeError("Only a plan leaves a database without tables.")
+        lost = rebuild(draft := self._scratch / "draft")
+        with self.data() as old:
+            if old:
+                _set_aside(old, aside)
+        with closing(BackupFile(draft)) as file:
+            engine.begin()
+            for table in dump.TABLES:
+                engine.rows(f"DELETE FROM {table.name}")
+            dump.digest(file, copy_to=engine)
+            engine.commit()
+        return lost
+
+
+_Target = SqliteTarget | PostgresTarget
 
 
 @contextmanager
@@ -196,7 +268,7 @@ def _locked(source: Source, *, create: bool) -> Iterator[_Target]:
             move_markers.refuse_moved(where.home)
             target: _Target = SqliteTarget(where.database)
         else:
-            target = stack.enter_context(postgres_target.locked(where.data_at, source.scratch, create=create))
+            target = stack.enter_context(_locked_database(where.data_at, source.scratch, create=create))
         if keyring.was_replaced():
             raise StorageError("The keyring was replaced just now. Try again.")
         keyring.glance()
@@ -226,3 +298,32 @@ def _rebuild(source: Source, target: _Target, draft: Path) -> int:
         salvage.rebuild(sides, source.sides, wreck)
         head = sides.keyring.head()
         return 0 if sides.journal.reaches(head) else max(head.position - sides.journal.tip()[0], 1)
+
+
+@contextmanager
+def _locked_database(address: PostgresAddress, scratch: Path, *, create: bool) -> Iterator[PostgresTarget]:
+    """Under the lock that clients take turns on. With `create`, an empty database gets its tables."""
+    from unghost.store.engines.postgres.engine import Missing, PostgresEngine
+
+    try:
+        engine = PostgresEngine(address, create=create)
+    except Missing:
+        engine = None
+    with closing(engine) if engine else nullcontext():  # The lock, and any open transaction, go with the session.
+        if engine:
+            engine.one("SELECT pg_advisory_lock(?)::text", (engine.lock_number,))
+        yield PostgresTarget(address, engine, scratch)
+
+
+def _has_rows(engine: Engine, table: dump.Table) -> bool:
+    return engine.one(f"SELECT 1 FROM {table.name} LIMIT 1") is not None
+
+
+def _set_aside(old: Engine, aside: Path) -> None:
+    """As the rows are, and so unchecked and without a manifest."""
+    disk.make_folder(aside.parent)
+    with closing(BackupFile(aside, new=True)) as file:
+        file.begin()
+        dump.digest(old, copy_to=file)
+        file.commit()
+    disk.sync_path(aside.parent)

@@ -4,7 +4,7 @@ Only records go back. The ledger, cases, holds, tombstones and lineage stay as t
 is destroyed: a record that the backup lacks becomes a stray, which a newer backup can fill again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,13 +12,12 @@ from msgspec.structs import replace
 
 from unghost.keyring.slots import Cause, KeyRef, State
 from unghost.ledger import chain
-from unghost.ledger.chain import Event
-from unghost.store.backups import soundness, succession
+from unghost.ledger.chain import Entry, Event, LoggedKey
+from unghost.store.backups import soundness
 from unghost.store.crypto import Row, pack_refs
-from unghost.store.erasing import settling
 from unghost.store.erasure.holds import Keeper
 from unghost.store.read import Opened
-from unghost.store.sql import dump
+from unghost.store.sql import dump, journal
 from unghost.store.sql.tables import ScopeRow
 from unghost.store.storage import Sides
 
@@ -56,7 +55,7 @@ def revert(sides: Sides, backup: Sides) -> Counts:
         sides.tables.add_tombstones((tag, position) for tag, position in page)
     ids = {stored.row.id.hex() for stored in _sealed(backup)}
     unsure = bool(sides.journal.standing().restore_pending)
-    work = _Reverting(sides, Keeper(sides), ids, succession.of(sides, ids), unsure)
+    work = _Reverting(sides, Keeper(sides), ids, _succession(sides, ids), unsure)
     for stored in _sealed(sides):
         work.weigh(stored)
     for stored in _sealed(backup):
@@ -70,12 +69,56 @@ def _sealed(sides: Sides) -> Iterator[_Stored]:
     return (_Stored(Row(*row[:-1]), row[-1]) for row in dump.rows(sides.engine, dump.RECORDS) if row[3])
 
 
+# Which record took the place of which, when a redaction or a forget of mentions gave it a new key.
+
+
+class Succession(NamedTuple):
+    heirs: dict[str, LoggedKey]  # By the id of a record that was asked about: its last successor.
+    descendants: set[str]  # Of those records. A hold can keep the ones in between.
+    logged: set[str]  # Every successor that the ledger names.
+    rekeyed: set[str]  # By an entry that the ledger still has. One that has no heir had expired.
+
+
+def _succession(sides: Sides, ids: Collection[str]) -> Succession:
+    found, origins = Succession({}, set(), set(), set()), {identity: identity for identity in ids}
+    for link in sides.journal.links():
+        entry = chain.require(link, link.position)
+        if entry.event is Event.INTENT:
+            found.rekeyed.update(key.id for key in entry.rekeyed)
+        for olds, new in _pairs(sides, entry):
+            found.logged.add(new.id)
+            for origin in [origins[old.id] for old in olds if old.id in origins]:
+                origins.setdefault(new.id, origin)
+                found.heirs[origin] = new
+                found.descendants.add(new.id)
+    return found
+
+
+def _pairs(sides: Sides, entry: Entry) -> Iterator[tuple[list[LoggedKey], LoggedKey]]:
+    """Each successor, with the records that it may stand for. Their names' tags outlive the keys."""
+    if not entry.remainders:
+        return
+    olds: dict[bytes, list[LoggedKey]] = {}
+    for old in (*entry.records, *entry.rekeyed):
+        olds.setdefault(_tag(sides, old), []).append(old)
+    tags = [_tag(sides, new) for new in entry.remainders]
+    named = set(tags)
+    renamed = [old for old in entry.rekeyed if _tag(sides, old) not in named] + olds.get(b"", [])
+    for tag, new in zip(tags, entry.remainders, strict=True):
+        yield (olds.get(tag) if tag else None) or renamed or [*entry.records, *entry.rekeyed], new
+
+
+def _tag(sides: Sides, key: LoggedKey) -> bytes:
+    label = sides.keyring.slot(key.slot).label
+    return label.tag if label else b""
+
+
 @dataclass(repr=False)
 class _Reverting:
     sides: Sides
     keeper: Keeper
     in_backup: set[str]
-    succession: succession.Succession
+    succession: Succession
     unsure: bool  # Whether there may have been later writes that the data does not show.
     counts: Counts = field(default_factory=Counts)
     kept: set[bytes] = field(default_factory=set)  # By id.
@@ -215,6 +258,6 @@ def _take_from_branch(sides: Sides, backup: Sides) -> None:
             sides.journal.append(
                 Event.HELD, token=token, hold=entry.hold, covers=entry.covers, reference=entry.reference
             )
-        if any(sides.keyring.slot(key.ref.slot).is_live(key.ref) for key in settling.doomed_by(entry)):
+        if any(sides.keyring.slot(key.ref.slot).is_live(key.ref) for key in journal.doomed_by(entry)):
             keys = {name: getattr(entry, name) for name in ("records", "scopes", "rekeyed", "held", "cause")}
             sides.journal.append(Event.CARRIED_OVER, **keys)

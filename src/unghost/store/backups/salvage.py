@@ -20,8 +20,7 @@ from unghost.store.key_scan import JUST_RESTORED
 from unghost.store.sql import dump
 from unghost.store.sql.dump import PAGE, Table, Values
 from unghost.store.sql.journal import CaseRow
-from unghost.store.sql.tables import ScopeRow
-from unghost.store.sql.waiting_table import Waiting
+from unghost.store.sql.tables import ScopeRow, Waiting
 from unghost.store.storage import Sides
 
 

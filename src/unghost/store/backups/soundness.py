@@ -8,10 +8,9 @@ import msgspec
 
 from unghost.errors import DamagedRecord, InvalidReceipt
 from unghost.keyring.slots import State
-from unghost.ledger import chain, dsse, receipts
+from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Link
 from unghost.store import read
-from unghost.store.cache import ScopeCache
 from unghost.store.crypto import Row
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import Damaged
@@ -20,7 +19,7 @@ from unghost.store.sql import dump
 from unghost.store.sql.dump import Values
 from unghost.store.sql.journal import Journal
 from unghost.store.sql.tables import ScopeRow, Tables
-from unghost.store.storage import Sides
+from unghost.store.storage import ScopeCache, Sides
 
 
 def beside(sides: Sides, engine: Engine) -> Sides:
@@ -70,7 +69,7 @@ def is_receipt_of(sides: Sides, outcome: Values, row: Values | None) -> bool:
     if row is None:
         return False
     try:
-        envelope = msgspec.msgpack.decode(row[4], type=dsse.Envelope)
+        envelope = msgspec.msgpack.decode(row[4], type=receipts.Envelope)
         sides.signer.verified(envelope)
     except (ValueError, TypeError, msgspec.DecodeError, InvalidReceipt):
         return False

@@ -1,24 +1,27 @@
 """Step 1 of a forget: remove the rows and log the intent."""
 
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from unghost.errors import StorageError
+from msgspec.structs import replace
+
+from unghost.errors import InvalidInput, KeyringError, StorageError
+from unghost.keyring.protocol import Doomed
 from unghost.keyring.slots import Cause, Kind
-from unghost.ledger.chain import Entry, Event, Operation
+from unghost.ledger.chain import Entry, Event, LoggedKey, Operation
 from unghost.ledger.receipts import Receipt
-from unghost.rules.references import refuse_names_in
-from unghost.store import groups, names, recovery
-from unghost.store.crypto import block_tags
-from unghost.store.erasing import planning, tokens
-from unghost.store.erasing.matching import OPERATIONS, Target
-from unghost.store.erasing.settling import logged_records, logged_scopes, settle
-from unghost.store.erasure import holds, lineage
-from unghost.store.erasure.select import Removal, gather, namespaces_of, terms_of
+from unghost.rules.verdict import judge
+from unghost.store import groups, names, replay
+from unghost.store.crypto import block_tags, token_tag
+from unghost.store.erasure import cases as attesting
+from unghost.store.erasure import holds, lineage, select
+from unghost.store.erasure.cases import Seen, issue
+from unghost.store.erasure.select import OPERATIONS, Removal, gather, namespaces_of, terms_of
+from unghost.store.names import Target, checked_reference
 from unghost.store.records import Plan
+from unghost.store.sql.journal import CaseRow, doomed_by, key_ref, logged_records, logged_scopes
 from unghost.store.storage import Claims, Sides
 
 
@@ -35,28 +38,27 @@ def request(target: Target, reference: object, token: object, block: bool = Fals
     return Request(target, checked, names.optional_name(token, "The idempotency token"), bool(block))
 
 
-def checked_reference(reference: object, forgotten: Sequence[str], parents: names.Namespace) -> str | None:
-    checked = names.optional_name(reference, "The reference")
-    if checked:
-        # A parent such as "7" or "v2" is in many an innocent ticket number, and names nobody.
-        telling = [label for label in parents if not re.fullmatch(r"[a-z]?[0-9]{1,2}", label)]
-        refuse_names_in(checked, [*forgotten, *telling])
-    return checked
+# Idempotency tokens. Only keyed hashes are kept, since a caller's token can be anything.
 
 
-def repeated(sides: Sides, token: tokens.Token, dry_run: bool = False) -> Receipt | Plan | None:
+class Token(NamedTuple):
+    tag: bytes | None
+    request: str  # The token together with what it asked for.
+
+
+def repeated(sides: Sides, token: Token, dry_run: bool = False) -> Receipt | Plan | None:
     """The answer, if this token was used before."""
-    if intent := tokens.earlier(sides, token):
-        return planning.repeat_of(intent) if dry_run else sides.journal.receipt_for(intent.position)
+    if intent := earlier_intent(sides, token):
+        return select.repeat_of(intent) if dry_run else sides.journal.receipt_for(intent.position)
     return None
 
 
 def forget(sides: Sides, asked: Request, dry_run: bool = False) -> Receipt | Plan:
-    target, token = asked.target, tokens.tagged(sides, asked.token, [*asked.target, asked.block])
+    target, token = asked.target, tagged_token(sides, asked.token, [*asked.target, asked.block])
     if answer := repeated(sides, token, dry_run):
         return answer
     if dry_run:
-        return planning.plan(sides, gather(sides, [target]))
+        return select.plan(sides, gather(sides, [target]))
     with sides.transaction() as claims:
         removal = gather(sides, [target])
         fields = remove(sides, removal)
@@ -97,7 +99,7 @@ def log(
     removal: Removal,
     operation: Operation,
     reference: str | None,
-    token: tokens.Token,
+    token: Token,
     **fields: Any,
 ) -> Entry:
     """After the transaction, `finish` must follow."""
@@ -145,9 +147,112 @@ def unblock(sides: Sides, target: Target) -> bool:
         with sides.transaction():
             sides.tables.remove((), blocks)
             sides.journal.append(Event.UNBLOCKED, scopes=logged_scopes(blocks), cause=Cause.DISCARDED)
-        recovery.advance(sides)
+        replay.advance(sides)
     return bool(blocks)
 
 
 def _block_tag(sides: Sides, target: Target) -> bytes:
     return block_tags(sides.keyring.root_key, target.kind, (*target.parents, target.name))[-1]
+
+
+# Steps 2 and 3 of a forget: destroy the keys, then sign what was seen.
+#
+# Both steps can be repeated, so the same code finishes a forget that was interrupted and judges
+# an open case again.
+
+
+def settle(sides: Sides, intents: Iterable[Entry] = (), *, fresh: Entry | None = None) -> dict[int, Receipt]:
+    """Returns the receipts that this issued, by the position of their intent.
+
+    `fresh` is an intent that the running call has just logged. Cases whose keys are unconfirmed
+    always join in, because the keyring's head is about to move past them.
+    """
+    standing = sides.journal.standing()
+    retries = sides.journal.retries() if standing.has_retries else []
+    cases = {position: sides.journal.entry(position) for position in retries}
+    cases |= (asked := {intent.position: intent for intent in (*intents, fresh) if intent})
+    if not cases:
+        return {}
+    seen = _destroy(sides, cases, (standing.position, standing.hash), set(asked))
+    # While any key lingers, a forget that found no row cannot know that the record is not among them.
+    lingering = any(each.live or not each.synced for each in seen.values())
+    issued = {}
+    with sides.transaction():
+        for position, intent in cases.items():
+            earlier = None if intent is fresh else sides.journal.newest_receipt(position)
+            gaps = tuple(gap.reason for gap in intent.gaps if _any_left(sides, gap.keys))
+            evidence = attesting.evidence(
+                sides, seen[position], earlier, matched=intent.matched or lingering, gaps=gaps
+            )
+            verdict = judge(replace(evidence, restore_pending=bool(standing.restore_pending)), intent.scope)
+            if earlier is None or earlier.verdict != verdict:
+                checked = attesting.checks(sides, intent, seen[position])
+                uncovered = attesting.not_covered(sides, intent)
+                issued[position] = issue(sides, intent, verdict, earlier, intent.records, checked, uncovered)
+            retry = not seen[position].confirmed or (lingering and not intent.matched)
+            if intent is not fresh or retry or not verdict.complete:
+                sides.journal.put_case(CaseRow(position, not verdict.complete, retry, interrupted=retry))
+    return issued
+
+
+def judge_open_cases(sides: Sides) -> list[Receipt]:
+    """Our own. A guard's need their back end."""
+    due = sides.journal.open_cases()
+    if sides.keyring.traits.snapshots:
+        due = [
+            each for each in due if not attesting.waits_only_for_snapshots(sides, sides.journal.newest_receipt(each))
+        ]
+    intents = map(sides.journal.entry, due)
+    return list(settle(sides, [intent for intent in intents if intent.event is Event.INTENT]).values())
+
+
+def _destroy(sides: Sides, cases: dict[int, Entry], anchor: tuple[int, bytes], asked: set[int]) -> dict[int, Seen]:
+    waiting = sides.tables.waiting.all() if any(intent.held for intent in cases.values()) else {}
+    doomed = {position: doomed_by(intent, waiting.keys() & intent.held) for position, intent in cases.items()}
+    # Or promoting a standby would lose the whole record, its old key being gone and its remainder not there.
+    awaited = {n: sides.engine.standbys_lacking(n, wait=n in asked) for n in cases if cases[n].remainders}
+    try:
+        sides.keyring.destroy([key for n, keys in doomed.items() if not awaited.get(n) for key in keys], anchor)
+        synced = True
+    except (OSError, KeyringError):
+        synced = False  # The rows are gone already, so this is an open case rather than an error.
+    return {n: _read_back(sides, keys, synced, awaited.get(n, 0)) for n, keys in doomed.items()}
+
+
+def _read_back(sides: Sides, keys: list[Doomed], synced: bool, awaited: int) -> Seen:
+    refs = [key.ref for key in keys]
+    try:
+        slots, behind = sides.keyring.read_back(refs), sides.keyring.unconfirmed(refs)
+    except (OSError, KeyringError):
+        return Seen(len(refs), 0, 0, 0, synced=False, awaited=awaited, compared=False)
+    destroyed = held = live = 0
+    for slot, key in zip(slots, keys, strict=True):
+        if slot.is_destroyed(key.ref):
+            destroyed += 1
+        elif key.cause is Cause.HELD:
+            held += 1
+            synced &= not slot.is_live(key.ref)  # So that the mark is tried again.
+        else:
+            live += slot.id == key.ref.id
+    return Seen(len(refs), destroyed, held, live, synced, behind, awaited)
+
+
+def _any_left(sides: Sides, keys: Iterable[LoggedKey]) -> bool:
+    return not all(sides.keyring.slot(key.slot).is_destroyed(key_ref(key)) for key in keys)
+
+
+NO_TOKEN = Token(None, "")
+
+
+def tagged_token(sides: Sides, token: str | None, asked: Sequence[object]) -> Token:
+    if token is None:
+        return NO_TOKEN
+    return Token(token_tag(sides.keyring.root_key, [token]), token_tag(sides.keyring.root_key, [token, *asked]).hex())
+
+
+def earlier_intent(sides: Sides, token: Token) -> Entry | None:
+    intent = sides.journal.intent_of(token.tag) if token.tag else None
+    if intent and intent.request != token.request:
+        # Its receipt would say `erased` about something else.
+        raise InvalidInput("This idempotency token was already used for a different forget.")
+    return intent

@@ -6,19 +6,24 @@ the namespaces and subjects whose keys it is sealed under.
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from unghost.errors import DamagedRecord
+from unghost.errors import DamagedRecord, InvalidInput
 from unghost.keyring.slots import Cause, Kind
 from unghost.ledger.chain import Event
-from unghost.store import read
+from unghost.store import groups, names, read, replay, reserved
 from unghost.store.crypto import Row, hold_tags
-from unghost.store.erasing.settling import logged_records, logged_scopes
 from unghost.store.erasure import lineage
-from unghost.store.names import Namespace
-from unghost.store.sql.tables import ScopeRow
-from unghost.store.sql.waiting_table import Waiting
+from unghost.store.names import Namespace, Target
+from unghost.store.records import Hold
+from unghost.store.sql.journal import logged_records, logged_scopes
+from unghost.store.sql.tables import ScopeRow, Waiting
 from unghost.store.storage import Sides
 
 ANY_HOLD = bytes(16)  # As a tag, for a key of which nothing says why it was held.
+
+
+HELD_SUBJECTS = ("held-subjects",)  # By hold. A guard needs the name, to ask its back end whose a record is.
+
+_COVERS = {Kind.RECORD: "key", Kind.NAMESPACE: "namespace", Kind.SUBJECT: "subject"}
 
 
 class Keeper:
@@ -102,3 +107,46 @@ def tags_of(sides: Sides, kind: Kind, parents: Namespace, name: str) -> list[byt
     if kind is Kind.SUBJECT:
         return hold_tags(root, (), None, [name])
     return hold_tags(root, parents, name) if kind is Kind.RECORD else hold_tags(root, (*parents, name))
+
+
+# Placing, listing and releasing legal holds. A hold is a slot of the keyring, so no restore loses it.
+
+
+def hold_target(subject: object, namespace: object, key: object) -> Target:
+    if (subject is None) == (namespace is None and key is None):
+        raise InvalidInput("Name what to hold: a subject, a namespace, or a key with its namespace.")
+    if subject is not None:
+        return names.subject_target(subject)
+    if key is None and not names.namespace(namespace):
+        raise InvalidInput("The namespace must not be empty: no hold covers everything at once.")
+    return names.namespace_target(namespace) if key is None else names.key_target(key, namespace)
+
+
+def place(sides: Sides, held: Target, reference: str | None) -> str:
+    with sides.transaction() as claims:
+        identity = groups.create(sides, claims, Kind.HOLD, tags_of(sides, *held)[-1]).row.id
+        if held.kind is Kind.SUBJECT:
+            reserved.put(sides, claims, {(HELD_SUBJECTS, identity.hex()): held.name.encode()})
+        covers = _COVERS[held.kind]
+        sides.journal.append(Event.HELD, token=identity, hold=identity.hex(), covers=covers, reference=reference)
+    replay.advance(sides)
+    return identity.hex()
+
+
+def listed(sides: Sides) -> list[Hold]:
+    return sorted((_hold(sides, row) for row in sides.tables.holds()), key=lambda hold: hold.placed_at or 0)
+
+
+def _hold(sides: Sides, row: ScopeRow) -> Hold:
+    entry = sides.journal.intent_of(row.id)
+    return Hold(row.id.hex(), *((entry.covers, entry.reference, entry.at) if entry else (None, None, None)))
+
+
+def was_placed(sides: Sides, hold_id: str) -> bool:
+    """Releasing again is no error, since the first call may have been cut short."""
+    try:
+        entry = sides.journal.intent_of(bytes.fromhex(hold_id))
+    except ValueError:
+        return False
+    known = [entry] if entry else sides.journal.entries(Event.RELEASED)  # Restored data may lack the placing.
+    return any(each.hold == hold_id for each in known)

@@ -16,7 +16,7 @@ from unghost.store import names, read
 from unghost.store.crypto import Row
 from unghost.store.drafts import Draft
 from unghost.store.read import Opened
-from unghost.store.sql.edge_table import Edge
+from unghost.store.sql.tables import Edge
 from unghost.store.storage import Claims, Sides
 
 Sources = dict[Ref, Opened]

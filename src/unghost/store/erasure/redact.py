@@ -7,27 +7,31 @@ gets a new key, in the transaction that dooms the old one.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import msgspec
 from msgspec.structs import replace
 
-from unghost.errors import VersionConflict
+from unghost.errors import InvalidInput, VersionConflict
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Event, Gap, LoggedKey, Operation
 from unghost.ledger.receipts import Receipt, Ref
-from unghost.store import admission, names, read, write
+from unghost.rules import fields as paths
+from unghost.store import names, read, write
 from unghost.store.crypto import Row
 from unghost.store.drafts import NEVER_EMBEDDED, Draft
-from unghost.store.erasing import planning, tokens
-from unghost.store.erasing.matching import OPERATIONS, Target
-from unghost.store.erasing.settling import logged_records
+from unghost.store.erasure import forget, lineage, select
 from unghost.store.erasure import forget as forgetting
-from unghost.store.erasure import lineage
-from unghost.store.erasure.select import Removal, gather
+from unghost.store.erasure.forget import NO_TOKEN, Token
+from unghost.store.erasure.select import OPERATIONS, Removal, gather
+from unghost.store.names import Target, key_target
 from unghost.store.read import Opened
 from unghost.store.records import Plan, Record
+from unghost.store.sql.journal import logged_records
 from unghost.store.sql.tables import ScopeRow
 from unghost.store.storage import Claims, Sides
 
 Change = tuple[Opened, Draft]
+
+_STRAY = "another copy of the data has a record of this name, which only forgetting the key reaches"
 
 
 @dataclass(frozen=True)
@@ -89,10 +93,10 @@ def _successor(old: Opened, draft: Draft) -> Draft:
 def plan(sides: Sides, revision: Revision) -> Plan:
     removal = _gather(sides, revision)
     redacted = {old.row.slot for old, _ in _surviving(sides, removal, revision.rewrite)}
-    return planning.plan(sides, removal, redacted, logged_records(revision.near_misses))
+    return select.plan(sides, removal, redacted, logged_records(revision.near_misses))
 
 
-def apply(sides: Sides, revision: Revision, reference: str | None = None, token: tokens.Token = tokens.NONE) -> Receipt:
+def apply(sides: Sides, revision: Revision, reference: str | None = None, token: Token = NO_TOKEN) -> Receipt:
     """One transaction and one receipt."""
     with sides.transaction() as claims:
         removal = _gather(sides, revision)
@@ -125,9 +129,7 @@ def _gather(sides: Sides, revision: Revision) -> Removal:
 
 def _surviving(sides: Sides, removal: Removal, changes: Sequence[Change]) -> list[Change]:
     now = sides.clock()
-    return [
-        (old, new) for old, new in changes if old.row.slot not in removal.follows and planning.is_live(sides, old, now)
-    ]
+    return [(old, new) for old, new in changes if old.row.slot not in removal.follows and read.is_live(sides, old, now)]
 
 
 def _put(sides: Sides, claims: Claims, removal: Removal, changes: list[Change]) -> dict[bytes, Row]:
@@ -162,7 +164,7 @@ def revise(sides: Sides, forget: Sequence[Target], rewrite: Sequence[tuple[Recor
     """For the integrations. A draft with another name than its record is a rename."""
     changes = [(old := _as_read(sides, record), _successor(old, draft)) for record, draft in rewrite]
     for batch in write.batches([draft for _, draft in changes]):
-        admission.admit(sides, batch)
+        write.admit(sides, batch)
     edits = [(old, new) for old, new in changes if not _is_rename(old, new)]
     revision = Revision(
         Operation.REDACT if rewrite else Operation.FORGET_KEY,
@@ -178,7 +180,7 @@ def start_over(sides: Sides, target: Target, drafts: list[Draft]) -> Receipt:
     with sides.transaction() as claims:
         removal = gather(sides, [target])
         fields = forgetting.remove(sides, removal)
-        intent = forgetting.log(sides, claims, removal, OPERATIONS[target.kind], None, tokens.NONE, **fields)
+        intent = forgetting.log(sides, claims, removal, OPERATIONS[target.kind], None, NO_TOKEN, **fields)
         sides.cache.clear()  # It has the doomed keys.
         write.put_all(sides, claims, drafts)
     return forgetting.finish(sides, intent)
@@ -193,3 +195,59 @@ def _as_read(sides: Sides, record: Record) -> Opened:
     if old is None or Ref(old.row.id.hex(), old.row.version) != record.ref:
         raise VersionConflict("The record changed after it was read. Nothing was written.")
     return old
+
+
+# Removing fields from a record, and with them every version that had them.
+
+
+@dataclass(frozen=True, repr=False)
+class FieldRequest:
+    target: Target
+    fields: tuple[paths.Field, ...]
+    reference: str | None
+    token: str | None
+
+
+def field_request(key: object, fields: object, namespace: object, reference: object, token: object) -> FieldRequest:
+    asked = forget.request(key_target(key, namespace), reference, token)
+    return FieldRequest(asked.target, paths.fields(fields), asked.reference, asked.token)
+
+
+def redact_fields(sides: Sides, asked: FieldRequest, dry_run: bool) -> Receipt | Plan:
+    token = forget.tagged_token(sides, asked.token, ["redact", *asked.target, sorted(asked.fields, key=repr)])
+    if answer := forget.repeated(sides, token, dry_run):
+        return answer
+    revision = _revision(sides, asked)
+    return plan(sides, revision) if dry_run else apply(sides, revision, asked.reference, token)
+
+
+def _revision(sides: Sides, asked: FieldRequest) -> Revision:
+    """A name can have several records: a live one, and those that have expired or wait for a release."""
+    rows = select.find_matches(sides, asked.target, held_too=True).rows
+    sealed = sides.tables.whole([row.slot for row in rows if row.version])
+    kept = [opened for row in sealed if (opened := read.open_kept(sides, row))]
+    values = [(opened, _without(sides, opened, asked.fields)) for opened in kept]
+    spared = [opened for opened, value in values if value is None]
+    return Revision(
+        Operation.REDACT,
+        rewrite=[(opened, remainder(opened, value)) for opened, value in values if value],
+        # Nothing shows what its earlier versions held. It is not counted, or a misspelt field would be `erased`.
+        rekey=[opened for opened in spared if History(sides).had_others(opened)],
+        names=[] if spared else [asked.target],
+        gaps={_STRAY: [row for row in rows if not row.version]} if spared else {},
+    )
+
+
+def _without(sides: Sides, opened: Opened, fields: tuple[paths.Field, ...]) -> bytes | None:
+    value = msgspec.json.decode(opened.payload.value)
+    live = read.is_live(sides, opened, sides.clock())
+    if isinstance(value, dict):
+        rest = paths.without(value, fields)
+        if rest is not None and live:
+            paths.refuse_slips(value, rest, fields)  # The receipt would say `erased`, with that field still there.
+        return None if rest is None else msgspec.json.encode(rest)
+    if live:
+        raise InvalidInput(
+            "The record's value is not an object, so it has no fields. Forget the record, or the mentions of a text."
+        )
+    return None

@@ -1,23 +1,79 @@
 """All that one forget reaches: what it names, what was derived from that, and what of it a hold keeps."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Kind
-from unghost.ledger.chain import Entry, LoggedKey
-from unghost.store import read
+from unghost.ledger.chain import Entry, LoggedKey, Operation, count
+from unghost.ledger.receipts import Ref
+from unghost.store import groups, read
 from unghost.store.crypto import Row
-from unghost.store.erasing import matching
-from unghost.store.erasing.matching import Match, Target
-from unghost.store.erasing.settling import logged_records, logged_scopes
 from unghost.store.erasure import holds, lineage
-from unghost.store.names import Namespace
-from unghost.store.read import Opened
+from unghost.store.names import Namespace, Target
+from unghost.store.read import Opened, is_live
+from unghost.store.records import Plan, Step
+from unghost.store.sql.journal import logged_records, logged_scopes
 from unghost.store.sql.tables import ScopeRow, Ties
 from unghost.store.storage import Sides
+
+OPERATIONS = {
+    Kind.RECORD: Operation.FORGET_KEY,
+    Kind.NAMESPACE: Operation.FORGET_NAMESPACE,
+    Kind.SUBJECT: Operation.FORGET_SUBJECT,
+}
+
+
+# From the name in a forget to the rows and keys that it means.
+
+
+class Match(NamedTuple):
+    tags: list[bytes]
+    rows: list[Row]
+    scopes: list[ScopeRow]
+    resumes: list[Entry]
+    found: bool  # On any copy, so it can be true with no rows here.
+
+
+def find_matches(sides: Sides, target: Target, *, held_too: bool) -> Match:
+    tags = _tags(sides, target, held_too)
+    resumes = [intent for tag in tags for intent in _half_forgotten(sides, tag, target.kind)]
+    if target.kind is Kind.RECORD:
+        rows = [row for tag in tags for row in sides.tables.tagged(tag)]
+        return Match(tags, rows, [], resumes, found=bool(rows or resumes))
+    own = [scope for tag in tags for scope in sides.tables.scopes(tag)]
+    rows = list({row.slot: row for scope in own for row in sides.tables.members(scope.slot)}.values())
+    # Nothing says whose a stray is, so it may be sealed under this key.
+    elsewhere = bool(own) and (any(scope.stray for scope in own) or sides.tables.has_strays())
+    return Match(tags, rows, sides.tables.with_descendants(own), resumes, found=bool(rows or resumes or elsewhere))
+
+
+def _tags(sides: Sides, target: Target, held_too: bool) -> list[bytes]:
+    """A namespace that was forgotten under a hold and written again has several keys, and so a name several tags."""
+    if held_too and target.parents:
+        parents = groups.kept(sides, Kind.NAMESPACE, target.parents)
+        return [groups.tag_below(sides, [parent], target.kind, target.name) for parent in parents]
+    path = groups.find(sides, Kind.NAMESPACE, target.parents)
+    return [groups.tag_below(sides, path, target.kind, target.name)] if len(path) == len(target.parents) else []
+
+
+def _half_forgotten(sides: Sides, tag: bytes, kind: Kind) -> list[Entry]:
+    """This name's last forget, if its caller never saw it complete. Asking again is not `absent`."""
+    case = sides.journal.case_of_last_forget(tag)
+    if case is None or not (case.open or case.interrupted):
+        return []
+    intent = sides.journal.entry(case.intent)
+    revised = intent.operation in (Operation.REDACT, Operation.FORGET_MENTIONS) and case.open
+    wanted = intent.operation is OPERATIONS[kind] or (revised and not _only_held(sides, case.intent))
+    return [intent] if intent.matched and wanted else []
+
+
+def _only_held(sides: Sides, intent: int) -> bool:
+    """Then this name's part in it either is done or still has a row."""
+    receipt = sides.journal.newest_receipt(intent)
+    return receipt is not None and [signal.code for signal in receipt.signals] == ["legal-hold"]
 
 
 @dataclass(slots=True)
@@ -51,7 +107,7 @@ def gather(sides: Sides, targets: Sequence[Target], rows: Sequence[Row] = (), re
     """It changes nothing. `rows` go besides the targets' own, and `rekeyed` unless they go anyway."""
     ties = sides.tables.ties()
     removal = Removal(targets, ties, {row.slot: row for row in rows}, {}, found=bool(rows))
-    matches = [matching.match(sides, target, held_too=ties.waiting) for target in targets]
+    matches = [find_matches(sides, target, held_too=ties.waiting) for target in targets]
     for match in matches:
         removal.rows |= {row.slot: row for row in match.rows}
         removal.scopes |= {scope.slot: scope for scope in match.scopes}
@@ -110,3 +166,35 @@ def terms_of(sides: Sides, namespaces: Iterable[Namespace]) -> dict[str, Any]:
         return {"scope": sides.policy.terms().scope}
     scope, owner, deadline = sides.policy.terms(namespaces)
     return {"scope": scope, "owner": owner or "", "deadline": deadline or 0.0}
+
+
+# A dry run: what a forget would do, and why.
+
+
+def plan(sides: Sides, removal: Removal, redacted: Collection[int] = (), near_misses: Sequence[LoggedKey] = ()) -> Plan:
+    now, records = sides.clock(), removal.records
+    readable = {
+        each.row.slot: (each.payload.key, each.payload.namespace)
+        for each in opened(sides, list(removal.rows))
+        if is_live(sides, each, now)
+    }
+    steps = [
+        Step(
+            Ref(key.id, key.version),
+            "redact" if key.slot in redacted else "forget",
+            removal.follows[key.slot].hex() if key.slot in removal.follows else None,
+            key.slot in removal.held,
+            *readable.get(key.slot, (None, None)),
+        )
+        for key in records
+    ]
+    return Plan(count(records), _refs(records), tuple(steps), _refs(near_misses))
+
+
+def repeat_of(intent: Entry) -> Plan:
+    """For a token that was used already. Nothing more would go."""
+    return Plan(count(intent.records), _refs(intent.records), (), _refs(intent.near_misses))
+
+
+def _refs(keys: Sequence[LoggedKey]) -> tuple[Ref, ...]:
+    return tuple([Ref(key.id, key.version) for key in keys])

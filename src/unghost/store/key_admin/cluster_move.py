@@ -10,6 +10,7 @@ The note says where an interrupted move stopped. Each try checks the copy again 
 """
 
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from hashlib import sha256
@@ -25,12 +26,11 @@ from unghost.keyring.vault.address import VaultAddress
 from unghost.keyring.vault.arrival import Found
 from unghost.keyring.vault.client import Client
 from unghost.store import move_markers, policy_source
-from unghost.store.custody import carrying, loading, parking
-from unghost.store.custody.destination import Destination
 from unghost.store.engines import sqlite
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.home import Home
-from unghost.store.key_admin import mirrors
+from unghost.store.key_admin import destination, mirrors, parked_keys
+from unghost.store.key_admin.destination import Destination
 from unghost.store.locations import Layout
 from unghost.store.move_markers import LEFT, LOCK, PARKED, Departure, Stage
 
@@ -95,7 +95,7 @@ def _begin(where: Layout, source: Path, to: Destination, clock: Clock) -> Depart
     to.require_free(plan)
     with closing(Home(where, clock, create=False)) as home, home.exclusive(thorough=True) as sides:
         sides.policy_source.require_sound()
-        folders = parking.all_folders(mirrors.mirrored(sides)) if to.vault else []
+        folders = parked_keys.all_folders(mirrors.mirrored(sides)) if to.vault else []
         plan = replace(plan, key_folders=tuple(map(str, folders)), abandoned=sides.keyring.abandoned())
         try:
             to.stake(plan)
@@ -116,24 +116,24 @@ def _begin(where: Layout, source: Path, to: Destination, clock: Clock) -> Depart
 def _carry_on(source: Path, to: Destination, plan: Departure) -> Departure:
     folders = list(map(Path, plan.key_folders))
     if plan.stage is Stage.COPYING:
-        parking.park(folders)
+        parked_keys.park(folders)
     if plan.stage in (Stage.COPYING, Stage.DESTROYING):
         to.require_free(plan)
         to.stake(plan)
         _copy_data(source, to, plan)
         digest = _copy_keys(to.vault, plan) if to.vault else ""
-        parking.require_parked(folders)
+        parked_keys.require_parked(folders)
         plan = _note(source, replace(plan, stage=Stage.DESTROYING, digest=digest))
-        parking.overwrite(folders)
+        parked_keys.overwrite(folders)
         plan = _note(source, replace(plan, stage=Stage.OPENING))
     elif plan.stage is Stage.OPENING and to.data_found(plan) in (Found.NOTHING, Found.CLAIM):
-        loading.stake(to.data, plan.claim)  # A failover may have lost the rows since the last try.
+        destination.stake_data(to.data, plan.claim)  # A failover may have lost the rows since the last try.
         _copy_data(source, to, plan)
     if plan.stage is Stage.OPENING:
         _open(to, plan)
-        parking.clear(folders)
+        parked_keys.clear(folders)
         plan = _note(source, replace(plan, stage=Stage.DONE, digest=""))
-    carrying.remove_departed(source, PARKED)
+    _remove_departed(source, PARKED)
     return plan
 
 
@@ -147,7 +147,7 @@ def _copy_data(source: Path, to: Destination, plan: Departure) -> None:
     content = file.read_bytes() if file.exists() else b""
     policy_source.parsed(lambda: content, str(file))
     with closing(sqlite.SqliteEngine(source / PARKED / sqlite.FILE)) as engine:
-        loading.fill(to.data, plan.claim, engine, documents.decode(content))
+        destination.fill_data(to.data, plan.claim, engine, documents.decode(content))
 
 
 def _copy_keys(vault: Client, plan: Departure) -> str:
@@ -155,7 +155,7 @@ def _copy_keys(vault: Client, plan: Departure) -> str:
     if plan.digest and arrival.holds(vault, plan.claim, plan.digest):
         return plan.digest
     try:
-        contents = parking.read(Path(plan.key_folders[0]))
+        contents = parked_keys.read(Path(plan.key_folders[0]))
     except KeyringError:
         if not plan.digest:
             raise
@@ -173,7 +173,7 @@ def _lost(vault: Client) -> KeyringError:
 
 
 def _open(to: Destination, plan: Departure) -> None:
-    loading.admit(to.data, plan.claim, bytes.fromhex(plan.home))
+    destination.admit_data(to.data, plan.claim, bytes.fromhex(plan.home))
     if to.data_found(plan) is not Found.HOME:
         raise StorageError(f"{plan.target} no longer holds the copy.")
     if to.vault and to.keys_found(plan) is Found.CLAIM and arrival.holds(to.vault, plan.claim, plan.digest):
@@ -184,7 +184,7 @@ def _open(to: Destination, plan: Departure) -> None:
 
 def _turn_back(source: Path, to: Destination, plan: Departure) -> Undone:
     to.vacate_keys(plan)  # First, or the old home could forget a key that Vault keeps.
-    emptied, away = to.vacate_data(plan), parking.put_back(list(map(Path, plan.key_folders)))
+    emptied, away = to.vacate_data(plan), parked_keys.put_back(list(map(Path, plan.key_folders)))
     if (source / PARKED).exists() and (source / LEFT).exists():
         disk.publish(source / PARKED, source / "data")
     (source / LEFT).unlink(missing_ok=True)
@@ -197,3 +197,15 @@ def _interrupted(source: Path, error: Error | OSError) -> Error:
     plan = move_markers.read(source / LEFT)
     back = ", or add --undo to go back" if isinstance(plan, Departure) and plan.stage is Stage.COPYING else ""
     return StorageError(f"{cause} The move is not finished. Run it again{back}.")
+
+
+def _remove_departed(home: Path, data: str) -> None:
+    """A cluster takes only the database, so whatever else lies in the data folder stays."""
+    for suffix in ("-wal", "-shm", ""):
+        (home / data / f"{sqlite.FILE}{suffix}").unlink(missing_ok=True)
+    with suppress(OSError):
+        (home / data).rmdir()
+    shutil.rmtree(home / "locks", ignore_errors=True)
+    (home / policy_source.FILE).unlink(missing_ok=True)
+    if (home / "keys").is_symlink():
+        (home / "keys").unlink()

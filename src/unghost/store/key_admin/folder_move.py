@@ -8,17 +8,22 @@
 The notes say where an interrupted move stopped. No forget can run while two keyrings exist.
 """
 
+import filecmp
 import os
+import shutil
+import sqlite3
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
 
 from unghost import disk
 from unghost.errors import InvalidInput, StorageError
-from unghost.store import move_markers
-from unghost.store.custody import carrying
+from unghost.keyring import folder, mirror_list
+from unghost.keyring.file import FileKeyring
+from unghost.store import move_markers, policy_source
+from unghost.store.engines import sqlite
 from unghost.store.home import Home
 from unghost.store.locations import Layout
 from unghost.store.move_markers import ARRIVING, LEFT, LOCK, PARKED, Departure, Move
@@ -89,11 +94,11 @@ def _carry_on(source: Path, target: Path) -> Move:
         raise StorageError(f"There is no unghost home at {source}.")
     if not plan.copied:
         _require_claimed(plan, target)
-        carrying.copy_home(source, PARKED, target, with_keys=plan.with_keys)
+        _copy_home(source, PARKED, target, with_keys=plan.with_keys)
         move_markers.write(source / LEFT, plan := msgspec.structs.replace(plan, copied=True))
     arriving = move_markers.read(target / ARRIVING)
     if arriving and arriving.source == plan.source:
-        carrying.remove_home(source, PARKED, with_keys=plan.with_keys)
+        _remove_home(source, PARKED, with_keys=plan.with_keys)
         (target / ARRIVING).unlink()
         disk.sync_path(target)
     elif not (target / "data").exists():  # What is left here may be the only copy.
@@ -104,7 +109,7 @@ def _carry_on(source: Path, target: Path) -> Move:
 def _turn_back(plan: Move, source: Path, target: Path) -> None:
     """Give up a move whose copy is not whole, as when the new disk is too small."""
     _require_claimed(plan, target)
-    carrying.remove_home(target, "data", with_keys=plan.with_keys)
+    _remove_home(target, "data", with_keys=plan.with_keys)
     if (source / PARKED).exists():
         (source / PARKED).rename(source / "data")
     (source / LEFT).unlink()
@@ -115,3 +120,77 @@ def _turn_back(plan: Move, source: Path, target: Path) -> None:
 def _require_claimed(plan: Move, target: Path) -> None:
     if move_markers.read(target / ARRIVING) != plan:
         raise StorageError(f"The move to {target} was begun, but its note is not there. Is that disk mounted?")
+
+
+# Copying a home's files, and removing them, for a move. Both can be repeated. Other files are left alone.
+
+
+def _copy_home(source: Path, data: str, target: Path, *, with_keys: bool) -> None:
+    _copy_data(source / data, target / "data")
+    if with_keys:
+        _copy_keys(source / "keys", target / "keys")
+    elif (source / "keys").is_symlink() and not (target / "keys").is_symlink():
+        (target / "keys").symlink_to(os.path.realpath(source / "keys"), target_is_directory=True)
+    if (source / policy_source.FILE).exists():
+        _copy_file(source / policy_source.FILE, target / policy_source.FILE)
+    disk.sync_path(target)
+
+
+def _copy_data(old: Path, new: Path) -> None:
+    if new.exists():
+        shutil.rmtree(new)
+    live = [sqlite.FILE + suffix for suffix in ("", "-wal", "-shm")]
+    shutil.copytree(old, new, symlinks=True, ignore=shutil.ignore_patterns(*live), copy_function=_copy_file)
+    try:
+        # Through SQLite, since the last commits may be only in its log.
+        with (
+            closing(sqlite3.connect(f"{(old / sqlite.FILE).as_uri()}?mode=rw", uri=True, timeout=30)) as original,
+            closing(sqlite3.connect(new / sqlite.FILE)) as copy,
+        ):
+            copy.execute("PRAGMA fullfsync = ON")
+            original.backup(copy)
+    except sqlite3.Error as error:
+        raise StorageError(f"Cannot copy the data to {new}: {error}. Nothing was lost; run the move again.") from None
+    shutil.copymode(old / sqlite.FILE, new / sqlite.FILE)
+    disk.sync_path(new)
+
+
+def _copy_keys(old: Path, new: Path) -> None:
+    disk.make_folder(new, 0o700)
+    folder.mark(new)
+    for path in filter(folder.is_ours, old.iterdir()):
+        _copy_file(path, new / path.name)
+    with closing(FileKeyring(new)) as keyring:
+        copies = mirror_list.load(new, keyring.home)
+        moved = [copy.now(path=str(new), birthmark=mirror_list.birthmark(new)) for copy in copies if copy.is_in(old)]
+        mirror_list.save(new, keyring.home, mirror_list.merged(copies, moved))
+        if moved:  # So that the mirrors get the new list.
+            keyring.set_mirroring(keyring.mirroring()._replace(token=os.urandom(16)))
+            keyring.sync()
+    disk.sync_path(new)
+
+
+def _copy_file(old: str | Path, new: str | Path) -> None:
+    shutil.copyfile(old, new)
+    with closing(disk.File(str(new))) as file:
+        file.sync()
+    shutil.copymode(old, new)
+    filecmp.clear_cache()
+    if not filecmp.cmp(old, new, shallow=False):
+        raise StorageError(f"{new} does not read back as it was written. Nothing was lost; run the move again.")
+
+
+def _remove_home(home: Path, data: str, *, with_keys: bool) -> None:
+    for name in (data, "locks"):
+        with suppress(FileNotFoundError):
+            shutil.rmtree(home / name)
+    (home / policy_source.FILE).unlink(missing_ok=True)
+    keys = home / "keys"
+    if keys.is_symlink():
+        keys.unlink()
+    elif with_keys and keys.exists():
+        folder.shred_keys(keys)
+        for path in list(filter(folder.is_ours, keys.iterdir())):
+            path.unlink()
+        with suppress(OSError):  # It may be a mount point, or hold someone's files.
+            keys.rmdir()

@@ -10,10 +10,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from unghost.errors import InvalidInput, KeyringError
-from unghost.keyring.header import STAMP_SIZE
-from unghost.keyring.protocol import locked
+from unghost.keyring.protocol import STAMP_SIZE, locked
 from unghost.keyring.slots import KeyRef, Kind, State
-from unghost.ledger import dsse
+from unghost.ledger import receipts
 from unghost.ledger.chain import Event
 from unghost.store import connections, recovery
 from unghost.store.crypto import Row
@@ -47,7 +46,7 @@ def accept(where: Layout, clock: Callable[[], float], agreed: Loss) -> None:
         if _loss(sides, rows, scopes) != agreed:
             raise InvalidInput("The home changed while you were asked, so nothing was removed. Try again.")
         for pem in rotation.missing_public_keys(sides):
-            rotation.publish(where, sides, dsse.from_pem(pem)[0])
+            rotation.publish(where, sides, receipts.from_pem(pem)[0])
         # Backups still name those slots.
         sides.keyring.pass_over(sides.tables.slots_needed())
         with sides.transaction():

@@ -8,13 +8,13 @@ from unghost import disk
 from unghost.errors import InvalidInput, KeyringError
 from unghost.keyring import enrolment
 from unghost.keyring.mirror_list import Copy, Standing
-from unghost.keyring.mirrored import MirroredKeyring
+from unghost.keyring.mirrors import MirroredKeyring
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Receipt
-from unghost.store import locations, recovery
-from unghost.store.custody import mirror_log
-from unghost.store.erasing import settling
+from unghost.store import locations, replay
+from unghost.store.erasure import forget
 from unghost.store.home import Home
+from unghost.store.sql import journal
 from unghost.store.storage import Sides
 
 _EVENTS = {Standing.DESTROYED: Event.MIRROR_DROPPED, Standing.ABANDONED: Event.MIRROR_ABANDONED}
@@ -58,13 +58,13 @@ def add(home: Home, where: locations.Location) -> tuple[KeyFolder, list[Receipt]
             raise disk.failure(f"make a key mirror at {folder}", error) from None
         if copy.id not in {known.id for known in keyring.copies.others} or copy.number > keyring.copies.logged():
             with sides.transaction():
-                mirror_log.note_added(sides.engine, sides.journal, copy.number)
+                journal.note_added(sides.engine, sides.journal, copy.number)
         keyring.copies.record(copy)
     with home.exclusive() as sides:  # Taking the lock fills it, as it would any mirror that is behind.
         for absent in mirrored(sides).copies.absences():
             if absent.path == copy.path:
                 raise KeyringError(f"{folder} is registered as key mirror {absent.number}, but it {absent.why}.")
-        return KeyFolder(copy.number, copy.path, "present"), settling.judge_open_cases(sides)
+        return KeyFolder(copy.number, copy.path, "present"), forget.judge_open_cases(sides)
 
 
 def drop(home: Home, which: str, *, gone: bool) -> tuple[KeyFolder, list[Receipt]]:
@@ -79,9 +79,9 @@ def drop(home: Home, which: str, *, gone: bool) -> tuple[KeyFolder, list[Receipt
         state = _strike_off(keyring, copy, reachable, gone)
         with sides.transaction():
             sides.journal.append(_EVENTS[state], mirror=copy.number)
-        recovery.advance(sides)
+        replay.advance(sides)
     with home.exclusive() as sides:  # The other mirrors get the new list.
-        return KeyFolder(copy.number, copy.path or None, state.value), settling.judge_open_cases(sides)
+        return KeyFolder(copy.number, copy.path or None, state.value), forget.judge_open_cases(sides)
 
 
 def _strike_off(keyring: MirroredKeyring, copy: Copy, reachable: bool, gone: bool) -> Standing:

@@ -11,14 +11,14 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from unghost.errors import KeyringError
-from unghost.keyring import folder, signing_key
+from unghost.keyring import file, signing_key
 from unghost.keyring.file import FileKeyring
 from unghost.keyring.protocol import locked
 from unghost.keyring.vault import signing_key as vault_signing
 from unghost.keyring.vault.keyring import VaultKeyring
-from unghost.ledger import chain, dsse
+from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event
-from unghost.store import connections, recovery
+from unghost.store import connections, replay
 from unghost.store.home import Home
 from unghost.store.key_admin.mirrors import mirrored
 from unghost.store.locations import Layout
@@ -30,11 +30,11 @@ def rotate(where: Layout, clock: Callable[[], float]) -> tuple[str, tuple[str, .
     stand_in = _replace_if_lost(where) if isinstance(where.keys_at, Path) else None
     with closing(Home(where, clock, create=False)) as home, home.exclusive() as sides:
         key = stand_in or Ed25519PrivateKey.generate()
-        identity = dsse.fingerprint(key.public_key())
+        identity = receipts.fingerprint(key.public_key())
         publish(where, sides, key.public_key())
         with sides.transaction():
-            sides.journal.append(Event.SIGNER_CHANGED, signer=identity, public_key=dsse.to_pem(key.public_key()))
-        recovery.advance(sides)  # This also makes the mirrors that are away catch up later.
+            sides.journal.append(Event.SIGNER_CHANGED, signer=identity, public_key=receipts.to_pem(key.public_key()))
+        replay.advance(sides)  # This also makes the mirrors that are away catch up later.
         _install(where, sides, key)
         return identity, sides.keyring.unconfirmed([])
 
@@ -72,13 +72,13 @@ def is_retired(sides: Sides) -> bool:
 
 def missing_public_keys(sides: Sides) -> list[str]:
     """Those that the ledger has and the key folder lacks. The data cannot vouch for them; only the owner can."""
-    known = set(map(dsse.fingerprint, sides.signer.trusted()))
+    known = set(map(receipts.fingerprint, sides.signer.trusted()))
     return [entry.public_key for entry in signers(sides) if entry.public_key and entry.signer not in known]
 
 
 def _replace_if_lost(where: Layout) -> Ed25519PrivateKey | None:
     """No home opens without a signing key."""
-    if not ((where.keys / folder.KEYRING).exists() and connections.has_data(where)):
+    if not ((where.keys / file.KEYRING).exists() and connections.has_data(where)):
         return None
     with closing(FileKeyring(where.keys)) as keyring, locked(keyring):
         with suppress(KeyringError):

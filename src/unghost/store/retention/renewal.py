@@ -1,4 +1,4 @@
-"""Renewing records, by call and on a read, and the order of a sweep."""
+"""Renewing a record, by a call or because it was read."""
 
 import logging
 
@@ -6,13 +6,9 @@ from msgspec.structs import replace
 
 from unghost.errors import Error
 from unghost.store import lifetimes
-from unghost.store.erasing import issuing, settling
 from unghost.store.home import Home
 from unghost.store.names import Namespace
 from unghost.store.read import Opened, find, live
-from unghost.store.records import SweepResult
-from unghost.store.retention import expiry as expiring
-from unghost.store.retention import max_age
 from unghost.store.storage import Sides
 
 
@@ -53,24 +49,3 @@ def _rewrite(sides: Sides, opened: Opened, expiry: float | None, reads: int) -> 
     with sides.transaction():
         sides.tables.update(row)
     return Opened(row, opened.keys, payload)
-
-
-def sweep(sides: Sides) -> SweepResult:
-    sides.policy_source.require_sound()
-    max_age.run(sides)
-    rejudged = settling.judge_open_cases(sides)
-    done = expiring.run(sides)
-    expired = sum(receipt.count for receipt in done.receipts)
-    return SweepResult(expired, done.waiting, (*rejudged, *done.receipts), tuple(issuing.open_cases(sides)), done.held)
-
-
-def shadows(sides: Sides) -> expiring.Shadows:
-    """What a sweep would find, past a new maximum age too. Under the lock, and it changes nothing."""
-    if not max_age.is_due(sides):
-        return expiring.shadows(sides)
-    try:
-        sides.engine.begin()
-        max_age.clamp(sides, until=sides.clock())
-        return expiring.shadows(sides)
-    finally:
-        sides.engine.rollback()

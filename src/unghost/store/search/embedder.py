@@ -10,10 +10,9 @@ from msgspec.structs import replace
 
 from unghost.errors import InvalidInput
 from unghost.store import locations
-from unghost.store.drafts import Draft
+from unghost.store.drafts import Draft, encode_vector
 from unghost.store.search import words
-from unghost.store.search.vectors import unit
-from unghost.store.values import encode_vector
+from unghost.store.search.index import unit
 from unghost.store.vector_spaces import FINGERPRINT
 
 BATCH = 256

@@ -1,31 +1,34 @@
-"""The records at or below one namespace, opened and held in memory.
-
-Rows are only appended. A record that changes or goes leaves an erased row, until half of them are
-erased. Keywords and vectors catch up with the rows when a search first needs them.
-"""
+"""The records at or below a namespace, opened and held in memory, and kept in step with the log of changes."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from unghost.errors import DamagedRecord
+from unghost.rules.policy import Ages
 from unghost.store import lifetimes, read
-from unghost.store.cache import Space
-from unghost.store.crypto import Payload, Row
+from unghost.store.crypto import Payload, Row, unpack_refs
 from unghost.store.search import words
 from unghost.store.search.arrays import Growing, Mask, Scores
 from unghost.store.search.keywords import Keywords
-from unghost.store.search.vectors import Vectors
-from unghost.store.storage import Sides
+from unghost.store.sql.tables import Change
+from unghost.store.storage import Sides, Space
 from unghost.store.vector_spaces import require_comparable, space_of
 
 _EXPIRES, _UPDATED, _HAS_VECTOR = range(3)
 _GONE = -np.inf  # As its expiry, so that one comparison finds the live rows.
 _TEXTS_AT_ONCE = 20_000
+
+_ROOT = -1
+_MOST_INDEXES = 1000
+_MOST_RECORDS = 500_000  # In all but the index that is being asked.
+
+_BLOCK = 256  # Transposing this many at a time stays in the processor's cache.
 
 
 class Document(NamedTuple):
@@ -125,3 +128,98 @@ def _open(sides: Sides, row: Row, key: bytes | None) -> Document | None:
 
 def _searchable(payload: Payload) -> str:
     return " ".join([payload.key, *words.texts(msgspec.json.decode(payload.value), fields=True)])
+
+
+class Indexes:
+    def __init__(self) -> None:
+        self._by_scope: dict[int, Index] = {}  # By their namespace's slot, the least recently used first.
+        self._seen = Change(0, 0)
+        self._sides: Sides | None = None
+        self._ages: Ages = frozenset()
+
+    def of(self, sides: Sides, scope: int | None) -> Index:
+        """The index of a namespace as the data is now. Call it inside a snapshot."""
+        self.follow(sides)
+        name = _ROOT if scope is None else scope
+        # Out of the table while it loads, so that a failure leaves no half of one behind.
+        index = self._by_scope.pop(name, None)
+        if index is None:
+            self._make_room()
+            index = Index()
+            index.add(sides, sides.tables.all_current(scope))
+        elif index.pending:
+            index.add(sides, sides.tables.current_in(sorted(index.pending)))
+            index.pending.clear()
+        self._by_scope[name] = index
+        return index
+
+    def follow(self, sides: Sides) -> None:
+        """Drop what changed from every index, and note where it must be read again."""
+        if sides.policy.ages != self._ages:  # An index holds each record's end, which these decide.
+            self._by_scope, self._ages = {}, sides.policy.ages
+        latest = sides.tables.last_change()
+        if latest == self._seen and sides is self._sides:
+            return
+        # Other files may have come with another keyring, which opens other rows.
+        changed = sides.tables.changed_since(self._seen) if self._by_scope and sides is self._sides else None
+        indexes, self._by_scope = self._by_scope, {}
+        if changed is not None:
+            _apply(indexes, dict(changed))
+            self._by_scope = indexes
+        self._seen, self._sides = latest, sides
+
+    def _make_room(self) -> None:
+        held = sum(len(index.documents) for index in self._by_scope.values())
+        while held > _MOST_RECORDS or len(self._by_scope) >= _MOST_INDEXES:
+            held -= len(self._by_scope.pop(next(iter(self._by_scope))).documents)
+
+
+def _apply(indexes: dict[int, Index], changed: dict[int, bytes | None]) -> None:
+    arrived: dict[int, set[int]] = defaultdict(set)
+    gone = set()
+    for slot, packed in changed.items():
+        if packed is None:
+            gone.add(slot)
+            continue
+        for scope in (_ROOT, *(ref.slot for ref in unpack_refs(packed))):
+            arrived[scope].add(slot)
+    for scope, index in indexes.items():
+        if stale := index.rows.keys() & changed.keys():
+            index.drop(stale)
+        if index.pending:
+            index.pending -= index.pending & gone
+        index.pending |= arrived.get(scope, set())
+
+
+def unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+    """A vector of zeroes stays so, and is like nothing. Squares are summed as doubles, which cannot overflow."""
+    lengths = np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=np.float64))[..., None]
+    return np.asarray(vectors / np.where(lengths > 0, lengths, 1), np.float32)
+
+
+class Vectors:
+    """Exact cosine similarity. Each vector is a column, which is the order that BLAS multiplies fastest."""
+
+    def __init__(self, dimensions: int) -> None:
+        self.dimensions = dimensions
+        self._columns = Growing(np.float32, dimensions)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def extend(self, packed: Sequence[bytes | None]) -> None:
+        none = bytes(4 * self.dimensions)
+        columns = np.empty((self.dimensions, len(packed)), np.float32)
+        for start in range(0, len(packed), _BLOCK):
+            block = [each if each and len(each) == len(none) else none for each in packed[start : start + _BLOCK]]
+            columns[:, start : start + _BLOCK] = unit(np.frombuffer(b"".join(block), "<f4").reshape(len(block), -1)).T
+        self._columns.extend(columns)
+
+    def erase(self, row: int) -> None:
+        self._columns.array[:, row] = 0
+
+    def keep(self, rows: Mask) -> None:
+        self._columns.keep(rows)
+
+    def scores(self, packed: bytes) -> Scores:
+        return unit(np.frombuffer(packed, "<f4")) @ self._columns.array

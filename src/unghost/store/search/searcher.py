@@ -4,21 +4,19 @@ from collections.abc import Callable, Iterator
 from itertools import compress, islice
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from unghost.keyring.slots import Kind
 from unghost.store import groups, read, vector_spaces
-from unghost.store.cache import Space
 from unghost.store.home import Home
 from unghost.store.names import Namespace
 from unghost.store.records import Record
-from unghost.store.search import ranking
 from unghost.store.search.arrays import Mask, Scores
 from unghost.store.search.embedder import BATCH, Embedder, text_of
-from unghost.store.search.following import Indexes
-from unghost.store.search.index import Document, Index
+from unghost.store.search.index import Document, Index, Indexes
 from unghost.store.search.queries import Query
-from unghost.store.storage import Sides
+from unghost.store.storage import Sides, Space
 
 
 class Searcher:
@@ -85,7 +83,7 @@ def _hits(sides: Sides, index: Index, query: Query) -> list[Record]:
     ranked = query.text is not None or query.vector is not None
 
     def passing() -> Iterator[Record]:
-        for row in ranking.best_first(scores, among, query.limit):
+        for row in best_first(scores, among, query.limit):
             document = index.document(row)
             if _wanted(document, query) and read.has_keys(sides, document.row):
                 yield read.to_record(*document, float(scores[row]) if ranked else None)
@@ -103,10 +101,33 @@ def _score(index: Index, query: Query, live: Mask) -> tuple[Scores, Mask]:
     if query.text is None:
         return cosines, embedded
     keywords = index.keyword_scores(query.text, live)
-    return ranking.fuse(keywords, cosines, live, embedded), embedded | (keywords > 0)
+    return fuse(keywords, cosines, live, embedded), embedded | (keywords > 0)
 
 
 def _wanted(document: Document, query: Query) -> bool:
     if query.subject is not None and query.subject not in document.payload.subjects:
         return False
     return query.test is None or query.test(msgspec.json.decode(document.payload.value))
+
+
+def fuse(keywords: Scores, cosines: Scores, live: Mask, embedded: Mask) -> Scores:
+    """The sum of standardised scores. A record without a vector counts as average in meaning."""
+    return _standardised(keywords, live) + _standardised(cosines, embedded)
+
+
+def best_first(scores: Scores, among: Mask, expected: int | None) -> Iterator[int]:
+    """Rows by falling score, the later one first in a tie. Only as many are sorted as the caller takes."""
+    rows = np.flatnonzero(among)
+    while len(rows):
+        own = scores[rows]
+        floor = np.partition(own, -expected)[-expected] if expected and expected < len(rows) else -np.inf
+        top = rows[own >= floor]
+        yield from top[np.argsort(scores[top], kind="stable")[::-1]].tolist()
+        rows, expected = rows[own < floor], 16 * (expected or 0)
+
+
+def _standardised(scores: Scores, among: Mask) -> Scores:
+    own = scores[among].astype(np.float64)
+    spread = own.std() if len(own) else 0.0
+    # Equal vectors differ in their last bits, and that must not be blown up into a ranking.
+    return np.where(among, (scores - own.mean()) / spread, 0.0) if spread > 1e-6 else np.zeros(len(scores))

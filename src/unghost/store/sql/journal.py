@@ -1,16 +1,19 @@
 """The ledger, its receipts and its cases as the database keeps them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 
 from unghost.errors import RESTORE_ADVICE, InvalidReceipt, StorageError
-from unghost.keyring.header import Head
-from unghost.ledger import chain, dsse, receipts
-from unghost.ledger.chain import Entry, Event, Link
-from unghost.ledger.receipts import Receipt
+from unghost.keyring.protocol import Doomed, Head
+from unghost.keyring.slots import Cause, KeyRef
+from unghost.ledger import chain, receipts
+from unghost.ledger.chain import Entry, Event, Link, LoggedKey
+from unghost.ledger.receipts import Envelope, Receipt, Signer
+from unghost.store.crypto import Row
 from unghost.store.engines.protocol import Engine
+from unghost.store.sql.tables import ScopeRow
 
 _STANDING = """
 SELECT home, stamp, restored_at, restore_pending, position, hash,
@@ -19,6 +22,9 @@ FROM state, ledger
 WHERE position = (SELECT position FROM ledger WHERE event != 'outcome' ORDER BY position DESC LIMIT 1)
 """
 _PAGE = 64
+
+# Every forget asks, so the entries carry a token, which has an index.
+_PREFIX = b"unghost-mirror-"
 
 
 class Standing(NamedTuple):
@@ -44,7 +50,7 @@ class CaseRow(NamedTuple):
 
 
 class Journal:
-    def __init__(self, engine: Engine, clock: Callable[[], float], signer: dsse.Signer) -> None:
+    def __init__(self, engine: Engine, clock: Callable[[], float], signer: Signer) -> None:
         self._engine, self._clock, self._signer = engine, clock, signer
 
     # State
@@ -157,7 +163,7 @@ class Journal:
     def _receipts(self, clause: str, *arguments: object) -> Iterator[Receipt]:
         for stored in self._column(f"SELECT envelope FROM receipts {clause}", *arguments):
             try:
-                envelope = msgspec.msgpack.decode(stored, type=dsse.Envelope)
+                envelope = msgspec.msgpack.decode(stored, type=Envelope)
                 # The data side cannot vouch for a status.
                 self._signer.verified(envelope)
             except (ValueError, TypeError, msgspec.DecodeError, InvalidReceipt):
@@ -188,3 +194,40 @@ class Journal:
 
     def _column(self, sql: str, *arguments: object) -> list[Any]:
         return [value for (value,) in self._engine.rows(sql, arguments)]
+
+
+# What the ledger knows of key mirrors: their numbers, which outlive a key folder that is rolled back.
+
+
+def highest(engine: Engine) -> int:
+    sql = "SELECT token FROM ledger WHERE token BETWEEN ? AND ? ORDER BY token DESC LIMIT 1"
+    found = engine.one(sql, (_PREFIX, _PREFIX + b"\xff"))
+    return int(found[0][-1]) if found else 0
+
+
+def note_added(engine: Engine, journal: Journal, number: int) -> None:
+    token = _PREFIX + bytes([number]) if number > highest(engine) else None
+    journal.append(Event.MIRROR_ADDED, token=token, mirror=number)
+
+
+def logged_records(rows: Iterable[Row]) -> tuple[LoggedKey, ...]:
+    return tuple([LoggedKey(row.slot, row.id.hex(), row.version) for row in rows])
+
+
+def logged_scopes(rows: Iterable[ScopeRow]) -> tuple[LoggedKey, ...]:
+    return tuple([LoggedKey(row.slot, row.id.hex()) for row in rows])
+
+
+def doomed_by(entry: Entry, held: Container[int] | None = None) -> list[Doomed]:
+    """`held` are the slots to mark instead, if no longer all that the entry names."""
+    held = set(entry.held) if held is None else held
+    causes = ((Cause(entry.cause), entry.scopes + entry.records), (Cause.REKEYED, entry.rekeyed))
+    return [
+        Doomed(key_ref(key), Cause.HELD if key.slot in held else cause, entry.position)
+        for cause, keys in causes
+        for key in keys
+    ]
+
+
+def key_ref(key: LoggedKey) -> KeyRef:
+    return KeyRef(key.slot, bytes.fromhex(key.id))

@@ -1,4 +1,4 @@
-"""The queries on records and scopes, in SQL that is not particular to one engine."""
+"""The queries on records, groups, tombstones, lineage and held records, in SQL that every engine takes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from types import NoneType
@@ -8,8 +8,6 @@ from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.keyring.slots import KeyRef, Kind
 from unghost.store.crypto import Row
 from unghost.store.engines.protocol import Engine, marks
-from unghost.store.sql.edge_table import EdgeTable
-from unghost.store.sql.waiting_table import WaitingTable
 
 _ROW = "slot, id, tag, version, expires_at, scopes, sealed"
 _BARE_ROW = "slot, id, tag, version, expires_at, scopes, NULL"  # Enough to remove a record.
@@ -24,6 +22,8 @@ _IN_USE = "SELECT tag FROM records WHERE current = 1 AND tag IN"
 _TIES = f"""
 SELECT EXISTS (SELECT 1 FROM scopes WHERE {_IS_HOLD}), EXISTS (SELECT 1 FROM waiting), EXISTS (SELECT 1 FROM edges)
 """
+
+_EDGE_PAGE = 500
 
 
 class ScopeRow(NamedTuple):
@@ -266,3 +266,77 @@ class Tables:
         while page := self._rows(f"{sql} LIMIT {_PAGE}", *arguments, after):
             yield from page
             after = page[-1].slot
+
+
+class Waiting(NamedTuple):
+    slot: int
+    cause: int  # For its marker.
+    names: bytes  # Hold tags that keep it, for a key whose own names cannot be read.
+
+
+class WaitingTable:
+    """The records and groups that were forgotten, and that wait for a hold's release."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def all(self) -> dict[int, Waiting]:
+        return {row[0]: Waiting(*row) for row in self._engine.rows("SELECT slot, cause, names FROM waiting")}
+
+    def get(self, slot: int) -> Waiting | None:
+        found = self._engine.one("SELECT slot, cause, names FROM waiting WHERE slot = ?", (slot,))
+        return Waiting(*found) if found else None
+
+    def has_member_of(self, scope: int) -> bool:
+        sql = "SELECT 1 FROM members JOIN waiting ON slot = record WHERE scope = ? LIMIT 1"
+        return self._engine.one(sql, (scope,)) is not None
+
+    def put(self, waiting: list[Waiting]) -> None:
+        self._engine.many(
+            "INSERT INTO waiting VALUES (?, ?, ?) "
+            "ON CONFLICT (slot) DO UPDATE SET cause = excluded.cause, names = excluded.names",
+            waiting,
+        )
+        self._engine.many("UPDATE records SET current = 0 WHERE slot = ?", [(each.slot,) for each in waiting])
+
+    def remove(self, slots: Iterable[int]) -> None:
+        self._engine.many("DELETE FROM waiting WHERE slot = ?", [(slot,) for slot in slots])
+
+    def prune(self) -> None:
+        self._engine.rows(
+            "DELETE FROM waiting WHERE slot NOT IN (SELECT slot FROM records) AND slot NOT IN (SELECT slot FROM scopes)"
+        )
+
+
+class Edge(NamedTuple):
+    """Forgetting the origin forgets the record. The origin is the id of a record or a scope, or a record's tag."""
+
+    origin: bytes
+    origin_slot: int
+    id: bytes
+    slot: int
+
+
+class EdgeTable:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def leaving(self, origins: Sequence[bytes]) -> list[Edge]:
+        return self._where("origin", origins)
+
+    def entering(self, ids: Sequence[bytes]) -> list[Edge]:
+        return self._where("id", ids)
+
+    def add(self, edges: Iterable[Edge]) -> None:
+        self._engine.many("INSERT INTO edges VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", edges)
+
+    def remove(self, edges: Iterable[Edge]) -> None:
+        self._engine.many("DELETE FROM edges WHERE origin = ? AND id = ?", [(edge.origin, edge.id) for edge in edges])
+
+    def _where(self, column: str, values: Sequence[bytes]) -> list[Edge]:
+        found: list[Edge] = []
+        for start in range(0, len(values), _EDGE_PAGE):
+            page = values[start : start + _EDGE_PAGE]
+            sql = f"SELECT origin, origin_slot, id, slot FROM edges WHERE {column} IN ({marks(len(page))})"
+            found += map(Edge._make, self._engine.rows(sql, page))
+        return found

@@ -1,21 +1,24 @@
-"""Destroying the keys of records that have expired."""
+"""The sweep: destroying the keys of records that have expired, and judging open cases again."""
 
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from unghost.errors import DamagedRecord
+from unghost.errors import DamagedRecord, InvalidInput
 from unghost.keyring.slots import Cause
 from unghost.ledger.chain import Event, Operation
 from unghost.ledger.receipts import Receipt
-from unghost.store import read
+from unghost.store import read, replay, reserved
 from unghost.store.crypto import Payload, Row
-from unghost.store.erasing import settling
-from unghost.store.erasure import lineage
-from unghost.store.erasure.holds import Keeper
+from unghost.store.erasure import cases, forget, holds, lineage
+from unghost.store.erasure.holds import HELD_SUBJECTS, Keeper, was_placed
 from unghost.store.erasure.select import terms_of
 from unghost.store.names import Namespace
+from unghost.store.records import SweepResult
+from unghost.store.retention import max_age
+from unghost.store.sql import journal
+from unghost.store.sql.journal import CaseRow
 from unghost.store.sql.tables import ScopeRow
 from unghost.store.storage import Sides
 
@@ -57,7 +60,7 @@ def run(sides: Sides, kept_by: ScopeRow | None = None) -> Expiry:
     return Expiry(tuple(receipts), len(due) - held - sum(receipt.count for receipt in receipts), held)
 
 
-def shadows(sides: Sides) -> Shadows:
+def due_shadows(sides: Sides) -> Shadows:
     keeper, expiries, held = Keeper(sides), [], 0
     for row, payload in _truly_expired(sides, sides.tables.expired_slots(sides.clock())):
         if _covered(keeper, payload):
@@ -93,7 +96,43 @@ def _expire(sides: Sides, rows: list[Row], namespaces: set[Namespace]) -> Receip
             operation=Operation.EXPIRE,
             matched=True,
             cause=Cause.EXPIRED,
-            records=settling.logged_records(rows),
+            records=journal.logged_records(rows),
             **terms_of(sides, namespaces),
         )
-    return settling.settle(sides, fresh=intent)[intent.position]
+    return forget.settle(sides, fresh=intent)[intent.position]
+
+
+def sweep(sides: Sides) -> SweepResult:
+    sides.policy_source.require_sound()
+    max_age.run(sides)
+    rejudged = forget.judge_open_cases(sides)
+    done = run(sides)
+    expired = sum(receipt.count for receipt in done.receipts)
+    return SweepResult(expired, done.waiting, (*rejudged, *done.receipts), tuple(cases.open_cases(sides)), done.held)
+
+
+def shadows(sides: Sides) -> Shadows:
+    """What a sweep would find, past a new maximum age too. Under the lock, and it changes nothing."""
+    if not max_age.is_due(sides):
+        return due_shadows(sides)
+    try:
+        sides.engine.begin()
+        max_age.clamp(sides, until=sides.clock())
+        return due_shadows(sides)
+    finally:
+        sides.engine.rollback()
+
+
+def release_hold(sides: Sides, hold_id: str) -> list[Receipt]:
+    row = next((row for row in sides.tables.holds() if row.id.hex() == hold_id), None)
+    if row is None and not was_placed(sides, hold_id):
+        raise InvalidInput("No hold has this id. `unghost holds` lists those in force.")
+    with sides.transaction():
+        holds.free(sides, row)
+        reserved.discard(sides, [(HELD_SUBJECTS, hold_id)])
+        for position in sides.journal.open_cases():  # So that any later call finishes a release that is cut short.
+            if sides.journal.entry(position).held:
+                sides.journal.put_case(CaseRow(position, open=True, retry=True, interrupted=False))
+    replay.advance(sides)
+    finished = forget.judge_open_cases(sides)
+    return [*finished, *(run(sides, kept_by=row).receipts if row else ())]

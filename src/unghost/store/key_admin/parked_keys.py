@@ -11,15 +11,15 @@ from unghost import disk
 from unghost.errors import InvalidInput, StorageError
 from unghost.keyring import enrolment, mirror_list, signing_key
 from unghost.keyring import folder as key_folder
-from unghost.keyring.file import FileKeyring
+from unghost.keyring.file import KEYRING, FileKeyring
 from unghost.keyring.mirror_list import Standing
-from unghost.keyring.mirrored import MirroredKeyring
+from unghost.keyring.mirrors import MirroredKeyring
 from unghost.keyring.vault.arrival import Contents
 
 # The id first: other folders then take this one for away, and do not write its keyring anew.
-_PARKED = {name: f"{name}.moving" for name in (mirror_list.ID, key_folder.KEYRING)}
-_KEYRING = _PARKED[key_folder.KEYRING]
-_SECRETS = (f"{signing_key.SIGNING_KEY}.new", signing_key.SIGNING_KEY, f"{key_folder.KEYRING}.new", _KEYRING)
+_PARKED = {name: f"{name}.moving" for name in (mirror_list.ID, KEYRING)}
+_KEYRING = _PARKED[KEYRING]
+_SECRETS = (f"{signing_key.SIGNING_KEY}.new", signing_key.SIGNING_KEY, f"{KEYRING}.new", _KEYRING)
 
 
 def all_folders(keyring: MirroredKeyring) -> list[Path]:
@@ -47,9 +47,7 @@ def park(folders: list[Path]) -> None:
 
 def put_back(folders: list[Path]) -> list[Path]:
     """Returns the mirrors that are away. Those stay parked, and so count as away when they return."""
-    away = [
-        folder for folder in folders if not any((folder / name).exists() for name in (_KEYRING, key_folder.KEYRING))
-    ]
+    away = [folder for folder in folders if not any((folder / name).exists() for name in (_KEYRING, KEYRING))]
     if folders and folders[0] in away:
         raise _away(folders[0])
     for folder in folders:

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from unghost.errors import InvalidInput, WriteRefused
 from unghost.integrations.arguments import note_incomplete
-from unghost.integrations.langgraph import thread_format as layout
+from unghost.integrations.langgraph import thread_format
 from unghost.integrations.langgraph.config import Address
 from unghost.integrations.langgraph.runs import Pending, Run
 from unghost.integrations.langgraph.threads import Thread
-from unghost.store import admission, names
+from unghost.store import names, write
 from unghost.store.drafts import Draft
 
 _GONE = (
@@ -32,9 +32,9 @@ def put_checkpoint(thread: Thread, run: Run, at: Address, step: list[Draft], sub
     assert at.checkpoint_id
     early = run.waiting.pop(at, [])
     drafts = [replace(step[0], since=run.mark), *step[1:], *_numbered(thread, at, early)]
-    newest = thread.latest(at.ns) if thread.has(layout.HEADER) else None
+    newest = thread.latest(at.ns) if thread.has(thread_format.HEADER) else None
     if newest is None or newest < at.checkpoint_id:
-        drafts.append(layout.draft(layout.latest_key(at.ns), at.checkpoint_id, thread.namespace))
+        drafts.append(thread_format.draft(thread_format.latest_key(at.ns), at.checkpoint_id, thread.namespace))
     joining = tuple(subject for pending in early for subject in pending.subjects)
     _commit(thread, run, drafts, (joining or None) if subjects is None else subjects + joining)
 
@@ -43,8 +43,12 @@ def require_parent(thread: Thread, run: Run, parent: Address, *, fork: bool) -> 
     """`update_state` forks by repeating a kept checkpoint, so what was kept of their parent is enough for that."""
     if parent.checkpoint_id is None:
         return
-    keys = [layout.checkpoint_key, layout.past_key] if fork and run.mark is None else [layout.checkpoint_key]
-    if not (thread.has(layout.HEADER) and any(thread.has(key(parent.ns, parent.checkpoint_id)) for key in keys)):
+    keys = (
+        [thread_format.checkpoint_key, thread_format.past_key]
+        if fork and run.mark is None
+        else [thread_format.checkpoint_key]
+    )
+    if not (thread.has(thread_format.HEADER) and any(thread.has(key(parent.ns, parent.checkpoint_id)) for key in keys)):
         run.waiting.pop(parent, None)
         raise WriteRefused(_GONE)
 
@@ -53,7 +57,7 @@ def put_writes(thread: Thread, run: Run, at: Address, pending: Pending) -> None:
     assert at.checkpoint_id
     life = thread.life()
     _require_life(run, life)
-    if life and thread.has(layout.checkpoint_key(at.ns, at.checkpoint_id)):
+    if life and thread.has(thread_format.checkpoint_key(at.ns, at.checkpoint_id)):
         marked = pending._replace(batch=replace(pending.batch, since=run.mark))
         _commit(thread, run, _numbered(thread, at, [marked]), pending.subjects)
     else:
@@ -67,10 +71,10 @@ def require_current(thread: Thread, run: Run, subjects: tuple[str, ...]) -> None
         return
     if run.life not in (None, thread.life()):
         raise WriteRefused(_OVERTAKEN)
-    probe = replace(layout.draft(layout.HEADER, {}, thread.namespace), subjects=subjects, since=run.mark)
+    probe = replace(thread_format.draft(thread_format.HEADER, {}, thread.namespace), subjects=subjects, since=run.mark)
     try:
         with thread.memory._home.exclusive() as sides:
-            admission.admit(sides, [probe])
+            write.admit(sides, [probe])
     except WriteRefused:
         raise WriteRefused(_OVERTAKEN) from None
 
@@ -81,17 +85,17 @@ def copy(source: Thread, target: Thread) -> None:
         return
     if target.header():
         raise InvalidInput("The target thread already has checkpoints. Delete it first, or copy to a new one.")
-    records = [record for record in source.records() if record.key != layout.HEADER]
-    _commit(target, Run(), [layout.draft(each.key, each.value, target.namespace) for each in records], found[1])
+    records = [record for record in source.records() if record.key != thread_format.HEADER]
+    _commit(target, Run(), [thread_format.draft(each.key, each.value, target.namespace) for each in records], found[1])
 
 
 def _numbered(thread: Thread, at: Address, batches: list[Pending]) -> list[Draft]:
     assert at.checkpoint_id
-    first = thread.batch_count(at.ns, at.checkpoint_id) if batches and thread.has(layout.HEADER) else 0
+    first = thread.batch_count(at.ns, at.checkpoint_id) if batches and thread.has(thread_format.HEADER) else 0
     return [
         draft
         for number, (batch, blobs, _) in enumerate(batches, first)
-        for draft in (replace(batch, key=layout.batch_key(at.ns, at.checkpoint_id, number)), *blobs)
+        for draft in (replace(batch, key=thread_format.batch_key(at.ns, at.checkpoint_id, number)), *blobs)
     ]
 
 
@@ -109,11 +113,13 @@ def _commit(thread: Thread, run: Run, drafts: list[Draft], subjects: tuple[str, 
         if subjects is None:
             raise InvalidInput(_NOBODYS)
         _forget_remains(thread)
-        header = layout.Header(layout.FORMAT, thread.id, os.urandom(16).hex())
-        drafts = [layout.draft(layout.HEADER, header, thread.namespace), *drafts]
+        header = thread_format.Header(thread_format.FORMAT, thread.id, os.urandom(16).hex())
+        drafts = [thread_format.draft(thread_format.HEADER, header, thread.namespace), *drafts]
     elif len(everyone) > len(had):
         # An update keeps a record's key, so the newcomer's forget also reaches it in earlier backups.
-        drafts = [layout.draft(record.key, record.value, thread.namespace) for record in thread.records()] + drafts
+        drafts = [
+            thread_format.draft(record.key, record.value, thread.namespace) for record in thread.records()
+        ] + drafts
     try:
         thread.memory._put([replace(draft, subjects=everyone) for draft in drafts])
     except WriteRefused as error:

@@ -1,1 +1,0 @@
-"""Looking after the keys: mirrors, rotation, losses and moves."""

@@ -1,1 +1,0 @@
-"""Forgetting in all its forms, and the holds that stop it."""
