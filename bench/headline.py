@@ -1,4 +1,4 @@
-"""The tables at the top of docs/benchmark.md, and its chart, from one run."""
+"""The tables at the top of docs/design/benchmark.md, and its chart, from one run."""
 
 import argparse
 import os
@@ -77,7 +77,7 @@ def commands(folder, lines):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=10_000, help="at least 2,000; the other sizes follow from it")
-    parser.add_argument("--chart", type=Path, default=Path("docs/benchmark.svg"))
+    parser.add_argument("--chart", type=Path, default=Path("docs/design/benchmark.svg"))
     parser.add_argument("--dir", default=".", help="where to work; use a disk, since a sync on tmpfs is free")
     options = parser.parse_args()
     peers = ", ".join(f"{name} {version(name)}" for name in ("langgraph-checkpoint-sqlite", "mem0ai", "chromadb"))

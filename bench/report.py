@@ -1,4 +1,4 @@
-"""Make docs/report.png from invented data, or with --requests time a report on a large home.
+"""Make docs/how-to/report.png from invented data, or with --requests time a report on a large home.
 
 python bench/report.py [--keep DIR]
 python bench/report.py --requests 100000
@@ -22,7 +22,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 from support.browser import browser  # noqa: E402
 
-PICTURE = ROOT / "docs" / "report.png"
+PICTURE = ROOT / "docs" / "how-to" / "report.png"
 DAY = 86400
 POLICY = """
 owner = "privacy@example.com"

@@ -1,4 +1,4 @@
-"""Prints the residue table of docs/guard.md. It starts each store itself."""
+"""Prints the residue table of docs/how-to/guard.md. It starts each store itself."""
 
 import tempfile
 from pathlib import Path

@@ -198,7 +198,7 @@ def test_the_option_wins_over_the_environment(cli, home, tmp_path):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_an_example_and_is_documented(cli, command):
     assert f"  unghost {command}" in cli(command, "--help").out.partition("Examples:")[2]
-    assert f"`{command}" in (ROOT / "docs/cli.md").read_text(encoding="utf-8")
+    assert f"`{command}" in (ROOT / "docs/reference/cli.md").read_text(encoding="utf-8")
 
 
 def test_the_demo(cli, home):

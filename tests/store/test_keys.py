@@ -233,6 +233,6 @@ def test_cases_shows_which_deadlines_have_passed(cli, home, clock):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_keys_command_has_an_example_and_needs_a_home(cli, home, command):
     assert f"  unghost keys {command}" in cli("keys", command, "--help").out.partition("Examples:")[2]
-    assert f"`keys {command}" in (ROOT / "docs/keys.md").read_text(encoding="utf-8")
+    assert f"`keys {command}" in (ROOT / "docs/how-to/keys.md").read_text(encoding="utf-8")
     ran = cli("keys", command, *["1"] * (command in ("mirror", "drop")))
     assert (ran.code, "no unghost home" in ran.err, exists(home)) == (2, True, False)

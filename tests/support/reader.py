@@ -1,4 +1,4 @@
-"""Reads a home from docs/formats.md alone. It imports nothing from unghost, and obeys no tombstone."""
+"""Reads a home from docs/design/formats.md alone. It imports nothing from unghost, and obeys no tombstone."""
 
 import base64
 import io
