@@ -15,9 +15,6 @@ import store
 from chart import Ratio, draw
 from contenders import STORES
 
-AIMS = {"write": 0.5, "read": 1.5, "forget": 1.2}
-VECTORS_AIM, GROWTH_AIM = 0.5, 1.5
-
 
 def table(header, *rows):
     lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
@@ -35,7 +32,7 @@ def stores(folder, count):
         rows.append([name, *cells, f"{size:,.0f}", f"{footprint.peak_megabytes(name, folder / name):,.0f} MB"])
     table([f"median at {count:,} records", *times, "bytes a record", "memory"], *rows)
     return [
-        Ratio(f"{call} / {name}", each["unghost"] / each[name], AIMS[call] if name == "SqliteStore" else None)
+        Ratio(name, call, each["unghost"] / each[name])
         for name in STORES
         if name != "unghost"
         for call, each in times.items()
@@ -52,7 +49,7 @@ def vectors(folder, counts):
         ),
     )
     return [
-        Ratio(f"top 10 of {count:,} vectors / Chroma", mine / theirs, VECTORS_AIM if count == counts[0] else None)
+        Ratio("Chroma", f"top 10 of {count:,} vectors", mine / theirs)
         for count, ((mine, _), (theirs, _)) in found.items()
     ]
 
@@ -61,10 +58,6 @@ def growth(folder, counts):
     times = store.beside_itself(folder, counts)
     rows = ([f"{count:,}", *(f"{each[row]:,.0f} µs" for each in times.values())] for row, count in enumerate(counts))
     table(["records", *times], *rows)
-    return [
-        Ratio(f"{call} at {counts[1]:,} / at {counts[0]:,}", large / small, GROWTH_AIM)
-        for call, (small, large) in times.items()
-    ]
 
 
 def commands(folder, lines):
@@ -85,10 +78,10 @@ def main():
     print(f"SQLite {sqlite3.sqlite_version}, {peers}")
     with tempfile.TemporaryDirectory(dir=options.dir, prefix="bench-") as name:
         folder, count = Path(name).resolve(), options.records
-        ratios = stores(folder, count) + vectors(folder, (count, 10 * count)) + growth(folder, (count, 100 * count))
+        ratios = stores(folder, count) + vectors(folder, (count, 10 * count))
+        growth(folder, (count, 100 * count))
         commands(folder, 20 * count)
-    ratios.sort(key=lambda each: each.aim is None)
-    table(["unghost", "ratio", "aim"], *([label, f"{value:.2f}", str(aim or "")] for label, value, aim in ratios))
+    table(["unghost beside", "call", "ratio"], *([peer, call, f"{value:.2f}"] for peer, call, value in ratios))
     draw(ratios, options.chart)
 
 
