@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import unghost
-from unghost.backends.langgraph_postgres import folders, purging
+from unghost.backends.langgraph_postgres import folders
+from unghost.backends.langgraph_postgres.purge import _SESSION as PURGE_SESSION
 from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
 from unghost.scan.scanner import scan
@@ -320,7 +321,7 @@ def test_an_old_transaction_refuses_the_purge(backend, pair, store, database, ho
 
 
 def test_a_lock_refuses_the_purge(backend, pair, monkeypatch):
-    monkeypatch.setitem(purging._SESSION, "lock_timeout", "50ms")
+    monkeypatch.setitem(PURGE_SESSION, "lock_timeout", "50ms")
     with pair.primary.connect() as other:
         other.execute("BEGIN; LOCK TABLE store IN ACCESS SHARE MODE")
         with pytest.raises(BackendError, match="holds a lock"):

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from unghost.backends.redis.adapter import _followers
-from unghost.backends.redis.files import _works_in
 from unghost.backends.redis.node import Node
+from unghost.backends.redis.residue import _works_in
 from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard.guard import Guard

@@ -126,7 +126,7 @@ def _progress(sources: Sequence[Path]) -> Iterator[Callable[[int], None] | None]
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-    from unghost.scan.walking import Walk
+    from unghost.scan.files import Walk
 
     columns = "Scanning", BarColumn(), DownloadColumn(), TimeRemainingColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from unghost.ledger.chain import Event, Operation
-from unghost.report import auditing, checks, counting, snapshot
-from unghost.report.counting import moment
+from unghost.report import checks, snapshot, summary, verification
 from unghost.report.model import Forget, HoldInForce, Ledger, Outcome, Report, Result, Shadows
+from unghost.report.summary import moment
 from unghost.report.wording import counted
 from unghost.store.memory import Memory
 from unghost.store.records import Hold
@@ -23,8 +23,8 @@ _OWN_LIMITS = [
 
 def build(memory: Memory) -> Report:
     taken = snapshot.take(memory._home)
-    audit = auditing.audit(taken)
-    forgets, ledger = counting.forgets(audit, taken), checks.ledger(audit, taken)
+    audit = verification.audit(taken)
+    forgets, ledger = summary.forgets(audit, taken), checks.ledger(audit, taken)
     requests = [each for each in forgets if each.operation != Operation.EXPIRE]
     expiries = [each for each in forgets if each.operation == Operation.EXPIRE]
     shadows = None if taken.shadows is None else _shadows(taken.shadows)
@@ -34,9 +34,9 @@ def build(memory: Memory) -> Report:
         made_at=moment(taken.now),
         owner=taken.owner,
         attention=list(_attention(requests, expiries, ledger, shadows)),
-        request_totals=counting.totals(requests),
-        expiry_totals=counting.totals(expiries),
-        time_to_erasure=counting.timing(requests),
+        request_totals=summary.totals(requests),
+        expiry_totals=summary.totals(expiries),
+        time_to_erasure=summary.timing(requests),
         holds=None if taken.holds is None else list(map(_hold, taken.holds)),
         shadows=shadows,
         ledger=ledger,

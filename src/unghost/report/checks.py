@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from unghost.ledger.chain import Event
-from unghost.report.auditing import Audit, Notable
-from unghost.report.counting import moment
 from unghost.report.model import Check, Ledger, Result
 from unghost.report.snapshot import Snapshot
+from unghost.report.summary import moment
+from unghost.report.verification import Audit, Notable
 from unghost.report.wording import counted, when
 
 _NAMED = 10

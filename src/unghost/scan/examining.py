@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 from unghost.scan import archives, containers, formats, streams
+from unghost.scan.files import Walk, cannot_read
 from unghost.scan.formats import sqlite
 from unghost.scan.model import Format, IndexedTerms, IndexedText, Piece, Skip, Unreadable
 from unghost.scan.reading import Opener
 from unghost.scan.search import Search, joined
-from unghost.scan.walking import Walk, cannot_read
 
 _HEAD = 4096
 _LEVELS = 32  # Of a member's name. Python cannot remove folders a thousand deep, and their plaintext would stay.

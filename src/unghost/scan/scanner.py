@@ -8,10 +8,10 @@ from pathlib import Path
 from unghost.errors import InvalidInput
 from unghost.scan import vectors
 from unghost.scan.examining import Examination, Place
+from unghost.scan.files import Stamp, Walk, stamp
 from unghost.scan.model import Needle, ScanResult, Skip, Source
 from unghost.scan.reading import Opener
 from unghost.scan.search import Search
-from unghost.scan.walking import Stamp, Walk, stamp
 
 _PASSES = 5
 

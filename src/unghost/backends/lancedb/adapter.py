@@ -9,7 +9,7 @@ from typing import Any
 
 from unghost import extras
 from unghost.backends import flat_names, owners
-from unghost.backends.lancedb import lookup, purge, rows, subjects
+from unghost.backends.lancedb import purge, reader, rows, subjects
 from unghost.backends.urls import Location
 from unghost.errors import InvalidInput
 from unghost.guard.protocol import Name, Namespace, Replica, Traces
@@ -29,7 +29,7 @@ class LanceDB:
     def __init__(self, table: Path, key: str, subject: str | None, abandoned_after: float) -> None:
         self.identity = repr(("lancedb", str(table), key))
         self._table, self._key, self._subject, self._abandoned_after = table, key, subject, abandoned_after
-        self._live, self._history = lookup.Live(key), lookup.History(table, key)
+        self._live, self._history = reader.Live(key), reader.History(table, key)
 
     def read(self, key: str, *, namespace: Namespace = ()) -> rows.Row | list[rows.Row] | None:
         """Lance does not keep keys unique, so several rows with one key come as a list."""
@@ -123,7 +123,7 @@ class LanceDB:
 
     def close(self) -> None:
         """Each call opens the latest version, so only the cached keys are left to release."""
-        self._live, self._history = lookup.Live(self._key), lookup.History(self._table, self._key)
+        self._live, self._history = reader.Live(self._key), reader.History(self._table, self._key)
 
     def _stored(self, dataset: Any, names: Sequence[Name]) -> list[str | int]:
         kind = dataset.schema.field(self._key).type

@@ -1,7 +1,7 @@
 """LangGraph's PostgresStore, with its standbys: `langgraph+postgresql://USER@HOST:PORT/DATABASE`."""
 
+from unghost.backends.langgraph_postgres.adapter import LangGraphPostgres
 from unghost.backends.langgraph_postgres.options import parse
-from unghost.backends.langgraph_postgres.store import LangGraphPostgres
 from unghost.backends.urls import Location
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from unghost import extras
-from unghost.backends.mem0 import forgetting, messages, names, values
-from unghost.backends.mem0.forgetting import Parts
+from unghost.backends.mem0 import erasure, messages, names, values
+from unghost.backends.mem0.erasure import Parts
 from unghost.backends.mem0.names import CONVERSATIONS
 from unghost.backends.mem0.vectors import Point
 from unghost.backends.vacuum import vacuum
@@ -57,7 +57,7 @@ class Mem0:
     def forget_many(self, records: Sequence[Name]) -> None:
         ids = {names.id_of(key, namespace) for namespace, key in records if namespace != CONVERSATIONS}
         with LOCK:
-            forgetting.forget(self._parts, ids, {key for namespace, key in records if namespace == CONVERSATIONS})
+            erasure.forget(self._parts, ids, {key for namespace, key in records if namespace == CONVERSATIONS})
 
     def native_forget(self, key: str, namespace: Namespace) -> None:
         """What `Memory.delete` runs, without its telemetry. A whole `Memory` would need an LLM's API key."""
@@ -110,7 +110,7 @@ class Mem0:
             if namespace == CONVERSATIONS:
                 return Traces(messages.telling(key, self._parts.history.conversations()))
             memory_id = names.id_of(key, namespace)
-            point, changes = forgetting.find(self._parts, [memory_id])[memory_id]
+            point, changes = erasure.find(self._parts, [memory_id])[memory_id]
             texts = values.texts(point, changes) or self._derived(memory_id)
             return Traces(texts, list(self._parts.memories.vectors([memory_id]).values()))
 
@@ -129,7 +129,7 @@ class Mem0:
             return ["message"] if self.read(key, namespace=namespace) else []
         memory_id = names.id_of(key, namespace)
         with LOCK:
-            found = {form for form, _ in forgetting.kept_for_others(self._parts, memory_id)}
+            found = {form for form, _ in erasure.kept_for_others(self._parts, memory_id)}
             found |= {"row", "vector"} if self._parts.memories.get(memory_id) else set()
             found |= {"history"} if self._parts.history.changes([memory_id])[memory_id] else set()
             found |= {"entity"} if self._parts.entities.linked_to([memory_id]) else set()
@@ -154,7 +154,7 @@ class Mem0:
 
     def _derived(self, memory_id: str) -> list[str]:
         """All that there is to look for once the memory and its history are gone."""
-        kept = [text for _, text in forgetting.kept_for_others(self._parts, memory_id)]
+        kept = [text for _, text in erasure.kept_for_others(self._parts, memory_id)]
         return kept + [entity.text for entity in self._parts.entities.linked_to([memory_id])]
 
     def _put(self, memory_id: str, fields: dict[str, Any], vector: list[float]) -> None:
@@ -188,7 +188,7 @@ class LocalMem0(Mem0):
 
     def purge(self) -> None:
         with LOCK:
-            forgetting.drop_stale_notes(self._parts)  # mem0 may since have evicted a message by itself.
+            erasure.drop_stale_notes(self._parts)  # mem0 may since have evicted a message by itself.
             for path in (self._parts.history.path, *self.folder.glob("collection/**/storage.sqlite")):
                 vacuum(path)
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from unghost.backends.redis import backlog, files, values
+from unghost.backends.redis import backlog, residue, values
 from unghost.backends.redis.node import PAGE, Node, wait
 from unghost.backends.urls import Location
 from unghost.errors import BackendError, InvalidInput
@@ -85,7 +85,7 @@ class Redis:
         return [_replica(node, history, offset) if up else Replica(node.name, None) for node, up in nodes]
 
     def files(self) -> list[Source] | None:
-        return files.sources(self._primary)
+        return residue.sources(self._primary)
 
     def traces(self, key: str, namespace: Namespace) -> Traces:
         return values.traces(*self._primary.typed([values.full_key(key, namespace)])[0])
@@ -113,7 +113,7 @@ class Redis:
             wait(partial(node.has_applied, history, offset), deadline, f"the replica {node.name} to catch up")
         backlog.clear(self._primary, replicas, offset, deadline)
         for node in (self._primary, *replicas):
-            files.purge(node, deadline)
+            residue.purge(node, deadline)
 
     def canary(self, text: str) -> str:
         return text
@@ -148,7 +148,7 @@ class Redis:
 def _replica(node: Node, history: str, offset: int) -> Replica:
     applied = partial(node.has_applied, history, offset)
     # INFO's own `lag` is the age of the last acknowledgement, in whole seconds. Only offsets say who is behind.
-    return Replica(node.name, node.read, 0 if applied() else None, files.sources(node), applied)
+    return Replica(node.name, node.read, 0 if applied() else None, residue.sources(node), applied)
 
 
 def _followers(node: Node, info: dict[str, str]) -> Iterator[Address]:

@@ -9,8 +9,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from unghost.scan.formats.sqlite import fulltext, overflow
-from unghost.scan.formats.sqlite.pages import JOURNAL, WAL, Database, Journal, Log, Pages
+from unghost.scan.formats import sqlite_fulltext
+from unghost.scan.formats.sqlite import overflow
+from unghost.scan.formats.sqlite_pages import JOURNAL, WAL, Database, Journal, Log, Pages
 from unghost.scan.model import IndexedTerms, IndexedText, Piece
 from unghost.scan.reading import SQLITE, Opener
 
@@ -36,7 +37,7 @@ def read(file: BinaryIO, path: Path | None, opener: Opener) -> Iterator[Piece | 
             database, log = Database(file), beside(f"{name}-wal", WAL)
             yield from _free_pages(database)
             yield from overflow.values(database)
-            yield from fulltext.of_database(database, Log(log, database).current() if log else database.page)
+            yield from sqlite_fulltext.of_database(database, Log(log, database).current() if log else database.page)
             return
         main = beside(name.rpartition("-")[0] or name, (SQLITE,))
         behind = Database(main) if main else None
@@ -45,7 +46,7 @@ def read(file: BinaryIO, path: Path | None, opener: Opener) -> Iterator[Piece | 
             yield Piece(pages.form, pages.where(slot), page)
         yield from overflow.values(pages)
         current = (pages.current() if isinstance(pages, Log) else behind.page) if behind else None
-        yield from fulltext.of_log(pages, current)
+        yield from sqlite_fulltext.of_log(pages, current)
 
 
 def _free_pages(database: Database) -> Iterator[Piece]:

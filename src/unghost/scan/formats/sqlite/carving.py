@@ -9,10 +9,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from unghost.scan.formats.sqlite import postings
-from unghost.scan.formats.sqlite.pages import Pages
 from unghost.scan.formats.sqlite.postings import Entry
 from unghost.scan.formats.sqlite.rebuilding import Index
 from unghost.scan.formats.sqlite.rows import payload, varint
+from unghost.scan.formats.sqlite_pages import Pages
 
 # The end of a rowid that holds a segment and a leaf's number, then the header of a record (NULL, blob).
 _FTS5 = re.compile(rb"\x80\x80(?:[\x80-\xff][\x00-\x7f])(?=\x03\x00[\x14-\x7e]|[\x04\x05]\x00[\x81-\xff])")

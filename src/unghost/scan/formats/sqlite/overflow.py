@@ -11,8 +11,8 @@ from itertools import chain as concatenated
 import numpy as np
 from numpy.typing import NDArray
 
-from unghost.scan.formats.sqlite.pages import Database, Pages, u32
 from unghost.scan.formats.sqlite.rows import chain
+from unghost.scan.formats.sqlite_pages import Database, Pages, u32
 from unghost.scan.model import Piece
 
 _PIECE = 1 << 22

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from unghost.scan.formats.sqlite.pages import Lookup, u32
+from unghost.scan.formats.sqlite_pages import Lookup, u32
 from unghost.scan.model import Unreadable
 
 _INTERIOR, _LEAF = b"\x05", b"\x0d"

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from unghost.ledger import chain
 from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Case, Statement
-from unghost.report.auditing import Audit, Trail
 from unghost.report.model import Band, Forget, Outcome, Timing, Total
 from unghost.report.snapshot import Snapshot
+from unghost.report.verification import Audit, Trail
 from unghost.rules.vocabulary import Status
 
 _NO_CLOSING_RECEIPT = "It is not an open case, but this ledger has no receipt that completes it."

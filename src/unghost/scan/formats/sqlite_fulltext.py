@@ -8,10 +8,10 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 from unghost.scan.formats.sqlite import carving, postings
-from unghost.scan.formats.sqlite.pages import Database, Lookup, Pages
 from unghost.scan.formats.sqlite.postings import Entry
 from unghost.scan.formats.sqlite.rebuilding import Index, fingerprint, rebuild
 from unghost.scan.formats.sqlite.rows import rows
+from unghost.scan.formats.sqlite_pages import Database, Lookup, Pages
 from unghost.scan.model import IndexedTerms, IndexedText, Unreadable
 
 _MODULE = re.compile(r"\busing\s+\W?fts([345])\b(.*)", re.DOTALL)

@@ -7,7 +7,7 @@ from typing import Any
 
 from unghost import extras
 from unghost.backends import langgraph_items as items
-from unghost.backends.langgraph_postgres import folders, purging
+from unghost.backends.langgraph_postgres import folders, purge
 from unghost.backends.langgraph_postgres.node import Node, is_loopback, spelled
 from unghost.backends.langgraph_postgres.options import EXTRA, Options, driver
 from unghost.backends.langgraph_postgres.standbys import Standby, Standbys
@@ -184,7 +184,7 @@ class LangGraphPostgres:
         return None if found is None else [*found, *(self._options.archives or ())]
 
     def purge(self) -> None:
-        purging.purge(self._primary, self._find_standbys(), self._tables(), self._options)
+        purge.purge(self._primary, self._find_standbys(), self._tables(), self._options)
 
     def close(self) -> None:
         self._primary.close()

@@ -14,7 +14,7 @@ from typing import Any
 
 from unghost import documents, extras
 from unghost.backends.mem0.adapter import LOCK, LocalMem0, Mem0
-from unghost.backends.mem0.forgetting import Parts
+from unghost.backends.mem0.erasure import Parts
 from unghost.backends.mem0.history import History
 from unghost.backends.mem0.vectors import OtherCollection, QdrantCollection
 from unghost.backends.urls import Location
