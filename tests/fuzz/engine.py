@@ -10,7 +10,7 @@ import atheris
 
 # Instrumenting all of unghost takes ten seconds a target, and slows each input for coverage that steers nothing.
 _PARSERS = re.compile(
-    r"unghost\.(scan\.(formats|containers|archives|streams|examining)|keyring\.(?!vault)|documents|times|ledger"
+    r"unghost\.(scan\.(formats|containers|scanner)|keyring\.(?!vault)|documents|times|ledger"
     r"|rules\.(claims|policy|durations|retention|verdict)|store\.(importing|graph_file|drafts|values|names|aging.policy))"
 )
 
@@ -24,7 +24,7 @@ def _other_modules():
 def main(name, folder, *arguments):
     libraries = {"tar": ["tarfile"], "zip": ["zipfile"], "policy": ["tomllib"]}.get(name, [])
     with atheris.instrument_imports(include=["unghost", *libraries], exclude=_other_modules()):
-        from unghost.scan.examining import _formats
+        from unghost.scan.scanner import _formats
 
         from .oracle import accepts
         from .targets import TARGETS

@@ -6,8 +6,8 @@ from functools import cache
 from unittest.mock import patch
 
 from unghost.scan import containers
-from unghost.scan.examining import Examination, Place
-from unghost.scan.reading import Opener
+from unghost.scan.files import Opener
+from unghost.scan.scanner import Examination, Place
 from unghost.scan.search import Search
 from unghost.scan.spellings import PLAIN
 

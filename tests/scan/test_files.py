@@ -17,7 +17,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from unghost.scan import containers, examining
+from unghost.scan import containers, scanner
 from unghost.scan.model import Piece
 from unghost.scan.scanner import scan
 
@@ -133,7 +133,7 @@ def test_a_decoder_that_crashes_is_a_skip_that_quotes_nothing(tmp_path, monkeypa
         yield Piece("test form", "here", DATA)
         raise KeyError(TEXT)
 
-    monkeypatch.setattr(examining, "_formats", lambda: [SimpleNamespace(recognises=lambda *_: True, decode=decode)])
+    monkeypatch.setattr(scanner, "_formats", lambda: [SimpleNamespace(recognises=lambda *_: True, decode=decode)])
     (tmp_path / "file").write_bytes(b"x")
     for source in (tmp_path, b"x"):
         result = scan([source], [TEXT])

@@ -9,7 +9,7 @@ import struct
 import pytest
 
 from unghost.scan.formats import postgres_heap, postgres_values, postgres_wal
-from unghost.scan.formats.postgres_compression import lz4, pglz
+from unghost.scan.formats.postgres_values import lz4, pglz
 from unghost.scan.model import Unreadable
 from unghost.scan.scanner import scan
 

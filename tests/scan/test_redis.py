@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from unghost.scan.formats import redis, redis_encodings
+from unghost.scan.formats import redis
 from unghost.scan.model import Unreadable
 from unghost.scan.scanner import scan
 
@@ -82,7 +82,7 @@ def test_lzf_and_integers_come_out_as_they_went_in(tmp_path):
 def test_the_ziplists_of_redis_6_give_their_integers():
     entries = b"\x00\x02hi" + b"\x04\xf8" + b"\x02\xfe\x9c" + b"\x03\x41\x00" + b"x" * 256
     entries += b"\xfe\x03\x01\x00\x00\xe0" + (15_551_234_567).to_bytes(8, "little")
-    assert list(redis_encodings.ziplist_integers(bytes(10) + entries + b"\xff")) == [7, -100, 15_551_234_567]
+    assert list(redis._ziplist_integers(bytes(10) + entries + b"\xff")) == [7, -100, 15_551_234_567]
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from unghost.scan.formats.sqlite import rebuilding
+from unghost.scan.formats import sqlite_fulltext
 from unghost.scan.scanner import scan
 
 INDEXES = ["fts3(body)", "fts4(body, tokenize=unicode61)", "fts5(body)", "fts5(body, tokenize='trigram')"]
@@ -135,7 +135,7 @@ def test_live_rows_do_not_add_up_to_a_text(db, tmp_path, module):
 
 @pytest.mark.parametrize("module", ["fts5(body, content='')", "fts5(body, content='', tokenize='trigram')"])
 def test_an_index_without_rows_read_in_shares_over_tiny_leaves(db, tmp_path, module, monkeypatch):
-    monkeypatch.setattr(rebuilding, "_SHARE", 4000)
+    monkeypatch.setattr(sqlite_fulltext, "_SHARE", 4000)
     texts = [f"{'again and ' * 60}{sentence(n)}" for n in range(20)]
     indexed(db, module, [])
     db.execute("INSERT INTO f(f, rank) VALUES ('pgsz', 64)")
