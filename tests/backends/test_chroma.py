@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import unghost
-from unghost.backends.chroma import copying, engine, layout
+from unghost.backends.chroma import engine, layout, purge
 from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
 from unghost.scan.scanner import scan
@@ -271,7 +271,7 @@ def test_it_will_not_purge_under_another_process(backend, store):
 
 
 def test_a_write_during_the_purge_is_kept_or_refused(backend, store, monkeypatch):
-    verify = copying.verify
+    verify = purge._verify_copy
 
     def interfere(*folders):
         code = "import sqlite3, sys; sqlite3.connect(sys.argv[1], timeout=0).execute('BEGIN IMMEDIATE')"
@@ -281,7 +281,7 @@ def test_a_write_during_the_purge_is_kept_or_refused(backend, store, monkeypatch
             late.get_collection("memories").add(["late"], [[1.0] * SIZE])
         verify(*folders)
 
-    monkeypatch.setattr(copying, "verify", interfere)
+    monkeypatch.setattr(purge, "_verify_copy", interfere)
     with pytest.raises(BackendError, match="meanwhile"):
         backend.purge()
     assert backend.read("late")
@@ -297,7 +297,7 @@ def test_a_write_during_the_purge_is_kept_or_refused(backend, store, monkeypatch
     ],
 )
 def test_a_faulty_copy_replaces_nothing(backend, store, monkeypatch, damage):
-    build = copying.build
+    build = purge._build_copy
 
     def faulty(source, draft):
         build(source, draft)
@@ -307,7 +307,7 @@ def test_a_faulty_copy_replaces_nothing(backend, store, monkeypatch, damage):
         else:
             layout.zero_unused(next(layout.indexes(draft)), normalised=False)  # Every vector loses its length.
 
-    monkeypatch.setattr(copying, "build", faulty)
+    monkeypatch.setattr(purge, "_build_copy", faulty)
     before, files = contents(store.handles), set(store.handles.rglob("*"))
     with pytest.raises(BackendError, match="differ"):
         backend.purge()
@@ -332,7 +332,7 @@ connect(sys.argv[1]).purge()
 
 @pytest.mark.parametrize(
     ("module", "step", "calls"),
-    [("backends.chroma.copying", "_fill", "1"), ("disk", "publish", "1"), ("disk", "publish", "2")],
+    [("backends.chroma.purge", "_fill", "1"), ("disk", "publish", "1"), ("disk", "publish", "2")],
     ids=["while copying", "between the renames", "before the old index goes"],
 )
 def test_a_killed_purge_leaves_a_whole_store(backend, store, forgotten, tmp_path, module, step, calls):

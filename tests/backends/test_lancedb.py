@@ -7,7 +7,7 @@ import time
 import pytest
 
 import unghost
-from unghost.backends.lancedb import indexes, purge
+from unghost.backends.lancedb import purge
 from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
 from unghost.scan.scanner import scan
@@ -239,7 +239,7 @@ def test_a_shallow_clone_is_neither_scanned_nor_purged(path, tmp_path):
 
 
 def test_an_index_that_was_not_rebuilt_fails_the_purge(backend, monkeypatch):
-    monkeypatch.setattr(indexes, "rebuild", lambda *_: None)
+    monkeypatch.setattr(purge, "_rebuild_indexes", lambda *_: None)
     with pytest.raises(BackendError, match="files from before"):
         backend.purge()
 
@@ -321,14 +321,14 @@ def test_nothing_that_another_process_commits_meanwhile_is_lost(backend, store, 
 
 KILLED = """
 import os, signal, sys
-from unghost.backends.lancedb import indexes, purge
+from unghost.backends.lancedb import purge
 from unghost.backends.urls import connect
-setattr(indexes if sys.argv[2] == "rebuild" else purge, sys.argv[2], lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+setattr(purge, sys.argv[2], lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 connect(sys.argv[1]).purge()
 """
 
 
-@pytest.mark.parametrize("step", ["rebuild", "_files"])
+@pytest.mark.parametrize("step", ["_rebuild_indexes", "_files"])
 def test_a_killed_purge_leaves_a_whole_table(backend, store, path, forgotten, step):
     before = settings(path), lance.dataset(path).to_table()
     assert subprocess.run([sys.executable, "-c", KILLED, store.url, step]).returncode == -signal.SIGKILL

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import unghost
-from unghost.backends.langgraph_postgres import folders
+from unghost.backends.langgraph_postgres import standbys
 from unghost.backends.langgraph_postgres.purge import _SESSION as PURGE_SESSION
 from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
@@ -220,7 +220,7 @@ def test_a_declared_standby_that_does_not_answer_is_down(store):
 
 
 def test_a_cascading_standby_without_a_slot_is_followed(store, pair, monkeypatch):
-    monkeypatch.setattr(folders, "local_standbys", lambda *_: ())
+    monkeypatch.setattr(standbys, "_local_standbys", lambda *_: ())
     third = pair.add_standby("third", slot=False, upstream=pair.standby)
     name, declared = f"standby third behind {STANDBY}", f"{store.url}&replica={third.address}"
     try:

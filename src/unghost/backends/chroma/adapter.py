@@ -1,4 +1,7 @@
-"""Reading, writing and forgetting the records of one Chroma collection."""
+"""Reading, writing and forgetting the records of one Chroma collection.
+
+What may be written as a Chroma record.
+"""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -8,13 +11,15 @@ from typing import Any
 
 from unghost import extras
 from unghost.backends import flat_names, owners
-from unghost.backends.chroma import engine, layout, purge, values
+from unghost.backends.chroma import engine, layout, purge
 from unghost.backends.urls import Location
 from unghost.errors import InvalidInput
 from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
 from unghost.rules.contract import Contract
 
 _PAGE = 500
+
+_FLOAT32_MAX = 3.4e38
 
 
 class Chroma:
@@ -36,7 +41,7 @@ class Chroma:
     def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
         flat = flat_names.join(key, namespace)
         with self._collection() as collection:
-            values.check(value, collection.model.dimension)
+            _check_value(value, collection.model.dimension)
             old = collection.get([flat]).get(flat, {})
             # An upsert merges. None removes a field of the metadata, but nothing removes a document or a URI.
             metadata = dict.fromkeys(old.get("metadata", ())) | (value.get("metadata") or {})
@@ -152,3 +157,30 @@ def connect(location: Location) -> Chroma:
 
 def _traces(record: engine.Record, *more: str) -> Traces:
     return Traces([*texts_in(record), *more], [record["embedding"]])
+
+
+def _check_value(value: Any, size: int | None) -> None:
+    """The engine trusts its client to do this, and one bad entry in its log stops the whole collection."""
+    if not isinstance(value, dict) or "embedding" not in value or value.keys() - set(engine.FIELDS):
+        raise InvalidInput("A Chroma value is a dict with 'embedding', and optionally 'document', 'metadata', 'uri'.")
+    if not _is_vector(value["embedding"], size):
+        raise InvalidInput("The embedding must be finite numbers, as many as the collection's other vectors have.")
+    if not all(isinstance(value.get(field), str | None) for field in ("document", "uri")):
+        raise InvalidInput("A Chroma document or URI must be text.")
+    if value.get("metadata") not in (None, {}) and not _is_metadata(value["metadata"]):
+        raise InvalidInput("Chroma metadata maps names to texts, numbers, booleans, or lists of one of these.")
+
+
+def _is_vector(vector: Any, size: int | None) -> bool:
+    try:
+        return len(vector) == (size or len(vector)) > 0 and all(abs(number) < _FLOAT32_MAX for number in vector)
+    except (TypeError, ValueError):
+        return False
+
+
+def _is_metadata(metadata: Any) -> bool:
+    try:
+        extras.require("chromadb.api.types", "chroma").validate_metadata(metadata)
+    except (TypeError, ValueError):
+        return False
+    return not any(name.startswith("chroma:") or part is None for name, part in metadata.items())

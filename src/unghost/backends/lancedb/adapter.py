@@ -9,7 +9,7 @@ from typing import Any
 
 from unghost import extras
 from unghost.backends import flat_names, owners
-from unghost.backends.lancedb import purge, reader, rows, subjects
+from unghost.backends.lancedb import purge, reader, rows
 from unghost.backends.urls import Location
 from unghost.errors import InvalidInput
 from unghost.guard.protocol import Name, Namespace, Replica, Traces
@@ -33,13 +33,13 @@ class LanceDB:
 
     def read(self, key: str, *, namespace: Namespace = ()) -> rows.Row | list[rows.Row] | None:
         """Lance does not keep keys unique, so several rows with one key come as a list."""
-        dataset = purge.latest(self._table)
+        dataset = reader.latest(self._table)
         keys = self._stored(dataset, [(namespace, key)])
         values = [self._value(row) for stored in keys for row in self._live.find(dataset, stored)]
         return values[0] if len(values) == 1 else values or None
 
     def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
-        dataset = purge.latest(self._table)
+        dataset = reader.latest(self._table)
         keys = self._stored(dataset, [(namespace, key)])
         if not keys:
             raise InvalidInput("The table's keys are integers, so it takes no other key and has no namespaces.")
@@ -52,7 +52,7 @@ class LanceDB:
         self.forget_many([(namespace, key)])
 
     def forget_many(self, names: Sequence[Name]) -> None:
-        dataset = purge.latest(self._table)
+        dataset = reader.latest(self._table)
         keys = self._stored(dataset, names)
         for start in range(0, len(keys), _KEYS_IN_A_DELETE):
             # A delete saves its predicate even if nothing matches, which would put back a key that a purge removed.
@@ -66,22 +66,22 @@ class LanceDB:
         return flat_names.split(flat_names.join(key, namespace))
 
     def keys(self, namespace: Namespace) -> list[Name]:
-        prefix, stored = flat_names.prefix(namespace), map(str, self._select(purge.latest(self._table), None))
+        prefix, stored = flat_names.prefix(namespace), map(str, self._select(reader.latest(self._table), None))
         return [flat_names.split(flat) for flat in stored if flat.startswith(prefix)]
 
     def keys_of(self, subject: str) -> list[Name]:
         """With the subject's rows that were deleted, which older versions still show."""
         if not self._subject:
             raise InvalidInput("To forget a subject, name the column that holds it: add &subject=COLUMN.")
-        dataset = purge.latest(self._table)
-        live = subjects.live_keys(dataset, self._key, self._subject, subject)
-        earlier = subjects.keys_in_files(self._table, self._key, self._subject, subject)
+        dataset = reader.latest(self._table)
+        live = reader.live_keys_of(dataset, self._key, self._subject, subject)
+        earlier = reader.stored_keys_of(self._table, self._key, self._subject, subject)
         # A key that is live and not listed has passed to somebody else.
         deleted = earlier - set(self._select(dataset, None))
         return [flat_names.split(str(key)) for key in [*live, *sorted(deleted)]]
 
     def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
-        dataset = purge.latest(self._table)
+        dataset = reader.latest(self._table)
         column = rows.vector_column(dataset.schema)
         for batch in dataset.scanner(blob_handling="all_binary", batch_size=_PAGE).to_batches():
             for row in rows.listed(batch):
@@ -96,16 +96,16 @@ class LanceDB:
         return []
 
     def files(self) -> list[Path] | None:
-        return None if purge.stored_elsewhere(purge.latest(self._table)) else [self._table]
+        return None if reader.stored_elsewhere(reader.latest(self._table)) else [self._table]
 
     def traces(self, key: str, namespace: Namespace) -> Traces:
         live = self.read(key, namespace=namespace)
-        keys = self._stored(purge.latest(self._table), [(namespace, key)])
+        keys = self._stored(reader.latest(self._table), [(namespace, key)])
         earlier = [self._value(row) for stored in keys for row in self._history.find(stored)]
         return rows.traces([*(live if isinstance(live, list) else [live or {}]), *earlier])
 
     def live_traces(self) -> Iterator[Traces]:
-        dataset = purge.latest(self._table)
+        dataset = reader.latest(self._table)
         yield Traces(dataset.schema.names)
         for batch in dataset.scanner(blob_handling="all_binary").to_batches():
             yield from (rows.traces([row]) for row in rows.listed(batch))
@@ -118,7 +118,7 @@ class LanceDB:
         purge.purge(self._table, self._key, self._abandoned_after)
 
     def canary(self, text: str) -> rows.Row:
-        fields = [field for field in purge.latest(self._table).schema if field.name != self._key]
+        fields = [field for field in reader.latest(self._table).schema if field.name != self._key]
         return rows.canary(text, sorted(fields, key=lambda field: field.name == self._subject))
 
     def close(self) -> None:
@@ -147,11 +147,11 @@ def connect(location: Location) -> LanceDB:
     table = folder / f"{name}.lance"
     if table.parent != folder or not (table / "_versions").is_dir():
         raise InvalidInput("The LanceDB folder has no such table.")
-    dataset, subject = purge.latest(table), location.option("subject")
+    dataset, subject = reader.latest(table), location.option("subject")
     if key not in dataset.schema.names or not rows.is_name(dataset.schema.field(key).type):
         raise InvalidInput("The key must be one of the table's text or integer columns.")
     if subject is not None:
-        subjects.column_type(dataset.schema, subject)
+        reader.subject_type(dataset.schema, subject)
     wait = seconds(location.option("abandoned_after") or "1h", "abandoned_after", allow_zero=True)
     return LanceDB(table.resolve(), key, subject, wait)
 

@@ -1,13 +1,68 @@
-"""Finding a key's rows without reading the whole table again for each of 1,000 forgets."""
+"""Finding a key's rows without reading the whole table again for each of 1,000 forgets.
 
-from collections.abc import Iterator
+Whose a row is, by a column or by a field of a struct, such as `metadata.user`.
+
+Reading a table's data files one by one. Unlike a version, they also show the rows that were deleted.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from unghost import extras
-from unghost.backends.lancedb import data_files, rows
+from unghost.backends import owners
+from unghost.backends.lancedb import rows
+from unghost.errors import BackendError, InvalidInput
 
 _READS_BEFORE_LISTING = 8  # Listing all keys is wasted on a version that is soon replaced.
+
+
+def latest(table: Path) -> Any:
+    dataset = extras.require("lance", "lancedb").dataset(str(table))
+    if (table / "_mem_wal").exists():
+        raise BackendError("The table has a write-ahead log, whose rows a forget would miss. That is not supported.")
+    return dataset
+
+
+def stored_elsewhere(dataset: Any) -> bool:
+    """A shallow clone, or a table with several storage locations."""
+    return bool(dataset.base_paths())
+
+
+def data_files(table: Path) -> list[Path]:
+    folder = table / "data"
+    return [path for path in folder.iterdir() if path.suffix == ".lance"] if folder.exists() else []
+
+
+def read_file(path: Path, columns: Iterable[str]) -> Any:
+    """None for a file without one of the columns, or one that cannot be read, which a scan reports by itself."""
+    try:
+        return _open_file(path, columns=[rows.quoted(column) for column in columns]).read_all().to_table()
+    except (OSError, ValueError):
+        return None
+
+
+def file_schema(path: Path) -> Any:
+    """Empty for a file that cannot be read."""
+    try:
+        return _open_file(path).metadata().schema
+    except (OSError, ValueError):
+        return rows.arrow().schema([])
+
+
+def _take_rows(path: Path, positions: list[int]) -> list[rows.Row]:
+    try:
+        return rows.listed(_open_file(path).take_rows(positions).to_table())
+    except OSError:
+        if path.exists():
+            raise
+        return []  # Another process has just cleaned it up.
+
+
+def _open_file(path: Path, **options: Any) -> Any:
+    return extras.require("lance.file", "lancedb").LanceFileReader(str(path), **options)
 
 
 class Live:
@@ -47,17 +102,55 @@ class History:
         self._keys: dict[Path, Any] = {}
 
     def find(self, key: str | int) -> Iterator[rows.Row]:
-        known, paths = self._keys, data_files.of(self._table)
+        known, paths = self._keys, data_files(self._table)
         self._keys = files = {path: known[path] if path in known else self._read_keys(path) for path in paths}
         for path, keys in files.items():
             if keys and len(found := _positions(keys.column(0), key)):
-                yield from data_files.take(path, found.to_pylist())
+                yield from _take_rows(path, found.to_pylist())
 
     def _read_keys(self, path: Path) -> Any:
-        return data_files.read(path, [self._column])
+        return read_file(path, [self._column])
 
 
 def _positions(keys: Any, key: str | int) -> Any:
     arrow, compute = rows.arrow(), extras.require("pyarrow.compute", "lancedb")
     matches = compute.equal(keys.cast(arrow.large_string()), str(key))
     return compute.indices_nonzero(matches.combine_chunks())
+
+
+def subject_type(schema: Any, path: str) -> Any:
+    kind = rows.arrow().struct(list(schema))
+    for name in path.split("."):
+        if not rows.arrow().types.is_struct(kind) or kind.get_field_index(name) < 0:
+            raise InvalidInput("The table has no such subject column.")
+        kind = kind.field(name).type
+    kind = kind.value_type if rows.is_list(kind) else kind
+    if not rows.is_name(kind):
+        raise InvalidInput("The subject column must hold texts or integers, or lists of them.")
+    return kind
+
+
+def live_keys_of(dataset: Any, key: str, path: str, subject: str) -> list[str | int]:
+    subject_type(dataset.schema, path)
+    batches = dataset.to_batches(columns={"key": rows.quoted(key), "of": ".".join(map(rows.quoted, path.split(".")))})
+    found = dict.fromkeys(each for batch in batches for each in _matching(batch["key"], batch["of"], subject))
+    if None in found:
+        raise BackendError("A row of this subject has no key, so it cannot be forgotten by one.")
+    return list(found)
+
+
+def stored_keys_of(table: Path, key: str, path: str, subject: str) -> set[str | int]:
+    """Of every row that was ever the subject's and is still on disk."""
+    column, *inside = path.split(".")
+    field_of = extras.require("pyarrow.compute", "lancedb").struct_field
+    found: set[Any] = set()
+    for file in data_files(table):
+        if part := read_file(file, {key, column}):
+            with suppress(ValueError, NotImplementedError):  # A file from before the column had that field.
+                found.update(_matching(part[key], reduce(field_of, inside, part[column]), subject))
+    return found - {None}
+
+
+def _matching(keys: Any, fields: Any, subject: str) -> Iterator[Any]:
+    pairs = zip(keys.to_pylist(), fields.to_pylist(), strict=True)
+    return (key for key, field in pairs if subject in owners.subjects(field))

@@ -7,8 +7,8 @@ from typing import Any
 
 from unghost import extras
 from unghost.backends import langgraph_items as items
-from unghost.backends.langgraph_postgres import folders, purge
-from unghost.backends.langgraph_postgres.node import Node, is_loopback, spelled
+from unghost.backends.langgraph_postgres import purge
+from unghost.backends.langgraph_postgres.node import Node, is_loopback, server_files, spelled
 from unghost.backends.langgraph_postgres.options import EXTRA, Options, driver
 from unghost.backends.langgraph_postgres.standbys import Standby, Standbys
 from unghost.errors import BackendError, InvalidInput
@@ -176,11 +176,11 @@ class LangGraphPostgres:
     def _replica(self, standby: Standby, position: str) -> Replica:
         if (node := standby.node) is None:
             return Replica(standby.name, None, standby.lag_ms)
-        files = folders.files(node, self._options.data)
+        files = server_files(node, self._options.data)
         return Replica(standby.name, node.read, standby.lag_ms, files, partial(node.has_replayed, position))
 
     def files(self) -> list[Path] | None:
-        found = folders.files(self._primary, self._options.data)
+        found = server_files(self._primary, self._options.data)
         return None if found is None else [*found, *(self._options.archives or ())]
 
     def purge(self) -> None:

@@ -1,8 +1,14 @@
-"""A connection to one server, which threads may share and which outlives the server's restarts."""
+"""A connection to one server, which threads may share and which outlives the server's restarts.
+
+Finding a server's files on this machine, and other servers that run here.
+"""
 
 import ipaddress
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from unghost.backends import langgraph_items
@@ -20,19 +26,8 @@ _SET = """
 """
 
 
-def is_loopback(host: str | None) -> bool:
-    """Also true of a Unix socket, which has a path or no address."""
-    if not host or host == "localhost" or host[0] in "/@":
-        return True
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def spelled(address: Address) -> str:
-    host, port = address
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+PID_FILE = "postmaster.pid"
+PROCESSES = Path("/proc")
 
 
 class Node:
@@ -129,3 +124,60 @@ class Node:
         with self._lock:
             if self._connection is not None:
                 self._connection.close()
+
+
+def data_folder(node: Node, declared: Sequence[Path]) -> Path | None:
+    """A folder is the server's if it has the very lock file that the server sees. A copy has another change time."""
+    try:
+        ((path, content, changed),) = node.rows(
+            "SELECT current_setting('data_directory'), pg_read_binary_file(%s),"
+            " extract(epoch FROM (pg_stat_file(%s)).change)::bigint",
+            PID_FILE,
+            PID_FILE,
+        )
+    except driver().errors.InsufficientPrivilege:
+        return None
+    for folder in (Path(path), *declared):
+        with suppress(OSError):
+            if (folder / PID_FILE).read_bytes() == content and int((folder / PID_FILE).stat().st_ctime) == changed:
+                return folder.resolve()
+    return None
+
+
+def server_files(node: Node, declared: Sequence[Path]) -> list[Path] | None:
+    """The data folder, and the WAL, tablespaces and logs that are outside it. None unless all of them are here."""
+    folder = data_folder(node, declared)
+    if folder is None:
+        return None
+    parts = [folder / "pg_wal", *(folder / "pg_tblspc").iterdir()]
+    if node.setting("logging_collector") == "on":
+        parts.append(folder / node.setting("log_directory"))
+    outside = [part.resolve() for part in parts if not part.resolve().is_relative_to(folder)]
+    if folder != Path(node.setting("data_directory")).resolve():
+        return None if outside else [folder]  # Paths in a container mean something else here.
+    outside += [log for log in _standard_error(folder) if not log.is_relative_to(folder)]
+    return [folder, *outside] if all(part.exists() for part in outside) else None
+
+
+def _standard_error(folder: Path) -> Iterator[Path]:
+    """The log of a server without a collector. A failed statement's text goes there."""
+    with suppress(OSError):
+        process = PROCESSES / (folder / PID_FILE).read_text().partition("\n")[0]
+        log = Path(os.readlink(process / "fd" / "2"))
+        if (process / "cwd").samefile(folder) and log.is_file():
+            yield log
+
+
+def is_loopback(host: str | None) -> bool:
+    """Also true of a Unix socket, which has a path or no address."""
+    if not host or host == "localhost" or host[0] in "/@":
+        return True
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def spelled(address: Address) -> str:
+    host, port = address
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

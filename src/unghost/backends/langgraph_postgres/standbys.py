@@ -6,10 +6,10 @@ that we can reach and that says it is that follower. One that stays unmatched co
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
-from unghost.backends.langgraph_postgres import folders
-from unghost.backends.langgraph_postgres.node import Node, is_loopback, spelled
+from unghost.backends.langgraph_postgres.node import PID_FILE, PROCESSES, Node, data_folder, is_loopback, spelled
 from unghost.backends.langgraph_postgres.options import Address, Options, driver
 from unghost.errors import InvalidInput
 
@@ -125,8 +125,8 @@ class Standbys:
             yield from self._followers(server.node, f" behind {name}", unmatched, met)
 
     def _local(self) -> Iterator[_Server]:
-        if folder := folders.data_folder(self._primary, self._options.data):
-            yield from filter(None, map(self._describe, folders.local_standbys(self._system, folder.stat().st_uid)))
+        if folder := data_folder(self._primary, self._options.data):
+            yield from filter(None, map(self._describe, _local_standbys(self._system, folder.stat().st_uid)))
 
     def _node(self, address: Address) -> Node:
         return self._nodes.setdefault(address, self._primary.at(address))
@@ -153,3 +153,19 @@ class Standbys:
 
 def _match(follower: _Follower, ports: set[int], servers: Iterable[_Server]) -> _Server | None:
     return next((server for server in servers if server.is_(follower, ports)), None)
+
+
+def _local_standbys(system: int, owner: int) -> Iterator[Address]:
+    """Where this cluster's standbys on this machine listen. Only the owner's count, as they will get the password."""
+    for process in PROCESSES.glob("[0-9]*"):
+        with suppress(OSError, ValueError, IndexError):
+            if process.stat().st_uid != owner or b"walreceiver" not in (process / "cmdline").read_bytes():
+                continue
+            folder = process / "cwd"
+            with (folder / "global" / "pg_control").open("rb") as control:
+                if int.from_bytes(control.read(8), "little") != system:
+                    continue
+            port, sockets, host = (folder / PID_FILE).read_text().split("\n")[3:6]
+            # A process in a container has its own ports, and the same number here is somebody else's.
+            if (process / "ns" / "net").samefile(PROCESSES / "self" / "ns" / "net"):
+                yield {"*": "localhost", "0.0.0.0": "127.0.0.1", "::": "::1", "": sockets}.get(host, host), int(port)

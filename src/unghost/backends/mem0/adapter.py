@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from unghost import extras
-from unghost.backends.mem0 import erasure, messages, names, values
+from unghost.backends.mem0 import erasure, values
 from unghost.backends.mem0.erasure import Parts
-from unghost.backends.mem0.names import CONVERSATIONS
+from unghost.backends.mem0.values import CONVERSATIONS
 from unghost.backends.mem0.vectors import Point
 from unghost.backends.vacuum import vacuum
 from unghost.errors import BackendError, InvalidInput
@@ -37,7 +37,7 @@ class Mem0:
         with LOCK:
             if namespace == CONVERSATIONS:
                 return [message.content for message in self._parts.history.conversations().get(key, [])] or None
-            point = self._parts.memories.get(names.id_of(key, namespace))
+            point = self._parts.memories.get(values.id_of(key, namespace))
         return None if point is None or values.expired(point) else point.text
 
     def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
@@ -46,16 +46,16 @@ class Mem0:
             raise InvalidInput("mem0's messages can be read and forgotten, but not written.")
         fields, vector = values.unpack(value, self._dimensions)
         vector = vector or values.checked(self._embed(fields["data"]), self._dimensions)
-        if not names.is_id(key, namespace):
-            fields[names.FIELD] = names.encode(key, namespace)
+        if not values.is_id(key, namespace):
+            fields[values.NAME_FIELD] = values.encode_name(key, namespace)
         with LOCK:
-            self._put(names.id_of(key, namespace), fields, vector)
+            self._put(values.id_of(key, namespace), fields, vector)
 
     def forget(self, key: str, *, namespace: Namespace = ()) -> None:
         self.forget_many([(namespace, key)])
 
     def forget_many(self, records: Sequence[Name]) -> None:
-        ids = {names.id_of(key, namespace) for namespace, key in records if namespace != CONVERSATIONS}
+        ids = {values.id_of(key, namespace) for namespace, key in records if namespace != CONVERSATIONS}
         with LOCK:
             erasure.forget(self._parts, ids, {key for namespace, key in records if namespace == CONVERSATIONS})
 
@@ -64,15 +64,15 @@ class Mem0:
         memory = object.__new__(extras.require("mem0", "mem0").Memory)
         memory.vector_store, memory.db, memory._entity_store = self._parts.memories, self._parts.history, None
         with LOCK:
-            if point := self._parts.memories.get(names.id_of(key, namespace)):
+            if point := self._parts.memories.get(values.id_of(key, namespace)):
                 memory._delete_memory(point.id, point)
 
     def canonical(self, key: str, namespace: Namespace) -> Name:
-        if not names.is_id(key, namespace):
+        if not values.is_id(key, namespace):
             return namespace, key
         with LOCK:
             point = self._parts.memories.get(key.lower())
-        return names.name_of(key.lower(), point.payload if point else {})
+        return values.name_of(key.lower(), point.payload if point else {})
 
     def keys(self, namespace: Namespace) -> list[Name]:
         """With the memories that mem0 deleted, which live on in its history."""
@@ -80,7 +80,7 @@ class Mem0:
             stored = {point.id: point.payload for point in self._parts.memories.all()}
             stored = {memory_id: {} for memory_id in self._parts.history.deleted_ids()} | stored
             found = [(CONVERSATIONS, scope) for scope in self._parts.history.conversations()]
-        listed: list[Name] = [*(names.name_of(*record) for record in stored.items()), *found]
+        listed: list[Name] = [*(values.name_of(*record) for record in stored.items()), *found]
         return [name for name in listed if name[0][: len(namespace)] == namespace]
 
     def keys_of(self, subject: str) -> list[Name]:
@@ -89,10 +89,10 @@ class Mem0:
         with LOCK:
             stored, entities = self._parts.memories.all(), self._parts.entities.all()
             scopes = self._parts.history.conversations()
-        found = [names.name_of(*point) for point in stored if _user(point) == subject]
+        found = [values.name_of(*point) for point in stored if _user(point) == subject]
         linked = {memory_id for entity in entities if _user(entity) == subject for memory_id in entity.links}
         found += [((), memory_id) for memory_id in sorted(linked - {point.id for point in stored})]
-        return found + [(CONVERSATIONS, s) for s in scopes if messages.parse_scope(s).get("user_id") == subject]
+        return found + [(CONVERSATIONS, s) for s in scopes if values.parse_scope(s).get("user_id") == subject]
 
     def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
         """Memories only. A saved message can quote one that was deleted, and no forget of a copy would find it."""
@@ -108,8 +108,8 @@ class Mem0:
     def traces(self, key: str, namespace: Namespace) -> Traces:
         with LOCK:
             if namespace == CONVERSATIONS:
-                return Traces(messages.telling(key, self._parts.history.conversations()))
-            memory_id = names.id_of(key, namespace)
+                return Traces(values.conversation_texts(key, self._parts.history.conversations()))
+            memory_id = values.id_of(key, namespace)
             point, changes = erasure.find(self._parts, [memory_id])[memory_id]
             texts = values.texts(point, changes) or self._derived(memory_id)
             return Traces(texts, list(self._parts.memories.vectors([memory_id]).values()))
@@ -127,7 +127,7 @@ class Mem0:
     def remains(self, key: str, namespace: Namespace) -> list[str]:
         if namespace == CONVERSATIONS:
             return ["message"] if self.read(key, namespace=namespace) else []
-        memory_id = names.id_of(key, namespace)
+        memory_id = values.id_of(key, namespace)
         with LOCK:
             found = {form for form, _ in erasure.kept_for_others(self._parts, memory_id)}
             found |= {"row", "vector"} if self._parts.memories.get(memory_id) else set()
@@ -159,7 +159,7 @@ class Mem0:
 
     def _put(self, memory_id: str, fields: dict[str, Any], vector: list[float]) -> None:
         old = self._parts.memories.get(memory_id)
-        if old is None and names.is_derived(memory_id) and names.FIELD not in fields:
+        if old is None and values.is_derived(memory_id) and values.NAME_FIELD not in fields:
             # With the record gone, `canonical` cannot tell which quarantined key this id stands for.
             raise InvalidInput("This id stands for a key that is not stored. Write the key itself.")
         now = datetime.now(UTC).isoformat()
@@ -194,4 +194,4 @@ class LocalMem0(Mem0):
 
 
 def _user(point: Point) -> str | None:
-    return messages.scope_of(point.payload).get("user_id")
+    return values.scope_of(point.payload).get("user_id")

@@ -9,8 +9,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from unghost.backends.mem0.messages import Message
-
 # Once a memory is gone, nothing else could tell that a message or an entity which stays still gives it away.
 _KEPT = "CREATE TABLE IF NOT EXISTS unghost_kept (memory_id, form, holder_id, PRIMARY KEY (memory_id, holder_id))"
 
@@ -21,6 +19,12 @@ class Change(NamedTuple):
     deleted: bool
     created_at: str | None
     role: str | None
+
+
+class Message(NamedTuple):
+    id: str
+    content: str
+    created_at: str | None  # The same for all messages of one `add`.
 
 
 class Kept(NamedTuple):

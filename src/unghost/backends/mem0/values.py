@@ -1,23 +1,72 @@
-"""Between a value and the payload in which mem0 keeps it."""
+"""Between a value and the payload in which mem0 keeps it.
+
+Keys and memory ids. mem0 knows only UUIDs, so any other name is hashed into one and kept in the payload.
+"""
 
 import hashlib
+import json
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime, time
 from typing import Any
+from urllib.parse import unquote
 
-from unghost.backends.mem0 import names
-from unghost.backends.mem0.history import Change
-from unghost.backends.mem0.messages import Origin, scope_of
+from unghost.backends.mem0.history import Change, Message
 from unghost.backends.mem0.vectors import Point
 from unghost.errors import InvalidInput
-from unghost.guard.protocol import texts_in
+from unghost.guard.protocol import Name, Namespace, texts_in
 
+NAME_FIELD = "unghost_name"
+CONVERSATIONS = ("mem0-messages",)  # The namespace in which a key is a `session_scope` of the messages table.
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_DERIVED = "756e6768"
 _OWNERS = ("user_id", "agent_id", "run_id")
-_BOOKKEEPING = {*_OWNERS, "actor_id", "role", "attributed_to", "memory_type", "expiration_date", names.FIELD}
+_BOOKKEEPING = {*_OWNERS, "actor_id", "role", "attributed_to", "memory_type", "expiration_date", NAME_FIELD}
 _BOOKKEEPING |= {"created_at", "updated_at"}
 _TELLING = 8
 _SHAPE = "A mem0 value is a text, or an object with 'memory' and any of: vector, metadata, user_id, agent_id, run_id."
+
+Scope = dict[str, str]
+
+
+def is_id(key: str, namespace: Namespace) -> bool:
+    return not namespace and _UUID.fullmatch(key) is not None
+
+
+def is_derived(memory_id: str) -> bool:
+    return memory_id.startswith(_DERIVED) and memory_id[14] == "8"
+
+
+def encode_name(key: str, namespace: Namespace) -> str:
+    return json.dumps([*namespace, key])
+
+
+def id_of(key: str, namespace: Namespace) -> str:
+    if is_id(key, namespace):
+        return key.lower()
+    digits = hashlib.sha256(encode_name(key, namespace).encode()).hexdigest()
+    # Version 8, which mem0 never issues.
+    return f"{_DERIVED}-{digits[:4]}-8{digits[4:7]}-8{digits[7:10]}-{digits[10:22]}"
+
+
+def name_of(memory_id: str, payload: dict[str, Any]) -> Name:
+    with suppress(KeyError, TypeError, ValueError):
+        *labels, key = json.loads(payload[NAME_FIELD])
+        # An application may copy one memory's metadata to another, and the name with it.
+        if id_of(key, tuple(labels)) == memory_id:
+            return tuple(labels), key
+    return (), memory_id
+
+
+def scope_of(payload: Mapping[str, Any]) -> Scope:
+    return {field: str(payload[field]) for field in ("agent_id", "run_id", "user_id") if payload.get(field)}
+
+
+def parse_scope(session_scope: str) -> Scope:
+    return {field: unquote(value) for field, _, value in (part.partition("=") for part in session_scope.split("&"))}
 
 
 def unpack(value: Any, dimensions: int | None) -> tuple[dict[str, Any], list[float] | None]:
@@ -61,9 +110,9 @@ def expired(point: Point) -> bool:
 def exported(point: Point, vector: list[float] | None) -> dict[str, Any]:
     """An import line, whose value has the shape that `unpack` takes."""
     times = {"created_at": _creation(point), "expiration_date": _expiry(point)}
-    apart = {"data", "hash", "text_lemmatized", names.FIELD, *_OWNERS, *(field for field in times if times[field])}
+    apart = {"data", "hash", "text_lemmatized", NAME_FIELD, *_OWNERS, *(field for field in times if times[field])}
     metadata = {field: part for field, part in point.payload.items() if field not in apart}
-    (namespace, key), owners = names.name_of(*point), scope_of(point.payload)
+    (namespace, key), owners = name_of(*point), scope_of(point.payload)
     return {
         "namespace": namespace,
         "key": key,
@@ -107,12 +156,11 @@ def texts(point: Point | None, changes: Iterable[Change]) -> list[str]:
     return list(dict.fromkeys([*said, *hashes, *(text for text in texts_in(rest) if len(text) >= _TELLING)]))
 
 
-def origin(point: Point | None, changes: Sequence[Change]) -> Origin:
-    # mem0 notes a role only when it stores a message as it is, and then it saves no messages.
-    inferred_at = changes[0].created_at if changes and changes[0].new and not changes[0].role else None
-    if point and point.payload.get("memory_type") == "procedural_memory":  # Nor does it for one of these.
-        inferred_at = None
-    return Origin(scope_of(point.payload) if point else None, versions(point, changes), inferred_at)
+def conversation_texts(scope: str, conversations: Mapping[str, Sequence[Message]]) -> list[str]:
+    """A conversation's texts. Those that others have too, such as a greeting, are left out if any remain."""
+    own = [str(message.content) for message in conversations.get(scope, []) if message.content]
+    others = "\0".join(str(message.content) for key, said in conversations.items() if key != scope for message in said)
+    return [text for text in own if text not in others] or own
 
 
 def _md5(text: str) -> str:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from unghost.backends.redis import backlog, residue, values
+from unghost.backends.redis import residue, values
 from unghost.backends.redis.node import PAGE, Node, wait
 from unghost.backends.urls import Location
 from unghost.errors import BackendError, InvalidInput
@@ -111,7 +111,7 @@ class Redis:
         replicas = [node for node, _ in nodes]
         for node in replicas:  # One that is behind would write the value into its new files.
             wait(partial(node.has_applied, history, offset), deadline, f"the replica {node.name} to catch up")
-        backlog.clear(self._primary, replicas, offset, deadline)
+        residue.clear_backlog(self._primary, replicas, offset, deadline)
         for node in (self._primary, *replicas):
             residue.purge(node, deadline)
 

@@ -1,12 +1,19 @@
-"""A Redis server's own files, if it runs on this machine, and the purge of one server."""
+"""A Redis server's own files, if it runs on this machine, and the purge of one server.
+
+The replication backlog: recent writes, kept in memory and sent to any client that asks to resume from there.
+"""
 
 import os
 import re
+import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from unghost import extras
-from unghost.backends.redis.node import Node
+from unghost.backends.redis.node import Node, wait
+from unghost.errors import BackendError
 from unghost.scan.model import Source
 
 _SETTINGS = ("dir", "dbfilename", "appendfilename", "appenddirname", "logfile", "save")
@@ -14,6 +21,9 @@ _SETTINGS = ("dir", "dbfilename", "appendfilename", "appenddirname", "logfile", 
 _TEMPORARY = re.compile(r"temp-(?:rewriteaof-(?:bg-)?|\d+\.)?(\d{1,9})\.(?:rdb|aof)")
 # Opened as it stands, such a name for the server's log would be our own output.
 _DESCRIPTOR = re.compile(r"|/dev/stdout|(?P<error>/dev/stderr)|/(?:dev|proc/self)/fd/(?P<number>\d+)")
+
+_BACKLOG_SIZE = "repl-backlog-size"
+_SMALLEST_BACKLOG = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,19 @@ def purge(node: Node, deadline: float) -> None:
             path.unlink(missing_ok=True)
     for command, *kind in _command_logs(node):
         node.call_if_allowed(command, "RESET", *kind)
+
+
+def clear_backlog(primary: Node, replicas: Sequence[Node], offset: int, deadline: float) -> None:
+    """Drop all up to `offset`. Without CONFIG the files cannot be checked either, so nothing will be called erased."""
+    nodes = [node for node in (primary, *replicas) if node.call_if_allowed("CONFIG", "GET", _BACKLOG_SIZE)]
+
+    def cleared() -> bool:
+        holding = [node for node in nodes if not _trim(node, offset)]
+        if holding:
+            _push_filler(primary, replicas, deadline)
+        return not holding
+
+    wait(cleared, deadline, "the replication backlog to move on")
 
 
 def _settings(node: Node) -> dict[str, str] | None:
@@ -128,3 +151,33 @@ def _logged_commands(node: Node) -> list[bytes] | None:
     if None in logs:
         return None
     return [b"\0".join(argument for entry in log for argument in entry[3]) for log in logs if log]
+
+
+def _trim(node: Node, offset: int) -> bool:
+    """Shrinking drops the oldest blocks, a few at a time. In one transaction, so that the setting is never lost."""
+    previous = None
+    while (first := _first_offset(node)) is not None and first <= offset:
+        if first == previous:
+            return False
+        previous, size = first, node.call("CONFIG", "GET", _BACKLOG_SIZE)[1]
+        if not node.atomically(
+            ("CONFIG", "SET", _BACKLOG_SIZE, _SMALLEST_BACKLOG), ("CONFIG", "SET", _BACKLOG_SIZE, size)
+        ):
+            raise BackendError(f"{node.name} refused CONFIG SET, so its replication backlog cannot be cleared.")
+    return True
+
+
+def _push_filler(primary: Node, replicas: Sequence[Node], deadline: float) -> None:
+    """Even the smallest backlog keeps the newest bytes. No client can ever read this key."""
+    key = f"unghost-purge:{secrets.token_hex(16)}"
+    if not primary.atomically(("SET", key, bytes(3 * _SMALLEST_BACKLOG)), ("DEL", key)):
+        raise BackendError(f"{primary.name} refused a write, so its replication backlog cannot be cleared.")
+    info = primary.info("replication")
+    for node in replicas:
+        applied = partial(node.has_applied, info["master_replid"], int(info["master_repl_offset"]))
+        wait(applied, deadline, f"the replica {node.name} to catch up")
+
+
+def _first_offset(node: Node) -> int | None:
+    info = node.info("replication")
+    return int(info["repl_backlog_first_byte_offset"]) if info["repl_backlog_active"] == "1" else None
