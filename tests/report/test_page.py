@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from unghost.report import page as rendering
+from unghost.report import files as rendering
 
 from support import sql
 from support.browser import browser

@@ -1,29 +1,51 @@
-"""Writing a report in the form that the file's name asks for."""
+"""Writing a report in the form that the file's name asks for.
 
-from collections.abc import Callable
+The report as one page that needs no script and loads nothing.
+
+The report as one table, for a spreadsheet. A row's `kind` says what it is.
+"""
+
+import csv
+import io
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
 
-from unghost import disk
+from unghost import disk, documents
 from unghost.errors import InvalidInput
-from unghost.report import building, page, sheet
-from unghost.report.model import KIND, Report
+from unghost.report import summary, wording
+from unghost.report.model import KIND, Forget, Outcome, Report
+from unghost.rules.vocabulary import SUMMARIES
 from unghost.store import locations
 from unghost.store.locations import Location
 from unghost.store.memory import Memory
 
+# A browser lays out a few hundred rows at once, but not 100,000. The rest go into folded blocks of plain text.
+TABLE_ROWS = 500
+CASES = 100
+BLOCK_ROWS = 5000
 
-def _json(report: Report) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
-
-
-_FORMS: dict[str, Callable[[Report], bytes]] = {
-    ".html": page.render,
-    ".htm": page.render,
-    ".csv": sheet.render,
-    ".json": _json,
+_NEVER = datetime.max.replace(tzinfo=UTC)
+_OPERATIONS = {
+    "forget-key": "Forget by key",
+    "forget-namespace": "Forget a namespace",
+    "forget-subject": "Forget a subject",
+    "forget-mentions": "Forget mentions",
+    "redact": "Redact",
+    "reconcile": "Repair a record",
+    "held-over": "Recovered forget",
+    "expire": "Expiry",
 }
+
+_SHARED = (
+    *("reference", "operation", "outcome", "status", "records", "repeated", "near_misses"),
+    *("requested_at", "judged_at", "seconds_to_erasure", "owner", "deadline", "overdue"),
+)
+_COLUMNS = ("kind", *_SHARED, "signals", "detail", "next_step", "id", "position")
+
+_Row = dict[str, object]
 _MARK_WITHIN = 512
 
 
@@ -35,7 +57,7 @@ def write(memory: Memory, file: Location) -> Report:
         raise InvalidInput("The report's file name must end in .html, .csv or .json.")
     try:
         _require_replaceable(path)
-        report = building.build(memory)
+        report = summary.build(memory)
         path.write_bytes(render(report))
     except OSError as error:
         raise disk.failure(f"write {path}", error) from None
@@ -49,3 +71,98 @@ def _require_replaceable(path: Path) -> None:
             start = file.read(_MARK_WITHIN)
         if start and KIND.encode() not in start:
             raise InvalidInput(f"{path} exists and is not a report. Choose another name, or remove it first.")
+
+
+def _json(report: Report) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
+
+
+def _page(report: Report) -> bytes:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("unghost.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        counted=wording.counted,
+        span=wording.span,
+        when=wording.when,
+        visible=wording.visible,
+        number="{:,}".format,
+        operation=_operation,
+        summary=SUMMARIES.get,
+        line=_line,
+    )
+    cases = {outcome.value: _by_urgency(report, outcome) for outcome in (Outcome.OPEN, Outcome.HELD, Outcome.FAILED)}
+    limits = {"table_rows": TABLE_ROWS, "most_cases": CASES, "block_rows": BLOCK_ROWS}
+    return environment.get_template("page.html").render(report=report, cases=cases, **limits).encode()
+
+
+def _by_urgency(report: Report, outcome: Outcome) -> list[Forget]:
+    """The earliest deadline first, then the oldest."""
+    found = [each for each in (*report.requests, *report.expiries) if each.outcome is outcome]
+    return sorted(found, key=lambda each: (each.deadline or _NEVER, each.requested_at or _NEVER))
+
+
+def _operation(forget: Forget) -> str:
+    return _OPERATIONS.get(forget.operation or "", forget.operation or "Unknown")
+
+
+def _line(forget: Forget) -> str:
+    """The reference comes last, where its length moves nothing."""
+    asked = f"{wording.when(forget.requested_at):16}  {_operation(forget):18}"
+    return f"{asked}  {forget.outcome:7}  {forget.records:7,}  {wording.visible(forget.reference or '')}"
+
+
+def _sheet(report: Report) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(_COLUMNS)
+    writer.writerows([_cell(row.get(column)) for column in _COLUMNS] for row in _sheet_rows(report))
+    return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel takes it for the local code page.
+
+
+def _sheet_rows(report: Report) -> Iterator[_Row]:
+    about = {"judged_at": report.made_at, "owner": report.owner, "id": report.home, "position": report.ledger.position}
+    yield {"kind": f"{report.kind}-{report.format}", "detail": " ".join(report.attention), **about}
+    for check in report.ledger.checks:
+        yield {"kind": "check", "operation": check.name, "status": check.result, "detail": check.detail}
+    yield from (_forget_row("request", each) for each in report.requests)
+    yield from (_forget_row("expiry", each) for each in report.expiries)
+    for hold in report.holds or ():
+        placed = {"reference": hold.reference, "requested_at": hold.placed_at}
+        yield {"kind": "hold", "detail": hold.covers, "id": hold.id, **placed}
+    if report.shadows:
+        yield {"kind": "ttl-shadows", "status": "unswept", "records": report.shadows.unswept}
+        yield {"kind": "ttl-shadows", "status": "held", "records": report.shadows.held}
+    for source, limits in report.not_covered.items():
+        yield {"kind": "not-covered", "operation": source, "detail": "; ".join(limits)}
+
+
+def _forget_row(kind: str, forget: Forget) -> _Row:
+    return {name: getattr(forget, name) for name in _SHARED} | {
+        "kind": kind,
+        "signals": " ".join(signal.code for signal in forget.signals),
+        "detail": forget.problem or " ".join(signal.reason for signal in forget.signals),
+        "next_step": " ".join(signal.next_step for signal in forget.signals),
+        "id": forget.receipt,
+        "position": forget.position,
+    }
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return documents.inert(wording.visible(value)) if isinstance(value, str) and value else value
+
+
+_FORMS: dict[str, Callable[[Report], bytes]] = {
+    ".html": _page,
+    ".htm": _page,
+    ".csv": _sheet,
+    ".json": _json,
+}

@@ -1,21 +1,29 @@
-"""From evidence to numbers. A forget counts once, and so does a record."""
+"""From evidence to numbers. A forget counts once, and so does a record.
+
+Putting a report together.
+"""
 
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 from math import ceil
 from statistics import median
 
 from msgspec.structs import replace
 
 from unghost.ledger import chain
-from unghost.ledger.chain import Operation
+from unghost.ledger.chain import Event, Operation
 from unghost.ledger.receipts import Case, Statement
-from unghost.report.model import Band, Forget, Outcome, Timing, Total
+from unghost.report import snapshot, verification
+from unghost.report.model import Band, Forget, HoldInForce, Ledger, Outcome, Report, Result, Shadows, Timing, Total
 from unghost.report.snapshot import Snapshot
 from unghost.report.verification import Audit, Trail
+from unghost.report.wording import counted, moment
 from unghost.rules.vocabulary import Status
+from unghost.store.retention import sweep
+from unghost.store.memory import Memory
+from unghost.store.records import Hold
 
 _NO_CLOSING_RECEIPT = "It is not an open case, but this ledger has no receipt that completes it."
 _DAY = 86400
@@ -29,12 +37,42 @@ _BANDS = {
     "30+ days": None,
 }
 
+_RECEIPTS_OF = {Event.INTENT: "Receipts for this store", Event.GUARDED: "Receipts for guarded stores"}
+_OWN_LIMITS = [
+    "whether any law or contract was complied with: this is technical evidence, not a legal finding",
+    "requests that never reached this home, and the time that passed before one did",
+    "changes since a receipt was signed: no key or guarded store was read again for this report",
+    "expired records in guarded stores, unless a case names them",
+    "its own integrity: the receipts are signed, and this file is not",
+]
 
-def moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(round(seconds, 3), UTC)
+
+def build(memory: Memory) -> Report:
+    taken = snapshot.take(memory._home)
+    audit = verification.audit(taken)
+    forgets, ledger = _forgets(audit, taken), verification.ledger(audit, taken)
+    requests = [each for each in forgets if each.operation != Operation.EXPIRE]
+    expiries = [each for each in forgets if each.operation == Operation.EXPIRE]
+    shadows = None if taken.shadows is None else _shadows(taken.shadows)
+    signed_limits = {_RECEIPTS_OF[event]: list(limits) for event, limits in audit.not_covered.items()}
+    return Report(
+        home=taken.home,
+        made_at=moment(taken.now),
+        owner=taken.owner,
+        attention=list(_attention(requests, expiries, ledger, shadows)),
+        request_totals=_totals(requests),
+        expiry_totals=_totals(expiries),
+        time_to_erasure=_timing(requests),
+        holds=None if taken.holds is None else list(map(_hold, taken.holds)),
+        shadows=shadows,
+        ledger=ledger,
+        not_covered={"This report": _OWN_LIMITS, **signed_limits},
+        requests=requests,
+        expiries=expiries,
+    )
 
 
-def forgets(audit: Audit, snapshot: Snapshot) -> list[Forget]:
+def _forgets(audit: Audit, snapshot: Snapshot) -> list[Forget]:
     """In the ledger's order."""
     return sorted(_newest_first(audit, snapshot), key=lambda forget: forget.position)
 
@@ -110,14 +148,14 @@ def _as_complete(forget: Forget) -> Forget:
     return replace(forget, outcome=Outcome(str(forget.status)), seconds_to_erasure=took)
 
 
-def totals(some: list[Forget]) -> dict[Outcome, Total]:
+def _totals(some: list[Forget]) -> dict[Outcome, Total]:
     counts, records = Counter(forget.outcome for forget in some), Counter[Outcome]()
     for forget in some:
         records[forget.outcome] += forget.records - forget.repeated
     return {outcome: Total(counts[outcome], records[outcome]) for outcome in Outcome}
 
 
-def timing(requests: list[Forget]) -> Timing | None:
+def _timing(requests: list[Forget]) -> Timing | None:
     took = sorted(each.seconds_to_erasure for each in requests if each.seconds_to_erasure is not None)
     if not took:
         return None
@@ -125,3 +163,38 @@ def timing(requests: list[Forget]) -> Timing | None:
     within = Counter(bisect_right(limits, seconds) for seconds in took)
     bands = [Band(label, limit, within[number]) for number, (label, limit) in enumerate(_BANDS.items())]
     return Timing(median(took), took[ceil(0.95 * len(took)) - 1], took[-1], bands)
+
+
+def _hold(hold: Hold) -> HoldInForce:
+    return HoldInForce(hold.id, hold.covers, hold.reference, None if hold.placed_at is None else moment(hold.placed_at))
+
+
+def _shadows(found: sweep.Shadows) -> Shadows:
+    return Shadows(found.count, found.held, None if found.oldest is None else moment(found.oldest))
+
+
+def _attention(
+    requests: list[Forget], expiries: list[Forget], ledger: Ledger, shadows: Shadows | None
+) -> Iterator[str]:
+    """The worst first."""
+    if any(check.result is Result.FAILED and check.name != "Restore" for check in ledger.checks):
+        yield "The ledger failed verification, so this report may be missing requests."
+    if ledger.restore_pending:
+        yield "The data was restored from a copy, and nobody has accepted that yet."
+    for noun, plural, some in (("request", "requests", requests), ("expiry", "expiries", expiries)):
+        failed, opened, held = (
+            [f for f in some if f.outcome is o] for o in (Outcome.FAILED, Outcome.OPEN, Outcome.HELD)
+        )
+        if failed:
+            yield f"The evidence failed for {counted(len(failed), noun, plural)}."
+        if opened:
+            yield f"{counted(len(opened), noun, plural)} still open{_late(opened)}."
+        if held:
+            yield f"{counted(len(held), noun, plural)} waiting for the release of a legal hold{_late(held)}."
+    if shadows and shadows.unswept:
+        yield f"{counted(shadows.unswept, 'expired record')} not yet swept."
+
+
+def _late(cases: list[Forget]) -> str:
+    overdue = sum(case.overdue for case in cases)
+    return f", {overdue:,} past the deadline" if overdue else ""
