@@ -1,8 +1,7 @@
-"""Writing a report in the form that the file's name asks for.
+"""A report's file, in the form that its name asks for.
 
-The report as one page that needs no script and loads nothing.
-
-The report as one table, for a spreadsheet. A row's `kind` says what it is.
+The JSON file is the report itself. The HTML file is one page that needs no script and loads nothing. The CSV file is
+one table for a spreadsheet, in which a row's `kind` says what it is.
 """
 
 import csv
@@ -22,6 +21,8 @@ from unghost.store import locations
 from unghost.store.locations import Location
 from unghost.store.memory import Memory
 
+_MARK_WITHIN = 512
+
 # A browser lays out a few hundred rows at once, but not 100,000. The rest go into folded blocks of plain text.
 TABLE_ROWS = 500
 CASES = 100
@@ -39,14 +40,13 @@ _OPERATIONS = {
     "expire": "Expiry",
 }
 
-_SHARED = (
+_FORGET_COLUMNS = (
     *("reference", "operation", "outcome", "status", "records", "repeated", "near_misses"),
     *("requested_at", "judged_at", "seconds_to_erasure", "owner", "deadline", "overdue"),
 )
-_COLUMNS = ("kind", *_SHARED, "signals", "detail", "next_step", "id", "position")
+_COLUMNS = ("kind", *_FORGET_COLUMNS, "signals", "detail", "next_step", "id", "position")
 
 _Row = dict[str, object]
-_MARK_WITHIN = 512
 
 
 def write(memory: Memory, file: Location) -> Report:
@@ -144,7 +144,7 @@ def _sheet_rows(report: Report) -> Iterator[_Row]:
 
 
 def _forget_row(kind: str, forget: Forget) -> _Row:
-    return {name: getattr(forget, name) for name in _SHARED} | {
+    return {name: getattr(forget, name) for name in _FORGET_COLUMNS} | {
         "kind": kind,
         "signals": " ".join(signal.code for signal in forget.signals),
         "detail": forget.problem or " ".join(signal.reason for signal in forget.signals),

@@ -1,7 +1,4 @@
-"""From evidence to numbers. A forget counts once, and so does a record.
-
-Putting a report together.
-"""
+"""A report, put together from the evidence. A forget counts once, and so does a record."""
 
 from bisect import bisect_right
 from collections import Counter

@@ -1,10 +1,10 @@
-"""Checking the chain and every receipt, and gathering each forget's evidence.
+"""The verification of the chain and of every receipt.
+
+`audit` gathers each forget's evidence, and `ledger` puts into words what it found about the ledger as a whole.
 
 1. An entry is sound if it matches its hash, and is linked to the entries before and after it.
 2. A receipt is sound if the home's key signed it, and it names the hash of a sound outcome that names it.
 3. A forget has a status only if its intent and its newest receipt are sound. An older receipt never stands in.
-
-What the audit found about the ledger as a whole, in words.
 """
 
 from collections.abc import Iterator

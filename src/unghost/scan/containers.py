@@ -1,8 +1,7 @@
 """Compressed files and archives: those that can be opened, and those that can only be recognised.
 
-Decompressing a little at a time, to the very end: what follows a stream is another one, padding or damage.
-
-The members of tar and zip archives. Python's readers pass over some damage in silence, which a scan must not.
+A compressed file is read a little at a time, and to the very end: what follows a stream is another one, padding or
+damage. Python's readers of tar and zip archives pass over some damage in silence, which a scan must not.
 """
 
 import bz2

@@ -1,6 +1,4 @@
-"""Listing the files under some paths, while a server may be moving them.
-
-Reading files without costing this process its locks on them.
+"""The files of a scan: listing them while a server may be moving them, and reading them without losing a lock.
 
 POSIX drops all of a process's locks on a file when it closes any one descriptor of it. SQLite's
 locks are of that kind, and a guard scans databases that its own process has open. So a child

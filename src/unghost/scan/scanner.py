@@ -1,6 +1,6 @@
-"""Searching files, and what their formats hide, for texts and vectors. No file is changed.
+"""The scanner, which searches files for texts and vectors. No file is changed.
 
-Searching one file: its raw bytes, what its format hides, and the files that are packed in it.
+Each file is searched in three ways: its raw bytes, what its format hides, and the files that are packed in it.
 """
 
 import importlib
@@ -133,7 +133,7 @@ class Place(NamedTuple):
 
 
 class Examination:
-    """Of one file that a scan was given or came upon."""
+    """The search of one file that a scan was given or came upon."""
 
     def __init__(self, search: Search, opener: Opener, size: int, progress: Callable[[int], None]) -> None:
         self._search, self._opener, self._progress = search, opener, progress

@@ -1,10 +1,9 @@
-"""Finding texts, whole or in part.
+"""The finders of texts: whole, as fragments, or as a full-text index keeps them.
 
-Finding a stretch of a long text, whose rest is on another page or was overwritten.
-
-Windows of the texts are hashed at one stride, and windows of the file at another. The two share no
-factor, so a stretch that is longer than a window by their product has a window in both samples.
-Few texts are hashed at every byte, which lets the scan take long steps through the file.
+A fragment is a stretch of a long text, whose rest is on another page or was overwritten. Windows of the texts are
+hashed at one stride, and windows of the file at another. The two share no factor, so a stretch that is longer than a
+window by their product has a window in both samples. Few texts are hashed at every byte, which lets the scan take long
+steps through the file.
 """
 
 import heapq

@@ -1,7 +1,4 @@
-"""A replicated store that misbehaves in the ways that real ones do, on an injected clock.
-
-One replica of the simulated shard: an inbox of changes, the records they gave, and a log on "disk".
-"""
+"""A replicated store that misbehaves in the ways that real ones do, on an injected clock."""
 
 import itertools
 import json
@@ -33,6 +30,8 @@ class Stored:
 
 @dataclass
 class Node:
+    """One replica: an inbox of changes, the records they gave, and a log on "disk"."""
+
     name: str
     lag: float
     up: bool = True

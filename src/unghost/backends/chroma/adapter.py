@@ -1,7 +1,4 @@
-"""Reading, writing and forgetting the records of one Chroma collection.
-
-What may be written as a Chroma record.
-"""
+"""The back end for one Chroma collection: reading, writing and forgetting its records, and what one may hold."""
 
 import random
 from collections.abc import Iterator, Sequence

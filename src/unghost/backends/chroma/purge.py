@@ -1,10 +1,10 @@
-"""Replacing a Chroma folder's files with a copy of its live records. Nothing less clears its indexes.
+"""The purge of a Chroma folder, which replaces its files with a copy. Nothing less clears its indexes.
+
+The copy is built from the live records alone, and is proved to hold them all before anything is replaced.
 
 The new vector indexes get new names and move in beside the old ones. One rename of the database then switches
 from the old set to the new. So the folder is a whole store at every instant, and a kill leaves nothing to repair:
 only spare files inside the folder, which a scan reads and the next purge removes.
-
-Building a Chroma folder that holds only the live records of another, and proving that it holds them all.
 """
 
 import os

@@ -1,12 +1,12 @@
-"""Rewriting a Lance table without its deleted rows, and removing every older version.
+"""The purge of a Lance table, which rewrites it without its deleted rows and removes every older version.
 
 Each step is one of Lance's own commits, so a kill leaves a whole table, and another process may write meanwhile.
 The rows are rewritten by an update that changes nothing. An overwrite would drop what others commit during it, and
-compaction passes over files with few deletions, or with dropped columns.
+compaction passes over files with few deletions, or with dropped columns. The indexes are built anew, since they hold
+values, words and vectors of rows that were deleted.
 
-Building a table's indexes anew. They hold values, words and vectors of rows that were deleted.
-
-Blobs that a row only points to. Lance reads such a file as the row's value, but never removes it.
+A row may only point to its blob. Lance reads such a file as the row's value, but never removes it, so the purge is
+refused while a deleted row's may still be there.
 """
 
 import os
@@ -26,10 +26,8 @@ from unghost.errors import BackendError
 GRACE_SECONDS = 1.0
 _LANCE_KEEPS_STRAYS = 7 * 86400
 _FOLDERS = ("data", "_deletions", "_indices", "_transactions", "_versions")
-
 _ALL_SEGMENTS = 2**31 - 1
-
-_OUTSIDE = 3  # The `kind` of such a blob's descriptor.
+_OUTSIDE = 3  # The `kind` in the descriptor of a blob that its row only points to.
 
 
 def purge(table: Path, key: str, abandoned_after: float) -> None:

@@ -1,8 +1,9 @@
-"""Finding a key's rows without reading the whole table again for each of 1,000 forgets.
+"""The reader of a Lance table, which finds rows by key or by subject.
 
-Whose a row is, by a column or by a field of a struct, such as `metadata.user`.
+It reads the latest version, and also the data files one by one. Unlike a version, they show the rows that were deleted.
 
-Reading a table's data files one by one. Unlike a version, they also show the rows that were deleted.
+`Live` and `History` remember keys, so that the whole table is not read again for each of 1,000 forgets. Whose a row is
+comes from a column, or from a field of a struct, such as `metadata.user`.
 """
 
 from collections.abc import Iterable, Iterator

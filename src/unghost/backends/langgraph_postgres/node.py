@@ -1,6 +1,6 @@
-"""A connection to one server, which threads may share and which outlives the server's restarts.
+"""One PostgreSQL server: a connection to it, and its files if they are on this machine.
 
-Finding a server's files on this machine, and other servers that run here.
+Threads may share the connection, and it outlives the server's restarts.
 """
 
 import ipaddress

@@ -1,7 +1,8 @@
 """Which standbys there are, and where each can be read.
 
 A server knows who follows it, but not where they listen. So each follower that it lists is matched with a server
-that we can reach and that says it is that follower. One that stays unmatched counts as down.
+that we can reach, declared or running on this machine, and that says it is that follower. One that stays unmatched
+counts as down.
 """
 
 from collections import Counter

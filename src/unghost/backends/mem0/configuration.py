@@ -1,4 +1,4 @@
-"""From mem0's configuration to a back end, without a `Memory`, whose LLM and embedder would need API keys."""
+"""mem0's configuration, and the back end for it. No `Memory` is made, since its LLM and embedder need API keys."""
 
 import functools
 import hashlib

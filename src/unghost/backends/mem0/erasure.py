@@ -1,6 +1,6 @@
-"""Removing memories from all four places in which mem0 keeps them, and telling what stays.
+"""The removal of memories from all four places in which mem0 keeps them, and the account of what stays.
 
-Which messages a memory came from. mem0 records no link, so this goes by text and by time. No I/O.
+mem0 records no link from a memory to the messages that it came from, so those are found by text and by time.
 """
 
 import re
@@ -124,6 +124,9 @@ def _bystanders(parts: Parts, forgotten: Many[str]) -> dict[frozenset[tuple[str,
     for key, changes in parts.history.changes(staying).items():
         by_scope[frozenset(values.scope_of(staying[key].payload).items())].append(_origin(staying[key], changes))
     return by_scope
+
+
+# Which messages a memory came from. Nothing below does I/O.
 
 
 def _origin(point: Point | None, changes: Sequence[Change]) -> Origin:

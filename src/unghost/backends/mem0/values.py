@@ -1,6 +1,6 @@
-"""Between a value and the payload in which mem0 keeps it.
+"""A record's name and value, and the id and payload under which mem0 keeps them.
 
-Keys and memory ids. mem0 knows only UUIDs, so any other name is hashed into one and kept in the payload.
+mem0 knows only UUIDs as memory ids, so any other name is hashed into one and kept in the payload.
 """
 
 import hashlib

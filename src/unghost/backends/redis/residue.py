@@ -1,6 +1,7 @@
-"""A Redis server's own files, if it runs on this machine, and the purge of one server.
+"""Where a Redis server keeps deleted values, and the purge of each place.
 
-The replication backlog: recent writes, kept in memory and sent to any client that asks to resume from there.
+Its files can be read only if it runs on this machine. Its command logs and its replication backlog are in memory.
+The backlog holds recent writes, and is sent to any client that asks to resume from there.
 """
 
 import os

@@ -1,1 +1,1 @@
-"""One module for each file format that hides bytes from a plain search. See `scan.model.Format`."""
+"""The file formats that hide bytes from a plain search. Each module with a `decode` is a `scan.model.Format`."""

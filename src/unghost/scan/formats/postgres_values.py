@@ -1,11 +1,10 @@
-"""Finding compressed values and TOAST chunks in any bytes that PostgreSQL wrote.
+"""Compressed values and TOAST chunks, in any bytes that PostgreSQL wrote.
 
 They are found by their own headers, not through a catalog or a page's line pointers. So it makes no difference
 whether a tuple is live, dead, left in free space, in an index or in the WAL. A false find only adds noise.
 
-PostgreSQL's two compressions, decoded as far as they go.
-
-What a delete leaves is often cut short or partly overwritten, and a library returns nothing for that.
+PostgreSQL's two compressions, pglz and LZ4, are decoded here as far as they go. What a delete leaves is often cut
+short or partly overwritten, and a library returns nothing for that.
 """
 
 import re

@@ -1,7 +1,4 @@
-"""PostgreSQL's WAL segments: current, recycled or archived.
-
-The pages and records of PostgreSQL's WAL, and the compressed page images in them.
-"""
+"""PostgreSQL's WAL segments, current, recycled or archived: their pages, records and compressed page images."""
 
 import gzip
 import re
@@ -23,7 +20,7 @@ _NAME = re.compile(r"[0-9A-F]{24}(-[0-9a-f]+)?(\.(gz|zstd?|lz4|bz2|xz|lzo|br|gpg
 _ZEROS = bytes(PAGE)
 
 _HEADER = 24  # Of a record, and of a page other than a segment's first.
-_LONGEST = 40 * PAGE  # A record has at most 33 page images, and they come before its other data.
+_LONGEST_RECORD = 40 * PAGE  # A record has at most 33 page images, and they come before its other data.
 _VERSION_15 = 0xD110  # Its magic number. It changed the flags of a page image.
 
 
@@ -59,7 +56,7 @@ class Records:
     def complete(self, page: Page | None) -> Iterator[bytes]:
         """Take from this page only the rest of an earlier one's record."""
         if page and self._lacking and page.continued == self._lacking:
-            if len(self._record) < _LONGEST:
+            if len(self._record) < _LONGEST_RECORD:
                 self._record += page.body[: self._lacking]
             self._lacking = max(0, self._lacking - len(page.body))
             if self._lacking:

@@ -1,10 +1,8 @@
 """Redis's snapshot (RDB), and its append-only file (AOF), which can start with a snapshot.
 
-Walking Redis's serialised objects, as an RDB file and a DUMP payload hold them.
-
-Only what the raw bytes hide comes out. An unknown type stops the walk, since nothing says where it ends.
-
-What hides a text inside Redis's files: LZF compression, and digits that are stored as a binary integer.
+Two things hide a text in these files: LZF compression, and digits that are stored as a binary integer. The decoder
+walks the serialised objects, as an RDB file and a DUMP payload hold them, and only what the raw bytes hide comes out.
+An unknown type stops the walk, since nothing says where it ends.
 """
 
 import io
@@ -163,6 +161,8 @@ def _count(file: BinaryIO, mark: bytes) -> int | None:
 
 
 class Reader:
+    """Walks serialised objects, and yields what they hide."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
 
@@ -389,6 +389,7 @@ def _byte(data: bytes, at: int) -> int:
     return data[at]
 
 
+# The types of object that are stored as one string, with the reader of the integers in it.
 _BLOBS: dict[int, Integers | None] = {
     0: None,  # A string.
     9: None,  # A zipmap, which holds only text.

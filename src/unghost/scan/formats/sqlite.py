@@ -3,10 +3,9 @@
 SQLite itself shows only what is live, and opening a database can change it. So this reads the pages.
 It has `read` in place of a format's `decode`: only the scan's `Opener` may open a file on which SQLite holds locks.
 
-Joining values that are split over overflow pages, whether a row still owns them or not.
-
-A deleted cell loses its header, so cells are not parsed. Any page that looks like the start of a
-chain is joined to the bytes before each place where its number is written.
+Values that are split over overflow pages are joined, whether a row still owns them or not. A deleted cell loses its
+header, so cells are not parsed for this. Any page that looks like the start of a chain is joined to the bytes before
+each place where its number is written.
 """
 
 from collections import Counter

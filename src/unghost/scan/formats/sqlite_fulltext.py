@@ -1,15 +1,12 @@
-"""The full-text indexes of a database, with the entries that SQLite no longer shows.
+"""SQLite's full-text indexes, with the entries that SQLite no longer shows.
 
-Finding leaves of full-text indexes that no table owns: in free space, and in old images of pages.
+A delete adds markers to a new segment and leaves the old one, which has every term's position. Once that one is
+overwritten, the markers still name every term. So the texts can be put back together:
 
-Putting the texts of a full-text index back together from its entries.
-
-A delete adds markers to a new segment and leaves the old one, which has every term's position.
-Once that one is overwritten, the markers still name every term.
-
-The leaves of FTS3, FTS4 and FTS5 segments, as SQLite's fts3.c and fts5_index.c lay them out.
-
-A malformed leaf raises `ValueError` or `IndexError`, after the entries that came before the fault.
+1. Leaves are read through their tables. Those that no table owns are carved from free space and old images of pages.
+2. The leaves of FTS3, FTS4 and FTS5 segments are parsed into entries, as SQLite's fts3.c and fts5_index.c lay them
+   out. A malformed leaf raises `ValueError` or `IndexError`, after the entries that came before the fault.
+3. Each row's texts are rebuilt from its entries.
 """
 
 import re
@@ -28,7 +25,7 @@ from unghost.scan.spellings import as_indexed, folded, utf8, words
 _MODULE = re.compile(r"\busing\s+\W?fts([345])\b(.*)", re.DOTALL)
 _TOKENIZER = re.compile(r"\btokenize\b\W+(\w+)")
 _NO_POSITIONS = re.compile(r"\bdetail\s*=\W*(?:none|col)")
-_KNOWN = ("unicode61", "ascii", "simple", "trigram")
+_KNOWN_TOKENIZERS = ("unicode61", "ascii", "simple", "trigram")
 _LEAF_BITS = 31  # An FTS5 rowid holds a segment, then six bits that are zero for a leaf, then the leaf's number.
 
 # The end of a rowid that holds a segment and a leaf's number, then the header of a record (NULL, blob).
@@ -81,7 +78,7 @@ def of_database(database: Database, lookup: Lookup) -> Iterator[IndexedText | In
         yield from _rebuild(_index(lookup, table, owned), live)
     for index in _carved_indexes(database, owned, fts3=any(table.version < 5 for table in tables)):
         yield from _rebuild(index, live)
-    if readable != tables or any(table.tokenizer not in _KNOWN for table in tables):
+    if readable != tables or any(table.tokenizer not in _KNOWN_TOKENIZERS for table in tables):
         raise Unreadable("It has a full-text index that stems its words or keeps no positions.")
 
 
@@ -93,6 +90,9 @@ def of_log(pages: Pages, lookup: Lookup | None) -> Iterator[IndexedText | Indexe
             live, fts3 = _live(lookup, tables), any(table.version < 5 for table in tables)
     for index in _carved_indexes(pages, (), fts3=fts3):
         yield from _rebuild(index, live)
+
+
+# 1. Finding leaves
 
 
 def _tables(lookup: Lookup) -> list[_Table]:
@@ -242,70 +242,7 @@ def _fts5_runs(pages: Pages, leaves: list[_Leaf]) -> Iterator[Iterator[Entry]]:
         yield _until_fault(_fts5_entries(_blob(pages, leaf.slot, pages.at(leaf.slot), leaf.at) for leaf in run))
 
 
-def _rebuild(index: Index, live: Container[int]) -> Iterator[IndexedText | IndexedTerms]:
-    """`live` has the `fingerprint` of each text that a table still has."""
-    shares = index.size // _SHARE + 1
-    for share in range(shares):
-        rows: dict[int, bytearray] = defaultdict(bytearray)
-        spelled = 0
-        for segment, entries in enumerate(index.segments()):
-            for term, rowid, encoded, deleted in entries:
-                if rowid % shares == share:
-                    if len(term) > _LONG_TERM and (spelled := spelled + len(term) * (len(encoded) or 1)) > _MOST_LONG:
-                        raise Unreadable("It has a full-text index with too many long terms to rebuild.")
-                    rows[rowid] += _PACKED.pack(segment, len(term), len(encoded), deleted) + term + encoded
-        for rowid, packed in rows.items():
-            yield from _row(index, f"{index.label}, row {rowid}", bytes(packed), live)
-
-
-def _fingerprint(text: str, trigrams: bool) -> int:
-    return hash(as_indexed(text, trigrams))
-
-
-def _row(index: Index, where: str, packed: bytes, live: Container[int]) -> Iterator[IndexedText | IndexedTerms]:
-    layouts: dict[int, Layout] = defaultdict(dict)
-    marked, at = set(), 0
-    while at < len(packed):
-        segment, term_size, size, deleted = _PACKED.unpack_from(packed, at)
-        start = at + _PACKED.size + term_size
-        term, at = packed[start - term_size : start].decode(errors="replace"), start + size
-        if deleted:
-            marked.add(term)
-        for place in _positions(packed[start:at], index.version):
-            layouts[segment][place] = term
-    for text in {text for layout in _versions(list(layouts.values())) for text in _texts(layout, index.trigrams)}:
-        # A live row is searched as it is written, so that one which differs only in case is not taken for a needle.
-        if _fingerprint(text, index.trigrams) not in live:
-            yield IndexedText(index.form, where, utf8(as_indexed(text, index.trigrams)), index.trigrams)
-    if marked.difference(*(layout.values() for layout in layouts.values())):
-        terms = map(folded, marked) if index.trigrams else words(" ".join(marked))
-        yield IndexedTerms(f"{index.form}, terms of a deleted row", where, frozenset(terms), index.trigrams)
-
-
-def _versions(layouts: list[Layout]) -> list[Layout]:
-    """An unfinished merge splits a text over segments, and an update puts another under the same rowid."""
-    merged: list[Layout] = []
-    for layout in layouts:
-        fitting = [other for other in merged if all(other.get(place, term) == term for place, term in layout.items())]
-        for other in fitting:
-            other.update(layout)
-        if not fitting:
-            merged.append(dict(layout))
-    return merged
-
-
-def _texts(layout: Layout, trigrams: bool) -> Iterator[str]:
-    """A text for each column. One with gaps is given in parts, so that no match spans a gap."""
-    parts: list[str] = []
-    last = (-1, 0)
-    for place in sorted(layout):
-        step = place[1] - last[1] if place[0] == last[0] else None
-        if step is None or step > (3 if trigrams else 1):
-            parts += [_GAP, layout[place]]
-        else:
-            parts.append(layout[place][-step:] if trigrams else f" {layout[place]}")
-        last = place
-    yield from filter(None, "".join(parts).split(_GAP))
+# 2. Parsing leaves
 
 
 def _fts3_entries(leaf: bytes, at: int = 0, descending: bool = False) -> Iterator[Entry]:
@@ -407,3 +344,72 @@ def _low_varint(data: bytes, at: int) -> tuple[int, int]:
 def _entries_hash(entries: Iterable[Entry]) -> int:
     """A hash of them all, without holding them: terms that share a prefix are far longer than their leaf."""
     return hash(tuple(map(hash, entries)))
+
+
+# 3. Rebuilding texts
+
+
+def _rebuild(index: Index, live: Container[int]) -> Iterator[IndexedText | IndexedTerms]:
+    """`live` has the `fingerprint` of each text that a table still has."""
+    shares = index.size // _SHARE + 1
+    for share in range(shares):
+        rows: dict[int, bytearray] = defaultdict(bytearray)
+        spelled = 0
+        for segment, entries in enumerate(index.segments()):
+            for term, rowid, encoded, deleted in entries:
+                if rowid % shares == share:
+                    if len(term) > _LONG_TERM and (spelled := spelled + len(term) * (len(encoded) or 1)) > _MOST_LONG:
+                        raise Unreadable("It has a full-text index with too many long terms to rebuild.")
+                    rows[rowid] += _PACKED.pack(segment, len(term), len(encoded), deleted) + term + encoded
+        for rowid, packed in rows.items():
+            yield from _row(index, f"{index.label}, row {rowid}", bytes(packed), live)
+
+
+def _fingerprint(text: str, trigrams: bool) -> int:
+    return hash(as_indexed(text, trigrams))
+
+
+def _row(index: Index, where: str, packed: bytes, live: Container[int]) -> Iterator[IndexedText | IndexedTerms]:
+    layouts: dict[int, Layout] = defaultdict(dict)
+    marked, at = set(), 0
+    while at < len(packed):
+        segment, term_size, size, deleted = _PACKED.unpack_from(packed, at)
+        start = at + _PACKED.size + term_size
+        term, at = packed[start - term_size : start].decode(errors="replace"), start + size
+        if deleted:
+            marked.add(term)
+        for place in _positions(packed[start:at], index.version):
+            layouts[segment][place] = term
+    for text in {text for layout in _versions(list(layouts.values())) for text in _texts(layout, index.trigrams)}:
+        # A live row is searched as it is written, so that one which differs only in case is not taken for a needle.
+        if _fingerprint(text, index.trigrams) not in live:
+            yield IndexedText(index.form, where, utf8(as_indexed(text, index.trigrams)), index.trigrams)
+    if marked.difference(*(layout.values() for layout in layouts.values())):
+        terms = map(folded, marked) if index.trigrams else words(" ".join(marked))
+        yield IndexedTerms(f"{index.form}, terms of a deleted row", where, frozenset(terms), index.trigrams)
+
+
+def _versions(layouts: list[Layout]) -> list[Layout]:
+    """An unfinished merge splits a text over segments, and an update puts another under the same rowid."""
+    merged: list[Layout] = []
+    for layout in layouts:
+        fitting = [other for other in merged if all(other.get(place, term) == term for place, term in layout.items())]
+        for other in fitting:
+            other.update(layout)
+        if not fitting:
+            merged.append(dict(layout))
+    return merged
+
+
+def _texts(layout: Layout, trigrams: bool) -> Iterator[str]:
+    """A text for each column. One with gaps is given in parts, so that no match spans a gap."""
+    parts: list[str] = []
+    last = (-1, 0)
+    for place in sorted(layout):
+        step = place[1] - last[1] if place[0] == last[0] else None
+        if step is None or step > (3 if trigrams else 1):
+            parts += [_GAP, layout[place]]
+        else:
+            parts.append(layout[place][-step:] if trigrams else f" {layout[place]}")
+        last = place
+    yield from filter(None, "".join(parts).split(_GAP))

@@ -1,6 +1,6 @@
-"""The pages in SQLite's three kinds of file. See https://www.sqlite.org/fileformat2.html.
+"""The pages in SQLite's three kinds of file, and a table's rows in those pages.
 
-Reading a table's rows from its pages.
+See https://www.sqlite.org/fileformat2.html.
 """
 
 import os
