@@ -76,13 +76,13 @@ def _forgets(audit: Audit, snapshot: Snapshot) -> list[Forget]:
 
 def _newest_first(audit: Audit, snapshot: Snapshot) -> Iterator[Forget]:
     """A forget that resumes another names its records again, and a guard's cases can share theirs."""
-    counted: set[str] = set()
+    seen: set[str] = set()
     for trail in sorted(audit.trails.values(), key=lambda trail: -trail.newest):
         forget = _judged(trail, snapshot)
         if trail.statement and forget.outcome is not Outcome.FAILED:
             ids = _record_ids(trail.statement)
-            forget = replace(forget, repeated=min(len(ids & counted), forget.records))
-            counted |= ids
+            forget = replace(forget, repeated=min(len(ids & seen), forget.records))
+            seen |= ids
         yield forget
 
 

@@ -353,15 +353,15 @@ def _rebuild(index: Index, live: Container[int]) -> Iterator[IndexedText | Index
     """`live` has the `fingerprint` of each text that a table still has."""
     shares = index.size // _SHARE + 1
     for share in range(shares):
-        rows: dict[int, bytearray] = defaultdict(bytearray)
+        by_row: dict[int, bytearray] = defaultdict(bytearray)
         spelled = 0
         for segment, entries in enumerate(index.segments()):
             for term, rowid, encoded, deleted in entries:
                 if rowid % shares == share:
                     if len(term) > _LONG_TERM and (spelled := spelled + len(term) * (len(encoded) or 1)) > _MOST_LONG:
                         raise Unreadable("It has a full-text index with too many long terms to rebuild.")
-                    rows[rowid] += _PACKED.pack(segment, len(term), len(encoded), deleted) + term + encoded
-        for rowid, packed in rows.items():
+                    by_row[rowid] += _PACKED.pack(segment, len(term), len(encoded), deleted) + term + encoded
+        for rowid, packed in by_row.items():
             yield from _row(index, f"{index.label}, row {rowid}", bytes(packed), live)
 
 
