@@ -156,7 +156,7 @@ def _api(system: Any) -> Any:
 
 def _application_system(folder: Path) -> Any:
     clients = extras.require("chromadb.api.shared_system_client", "chroma").SharedSystemClient
-    for path, system in list(clients._identifier_to_system.items()):
+    for path, system in list(clients._identifier_to_system.items()):  # noqa: SLF001
         if system.settings.is_persistent and Path(path).resolve() == folder:
             return system
     return None

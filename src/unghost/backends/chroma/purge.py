@@ -135,7 +135,7 @@ def _empty(draft: Path) -> None:
 def _fill(old: engine.Collection, new: engine.Collection) -> None:
     """Leave the index saved. One that never was is written again, heap and all, by each process that opens it."""
     model = new.model
-    new.api._modify(
+    new.api._modify(  # noqa: SLF001
         model.id, new_configuration={"hnsw": {"sync_threshold": 1}}, tenant=model.tenant, database=model.database
     )
     for page in old.pages():

@@ -167,7 +167,8 @@ def _other_stores(store: Any) -> tuple[Any, Any]:
     served = settings.get("host") or settings.get("api_key")
     if settings.get("path") and not served and not Path(settings["path"]).exists():
         raise InvalidInput("The vector store's folder that the mem0 configuration names does not exist.")
-    entities = _mem0("mem0.memory.main")._entity_collection_name(store.provider, settings["collection_name"])
+    name_entities = _mem0("mem0.memory.main")._entity_collection_name  # noqa: SLF001
+    entities = name_entities(store.provider, settings["collection_name"])
     create = _mem0("mem0.utils.factory").VectorStoreFactory.create
     return create(store.provider, settings), create(store.provider, settings | {"collection_name": entities})
 
