@@ -350,7 +350,7 @@ def _entries_hash(entries: Iterable[Entry]) -> int:
 
 
 def _rebuild(index: Index, live: Container[int]) -> Iterator[IndexedText | IndexedTerms]:
-    """`live` has the `fingerprint` of each text that a table still has."""
+    """`live` has the `_fingerprint` of each text that a table still has."""
     shares = index.size // _SHARE + 1
     for share in range(shares):
         by_row: dict[int, bytearray] = defaultdict(bytearray)
