@@ -97,7 +97,7 @@ class _Instruments:
         )
 
     def add(self, home: Home) -> None:
-        identity = home.read(lambda sides: sides.keyring.home.hex())
+        identity = home.read(lambda storage: storage.keyring.home.hex())
         watch = self._watches.setdefault(identity, _Watch(home, identity, self._histogram))
         if home not in watch.homes:
             watch.homes.append(home)

@@ -7,7 +7,7 @@ import pytest
 
 import unghost
 from unghost.guard import probe
-from unghost.guard.client import Site
+from unghost.guard.client import BackendClient
 from unghost.testing import check_backend
 
 from support.residue import STORES, measure, start
@@ -20,7 +20,7 @@ def test_it_conforms_and_a_probe_finds_what_its_own_delete_leaves(name, tmp_path
     with start(name, tmp_path) as store:
         with closing(unghost.connect(store.url)) as backend:
             check_backend(backend, records=25)
-            [bystander] = probe.make_canaries(site := Site(backend), ("bystander",), 1)
+            [bystander] = probe.make_canaries(site := BackendClient(backend), ("bystander",), 1)
             site.write(bystander.name, bystander.value)
             before = site.read(bystander.name)
         ran = cli("probe", store.url, "--json")
@@ -28,7 +28,7 @@ def test_it_conforms_and_a_probe_finds_what_its_own_delete_leaves(name, tmp_path
         assert ran.json["left"] > 0
         assert None not in ran.json["lag_ms"].values()
         with closing(unghost.connect(store.url)) as backend:
-            assert Site(backend).read(bystander.name) == before
+            assert BackendClient(backend).read(bystander.name) == before
 
 
 @each_store

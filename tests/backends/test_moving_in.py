@@ -14,7 +14,7 @@ import pytest
 
 import unghost
 from unghost.guard import probe
-from unghost.guard.client import Site
+from unghost.guard.client import BackendClient
 from unghost.guard.protocol import texts_in
 
 from support import DAY, contents, copy_of, everything_in
@@ -228,7 +228,7 @@ def test_the_advised_command_erases_the_source_and_a_forget_then_erases_the_copy
     with alone(name, tmp_path) as store:
         with closing(unghost.connect(store.url)) as backend:
             backend.forget_many(list(backend.keys(()))[2:])  # The fixture's fillers only take time.
-            site = Site(backend)
+            site = BackendClient(backend)
             planted = [*probe.make_canaries(site, ALICE, 2), *probe.make_canaries(site, BOB, 1)]
             for canary in planted:
                 site.write(canary.name, canary.value)

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from unghost import KeyringError
 from unghost.keyring import slots
-from unghost.keyring.protocol import Doomed, locked
+from unghost.keyring.protocol import Destruction, locked
 from unghost.keyring.slots import Cause, KeyRef, Kind, Label, State
 from unghost.keyring.vault import address, freshness, pages, signing_key
 from unghost.keyring.vault.client import Client
@@ -98,7 +98,7 @@ def refs(one):
 def other(connect, refs):
     """It has the first page in its cache."""
     other = connect()
-    other.glance()
+    other.poll_head()
     assert other.key(0)
     return other
 
@@ -127,7 +127,7 @@ def taken(keyring, count):
 
 def destroy(keyring, *refs, cause=Cause.FORGOTTEN, reached=None):
     with locked(keyring):
-        keyring.destroy([Doomed(ref, cause, 7) for ref in refs], reached)
+        keyring.destroy([Destruction(ref, cause, 7) for ref in refs], reached)
 
 
 def states(found):
@@ -140,9 +140,9 @@ def states(found):
 @pytest.mark.parametrize("cause", [Cause.FORGOTTEN, Cause.HELD])
 @pytest.mark.parametrize("sign", ["tip", "time", "server", "distrust"])
 def test_each_sign_of_a_change_drops_the_page(one, other, refs, data, time, sign, cause):
-    before = other.glance()
+    before = other.poll_head()
     destroy(one, refs[0], cause=cause)
-    assert (other.glance(), bool(other.key(0))) == (before, True), "Without a sign, nothing is asked."
+    assert (other.poll_head(), bool(other.key(0))) == (before, True), "Without a sign, nothing is asked."
     match sign:
         case "tip":
             data.tip += 1
@@ -152,7 +152,7 @@ def test_each_sign_of_a_change_drops_the_page(one, other, refs, data, time, sign
             data.server = b"two"
         case "distrust":
             other.lock.distrust()
-    assert (other.glance() != before, other.key(0), bool(other.key(1))) == (True, None, True)
+    assert (other.poll_head() != before, other.key(0), bool(other.key(1))) == (True, None, True)
 
 
 @pytest.mark.parametrize("later", [0, 30, 31, 40])
@@ -161,7 +161,7 @@ def test_a_client_that_missed_many_changes_drops_it_too(one, other, refs, data, 
     for _ in range(later):
         one.set_stamp(b"s" * 16)
     data.tip += 1
-    other.glance()
+    other.poll_head()
     assert other.key(0) is None
 
 
@@ -171,7 +171,7 @@ def test_more_pages_than_the_head_lists_stand_for_all(one, other, refs, data):
     destroy(one, refs[0], *many)
     assert one.follower.head.recent[-1].pages is None
     data.tip += 1
-    other.glance()
+    other.poll_head()
     assert other.key(0) is None
 
 
@@ -182,7 +182,7 @@ def test_a_change_elsewhere_costs_one_look_at_the_head_and_no_page(one, other, d
     data.tip += 1
     calls.clear()
     for _ in range(2):
-        other.glance()
+        other.poll_head()
         assert other.key(0)
     assert calls == {"get data head": 1}
 
@@ -193,7 +193,7 @@ def test_a_look_at_the_head_that_failed_is_made_again(one, other, refs, data):
     with emptied(), pytest.raises(KeyringError):
         other.lock.acquire(True)
     data.tip -= 1
-    other.glance()
+    other.poll_head()
     assert (data.taken, other.key(0)) == (False, None)
 
 
@@ -217,7 +217,7 @@ def test_the_cache_is_bounded(one, refs, calls, monkeypatch):
 def test_a_read_back_passes_the_cache_in_every_turn_and_outside_one(one, refs, secrets):
     live = secrets.slot(0)
     with locked(one):
-        one.destroy([Doomed(refs[0], Cause.FORGOTTEN, 7)])
+        one.destroy([Destruction(refs[0], Cause.FORGOTTEN, 7)])
         assert states(one.read_back(refs[:1])) == [State.DESTROYED]
     marker = secrets.slot(0)
     secrets.put_slot(0, live)
@@ -231,7 +231,7 @@ def test_a_read_back_passes_the_cache_in_every_turn_and_outside_one(one, refs, s
 def test_within_a_turn_a_page_is_read_back_once_for_each_change(one, refs, calls):
     with locked(one):
         one.read_back(refs)
-        one.destroy([Doomed(refs[0], Cause.FORGOTTEN, 7)])
+        one.destroy([Destruction(refs[0], Cause.FORGOTTEN, 7)])
         assert one.key(0) is None
         calls.clear()
         for _ in range(2):
@@ -254,11 +254,11 @@ def test_an_older_version_that_stays_is_never_confirmed(one, refs, secrets, monk
         return None if part == "destroy" else real(self, method, part, *rest, **options)
 
     with locked(one):
-        one.destroy([Doomed(refs[1], Cause.FORGOTTEN, 7)])
+        one.destroy([Destruction(refs[1], Cause.FORGOTTEN, 7)])
         with monkeypatch.context() as patch:
             patch.setattr(Client, "_call", deaf)
             with pytest.raises(KeyringError, match="keeps an older version"):
-                one.destroy([Doomed(refs[0], Cause.FORGOTTEN, 8)])
+                one.destroy([Destruction(refs[0], Cause.FORGOTTEN, 8)])
             assert one.unconfirmed(refs[:1]) == ("Vault keeps an older version of a page",)
         assert one.unconfirmed(refs[:1]) == ()
     secrets.put_slot(2, secrets.slot(2))
@@ -395,7 +395,7 @@ def test_a_signing_key_whose_older_version_stays_is_an_error(one):
 def test_a_head_that_cannot_be_is_damaged(one, connect, secrets, field):
     secrets.change("head", **field)
     with pytest.raises(KeyringError, match="head is damaged"):
-        connect().glance()
+        connect().poll_head()
 
 
 # Labels
@@ -450,7 +450,7 @@ def test_the_lock_outlasts_the_commit_if_the_head_moved(one, refs, data, changed
 def test_a_tip_that_was_seen_in_the_middle_of_a_change_is_not_trusted_under_the_lock(one, other, refs, data):
     destroy(other)
     data.tip += 1
-    other.glance()
+    other.poll_head()
     destroy(one, refs[0])
     with locked(other):
         assert other.key(0) is None

@@ -11,7 +11,7 @@ import atheris
 # Instrumenting all of unghost takes ten seconds a target, and slows each input for coverage that steers nothing.
 _PARSERS = re.compile(
     r"unghost\.(scan\.(formats|containers|scanner)|keyring\.(?!vault)|documents|times|ledger"
-    r"|rules\.(claims|policy|durations|retention|verdict)|store\.(importing|graph_file|drafts|values|names|aging.policy))"
+    r"|rules\.(claims|policy|durations|verdict)|store\.(imports|drafts|names|policy_source))"
 )
 
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 import unghost
-from unghost.guard.client import Site
+from unghost.guard.client import BackendClient
 from unghost.guard.requests import for_subject
-from unghost.guard.workflow import Casework
+from unghost.guard.workflow import Workflow
 from unghost.testing import LaggingShard
 
 from support import set_policy
@@ -44,8 +44,8 @@ def reasons(receipt):
 
 
 def witnesses(guard):
-    book = guard._work.book
-    return book.witnesses(guard._site, book.items(guard._site))
+    book = guard._workflow.store
+    return book.witnesses(guard._client, book.items(guard._client))
 
 
 @pytest.mark.parametrize("forget", FORGETS)
@@ -201,7 +201,11 @@ def test_names_compare_as_in_a_home(guarding, store):
 def test_several_back_ends(guarding, people, tmp_path):
     other, guard = Journaled(tmp_path / "other"), guarding(people)
     other.write("draft", {"about": "alice", "text": "A draft of hers"})
-    work = Casework(guard._memory._home, [Site(people, backups=[]), Site(other, backups=[])], guard._work._time)
+    work = Workflow(
+        guard._memory._home,
+        [BackendClient(people, backups=[]), BackendClient(other, backups=[])],
+        guard._workflow._time,
+    )
     hold_id = guard.hold(namespace="users")
     receipt = work.forget(for_subject("alice"), 1, purge=True)
     assert (receipt.status, receipt.count, other.log.read_text(), len(people.state())) == ("held", 2, "", 4)

@@ -1,6 +1,6 @@
 import pytest
 
-from unghost.guard.client import Site
+from unghost.guard.client import BackendClient
 from unghost.guard.probe import probe
 from unghost.guard.quarantine import Time
 from unghost.testing import LaggingShard
@@ -10,7 +10,7 @@ from support.journal_store import Bare, Journaled
 
 @pytest.fixture
 def probed(clock):
-    return lambda backend: probe(Site(backend), Time(clock, clock.sleep))
+    return lambda backend: probe(BackendClient(backend), Time(clock, clock.sleep))
 
 
 def test_it_measures_the_lag_and_sees_the_contract_broken(probed, clock):

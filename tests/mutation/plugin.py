@@ -17,7 +17,14 @@ from .mutants import install, loaded_functions, mutants
 from support import ROOT
 
 SOURCE = ROOT / "src/unghost"
-FILES = ["rules/*.py", "keyring/**/*.py", "store/erasing/*.py", "store/recovery.py", "store/survey.py"]
+FILES = [
+    "rules/*.py",
+    "keyring/**/*.py",
+    "store/erasure/*.py",
+    "store/replay.py",
+    "store/recovery.py",
+    "store/key_scan.py",
+]
 HUNG = 15  # Seconds beyond three times what the test took unmutated.
 MEMORY = 6 << 30
 

@@ -146,7 +146,7 @@ def unseen(memory, home, clock, tmp_path):
     hold = memory.hold(namespace="case")
     put_back(older, home / "data")
     assert memory.forget_namespace("case").status == "held"
-    with restore.checked(memory._home.layout, tmp_path / "backup", clock) as source:
+    with restore.checked(memory._home.where, tmp_path / "backup", clock) as source:
         restore.restore(source, may_undo=True)
     return hold
 

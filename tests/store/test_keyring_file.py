@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from unghost import KeyringError, StorageError, disk
 from unghost.keyring import file, folder, merge, mirror_list, mirrors, protocol, signing_key, slots
 from unghost.keyring.file import FileKeyring
-from unghost.keyring.protocol import Doomed, locked
+from unghost.keyring.protocol import Destruction, locked
 from unghost.keyring.slots import Cause, KeyRef, Kind, State
 
 from support import flip, overwrite, posix_only
@@ -57,13 +57,13 @@ def put(keyring, name):
 )
 def test_only_the_named_key_is_overwritten_and_a_hold_revives_none(keyring, before, cause, after):
     put(keyring, before)
-    keyring.destroy([Doomed(REF, cause, 7)])
+    keyring.destroy([Destruction(REF, cause, 7)])
     assert keyring.raw(range(1)) == HALVES[after] + LABEL
 
 
 def test_a_key_whose_mark_was_torn_is_marked_again(keyring):
     keyring.put_raw(0, HALVES["held"][:20] + HALVES["live"][20:])
-    keyring.destroy([Doomed(REF, Cause.HELD, 7)])
+    keyring.destroy([Destruction(REF, Cause.HELD, 7)])
     assert keyring.kept_key(0) == KEY
 
 
@@ -157,7 +157,7 @@ def test_no_keys_are_made_among_a_strangers_files(tmp_path, name):
 )
 def test_a_listed_folder_is_known_after_a_rename_and_a_copy_never_is(tmp_path, moved, original_stays, is_it):
     (first := tmp_path / "first").mkdir()
-    listed = mirror_list.christen(first, 0)
+    listed = mirror_list.assign_id(first, 0)
     (shutil.move if moved else shutil.copytree)(first, tmp_path / "second")
     if not (moved or original_stays):
         shutil.rmtree(first)
@@ -187,7 +187,7 @@ def test_locked_holds_the_lock_and_gives_it_back(keyring):
 def test_markers_are_read_back_from_the_file_that_is_there_now(keyring, tmp_path):
     put(keyring, "live")
     older = shutil.copy(keyring.folder / "keyring", tmp_path / "older")
-    keyring.destroy([Doomed(REF, Cause.FORGOTTEN, 7)])
+    keyring.destroy([Destruction(REF, Cause.FORGOTTEN, 7)])
     os.replace(older, keyring.folder / "keyring")
     assert [slot.state for slot in keyring.read_back([REF])] == [State.LIVE]
 

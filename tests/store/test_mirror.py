@@ -12,7 +12,7 @@ import unghost
 from unghost import disk
 from unghost.keyring import merge as merging
 from unghost.keyring.file import FileKeyring
-from unghost.keyring.protocol import Doomed
+from unghost.keyring.protocol import Destruction
 from unghost.keyring.slots import Cause, KeyRef
 from unghost.store.key_admin import mirrors
 
@@ -28,7 +28,7 @@ OF_DATA_FOLDER = needs_folder("data", "the data goes with the home's folder")
 BOTH = {"a": "secret", "b": "bystander"}
 
 
-class Site:
+class BackendClient:
     def __init__(self, home):
         self.home, self.data, self.keys = home, home / "data", home / "keys"
         self.disk = home.parent / "disk"
@@ -60,7 +60,7 @@ class Site:
 
 @pytest.fixture
 def plain(home):
-    site = Site(home)
+    site = BackendClient(home)
     yield site
     site.memory.close()
 
@@ -364,7 +364,7 @@ def test_nor_is_it_read_from_one_that_has_not_caught_up_yet(site):
     site.memory.write("warm", 1)
     keyring = site.memory._home.read(lambda sides: sides.keyring)
     with closing(FileKeyring(site.keys)) as main:  # As a process does that cannot reach the mirror.
-        main.destroy([Doomed(KeyRef(0, main.slot(0).id), Cause.FORGOTTEN, 9)], (9, b"h" * 32))
+        main.destroy([Destruction(KeyRef(0, main.slot(0).id), Cause.FORGOTTEN, 9)], (9, b"h" * 32))
     flip(site.keys / "keyring", slot_offset(0) + 10)
     assert (keyring.mirrors(), keyring.key(0)) == (1, None)
 

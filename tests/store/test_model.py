@@ -46,7 +46,7 @@ SABOTAGE = {
     "no cascade": (lineage, "follow", lambda real: lambda *arguments: []),
     "no strays": (key_scan, "_adopt", lambda real: lambda *arguments: None),
     "no rekeying": (redact.History, "had_others", lambda real: lambda *arguments: False),
-    "a hold that keeps nothing": (holds.Keeper, "matching", lambda real: lambda *arguments: False),
+    "a hold that keeps nothing": (holds.ActiveHolds, "matching", lambda real: lambda *arguments: False),
     "a bystander": (Tables, "tagged", lambda real: lambda self, tag: list(self.all_sealed())[:1] + real(self, tag)),
 }
 

@@ -12,7 +12,7 @@ from support.reader import live_keys, recoverable
 from support.sides import needs_folder, on_server
 
 
-class Site:
+class BackendClient:
     def __init__(self, home, clock, reopen):
         self.data, self.keys, self.reopen = home / "data", home / "keys", reopen
         self.open = lambda: unghost.open(home, clock=clock)
@@ -29,7 +29,7 @@ class Site:
 
 @pytest.fixture(params=["closed", pytest.param("open", marks=posix_only)])
 def site(request, home, clock):
-    site = Site(home, clock, reopen=request.param == "closed")
+    site = BackendClient(home, clock, reopen=request.param == "closed")
     site.memory.write("a", "secret", namespace="alice", subjects=["alice"])
     site.memory.write("b", "bystander", namespace="bob", subjects=["bob"])
     yield site

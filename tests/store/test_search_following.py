@@ -115,7 +115,7 @@ def test_survivors_are_found_after_half_is_forgotten(memory, other):
 def test_a_forget_leaves_nothing_in_this_process_s_index(memory):
     memory.write_many({"key": k, "value": v, "vector": [1, 2]} for k, v in [("k", "zebra"), ("b", "x"), ("c", "y")])
     memory.search("zebra", vector=[1, 2])
-    [index] = memory._searcher._indexes._by_scope.values()
+    [index] = memory._searcher._indexes._by_group.values()
 
     def traces():
         terms, columns = index._keywords._terms.array, index._vectors._columns.array

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import unghost
 from unghost.guard import probe
-from unghost.guard.client import Site
+from unghost.guard.client import BackendClient
 from unghost.guard.protocol import texts_in
 
 STORES = ("redis", "langgraph_sqlite", "langgraph_postgres", "mem0", "chroma", "lancedb")
@@ -32,7 +32,7 @@ def measure(name, folder, count=20, fillers=200):
         closing(unghost.connect(store.url)) as backend,
         unghost.Guard(backend, home=folder / "home", backups=[]) as guard,
     ):
-        site = Site(backend)
+        site = BackendClient(backend)
         kept, deleted, guarded = (
             probe.make_canaries(site, probe.scratch_namespace(), n) for n in (fillers, count, count)
         )

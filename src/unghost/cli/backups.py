@@ -57,9 +57,9 @@ def backup(
     """
     target = locations.path(file, "The backup")
     with open_memory(home, keys) as memory, output.working("Backing up"):
-        where = memory._home.layout
+        where = memory._home.where
         require_place(where, target)
-        made = memory._home.read(lambda sides: write(sides, target))
+        made = memory._home.read(lambda storage: write(storage, target))
     warning = _USELESS.format(
         keys=where.keys_at, policy="unghost.toml" if isinstance(where.data_at, Path) else "policy"
     )
@@ -207,8 +207,8 @@ def _finish(memory: Memory, discard_newer: bool, dry_run: bool, yes: bool, as_js
 
 
 def _only_newer(memory: Memory) -> int:
-    with memory._home.exclusive() as sides:
-        return len(sides.tables.strays())
+    with memory._home.exclusive() as storage:
+        return len(storage.tables.orphans())
 
 
 def _ask(question: str) -> None:

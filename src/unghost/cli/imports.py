@@ -27,7 +27,7 @@ from unghost.cli.options import (
 from unghost.cli.output import counted
 from unghost.errors import InvalidInput
 from unghost.guard import migration
-from unghost.guard.client import Site
+from unghost.guard.client import BackendClient
 from unghost.store import names
 from unghost.store.records import ImportResult
 
@@ -115,7 +115,7 @@ def purge_source(
     with open_memory(home, keys) as memory, closing(connect(url)) as store:
         source = migration.Source(store, only(ns), only(part), vectors=False)
         with output.working("Comparing"):
-            found = migration.survey(memory._home, source)
+            found = migration.compare(memory._home, source)
         if dry_run:
             _print_plan(found, everything, as_json)
             return
@@ -124,11 +124,11 @@ def purge_source(
             raise InvalidInput(f"Nothing was forgotten. {_staying(found, everything)}")
         if doomed and not yes:
             plans.ask(f"This forgets, for good, {_plan(found, everything)}")
-            found = migration.survey(memory._home, source)  # The answer may have taken a while.
+            found = migration.compare(memory._home, source)  # The answer may have taken a while.
             doomed &= found.doomed(everything)
-        site = Site(store, backups=backups)
+        client = BackendClient(store, backups=backups)
         with output.working("Forgetting"):
-            receipt = migration.Clearance(memory._home, [site], REAL_TIME).clear(doomed, max_wait_ms / 1000)
+            receipt = migration.Clearance(memory._home, [client], REAL_TIME).clear(doomed, max_wait_ms / 1000)
     output.print_receipt(receipt, as_json)
     if staying := _staying(found, everything):
         output.note(staying)
@@ -186,7 +186,7 @@ def _how_to_purge(url: str, options: dict[str, str | None]) -> str:
     )
 
 
-def _plan(found: migration.Survey, everything: bool) -> str:
+def _plan(found: migration.Comparison, everything: bool) -> str:
     doomed = found.doomed(everything)
     kinds = {
         "that the home has": found.copied,
@@ -199,7 +199,7 @@ def _plan(found: migration.Survey, everything: bool) -> str:
     return f"{counted(len(doomed), 'record')} of the store{': ' if parts else ''}{'; '.join(parts)}."
 
 
-def _staying(found: migration.Survey, everything: bool) -> str:
+def _staying(found: migration.Comparison, everything: bool) -> str:
     told = []
     if found.uncopied and not everything:
         told.append(
@@ -211,7 +211,7 @@ def _staying(found: migration.Survey, everything: bool) -> str:
     return " ".join(told)
 
 
-def _print_plan(found: migration.Survey, everything: bool, as_json: bool) -> None:
+def _print_plan(found: migration.Comparison, everything: bool, as_json: bool) -> None:
     doomed = found.doomed(everything)
     if as_json:
         output.print_json(

@@ -37,7 +37,7 @@ def mirror(
     with open_memory(home, keys) as memory, output.working("Copying the keys"):
         added, issued = mirrors.add(memory._home, folder)
         place = locations.path(folder, "The mirror")
-        if places.same_disk(memory._home.layout.keys, place):
+        if places.same_disk(memory._home.where.keys, place):
             output.note("Warning: it is on the same disk as the keys, so one failure can take both.")
     if found := places.copiers(place):
         output.note(f"Warning: it lies in {' and '.join(found)}. A copy of the keys undoes later forgets.")
@@ -53,8 +53,8 @@ def list_folders(home: HomeOption = None, keys: KeysOption = None, as_json: Json
     Examples:
       unghost keys list
     """
-    with open_memory(home, keys) as memory, memory._home.exclusive() as sides:
-        found = mirrors.folders(sides)
+    with open_memory(home, keys) as memory, memory._home.exclusive() as storage:
+        found = mirrors.folders(storage)
     away = any(each.problem for each in found)
     if as_json:
         output.print_json([asdict(each) for each in found])

@@ -58,7 +58,7 @@ def move(
         _to_folder(where, locations.path(target, "The new home"), as_json)
 
 
-def _to_folder(where: locations.Layout, target: Path, as_json: bool) -> None:
+def _to_folder(where: locations.Locations, target: Path, as_json: bool) -> None:
     with output.working("Moving"):
         moved = folder_move.move(where, target, time.time)
     key_place = Path(moved.target, "keys") if moved.with_keys else where.keys_at
@@ -74,7 +74,7 @@ def _to_folder(where: locations.Layout, target: Path, as_json: bool) -> None:
 
 
 def _to_cluster(
-    where: locations.Layout, data: postgres.PostgresAddress, keys: vault.VaultAddress | None, as_json: bool
+    where: locations.Locations, data: postgres.PostgresAddress, keys: vault.VaultAddress | None, as_json: bool
 ) -> None:
     from unghost.store.key_admin import cluster_move  # It needs an extra, which parsing the URL has asked for.
 
@@ -97,7 +97,7 @@ def _to_cluster(
 
 
 def _undo(
-    where: locations.Layout, data: postgres.PostgresAddress, keys: vault.VaultAddress | None, as_json: bool
+    where: locations.Locations, data: postgres.PostgresAddress, keys: vault.VaultAddress | None, as_json: bool
 ) -> None:
     from unghost.store.key_admin import cluster_move
 

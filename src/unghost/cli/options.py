@@ -10,9 +10,9 @@ import typer
 
 from unghost.backends.urls import connect
 from unghost.errors import InvalidInput
-from unghost.guard.client import Site
+from unghost.guard.client import BackendClient
 from unghost.guard.quarantine import Time
-from unghost.guard.workflow import Casework
+from unghost.guard.workflow import Workflow
 from unghost.store import memory
 from unghost.store.memory import Memory
 
@@ -98,13 +98,13 @@ def read_file(path: str, limit: int) -> bytes:
 @contextmanager
 def guarded(
     urls: list[str], backup: list[str] | None, no_backups: bool, home: str | None, keys: str | None
-) -> Iterator[tuple[Memory, Casework]]:
+) -> Iterator[tuple[Memory, Workflow]]:
     backups = declared_backups(backup, no_backups)
     with ExitStack() as stack:
         backends = [stack.enter_context(closing(connect(url))) for url in urls]
-        sites = [Site(backend, backups=backups) for backend in backends]
+        clients = [BackendClient(backend, backups=backups) for backend in backends]
         memory = stack.enter_context(open_memory(home, keys, create=True))
-        yield memory, Casework(memory._home, sites, REAL_TIME)
+        yield memory, Workflow(memory._home, clients, REAL_TIME)
 
 
 def declared_backups(backup: list[str] | None, no_backups: bool) -> list[str] | None:
@@ -131,7 +131,7 @@ class Stores(NamedTuple):
     max_wait: float
 
     @contextmanager
-    def opened(self) -> Iterator[tuple[Memory, Casework | None]]:
+    def opened(self) -> Iterator[tuple[Memory, Workflow | None]]:
         if self.backends:
             with guarded(self.backends, self.backup, self.no_backups, self.home, self.keys) as both:
                 yield both

@@ -18,7 +18,7 @@ from unghost.cli.options import REAL_TIME, JsonOption, read_file
 from unghost.cli.output import counted
 from unghost.errors import InvalidInput
 from unghost.guard import probe as probing
-from unghost.guard.client import Site
+from unghost.guard.client import BackendClient
 from unghost.scan.model import Needle, ScanResult
 
 _LIMIT = 16 << 20
@@ -148,7 +148,7 @@ def probe(
       unghost probe 'chroma:///srv/chroma?collection=memories'
     """
     with closing(connect(url)) as backend, output.working("Probing"):
-        result = probing.probe(Site(backend), REAL_TIME)
+        result = probing.probe(BackendClient(backend), REAL_TIME)
     if as_json:
         output.print_json({"clean": result.clean, **asdict(result)})
     else:

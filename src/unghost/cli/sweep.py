@@ -124,8 +124,8 @@ def _once(memory: Memory, changed: list[Receipt], as_json: bool) -> NoReturn:
 
 
 def _show_shadows(memory: Memory, as_json: bool) -> NoReturn:
-    with output.working("Counting"), memory._home.exclusive() as sides:
-        found = shadows(sides)
+    with output.working("Counting"), memory._home.exclusive() as storage:
+        found = shadows(storage)
     print_shadows(found.count, found.held, found.oldest, as_json)
     output.finish(not (found.count or found.held))
 

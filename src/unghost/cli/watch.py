@@ -34,7 +34,7 @@ def news(sweep: Callable[[], Round], wait: Callable[[], bool], clock: Callable[[
     last = Round(SweepResult(0, 0, (), ()))
     while True:
         current = _attempt(sweep, clock)
-        if (current.result and current.result.receipts) or _standing(current) != _standing(last):
+        if (current.result and current.result.receipts) or _lasting(current) != _lasting(last):
             yield replace(current, recovered=bool(last.problems) and not current.problems)
         last = current
         if wait():
@@ -83,7 +83,7 @@ def _attempt(sweep: Callable[[], Round], clock: Callable[[], float]) -> Round:
     return replace(done, overdue=overdue(done.result, clock())) if done.result else done
 
 
-def _standing(state: Round) -> object:
+def _lasting(state: Round) -> object:
     """What is told once, and again only when it changes."""
     result = state.result
     left = result and (result.waiting, result.held, {case.id for case in result.cases})

@@ -57,7 +57,7 @@ def _lag(milliseconds: object) -> float | None:
     return None if not math.isfinite(lag) or lag < 0 else lag
 
 
-def standing_claims(in_order: list[Evidence]) -> Evidence:
+def latest_claims(in_order: list[Evidence]) -> Evidence:
     """Those of the newest answer that says anything, except that an admission in any of them stands."""
     claims = [each for each in reversed(in_order) if each != _SILENCE]
     admitted = [each for each in claims if judge(each).status is Status.GHOST]

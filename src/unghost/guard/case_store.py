@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from unghost.errors import StorageError
-from unghost.guard.client import Nodes, Site
+from unghost.guard.client import BackendClient, Nodes
 from unghost.guard.protocol import Name
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Check
@@ -25,7 +25,7 @@ from unghost.store.crypto import token_tag
 from unghost.store.home import Home
 from unghost.store.key_locks import AdvisoryLocks, FileLocks
 from unghost.store.reserved import Area
-from unghost.store.storage import Claims, Sides
+from unghost.store.storage import KeyAllocation, Storage
 
 _T = TypeVar("_T")
 
@@ -76,7 +76,7 @@ class Item(Struct, kw_only=True):
     scope: Scope = Scope.ERASURE
     opened_at: float
     restored_at: int = 0  # The home's last restore when this was opened.
-    opener: str = ""  # See `Site.opener`.
+    opener: str = ""  # See `BackendClient.opener`.
     matched: bool
     # Quarantine
     phase: Phase = Phase.FORGET
@@ -121,7 +121,7 @@ class Item(Struct, kw_only=True):
 
 
 class Member(Struct, frozen=True):
-    site: str
+    client: str = field(name="site")  # The back end's identity.
     name: Name
     item: str
 
@@ -135,7 +135,7 @@ class CaseFile(Struct, kw_only=True):
     matched: list[str]
     finished: Evidence | None = None  # Of the matched items that are complete, together.
     discards: list[int] = []  # The ledger entries that destroy their witnesses.
-    checks: dict[str, list[Check]] = {}  # By site.
+    checks: dict[str, list[Check]] = {}  # By back end.
     witnesses_gone_at: float | None = None  # When that was first read back, if the key server has snapshots.
 
 
@@ -147,89 +147,95 @@ class Notes(Struct, kw_only=True):
     distrusted: bool = False
 
 
-class Casebook:
+class CaseStore:
     def __init__(self, home: Home) -> None:
         self.home = home
-        data_at = home.layout.data_at
+        data_at = home.where.data_at
         self.locks = FileLocks(data_at / "locks") if isinstance(data_at, Path) else AdvisoryLocks(data_at)
         self._lock_names: dict[str, str] = {}
 
     @contextmanager
-    def locked(self, site: Site, names: Iterable[Name] | None) -> Iterator[None]:
+    def locked(self, client: BackendClient, names: Iterable[Name] | None) -> Iterator[None]:
         """Lock these keys, or with None all, against every thread, process and machine. Keys share a few locks."""
         stripes = range(_STRIPES) if names is None else sorted({crc32(_key(n).encode()) % _STRIPES for n in names})
-        with self.locks.taken(self._lock_name(site), stripes):
+        with self.locks.taken(self._lock_name(client), stripes):
             yield
 
     def require_locks(self) -> None:
         """Before acting on what was loaded under them: a lock in a database goes with its session."""
         if self.locks.at_risk:
-            self.home.read(lambda sides: self.locks.require(sides.engine))
+            self.home.read(lambda storage: self.locks.require(storage.engine))
 
     @contextmanager
-    def changing(self) -> Iterator[Sides]:
+    def changing(self) -> Iterator[Storage]:
         """The home's own lock, for a change that needs the keys' locks to hold still."""
-        with self.home.exclusive() as sides:
-            self.locks.require(sides.engine)
-            yield sides
+        with self.home.exclusive() as storage:
+            self.locks.require(storage.engine)
+            yield storage
 
-    def _lock_name(self, site: Site) -> str:
+    def _lock_name(self, client: BackendClient) -> str:
         """Keyed, since an identity can hold a path with somebody's name."""
-        if site.identity not in self._lock_names:
-            tag = self.home.read(lambda sides: token_tag(sides.keyring.root_key, ["lock", site.identity]))
-            self._lock_names[site.identity] = tag.hex()
-        return self._lock_names[site.identity]
+        if client.identity not in self._lock_names:
+            tag = self.home.read(lambda storage: token_tag(storage.keyring.root_key, ["lock", client.identity]))
+            self._lock_names[client.identity] = tag.hex()
+        return self._lock_names[client.identity]
 
     def note_rewrite(self) -> None:
         """Move the keyring's head, so that a home restored to a time of quarantine knows it was restored."""
-        with self.home.exclusive() as sides:
-            with sides.transaction():
-                sides.journal.append(Event.REWRITTEN)
-            replay.advance(sides)
+        with self.home.exclusive() as storage:
+            with storage.transaction():
+                storage.journal.append(Event.REWRITTEN)
+            replay.advance(storage)
 
     def restored_at(self) -> int:
-        return self.home.read(lambda sides: sides.journal.standing().restored_at)
+        return self.home.read(lambda storage: storage.journal.state().restored_at)
 
-    def items(self, site: Site, names: Iterable[Name] | None = None) -> list[Item]:
+    def items(self, client: BackendClient, names: Iterable[Name] | None = None) -> list[Item]:
         """The open items with these names, or all of them."""
         self.require_locks()
         if names is None:
-            stored = self.home.read(lambda sides: reserved.everything(sides, items_area(site.identity)))
+            stored = self.home.read(lambda storage: reserved.everything(storage, items_area(client.identity)))
             return [item for raw in stored for item in decode(raw, list[Item])]
         unique = dict.fromkeys(names)
-        return self.home.read(lambda sides: [item for name in unique for item in items_of(sides, site.identity, name)])
+        return self.home.read(
+            lambda storage: [item for name in unique for item in items_of(storage, client.identity, name)]
+        )
 
-    def reload(self, site: Site, items: Iterable[Item]) -> list[Item]:
+    def reload(self, client: BackendClient, items: Iterable[Item]) -> list[Item]:
         """Those that another process has not finished meanwhile."""
         wanted = {item.id: item.name for item in items}
-        return [item for item in self.items(site, wanted.values()) if item.id in wanted]
+        return [item for item in self.items(client, wanted.values()) if item.id in wanted]
 
-    def save(self, site: Site, items: list[Item], sealing: Iterable[tuple[Item, str, Witness, float]] = ()) -> None:
+    def save(
+        self, client: BackendClient, items: list[Item], sealing: Iterable[tuple[Item, str, Witness, float]] = ()
+    ) -> None:
         """`sealing` has witnesses and likenesses, each with its item, its id and its time to live."""
         if items:
-            with self.changing() as sides, sides.transaction() as claims:
-                put_items(sides, claims, site.identity, items)
+            with self.changing() as storage, storage.transaction() as claims:
+                put_items(storage, claims, client.identity, items)
                 for item, key, witness, ttl in sealing:
-                    reserved.put(sides, claims, {(witness_area(site.identity, item.name), key): encode(witness)}, ttl)
+                    reserved.put(
+                        storage, claims, {(witness_area(client.identity, item.name), key): encode(witness)}, ttl
+                    )
 
-    def witnesses(self, site: Site, items: Iterable[Item]) -> dict[str, Witness]:
+    def witnesses(self, client: BackendClient, items: Iterable[Item]) -> dict[str, Witness]:
         """By item. One that has passed the policy's limit is missing."""
-        return self._sealed({item.id: (witness_area(site.identity, item.name), item.id) for item in items})
+        return self._sealed({item.id: (witness_area(client.identity, item.name), item.id) for item in items})
 
-    def likenesses(self, site: Site, items: Iterable[Item]) -> dict[str, Witness]:
+    def likenesses(self, client: BackendClient, items: Iterable[Item]) -> dict[str, Witness]:
         """By item: a held one's witness as digests. A short value can be guessed from them, so they are sealed too."""
-        return self._sealed({item.id: (witness_area(site.identity, item.name), item.likeness_id) for item in items})
+        return self._sealed({item.id: (witness_area(client.identity, item.name), item.likeness_id) for item in items})
 
     def _sealed(self, places: dict[str, tuple[Area, str]]) -> dict[str, Witness]:
-        stored = self.home.read(lambda sides: {item: reserved.get(sides, *place) for item, place in places.items()})
+        stored = self.home.read(lambda storage: {item: reserved.get(storage, *place) for item, place in places.items()})
         return {item: decode(raw, Witness) for item, raw in stored.items() if raw}
 
-    def notes(self, site: Site) -> Notes:
-        return self.home.read(lambda sides: _notes(sides, site))
+    def notes(self, client: BackendClient) -> Notes:
+        return self.home.read(lambda storage: _notes(storage, client))
 
-    def change_notes(self, site: Site, change: Callable[[Notes], Notes]) -> None:
-        with self.home.exclusive() as sides, sides.transaction() as claims:
-            reserved.put(sides, claims, {(_NOTES, site.identity): encode(change(_notes(sides, site)))})
+    def change_notes(self, client: BackendClient, change: Callable[[Notes], Notes]) -> None:
+        with self.home.exclusive() as storage, storage.transaction() as claims:
+            reserved.put(storage, claims, {(_NOTES, client.identity): encode(change(_notes(storage, client)))})
 
 
 def items_area(identity: str) -> Area:
@@ -241,42 +247,44 @@ def witness_area(identity: str, name: Name) -> Area:
     return ("witnesses", f"{identity} {_key(name)}")
 
 
-def items_of(sides: Sides, identity: str, name: Name) -> list[Item]:
-    raw = reserved.get(sides, items_area(identity), _key(name))
+def items_of(storage: Storage, identity: str, name: Name) -> list[Item]:
+    raw = reserved.get(storage, items_area(identity), _key(name))
     return decode(raw, list[Item]) if raw else []
 
 
-def put_items(sides: Sides, claims: Claims, identity: str, items: list[Item], done: Collection[str] = ()) -> list[Name]:
+def put_items(
+    storage: Storage, claims: KeyAllocation, identity: str, items: list[Item], done: Collection[str] = ()
+) -> list[Name]:
     """A name's items share one record. Returns the names that have none left once those `done` are taken out."""
-    shelves = {name: {each.id: each for each in items_of(sides, identity, name)} for name in {i.name for i in items}}
+    shelves = {name: {each.id: each for each in items_of(storage, identity, name)} for name in {i.name for i in items}}
     for item in items:
         shelves[item.name][item.id] = item
     kept = {name: [item for item in shelf.values() if item.id not in done] for name, shelf in shelves.items()}
     reserved.put(
-        sides, claims, {(items_area(identity), _key(name)): encode(left) for name, left in kept.items() if left}
+        storage, claims, {(items_area(identity), _key(name)): encode(left) for name, left in kept.items() if left}
     )
     return [name for name, left in kept.items() if not left]
 
 
-def discard(sides: Sides, identity: str, names: list[Name], items: list[Item]) -> None:
+def discard(storage: Storage, identity: str, names: list[Name], items: list[Item]) -> None:
     """These names with all their witnesses, and these items' witnesses."""
     records = [(items_area(identity), _key(name)) for name in names]
     records += [(witness_area(identity, item.name), item.id) for item in items]
     records += [(witness_area(identity, item.name), item.likeness_id) for item in items if not item.held]
-    reserved.discard(sides, records, [witness_area(identity, name) for name in names])
+    reserved.discard(storage, records, [witness_area(identity, name) for name in names])
 
 
-def case_file(sides: Sides, transaction: str) -> CaseFile | None:
-    raw = reserved.get(sides, CASES, transaction)
+def case_file(storage: Storage, transaction: str) -> CaseFile | None:
+    raw = reserved.get(storage, CASES, transaction)
     return decode(raw, CaseFile) if raw else None
 
 
-def case_files(sides: Sides) -> list[CaseFile]:
-    return [decode(raw, CaseFile) for raw in reserved.everything(sides, CASES)]
+def case_files(storage: Storage) -> list[CaseFile]:
+    return [decode(raw, CaseFile) for raw in reserved.everything(storage, CASES)]
 
 
-def put_cases(sides: Sides, claims: Claims, cases: Iterable[CaseFile]) -> None:
-    reserved.put(sides, claims, {(CASES, case.transaction): encode(case) for case in cases})
+def put_cases(storage: Storage, claims: KeyAllocation, cases: Iterable[CaseFile]) -> None:
+    reserved.put(storage, claims, {(CASES, case.transaction): encode(case) for case in cases})
 
 
 def encode(state: object) -> bytes:
@@ -290,8 +298,8 @@ def decode(raw: bytes, kind: type[_T]) -> _T:
     return msgspec.convert(json.loads(raw[1:]), kind)
 
 
-def _notes(sides: Sides, site: Site) -> Notes:
-    raw = reserved.get(sides, _NOTES, site.identity)
+def _notes(storage: Storage, client: BackendClient) -> Notes:
+    raw = reserved.get(storage, _NOTES, client.identity)
     return decode(raw, Notes) if raw else Notes()
 
 
@@ -299,17 +307,17 @@ def _key(name: Name) -> str:
     return json.dumps(name)
 
 
-def discover(book: Casebook, site: Site) -> Nodes:
+def discover(store: CaseStore, client: BackendClient) -> Nodes:
     """Also remembers each copy: a store stops listing a replica that is down, and a caller can omit a backup."""
-    known = book.notes(site)
-    nodes = site.nodes(known.replicas)
+    known = store.notes(client)
+    nodes = client.nodes(known.replicas)
 
     def learn(notes: Notes) -> Notes:
         replicas = sorted(nodes.names.union(notes.replicas) - {""})
         return replace(
-            notes, replicas=replicas, backups=[*dict.fromkeys([*notes.backups, *map(str, site.backups or ())])]
+            notes, replicas=replicas, backups=[*dict.fromkeys([*notes.backups, *map(str, client.backups or ())])]
         )
 
     if learn(known) != known:
-        book.change_notes(site, learn)
+        store.change_notes(client, learn)
     return Nodes(nodes.replicas, nodes.balanced, [Path(folder) for folder in learn(known).backups])

@@ -36,7 +36,7 @@ class Nodes:
         return frozenset(replica.name for replica in self.replicas)
 
 
-class Site:
+class BackendClient:
     def __init__(self, backend: Any, contract: Contract | None = None, backups: Iterable[Any] | None = None) -> None:
         if not all(callable(getattr(backend, call, None)) for call in ("read", "write", "forget")):
             raise InvalidInput("A back end needs the methods read, write and forget. For a URL, use unghost.connect.")

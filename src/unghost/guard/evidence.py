@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput
-from unghost.guard.case_store import Casebook, Item, Witness, discover
-from unghost.guard.client import NOTHING, Nodes, Site, sources
+from unghost.guard.case_store import CaseStore, Item, Witness, discover
+from unghost.guard.client import NOTHING, BackendClient, Nodes, sources
 from unghost.guard.protocol import Replica, translated
 from unghost.guard.witness import is_ghost_of, needles, shares_text
 from unghost.ledger.receipts import Check
@@ -27,7 +27,7 @@ _LIVE_CHUNK = 8 << 20
 
 
 @dataclass(frozen=True)
-class Sight:
+class ReadCheck:
     """What reading one key on every node showed."""
 
     readable: Places = ()
@@ -40,16 +40,16 @@ class Sight:
         return not (self.readable or self.silent or self.within_lag)
 
 
-def look(site: Site, nodes: Nodes, item: Item, wrong: Callable[[Any], bool]) -> Sight:
+def look(client: BackendClient, nodes: Nodes, item: Item, wrong: Callable[[Any], bool]) -> ReadCheck:
     """Read the key on every node. `wrong` says which answers count against the forget."""
     readable, silent = [], []
     for replica in (None, *nodes.replicas):
         try:
-            if any(wrong(site.read(item.name, replica)) for _ in range(nodes.reads)):
-                readable.append(site.label(replica))
+            if any(wrong(client.read(item.name, replica)) for _ in range(nodes.reads)):
+                readable.append(client.label(replica))
         except BackendError:
-            silent.append(f"{site.label(replica)} did not answer")
-    return Sight(tuple(readable), tuple(silent))
+            silent.append(f"{client.label(replica)} did not answer")
+    return ReadCheck(tuple(readable), tuple(silent))
 
 
 def is_behind(replica: Replica) -> bool:
@@ -64,19 +64,26 @@ def is_behind(replica: Replica) -> bool:
 class Examination:
     """One scan of one back end, and the evidence that it and a read of each key give."""
 
-    def __init__(self, book: Casebook, site: Site, items: list[Item], sights: dict[str, Sight], refusal: str) -> None:
-        self.site, self.items, self._sights, self._refusal = site, items, sights, refusal
-        self._nodes = discover(book, site)
-        self._witnesses = book.witnesses(site, (item for item in items if not item.parked))
+    def __init__(
+        self,
+        store: CaseStore,
+        client: BackendClient,
+        items: list[Item],
+        read_checks: dict[str, ReadCheck],
+        refusal: str,
+    ) -> None:
+        self.client, self.items, self._read_checks, self._refusal = client, items, read_checks, refusal
+        self._nodes = discover(store, client)
+        self._witnesses = store.witnesses(client, (item for item in items if not item.parked))
         # A scan shows nothing about a purge that came after it, or about a witness that has since changed.
         self._basis = {item.id: (item.purged, item.token) for item in items}
-        self._scan: Inspection = inspect(site, self._nodes, list(self._witnesses.values()))
+        self._scan: Inspection = inspect(client, self._nodes, list(self._witnesses.values()))
 
     def covers(self, item: Item) -> bool:
         if item.parked:
             return True
         # A quarantined key that this run did not read keeps the evidence that it has.
-        read = not item.quarantined or item.id in self._sights
+        read = not item.quarantined or item.id in self._read_checks
         return read and self._basis.get(item.id) == (item.purged, item.token)
 
     def weigh(self, item: Item) -> Evidence:
@@ -84,8 +91,8 @@ class Examination:
             return _PARKED
         witness = self._witnesses.get(item.id)
         if witness and not item.purged:
-            item.seen |= self._scan.sighted(witness)
-        sight = self._sight(item, witness)
+            item.seen |= self._scan.needles_seen(witness)
+        read_check = self._read_check(item, witness)
         claims, remains, unread = self._testimony(item, witness)
         item.matched |= bool(remains)
         return Evidence(
@@ -94,13 +101,13 @@ class Examination:
             # Our attestation is the purge. The scan signals say whether it can be believed.
             attestation=Attestation.BOUND if item.purged else claims.attestation,
             backend_status="purged" if item.purged else claims.backend_status,
-            converged=not item.quarantined and not sight.silent,
-            backups_declared=self.site.backups is not None,
+            converged=not item.quarantined and not read_check.silent,
+            backups_declared=self.client.backups is not None,
             # Where only visibility counts, what a query still finds is not hidden.
-            readable=bool(sight.readable) or (bool(remains) and item.scope is Scope.VISIBILITY),
-            within_lag=sight.within_lag,
-            silent_nodes=sight.silent + (() if item.matched else unread),
-            plaintext_replicas=tuple(node for node in sight.readable if node != self.site.label()),
+            readable=bool(read_check.readable) or (bool(remains) and item.scope is Scope.VISIBILITY),
+            within_lag=read_check.within_lag,
+            silent_nodes=read_check.silent + (() if item.matched else unread),
+            plaintext_replicas=tuple(node for node in read_check.readable if node != self.client.label()),
             # Until the lag has passed, a replica's bytes are the forget still on its way.
             residue=() if item.quarantined else self._scan.places(witness, self._scan.residue) + remains,
             retained_backups=self._scan.places(witness, self._scan.in_backups) + claims.retained_backups,
@@ -111,9 +118,9 @@ class Examination:
         )
 
     def checks(self, items: Sequence[Item]) -> list[Check]:
-        label, count = self.site.label(), len(items)
+        label, count = self.client.label(), len(items)
         nodes = "through its load balancer" if self._nodes.balanced else "on every node"
-        forms = f" of {', '.join(self.site.forms)}" if self.site.forms else ""
+        forms = f" of {', '.join(self.client.forms)}" if self.client.forms else ""
         held = [item.held for item in items if item.held]
         kept = f"{sum(each.in_place for each in held):,} of {len(held):,} held are stored as they were"
         stopped = f"expiry stopped for {sum(each.expiry_stopped for each in held):,}"
@@ -126,14 +133,14 @@ class Examination:
             *self._scan.checks,
         ]
 
-    def _sight(self, item: Item, witness: Witness | None) -> Sight:
-        known = self._sights.get(item.id)
+    def _read_check(self, item: Item, witness: Witness | None) -> ReadCheck:
+        known = self._read_checks.get(item.id)
         if item.quarantined:
-            return known if known and not known.clear else Sight(within_lag=True)
+            return known if known and not known.clear else ReadCheck(within_lag=True)
         if known and known.clear and known.replicas >= self._nodes.names:
             return known
         # The key is free again, so another value there is a new record and no concern of this case.
-        return look(self.site, self._nodes, item, partial(is_ghost_of, None if item.rewritten else witness))
+        return look(self.client, self._nodes, item, partial(is_ghost_of, None if item.rewritten else witness))
 
     def _doubts(self, item: Item, witness: Witness | None, claims: Evidence) -> Places:
         doubts = self._scan.doubts(item, witness)
@@ -151,13 +158,13 @@ class Examination:
         try:
             return self._claims(item, stored), *self._remains(item, witness)
         except (BackendError, InvalidInput):
-            return stored, (), (f"{self.site.label()} gave no readable account of the record",)
+            return stored, (), (f"{self.client.label()} gave no readable account of the record",)
 
     def _claims(self, item: Item, stored: Evidence) -> Evidence:
         namespace, key = item.name
-        trail = self.site.listed("audit_trail", key, namespace) if self.site.has("audit_trail") else []
-        if self.site.has("forget_status"):
-            return claimed_evidence(self.site.ask("forget_status", key, namespace), trail)
+        trail = self.client.listed("audit_trail", key, namespace) if self.client.has("audit_trail") else []
+        if self.client.has("forget_status"):
+            return claimed_evidence(self.client.ask("forget_status", key, namespace), trail)
         # The answer to the forget cannot be had again, so what it admitted stands.
         admitted = claimed_evidence({"record_id": item.record_id}, trail)
         return replace(
@@ -165,26 +172,26 @@ class Examination:
         )
 
     def _remains(self, item: Item, witness: Witness | None) -> tuple[Places, Places]:
-        just_missed = item.id in self._sights and self._sights[item.id].clear
-        if item.rewritten or item.quarantined or (just_missed and not self.site.has("remains")):
+        just_missed = item.id in self._read_checks and self._read_checks[item.id].clear
+        if item.rewritten or item.quarantined or (just_missed and not self.client.has("remains")):
             return (), ()
-        if (value := self.site.read(item.name)) is None:
-            return tuple(f"{form} in {self.site.label()}" for form in self.site.remains(item.name)), ()
+        if (value := self.client.read(item.name)) is None:
+            return tuple(f"{form} in {self.client.label()}" for form in self.client.remains(item.name)), ()
         # As a live record it would excuse the very texts that came back.
         doubt = "the key has a record with some of the same text, which did not come through a guard"
         return (), (doubt,) if shares_text(witness, value) else ()
 
 
-def sight_first(book: Casebook, site: Site, nodes: Nodes, items: list[Item]) -> None:
+def scan_before_forget(store: CaseStore, client: BackendClient, nodes: Nodes, items: list[Item]) -> None:
     """Scan before the forget. A scanner that never saw the value has shown only that it is blind."""
-    witnesses = book.witnesses(site, (item for item in items if item.sent_at is None and not item.seen))
-    scan = inspect(site, nodes, list(witnesses.values()), before=True)
+    witnesses = store.witnesses(client, (item for item in items if item.sent_at is None and not item.seen))
+    scan = inspect(client, nodes, list(witnesses.values()), before=True)
     if scan.residue:
-        with book.locked(site, (item.name for item in items)):
-            unsent = [item for item in book.reload(site, items) if item.id in witnesses and not item.purged]
+        with store.locked(client, (item.name for item in items)):
+            unsent = [item for item in store.reload(client, items) if item.id in witnesses and not item.purged]
             for item in unsent:
-                item.seen |= scan.sighted(witnesses[item.id])
-            book.save(site, unsent)
+                item.seen |= scan.needles_seen(witnesses[item.id])
+            store.save(client, unsent)
 
 
 # Scanning a back end's files and backups for witnesses: one pass, however many there are.
@@ -208,7 +215,7 @@ class Inspection:
     checks: list[Check] = field(default_factory=list)
     ran: bool = False
 
-    def sighted(self, witness: Witness) -> set[int]:
+    def needles_seen(self, witness: Witness) -> set[int]:
         return {index for index, needle in enumerate(needles(witness)) if needle in self.residue}
 
     def places(self, witness: Witness | None, findings: Findings) -> Places:
@@ -236,13 +243,13 @@ class Inspection:
         return tuple(doubts)
 
 
-def inspect(site: Site, nodes: Nodes, witnesses: Sequence[Witness], *, before: bool = False) -> Inspection:
+def inspect(client: BackendClient, nodes: Nodes, witnesses: Sequence[Witness], *, before: bool = False) -> Inspection:
     """`before` the forget, the point is only to see the value, so backups and live records are left out."""
     wanted = list(dict.fromkeys(needle for witness in witnesses for needle in needles(witness)))
     result = Inspection()
     if not wanted:
         return result
-    for label, files in _node_files(site, nodes):
+    for label, files in _node_files(client, nodes):
         if files is None:
             result.gaps.append(f"the files of {label} cannot be read from here, so run the guard where they can")
         else:
@@ -250,18 +257,18 @@ def inspect(site: Site, nodes: Nodes, witnesses: Sequence[Witness], *, before: b
             result.ran = True
     if not before:
         for number, folder in enumerate(nodes.backups, 1):
-            _scan_copy(f"backup {number} of {site.name}", [folder], wanted, result, result.in_backups)
-        _compare_with_live_records(site, result)
+            _scan_copy(f"backup {number} of {client.name}", [folder], wanted, result, result.in_backups)
+        _compare_with_live_records(client, result)
     return result
 
 
-def _node_files(site: Site, nodes: Nodes) -> Iterator[tuple[str, Sequence[Source] | None]]:
+def _node_files(client: BackendClient, nodes: Nodes) -> Iterator[tuple[str, Sequence[Source] | None]]:
     try:
-        yield site.label(), site.files()
+        yield client.label(), client.files()
     except BackendError:
-        yield site.label(), None
+        yield client.label(), None
     for replica in nodes.replicas:
-        yield site.label(replica), None if replica.files is None else sources(replica.files)
+        yield client.label(replica), None if replica.files is None else sources(replica.files)
 
 
 def _scan_copy(label: str, files: Sequence[Source], wanted: list[Needle], result: Inspection, found: Findings) -> None:
@@ -280,20 +287,20 @@ def _is_whole(hit: Hit) -> bool:
     return not hit.form.endswith("fragment")
 
 
-def _compare_with_live_records(site: Site, result: Inspection) -> None:
+def _compare_with_live_records(client: BackendClient, result: Inspection) -> None:
     """The same scanner judges this, so that it notices whatever it would match in a bystander."""
     from unghost.scan.scanner import scan
 
     found = [*result.residue.keys() | result.in_backups.keys()]
     with suppress(BackendError):  # What could not be compared counts as residue.
-        for chunk in _live_bytes(site) if found else ():
+        for chunk in _live_bytes(client) if found else ():
             for hit in scan([chunk], found).hits:
                 (result.shared if _is_whole(hit) else result.overlapping).add(found[hit.needle])
 
 
-def _live_bytes(site: Site) -> Iterator[bytes]:
+def _live_bytes(client: BackendClient) -> Iterator[bytes]:
     chunk = bytearray(b"\0")
-    for traces in site.live_traces():
+    for traces in client.live_traces():
         for text in traces.texts:
             chunk += text.encode(errors="replace") + b"\0"
         for vector in traces.vectors:

@@ -8,12 +8,12 @@ from typing import Any, Self, TypedDict, Unpack
 
 from unghost.errors import InvalidInput, Quarantined
 from unghost.guard import requests
-from unghost.guard.client import Site
+from unghost.guard.client import BackendClient
 from unghost.guard.protocol import Name
 from unghost.guard.quarantine import Time
 from unghost.guard.requests import Request
 from unghost.guard.verification import wait_in_seconds
-from unghost.guard.workflow import Casework
+from unghost.guard.workflow import Workflow
 from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.contract import Contract
@@ -51,11 +51,11 @@ class Guard:
     ) -> None:
         if on_case is not None and not callable(on_case):
             raise InvalidInput("'on_case' must be a function that takes a case.")
-        self._site = Site(backend, contract, backups)
+        self._client = BackendClient(backend, contract, backups)
         self._memory = memory.open(home, keys=keys, clock=clock)
         try:
             waiting = Time(clock, getattr(clock, "sleep", time.sleep))
-            self._work = Casework(self._memory._home, [self._site], waiting, on_case)
+            self._workflow = Workflow(self._memory._home, [self._client], waiting, on_case)
         except BaseException:
             self._memory.close()
             raise
@@ -69,13 +69,13 @@ class Guard:
     def close(self) -> None:
         """Close the home. The back end is its owner's to close."""
         self._memory.close()
-        self._work.book.locks.close()
+        self._workflow.store.locks.close()
 
     def read(self, key: str, *, namespace: NamespaceLike = ()) -> Any:
         """The back end's value, or None. A quarantined key misses."""
         name = self._name(key, namespace)
         with self._reading([name]) as free:
-            return self._site.read(name) if free else None
+            return self._client.read(name) if free else None
 
     def write(self, key: str, value: Any, *, namespace: NamespaceLike = ()) -> Any:
         """Write to the back end, or raise `Quarantined`. The check and the write share the key's lock."""
@@ -83,7 +83,7 @@ class Guard:
         if value is None:
             raise InvalidInput("The value must not be None, which is what a miss reads as.")
         with self._writing([name]):
-            return self._site.write(name, value)
+            return self._client.write(name, value)
 
     def forget(self, key: str, *, namespace: NamespaceLike = (), **options: Unpack[ForgetOptions]) -> Any:
         """Forget a key, and return a `Receipt` once every node misses it. See `forget_many` for the options."""
@@ -116,15 +116,15 @@ class Guard:
     ) -> Receipt:
         """Repair a record into which a forgotten value was merged. With `keep`, its new parts are written back."""
         request = requests.for_keys([key], namespace, Operation.RECONCILE)
-        return self._work.reconcile(request, wait_in_seconds(max_wait_ms), keep=bool(keep), purge=purge)
+        return self._workflow.reconcile(request, wait_in_seconds(max_wait_ms), keep=bool(keep), purge=purge)
 
     def sweep(self, *, max_wait_ms: float = 2000) -> list[Receipt]:
         """Carry on with every open case, and return the receipts of those that changed."""
-        return self._work.sweep(wait_in_seconds(max_wait_ms), purge=False)
+        return self._workflow.sweep(wait_in_seconds(max_wait_ms), purge=False)
 
     def purge(self, *, max_wait_ms: float = 2000) -> list[Receipt]:
         """A sweep with one purge for all open cases. Raises `BackendError` if the store refuses it."""
-        return self._work.sweep(wait_in_seconds(max_wait_ms), purge=True)
+        return self._workflow.sweep(wait_in_seconds(max_wait_ms), purge=True)
 
     def hold(
         self,
@@ -137,10 +137,10 @@ class Guard:
         """Place a legal hold on the home and return its id. Until its release, a forget only hides what it covers."""
         if subject is None and key is not None:
             namespace, key = self._name(key, namespace)
-        elif subject is None and namespace and not self._site.has_namespaces:
-            raise InvalidInput(f"{self._site.name} has no namespaces.")
+        elif subject is None and namespace and not self._client.has_namespaces:
+            raise InvalidInput(f"{self._client.name} has no namespaces.")
         place = partial(self._memory.hold, subject=subject, namespace=namespace, key=key, reference=reference)
-        return self._work.hold(place)
+        return self._workflow.hold(place)
 
     def holds(self) -> list[Hold]:
         return self._memory.holds()
@@ -148,11 +148,11 @@ class Guard:
     def release(self, hold_id: str, *, max_wait_ms: float = 2000) -> list[Receipt]:
         """End a hold, and sweep: forget what was waiting, and purge if that was asked for. Returns the new receipts."""
         max_wait = wait_in_seconds(max_wait_ms)
-        return [*self._memory.release(hold_id), *self._work.sweep(max_wait, purge=False)]
+        return [*self._memory.release(hold_id), *self._workflow.sweep(max_wait, purge=False)]
 
     def retire(self, copy: Location) -> bool:
         """Declare that a replica with its disk, or a backup folder, is gone for good. Returns whether it was known."""
-        return self._work.retire(str(copy))
+        return self._workflow.retire(str(copy))
 
     def cases(self) -> list[Case]:
         return self._memory.cases()
@@ -165,31 +165,31 @@ class Guard:
 
     def _name(self, key: str, namespace: NamespaceLike) -> Name:
         request = requests.for_keys([key], namespace)
-        return self._site.name_of(request.keys[0], request.namespace)
+        return self._client.name_of(request.keys[0], request.namespace)
 
     @contextmanager
     def _reading(self, names: list[Name]) -> Iterator[list[Name]]:
         """Holds the keys' locks, and gives those that are not quarantined."""
-        with self._work.book.locked(self._site, names):
-            quarantined = {item.name for item in self._work.book.items(self._site, names) if item.quarantined}
+        with self._workflow.store.locked(self._client, names):
+            quarantined = {item.name for item in self._workflow.store.items(self._client, names) if item.quarantined}
             yield [name for name in names if name not in quarantined]
 
     @contextmanager
     def _writing(self, names: list[Name]) -> Iterator[None]:
         """Holds the keys' locks while the caller writes them all, or raises `Quarantined`."""
-        with self._work.book.locked(self._site, names):
-            items = self._work.book.items(self._site, names)
+        with self._workflow.store.locked(self._client, names):
+            items = self._workflow.store.items(self._client, names)
             if any(item.parked for item in items):
                 raise Quarantined("This key was forgotten, and a legal hold keeps its value. Write after the release.")
             if any(item.quarantined for item in items):
                 raise Quarantined("This key was forgotten, and that is not yet verified. Try again after a sweep.")
             replaced = [item for item in items if not item.rewritten]
             if replaced:
-                self._work.book.note_rewrite()
+                self._workflow.store.note_rewrite()
             yield
             for item in replaced:
                 item.rewritten = True
-            self._work.book.save(self._site, replaced)
+            self._workflow.store.save(self._client, replaced)
 
     def _forget(
         self,
@@ -202,4 +202,4 @@ class Guard:
         dry_run: bool = False,
     ) -> Any:
         request, max_wait = requests.signed_as(request, reference, idempotency_token), wait_in_seconds(max_wait_ms)
-        return self._work.plan(request) if dry_run else self._work.forget(request, max_wait, purge=purge)
+        return self._workflow.plan(request) if dry_run else self._workflow.forget(request, max_wait, purge=purge)

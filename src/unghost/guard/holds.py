@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import requests
-from unghost.guard.case_store import Casebook, Held, Item, Phase, Witness, discover
-from unghost.guard.client import NOTHING, Site
+from unghost.guard.case_store import CaseStore, Held, Item, Phase, Witness, discover
+from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.witness import capture
 from unghost.rules.durations import seconds
@@ -23,7 +23,7 @@ from unghost.rules.verdict import Evidence
 from unghost.store import names, reserved
 from unghost.store.crypto import hold_tags
 from unghost.store.erasure.holds import HELD_SUBJECTS
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 _UNTIL_THE_RELEASE = seconds("36500d")
 
@@ -52,9 +52,9 @@ class _Hold(NamedTuple):
 class Coverage:
     """The holds in force at one moment. Make it under the keys' locks, just before acting on them."""
 
-    def __init__(self, book: Casebook, site: Site) -> None:
-        self._site = site
-        self._root, self._holds = book.home.read(lambda sides: (sides.keyring.root_key, list(_in_force(sides))))
+    def __init__(self, store: CaseStore, client: BackendClient) -> None:
+        self._client = client
+        self._root, self._holds = store.home.read(lambda storage: (storage.keyring.root_key, list(_in_force(storage))))
         self._listings: dict[str, set[Name] | str] = {}
 
     def __bool__(self) -> bool:
@@ -85,7 +85,7 @@ class Coverage:
 
     def _may_name(self, spelling: Name, name: Name) -> bool:
         with suppress(BackendError, InvalidInput):  # One that the store refuses names no other record either.
-            return self._site.name_of(spelling[1], spelling[0]) == name
+            return self._client.name_of(spelling[1], spelling[0]) == name
         return True
 
     def _is_about(self, item: Item, witness: Witness | None, subject: str) -> bool | str:
@@ -105,16 +105,16 @@ class Coverage:
 
     def _list(self, spellings: set[str]) -> set[Name] | str:
         try:
-            return {name for spelling in spellings for name in self._site.names("keys_of", spelling)}
+            return {name for spelling in spellings for name in self._client.names("keys_of", spelling)}
         except InvalidInput:
-            return f"{self._site.name} knows no subjects"
+            return f"{self._client.name} knows no subjects"
         except BackendError:
-            return f"{self._site.name} did not say whose it is"
+            return f"{self._client.name} did not say whose it is"
 
 
-def _in_force(sides: Sides) -> Iterator[_Hold]:
-    for row in sides.tables.holds():
-        entry, subject = sides.journal.intent_of(row.id), reserved.get(sides, HELD_SUBJECTS, row.id.hex())
+def _in_force(storage: Storage) -> Iterator[_Hold]:
+    for row in storage.tables.holds():
+        entry, subject = storage.journal.intent_of(row.id), reserved.get(storage, HELD_SUBJECTS, row.id.hex())
         of_a_name = entry is not None and entry.covers != "subject"
         yield _Hold(row.id.hex(), row.tag, of_a_name, subject.decode() if subject else None)
 
@@ -152,16 +152,16 @@ def _fields(witness: Witness | None) -> Iterator[str]:
     yield from witness.texts if witness else ()
 
 
-def review(book: Casebook, site: Site, items: list[Item], *, thorough: bool = False) -> set[str]:
+def review(store: CaseStore, client: BackendClient, items: list[Item], *, thorough: bool = False) -> set[str]:
     """Under the keys' locks: bring the items in line with the holds. Returns the ids of those not to destroy.
 
     Unless `thorough`, those that are already held are left as they are.
     """
     items = [item for item in items if item.name != NOTHING and (thorough or not item.held)]
-    coverage = Coverage(book, site) if items else None
+    coverage = Coverage(store, client) if items else None
     if coverage is None or not (coverage or any(item.held for item in items)):
         return set()
-    covers, changes = _covers(book, site, coverage, items), _Changes(book, site, items)
+    covers, changes = _covers(store, client, coverage, items), _Changes(store, client, items)
     for item in items:
         if covers[item.id].keeps:
             changes.keep(item, covers[item.id])
@@ -171,21 +171,23 @@ def review(book: Casebook, site: Site, items: list[Item], *, thorough: bool = Fa
     return {item.id for item in items if covers[item.id].keeps}
 
 
-def would_keep(book: Casebook, site: Site, items: list[Item]) -> set[str]:
+def would_keep(store: CaseStore, client: BackendClient, items: list[Item]) -> set[str]:
     """For a dry run: it changes nothing."""
-    coverage = Coverage(book, site)
-    return {item for item, cover in _covers(book, site, coverage, items).items() if cover.keeps} if coverage else set()
+    coverage = Coverage(store, client)
+    return (
+        {item for item, cover in _covers(store, client, coverage, items).items() if cover.keeps} if coverage else set()
+    )
 
 
-def is_kept(book: Casebook, site: Site, item: Item, value: Witness) -> bool:
+def is_kept(store: CaseStore, client: BackendClient, item: Item, value: Witness) -> bool:
     """Whether this is the value that a held item is waiting to forget."""
-    return bool(item.held and item.quarantined) and _same(value, book.likenesses(site, [item]).get(item.id))
+    return bool(item.held and item.quarantined) and _same(value, store.likenesses(client, [item]).get(item.id))
 
 
-def _covers(book: Casebook, site: Site, coverage: Coverage, items: list[Item]) -> dict[str, Cover]:
+def _covers(store: CaseStore, client: BackendClient, coverage: Coverage, items: list[Item]) -> dict[str, Cover]:
     """A delete takes the whole key, so the items that are waiting for one share their holds."""
-    known = list({item.id: item for item in (*book.items(site, [item.name for item in items]), *items)}.values())
-    witnesses = book.witnesses(site, known)
+    known = list({item.id: item for item in (*store.items(client, [item.name for item in items]), *items)}.values())
+    witnesses = store.witnesses(client, known)
     own = {item.id: coverage.of(item, witnesses.get(item.id)) for item in known}
     shared: dict[Name, Cover] = {}
     for item in (item for item in known if item.quarantined):
@@ -195,20 +197,20 @@ def _covers(book: Casebook, site: Site, coverage: Coverage, items: list[Item]) -
 
 
 class _Changes:
-    def __init__(self, book: Casebook, site: Site, items: list[Item]) -> None:
-        self._book, self._site, self._items, self._nodes = book, site, items, discover(book, site)
-        self._witnesses, self._likenesses = book.witnesses(site, items), book.likenesses(site, items)
+    def __init__(self, store: CaseStore, client: BackendClient, items: list[Item]) -> None:
+        self._store, self._client, self._items, self._nodes = store, client, items, discover(store, client)
+        self._witnesses, self._likenesses = store.witnesses(client, items), store.likenesses(client, items)
         self._sealing: list[tuple[Item, str, Witness, float]] = []
-        self._limit = book.home.policy.witness_limit
+        self._limit = store.home.policy.witness_limit
 
     def keep(self, item: Item, cover: Cover) -> None:
         with suppress(BackendError, InvalidInput):
-            item.matched = item.matched or bool(self._site.remains(item.name))
+            item.matched = item.matched or bool(self._client.remains(item.name))
         if not item.matched:
             return  # There is nothing to keep, so it may end as absent.
         before, witness = item.held, self._witnesses.get(item.id)
         try:
-            current = capture(self._site, self._nodes, item.name) if item.quarantined else None
+            current = capture(self._client, self._nodes, item.name) if item.quarantined else None
             in_place = bool(current and current.values) and _same(current, self._likeness(item, current))
         except (BackendError, InvalidInput):
             self._likeness(item, None)
@@ -222,7 +224,7 @@ class _Changes:
     def resume(self, item: Item, held: Held) -> None:
         witness, likeness = self._witnesses.get(item.id), self._likenesses.get(item.id)
         try:
-            current = capture(self._site, self._nodes, item.name) if item.quarantined else None
+            current = capture(self._client, self._nodes, item.name) if item.quarantined else None
         except (BackendError, InvalidInput):
             item.held = Held((), "", held.in_place, held.expiry_stopped)
             return
@@ -234,12 +236,12 @@ class _Changes:
             witness, item.seen = current, set()
         if item.quarantined and item.phase is not Phase.WRITE_BACK:
             item.restart(item.phase)
-        item.held, item.opened_at, item.evidence = None, self._book.home.clock(), Evidence(within_lag=True)
+        item.held, item.opened_at, item.evidence = None, self._store.home.clock(), Evidence(within_lag=True)
         if witness:
             self._sealing.append((item, item.id, witness, self._limit))
 
     def save(self) -> None:
-        self._book.save(self._site, self._items, self._sealing)
+        self._store.save(self._client, self._items, self._sealing)
 
     def _likeness(self, item: Item, current: Witness | None) -> Witness | None:
         """Taken once, from the witness. A record that is being reconciled has more parts than that."""
@@ -252,9 +254,9 @@ class _Changes:
         return self._likenesses.get(item.id)
 
     def _stop_expiry(self, item: Item) -> bool:
-        if self._site.has("stop_expiry"):
+        if self._client.has("stop_expiry"):
             with suppress(BackendError, InvalidInput):
-                self._site.ask("stop_expiry", item.name[1], item.name[0])
+                self._client.ask("stop_expiry", item.name[1], item.name[0])
                 return True
         return False
 

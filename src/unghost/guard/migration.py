@@ -14,18 +14,18 @@ from msgspec.structs import replace
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import case_store, requests
 from unghost.guard.case_store import Witness
-from unghost.guard.client import NOTHING, Site
+from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.requests import Request
 from unghost.guard.witness import is_ghost_of
-from unghost.guard.workflow import Casework, receipt_of
+from unghost.guard.workflow import Workflow, receipt_of
 from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Receipt
 from unghost.store import drafts, imports, names, read, reserved, write
 from unghost.store.drafts import Draft
 from unghost.store.home import Home
 from unghost.store.records import ImportResult
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 Subjects = Callable[[Namespace, str, Any], Iterable[str]]
 
@@ -50,9 +50,9 @@ class Source:
     def __init__(
         self, backend: Any, namespace: object, only: object, *, vectors: bool = True, subjects: Subjects | None = None
     ) -> None:
-        self.site = Site(backend)
-        if not (self.site.has("export_records") or self.site.has("keys")):
-            raise InvalidInput(f"{self.site.name} cannot list its records: it has no 'export_records' and no 'keys'.")
+        self.client = BackendClient(backend)
+        if not (self.client.has("export_records") or self.client.has("keys")):
+            raise InvalidInput(f"{self.client.name} cannot list its records: it has no 'export_records' and no 'keys'.")
         if subjects is not None and not callable(subjects):
             raise InvalidInput("'subjects' must be a function of a namespace, a key and a value.")
         self.only = requests.for_namespace(only).namespace if names.namespace(only) else ()
@@ -64,7 +64,7 @@ class Source:
     def entries(self) -> Iterator[Entry]:
         taken: set[Name] = set()
         owners: set[bool] = set()
-        for entry in self._exported() if self.site.has("export_records") else self._read():
+        for entry in self._exported() if self.client.has("export_records") else self._read():
             if entry.name and not self.covers(entry.name):
                 continue
             if entry.draft is None:
@@ -87,18 +87,18 @@ class Source:
             )
 
     def _exported(self) -> Iterator[Entry]:
-        for line in self.site.lazily("export_records", self.only):
+        for line in self.client.lazily("export_records", self.only):
             if not isinstance(line, Mapping):
-                raise BackendError(f"{self.site.name} gave a record that is not a dict.")
+                raise BackendError(f"{self.client.name} gave a record that is not a dict.")
             try:
                 fields = drafts.named_fields(line, drafts.LINE_FIELDS)
             except InvalidInput as error:
-                raise BackendError(f"{self.site.name} gave a malformed record. {error}") from None
+                raise BackendError(f"{self.client.name} gave a malformed record. {error}") from None
             yield self._entry(fields)
 
     def _read(self) -> Iterator[Entry]:
-        for name in dict.fromkeys(self.site.names("keys", self.only)):
-            value = self.site.read(name)
+        for name in dict.fromkeys(self.client.names("keys", self.only)):
+            value = self.client.read(name)
             fields = {"namespace": name[0], "key": name[1], "value": value}
             yield Entry(name) if value is None and name[1] else self._entry(fields)
 
@@ -117,23 +117,23 @@ class Source:
 class OpenCases:
     """What this home's guard is still forgetting. No case can open while the home's lock is held."""
 
-    def __init__(self, sides: Sides, site: Site) -> None:
-        self._site = site
+    def __init__(self, storage: Storage, client: BackendClient) -> None:
+        self._client = client
         self.names: set[Name] = set()
         self._elsewhere: dict[Name, list[Witness]] = {}
-        for member in (member for case in case_store.case_files(sides) for member in case.pending):
-            if member.site == site.identity:
+        for member in (member for case in case_store.case_files(storage) for member in case.pending):
+            if member.client == client.identity:
                 self.names.add(member.name)
-            elif raw := reserved.get(sides, case_store.witness_area(member.site, member.name), member.item):
+            elif raw := reserved.get(storage, case_store.witness_area(member.client, member.name), member.item):
                 self._elsewhere.setdefault(member.name, []).append(case_store.decode(raw, Witness))
 
     def cover(self, name: Name | None) -> bool:
         if name is None or not (self.names or self._elsewhere):
             return False
-        name = self._site.name_of(name[1], name[0]) if self._site.has_namespaces else name
+        name = self._client.name_of(name[1], name[0]) if self._client.has_namespaces else name
         # A copy of a guarded store, or the same one at another address, has another identity and the same ghosts.
         witnesses = self._elsewhere.get(name, ())
-        return name in self.names or any(is_ghost_of(witness, self._site.read(name)) for witness in witnesses)
+        return name in self.names or any(is_ghost_of(witness, self._client.read(name)) for witness in witnesses)
 
 
 def move_in(home: Home, source: Source) -> BackendImportResult:
@@ -151,8 +151,8 @@ def move_in(home: Home, source: Source) -> BackendImportResult:
             else:
                 yield entry.draft
 
-    with home.exclusive() as sides:
-        done = imports.import_drafts(sides, wanted(OpenCases(sides, source.site)))
+    with home.exclusive() as storage:
+        done = imports.import_drafts(storage, wanted(OpenCases(storage, source.client)))
     return BackendImportResult(done.imported, done.skipped, done.expired + left["missed"], left["guarded"], dict(unfit))
 
 
@@ -164,7 +164,7 @@ def _name(namespace: Any, key: Any) -> Name | None:
 
 
 @dataclass
-class Survey:
+class Comparison:
     """The source's names, by what the home has of them."""
 
     copied: set[Name] = field(default_factory=set)
@@ -180,32 +180,32 @@ class Survey:
         return certain | self.uncopied | self.remnants if everything or not self.uncopied else certain
 
 
-def survey(home: Home, source: Source) -> Survey:
-    site, found = source.site, Survey()
+def compare(home: Home, source: Source) -> Comparison:
+    client, found = source.client, Comparison()
     # Listed first, so that a record which is written meanwhile is never taken for a remnant.
     # Nor is one that `entries` passes over: a store that lists by prefix can give names outside the namespace.
-    listed = set(filter(source.covers, site.names("keys", source.only)))
-    with home.exclusive() as sides:
-        cases = OpenCases(sides, site)
+    listed = set(filter(source.covers, client.names("keys", source.only)))
+    with home.exclusive() as storage:
+        cases = OpenCases(storage, client)
         for entry in source.entries():
             if entry.name is None or entry.name == NOTHING:
                 found.nameless += 1
             else:
-                _group(sides, found, entry).add(site.name_of(entry.name[1], entry.name[0]))
+                _group(storage, found, entry).add(client.name_of(entry.name[1], entry.name[0]))
     records = found.copied | found.dead | found.uncopied
     found.remnants = listed - records - {NOTHING}
     found.unfinished = {name for name in cases.names - listed - records - {NOTHING} if source.covers(name)}
     return found
 
 
-def _group(sides: Sides, found: Survey, entry: Entry) -> set[Name]:
+def _group(storage: Storage, found: Comparison, entry: Entry) -> set[Name]:
     if (draft := entry.draft) is None:
         return found.uncopied if entry.problem else found.dead
-    held = read.find(sides, draft.key, draft.namespace)
+    held = read.find(storage, draft.key, draft.namespace)
     if held and _canonical(held.payload.value) == _canonical(draft.value):
         return found.copied
-    expired = draft.expires_at is not None and draft.expires_at <= sides.clock()
-    return found.dead if expired or not write.never_forgotten(sides, [draft]) else found.uncopied
+    expired = draft.expires_at is not None and draft.expires_at <= storage.clock()
+    return found.dead if expired or not write.never_forgotten(storage, [draft]) else found.uncopied
 
 
 def _canonical(value: bytes) -> bytes:
@@ -213,11 +213,11 @@ def _canonical(value: bytes) -> bytes:
     return msgspec.json.encode(msgspec.json.decode(value), order="sorted")
 
 
-class Clearance(Casework):
+class Clearance(Workflow):
     def clear(self, doomed: set[Name], max_wait: float) -> Receipt:
         """One case, one purge and one receipt, over any number of namespaces."""
-        [site], names = self._sites, sorted(doomed) or [NOTHING]
+        [client], names = self._clients, sorted(doomed) or [NOTHING]
         request = Request(Operation.FORGET_KEY, keys=tuple(key for _, key in names))
-        with self.book.locked(site, names):
-            intent = self._open(request, self._select(request, {site: names}))
+        with self.store.locked(client, names):
+            intent = self._open(request, self._select(request, {client: names}))
         return receipt_of(lambda: self._see_through(intent, max_wait, purge=True))

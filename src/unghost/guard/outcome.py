@@ -19,8 +19,8 @@ from unghost.rules.verdict import Evidence, Verdict, combine, judge
 from unghost.rules.vocabulary import Scope, Status
 from unghost.store import replay, reserved
 from unghost.store.erasure.cases import SNAPSHOTS, aged_out_at, case_of, issue, key_server_gaps
-from unghost.store.sql.journal import CaseRow, doomed_by
-from unghost.store.storage import Claims, Sides
+from unghost.store.sql.journal import CaseRow, destructions
+from unghost.store.storage import KeyAllocation, Storage
 
 NOT_COVERED = (
     "process memory and swap",
@@ -36,66 +36,66 @@ NOT_COVERED = (
 _NOT_STOPPED = ("the store's own eviction and compaction, and clients that read, change or delete a held record",)
 
 
-def record(sides: Sides, examination: Examination, items: list[Item]) -> set[str]:
+def record(storage: Storage, examination: Examination, items: list[Item]) -> set[str]:
     """Steps 1 and 2, under the items' locks. Returns the cases that the items belong to."""
-    identity = examination.site.identity
+    identity = examination.client.identity
     free = [item for item in items if not (item.quarantined or item.held)]
     done = {item.id: item for item in free if judge(item.evidence, item.scope).complete}
     touched = {transaction for item in items for transaction in item.cases}
-    cases = [case for transaction in touched if (case := case_store.case_file(sides, transaction))]
+    cases = [case for transaction in touched if (case := case_store.case_file(storage, transaction))]
     by_id = {item.id: item for item in items}
-    limit = sides.clock() - sides.policy.witness_limit
-    with sides.transaction() as claims:
-        emptied = case_store.put_items(sides, claims, identity, items, done)
+    limit = storage.clock() - storage.policy.witness_limit
+    with storage.transaction() as claims:
+        emptied = case_store.put_items(storage, claims, identity, items, done)
         aged = [item for item in items if item.opened_at <= limit and (not item.held or item.held.in_place)]
-        case_store.discard(sides, identity, emptied, [*done.values(), *aged])
+        case_store.discard(storage, identity, emptied, [*done.values(), *aged])
         for case in cases:
             own = [by_id[member.item] for member in case.pending if member.item in by_id]
             case.checks[identity] = examination.checks(own)
             case.matched = list(dict.fromkeys(case.matched + [item.id for item in own if item.matched]))
             if any(item.id in done for item in own):
-                case.discards.append(sides.journal.tip()[0])
+                case.discards.append(storage.journal.tip()[0])
             _pass_on(case, done)
-        case_store.put_cases(sides, claims, cases)
-    replay.advance(sides)
+        case_store.put_cases(storage, claims, cases)
+    replay.advance(storage)
     return touched
 
 
-def sign(sides: Sides, transactions: Iterable[str]) -> list[tuple[Case, Receipt]]:
+def sign(storage: Storage, transactions: Iterable[str]) -> list[tuple[Case, Receipt]]:
     """Step 3."""
-    cases = [case for transaction in transactions if (case := case_store.case_file(sides, transaction))]
+    cases = [case for transaction in transactions if (case := case_store.case_file(storage, transaction))]
     if not cases:
         return []
     issued, closed = [], []
-    leftovers = cache(partial(_leftovers, sides))
-    with sides.transaction() as claims:
+    leftovers = cache(partial(_leftovers, storage))
+    with storage.transaction() as claims:
         for case in sorted(cases, key=lambda case: case.intent):
-            intent, earlier = sides.journal.entry(case.intent), sides.journal.newest_receipt(case.intent)
-            items = _pending(sides, case)
-            evidence = _evidence(sides, case, items, list(map(leftovers, case.discards)))
-            verdict = _verdict(_with_snapshots(sides, claims, case, evidence), intent.scope, items)
+            intent, earlier = storage.journal.entry(case.intent), storage.journal.newest_receipt(case.intent)
+            items = _pending(storage, case)
+            evidence = _evidence(storage, case, items, list(map(leftovers, case.discards)))
+            verdict = _verdict(_with_snapshots(storage, claims, case, evidence), intent.scope, items)
             if earlier is None or earlier.verdict != verdict:
                 records = [LoggedKey(0, item) for item in case.matched]
                 checks = [check for checks in case.checks.values() for check in checks]
-                uncovered = NOT_COVERED + key_server_gaps(sides)
+                uncovered = NOT_COVERED + key_server_gaps(storage)
                 uncovered += _NOT_STOPPED if verdict.status is Status.HELD else ()
-                receipt = issue(sides, intent, verdict, earlier, records, checks, uncovered)
-                issued.append((case_of(sides, intent, receipt), receipt))
+                receipt = issue(storage, intent, verdict, earlier, records, checks, uncovered)
+                issued.append((case_of(storage, intent, receipt), receipt))
             if verdict.complete and not case.pending:
-                sides.journal.put_case(CaseRow(case.intent, open=False, retry=False, interrupted=False))
+                storage.journal.put_case(CaseRow(case.intent, open=False, retry=False, interrupted=False))
                 closed.append((case_store.CASES, case.transaction))
-        reserved.discard(sides, closed)
-    replay.advance(sides)
+        reserved.discard(storage, closed)
+    replay.advance(storage)
     return issued
 
 
-def close_finished(sides: Sides) -> None:
+def close_finished(storage: Storage) -> None:
     """A restored home can list a case whose file is gone. That is destroyed only when the case is complete."""
-    intents = map(sides.journal.entry, sides.journal.open_cases())
+    intents = map(storage.journal.entry, storage.journal.open_cases())
     for intent in intents:
-        if intent.event is Event.GUARDED and case_store.case_file(sides, intent.transaction) is None:
-            with sides.transaction():
-                sides.journal.put_case(CaseRow(intent.position, open=False, retry=False, interrupted=False))
+        if intent.event is Event.GUARDED and case_store.case_file(storage, intent.transaction) is None:
+            with storage.transaction():
+                storage.journal.put_case(CaseRow(intent.position, open=False, retry=False, interrupted=False))
 
 
 def _pass_on(case: CaseFile, done: dict[str, Item]) -> None:
@@ -105,23 +105,23 @@ def _pass_on(case: CaseFile, done: dict[str, Item]) -> None:
     case.pending = [member for member in case.pending if member.item not in done]
 
 
-def _pending(sides: Sides, case: CaseFile) -> list[Item | None]:
-    shelves = ((member.item, case_store.items_of(sides, member.site, member.name)) for member in case.pending)
+def _pending(storage: Storage, case: CaseFile) -> list[Item | None]:
+    shelves = ((member.item, case_store.items_of(storage, member.client, member.name)) for member in case.pending)
     return [next((item for item in shelf if item.id == wanted), None) for wanted, shelf in shelves]
 
 
-def _leftovers(sides: Sides, position: int) -> Evidence:
+def _leftovers(storage: Storage, position: int) -> Evidence:
     """Where the keys of the witnesses that this ledger entry discards may still be."""
-    if not reserved.survives(sides, position):
+    if not reserved.survives(storage, position):
         return Evidence()
-    refs = [key.ref for key in doomed_by(sides.journal.entry(position))]
-    mirrors = sides.keyring.unconfirmed(refs)
-    gone_here = all(slot.is_destroyed(ref) for slot, ref in zip(sides.keyring.read_back(refs), refs, strict=True))
+    refs = [key.ref for key in destructions(storage.journal.entry(position))]
+    mirrors = storage.keyring.unconfirmed(refs)
+    gone_here = all(slot.is_destroyed(ref) for slot, ref in zip(storage.keyring.read_back(refs), refs, strict=True))
     own = () if mirrors and gone_here else ("the guard's own witness",)
     return Evidence(retained_keys=own, retained_backups=mirrors)
 
 
-def _evidence(sides: Sides, case: CaseFile, items: list[Item | None], leftovers: list[Evidence]) -> Evidence:
+def _evidence(storage: Storage, case: CaseFile, items: list[Item | None], leftovers: list[Evidence]) -> Evidence:
     # An item that cannot be found has shown nothing.
     parts = [item.evidence if item else Evidence() for item in items]
     evidence = combine([case.finished, *parts] if case.finished else parts)
@@ -131,21 +131,21 @@ def _evidence(sides: Sides, case: CaseFile, items: list[Item | None], leftovers:
         retained_keys=evidence.retained_keys + witnesses.retained_keys,
         # If nothing matched there was no witness, so no mirror has a value.
         retained_backups=evidence.retained_backups + (witnesses.retained_backups if case.matched else ()),
-        restore_pending=bool(sides.journal.standing().restore_pending),
+        restore_pending=bool(storage.journal.state().restore_pending),
     )
 
 
-def _with_snapshots(sides: Sides, claims: Claims, case: CaseFile, evidence: Evidence) -> Evidence:
+def _with_snapshots(storage: Storage, claims: KeyAllocation, case: CaseFile, evidence: Evidence) -> Evidence:
     """A snapshot of the key server and a copy of the data together still give up a witness."""
-    kept = sides.keyring.traits.snapshots
+    kept = storage.keyring.traits.snapshots
     if kept == 0 or not case.matched:
         return evidence
     if case.witnesses_gone_at is None and not (case.pending or evidence.retained_keys):
-        case.witnesses_gone_at = sides.clock()
-        case_store.put_cases(sides, claims, [case])
+        case.witnesses_gone_at = storage.clock()
+        case_store.put_cases(storage, claims, [case])
     if kept is None:
         return replace(evidence, backups_declared=False)
-    if case.witnesses_gone_at is None or sides.clock() >= aged_out_at(sides, case.witnesses_gone_at):
+    if case.witnesses_gone_at is None or storage.clock() >= aged_out_at(storage, case.witnesses_gone_at):
         return evidence
     return replace(evidence, retained_backups=(*evidence.retained_backups, SNAPSHOTS))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from unghost.errors import BackendError
 from unghost.guard.case_store import Witness
-from unghost.guard.client import Site
+from unghost.guard.client import BackendClient
 from unghost.guard.evidence import Inspection, inspect
 from unghost.guard.protocol import Name, Namespace, Replica
 from unghost.guard.quarantine import Time
@@ -53,13 +53,15 @@ def scratch_namespace() -> Namespace:
     return PREFIX, os.urandom(8).hex()
 
 
-def make_canaries(site: Site, namespace: Namespace, count: int) -> list[Canary]:
+def make_canaries(client: BackendClient, namespace: Namespace, count: int) -> list[Canary]:
     """Short, quoted, non-ASCII and long ones in turn, since each hides from a byte search in its own way."""
     canaries = []
     for number in range(count):
         text, key = _text(number % 4), f"canary-{number}"
-        name = site.name_of(key, namespace) if site.has_namespaces else site.name_of("-".join((*namespace, key)), ())
-        canaries.append(Canary(name, text, site.ask("canary", text) if site.has("canary") else text))
+        name = (
+            client.name_of(key, namespace) if client.has_namespaces else client.name_of("-".join((*namespace, key)), ())
+        )
+        canaries.append(Canary(name, text, client.ask("canary", text) if client.has("canary") else text))
     return canaries
 
 
@@ -69,77 +71,79 @@ def _text(kind: int) -> str:
     return (f"{one}{two}", f'{one} "said" \\ {two}', f"{one} Grüße 東京 {two}", long)[kind]
 
 
-def probe(site: Site, time: Time, count: int = 20, max_wait: float = 10.0) -> ProbeResult:
+def probe(client: BackendClient, time: Time, count: int = 20, max_wait: float = 10.0) -> ProbeResult:
     namespace = scratch_namespace()
-    planted = make_canaries(site, namespace, count)
+    planted = make_canaries(client, namespace, count)
     try:
         for canary in planted:
-            site.write(canary.name, canary.value)
-        _lags(site, planted, time, max_wait, present=True)
-        witnesses = [capture(site, site.nodes(), canary.name) or Witness() for canary in planted]
-        before = inspect(site, site.nodes(), witnesses, before=True)
-        read_own_delete = all([_delete(site, canary) for canary in planted])  # noqa: C419 - Every one is deleted.
-        lags = _lags(site, planted, time, max_wait, present=False)
-        after = inspect(site, site.nodes(), witnesses, before=True)
-        places = [_places(site, *pair, after) for pair in zip(planted, witnesses, strict=True)]
+            client.write(canary.name, canary.value)
+        _lags(client, planted, time, max_wait, present=True)
+        witnesses = [capture(client, client.nodes(), canary.name) or Witness() for canary in planted]
+        before = inspect(client, client.nodes(), witnesses, before=True)
+        read_own_delete = all([_delete(client, canary) for canary in planted])  # noqa: C419 - Every one is deleted.
+        lags = _lags(client, planted, time, max_wait, present=False)
+        after = inspect(client, client.nodes(), witnesses, before=True)
+        places = [_places(client, *pair, after) for pair in zip(planted, witnesses, strict=True)]
     finally:
-        site.forget({canary.name: f"{namespace[1]}-{number}" for number, canary in enumerate(planted)})
+        client.forget({canary.name: f"{namespace[1]}-{number}" for number, canary in enumerate(planted)})
     return ProbeResult(
-        store=site.name,
+        store=client.name,
         namespace="/".join(namespace),
         canaries=count,
-        seen_before=sum(bool(before.sighted(witness)) for witness in witnesses),
+        seen_before=sum(bool(before.needles_seen(witness)) for witness in witnesses),
         left=sum(map(bool, places)),
         places=dict(Counter(place for found in places for place in found).most_common()),
         lag_ms=lags,
-        contract=_contract(site, read_own_delete, any(places)),
+        contract=_contract(client, read_own_delete, any(places)),
         gaps=after.gaps,
-        undeleted=sum(bool(_queried(site, canary)) for canary in planted),
+        undeleted=sum(bool(_queried(client, canary)) for canary in planted),
     )
 
 
-def _delete(site: Site, canary: Canary) -> bool:
+def _delete(client: BackendClient, canary: Canary) -> bool:
     """Returns whether the next read missed."""
-    if site.has("native_forget"):
-        site.ask("native_forget", canary.name[1], canary.name[0])
+    if client.has("native_forget"):
+        client.ask("native_forget", canary.name[1], canary.name[0])
     else:
-        site.forget({canary.name: canary.name[1] + canary.text[:16]})
-    return site.read(canary.name) is None
+        client.forget({canary.name: canary.name[1] + canary.text[:16]})
+    return client.read(canary.name) is None
 
 
-def _lags(site: Site, planted: list[Canary], time: Time, max_wait: float, *, present: bool) -> dict[str, float | None]:
+def _lags(
+    client: BackendClient, planted: list[Canary], time: Time, max_wait: float, *, present: bool
+) -> dict[str, float | None]:
     """How long each node takes to show the last change. Changes are applied in order, so that canary tells."""
-    began, nodes = time.now(), site.nodes()
-    waiting = {site.label(node): node for node in (None, *nodes.replicas) if node is None or node.read}
-    lags: dict[str, float | None] = {site.label(node): None for node in (None, *nodes.replicas)}
+    began, nodes = time.now(), client.nodes()
+    waiting = {client.label(node): node for node in (None, *nodes.replicas) if node is None or node.read}
+    lags: dict[str, float | None] = {client.label(node): None for node in (None, *nodes.replicas)}
     while waiting and (elapsed := time.now() - began) <= max_wait:
         for label, node in list(waiting.items()):
-            if _agrees(site, node, planted[-1], present):
+            if _agrees(client, node, planted[-1], present):
                 lags[label] = round(elapsed * 1000, 1)
                 del waiting[label]
         time.sleep(_POLL)
     return lags
 
 
-def _agrees(site: Site, node: Replica | None, canary: Canary, present: bool) -> bool:
+def _agrees(client: BackendClient, node: Replica | None, canary: Canary, present: bool) -> bool:
     reads = MISSES_IN_A_ROW if node is None else 1  # The back end's own read may be balanced.
     with suppress(BackendError):
-        return all((site.read(canary.name, node) is not None) == present for _ in range(reads))
+        return all((client.read(canary.name, node) is not None) == present for _ in range(reads))
     return False
 
 
-def _places(site: Site, canary: Canary, witness: Witness, scan: Inspection) -> set[str]:
-    return {*scan.places(witness, scan.residue), *_queried(site, canary)}
+def _places(client: BackendClient, canary: Canary, witness: Witness, scan: Inspection) -> set[str]:
+    return {*scan.places(witness, scan.residue), *_queried(client, canary)}
 
 
-def _queried(site: Site, canary: Canary) -> list[str]:
-    forms = site.remains(canary.name)
-    readable = ["readable record"] if site.read(canary.name) is not None else []
-    return [f"{form} in {site.label()}, by query" for form in (*readable, *forms)]
+def _queried(client: BackendClient, canary: Canary) -> list[str]:
+    forms = client.remains(canary.name)
+    readable = ["readable record"] if client.read(canary.name) is not None else []
+    return [f"{form} in {client.label()}, by query" for form in (*readable, *forms)]
 
 
-def _contract(site: Site, read_own_delete: bool, residue: bool) -> dict[str, str]:
-    sweeper = "promised" if site.contract and site.contract.tombstone_aware_sweeper else "not promised"
+def _contract(client: BackendClient, read_own_delete: bool, residue: bool) -> dict[str, str]:
+    sweeper = "promised" if client.contract and client.contract.tombstone_aware_sweeper else "not promised"
     return {
         "async-tombstone": "met: each read after a delete missed" if read_own_delete else "not met: a read saw it",
         "blind-sweeper": f"not observed; {sweeper}",

@@ -21,10 +21,10 @@ from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import holds, verification
-from unghost.guard.answers import read_answer, standing_claims
-from unghost.guard.case_store import Casebook, Item, Phase, Witness, discover
-from unghost.guard.client import Nodes, Site
-from unghost.guard.evidence import Sight, is_behind, look
+from unghost.guard.answers import latest_claims, read_answer
+from unghost.guard.case_store import CaseStore, Item, Phase, Witness, discover
+from unghost.guard.client import BackendClient, Nodes
+from unghost.guard.evidence import ReadCheck, is_behind, look
 from unghost.guard.witness import fingerprint, is_ghost_of
 from unghost.rules.contract import Contract, allows_fast_path
 from unghost.rules.verdict import Attestation, Places
@@ -41,45 +41,45 @@ class Time:
 
 
 class Quarantine:
-    def __init__(self, book: Casebook, site: Site, time: Time) -> None:
-        self._book, self._site, self._time = book, site, time
-        self._distrusted = book.notes(site).distrusted
-        self._restored_at = book.restored_at()
+    def __init__(self, store: CaseStore, client: BackendClient, time: Time) -> None:
+        self._store, self._client, self._time = store, client, time
+        self._distrusted = store.notes(client).distrusted
+        self._restored_at = store.restored_at()
         self._contract = Contract()
         self._nodes = Nodes((), balanced=True)
         self._pending: list[Item] = []
         self._pause = _FIRST_PAUSE
         self._broken = False
-        self.sights: dict[str, Sight] = {}
+        self.read_checks: dict[str, ReadCheck] = {}
 
     def begin(self, items: list[Item], max_wait: float) -> None:
-        with self._book.locked(self._site, (item.name for item in items)):
-            self._pending = [item for item in self._book.reload(self._site, items) if item.in_progress]
+        with self._store.locked(self._client, (item.name for item in items)):
+            self._pending = [item for item in self._store.reload(self._client, items) if item.in_progress]
             for item in self._pending:
                 item.patience = item.patience or max_wait or DEFAULT_WAIT
             self._send(self._pending)  # 1
             fast = all(allows_fast_path(self._contract, self._lag(item, observed=True)) for item in self._pending)
             if not fast:
                 self._send([item for item in self._pending if item.sent_at is not None], barrier=False)
-            self._book.save(self._site, self._pending)
+            self._store.save(self._client, self._pending)
             self._pending = [item for item in self._pending if item.in_progress]
             if self._contract.sync_tombstone:
                 self._test_contract(release=fast and self._nodes.balanced)  # 2
 
     def poll(self, *, last: bool) -> None:
         """Read the keys whose lag has passed. At the deadline read all, for the evidence."""
-        with self._book.locked(self._site, (item.name for item in self._pending)):
-            self._pending = [item for item in self._book.reload(self._site, self._pending) if item.in_progress]
-            if any(sight.silent for sight in self.sights.values()):
-                self._nodes = discover(self._book, self._site)  # A node may be back.
+        with self._store.locked(self._client, (item.name for item in self._pending)):
+            self._pending = [item for item in self._store.reload(self._client, self._pending) if item.in_progress]
+            if any(read_check.silent for read_check in self.read_checks.values()):
+                self._nodes = discover(self._store, self._client)  # A node may be back.
             behind = tuple(
-                f"{self._site.label(each)} has not applied it" for each in self._nodes.replicas if is_behind(each)
+                f"{self._client.label(each)} has not applied it" for each in self._nodes.replicas if is_behind(each)
             )
             changed = [item for item in self._pending if self._check(item, behind, last)]  # 3
-            self._book.save(self._site, changed)  # Before any write-back, which must not be taken for a ghost.
+            self._store.save(self._client, changed)  # Before any write-back, which must not be taken for a ghost.
             again = [item for item in changed if item.quarantined]
             self._send(again)
-            self._book.save(self._site, again)
+            self._store.save(self._client, again)
             self._pending = [item for item in self._pending if item.in_progress]
 
     def next_poll(self) -> float | None:
@@ -99,22 +99,26 @@ class Quarantine:
     def _check(self, item: Item, behind: Places, last: bool) -> bool:
         """Returns whether the item moved on, or needs sending again."""
         if item.sent_at is None:
-            self.sights[item.id] = Sight(silent=(f"{self._site.label()} did not take the forget",), within_lag=True)
+            self.read_checks[item.id] = ReadCheck(
+                silent=(f"{self._client.label()} did not take the forget",), within_lag=True
+            )
             return True
         early = bool(behind) or self._time.now() < self._settles_at(item)
         if early and not last:
             return False
         if item.phase is Phase.WRITE_BACK:
             clean = fingerprint(_clean(item))
-            seen = look(self._site, self._nodes, item, lambda value: fingerprint(value) != clean)
-            seen = Sight((), seen.silent + tuple(f"{node} lacks the clean value" for node in seen.readable))
+            seen = look(self._client, self._nodes, item, lambda value: fingerprint(value) != clean)
+            seen = ReadCheck((), seen.silent + tuple(f"{node} lacks the clean value" for node in seen.readable))
         else:
-            seen = look(self._site, self._nodes, item, self._is_old(item))
-        self.sights[item.id] = sight = Sight(seen.readable, seen.silent + behind, early, self._nodes.names)
-        item.matched |= bool(sight.readable)
-        if sight.clear:
+            seen = look(self._client, self._nodes, item, self._is_old(item))
+        self.read_checks[item.id] = read_check = ReadCheck(
+            seen.readable, seen.silent + behind, early, self._nodes.names
+        )
+        item.matched |= bool(read_check.readable)
+        if read_check.clear:
             self._advance(item)
-        return sight.clear or bool(sight.readable)
+        return read_check.clear or bool(read_check.readable)
 
     def _is_certain(self, item: Item) -> bool:
         """Whether any value on the key must be the forgotten one. If not, only the witness may be forgotten.
@@ -122,7 +126,7 @@ class Quarantine:
         After a restore of the home, the key may have been released and written again. And a back end without
         an identity may be another store than the one that the item was opened on.
         """
-        return not item.replaced and (item.restored_at, item.opener) == (self._restored_at, self._site.opener)
+        return not item.replaced and (item.restored_at, item.opener) == (self._restored_at, self._client.opener)
 
     def _is_old(self, item: Item) -> Callable[[Any], bool]:
         if not self._is_certain(item) and ((witness := self._witness(item)) or not item.matched):
@@ -130,12 +134,12 @@ class Quarantine:
         return lambda value: value is not None  # With the witness past its limit, no value can be cleared.
 
     def _witness(self, item: Item) -> Witness | None:
-        return self._book.witnesses(self._site, [item]).get(item.id)
+        return self._store.witnesses(self._client, [item]).get(item.id)
 
     def _may_forget(self, item: Item) -> bool:
         if self._is_certain(item):
             return True
-        if look(self._site, self._nodes, item, partial(is_ghost_of, self._witness(item))).readable:
+        if look(self._client, self._nodes, item, partial(is_ghost_of, self._witness(item))).readable:
             return True
         item.sent_at = self._time.now() if item.sent_at is None else item.sent_at
         return False
@@ -143,12 +147,12 @@ class Quarantine:
     def _advance(self, item: Item) -> None:
         if item.phase is Phase.FORGET and item.keep and item.clean is not None:
             item.phase, item.sent_at, item.rewritten = Phase.WRITE_BACK, None, True
-            self.sights[item.id] = Sight(within_lag=True)
+            self.read_checks[item.id] = ReadCheck(within_lag=True)
         else:
             item.phase, item.clean = Phase.RELEASED, None
 
     def _send(self, items: list[Item], *, barrier: bool = True) -> None:
-        spared = holds.review(self._book, self._site, items)
+        spared = holds.review(self._store, self._client, items)
         items = [item for item in items if item.in_progress]
         for item in items:
             with suppress(BackendError, InvalidInput):
@@ -157,50 +161,50 @@ class Quarantine:
                 item.sent_at = self._time.now()  # No node showed a record. Reading them all again needs no delete.
         due = [item for item in items if item.phase is Phase.FORGET and item.id not in spared]
         forgetting = [item for item in due if self._may_forget(item)]
-        self._book.require_locks()
+        self._store.require_locks()
         # Of several items on one key the newest has the token that is not spent.
-        answers = self._site.forget({item.name: item.token for item in forgetting})
+        answers = self._client.forget({item.name: item.token for item in forgetting})
         for item in forgetting:
             if item.name in answers:
                 self._note(item, answers[item.name])
         if items and barrier:
-            self._nodes = discover(self._book, self._site)  # After the forget, so that `applied` covers it.
+            self._nodes = discover(self._store, self._client)  # After the forget, so that `applied` covers it.
 
     def _write_clean(self, item: Item) -> None:
         if item.phase is Phase.OVERWRITE:
-            self._site.write(item.name, _clean(item))
+            self._client.write(item.name, _clean(item))
             item.restart(Phase.FORGET)  # After a crash, the earlier token may have been spent.
         elif item.phase is Phase.WRITE_BACK and item.sent_at is None:
-            if self._site.read(item.name) is None:  # Otherwise it was written just before a crash.
-                self._site.write(item.name, _clean(item))
+            if self._client.read(item.name) is None:  # Otherwise it was written just before a crash.
+                self._client.write(item.name, _clean(item))
             item.sent_at = self._time.now()
 
     def _note(self, item: Item, returned: Any) -> None:
         answer = read_answer(returned)
         if not self._distrusted:
-            self._contract = self._site.contract or answer.contract
+            self._contract = self._client.contract or answer.contract
         item.sent_at = self._time.now() if item.sent_at is None else item.sent_at
         item.lag = max((lag for lag in (item.lag, answer.lag) if lag is not None), default=None)
-        item.claims = standing_claims([item.claims or answer.claims, answer.claims])
+        item.claims = latest_claims([item.claims or answer.claims, answer.claims])
         item.record_id = answer.record_id or item.record_id
         item.matched |= answer.claims.attestation is not Attestation.NONE
 
     def _test_contract(self, *, release: bool) -> None:
         sent = [item for item in self._pending if item.phase is Phase.FORGET and item.sent_at is not None]
-        witnesses = self._book.witnesses(self._site, sent)
+        witnesses = self._store.witnesses(self._client, sent)
         for item in sent:
             values: list[Any] = []
             with suppress(BackendError):
-                values.append(self._site.read(item.name))
+                values.append(self._client.read(item.name))
             if values and is_ghost_of(witnesses.get(item.id), values[0]):
-                self.sights[item.id], self._broken = Sight(readable=(self._site.label(),)), True
+                self.read_checks[item.id], self._broken = ReadCheck(readable=(self._client.label(),)), True
             elif release and values and values[0] is None:
-                self.sights[item.id] = Sight()
+                self.read_checks[item.id] = ReadCheck()
                 self._advance(item)
         if self._broken:
-            self._book.change_notes(self._site, lambda notes: replace(notes, distrusted=True))
+            self._store.change_notes(self._client, lambda notes: replace(notes, distrusted=True))
         if release:
-            self._book.save(self._site, sent)
+            self._store.save(self._client, sent)
             self._pending = [item for item in self._pending if item.quarantined]
 
     def _lag(self, item: Item, *, observed: bool = False) -> float | None:

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from unghost.errors import InvalidInput
-from unghost.guard.case_store import Casebook, Item, Phase, Witness
-from unghost.guard.client import Nodes, Site
+from unghost.guard.case_store import CaseStore, Item, Phase, Witness
+from unghost.guard.client import BackendClient, Nodes
 from unghost.guard.protocol import Name, Traces, texts_in
 from unghost.guard.selection import Selection
 from unghost.guard.witness import fingerprint, values_everywhere, witness_of
@@ -15,26 +15,28 @@ from unghost.guard.witness import fingerprint, values_everywhere, witness_of
 Split = tuple[Sequence[Any], Any]  # The parts from before the tombstone, and the clean value or None.
 
 
-def plan_repair(book: Casebook, site: Site, nodes: Nodes, name: Name, keep: bool, now: float) -> Selection | None:
+def plan_repair(
+    store: CaseStore, client: BackendClient, nodes: Nodes, name: Name, keep: bool, now: float
+) -> Selection | None:
     """Under the key's lock. None if there is nothing that can safely be done."""
-    items = book.items(site, [name])
+    items = store.items(client, [name])
     if any(item.clean is not None for item in items):
         for item in items:
             item.keep = keep
-        return Selection(site, items)  # One was interrupted, and the store may no longer have the clean value.
-    witnesses = book.witnesses(site, items)
-    split = _own_split(site, name) or _split(values_everywhere(site, nodes, name), items, witnesses)
+        return Selection(client, items)  # One was interrupted, and the store may no longer have the clean value.
+    witnesses = store.witnesses(client, items)
+    split = _own_split(client, name) or _split(values_everywhere(client, nodes, name), items, witnesses)
     if split is None:
         return None
     old, clean = split
-    selection = Selection(site, items)
+    selection = Selection(client, items)
     repaired = next((item for item in items if item.quarantined), None)
     if repaired is None or repaired.id not in witnesses:
         repaired = repaired or Item(name=name, opened_at=now, matched=True)
         selection.witnesses[repaired.id] = witness_of(old, Traces(texts_in(old)))
         selection.items = [item for item in items if item is not repaired] + [repaired]
     repaired.restart(Phase.FORGET if clean is None else Phase.OVERWRITE)
-    repaired.restored_at, repaired.opener = book.restored_at(), site.opener
+    repaired.restored_at, repaired.opener = store.restored_at(), client.opener
     repaired.clean, repaired.keep, repaired.matched = _sealable(clean), keep, True
     for item in items:
         item.purged = False  # The value came back after it.
@@ -43,8 +45,8 @@ def plan_repair(book: Casebook, site: Site, nodes: Nodes, name: Name, keep: bool
     return selection
 
 
-def _own_split(site: Site, name: Name) -> Split | None:
-    split: Split | None = site.ask("unmerge", name[1], name[0]) if site.has("unmerge") else None
+def _own_split(client: BackendClient, name: Name) -> Split | None:
+    split: Split | None = client.ask("unmerge", name[1], name[0]) if client.has("unmerge") else None
     return split if split and split[0] else None
 
 

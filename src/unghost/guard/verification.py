@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from unghost.errors import ErasureRetentionViolation, InvalidInput
-from unghost.guard.answers import Answer, read_answer, refuse_async, standing_claims
+from unghost.guard.answers import Answer, latest_claims, read_answer, refuse_async
 from unghost.ledger.receipts import Receipt
 from unghost.rules.contract import Contract, allows_fast_path
 from unghost.rules.verdict import Verdict, judge
@@ -141,7 +141,7 @@ class Verification:
         return _Read.VALUE
 
     def _verdict(self, seen: _Read, within_lag: bool = False) -> Verdict:
-        claims = standing_claims([answer.claims for answer in self._answers])
+        claims = latest_claims([answer.claims for answer in self._answers])
         return judge(
             replace(
                 claims,

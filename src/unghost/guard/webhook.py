@@ -14,7 +14,7 @@ from unghost.guard import case_store
 from unghost.ledger.receipts import Receipt
 from unghost.store import reserved
 from unghost.store.home import Home
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 _AREA, _KEY = ("webhook",), "cursor"
 _TIMEOUT = 3.0
@@ -29,20 +29,20 @@ class _Cursor(Struct):
 
 def deliver(home: Home, sleep: Callable[[float], None], *, insist: bool) -> int:
     """Returns how many receipts are still undelivered, or 1 without counting while it rests after a failure."""
-    url, now, cursor = home.read(lambda sides: (sides.policy.webhook, sides.clock(), _cursor(sides)))
+    url, now, cursor = home.read(lambda storage: (storage.policy.webhook, storage.clock(), _cursor(storage)))
     if url is None:
         return 0
     if not insist and cursor.failed_at <= now < cursor.failed_at + _REST:
         return 1
-    after = home.read(lambda sides: list(sides.journal.receipts_after(cursor.position)))
+    after = home.read(lambda storage: list(storage.journal.receipts_after(cursor.position)))
     due = [receipt for receipt in after if not receipt.complete or receipt.supersedes]
     while due and _post(url, due[0], sleep):
         due.pop(0)
     if after:
         reached = _position(due[0]) - 1 if due else _position(after[-1])
-        with home.exclusive() as sides, sides.transaction() as claims:
-            moved = _Cursor(max(reached, _cursor(sides).position), now if due else 0.0)
-            reserved.put(sides, claims, {(_AREA, _KEY): case_store.encode(moved)})
+        with home.exclusive() as storage, storage.transaction() as claims:
+            moved = _Cursor(max(reached, _cursor(storage).position), now if due else 0.0)
+            reserved.put(storage, claims, {(_AREA, _KEY): case_store.encode(moved)})
     return len(due)
 
 
@@ -50,8 +50,8 @@ def _position(receipt: Receipt) -> int:
     return receipt._statement.ledger.position
 
 
-def _cursor(sides: Sides) -> _Cursor:
-    raw = reserved.get(sides, _AREA, _KEY)
+def _cursor(storage: Storage) -> _Cursor:
+    raw = reserved.get(storage, _AREA, _KEY)
     return case_store.decode(raw, _Cursor) if raw else _Cursor()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from unghost.errors import BackendError
 from unghost.guard.case_store import Witness
-from unghost.guard.client import Nodes, Site
+from unghost.guard.client import BackendClient, Nodes
 from unghost.guard.protocol import Name, Traces, texts_in
 from unghost.scan.model import Needle
 
@@ -15,18 +15,18 @@ from unghost.scan.model import Needle
 _TELLING, _SHORTEST = 8, 4
 
 
-def values_everywhere(site: Site, nodes: Nodes, name: Name) -> list[Any]:
+def values_everywhere(client: BackendClient, nodes: Nodes, name: Name) -> list[Any]:
     """The different values that the nodes have. Only the primary has to answer."""
-    values = [site.read(name) for _ in range(nodes.reads)]
+    values = [client.read(name) for _ in range(nodes.reads)]
     for replica in nodes.replicas:
         with suppress(BackendError):
-            values.append(site.read(name, replica))
+            values.append(client.read(name, replica))
     return list({fingerprint(value): value for value in values if value is not None}.values())
 
 
-def capture(site: Site, nodes: Nodes, name: Name) -> Witness | None:
+def capture(client: BackendClient, nodes: Nodes, name: Name) -> Witness | None:
     """None if no node has any trace of the record."""
-    values, traces = values_everywhere(site, nodes, name), site.traces(name)
+    values, traces = values_everywhere(client, nodes, name), client.traces(name)
     if not (values or traces.texts or traces.vectors):
         return None
     # An adapter that gives traces knows best which parts of its values are the user's.

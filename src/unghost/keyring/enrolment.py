@@ -12,7 +12,7 @@ from unghost import disk
 from unghost.errors import InvalidInput
 from unghost.keyring import file, merge, mirror_list
 from unghost.keyring import folder as key_folder
-from unghost.keyring.mirror_list import MAX_MIRRORS, Copy, Standing
+from unghost.keyring.mirror_list import MAX_MIRRORS, Copy, MirrorState
 from unghost.keyring.mirrors import MirroredKeyring, Mirrors
 
 
@@ -28,7 +28,7 @@ def prepare(keyring: MirroredKeyring, folder: Path) -> Copy:
     _list_own_folder(mirrors)
     disk.make_folder(folder, 0o700)
     key_folder.mark(folder)
-    copy = copy or mirror_list.christen(folder, _next_number(mirrors))
+    copy = copy or mirror_list.assign_id(folder, _next_number(mirrors))
     mirror_list.save(folder, keyring.home, mirror_list.merged(mirrors.copies, [copy]))
     return copy
 
@@ -48,7 +48,7 @@ def can_destroy(keyring: MirroredKeyring, copy: Copy) -> bool:
 def destroy(keyring: MirroredKeyring, copy: Copy) -> None:
     keyring.copies.lose(copy.id, "is being dropped")
     key_folder.shred_keys(Path(copy.path))
-    keyring.copies.record(copy.now(standing=Standing.DESTROYED))
+    keyring.copies.record(copy.now(state=MirrorState.DESTROYED))
     with suppress(OSError):  # This only tells a key folder that is rolled back later that nothing is left here.
         mirror_list.save(Path(copy.path), keyring.home, keyring.copies.copies)
 
@@ -56,7 +56,7 @@ def destroy(keyring: MirroredKeyring, copy: Copy) -> None:
 def abandon(keyring: MirroredKeyring, copy: Copy) -> None:
     if not keyring.copies.copies:
         _list_own_folder(keyring.copies)
-    keyring.copies.record(copy.now(standing=Standing.ABANDONED))
+    keyring.copies.record(copy.now(state=MirrorState.ABANDONED))
 
 
 def _require_usable(folder: Path, home: bytes) -> None:
@@ -72,8 +72,8 @@ def _require_usable(folder: Path, home: bytes) -> None:
 def _known_in(mirrors: Mirrors, folder: Path) -> Copy | None:
     """The folder's entry, brought up to date, if it has one that can be used again."""
     for copy in mirrors.copies:
-        if copy.standing is not Standing.DESTROYED and copy.is_in(folder):
-            return copy.now(standing=Standing.ACTIVE, path=os.path.realpath(folder))
+        if copy.state is not MirrorState.DESTROYED and copy.is_in(folder):
+            return copy.now(state=MirrorState.ACTIVE, path=os.path.realpath(folder))
     return None
 
 
@@ -92,8 +92,8 @@ def _list_own_folder(mirrors: Mirrors) -> None:
     own = _known_in(mirrors, folder)
     if own is None and mirror_list.id_of(folder) is None:  # It was rolled back to before it had a mirror.
         here = [copy for copy in mirrors.others if copy.path == os.path.realpath(folder)]
-        own = here[0].now(birthmark=mirror_list.christen(folder, 0, here[0].id).birthmark) if here else None
-    mirrors.record(own or mirror_list.christen(folder, _next_number(mirrors) if mirrors.copies else 0))
+        own = here[0].now(birthmark=mirror_list.assign_id(folder, 0, here[0].id).birthmark) if here else None
+    mirrors.record(own or mirror_list.assign_id(folder, _next_number(mirrors) if mirrors.copies else 0))
 
 
 def _next_number(mirrors: Mirrors) -> int:

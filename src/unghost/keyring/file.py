@@ -11,7 +11,7 @@ from typing import NamedTuple
 from unghost import disk
 from unghost.errors import KeyringError
 from unghost.keyring import protocol, slots
-from unghost.keyring.protocol import STAMP_SIZE, Doomed, Head, Labelling, Lock, Traits
+from unghost.keyring.protocol import STAMP_SIZE, Destruction, Head, Labelling, Lock, Traits
 from unghost.keyring.slots import TOO_HIGH, Cause, KeyRef, Kind, Slot, State, checked, is_whole
 
 _FIRST_LEASE = 32
@@ -145,7 +145,7 @@ class FileKeyring:
             raise self._error("has a damaged header")
         return head
 
-    def glance(self) -> bytes:
+    def poll_head(self) -> bytes:
         """The head's bytes, unchecked. They change with every forget."""
         return self._file.read(HEAD_SIZE, HEAD_AT)
 
@@ -229,8 +229,8 @@ class FileKeyring:
 
     # Destroying keys
 
-    def destroy(self, doomed: Iterable[Doomed], reached: tuple[int, bytes] | None = None) -> None:
-        for ref, cause, position in doomed:
+    def destroy(self, to_destroy: Iterable[Destruction], reached: tuple[int, bytes] | None = None) -> None:
+        for ref, cause, position in to_destroy:
             slot = self.slot(ref.slot)
             # A marker is written again: after a failed sync it may be in the page cache alone.
             if cause is Cause.HELD:

@@ -39,12 +39,12 @@ class Diverged(KeyringError):
 
 
 def mirrored_stamp(stamp: bytes) -> bytes:
-    """A mirror's labels are not all synced. So its stamp never equals the data's, and opening it starts a survey."""
+    """A mirror's labels are not all synced. So its stamp never equals the data's, and opening it starts a key scan."""
     return (int.from_bytes(stamp) ^ ((1 << 8 * len(stamp)) - 1)).to_bytes(len(stamp))
 
 
 def in_step(main: FileKeyring, mirror: FileKeyring) -> bool:
-    same = main.glance() == mirror.glance() and main.mirroring() == mirror.mirroring()
+    same = main.poll_head() == mirror.poll_head() and main.mirroring() == mirror.mirroring()
     return same and mirror.stamp() == mirrored_stamp(main.stamp())
 
 

@@ -11,7 +11,7 @@ from enum import StrEnum
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from unghost import disk
 from unghost.errors import KeyringError
@@ -22,7 +22,7 @@ ID = "mirror-id"
 MAX_MIRRORS = 255
 
 
-class Standing(StrEnum):
+class MirrorState(StrEnum):
     ACTIVE = "active"
     ABANDONED = "abandoned"  # The owner declared it gone. Its keys were not seen to be destroyed.
     DESTROYED = "destroyed"
@@ -34,7 +34,7 @@ class Copy(Struct, frozen=True):
     id: str
     number: int
     path: str
-    standing: Standing = Standing.ACTIVE
+    state: MirrorState = field(name="standing", default=MirrorState.ACTIVE)
     version: int = 0
     birthmark: str = ""
 
@@ -50,21 +50,21 @@ class Copy(Struct, frozen=True):
         return birthmark(folder) == self.birthmark and id_of(Path(self.path)) != self.id
 
 
-class Roster(Struct, frozen=True):
+class MirrorList(Struct, frozen=True):
     home: str
     copies: tuple[Copy, ...]
     format: int = FORMAT
 
 
-def read(folder: Path) -> Roster | None:
+def read(folder: Path) -> MirrorList | None:
     """None if it is missing or damaged. The keyring and the ledger still say how long it was."""
     try:
-        roster = msgspec.convert(json.loads((folder / LIST).read_bytes()), Roster)
+        listed = msgspec.convert(json.loads((folder / LIST).read_bytes()), MirrorList)
     except (OSError, ValueError, RecursionError, msgspec.ValidationError):
         return None
-    if roster.format != FORMAT:
-        raise KeyringError(f"{folder / LIST} has format {roster.format}. Upgrade unghost to open it.")
-    return roster if all(map(_is_possible, roster.copies)) else None
+    if listed.format != FORMAT:
+        raise KeyringError(f"{folder / LIST} has format {listed.format}. Upgrade unghost to open it.")
+    return listed if all(map(_is_possible, listed.copies)) else None
 
 
 def _is_possible(copy: Copy) -> bool:
@@ -76,19 +76,19 @@ def _is_possible(copy: Copy) -> bool:
 
 
 def load(folder: Path, home: bytes) -> tuple[Copy, ...]:
-    roster = read(folder)
-    return roster.copies if roster and roster.home == home.hex() else ()
+    listed = read(folder)
+    return listed.copies if listed and listed.home == home.hex() else ()
 
 
 def save(folder: Path, home: bytes, copies: tuple[Copy, ...]) -> None:
     if load(folder, home) != copies:
-        disk.create(folder / LIST, json.dumps(msgspec.to_builtins(Roster(home.hex(), copies)), indent=2).encode())
+        disk.create(folder / LIST, json.dumps(msgspec.to_builtins(MirrorList(home.hex(), copies)), indent=2).encode())
 
 
 def merged(*lists: Iterable[Copy]) -> tuple[Copy, ...]:
     # At equal versions the entry that is still active wins, since it claims less.
     ranked = sorted(
-        (copy for each in lists for copy in each), key=lambda c: (c.version, c.standing is Standing.ACTIVE, c.path)
+        (copy for each in lists for copy in each), key=lambda c: (c.version, c.state is MirrorState.ACTIVE, c.path)
     )
     return tuple(sorted({copy.id: copy for copy in ranked}.values(), key=lambda copy: (copy.number, copy.id)))
 
@@ -100,7 +100,7 @@ def id_of(folder: Path) -> str | None:
         return None
 
 
-def christen(folder: Path, number: int, identity: str | None = None) -> Copy:
+def assign_id(folder: Path, number: int, identity: str | None = None) -> Copy:
     identity = identity or os.urandom(16).hex()
     disk.create(folder / ID, bytes.fromhex(identity))
     return Copy(identity, number, os.path.realpath(folder), birthmark=birthmark(folder))

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from unghost.errors import Error
 from unghost.keyring import merge, mirror_list, signing_key, slots
 from unghost.keyring.file import FileKeyring, Mirroring
-from unghost.keyring.mirror_list import Copy, Standing
-from unghost.keyring.protocol import Doomed
+from unghost.keyring.mirror_list import Copy, MirrorState
+from unghost.keyring.protocol import Destruction
 from unghost.keyring.slots import KeyRef, Kind, Slot, State
 
 AWAY = "is away"
@@ -68,11 +68,11 @@ class MirroredKeyring(FileKeyring):
         super()._extend()
         self.copies.each(lambda mirror: mirror.append(self.raw(self._lease), self._lease))
 
-    def destroy(self, doomed: Iterable[Doomed], reached: tuple[int, bytes] | None = None) -> None:
+    def destroy(self, to_destroy: Iterable[Destruction], reached: tuple[int, bytes] | None = None) -> None:
         if not self.copies.others:
-            super().destroy(doomed, reached)
+            super().destroy(to_destroy, reached)
             return
-        keys = list(doomed)
+        keys = list(to_destroy)
         token = self.copies.touch()  # Not every destruction moves the head.
         self._plain.destroy(keys, reached)
         self.copies.each(lambda mirror: mirror.destroy(keys, reached))
@@ -97,7 +97,7 @@ class MirroredKeyring(FileKeyring):
         return len(self.copies.present)
 
     def abandoned(self) -> int:
-        return sum(copy.standing is Standing.ABANDONED for copy in self.copies.copies)
+        return sum(copy.state is MirrorState.ABANDONED for copy in self.copies.copies)
 
 
 def _retains(ref: KeyRef, here: Slot, there: Slot) -> bool:
@@ -226,7 +226,7 @@ class Mirrors:
             mirror.lock.release()
 
     def _adopt(self, copies: tuple[Copy, ...]) -> None:
-        active = [copy for copy in copies if copy.standing is Standing.ACTIVE]
+        active = [copy for copy in copies if copy.state is MirrorState.ACTIVE]
         self.copies, self.own = copies, next((copy for copy in active if copy.is_in(self.folder)), None)
         self.others = [copy for copy in active if copy is not self.own]
         for identity in self.present.keys() - {copy.id for copy in self.others if self.own}:
@@ -246,7 +246,7 @@ class Mirrors:
             self.present[copy.id] = mirror = merge.open_mirror(folder, self._main)
             if any(mirror is not other and mirror.is_file_of(other) for other in (self._main, *self.present.values())):
                 self.lose(copy.id, AWAY)  # A link is no second copy, and we would wait for our own lock.
-            elif self._diverged.get(copy.id) == (mirror.mirroring(), mirror.glance()):
+            elif self._diverged.get(copy.id) == (mirror.mirroring(), mirror.poll_head()):
                 self.lose(copy.id, DIVERGED)
         except (OSError, Error) as error:
             self.lose(copy.id, FOREIGN if isinstance(error, merge.Foreign) else FAILING)
@@ -269,7 +269,7 @@ class Mirrors:
                     signing_key.share(self.folder, mirror.folder)
                     merge.merge(self._main, mirror)
             except merge.Diverged:
-                self._diverged[identity] = mirror.mirroring(), mirror.glance()
+                self._diverged[identity] = mirror.mirroring(), mirror.poll_head()
                 self.lose(identity, DIVERGED)
             except (OSError, Error):
                 self.lose(identity, FAILING)

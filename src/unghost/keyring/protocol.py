@@ -24,7 +24,7 @@ class Head(NamedTuple):
     hash: bytes
 
 
-class Doomed(NamedTuple):
+class Destruction(NamedTuple):
     """A key to destroy, and what its marker will say."""
 
     ref: KeyRef
@@ -63,7 +63,7 @@ class Keyring(Protocol):
     def close(self) -> None: ...
     def was_replaced(self) -> bool: ...
 
-    def glance(self) -> bytes:
+    def poll_head(self) -> bytes:
         """Begins every call. What it returns changes with every forget."""
 
     def drop_cache(self) -> None:
@@ -92,7 +92,7 @@ class Keyring(Protocol):
     def label(self, start: int, kind: Kind, tags: Sequence[bytes]) -> None: ...
     def sync(self) -> None: ...
 
-    def destroy(self, doomed: Iterable[Doomed], reached: tuple[int, bytes] | None = None) -> None:
+    def destroy(self, to_destroy: Iterable[Destruction], reached: tuple[int, bytes] | None = None) -> None:
         """Overwrite keys or mark them as held, and note the ledger entry that this reaches, durably."""
 
     def read_back(self, refs: list[KeyRef]) -> list[Slot]:

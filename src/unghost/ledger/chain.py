@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.rules.vocabulary import Scope, Status
@@ -22,7 +22,7 @@ class Event(StrEnum):
     GUARDED = "guarded"  # A forget on a foreign store. Its outcomes follow later.
     REWRITTEN = "rewritten"  # A key with an open case is about to get a new record.
     DISCARDED = "discarded"  # A guard is done with a witness, a name or a case.
-    STRAYS_DISCARDED = "strays-discarded"  # The owner gave up the records that only a newer copy has.
+    ORPHANS_DISCARDED = "strays-discarded"  # The owner gave up the records that only a newer copy has.
     UNBLOCKED = "unblocked"
     HELD = "held"  # A legal hold was placed.
     RELEASED = "released"  # One was released, or keys that waited for one are free.
@@ -70,7 +70,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     at: float
     # Keys that must be destroyed once this entry is in the ledger.
     records: tuple[LoggedKey, ...] = ()
-    scopes: tuple[LoggedKey, ...] = ()
+    groups: tuple[LoggedKey, ...] = field(name="scopes", default=())
     cause: int = 1  # For their markers: forgotten, unless stated.
     rekeyed: tuple[LoggedKey, ...] = ()  # Of records that only get a new key. They are not counted.
     held: tuple[int, ...] = ()  # The slots among all those that a hold keeps: they are marked, not destroyed.
@@ -107,7 +107,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def count(records: Collection[LoggedKey]) -> int:
-    """A stray may be only a write that a crash cut short, so it counts only where nothing else does."""
+    """An orphan may be only a write that a crash cut short, so it counts only where nothing else does."""
     return sum(key.version > 0 for key in records) or len(records)
 
 

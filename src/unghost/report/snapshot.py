@@ -14,7 +14,7 @@ from unghost.store.erasure.cases import case_of
 from unghost.store.home import Home
 from unghost.store.records import Hold
 from unghost.store.retention import sweep
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 _T = TypeVar("_T")
 
@@ -44,48 +44,48 @@ class Snapshot:
 
 def take(home: Home) -> Snapshot:
     try:
-        with home.exclusive() as sides:
-            return _copy(sides, [])
+        with home.exclusive() as storage:
+            return _copy(storage, [])
     except StorageError as error:
         errors = [str(error)]
     # Damage can stop every change to a home, and that is when its owner most needs to see what is left.
-    return home.read(lambda sides: _copy(sides, errors))
+    return home.read(lambda storage: _copy(storage, errors))
 
 
-def _copy(sides: Sides, errors: list[str]) -> Snapshot:
-    def readable(part: Callable[[Sides], _T]) -> _T | None:
+def _copy(storage: Storage, errors: list[str]) -> Snapshot:
+    def readable(part: Callable[[Storage], _T]) -> _T | None:
         try:
-            return part(sides)
+            return part(storage)
         except StorageError as error:
             errors.append(str(error))
             return None
 
-    with sides.snapshot():
+    with storage.snapshot():
         return Snapshot(
-            now=sides.clock(),
-            home=sides.keyring.home.hex(),
-            owner=sides.policy.owner,
-            signer=sides.signer,
-            links=list(sides.journal.links()),
-            receipts=_stored_receipts(sides),
-            cases={position: _case(sides, position) for position in sides.journal.open_cases()},
+            now=storage.clock(),
+            home=storage.keyring.home.hex(),
+            owner=storage.policy.owner,
+            signer=storage.signer,
+            links=list(storage.journal.links()),
+            receipts=_stored_receipts(storage),
+            cases={position: _case(storage, position) for position in storage.journal.open_cases()},
             holds=readable(holds.listed),
             shadows=readable(sweep.due_shadows),
-            restore_pending=bool(readable(lambda sides: sides.journal.standing().restore_pending)),
+            restore_pending=bool(readable(lambda storage: storage.journal.state().restore_pending)),
             errors=errors,
         )
 
 
-def _stored_receipts(sides: Sides) -> list[StoredReceipt]:
+def _stored_receipts(storage: Storage) -> list[StoredReceipt]:
     """The journal's own reader stops at the first that is damaged."""
     # In SQLite, damage can turn it into text that does not decode.
-    column = "CAST(envelope AS BLOB)" if isinstance(sides.engine, SqliteEngine) else "envelope"
-    rows = sides.engine.rows(f"SELECT position, intent, {column} FROM receipts ORDER BY position")
+    column = "CAST(envelope AS BLOB)" if isinstance(storage.engine, SqliteEngine) else "envelope"
+    rows = storage.engine.rows(f"SELECT position, intent, {column} FROM receipts ORDER BY position")
     return list(map(StoredReceipt._make, rows))
 
 
-def _case(sides: Sides, position: int) -> Case | None:
+def _case(storage: Storage, position: int) -> Case | None:
     """For its owner and deadline. Its status comes from the audit."""
-    link = sides.journal.link(position)
+    link = storage.journal.link(position)
     intent = chain.parse(link) if link else None
-    return case_of(sides, intent, None) if intent else None
+    return case_of(storage, intent, None) if intent else None

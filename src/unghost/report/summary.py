@@ -18,9 +18,9 @@ from unghost.report.snapshot import Snapshot
 from unghost.report.verification import Audit, Trail
 from unghost.report.wording import counted, moment
 from unghost.rules.vocabulary import Status
-from unghost.store.retention import sweep
 from unghost.store.memory import Memory
 from unghost.store.records import Hold
+from unghost.store.retention import sweep
 
 _NO_CLOSING_RECEIPT = "It is not an open case, but this ledger has no receipt that completes it."
 _DAY = 86400

@@ -25,17 +25,17 @@ from unghost.store.engines import sqlite
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import SqliteEngine
-from unghost.store.locations import Layout
+from unghost.store.locations import Locations
 from unghost.store.policy_source import PolicyFile, PolicyRow, PolicySource
 from unghost.store.sql import journal
 from unghost.store.sql.journal import Journal
 from unghost.store.sql.tables import Tables
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 LOCK = "lock"
 
 
-def create_if_new(where: Layout, clock: Callable[[], float]) -> None:
+def create_if_new(where: Locations, clock: Callable[[], float]) -> None:
     """Keys come first, so data without a keyring always means a lost keyring, and gets no new one."""
     if has_data(where):
         return
@@ -52,24 +52,26 @@ def create_if_new(where: Layout, clock: Callable[[], float]) -> None:
             create_server_data(where.data_at, lambda engine: _begin(engine, keyring, signer, clock))
 
 
-def has_data(where: Layout) -> bool:
+def has_data(where: Locations) -> bool:
     return where.database.exists() if isinstance(where.data_at, Path) else _server_has_data(where.data_at)
 
 
-def _has_keys(where: Layout) -> bool:
+def _has_keys(where: Locations) -> bool:
     if isinstance(where.keys_at, Path):
         return (where.keys / file.KEYRING).exists()
     return _vault_has_keys(where.keys_at)
 
 
-def _refuse_leftover_data(where: Layout) -> None:
+def _refuse_leftover_data(where: Locations) -> None:
     left = isinstance(where.data_at, Path) and any(where.database.parent.rglob(f"{sqlite.FILE}*"))
     # The keyring is asked about last, since another process may be making this home right now.
     if left and not _has_keys(where):
         raise KeyringError(f"{where.database.parent} holds part of a home, but there is no keyring in {where.keys_at}.")
 
 
-def _create_folder_data(where: Layout, keyring: Keyring, signer: receipts.Signer, clock: Callable[[], float]) -> None:
+def _create_folder_data(
+    where: Locations, keyring: Keyring, signer: receipts.Signer, clock: Callable[[], float]
+) -> None:
     with locked(keyring):
         move_markers.refuse_moved(where.home)  # A move may have held the lock.
         if where.database.exists() or keyring.head().position:
@@ -90,28 +92,28 @@ def _begin(engine: Engine, keyring: Keyring, signer: receipts.Signer, clock: Cal
     engine.commit()
 
 
-def attach(where: Layout, clock: Callable[[], float]) -> Sides:
+def attach(where: Locations, clock: Callable[[], float]) -> Storage:
     """Open both sides, and check that they belong together."""
     with ExitStack() as on_failure:
         data = _data_side(where, on_failure)
         keyring, signer = key_side(where, on_failure, data)
         engine = data.engine
-        sides = Sides(engine, Tables(engine), Journal(engine, clock, signer), keyring, signer, data.policy, clock)
-        _require_same_home(where, sides)
+        storage = Storage(engine, Tables(engine), Journal(engine, clock, signer), keyring, signer, data.policy, clock)
+        _require_same_home(where, storage)
         if isinstance(keyring, MirroredKeyring):
             keyring.copies.logged = lambda: journal.highest(engine)
             _keep_public_key(where, signer)
         on_failure.pop_all()
-    return sides
+    return storage
 
 
 class DataSide(NamedTuple):
     engine: Engine
     policy: PolicySource
-    beacon: Data | None  # Only a server has one.
+    lock: Data | None  # Only a server has one.
 
 
-def _data_side(where: Layout, stack: ExitStack) -> DataSide:
+def _data_side(where: Locations, stack: ExitStack) -> DataSide:
     if not isinstance(where.data_at, Path):
         return _server_data_side(where.data_at, stack) or _no_data(where)
     move_markers.refuse_moved(where.home)
@@ -120,7 +122,7 @@ def _data_side(where: Layout, stack: ExitStack) -> DataSide:
     return DataSide(stack.enter_context(closing(SqliteEngine(where.database))), PolicyFile(where.home), None)
 
 
-def key_side(where: Layout, stack: ExitStack, data: DataSide | None) -> tuple[Keyring, receipts.Signer]:
+def key_side(where: Locations, stack: ExitStack, data: DataSide | None) -> tuple[Keyring, receipts.Signer]:
     """Without `data`, a key folder's mirrors are left alone, and a cluster's lock cannot be taken."""
     if not isinstance(where.keys_at, Path):
         return _vault_key_side(where, where.keys_at, stack, data)
@@ -128,7 +130,7 @@ def key_side(where: Layout, stack: ExitStack, data: DataSide | None) -> tuple[Ke
     return keyring, signer_of(where)
 
 
-def signer_of(where: Layout) -> receipts.Signer:
+def signer_of(where: Locations) -> receipts.Signer:
     if not isinstance(where.keys_at, Path):
         return _vault_signer(where.keys_at)
     if isinstance(where.data_at, Path) and not where.keys.exists():
@@ -142,14 +144,14 @@ def signer_of(where: Layout) -> receipts.Signer:
     )
 
 
-def _keep_public_key(where: Layout, signer: receipts.Signer) -> None:
+def _keep_public_key(where: Locations, signer: receipts.Signer) -> None:
     """The first releases kept only the private key, and its loss would leave their receipts unverifiable."""
     if not signer.keys.published:
         with suppress(OSError):
             signing_key.publish(where.keys, signer.public_key)
 
 
-def _no_data(where: Layout) -> NoReturn:
+def _no_data(where: Locations) -> NoReturn:
     if not _has_keys(where):
         raise StorageError(NO_HOME.format(where.data_at))
     missing = where.database if isinstance(where.data_at, Path) else f"The data in {where.data_at}"
@@ -159,22 +161,22 @@ def _no_data(where: Layout) -> NoReturn:
     )
 
 
-def _require_same_home(where: Layout, sides: Sides) -> None:
-    if sides.journal.standing().home != sides.keyring.home:
+def _require_same_home(where: Locations, storage: Storage) -> None:
+    if storage.journal.state().home != storage.keyring.home:
         raise KeyringError(f"The keyring in {where.keys_at} belongs to another home. Put this home's keyring back.")
-    first = sides.journal.link(1)
+    first = storage.journal.link(1)
     created = chain.parse(first) if first else None
-    if created and created.signer != sides.signer.fingerprint and not _was_rotated(sides, created):
+    if created and created.signer != storage.signer.fingerprint and not _was_rotated(storage, created):
         raise KeyringError(f"The signing key in {where.keys_at} belongs to another home.")
 
 
-def _was_rotated(sides: Sides, created: chain.Entry) -> bool:
+def _was_rotated(storage: Storage, created: chain.Entry) -> bool:
     """Older data does not know the current key at all."""
-    if not sides.keyring.traits.on_server:
-        return sides.signer.public_key in sides.signer.keys.published
+    if not storage.keyring.traits.on_server:
+        return storage.signer.public_key in storage.signer.keys.published
     # There the public keys are in the same secret, so another home's would vouch for itself.
-    named = {entry.signer for entry in (created, *sides.journal.entries(chain.Event.SIGNER_CHANGED))}
-    return not named.isdisjoint(map(receipts.fingerprint, sides.signer.trusted()))
+    named = {entry.signer for entry in (created, *storage.journal.entries(chain.Event.SIGNER_CHANGED))}
+    return not named.isdisjoint(map(receipts.fingerprint, storage.signer.trusted()))
 
 
 # The sides that are on servers. Their packages are extras, so each is imported when it is needed.
@@ -187,7 +189,7 @@ def _server_has_data(address: PostgresAddress) -> bool:
 
 def _server_data_side(address: PostgresAddress, stack: ExitStack) -> DataSide | None:
     from unghost.store.engines.postgres.engine import Missing, PostgresEngine
-    from unghost.store.engines.postgres.lock import Beacon
+    from unghost.store.engines.postgres.lock import PostgresLock
 
     try:
         engine = stack.enter_context(closing(PostgresEngine(address)))
@@ -195,8 +197,8 @@ def _server_data_side(address: PostgresAddress, stack: ExitStack) -> DataSide | 
         return None
     if not engine.one("SELECT 1 FROM state"):  # Another client is making the home, or died while it did.
         return None
-    beacon = Beacon(engine)
-    return DataSide(engine, PolicyRow(engine, beacon.policy_edition), beacon)
+    lock = PostgresLock(engine)
+    return DataSide(engine, PolicyRow(engine, lock.policy_edition), lock)
 
 
 def create_server_data(address: PostgresAddress, begin: Callable[[Engine], None]) -> None:
@@ -220,11 +222,11 @@ def _create_vault_keys(address: VaultAddress) -> None:
 
 
 def _vault_key_side(
-    where: Layout, address: VaultAddress, stack: ExitStack, data: DataSide | None
+    where: Locations, address: VaultAddress, stack: ExitStack, data: DataSide | None
 ) -> tuple[Keyring, receipts.Signer]:
     client = stack.enter_context(closing(Client(address)))
     folder = where.data_at if isinstance(where.data_at, Path) else None
-    keyring = VaultKeyring(client, (data and data.beacon) or _OneMachine(folder, data.engine if data else None))
+    keyring = VaultKeyring(client, (data and data.lock) or _OneMachine(folder, data.engine if data else None))
     return keyring, receipts.Signer(
         lambda: receipts.SigningKeys(*vault_signing_key.load(client)), lambda: keyring.follower.head.signer
     )

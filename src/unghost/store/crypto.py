@@ -37,22 +37,22 @@ class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Row(NamedTuple):
-    """A record as the database has it. A stray, which only another copy holds, is not sealed."""
+    """A record as the database has it. An orphan, which only another copy holds, is not sealed."""
 
     slot: int
     id: bytes
     tag: bytes
     version: int
     expires_at: float | None
-    scopes: bytes
+    groups: bytes
     sealed: bytes | None
 
     @property
     def key_ref(self) -> KeyRef:
         return KeyRef(self.slot, self.id)
 
-    def scope_refs(self) -> list[KeyRef]:
-        return unpack_refs(self.scopes)
+    def group_refs(self) -> list[KeyRef]:
+        return unpack_refs(self.groups)
 
     def expired(self, now: float) -> bool:
         return self.expires_at is not None and self.expires_at <= now
@@ -106,7 +106,7 @@ def token_tag(root_key: bytes, parts: list[object]) -> bytes:
 
 
 def seal(keys: list[bytes], identity: bytes, tag: bytes, version: int, expiry: float | None, secret: Payload) -> bytes:
-    """`keys` is the record's own, then those of its scopes. Losing any one of them loses the record."""
+    """`keys` is the record's own, then those of its groups. Losing any one of them loses the record."""
     nonce = os.urandom(_NONCE_SIZE)
     return _FORMAT + nonce + _cipher(keys).encrypt(nonce, _pack(secret), _bound(identity, tag, version, expiry))
 

@@ -21,7 +21,7 @@ from unghost.store.key_admin import mirrors, places, rotation
 from unghost.store.key_scan import chunks
 from unghost.store.records import Finding
 from unghost.store.retention import sweep
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 # `reset_val` is what a session starts with, before unghost sets its own.
 _OFF = """
@@ -41,33 +41,33 @@ SELECT count(sender.pid), count(*) - count(sender.pid),
 """
 
 
-def examine(sides: Sides, keys: Path | VaultAddress) -> list[Finding]:
+def examine(storage: Storage, keys: Path | VaultAddress) -> list[Finding]:
     return [
-        *_database(sides.engine),
-        _slots(sides),
-        *(_key_folder(sides, keys) if isinstance(keys, Path) else ()),
-        *(_vault(sides.keyring) if isinstance(sides.keyring, VaultKeyring) else ()),
-        _signing_key(sides),
-        _ledger(sides),
-        _receipts(sides),
-        _records(sides),
-        _restore(sides),
-        _cases(sides),
+        *_database(storage.engine),
+        _slots(storage),
+        *(_key_folder(storage, keys) if isinstance(keys, Path) else ()),
+        *(_vault(storage.keyring) if isinstance(storage.keyring, VaultKeyring) else ()),
+        _signing_key(storage),
+        _ledger(storage),
+        _receipts(storage),
+        _records(storage),
+        _restore(storage),
+        _cases(storage),
     ]
 
 
-def _ledger(sides: Sides) -> Finding:
-    if position := chain.first_break(sides.journal.links()):
+def _ledger(storage: Storage) -> Finding:
+    if position := chain.first_break(storage.journal.links()):
         return Finding("ledger", False, f"The chain is broken at entry {position}.")
-    return Finding("ledger", True, f"The chain is whole up to entry {sides.journal.tip()[0]}, and was replayed.")
+    return Finding("ledger", True, f"The chain is whole up to entry {storage.journal.tip()[0]}, and was replayed.")
 
 
-def _receipts(sides: Sides) -> Finding:
+def _receipts(storage: Storage) -> Finding:
     """Signed positions are what stops someone from rewriting the chain and its hashes together."""
-    entries = ((chain.parse(link), link.hash) for link in sides.journal.links())
+    entries = ((chain.parse(link), link.hash) for link in storage.journal.links())
     outcomes = {(entry.receipt, digest.hex()) for entry, digest in entries if entry and entry.receipt}
     try:
-        signed = {(receipt.id, receipt._statement.ledger.hash) for receipt in sides.journal.receipts()}
+        signed = {(receipt.id, receipt._statement.ledger.hash) for receipt in storage.journal.receipts()}
     except StorageError as error:
         return Finding("receipts", False, str(error))
     if signed != outcomes:
@@ -75,9 +75,9 @@ def _receipts(sides: Sides) -> Finding:
     return Finding("receipts", True, f"{len(signed):,} verified against the signing key and the ledger.")
 
 
-def _records(sides: Sides) -> Finding:
-    live, held, damaged = _count_records(sides)
-    shadows, holds_in_force = sweep.due_shadows(sides), len(holds.listed(sides))
+def _records(storage: Storage) -> Finding:
+    live, held, damaged = _count_records(storage)
+    shadows, holds_in_force = sweep.due_shadows(storage), len(holds.listed(storage))
     parts = [f"{live:,} live"]
     if holds_in_force or held or shadows.held:
         parts.append(f"{held:,} forgotten and {shadows.held:,} expired but kept by a legal hold")
@@ -85,35 +85,35 @@ def _records(sides: Sides) -> Finding:
     detail = ", ".join(parts) + (f" (the first is {damaged[0]})." if damaged else ".")
     if shadows.count:
         since = f" since {times.short(shadows.oldest)}" if shadows.oldest else ""
-        step = "unghost restore --finish, then " * bool(sides.journal.standing().restore_pending) + "unghost sweep"
+        step = "unghost restore --finish, then " * bool(storage.journal.state().restore_pending) + "unghost sweep"
         detail += f" The expired ones are TTL shadows{since}: reads miss, but their keys exist. Run: {step}"
     return Finding("records", not damaged, detail, advice=bool(shadows.count) and not damaged)
 
 
-def _count_records(sides: Sides) -> tuple[int, int, list[str]]:
+def _count_records(storage: Storage) -> tuple[int, int, list[str]]:
     """The live ones, those that were forgotten under a hold, and the ids of the unreadable."""
     live = held = 0
-    damaged, now = [], sides.clock()
-    for row in sides.tables.all_sealed():
+    damaged, now = [], storage.clock()
+    for row in storage.tables.all_sealed():
         try:
-            if opened := read.open_row(sides, row):
-                over = row.expired(now) or lifetimes.too_old(sides.policy, opened.payload, now)
+            if opened := read.open_row(storage, row):
+                over = row.expired(now) or lifetimes.too_old(storage.policy, opened.payload, now)
                 live += not (opened.reserved or over)
-            elif opened := read.open_kept(sides, row):
+            elif opened := read.open_kept(storage, row):
                 held += not opened.reserved
         except DamagedRecord:
             damaged.append(row.id.hex())
     return live, held, damaged
 
 
-def _restore(sides: Sides) -> Finding:
-    if sides.journal.standing().restore_pending:
+def _restore(storage: Storage) -> Finding:
+    if storage.journal.state().restore_pending:
         return Finding("restore", False, "The data was rolled back. To accept that, run: unghost restore --finish")
     return Finding("restore", True, "None is pending.")
 
 
-def _cases(sides: Sides) -> Finding:
-    count = len(sides.journal.open_cases())
+def _cases(storage: Storage) -> Finding:
+    count = len(storage.journal.open_cases())
     return Finding("cases", count == 0, f"{count:,} open." + (" See: unghost cases" if count else ""))
 
 
@@ -157,38 +157,38 @@ def _standbys(engine: Engine) -> Finding:
 # What `doctor` finds about the keys: their state, their mirrors and where they lie.
 
 
-def _slots(sides: Sides) -> Finding:
+def _slots(storage: Storage) -> Finding:
     """The ledger was just replayed, so a slot that is still damaged hides no forget, and may be healed."""
-    count, found = sides.keyring.head().slots, _damaged(sides)
-    if not sides.keyring.traits.on_server:
-        mirrors.mirrored(sides).copies.compare()
-    damaged = found and _damaged(sides)
+    count, found = storage.keyring.head().slots, _damaged(storage)
+    if not storage.keyring.traits.on_server:
+        mirrors.mirrored(storage).copies.compare()
+    damaged = found and _damaged(storage)
     detail = f"{damaged:,} of {count:,} slots are damaged."
     if found > damaged:
         detail += f" A mirror healed {found - damaged:,}; check this disk."
-    if when := _last(sides, Event.KEYS_REVIVED):
+    if when := _last(storage, Event.KEYS_REVIVED):
         detail += f" An older copy was put in its place {when}; destroy any other copy, as it undoes forgets."
-    if when := _last(sides, Event.KEYS_LOST):
+    if when := _last(storage, Event.KEYS_LOST):
         detail += f" A loss of keys was accepted {when}."
     return Finding("keyring", damaged == 0, detail)
 
 
-def _key_folder(sides: Sides, path: Path) -> list[Finding]:
-    return [_privacy(sides, path), _mirrors(sides, path), _location(sides, path)]
+def _key_folder(storage: Storage, path: Path) -> list[Finding]:
+    return [_privacy(storage, path), _mirrors(storage, path), _location(storage, path)]
 
 
-def _privacy(sides: Sides, folder: Path) -> Finding:
+def _privacy(storage: Storage, folder: Path) -> Finding:
     if sys.platform == "win32":
         return Finding("key folder", True, "Its access list is not checked on Windows.")
-    for each in (folder, *_present(sides).values()):
+    for each in (folder, *_present(storage).values()):
         if stat.S_IMODE(each.stat().st_mode) & 0o077:
             return Finding("key folder", False, f"Other users can enter it. Run: chmod 700 {each}")
     return Finding("key folder", True, "Only its owner can enter it.")
 
 
-def _mirrors(sides: Sides, folder: Path) -> Finding:
-    present = _present(sides)
-    if away := sides.keyring.unconfirmed([]):
+def _mirrors(storage: Storage, folder: Path) -> Finding:
+    present = _present(storage)
+    if away := storage.keyring.unconfirmed([]):
         detail = f"{'; '.join(away).capitalize()}, so no forget is complete. See: unghost keys list"
         return Finding("key mirrors", False, detail)
     advice = []
@@ -196,14 +196,14 @@ def _mirrors(sides: Sides, folder: Path) -> Finding:
         advice.append("None. If the keys' disk is lost, so is every record and backup. Run: unghost keys mirror DIR")
     elif all(places.same_disk(folder, each) for each in present.values()):
         advice.append(f"{len(present):,} in step, but on the keys' own disk. Add one on another disk.")
-    if count := sides.keyring.abandoned():
+    if count := storage.keyring.abandoned():
         advice.append(f"({count:,} declared gone; if one turns up, destroy its keys with: unghost keys drop N)")
     detail = " ".join(advice) if advice else f"{len(present):,} in step."
     return Finding("key mirrors", True, detail, advice=bool(advice))
 
 
-def _location(sides: Sides, folder: Path) -> Finding:
-    named = {"The key folder": folder} | {f"Key mirror {n}": each for n, each in _present(sides).items()}
+def _location(storage: Storage, folder: Path) -> Finding:
+    named = {"The key folder": folder} | {f"Key mirror {n}": each for n, each in _present(storage).items()}
     risks = [
         f"{name} lies in {' and '.join(found)}." for name, each in named.items() if (found := places.copiers(each))
     ]
@@ -213,30 +213,30 @@ def _location(sides: Sides, folder: Path) -> Finding:
     return Finding("key location", True, " ".join([*risks, step]), advice=True)
 
 
-def _signing_key(sides: Sides) -> Finding:
-    if rotation.is_retired(sides):
+def _signing_key(storage: Storage) -> Finding:
+    if rotation.is_retired(storage):
         return Finding("signing key", False, "A key that was retired is in use. Run: unghost keys rotate")
-    if missing := rotation.missing_public_keys(sides):
-        where = "Vault" if sides.keyring.traits.on_server else "The key folder"
+    if missing := rotation.missing_public_keys(storage):
+        where = "Vault" if storage.keyring.traits.on_server else "The key folder"
         detail = f"{where} lacks {len(missing):,} of the ledger's public keys. See: unghost keys accept-loss"
         return Finding("signing key", False, detail)
-    earlier = len(sides.signer.trusted()) - 1
-    return Finding("signing key", True, f"Its id starts with {sides.signer.fingerprint[:16]}; {earlier:,} earlier.")
+    earlier = len(storage.signer.trusted()) - 1
+    return Finding("signing key", True, f"Its id starts with {storage.signer.fingerprint[:16]}; {earlier:,} earlier.")
 
 
-def _damaged(sides: Sides) -> int:
-    parts = chunks(sides.keyring.head().slots)
-    return sum(slot.state is State.DAMAGED for part in parts for slot in sides.keyring.slots(part))
+def _damaged(storage: Storage) -> int:
+    parts = chunks(storage.keyring.head().slots)
+    return sum(slot.state is State.DAMAGED for part in parts for slot in storage.keyring.slots(part))
 
 
-def _present(sides: Sides) -> dict[int | None, Path]:
-    return {each.number: Path(each.path or "") for each in mirrors.folders(sides) if each.state == "present"}
+def _present(storage: Storage) -> dict[int | None, Path]:
+    return {each.number: Path(each.path or "") for each in mirrors.folders(storage) if each.state == "present"}
 
 
-def _last(sides: Sides, event: Event) -> str | None:
-    if not (position := sides.journal.last(event)):
+def _last(storage: Storage, event: Event) -> str | None:
+    if not (position := storage.journal.last(event)):
         return None
-    entry = chain.parse(sides.journal.link(position) or chain.Link(0, b"", b""))
+    entry = chain.parse(storage.journal.link(position) or chain.Link(0, b"", b""))
     return f"at {times.iso(entry.at)}" if entry else "once"
 
 

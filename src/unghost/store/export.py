@@ -10,34 +10,34 @@ from unghost import times
 from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Cause, Kind
 from unghost.store import groups, read
-from unghost.store.erasure.holds import Keeper
+from unghost.store.erasure.holds import ActiveHolds
 from unghost.store.names import Namespace
 from unghost.store.read import Opened
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 
-def lines(sides: Sides, subject: str | None, namespace: Namespace) -> list[dict[str, Any]]:
-    keeper, waiting, now = Keeper(sides), sides.tables.waiting.all(), sides.clock()
+def lines(storage: Storage, subject: str | None, namespace: Namespace) -> list[dict[str, Any]]:
+    active_holds, waiting, now = ActiveHolds(storage), storage.tables.waiting.all(), storage.clock()
     found = []
-    for each in _opened(sides, subject, namespace):
+    for each in _opened(storage, subject, namespace):
         payload = each.payload
         if forgotten := waiting.get(each.row.slot):
             if forgotten.cause != Cause.REKEYED:  # That one lives on under another key.
                 found.append(_line(each) | {"held": True})
-        elif read.is_live(sides, each, now):
+        elif read.is_live(storage, each, now):
             found.append(_line(each))
-        elif keeper.covers(payload.namespace, payload.key, payload.subjects):
+        elif active_holds.covers(payload.namespace, payload.key, payload.subjects):
             found.append(_line(each) | {"held": True})
     return sorted(found, key=lambda line: (line["namespace"], line["key"], "held" not in line))
 
 
-def _opened(sides: Sides, subject: str | None, namespace: Namespace) -> Iterator[Opened]:
+def _opened(storage: Storage, subject: str | None, namespace: Namespace) -> Iterator[Opened]:
     kind, labels = (Kind.NAMESPACE, namespace) if subject is None else (Kind.SUBJECT, (subject,))
-    within: list[int | None] = [scope.row.slot for scope in groups.kept(sides, kind, labels)] if labels else [None]
+    within: list[int | None] = [group.row.slot for group in groups.kept(storage, kind, labels)] if labels else [None]
     seen = set()
-    for row in (row for scope in within for row in sides.tables.sealed_in(scope)):
+    for row in (row for group in within for row in storage.tables.sealed_in(group)):
         try:
-            opened = None if row.slot in seen else read.open_kept(sides, row)
+            opened = None if row.slot in seen else read.open_kept(storage, row)
         except DamagedRecord as error:
             raise DamagedRecord(f"{error} An export without it would not be complete.") from None
         seen.add(row.slot)

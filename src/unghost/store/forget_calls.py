@@ -14,7 +14,7 @@ from unghost.store.home import Home
 from unghost.store.names import NamespaceLike
 from unghost.store.records import Hold, Plan, Record
 from unghost.store.retention import sweep
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 if TYPE_CHECKING:
     from unghost.store.search.searcher import Searcher
@@ -119,8 +119,8 @@ class ForgetCalls:
     ) -> Receipt | Plan:
         """Remove fields, such as "address.street", from every version of a record. What was derived from it goes."""
         request = field_request(key, fields, namespace, reference, idempotency_token)
-        with self._removing() as sides:
-            return redact_fields(sides, request, dry_run)
+        with self._removing() as storage:
+            return redact_fields(storage, request, dry_run)
 
     # fmt: off
     @overload
@@ -165,8 +165,8 @@ class ForgetCalls:
             reference=reference,
             token=idempotency_token,
         )
-        with self._removing() as sides:
-            return mentions.forget_mentions(sides, request, dry_run)
+        with self._removing() as storage:
+            return mentions.forget_mentions(storage, request, dry_run)
 
     def hold(
         self,
@@ -179,43 +179,43 @@ class ForgetCalls:
         """Place a legal hold and return its id. Until its release, a forget or an expiry only hides what it covers."""
         target = holds.hold_target(subject, namespace, key)
         checked = names.checked_reference(reference, [target.name], target.parents)
-        with self._home.exclusive() as sides:
-            return holds.place(sides, target, checked)
+        with self._home.exclusive() as storage:
+            return holds.place(storage, target, checked)
 
     def holds(self) -> list[Hold]:
         """The legal holds in force, oldest first."""
-        with self._home.exclusive() as sides:
-            return holds.listed(sides)
+        with self._home.exclusive() as storage:
+            return holds.listed(storage)
 
     def release(self, hold_id: str) -> list[Receipt]:
         """End a hold, and destroy what it alone had kept. Returns the receipts of what that finishes."""
         wanted = names.name(hold_id, "The hold's id")
-        with self._removing() as sides:
-            return sweep.release_hold(sides, wanted)
+        with self._removing() as storage:
+            return sweep.release_hold(storage, wanted)
 
     def unblock(self, *, namespace: NamespaceLike = None, subject: str | None = None) -> bool:
         """Allow writes again. Returns whether exactly this name was blocked."""
         if (namespace is None) == (subject is None):
             raise InvalidInput("Name either a namespace or a subject to unblock.")
         target = names.namespace_target(namespace) if subject is None else names.subject_target(subject)
-        with self._home.exclusive() as sides:
-            return forgetting.unblock(sides, target)
+        with self._home.exclusive() as storage:
+            return forgetting.unblock(storage, target)
 
     def _forget(self, request: forgetting.Request, dry_run: bool) -> Receipt | Plan:
-        with self._removing() as sides:
-            return forgetting.forget(sides, request, dry_run)
+        with self._removing() as storage:
+            return forgetting.forget(storage, request, dry_run)
 
     def _revise(
         self, forget: Iterable[tuple[NamespaceLike, str]] = (), rewrite: Sequence[tuple[Record, drafts.Draft]] = ()
     ) -> Receipt:
         targets = [names.key_target(key, namespace) for namespace, key in forget]
-        with self._removing() as sides:
-            return revise(sides, targets, rewrite)
+        with self._removing() as storage:
+            return revise(storage, targets, rewrite)
 
     @contextmanager
-    def _removing(self) -> Iterator[Sides]:
+    def _removing(self) -> Iterator[Storage]:
         """No search would serve what was removed, but it should not wait in memory for the next one either."""
-        with self._home.exclusive() as sides:
-            yield sides
+        with self._home.exclusive() as storage:
+            yield storage
             if self._searcher:
-                self._searcher.drop_forgotten(sides)
+                self._searcher.drop_forgotten(storage)

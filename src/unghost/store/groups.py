@@ -10,8 +10,8 @@ from unghost.errors import DamagedRecord
 from unghost.keyring.protocol import Keyring
 from unghost.keyring.slots import KeyRef, Kind, State, key_id
 from unghost.store.crypto import block_tags, name_tag
-from unghost.store.sql.tables import ScopeRow
-from unghost.store.storage import Claims, ScopeKey, Sides, keep
+from unghost.store.sql.tables import GroupRow
+from unghost.store.storage import GroupKey, KeyAllocation, Storage, keep
 
 
 def usable_key(keyring: Keyring, ref: KeyRef) -> bytes | None:
@@ -31,68 +31,68 @@ def kept_key(keyring: Keyring, ref: KeyRef) -> bytes | None:
     return key if key and key_id(key) == ref.id else usable_key(keyring, ref)
 
 
-def tag_below(sides: Sides, parents: list[ScopeKey], kind: Kind, name: str) -> bytes:
-    return name_tag(parents[-1].key if parents else sides.keyring.root_key, kind, name)
+def tag_below(storage: Storage, parents: list[GroupKey], kind: Kind, name: str) -> bytes:
+    return name_tag(parents[-1].key if parents else storage.keyring.root_key, kind, name)
 
 
-def find(sides: Sides, kind: Kind, labels: tuple[str, ...]) -> list[ScopeKey]:
+def find(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> list[GroupKey]:
     """The keys along a path, as far as it exists."""
     if not labels:
         return []
-    if cached := sides.cache.paths.get((kind, labels)):
+    if cached := storage.cache.paths.get((kind, labels)):
         return cached
-    path = find(sides, kind, labels[:-1])
-    found = len(path) == len(labels) - 1 and _live(sides, tag_below(sides, path, kind, labels[-1]))
-    return keep(sides.cache.paths, (kind, labels), [*path, found]) if found else path
+    path = find(storage, kind, labels[:-1])
+    found = len(path) == len(labels) - 1 and _live(storage, tag_below(storage, path, kind, labels[-1]))
+    return keep(storage.cache.paths, (kind, labels), [*path, found]) if found else path
 
 
-def kept(sides: Sides, kind: Kind, labels: tuple[str, ...]) -> list[ScopeKey]:
+def kept(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> list[GroupKey]:
     """Every key of this name that still exists: the live one, and those that wait for a hold's release."""
-    above = [[parent] for parent in kept(sides, kind, labels[:-1])] if len(labels) > 1 else [[]]
-    rows = [row for path in above for row in sides.tables.scopes(tag_below(sides, path, kind, labels[-1]))]
-    return [ScopeKey(row, key) for row in rows if (key := kept_key(sides.keyring, row.key_ref))]
+    above = [[parent] for parent in kept(storage, kind, labels[:-1])] if len(labels) > 1 else [[]]
+    rows = [row for path in above for row in storage.tables.groups(tag_below(storage, path, kind, labels[-1]))]
+    return [GroupKey(row, key) for row in rows if (key := kept_key(storage.keyring, row.key_ref))]
 
 
-def record_tag(sides: Sides, namespace: tuple[str, ...], key: str) -> bytes | None:
+def record_tag(storage: Storage, namespace: tuple[str, ...], key: str) -> bytes | None:
     """None if the namespace does not exist."""
-    path = find(sides, Kind.NAMESPACE, namespace)
-    return tag_below(sides, path, Kind.RECORD, key) if len(path) == len(namespace) else None
+    path = find(storage, Kind.NAMESPACE, namespace)
+    return tag_below(storage, path, Kind.RECORD, key) if len(path) == len(namespace) else None
 
 
-def ensure(sides: Sides, claims: Claims, kind: Kind, labels: tuple[str, ...]) -> list[ScopeKey]:
+def ensure(storage: Storage, allocation: KeyAllocation, kind: Kind, labels: tuple[str, ...]) -> list[GroupKey]:
     """The keys along a path, made where they are missing."""
-    path = find(sides, kind, labels)
+    path = find(storage, kind, labels)
     for label in labels[len(path) :]:
         parent = path[-1].row.slot if path else None
-        path = [*path, create(sides, claims, kind, tag_below(sides, path, kind, label), parent)]
-    for above, scope in pairwise(path):
-        if scope.row.parent is None:  # It was found in the keyring, which does not record parents.
-            sides.tables.set_parent(scope.row.slot, above.row.slot)
-            sides.cache.clear()
+        path = [*path, create(storage, allocation, kind, tag_below(storage, path, kind, label), parent)]
+    for above, group in pairwise(path):
+        if group.row.parent is None:  # It was found in the keyring, which does not record parents.
+            storage.tables.set_parent(group.row.slot, above.row.slot)
+            storage.cache.clear()
     return path
 
 
-def forgotten_at(sides: Sides, kind: Kind, labels: tuple[str, ...]) -> int:
-    """The ledger position at which this scope, or one above it, was last forgotten; or 0."""
-    path = find(sides, kind, labels)
-    tags = [tag_below(sides, path[:depth], kind, label) for depth, label in enumerate(labels[: len(path) + 1])]
-    return max(sides.tables.forgotten_at(tags).values(), default=0)
+def forgotten_at(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> int:
+    """The ledger position at which this group, or one above it, was last forgotten; or 0."""
+    path = find(storage, kind, labels)
+    tags = [tag_below(storage, path[:depth], kind, label) for depth, label in enumerate(labels[: len(path) + 1])]
+    return max(storage.tables.forgotten_at(tags).values(), default=0)
 
 
-def is_blocked(sides: Sides, kind: Kind, labels: tuple[str, ...]) -> bool:
-    return any(map(sides.tables.scopes, block_tags(sides.keyring.root_key, kind, labels)))
+def is_blocked(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> bool:
+    return any(map(storage.tables.groups, block_tags(storage.keyring.root_key, kind, labels)))
 
 
-def create(sides: Sides, claims: Claims, kind: Kind, tag: bytes, parent: int | None = None) -> ScopeKey:
-    [(slot, identity, key)] = claims.take(kind, [tag])
-    row = ScopeRow(slot, identity, tag, int(kind), parent, stray=0)
-    sides.tables.add_scope(row)
-    return ScopeKey(row, key)
+def create(storage: Storage, allocation: KeyAllocation, kind: Kind, tag: bytes, parent: int | None = None) -> GroupKey:
+    [(slot, identity, key)] = allocation.take(kind, [tag])
+    row = GroupRow(slot, identity, tag, int(kind), parent, orphan=0)
+    storage.tables.add_group(row)
+    return GroupKey(row, key)
 
 
-def _live(sides: Sides, tag: bytes) -> ScopeKey | None:
-    for row in sides.tables.scopes(tag):
+def _live(storage: Storage, tag: bytes) -> GroupKey | None:
+    for row in storage.tables.groups(tag):
         # One that waits may not be marked as held yet, and its release would take a new record with it.
-        if not sides.tables.waiting.get(row.slot) and (key := usable_key(sides.keyring, row.key_ref)):
-            return ScopeKey(row, key)
+        if not storage.tables.waiting.get(row.slot) and (key := usable_key(storage.keyring, row.key_ref)):
+            return GroupKey(row, key)
     return None

@@ -15,9 +15,9 @@ from unghost.rules.policy import Policy
 from unghost.store import connections, recovery
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import ConnectionLost
-from unghost.store.locations import Layout
+from unghost.store.locations import Locations
 from unghost.store.retention import max_age
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 _T = TypeVar("_T")
 _PATIENCE = 0.05  # Seconds that optional work waits for a lock.
@@ -32,20 +32,20 @@ _paused = ExitStack()
 class Home:
     """Threads take turns on `_mutex`. Processes that change anything take turns on the keyring's lock."""
 
-    def __init__(self, where: Layout, clock: Callable[[], float], *, create: bool) -> None:
-        self.layout = where
+    def __init__(self, where: Locations, clock: Callable[[], float], *, create: bool) -> None:
+        self.where = where
         self.clock = clock
         self._mutex = threading.RLock()
-        self._sides: Sides | None = None
+        self._storage: Storage | None = None
         self._head_seen = b""
         self._closed = False
         self._changing = False
-        self._holding = False
+        self._kept_locked = False
         self._policy_seen: Policy | None = None
         self._patient_from = 0.0
-        self._spares = None
+        self._pool = None
         if isinstance(where.data_at, PostgresAddress):
-            self._spares = Spares(lambda: Home(where, clock, create=False), where.data_at.pool - 1)
+            self._pool = ConnectionPool(lambda: Home(where, clock, create=False), where.data_at.pool - 1)
         with registered(self):
             try:
                 if create:
@@ -53,7 +53,7 @@ class Home:
             except OSError as error:
                 raise disk.failure(f"make a home at {where.data_at}", error) from None
         try:
-            self.read(lambda sides: None)
+            self.read(lambda storage: None)
         except BaseException:
             self.close()
             raise
@@ -61,29 +61,29 @@ class Home:
     @property
     def policy(self) -> Policy:
         """As the latest call saw it. It takes no lock, so a change must ask again under one."""
-        sides = self._sides
-        return sides.policy if sides else Policy()
+        storage = self._storage
+        return storage.policy if storage else Policy()
 
     def close(self) -> None:
         with self._mutex:
             self._closed = True
             self._detach()
-        if self._spares:
-            self._spares.close()
+        if self._pool:
+            self._pool.close()
 
-    def peek(self, work: Callable[[Sides], _T]) -> _T:
+    def peek(self, work: Callable[[Storage], _T]) -> _T:
         """A `read` that may use another connection, while this one is busy with another thread."""
-        if self._spares is None:
+        if self._pool is None:
             return self.read(work)
         if self._mutex.acquire(blocking=False):
             try:
                 return self.read(work)
             finally:
                 self._mutex.release()
-        with self._spares.borrow() as spare:
+        with self._pool.borrow() as spare:
             return (spare or self).read(work)
 
-    def read(self, work: Callable[[Sides], _T]) -> _T:
+    def read(self, work: Callable[[Storage], _T]) -> _T:
         """Never waits for another process. A read needs the row and the key, so either side can refuse it."""
         with self._mutex:
             try:
@@ -94,53 +94,55 @@ class Home:
             except OSError as error:
                 raise self._failure(error) from None
 
-    def _read(self, work: Callable[[Sides], _T]) -> _T:
-        sides = self._attached()
-        head = sides.keyring.glance()
-        sides.policy_source.follow()
-        sides.cache.require(head)
-        if head != self._head_seen and not self._holding:
-            self._catch_up(sides)
-        return work(sides)
+    def _read(self, work: Callable[[Storage], _T]) -> _T:
+        storage = self._attached()
+        head = storage.keyring.poll_head()
+        storage.policy_source.follow()
+        storage.cache.require(head)
+        if head != self._head_seen and not self._kept_locked:
+            self._catch_up(storage)
+        return work(storage)
 
     @contextmanager
-    def exclusive(self, *, thorough: bool = False, foresee: Callable[[Sides], None] | None = None) -> Iterator[Sides]:
+    def exclusive(
+        self, *, thorough: bool = False, prefetch: Callable[[Storage], None] | None = None
+    ) -> Iterator[Storage]:
         with self._mutex:
             try:
-                if self._spares and (known := self._sides) and not self._holding:
-                    known.journal.expect_standing()
-                    if foresee:
-                        foresee(known)
-                sides = self._locked()
+                if self._pool and (known := self._storage) and not self._kept_locked:
+                    known.journal.prefetch_state()
+                    if prefetch:
+                        prefetch(known)
+                storage = self._locked()
                 try:
-                    self._begin_change(sides, thorough)
-                    yield sides
+                    self._begin_change(storage, thorough)
+                    yield storage
                 finally:
-                    self._end_change(sides)
+                    self._end_change(storage)
             except OSError as error:
                 raise self._failure(error) from None
 
-    def release_on_commit(self, sides: Sides) -> None:
+    def release_on_commit(self, storage: Storage) -> None:
         """At the end of a change's last transaction. On a server it saves a round trip."""
-        if isinstance(lock := sides.keyring.lock, Freshness) and not self._holding:
+        if isinstance(lock := storage.keyring.lock, Freshness) and not self._kept_locked:
             lock.release_on_commit()
 
-    def if_free(self, work: Callable[[Sides], _T]) -> _T | None:
+    def if_free(self, work: Callable[[Storage], _T]) -> _T | None:
         """A change that is better skipped than waited for. None if others keep the home busy."""
         patience = _PATIENCE if time.monotonic() >= self._patient_from else 0.0
         if not self._mutex.acquire(timeout=patience):
             return None
         try:
-            sides = self._attached()
-            if self._holding or _acquire_within(sides, patience):
+            storage = self._attached()
+            if self._kept_locked or _acquire_within(storage, patience):
                 try:
-                    if sides.was_replaced():
+                    if storage.was_replaced():
                         return None
-                    with sides.engine.impatient(patience):
-                        self._begin_change(sides, thorough=False)
-                        return work(sides)
+                    with storage.engine.impatient(patience):
+                        self._begin_change(storage, thorough=False)
+                        return work(storage)
                 finally:
-                    self._end_change(sides)
+                    self._end_change(storage)
             self._patient_from = time.monotonic() + _REST
             return None
         except (OSError, StorageError) as error:
@@ -150,99 +152,99 @@ class Home:
             self._mutex.release()
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def keep_locked(self) -> Iterator[None]:
         """Keep the lock from one call to the next, so that what was read still holds when it is written."""
         with self._mutex:
-            outer = self._holding
+            outer = self._kept_locked
             try:
-                with self.exclusive() as sides:
-                    self._holding = True
+                with self.exclusive() as storage:
+                    self._kept_locked = True
                 yield
             finally:
-                if self._holding and not outer:
-                    self._holding = False
-                    if self._sides is sides:
-                        sides.keyring.lock.release()
+                if self._kept_locked and not outer:
+                    self._kept_locked = False
+                    if self._storage is storage:
+                        storage.keyring.lock.release()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For a fork: no other thread is in a call, and the files are closed unless this one is."""
         with self._mutex:
-            if not (self._changing or self._holding):
+            if not (self._changing or self._kept_locked):
                 self._detach()
             yield
 
-    def _begin_change(self, sides: Sides, thorough: bool) -> None:
+    def _begin_change(self, storage: Storage, thorough: bool) -> None:
         self._changing = True
-        sides.policy_source.follow()
-        sides.cache.require(sides.keyring.glance())
-        recovery.reconcile(sides, thorough=thorough)
-        if sides.policy is not self._policy_seen:
+        storage.policy_source.follow()
+        storage.cache.require(storage.keyring.poll_head())
+        recovery.recover(storage, thorough=thorough)
+        if storage.policy is not self._policy_seen:
             with suppress(StorageError):  # On a full disk no write can follow, and the next call tries again.
-                max_age.void_if_outdated(sides)
-                self._policy_seen = sides.policy
+                max_age.void_if_outdated(storage)
+                self._policy_seen = storage.policy
 
-    def _end_change(self, sides: Sides) -> None:
+    def _end_change(self, storage: Storage) -> None:
         self._changing = False
-        if not self._holding:
-            sides.keyring.lock.release()
+        if not self._kept_locked:
+            storage.keyring.lock.release()
 
-    def _catch_up(self, sides: Sides) -> None:
+    def _catch_up(self, storage: Storage) -> None:
         # Whoever holds the lock has reconciled the two sides, or is doing it.
-        if sides.keyring.lock.acquire(wait=False):
+        if storage.keyring.lock.acquire(wait=False):
             try:
                 with suppress(StorageError):  # A full disk should not stop reads.
-                    recovery.reconcile(sides)
-                self._head_seen = sides.keyring.glance()
+                    recovery.recover(storage)
+                self._head_seen = storage.keyring.poll_head()
             finally:
-                sides.keyring.lock.release()
+                storage.keyring.lock.release()
 
-    def _locked(self) -> Sides:
+    def _locked(self) -> Storage:
         try:
             return self._lock()
         except ConnectionLost:
             self._detach()
         return self._lock()
 
-    def _lock(self) -> Sides:
+    def _lock(self) -> Storage:
         while True:
-            sides = self._opened()
-            sides.keyring.lock.acquire(wait=True)
-            if not sides.was_replaced():  # Asked under the lock, since it may happen while we wait.
-                return sides
-            sides.keyring.lock.release()
+            storage = self._opened()
+            storage.keyring.lock.acquire(wait=True)
+            if not storage.was_replaced():  # Asked under the lock, since it may happen while we wait.
+                return storage
+            storage.keyring.lock.release()
             self._detach()
 
-    def _attached(self) -> Sides:
+    def _attached(self) -> Storage:
         """The files that are at the home's paths now."""
-        if not (sides := self._opened()).was_replaced():
-            return sides
+        if not (storage := self._opened()).was_replaced():
+            return storage
         self._detach()
         return self._opened()
 
-    def _opened(self) -> Sides:
+    def _opened(self) -> Storage:
         if self._closed:
             raise StorageError("The memory is closed.")
         if self._changing:
             raise StorageError("The memory was called from inside one of its own calls.")
-        if self._sides is None:
-            if self._holding:  # The lock went with the files.
+        if self._storage is None:
+            if self._kept_locked:  # The lock went with the files.
                 raise StorageError("The home's files were replaced in the middle of a change. Try again.")
-            self._sides = connections.attach(self.layout, self.clock)
-        return self._sides
+            self._storage = connections.attach(self.where, self.clock)
+        return self._storage
 
     def _detach(self) -> None:
-        sides, self._sides, self._head_seen = self._sides, None, b""
-        if sides:
-            sides.close()
+        storage, self._storage, self._head_seen = self._storage, None, b""
+        if storage:
+            storage.close()
 
     def _failure(self, error: OSError) -> StorageError:
-        return disk.failure(f"use the home at {self.layout.data_at}", error)
+        return disk.failure(f"use the home at {self.where.data_at}", error)
 
 
-def _acquire_within(sides: Sides, patience: float) -> bool:
+def _acquire_within(storage: Storage, patience: float) -> bool:
     deadline = time.monotonic() + patience
-    while not sides.keyring.lock.acquire(wait=False):
+    while not storage.keyring.lock.acquire(wait=False):
         if time.monotonic() >= deadline:
             return False
         time.sleep(0.001)
@@ -259,7 +261,7 @@ class _Closable(Protocol):
 _C = TypeVar("_C", bound=_Closable)
 
 
-class Spares(Generic[_C]):
+class ConnectionPool(Generic[_C]):
     """Each is opened when it is first needed."""
 
     def __init__(self, make: Callable[[], _C], most: int) -> None:

@@ -13,7 +13,7 @@ from unghost.rules.vocabulary import word
 from unghost.store import drafts, lifetimes, names, write
 from unghost.store.drafts import Draft
 from unghost.store.records import ImportResult
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 MAX_LINE = 64 << 20
 
@@ -22,19 +22,19 @@ _BATCH_BYTES = 4 << 20
 _SPELLINGS = {word(field): field for field in ("type", "name", "entityType", "observations")}
 
 
-def import_lines(sides: Sides, source: BinaryIO, under: names.Namespace = ()) -> ImportResult:
-    return import_drafts(sides, _drafts(source, under))
+def import_lines(storage: Storage, source: BinaryIO, under: names.Namespace = ()) -> ImportResult:
+    return import_drafts(storage, _drafts(source, under))
 
 
-def import_drafts(sides: Sides, source: Iterable[Draft]) -> ImportResult:
+def import_drafts(storage: Storage, source: Iterable[Draft]) -> ImportResult:
     imported = skipped = expired = 0
     try:
-        with sides.transaction() as claims:
-            now = sides.clock()
+        with storage.transaction() as allocation:
+            now = storage.clock()
             for batch in _batches(source):
-                wanted = write.never_forgotten(sides, [draft for draft in batch if not draft.held])
-                live = [draft for draft in wanted if not _has_expired(sides, draft, now)]
-                imported += len(write.put(sides, claims, live, now))
+                wanted = write.never_forgotten(storage, [draft for draft in batch if not draft.held])
+                live = [draft for draft in wanted if not _has_expired(storage, draft, now)]
+                imported += len(write.put(storage, allocation, live, now))
                 skipped += len(batch) - len(wanted)
                 expired += len(wanted) - len(live)
     except (InvalidInput, DamagedRecord, BackendError) as error:
@@ -42,8 +42,8 @@ def import_drafts(sides: Sides, source: Iterable[Draft]) -> ImportResult:
     return ImportResult(imported, skipped, expired)
 
 
-def _has_expired(sides: Sides, draft: Draft, now: float) -> bool:
-    expiry = lifetimes.first_expiry(sides.policy, draft, now if draft.created_at is None else draft.created_at, now)
+def _has_expired(storage: Storage, draft: Draft, now: float) -> bool:
+    expiry = lifetimes.first_expiry(storage.policy, draft, now if draft.created_at is None else draft.created_at, now)
     return expiry is not None and expiry <= now
 
 

@@ -2,7 +2,7 @@
 
 It runs when the stamps differ: after a rollback of either side, or a crash in the middle of a
 write. A key that the data does not know is never destroyed here, since a newer backup may yet
-be restored. It becomes a stray, so that a forget of its name still finds it.
+be restored. It becomes an orphan, so that a forget of its name still finds it.
 """
 
 import os
@@ -16,11 +16,11 @@ from unghost.ledger.chain import Event, LoggedKey, Operation
 from unghost.store import groups
 from unghost.store.crypto import Row
 from unghost.store.erasure import holds, lineage
-from unghost.store.sql.journal import CaseRow, logged_records, logged_scopes
-from unghost.store.sql.tables import ScopeRow
-from unghost.store.storage import Claims, Sides
+from unghost.store.sql.journal import CaseRow, logged_groups, logged_records
+from unghost.store.sql.tables import GroupRow
+from unghost.store.storage import KeyAllocation, Storage
 
-JUST_RESTORED = b""  # As the data's stamp it equals no keyring's, so the survey also follows a crash.
+JUST_RESTORED = b""  # As the data's stamp it equals no keyring's, so the key scan also follows a crash.
 
 _CHUNK = 4096
 _ENDLESS = 1 << 62
@@ -28,8 +28,8 @@ _ENDLESS = 1 << 62
 
 @dataclass
 class _Leftovers:
-    dead_scopes: list[ScopeRow] = field(default_factory=list)
-    lost: list[ScopeRow] = field(default_factory=list)  # Blocks and holds that an older keyring lacks.
+    dead_groups: list[GroupRow] = field(default_factory=list)
+    lost: list[GroupRow] = field(default_factory=list)  # Blocks and holds that an older keyring lacks.
     held: list[int] = field(default_factory=list)
     lineage: list[tuple[int, ...]] = field(default_factory=list)
     links: list[tuple[int, ...]] = field(default_factory=list)
@@ -39,164 +39,164 @@ def chunks(count: int) -> Iterator[range]:
     return (range(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK))
 
 
-def survey(sides: Sides) -> None:
-    count, left = sides.keyring.head().slots, _Leftovers()
-    logged = set(sides.journal.anchors_after(0)) if sides.journal.standing().stamp == JUST_RESTORED else None
+def scan_keys(storage: Storage) -> None:
+    count, left = storage.keyring.head().slots, _Leftovers()
+    logged = set(storage.journal.anchors_after(0)) if storage.journal.state().stamp == JUST_RESTORED else None
     # Labels are about to change, so data that matched the old stamp must no longer match.
-    sides.keyring.set_stamp(stamp := os.urandom(STAMP_SIZE))
-    with sides.transaction() as claims:
+    storage.keyring.set_stamp(stamp := os.urandom(STAMP_SIZE))
+    with storage.transaction() as allocation:
         for numbers in chunks(count):
-            slots = dict(zip(numbers, sides.keyring.slots(numbers), strict=True))
-            if sides.keyring.traits.on_server:
-                _destroy_older_versions(sides, slots)
-            _compare(sides, _known(sides, numbers), slots, left)
+            slots = dict(zip(numbers, storage.keyring.slots(numbers), strict=True))
+            if storage.keyring.traits.on_server:
+                _destroy_older_versions(storage, slots)
+            _compare(storage, _known(storage, numbers), slots, left)
             if logged is not None:
-                _carry_over(sides, slots, logged)
-        for row in _known(sides, range(count, _ENDLESS)).values():
-            _drop_if_keyless(sides, row, left)
-        sides.tables.add_members([(s, r) for s, r in left.links if _is_ours(sides, s) and _is_ours(sides, r)])
-        _remove_remains(sides, left.dead_scopes)
-        sides.tables.prune_members()
-        sides.tables.waiting.prune()
-        lineage.adopt(sides, left.lineage, left.links)
-        sides.journal.set_stamp(stamp)
+                _carry_over(storage, slots, logged)
+        for row in _known(storage, range(count, _ENDLESS)).values():
+            _drop_if_keyless(storage, row, left)
+        storage.tables.add_members([(s, r) for s, r in left.links if _is_ours(storage, s) and _is_ours(storage, r)])
+        _remove_remains(storage, left.dead_groups)
+        storage.tables.prune_members()
+        storage.tables.waiting.prune()
+        lineage.adopt(storage, left.lineage, left.links)
+        storage.journal.set_stamp(stamp)
         for lost in left.lost:
-            _make_again(sides, claims, lost)
-        _hold_over(sides, left.held, left.links)
-        sides.keyring.sync()
+            _make_again(storage, allocation, lost)
+        _hold_over(storage, left.held, left.links)
+        storage.keyring.sync()
 
 
-def _destroy_older_versions(sides: Sides, slots: dict[int, Slot]) -> None:
+def _destroy_older_versions(storage: Storage, slots: dict[int, Slot]) -> None:
     """A forget that was cut short can have left some, and a restore can have lost its intent."""
     marked = [KeyRef(number, slot.id) for number, slot in slots.items() if slot.state is State.DESTROYED]
-    for problem in sides.keyring.unconfirmed(marked):
+    for problem in storage.keyring.unconfirmed(marked):
         raise KeyringError(f"{problem}, although it was told to destroy it.")
 
 
-def _make_again(sides: Sides, claims: Claims, lost: ScopeRow) -> None:
-    identity = groups.create(sides, claims, Kind(lost.kind), lost.tag).row.id
-    if lost.kind == Kind.HOLD and (placed := sides.journal.intent_of(lost.id)):
+def _make_again(storage: Storage, allocation: KeyAllocation, lost: GroupRow) -> None:
+    identity = groups.create(storage, allocation, Kind(lost.kind), lost.tag).row.id
+    if lost.kind == Kind.HOLD and (placed := storage.journal.intent_of(lost.id)):
         fields = {"hold": identity.hex(), "covers": placed.covers, "reference": placed.reference}
-        sides.journal.append(Event.HELD, token=identity, **fields)  # type: ignore[arg-type]
+        storage.journal.append(Event.HELD, token=identity, **fields)  # type: ignore[arg-type]
 
 
-def _hold_over(sides: Sides, held: list[int], links: list[tuple[int, ...]]) -> None:
+def _hold_over(storage: Storage, held: list[int], links: list[tuple[int, ...]]) -> None:
     """Open a case for the keys that a lost forget left to a hold, so that the release finishes it."""
-    slots = [slot for slot in held if not sides.tables.waiting.get(slot)]
-    above = [scope for slot in slots for scope in sides.tables.scopes_in(range(slot, slot + 1))]
-    members = {scope.slot: sides.tables.members(scope.slot) for scope in above}
-    within = (row for rows in members.values() for row in rows if not sides.tables.waiting.get(row.slot))
-    rows = list({row.slot: row for row in (*sides.tables.bare(slots), *within)}.values())
+    slots = [slot for slot in held if not storage.tables.waiting.get(slot)]
+    above = [group for slot in slots for group in storage.tables.groups_in(range(slot, slot + 1))]
+    members = {group.slot: storage.tables.members(group.slot) for group in above}
+    within = (row for rows in members.values() for row in rows if not storage.tables.waiting.get(row.slot))
+    rows = list({row.slot: row for row in (*storage.tables.bare(slots), *within)}.values())
     if not (rows or above):
         return
     unseen = _seen_in_part(rows, links)
-    # A stray may be sealed under any of these scopes.
+    # An orphan may be sealed under any of these groups.
     nameless = [*unseen, *(slot for slot in members if unseen or not members[slot])]
     named = {slot: [holds.ANY_HOLD] for slot in nameless}
     holds.put_aside(
-        sides, [(row, Cause.FORGOTTEN) for row in rows], above, named | {s: named.get(s, []) for s in members}
+        storage, [(row, Cause.FORGOTTEN) for row in rows], above, named | {s: named.get(s, []) for s in members}
     )
-    intent, _ = sides.journal.append(
+    intent, _ = storage.journal.append(
         Event.INTENT,
         transaction=os.urandom(16).hex(),
         operation=Operation.HELD_OVER,
         matched=True,
         records=logged_records(rows),
-        scopes=logged_scopes(above),
+        groups=logged_groups(above),
         held=(*(row.slot for row in rows), *members),
-        scope=sides.policy.terms().scope,
+        scope=storage.policy.terms().scope,
     )
-    sides.tables.add_tombstones((tag, intent.position) for tag in (*(r.tag for r in rows), *(s.tag for s in above)))
-    sides.journal.put_case(CaseRow(intent.position, open=True, retry=True, interrupted=False))
+    storage.tables.add_tombstones((tag, intent.position) for tag in (*(r.tag for r in rows), *(s.tag for s in above)))
+    storage.journal.put_case(CaseRow(intent.position, open=True, retry=True, interrupted=False))
 
 
 def _seen_in_part(rows: list[Row], links: list[tuple[int, ...]]) -> set[int]:
-    """Strays, and records that gained a subject in a version that this data lacks. Any hold may be theirs."""
-    within = {row.slot: {scope.slot for scope in row.scope_refs()} for row in rows}
+    """Orphans, and records that gained a subject in a version that this data lacks. Any hold may be theirs."""
+    within = {row.slot: {group.slot for group in row.group_refs()} for row in rows}
     joined = {record for subject, record in links if record in within and subject not in within[record]}
     return joined | {row.slot for row in rows if not row.version}
 
 
-def _carry_over(sides: Sides, slots: dict[int, Slot], logged: set[int]) -> None:
+def _carry_over(storage: Storage, slots: dict[int, Slot], logged: set[int]) -> None:
     """Log what the lost entries had destroyed, in case the keyring is rolled back next."""
     lost: dict[int, list[LoggedKey]] = {}
     for number, slot in slots.items():
         if slot.state is State.DESTROYED and slot.position and slot.position not in logged:
             lost.setdefault(slot.cause, []).append(LoggedKey(number, slot.id.hex()))
     for cause, keys in lost.items():
-        sides.journal.append(Event.CARRIED_OVER, records=tuple(keys), cause=cause)
+        storage.journal.append(Event.CARRIED_OVER, records=tuple(keys), cause=cause)
 
 
-def _is_ours(sides: Sides, number: int) -> bool:
-    row = _known(sides, range(number, number + 1)).get(number)
-    return row is not None and sides.keyring.slot(number).id == row.id
+def _is_ours(storage: Storage, number: int) -> bool:
+    row = _known(storage, range(number, number + 1)).get(number)
+    return row is not None and storage.keyring.slot(number).id == row.id
 
 
-def _known(sides: Sides, numbers: range) -> dict[int, Row | ScopeRow]:
-    rows: list[Row | ScopeRow] = [*sides.tables.records_in(numbers), *sides.tables.scopes_in(numbers)]
+def _known(storage: Storage, numbers: range) -> dict[int, Row | GroupRow]:
+    rows: list[Row | GroupRow] = [*storage.tables.records_in(numbers), *storage.tables.groups_in(numbers)]
     return {row.slot: row for row in rows}
 
 
-def _compare(sides: Sides, known: dict[int, Row | ScopeRow], slots: dict[int, Slot], left: _Leftovers) -> None:
+def _compare(storage: Storage, known: dict[int, Row | GroupRow], slots: dict[int, Slot], left: _Leftovers) -> None:
     for number, slot in slots.items():
         row = known.get(number)
-        if row and slot.state is not State.DAMAGED and slot.id != row.id and _drop_if_keyless(sides, row, left):
+        if row and slot.state is not State.DAMAGED and slot.id != row.id and _drop_if_keyless(storage, row, left):
             row = None
         if slot.state is State.DESTROYED and slot.cause == Cause.FORGOTTEN and slot.label:
-            sides.tables.add_tombstones([(slot.label.tag, slot.position)])
+            storage.tables.add_tombstones([(slot.label.tag, slot.position)])
         if slot.state is State.HELD and (row is None or row.id == slot.id):
             left.held.append(number)
         if row is None:
-            _adopt(sides, number, slot, left)
+            _adopt(storage, number, slot, left)
         elif slot.is_destroyed(row.key_ref):
-            _bury(sides, row, left)
+            _bury(storage, row, left)
         elif slot.id == row.id and slot.label is None:
             kind = Kind.RECORD if isinstance(row, Row) else Kind(row.kind)
-            sides.keyring.label(number, kind, [row.tag])  # An older keyring has the key but no label.
+            storage.keyring.label(number, kind, [row.tag])  # An older keyring has the key but no label.
 
 
-def _adopt(sides: Sides, number: int, slot: Slot, left: _Leftovers) -> None:
+def _adopt(storage: Storage, number: int, slot: Slot, left: _Leftovers) -> None:
     if slot.state not in (State.LIVE, State.HELD) or slot.label is None:
         return
     kind, tag = slot.label
     if kind is Kind.RECORD:
-        sides.tables.insert([Row(number, slot.id, tag, 0, None, b"", None)])
+        storage.tables.insert([Row(number, slot.id, tag, 0, None, b"", None)])
     elif kind is Kind.LINK:
         left.links.append(linked(tag))
     elif kind is Kind.LINEAGE:
         left.lineage.append(linked(tag))
     else:
-        sides.tables.add_scope(ScopeRow(number, slot.id, tag, int(kind), None, stray=1))
+        storage.tables.add_group(GroupRow(number, slot.id, tag, int(kind), None, orphan=1))
 
 
-def _bury(sides: Sides, row: Row | ScopeRow, left: _Leftovers) -> None:
+def _bury(storage: Storage, row: Row | GroupRow, left: _Leftovers) -> None:
     if isinstance(row, Row):
-        sides.tables.remove([row])
+        storage.tables.remove([row])
     else:
-        left.dead_scopes.append(row)
+        left.dead_groups.append(row)
 
 
-def _drop_if_keyless(sides: Sides, row: Row | ScopeRow, left: _Leftovers) -> bool:
+def _drop_if_keyless(storage: Storage, row: Row | GroupRow, left: _Leftovers) -> bool:
     """This keyring never had the row's key. Drop the row only if it holds none of the user's data."""
     if isinstance(row, Row):
         if row.version == 0:
-            sides.tables.remove([row])
+            storage.tables.remove([row])
         return row.version == 0
     if row.kind in (Kind.BLOCK, Kind.HOLD):
         left.lost.append(row)
-    elif not row.stray or sides.tables.members(row.slot):
+    elif not row.orphan or storage.tables.members(row.slot):
         return False
-    sides.tables.remove((), [row])
+    storage.tables.remove((), [row])
     return True
 
 
-def _remove_remains(sides: Sides, dead: list[ScopeRow]) -> None:
+def _remove_remains(storage: Storage, dead: list[GroupRow]) -> None:
     """Finish a forget for the records that the data did not know when it was made.
 
     They cannot be read as they are, but an earlier version may be sealed without the dead key.
     """
-    rows = list({row.slot: row for scope in dead for row in sides.tables.members(scope.slot)}.values())
-    family = sides.tables.with_descendants(dead)
-    sides.tables.remove(rows, family)
+    rows = list({row.slot: row for group in dead for row in storage.tables.members(group.slot)}.values())
+    family = storage.tables.with_descendants(dead)
+    storage.tables.remove(rows, family)
     if rows or len(family) > len(dead):
-        sides.journal.append(Event.REMAINS_REMOVED, records=logged_records(rows), scopes=logged_scopes(family))
+        storage.journal.append(Event.REMAINS_REMOVED, records=logged_records(rows), groups=logged_groups(family))

@@ -16,7 +16,7 @@ _UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # Surrogates in betwee
 
 
 @dataclass(frozen=True)
-class Layout:
+class Locations:
     data_at: Path | postgres.PostgresAddress
     keys_at: Path | vault.VaultAddress
 
@@ -37,19 +37,19 @@ class Layout:
         return self.home / "data" / sqlite.FILE
 
 
-def locate(home: Location, keys: Location | None) -> Layout:
+def locate(home: Location, keys: Location | None) -> Locations:
     data_at = postgres.parse(str(home)) if postgres.is_postgres_url(home) else path(home, "The home")
     if keys is None:
         if not isinstance(data_at, Path):
             raise InvalidInput("A home in PostgreSQL needs a place for its keys. Give keys= or --keys a Vault URL.")
         keys = data_at / "keys"
-    layout = Layout(data_at, vault.parse(str(keys)) if vault.is_vault_url(keys) else path(keys, "The key folder"))
+    layout = Locations(data_at, vault.parse(str(keys)) if vault.is_vault_url(keys) else path(keys, "The key folder"))
     if isinstance(layout.data_at, Path) and isinstance(layout.keys_at, Path):
         _require_apart(layout)
     return layout
 
 
-def _require_apart(layout: Layout) -> None:
+def _require_apart(layout: Locations) -> None:
     data, key_folder = (Path(os.path.realpath(side)) for side in (layout.database.parent, layout.keys))
     if key_folder.is_relative_to(data) or data.is_relative_to(key_folder):
         raise InvalidInput("The keys must lie apart from the data, or every backup would undo later forgets.")

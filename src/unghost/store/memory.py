@@ -25,7 +25,7 @@ from unghost.store.read import Opened, at_or_below, find, to_record
 from unghost.store.records import Finding, ImportResult, Record, SweepResult
 from unghost.store.retention import renewal, sweep
 from unghost.store.search import queries
-from unghost.store.write import admit, batches, foresee, put_all
+from unghost.store.write import admit, batches, prefetch, put_all
 from unghost.times import checked_clock
 
 if TYPE_CHECKING:
@@ -140,8 +140,8 @@ class Memory(ForgetCalls):
         if not isinstance(source, str | os.PathLike):
             if not hasattr(source, "readinto"):
                 raise InvalidInput("import_file takes a path, or a file that was opened in binary mode.")
-            with self._home.exclusive() as sides:
-                return imports.import_lines(sides, source, names.namespace(namespace))
+            with self._home.exclusive() as storage:
+                return imports.import_lines(storage, source, names.namespace(namespace))
         try:
             with builtins.open(locations.path(source, "The source"), "rb") as file:
                 return self.import_file(file, namespace=namespace)
@@ -168,19 +168,19 @@ class Memory(ForgetCalls):
 
     def mark(self) -> int:
         """The present, to pass as `since` to a write that may land late."""
-        with self._home.exclusive() as sides:
-            return sides.journal.standing().position
+        with self._home.exclusive() as storage:
+            return storage.journal.state().position
 
     def _put(self, checked: list[drafts.Draft]) -> list[Ref]:
-        with self._home.exclusive(foresee=partial(foresee, checked)) as sides, sides.transaction() as claims:
-            if sources := lineage.sources_of(sides, checked):
+        with self._home.exclusive(prefetch=partial(prefetch, checked)) as storage, storage.transaction() as allocation:
+            if sources := lineage.sources_of(storage, checked):
                 checked = [lineage.inheriting(draft, sources) for draft in checked]
             for batch in batches(checked):
-                admit(sides, batch)
-            refs = put_all(sides, claims, checked)
+                admit(storage, batch)
+            refs = put_all(storage, allocation, checked)
             if sources:
-                lineage.tie(sides, claims, zip(checked, refs, strict=True), sources)
-            self._home.release_on_commit(sides)
+                lineage.link(storage, allocation, zip(checked, refs, strict=True), sources)
+            self._home.release_on_commit(storage)
             return refs
 
     def _embedded(self, checked: list[drafts.Draft], texts: Sequence[str] | None = None) -> list[drafts.Draft]:
@@ -192,7 +192,7 @@ class Memory(ForgetCalls):
         return [np.frombuffer(each, "<f4") for each in self._embedder.vectors(texts)] if self._embedder else None
 
     def _held(self) -> AbstractContextManager[None]:
-        return self._home.held()
+        return self._home.keep_locked()
 
     # Reading
 
@@ -208,7 +208,7 @@ class Memory(ForgetCalls):
     def records(self, namespace: NamespaceLike = ()) -> list[Record]:
         """Every live record at or below the namespace, in order of namespace and key."""
         labels = names.namespace(namespace)
-        return self._home.read(lambda sides: at_or_below(sides, labels))
+        return self._home.read(lambda storage: at_or_below(storage, labels))
 
     def search(
         self,
@@ -234,12 +234,12 @@ class Memory(ForgetCalls):
     def export(self, *, subject: str | None = None, namespace: NamespaceLike = ()) -> list[dict[str, Any]]:
         """Records as import lines. Those that only a legal hold keeps are among them, with "held": True."""
         person, labels = names.optional_name(subject, "The subject"), names.namespace(namespace)
-        with self._home.exclusive() as sides:
-            return lines(sides, person, labels)
+        with self._home.exclusive() as storage:
+            return lines(storage, person, labels)
 
     def _find(self, key: str, namespace: NamespaceLike) -> Opened | None:
         name, labels = names.name(key, "The key"), names.namespace(namespace)
-        opened = self._home.peek(lambda sides: find(sides, name, labels))
+        opened = self._home.peek(lambda storage: find(storage, name, labels))
         return renewal.note_read(self._home, opened) if opened else None
 
     # Retention
@@ -248,47 +248,47 @@ class Memory(ForgetCalls):
         """Make a live record expire `ttl` from now, or with None never. Returns False on a miss."""
         name, labels = names.name(key, "The key"), names.namespace(namespace)
         lifetime = None if ttl is None else seconds(ttl, "The ttl")
-        with self._home.exclusive() as sides:
-            return renewal.renew(sides, name, labels, lifetime)
+        with self._home.exclusive() as storage:
+            return renewal.renew(storage, name, labels, lifetime)
 
     def sweep(self) -> SweepResult:
         """Destroy the keys of expired records, and judge the open cases again."""
-        with self._removing() as sides:
-            return sweep.sweep(sides)
+        with self._removing() as storage:
+            return sweep.sweep(storage)
 
     # Evidence and upkeep
 
     def cases(self) -> list[Case]:
         """The forgets that are not complete, oldest first."""
-        with self._home.exclusive() as sides:
-            return list(open_cases(sides))
+        with self._home.exclusive() as storage:
+            return list(open_cases(storage))
 
     def receipts(self, reference: str | None = None) -> list[Receipt]:
         """Every receipt, or those with one reference, oldest first."""
         wanted = names.optional_name(reference, "The reference")
-        with self._home.exclusive() as sides:
-            return list(sides.journal.receipts(wanted))
+        with self._home.exclusive() as storage:
+            return list(storage.journal.receipts(wanted))
 
     def _receipt(self, receipt_id: str) -> Receipt | None:
         """The newest receipt of the same forget."""
         wanted = names.name(receipt_id, "The receipt's id")
-        return self._home.read(lambda sides: sides.journal.successor_of(wanted))
+        return self._home.read(lambda storage: storage.journal.successor_of(wanted))
 
     def public_key(self) -> str:
         """The PEM key that verifies this home's receipts."""
-        return self._home.read(lambda sides: sides.signer.pem())
+        return self._home.read(lambda storage: storage.signer.pem())
 
     def finish_restore(self, *, discard_newer: bool = False) -> list[Receipt]:
         """Accept data that was rolled back. Returns the new receipts of the cases that this changes.
 
         `discard_newer` destroys the keys of the records that only a newer copy has.
         """
-        with self._home.exclusive(thorough=True) as sides:
-            return recovery.finish_restore(sides, discard_newer=discard_newer)
+        with self._home.exclusive(thorough=True) as storage:
+            return recovery.finish_restore(storage, discard_newer=discard_newer)
 
     def doctor(self) -> list[Finding]:
         """Replay the whole ledger against the keyring, then check every key, record and receipt."""
         from unghost.store.doctor import examine
 
-        with self._home.exclusive(thorough=True) as sides:
-            return examine(sides, self._home.layout.keys_at)
+        with self._home.exclusive(thorough=True) as storage:
+            return examine(storage, self._home.where.keys_at)

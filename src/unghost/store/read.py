@@ -12,7 +12,7 @@ from unghost.store import groups, lifetimes
 from unghost.store.crypto import Payload, Row, unseal
 from unghost.store.names import Namespace
 from unghost.store.records import Record
-from unghost.store.storage import Sides, keep
+from unghost.store.storage import Storage, keep
 
 _PAGE = 256
 
@@ -27,34 +27,34 @@ class Opened(msgspec.Struct, frozen=True, gc=False):
         return self.payload.namespace[:1] == ("",)
 
 
-def with_keys(sides: Sides, rows: Iterable[Row]) -> Iterator[tuple[Row, bytes | None]]:
+def with_keys(storage: Storage, rows: Iterable[Row]) -> Iterator[tuple[Row, bytes | None]]:
     """Each row with its own key, for `open_row`. The keys are read a page at a time."""
     rest = iter(rows)
     while page := list(islice(rest, _PAGE)):
-        yield from zip(page, sides.keyring.keys([row.slot for row in page]), strict=True)
+        yield from zip(page, storage.keyring.keys([row.slot for row in page]), strict=True)
 
 
-def open_row(sides: Sides, row: Row, own: bytes | None = None) -> Opened | None:
+def open_row(storage: Storage, row: Row, own: bytes | None = None) -> Opened | None:
     """None if one of the row's keys was destroyed or is held, which is to say that it was forgotten."""
-    own, within = own or sides.keyring.key(row.slot), _scope_keys(sides, row)
+    own, within = own or storage.keyring.key(row.slot), _group_keys(storage, row)
     if own and within is not None and (payload := unseal(row, keys := [own, *within])):
         return Opened(row, keys, payload)
-    refs = [row.key_ref, *row.scope_refs()]
-    if any(sides.keyring.slot(ref.slot).is_forgotten(ref) for ref in refs):
+    refs = [row.key_ref, *row.group_refs()]
+    if any(storage.keyring.slot(ref.slot).is_forgotten(ref) for ref in refs):
         return None
     for ref in refs:
-        groups.usable_key(sides.keyring, ref)  # Raises for the key at fault, if it is a key.
+        groups.usable_key(storage.keyring, ref)  # Raises for the key at fault, if it is a key.
     raise _damaged(row)
 
 
-def open_kept(sides: Sides, row: Row, own: bytes | None = None) -> Opened | None:
+def open_kept(storage: Storage, row: Row, own: bytes | None = None) -> Opened | None:
     """As `open_row`, but with held keys too. No read may use it."""
-    if opened := open_row(sides, row, own):
+    if opened := open_row(storage, row, own):
         return opened
-    refs = [row.key_ref, *row.scope_refs()]
-    if any(sides.keyring.slot(ref.slot).is_destroyed(ref) for ref in refs):
+    refs = [row.key_ref, *row.group_refs()]
+    if any(storage.keyring.slot(ref.slot).is_destroyed(ref) for ref in refs):
         return None
-    keys = [groups.kept_key(sides.keyring, ref) or b"" for ref in refs]
+    keys = [groups.kept_key(storage.keyring, ref) or b"" for ref in refs]
     if payload := unseal(row, keys):
         return Opened(row, keys, payload)
     raise _damaged(row)
@@ -64,34 +64,34 @@ def _damaged(row: Row) -> DamagedRecord:
     return DamagedRecord(f"Record {row.id.hex()} is damaged in the data. It was not forgotten.")
 
 
-def has_keys(sides: Sides, row: Row) -> bool:
+def has_keys(storage: Storage, row: Row) -> bool:
     """For a row that was opened earlier: whether the keyring would still open it."""
-    return sides.keyring.key(row.slot) is not None and _scope_keys(sides, row) is not None
+    return storage.keyring.key(row.slot) is not None and _group_keys(storage, row) is not None
 
 
-def live(sides: Sides, row: Row | None, now: float) -> Opened | None:
-    opened = None if row is None or row.expired(now) else open_row(sides, row)
-    return None if opened is None or lifetimes.too_old(sides.policy, opened.payload, now) else opened
+def live(storage: Storage, row: Row | None, now: float) -> Opened | None:
+    opened = None if row is None or row.expired(now) else open_row(storage, row)
+    return None if opened is None or lifetimes.too_old(storage.policy, opened.payload, now) else opened
 
 
-def find(sides: Sides, key: str, namespace: Namespace) -> Opened | None:
-    tag, tried = groups.record_tag(sides, namespace, key), None
+def find(storage: Storage, key: str, namespace: Namespace) -> Opened | None:
+    tag, tried = groups.record_tag(storage, namespace, key), None
     # Between a row and its key, another process can give the record a new key. That is no miss.
-    while tag and (row := sides.tables.current(tag)) and row.slot != tried:
-        if opened := live(sides, row, sides.clock()):
+    while tag and (row := storage.tables.current(tag)) and row.slot != tried:
+        if opened := live(storage, row, storage.clock()):
             return opened
         tried = row.slot
     return None
 
 
-def at_or_below(sides: Sides, namespace: Namespace) -> list[Record]:
+def at_or_below(storage: Storage, namespace: Namespace) -> list[Record]:
     found: list[Record] = []
     damaged: list[str] = []
-    now = sides.clock()
-    with sides.snapshot():
-        for row in rows_below(sides, namespace):
+    now = storage.clock()
+    with storage.snapshot():
+        for row in rows_below(storage, namespace):
             try:
-                if (opened := live(sides, row, now)) and not opened.reserved:
+                if (opened := live(storage, row, now)) and not opened.reserved:
                     found.append(to_record(opened.row, opened.payload))
             except DamagedRecord:
                 damaged.append(row.id.hex())
@@ -115,26 +115,26 @@ def to_record(row: Row, payload: Payload, score: float | None = None) -> Record:
     )
 
 
-def _scope_keys(sides: Sides, row: Row) -> list[bytes] | None:
-    if (cached := sides.cache.keys.get(row.scopes)) is not None:
+def _group_keys(storage: Storage, row: Row) -> list[bytes] | None:
+    if (cached := storage.cache.keys.get(row.groups)) is not None:
         return cached
-    refs = row.scope_refs()
-    keys = [key for ref in refs if (key := sides.keyring.key(ref.slot))]
-    return keep(sides.cache.keys, row.scopes, keys) if len(keys) == len(refs) else None
+    refs = row.group_refs()
+    keys = [key for ref in refs if (key := storage.keyring.key(ref.slot))]
+    return keep(storage.cache.keys, row.groups, keys) if len(keys) == len(refs) else None
 
 
-def rows_below(sides: Sides, namespace: Namespace) -> Iterator[Row]:
-    path = groups.find(sides, Kind.NAMESPACE, namespace)
+def rows_below(storage: Storage, namespace: Namespace) -> Iterator[Row]:
+    path = groups.find(storage, Kind.NAMESPACE, namespace)
     if len(path) == len(namespace):
-        yield from sides.tables.all_current(path[-1].row.slot if path else None)
+        yield from storage.tables.all_current(path[-1].row.slot if path else None)
 
 
-def is_live(sides: Sides, each: Opened, now: float) -> bool:
-    if each.row.expired(now) or lifetimes.too_old(sides.policy, each.payload, now):
+def is_live(storage: Storage, each: Opened, now: float) -> bool:
+    if each.row.expired(now) or lifetimes.too_old(storage.policy, each.payload, now):
         return False
     # A restore can bring back a record that was unknown when its namespace was forgotten. Only that key says so.
-    if not has_keys(sides, each.row):
+    if not has_keys(storage, each.row):
         return False
     # The row is asked too: a clock that was set back does not revive one that has been replaced.
-    current = sides.tables.current(each.row.tag)
+    current = storage.tables.current(each.row.tag)
     return current is not None and current.slot == each.row.slot

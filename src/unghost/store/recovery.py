@@ -11,102 +11,104 @@ from unghost.ledger import chain
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Receipt
 from unghost.store.erasure import forget, holds, lineage
-from unghost.store.key_scan import JUST_RESTORED, survey
+from unghost.store.key_scan import JUST_RESTORED, scan_keys
 from unghost.store.replay import advance, destroy, undestroyed
 from unghost.store.sql import journal
-from unghost.store.sql.journal import CaseRow, Standing
-from unghost.store.storage import Sides
+from unghost.store.sql.journal import CaseRow, LedgerState
+from unghost.store.storage import Storage
 
 
-def reconcile(sides: Sides, *, thorough: bool = False) -> None:
+def recover(storage: Storage, *, thorough: bool = False) -> None:
     """Runs under the lock before anything else does. `thorough` replays the whole ledger."""
-    head, standing = sides.keyring.head(), sides.journal.standing()
-    unfinished = standing.has_retries or standing.tip_event == Event.INTENT
-    in_step = (head.position, head.hash) == (standing.position, standing.hash)
-    if in_step and not (unfinished or thorough) and standing.stamp == sides.keyring.stamp():
+    head, state = storage.keyring.head(), storage.journal.state()
+    unfinished = state.has_retries or state.tip_event == Event.INTENT
+    in_step = (head.position, head.hash) == (state.position, state.hash)
+    if in_step and not (unfinished or thorough) and state.stamp == storage.keyring.stamp():
         return
-    sides.cache.clear()
+    storage.cache.clear()
     if thorough:
-        sides.keyring.drop_cache()
+        storage.keyring.drop_cache()
     # In this order: keys are destroyed again before any error, and nothing is signed on a short keyring.
-    rolled_back = not sides.journal.reaches(head)
-    _destroy_again(sides, head, standing, rolled_back, whole=thorough or rolled_back)
-    _note_interruption(sides, standing)
+    rolled_back = not storage.journal.reaches(head)
+    _destroy_again(storage, head, state, rolled_back, whole=thorough or rolled_back)
+    _note_interruption(storage, state)
     if rolled_back:
-        _log_restore(sides, head)
-    _require_long_enough(sides, head)
-    forget.settle(sides)
-    if thorough or sides.journal.standing().stamp != sides.keyring.stamp():
-        survey(sides)
-        forget.settle(sides)
-        advance(sides)
+        _log_restore(storage, head)
+    _require_long_enough(storage, head)
+    forget.settle(storage)
+    if thorough or storage.journal.state().stamp != storage.keyring.stamp():
+        scan_keys(storage)
+        forget.settle(storage)
+        advance(storage)
 
 
-def finish_restore(sides: Sides, *, discard_newer: bool = False) -> list[Receipt]:
-    standing = sides.journal.standing()
-    if standing.restore_pending:
-        with sides.transaction():
-            sides.journal.append(Event.RESTORE_FINISHED)
-            sides.journal.set_restored(standing.restored_at, pending=False)
-            holds.free(sides)  # The lost part of the ledger may end in a release that was cut short.
+def finish_restore(storage: Storage, *, discard_newer: bool = False) -> list[Receipt]:
+    state = storage.journal.state()
+    if state.restore_pending:
+        with storage.transaction():
+            storage.journal.append(Event.RESTORE_FINISHED)
+            storage.journal.set_restored(state.restored_at, pending=False)
+            holds.free(storage)  # The lost part of the ledger may end in a release that was cut short.
     if discard_newer:
-        _discard_strays(sides)
-    advance(sides)
-    return forget.judge_open_cases(sides)
+        _discard_orphans(storage)
+    advance(storage)
+    return forget.judge_open_cases(storage)
 
 
-def _discard_strays(sides: Sides) -> None:
-    if sides.tables.holds():
+def _discard_orphans(storage: Storage) -> None:
+    if storage.tables.holds():
         raise InvalidInput("A legal hold is in force, and may cover records that only a newer copy has.")
-    if strays := sides.tables.strays():
-        with sides.transaction():
-            sides.tables.remove(strays)
-            lineage.outlive(sides, strays)
-            sides.journal.append(Event.STRAYS_DISCARDED, records=journal.logged_records(strays), cause=Cause.DISCARDED)
+    if orphans := storage.tables.orphans():
+        with storage.transaction():
+            storage.tables.remove(orphans)
+            lineage.outlive(storage, orphans)
+            storage.journal.append(
+                Event.ORPHANS_DISCARDED, records=journal.logged_records(orphans), cause=Cause.DISCARDED
+            )
 
 
-def _destroy_again(sides: Sides, head: Head, standing: Standing, rolled_back: bool, whole: bool) -> None:
+def _destroy_again(storage: Storage, head: Head, state: LedgerState, rolled_back: bool, whole: bool) -> None:
     # Unfinished forgets are left to `settle`, where a failure is an open case rather than an error.
-    unfinished = set(sides.journal.retries())
-    if standing.tip_event == Event.INTENT:
-        unfinished.add(standing.position)
-    if not whole and unfinished.issuperset(sides.journal.anchors_after(head.position)):
+    unfinished = set(storage.journal.retries())
+    if state.tip_event == Event.INTENT:
+        unfinished.add(state.position)
+    if not whole and unfinished.issuperset(storage.journal.anchors_after(head.position)):
         return
     revived: list[int] = []
-    found = undestroyed(sides, 0 if whole else head.position, revived, None if rolled_back else head.position)
+    found = undestroyed(storage, 0 if whole else head.position, revived, None if rolled_back else head.position)
     # Only `settle` knows whether the standbys have a redaction's remainders.
-    entries = (chain.parse(link) for position in unfinished if (link := sides.journal.link(position)))
+    entries = (chain.parse(link) for position in unfinished if (link := storage.journal.link(position)))
     redactions = {entry.position for entry in entries if entry and entry.remainders}
-    doomed = (key for key in found if key.position not in redactions)
+    to_destroy = (key for key in found if key.position not in redactions)
     # On rolled-back data the head is the only evidence, so it stays until the restore is logged.
-    destroy(sides, doomed, None if rolled_back else standing)
+    destroy(storage, to_destroy, None if rolled_back else state)
     if not unfinished.issuperset(revived):
-        _note_interruption(sides, standing)
-        with sides.transaction():
-            sides.journal.append(Event.KEYS_REVIVED, keyring_at=(head.position, head.hash.hex()))
+        _note_interruption(storage, state)
+        with storage.transaction():
+            storage.journal.append(Event.KEYS_REVIVED, keyring_at=(head.position, head.hash.hex()))
         if not rolled_back:
-            advance(sides)
+            advance(storage)
 
 
-def _note_interruption(sides: Sides, standing: Standing) -> None:
+def _note_interruption(storage: Storage, state: LedgerState) -> None:
     """An intent at the tip has no outcome. Note it before another entry takes the tip."""
-    if standing.tip_event == Event.INTENT:
-        with sides.transaction():
-            sides.journal.put_case(CaseRow(standing.position, open=True, retry=True, interrupted=True))
+    if state.tip_event == Event.INTENT:
+        with storage.transaction():
+            storage.journal.put_case(CaseRow(state.position, open=True, retry=True, interrupted=True))
 
 
-def _log_restore(sides: Sides, head: Head) -> None:
-    with sides.transaction():
+def _log_restore(storage: Storage, head: Head) -> None:
+    with storage.transaction():
         # Skipping the lost positions keeps the order of marks and of the keyring's markers.
         keyring_at = (head.position, head.hash.hex())
-        entry, _ = sides.journal.append(Event.RESTORED, beyond=head.position, keyring_at=keyring_at, slots=head.slots)
-        sides.journal.set_restored(entry.position, pending=True)
-        sides.journal.set_stamp(JUST_RESTORED)
-    advance(sides)
+        entry, _ = storage.journal.append(Event.RESTORED, beyond=head.position, keyring_at=keyring_at, slots=head.slots)
+        storage.journal.set_restored(entry.position, pending=True)
+        storage.journal.set_stamp(JUST_RESTORED)
+    advance(storage)
 
 
-def _require_long_enough(sides: Sides, head: Head) -> None:
-    if sides.tables.slots_needed() > head.slots:
+def _require_long_enough(storage: Storage, head: Head) -> None:
+    if storage.tables.slots_needed() > head.slots:
         raise KeyringError(
             "The keyring is older than the data and lacks some of its keys. Those records were not "
             "forgotten, and no forgotten key was revived. Put back the current keyring, or open a "

@@ -7,35 +7,37 @@ import itertools
 from collections.abc import Iterator
 
 from unghost.errors import KeyringError
-from unghost.keyring.protocol import Doomed
+from unghost.keyring.protocol import Destruction
 from unghost.keyring.slots import Cause, State
 from unghost.ledger import chain
 from unghost.ledger.chain import Event
 from unghost.store.sql import journal
-from unghost.store.sql.journal import Standing
-from unghost.store.storage import Sides
+from unghost.store.sql.journal import LedgerState
+from unghost.store.storage import Storage
 
 
-def advance(sides: Sides) -> None:
+def advance(storage: Storage) -> None:
     """Carry out the entries past the keyring's head, and move the head to the last of them."""
-    head, standing = sides.keyring.head(), sides.journal.standing()
-    if standing.position > head.position:
-        destroy(sides, undestroyed(sides, head.position, []), standing)
+    head, state = storage.keyring.head(), storage.journal.state()
+    if state.position > head.position:
+        destroy(storage, undestroyed(storage, head.position, []), state)
 
 
-def undestroyed(sides: Sides, after: int, revived: list[int], needed_after: int | None = 0) -> Iterator[Doomed]:
+def undestroyed(
+    storage: Storage, after: int, revived: list[int], needed_after: int | None = 0
+) -> Iterator[Destruction]:
     """The keys that the ledger calls destroyed and the keyring does not.
 
     Adds to `revived` the forgets that have a live one. A damaged entry is an error only past
     `needed_after`; before that the keyring has carried it out, and `doctor` reports it.
     """
-    for link in sides.journal.links(after):
+    for link in storage.journal.links(after):
         needed = needed_after is not None and link.position > needed_after
         entry = chain.require(link, link.position) if needed else chain.parse(link)
         if entry is None:
             continue
-        for key in journal.doomed_by(entry):
-            slot = sides.keyring.slot(key.ref.slot)
+        for key in journal.destructions(entry):
+            slot = storage.keyring.slot(key.ref.slot)
             if slot.is_live(key.ref) and entry.event in (Event.INTENT, Event.CARRIED_OVER):
                 revived.append(entry.position)
             # Past the head, a marker may not be the whole of it: a key server also keeps older versions.
@@ -48,12 +50,12 @@ def undestroyed(sides: Sides, after: int, revived: list[int], needed_after: int 
                 yield key
 
 
-def destroy(sides: Sides, doomed: Iterator[Doomed], reached: Standing | None) -> None:
+def destroy(storage: Storage, to_destroy: Iterator[Destruction], reached: LedgerState | None) -> None:
     """The keys first. A power cut could keep the head alone, and no intent would have them tried again."""
     try:
-        if first := next(doomed, None):
-            sides.keyring.destroy(itertools.chain([first], doomed))
+        if first := next(to_destroy, None):
+            storage.keyring.destroy(itertools.chain([first], to_destroy))
         if reached:
-            sides.keyring.destroy((), (reached.position, reached.hash))
+            storage.keyring.destroy((), (reached.position, reached.hash))
     except OSError as error:
         raise KeyringError(f"Cannot bring the keyring up to date with the ledger: {error.strerror}.") from None

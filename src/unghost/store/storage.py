@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from unghost.errors import KeyringError
-from unghost.keyring.protocol import STAMP_SIZE, Doomed, Keyring, Labelling
+from unghost.keyring.protocol import STAMP_SIZE, Destruction, Keyring, Labelling
 from unghost.keyring.slots import Cause, KeyRef, Kind, key_id
 from unghost.ledger.receipts import Signer
 from unghost.rules.policy import Policy
 from unghost.store.engines.protocol import Engine
 from unghost.store.policy_source import PolicySource
 from unghost.store.sql.journal import Journal
-from unghost.store.sql.tables import ScopeRow, Tables
+from unghost.store.sql.tables import GroupRow, Tables
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")
 _LIMIT = 10_000
 
-ScopeName = tuple[Kind, tuple[str, ...]]
+GroupName = tuple[Kind, tuple[str, ...]]
 Address = tuple[tuple[str, ...], tuple[str, ...]]  # A write's namespace and subjects.
 
 
@@ -30,8 +30,8 @@ Address = tuple[tuple[str, ...], tuple[str, ...]]  # A write's namespace and sub
 # stays the same, and every forget moves the head before it returns.
 
 
-class ScopeKey(NamedTuple):
-    row: ScopeRow
+class GroupKey(NamedTuple):
+    row: GroupRow
     key: bytes
 
 
@@ -56,11 +56,11 @@ class Space(NamedTuple):
     model: bytes | None
 
 
-class ScopeCache:
+class GroupCache:
     def __init__(self) -> None:
         self.head = b""
-        self.paths: dict[ScopeName, list[ScopeKey]] = {}
-        self.keys: dict[bytes, list[bytes]] = {}  # By a row's packed scopes.
+        self.paths: dict[GroupName, list[GroupKey]] = {}
+        self.keys: dict[bytes, list[bytes]] = {}  # By a row's packed groups.
         self.placements: dict[Address, Placement] = {}
         self.gates: dict[Address, Gate] = {}
         self.spaces: dict[tuple[str, ...], Space] = {}  # By top-level namespace.
@@ -82,7 +82,7 @@ def keep(known: dict[_K, _V], name: _K, value: _V) -> _V:
     return value
 
 
-class Claims:
+class KeyAllocation:
     """The keys that one transaction takes from the keyring.
 
     Each is labelled with its tag, so that data which was rolled back can still find it. The
@@ -124,9 +124,9 @@ class Claims:
     def abandon(self) -> None:
         """No commit will use these keys, but the database's log may already hold their ciphertext."""
         if self._taken:
-            with suppress(OSError, KeyringError):  # The stamps then differ, and the keys are tracked as strays.
+            with suppress(OSError, KeyringError):  # The stamps then differ, and the keys are tracked as orphans.
                 self._keyring.destroy(
-                    Doomed(KeyRef(number, self._keyring.slot(number).id), Cause.DISCARDED, 0)
+                    Destruction(KeyRef(number, self._keyring.slot(number).id), Cause.DISCARDED, 0)
                     for run in self._taken
                     for number in run
                 )
@@ -135,7 +135,7 @@ class Claims:
 
 
 @dataclass(frozen=True)
-class Sides:
+class Storage:
     engine: Engine
     tables: Tables
     journal: Journal
@@ -143,24 +143,24 @@ class Sides:
     signer: Signer
     policy_source: PolicySource
     clock: Callable[[], float]
-    cache: ScopeCache = field(default_factory=ScopeCache)
+    cache: GroupCache = field(default_factory=GroupCache)
 
     @property
     def policy(self) -> Policy:
         return self.policy_source.policy
 
     @contextmanager
-    def transaction(self) -> Iterator[Claims]:
-        claims = Claims(self.keyring)
+    def transaction(self) -> Iterator[KeyAllocation]:
+        allocation = KeyAllocation(self.keyring)
         try:
             self.engine.begin()
             try:
-                yield claims
-                if claims.stamp:
-                    self.journal.set_stamp(claims.stamp)
-                    claims.flush()
+                yield allocation
+                if allocation.stamp:
+                    self.journal.set_stamp(allocation.stamp)
+                    allocation.flush()
             except BaseException:
-                claims.abandon()
+                allocation.abandon()
                 raise
             self.engine.commit()  # If this fails it may still have happened, so the keys stay.
         except BaseException:

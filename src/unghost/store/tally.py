@@ -9,7 +9,7 @@ from unghost.ledger import chain
 from unghost.ledger.chain import Entry, Event, Link, Operation
 from unghost.rules.vocabulary import Status
 from unghost.store.home import Home
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 _PAGE = 500
 _OPEN = f"""
@@ -38,7 +38,7 @@ def open_cases(home: Home) -> OpenCases:
         oldest, after = oldest or page[0][0], page[-1][0]
         # A guarded forget has no outcome while it is running.
         counts.update((row[1] and _entry(row[1:]).status) or Status.QUARANTINED for row in page)
-    age = home.clock() - home.peek(lambda sides: sides.journal.entry(oldest).at) if oldest else 0.0
+    age = home.clock() - home.peek(lambda storage: storage.journal.entry(oldest).at) if oldest else 0.0
     return OpenCases({status: count for status, count in counts.items() if not status.complete}, max(age, 0.0))
 
 
@@ -46,7 +46,7 @@ class Erasures:
     """Follows the ledger from where it stands now."""
 
     def __init__(self, home: Home) -> None:
-        self._position, self._hash = home.peek(lambda sides: sides.journal.tip())
+        self._position, self._hash = home.peek(lambda storage: storage.journal.tip())
 
     def since_last_time(self, home: Home) -> Iterator[float]:
         """The seconds that each took."""
@@ -58,16 +58,16 @@ class Erasures:
                 if outcome.status is Status.ERASED and (asked := _entry(row[3:])).operation not in _UNTIMED:
                     yield max(outcome.at - asked.at, 0.0)  # Clients' clocks differ.
 
-    def _step_back_if_restored(self, sides: Sides) -> None:
+    def _step_back_if_restored(self, storage: Storage) -> None:
         """Restored data can use the positions of the lost outcomes again."""
-        link = sides.journal.link(self._position)
+        link = storage.journal.link(self._position)
         if link is None or link.hash != self._hash:
-            restored = sides.journal.link(sides.journal.last(Event.RESTORED) or 0)
-            self._position, self._hash = restored[:2] if restored else sides.journal.tip()
+            restored = storage.journal.link(storage.journal.last(Event.RESTORED) or 0)
+            self._position, self._hash = restored[:2] if restored else storage.journal.tip()
 
 
-def _rows(sql: str, after: int, sides: Sides) -> list[Any]:
-    return sides.engine.rows(sql, (after,))
+def _rows(sql: str, after: int, storage: Storage) -> list[Any]:
+    return storage.engine.rows(sql, (after,))
 
 
 def _entry(columns: tuple[Any, ...]) -> Entry:

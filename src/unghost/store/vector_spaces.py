@@ -14,7 +14,7 @@ from unghost.store import groups, read
 from unghost.store.crypto import Payload
 from unghost.store.drafts import Draft
 from unghost.store.names import Namespace
-from unghost.store.storage import Sides, Space, keep
+from unghost.store.storage import Space, Storage, keep
 
 FINGERPRINT = struct.Struct("<32e")
 
@@ -38,27 +38,27 @@ def require_comparable(new: Space, stored: Space) -> None:
         )
 
 
-def admit(sides: Sides, drafts: Iterable[Draft]) -> None:
+def admit(storage: Storage, drafts: Iterable[Draft]) -> None:
     for draft in drafts:
         if new := space_of(draft):
-            admit_space(sides, draft.namespace, new)
+            admit_space(storage, draft.namespace, new)
 
 
-def admit_space(sides: Sides, namespace: Namespace, new: Space) -> None:
+def admit_space(storage: Storage, namespace: Namespace, new: Space) -> None:
     top = namespace[:1]
-    stored = sides.cache.spaces.get(top) or _stored(sides, top, new) or new
+    stored = storage.cache.spaces.get(top) or _stored(storage, top, new) or new
     require_comparable(new, stored)
-    keep(sides.cache.spaces, top, stored if stored.model else new)
+    keep(storage.cache.spaces, top, stored if stored.model else new)
 
 
-def _stored(sides: Sides, top: Namespace, new: Space) -> Space | None:
-    path = groups.find(sides, Kind.NAMESPACE, top)
+def _stored(storage: Storage, top: Namespace, new: Space) -> Space | None:
+    path = groups.find(storage, Kind.NAMESPACE, top)
     if len(path) < len(top):
         return None
-    found, now = None, sides.clock()
-    for row in sides.tables.newest(path[0].row.slot if path else None, _LOOK_BACK):
+    found, now = None, storage.clock()
+    for row in storage.tables.newest(path[0].row.slot if path else None, _LOOK_BACK):
         with suppress(DamagedRecord):
-            opened = read.live(sides, row, now)
+            opened = read.live(storage, row, now)
             if opened and opened.payload.namespace[:1] == top and (space := space_of(opened.payload)):
                 if space.model or not new.model:
                     return space

@@ -9,7 +9,7 @@ from unghost.store import groups, lifetimes, names, read, vector_spaces
 from unghost.store.crypto import Payload, Row, name_tag, pack_refs, seal
 from unghost.store.drafts import Draft
 from unghost.store.read import Opened
-from unghost.store.storage import Claims, Gate, Placement, Sides, keep
+from unghost.store.storage import Gate, KeyAllocation, Placement, Storage, keep
 
 BATCH = 500  # A batch's tags are the arguments of one query.
 
@@ -20,102 +20,102 @@ def batches(drafts: list[Draft]) -> Iterator[list[Draft]]:
     return (drafts[start : start + BATCH] for start in range(0, len(drafts), BATCH))
 
 
-def foresee(drafts: list[Draft], sides: Sides) -> None:
+def prefetch(drafts: list[Draft], storage: Storage) -> None:
     """Before the lock, from a cache that may be stale. A wrong guess costs a query."""
-    if len(drafts) == 1 and (place := sides.cache.placements.get((drafts[0].namespace, drafts[0].subjects))):
-        sides.tables.expect_in_use(name_tag(place.tag_key, Kind.RECORD, drafts[0].key))
+    if len(drafts) == 1 and (place := storage.cache.placements.get((drafts[0].namespace, drafts[0].subjects))):
+        storage.tables.prefetch_in_use(name_tag(place.tag_key, Kind.RECORD, drafts[0].key))
 
 
-def put_all(sides: Sides, claims: Claims, drafts: list[Draft]) -> list[Ref]:
-    now = sides.clock()
-    return [Ref(row.id.hex(), row.version) for batch in batches(drafts) for row in put(sides, claims, batch, now)]
+def put_all(storage: Storage, allocation: KeyAllocation, drafts: list[Draft]) -> list[Ref]:
+    now = storage.clock()
+    return [Ref(row.id.hex(), row.version) for batch in batches(drafts) for row in put(storage, allocation, batch, now)]
 
 
-def put(sides: Sides, claims: Claims, drafts: list[Draft], now: float) -> list[Row]:
+def put(storage: Storage, allocation: KeyAllocation, drafts: list[Draft], now: float) -> list[Row]:
     """Write one batch. New names go in together; the rest follow one by one, in their order."""
-    vector_spaces.admit(sides, drafts)
-    places = [_placement(sides, claims, draft) for draft in drafts]
+    vector_spaces.admit(storage, drafts)
+    places = [_placement(storage, allocation, draft) for draft in drafts]
     tags = [name_tag(place.tag_key, Kind.RECORD, draft.key) for draft, place in zip(drafts, places, strict=True)]
     items = list(zip(drafts, places, tags, strict=True))
-    used, new = sides.tables.in_use(tags), {}
+    used, new = storage.tables.in_use(tags), {}
     for index, item in enumerate(items):
         if item[2] not in used and item[0].if_version is None:
             new[index] = item
         used.add(item[2])
-    inserted = dict(zip(new, _insert(sides, claims, list(new.values()), now), strict=True))
-    return [inserted.get(index) or _replace(sides, claims, item, now) for index, item in enumerate(items)]
+    inserted = dict(zip(new, _insert(storage, allocation, list(new.values()), now), strict=True))
+    return [inserted.get(index) or _replace(storage, allocation, item, now) for index, item in enumerate(items)]
 
 
-def _placement(sides: Sides, claims: Claims, draft: Draft) -> Placement:
+def _placement(storage: Storage, allocation: KeyAllocation, draft: Draft) -> Placement:
     address = (draft.namespace, draft.subjects)
-    if known := sides.cache.placements.get(address):
+    if known := storage.cache.placements.get(address):
         return known
-    path = groups.ensure(sides, claims, Kind.NAMESPACE, draft.namespace)
-    within = path + [groups.ensure(sides, claims, Kind.SUBJECT, (subject,))[0] for subject in draft.subjects]
+    path = groups.ensure(storage, allocation, Kind.NAMESPACE, draft.namespace)
+    within = path + [groups.ensure(storage, allocation, Kind.SUBJECT, (subject,))[0] for subject in draft.subjects]
     place = Placement(
-        path[-1].key if path else sides.keyring.root_key,
-        [scope.row.slot for scope in within],
-        [scope.key for scope in within],
-        pack_refs(scope.row.key_ref for scope in within),
+        path[-1].key if path else storage.keyring.root_key,
+        [group.row.slot for group in within],
+        [group.key for group in within],
+        pack_refs(group.row.key_ref for group in within),
     )
-    return keep(sides.cache.placements, address, place)
+    return keep(storage.cache.placements, address, place)
 
 
-def _insert(sides: Sides, claims: Claims, items: list[_New], now: float) -> list[Row]:
+def _insert(storage: Storage, allocation: KeyAllocation, items: list[_New], now: float) -> list[Row]:
     if not items:
         return []
     rows, memberships = [], []
-    taken = claims.take(Kind.RECORD, [tag for _, _, tag in items])
+    taken = allocation.take(Kind.RECORD, [tag for _, _, tag in items])
     for (draft, place, tag), (slot, identity, key) in zip(items, taken, strict=True):
         created_at = now if draft.created_at is None else draft.created_at
         payload = _payload(draft, draft.subjects, created_at, draft.updated_at or now, draft.first_version)
-        expires_at = lifetimes.first_expiry(sides.policy, draft, created_at, now)
+        expires_at = lifetimes.first_expiry(storage.policy, draft, created_at, now)
         sealed = seal([key, *place.keys], identity, tag, draft.first_version, expires_at, payload)
         rows.append(Row(slot, identity, tag, draft.first_version, expires_at, place.packed, sealed))
-        memberships += [(scope, slot) for scope in place.slots]
-    sides.tables.insert(rows)
-    sides.tables.add_members(memberships)
+        memberships += [(group, slot) for group in place.slots]
+    storage.tables.insert(rows)
+    storage.tables.add_members(memberships)
     return rows
 
 
-def _replace(sides: Sides, claims: Claims, item: _New, now: float) -> Row:
+def _replace(storage: Storage, allocation: KeyAllocation, item: _New, now: float) -> Row:
     draft, _, tag = item
-    row = sides.tables.current(tag)
-    old = read.live(sides, row, now)
+    row = storage.tables.current(tag)
+    old = read.live(storage, row, now)
     if draft.if_version is not None and (old is None or old.row.version != draft.if_version):
         found = f"version {old.row.version}" if old else "no live record"
         raise VersionConflict(f"The write expected version {draft.if_version}, but found {found}.")
     if old:
-        return _update(sides, claims, old, draft, now)
+        return _update(storage, allocation, old, draft, now)
     if row:
         # Nothing renews an expired record. It stays, unreadable, for a sweep or a forget to find.
-        _retire(sides, row, now)
-    return _insert(sides, claims, [item], now)[0]
+        _retire(storage, row, now)
+    return _insert(storage, allocation, [item], now)[0]
 
 
-def _retire(sides: Sides, row: Row, now: float) -> None:
-    if not row.expired(now) and (aged := read.open_row(sides, row)):  # Only the policy's `max_age` hides it.
-        sides.tables.update(row._replace(expires_at=now).resealed(aged.keys, aged.payload))
-    sides.tables.retire(row.slot)
+def _retire(storage: Storage, row: Row, now: float) -> None:
+    if not row.expired(now) and (aged := read.open_row(storage, row)):  # Only the policy's `max_age` hides it.
+        storage.tables.update(row._replace(expires_at=now).resealed(aged.keys, aged.payload))
+    storage.tables.retire(row.slot)
 
 
-def _update(sides: Sides, claims: Claims, old: Opened, draft: Draft, now: float) -> Row:
+def _update(storage: Storage, allocation: KeyAllocation, old: Opened, draft: Draft, now: float) -> Row:
     # Subjects only accumulate, because earlier versions survive in backups.
     had = set(old.payload.subjects)
     joining = tuple(subject for subject in draft.subjects if subject not in had)
     subjects = old.payload.subjects + joining
     names.require_few_subjects(len(subjects))
-    added = [groups.ensure(sides, claims, Kind.SUBJECT, (subject,))[0] for subject in joining]
+    added = [groups.ensure(storage, allocation, Kind.SUBJECT, (subject,))[0] for subject in joining]
     payload = _payload(draft, subjects, old.payload.created_at, now, old.payload.first_version, old.payload.reads)
     row = old.row._replace(
         version=old.row.version + 1,
-        expires_at=lifetimes.next_expiry(sides.policy, draft, old.row, old.payload, now),
-        scopes=old.row.scopes + pack_refs(scope.row.key_ref for scope in added),
-    ).resealed(old.keys + [scope.key for scope in added], payload)
-    sides.tables.update(row)
-    sides.tables.add_members([(scope.row.slot, row.slot) for scope in added])
+        expires_at=lifetimes.next_expiry(storage.policy, draft, old.row, old.payload, now),
+        groups=old.row.groups + pack_refs(group.row.key_ref for group in added),
+    ).resealed(old.keys + [group.key for group in added], payload)
+    storage.tables.update(row)
+    storage.tables.add_members([(group.row.slot, row.slot) for group in added])
     # Earlier versions are sealed without these keys, so restored data must learn whose they became.
-    claims.take(Kind.LINK, [link_tag(scope.row.slot, row.slot) for scope in added])
+    allocation.take(Kind.LINK, [link_tag(group.row.slot, row.slot) for group in added])
     return row
 
 
@@ -129,39 +129,39 @@ def _payload(
 # Whether a write comes too late: its name is blocked, or was forgotten.
 
 
-def admit(sides: Sides, drafts: list[Draft]) -> None:
-    if any(_gate(sides, draft).blocked for draft in drafts):
+def admit(storage: Storage, drafts: list[Draft]) -> None:
+    if any(_gate(storage, draft).blocked for draft in drafts):
         raise WriteRefused("The namespace or a subject was forgotten and is blocked. Unblock it to write again.")
     marked = [draft for draft in drafts if draft.since is not None]
     if not marked:
         return
-    standing = sides.journal.standing()
-    for draft, position in zip(marked, _forgotten_at(sides, marked), strict=True):
+    state = storage.journal.state()
+    for draft, position in zip(marked, _forgotten_at(storage, marked), strict=True):
         mark = draft.since or 0
-        if not standing.restored_at <= mark <= standing.position:
+        if not state.restored_at <= mark <= state.position:
             raise WriteRefused("The mark is from before the data was restored, or from another home.")
         if position > mark:
             raise WriteRefused("The key, its namespace or a subject was forgotten after the write's mark.")
 
 
-def never_forgotten(sides: Sides, drafts: list[Draft]) -> list[Draft]:
-    passed = [draft for draft in drafts if _gate(sides, draft) == (False, 0)]
-    if not sides.tables.has_tombstones():
+def never_forgotten(storage: Storage, drafts: list[Draft]) -> list[Draft]:
+    passed = [draft for draft in drafts if _gate(storage, draft) == (False, 0)]
+    if not storage.tables.has_tombstones():
         return passed
-    return [draft for draft, position in zip(passed, _forgotten_at(sides, passed), strict=True) if not position]
+    return [draft for draft, position in zip(passed, _forgotten_at(storage, passed), strict=True) if not position]
 
 
-def _forgotten_at(sides: Sides, drafts: list[Draft]) -> list[int]:
+def _forgotten_at(storage: Storage, drafts: list[Draft]) -> list[int]:
     """For each, the ledger position at which its key, namespace or a subject was last forgotten; or 0."""
-    tags = [groups.record_tag(sides, draft.namespace, draft.key) or b"" for draft in drafts]
-    found = sides.tables.forgotten_at(tags)
-    return [max(_gate(sides, draft).forgotten_at, found.get(tag, 0)) for draft, tag in zip(drafts, tags, strict=True)]
+    tags = [groups.record_tag(storage, draft.namespace, draft.key) or b"" for draft in drafts]
+    found = storage.tables.forgotten_at(tags)
+    return [max(_gate(storage, draft).forgotten_at, found.get(tag, 0)) for draft, tag in zip(drafts, tags, strict=True)]
 
 
-def _gate(sides: Sides, draft: Draft) -> Gate:
+def _gate(storage: Storage, draft: Draft) -> Gate:
     address = (draft.namespace, draft.subjects)
-    if known := sides.cache.gates.get(address):
+    if known := storage.cache.gates.get(address):
         return known
     named = [(Kind.NAMESPACE, draft.namespace)] + [(Kind.SUBJECT, (subject,)) for subject in draft.subjects]
-    blocked = any(groups.is_blocked(sides, *name) for name in named)
-    return keep(sides.cache.gates, address, Gate(blocked, max(groups.forgotten_at(sides, *name) for name in named)))
+    blocked = any(groups.is_blocked(storage, *name) for name in named)
+    return keep(storage.cache.gates, address, Gate(blocked, max(groups.forgotten_at(storage, *name) for name in named)))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from unghost.cli.bulk.sheet import Row
 from unghost.guard import requests
-from unghost.guard.workflow import Casework, receipt_of
+from unghost.guard.workflow import Workflow, receipt_of
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Entry
 from unghost.ledger.receipts import Receipt
@@ -21,8 +21,8 @@ from unghost.store import groups, names
 from unghost.store.crypto import token_tag
 from unghost.store.erasure.forget import tagged_token
 from unghost.store.memory import Memory
-from unghost.store.sql.journal import logged_scopes
-from unghost.store.storage import Sides
+from unghost.store.sql.journal import logged_groups
+from unghost.store.storage import Storage
 
 
 class Turn(NamedTuple):
@@ -32,7 +32,7 @@ class Turn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class HomeDesk:
+class HomeRequests:
     memory: Memory
     block: bool
 
@@ -53,25 +53,25 @@ class HomeDesk:
         then = self.memory.forget_subject(subject, idempotency_token=token, block=self.block, dry_run=True)
         if not self.matches(subject) <= set(then.records):
             return False
-        with self.memory._home.exclusive() as sides:
+        with self.memory._home.exclusive() as storage:
             # A newer key of the subject may seal records that only some other copy of the data has.
-            keys = logged_scopes(sides.tables.scopes(groups.tag_below(sides, [], Kind.SUBJECT, subject)))
-            unblocked = self.block and not groups.is_blocked(sides, Kind.SUBJECT, (subject,))
-        return {key.id for key in keys} <= {key.id for key in intent.scopes} and not unblocked
+            keys = logged_groups(storage.tables.groups(groups.tag_below(storage, [], Kind.SUBJECT, subject)))
+            unblocked = self.block and not groups.is_blocked(storage, Kind.SUBJECT, (subject,))
+        return {key.id for key in keys} <= {key.id for key in intent.groups} and not unblocked
 
 
 @dataclass(frozen=True)
-class GuardDesk:
+class GuardedRequests:
     memory: Memory
-    work: Casework
+    work: Workflow
     max_wait: float
 
     def matches(self, subject: str) -> set[Hashable]:
         selected = self.work._select(requests.for_subject(subject))
-        return {(each.site.identity, item.name) for each in selected for item in each.items if item.matched}
+        return {(each.client.identity, item.name) for each in selected for item in each.items if item.matched}
 
     def turn(self, row: Row) -> Turn:
-        stores = sorted(site.identity for site in self.work._sites)
+        stores = sorted(client.identity for client in self.work._clients)
         last, unused = _series(self.memory, [row.subject, row.reference, stores])
         return _again(self.memory, *last) if last and self._covers(last[1], row.subject) else Turn(unused, False)
 
@@ -84,25 +84,25 @@ class GuardDesk:
         return all(intent.transaction in item.cases for each in selected for item in each.items if item.matched)
 
 
-Desk = HomeDesk | GuardDesk
+Requests = HomeRequests | GuardedRequests
 
 
 def _series(memory: Memory, request: list[object]) -> tuple[tuple[str, Entry] | None, str]:
     """The request's last token with its forget, and its next token."""
     last = None
-    with memory._home.exclusive() as sides:
+    with memory._home.exclusive() as storage:
         for number in count():
-            token = token_tag(sides.keyring.root_key, ["forget --from", 1, number, *request]).hex()
-            if (intent := _forget_of(sides, token)) is None:
+            token = token_tag(storage.keyring.root_key, ["forget --from", 1, number, *request]).hex()
+            if (intent := _forget_of(storage, token)) is None:
                 break
             last = token, intent
     return last, token
 
 
 def _again(memory: Memory, token: str, intent: Entry) -> Turn:
-    receipt = memory._home.read(lambda sides: sides.journal.newest_receipt(intent.position))
+    receipt = memory._home.read(lambda storage: storage.journal.newest_receipt(intent.position))
     return Turn(token, True, found=receipt is None or receipt.status is not Status.ABSENT)
 
 
-def _forget_of(sides: Sides, token: str) -> Entry | None:
-    return sides.journal.intent_of(tagged_token(sides, token, ()).tag or b"")
+def _forget_of(storage: Storage, token: str) -> Entry | None:
+    return storage.journal.intent_of(tagged_token(storage, token, ()).tag or b"")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from unghost.cli import output, plans
 from unghost.cli.bulk import results
-from unghost.cli.bulk.desks import Desk, GuardDesk, HomeDesk
+from unghost.cli.bulk.desks import GuardedRequests, HomeRequests, Requests
 from unghost.cli.bulk.results import Outcome
 from unghost.cli.bulk.sheet import MAX_BYTES, Row, Sheet, parse, refuse, respellings
 from unghost.cli.options import Stores, read_file
@@ -23,7 +23,7 @@ def forget_from(
     sheet, path = parse(read_file(file, MAX_BYTES), reference), results.result_path(file, result)
     _say_what_was_ignored(sheet)
     with stores.opened() as (memory, work):
-        desk = GuardDesk(memory, work, stores.max_wait) if work else HomeDesk(memory, block)
+        desk = GuardedRequests(memory, work, stores.max_wait) if work else HomeRequests(memory, block)
         outcomes, total = _survey(desk, sheet.rows)
         if asking.dry_run:
             _print_plan(outcomes, total, asking.as_json)
@@ -43,7 +43,7 @@ def _say_what_was_ignored(sheet: Sheet) -> None:
         output.note(f"Ignored these columns: {output.harmless(', '.join(sheet.ignored_columns))}.")
 
 
-def _survey(desk: Desk, rows: list[Row]) -> tuple[list[Outcome], int]:
+def _survey(desk: Requests, rows: list[Row]) -> tuple[list[Outcome], int]:
     """Also returns how many records are to go, of which several rows may name the same."""
     padded = "The store has this subject with its unseen spaces or marks. Use `forget --subject` for that one."
     refuse([f"Row {row.number}: {padded}" for row in rows if _also_known(desk, row.cell, row)])
@@ -63,21 +63,21 @@ def _survey(desk: Desk, rows: list[Row]) -> tuple[list[Outcome], int]:
     return outcomes, len(doomed)
 
 
-def _also_known(desk: Desk, other: str, row: Row) -> bool:
+def _also_known(desk: Requests, other: str, row: Row) -> bool:
     return other != row.subject and 0 < len(other.encode()) <= MAX_NAME_BYTES and bool(desk.matches(other))
 
 
-def _hint(desk: Desk, row: Row) -> str:
+def _hint(desk: Requests, row: Row) -> str:
     how = next((how for other, how in dict(respellings(row.subject)).items() if _also_known(desk, other, row)), None)
     return f"MATCHED NOTHING, but the store has this subject {how}." if how else "MATCHED NOTHING."
 
 
-def _forget_all(desk: Desk, outcomes: list[Outcome], result: Path | None, purge: bool) -> None:
+def _forget_all(desk: Requests, outcomes: list[Outcome], result: Path | None, purge: bool) -> None:
     if result:  # An unwritable file is found out now, and a killed run leaves no older result standing.
         results.write(result, outcomes)
     try:
         _forget_each(desk, outcomes)
-        if purge and isinstance(desk, GuardDesk):
+        if purge and isinstance(desk, GuardedRequests):
             _purge(desk)
         for outcome in outcomes:  # A later row or the purge may have moved a case on.
             if outcome.receipt and not outcome.receipt.complete:
@@ -91,16 +91,16 @@ def _forget_all(desk: Desk, outcomes: list[Outcome], result: Path | None, purge:
             results.write(result, outcomes)
 
 
-def _forget_each(desk: Desk, outcomes: list[Outcome]) -> None:
+def _forget_each(desk: Requests, outcomes: list[Outcome]) -> None:
     with output.progress("Forgetting", len(outcomes)) as advance:
         for outcome in outcomes:
-            turn = desk.turn(outcome.row)  # Again, since the survey may be long ago.
+            turn = desk.turn(outcome.row)  # Again, since the key scan may be long ago.
             outcome.earlier &= turn.earlier
             outcome.receipt = desk.forget(outcome.row, turn.token)
             advance()
 
 
-def _purge(desk: GuardDesk) -> None:
+def _purge(desk: GuardedRequests) -> None:
     try:
         with output.working("Purging"):
             desk.work.sweep(desk.max_wait, purge=True)

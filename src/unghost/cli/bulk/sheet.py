@@ -156,7 +156,9 @@ def _row(number: int, cells: list[str], header: _Header, default_reference: str 
     named = dict(zip(header.columns, cells, strict=False))
     subject = checked_subject(named.get("subject", ""))
     reference = trimmed(named.get("reference", "")) or default_reference
-    if reference and len(reference.splitlines()) > 1:  # A stray pair of quotes would swallow the requests between them.
+    if (
+        reference and len(reference.splitlines()) > 1
+    ):  # An orphan pair of quotes would swallow the requests between them.
         raise InvalidInput("The reference has a line break. Look for a stray quotation mark.")
     return Row(number, subject, names.checked_reference(reference, [subject], ()), named["subject"])
 

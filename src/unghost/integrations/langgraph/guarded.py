@@ -113,9 +113,9 @@ class GuardedStore(BaseStore):
 
     def _require_same_store(self, names: Sequence[Name]) -> None:
         """Under the keys' locks: the back end must have whatever the store has, if only as an expired row."""
-        site = self.guard._site
+        client = self.guard._client
         for name in names if self._has_own_backend else ():
-            if site.read(name) is None and not site.remains(name) and self._fetch(name):
+            if client.read(name) is None and not client.remains(name) and self._fetch(name):
                 raise BackendError("The store has an item that the back end lacks. 'backend' must name the same store.")
 
     # Reading
@@ -166,7 +166,7 @@ class GuardedStore(BaseStore):
 
     def _is_live(self, name: Name) -> bool:
         """Of an item that the store returned. Only a back end of its own can tell that it has expired."""
-        if not self._has_own_backend or self.guard._site.read(name) is not None:
+        if not self._has_own_backend or self.guard._client.read(name) is not None:
             return True
         self._require_same_store([name])
         return False

@@ -73,8 +73,8 @@ def require_current(thread: Thread, run: Run, subjects: tuple[str, ...]) -> None
         raise WriteRefused(_OVERTAKEN)
     probe = replace(thread_format.draft(thread_format.HEADER, {}, thread.namespace), subjects=subjects, since=run.mark)
     try:
-        with thread.memory._home.exclusive() as sides:
-            write.admit(sides, [probe])
+        with thread.memory._home.exclusive() as storage:
+            write.admit(storage, [probe])
     except WriteRefused:
         raise WriteRefused(_OVERTAKEN) from None
 

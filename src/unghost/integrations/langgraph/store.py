@@ -201,7 +201,7 @@ def _refresh(memory: Memory, records: Iterable[Record]) -> None:
 
 
 def _renewal(memory: Memory, record: Record) -> float | None:
-    found = memory._home.read(lambda sides: read.find(sides, record.key, record.namespace))
+    found = memory._home.read(lambda storage: read.find(storage, record.key, record.namespace))
     if found is None or Ref(found.row.id.hex(), found.row.version) != record.ref:
         return None
     seconds, expiry = found.payload.lifetime, found.row.expires_at
@@ -210,11 +210,11 @@ def _renewal(memory: Memory, record: Record) -> float | None:
 
 def _default_ttl(memory: Memory, namespace: Namespace) -> timedelta | None:
     """The policy's, which a put without a TTL must not lift."""
-    ttl = memory._home.read(lambda sides: sides.policy.settings(namespace).ttl)
+    ttl = memory._home.read(lambda storage: storage.policy.settings(namespace).ttl)
     return None if ttl is None else timedelta(seconds=ttl)
 
 
 def _peek(memory: Memory, namespace: Namespace, key: str) -> Record | None:
     """Unlike `get`, it is no read that the policy counts."""
-    opened = memory._home.read(lambda sides: read.find(sides, key, namespace))
+    opened = memory._home.read(lambda storage: read.find(storage, key, namespace))
     return read.to_record(opened.row, opened.payload) if opened else None

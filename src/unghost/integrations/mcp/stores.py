@@ -90,8 +90,8 @@ class OwnStore:
         )
         # The reference is random, so any likeness to a text is chance and no reason to refuse.
         asked = replace(asked, exact=True, reference=new_reference(self._memory, tenant))
-        with self._memory._removing() as sides:
-            return cast(Receipt, mentions.forget_mentions(sides, asked, dry_run=False))
+        with self._memory._removing() as storage:
+            return cast(Receipt, mentions.forget_mentions(storage, asked, dry_run=False))
 
     def status(self, tenant: Tenant, receipt_id: str) -> Receipt | None:
         return own_receipt(self._memory, tenant, receipt_id)
@@ -125,7 +125,7 @@ class GuardedStore:
         return [record for score, record in ranked[:limit] if score > 0]
 
     def after(self, tenant: Tenant, key: str) -> Iterator[Stored]:
-        listed = self._guard._site.names("keys", tenant.namespace)
+        listed = self._guard._client.names("keys", tenant.namespace)
         later = {name for labels, name in listed if labels == tenant.namespace and name > key and _can_be_named(name)}
         # A store also lists what has expired or is half deleted, and what is in quarantine.
         return (found for name in sorted(later) if (found := self.read(tenant, name)))

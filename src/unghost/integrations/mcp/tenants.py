@@ -63,7 +63,7 @@ def own_receipt(memory: Memory, owner: Tenant, receipt_id: str) -> Receipt | Non
 
 
 def _reference(memory: Memory, owner: Tenant, nonce: str) -> str:
-    tag = memory._home.read(lambda sides: token_tag(sides.keyring.root_key, [_FORMAT, nonce, owner.namespace]))
+    tag = memory._home.read(lambda storage: token_tag(storage.keyring.root_key, [_FORMAT, nonce, owner.namespace]))
     return f"{_FORMAT}{nonce}{tag.hex()[:_TAG_DIGITS]}"
 
 

@@ -41,7 +41,7 @@ class Head(NamedTuple):
 
 
 @dataclass
-class Sighting:
+class ReadState:
     """The state in which a writer last knew the session. What it adds may repeat what it saw then."""
 
     mark: int
@@ -64,9 +64,9 @@ class History:
     namespace: tuple[str, ...]
     subjects: tuple[str, ...]
 
-    def sight(self) -> Sighting:
+    def read_state(self) -> ReadState:
         with self.memory._held():
-            return Sighting(self.memory.mark(), self._head().epoch)
+            return ReadState(self.memory.mark(), self._head().epoch)
 
     def read(self, limit: int | None) -> list[Any]:
         if limit is None:
@@ -74,7 +74,7 @@ class History:
         with self.memory._held():
             return [_item(record) for record in self._last(self._head(), limit)]
 
-    def add(self, items: Sequence[object], seen: Sighting | None) -> None:
+    def add(self, items: Sequence[object], seen: ReadState | None) -> None:
         """All or none, in one transaction with the head."""
         checked = [self._draft(HEAD, {"item": item}) for item in items]  # Encoded before the lock is taken.
         with self.memory._held():
@@ -102,7 +102,7 @@ class History:
                 return item
         return None
 
-    def clear(self, seen: Sighting | None) -> None:
+    def clear(self, seen: ReadState | None) -> None:
         """`seen` moves past this forget, but never past somebody else's."""
         with self.memory._held():
             head = self._head_despite_damage()
@@ -117,8 +117,8 @@ class History:
 
     def _start_over(self, head: Head) -> Receipt:
         """`forget_namespace` and the new head in one transaction, so that no crash loses the subjects between them."""
-        with self.memory._removing() as sides:
-            return redact.start_over(sides, names.namespace_target(self.namespace), [self._head_draft(head)])
+        with self.memory._removing() as storage:
+            return redact.start_over(storage, names.namespace_target(self.namespace), [self._head_draft(head)])
 
     def _head(self) -> Head:
         if record := self.memory.get(HEAD, namespace=self.namespace):

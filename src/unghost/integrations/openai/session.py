@@ -9,7 +9,7 @@ from agents.memory import SessionSettings, await_session_mutation, coerce_sessio
 
 from unghost.errors import InvalidInput, WriteRefused
 from unghost.integrations.arguments import blocking
-from unghost.integrations.openai.history import LABEL, History, Sighting, label
+from unghost.integrations.openai.history import LABEL, History, ReadState, label
 from unghost.store import names
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class UnghostSession:
         self.session_id = session_id
         self.session_settings: SessionSettings | None = coerce_session_settings(session_settings or SessionSettings())
         self._history = History(blocking(memory), own, names.subjects(subjects))
-        self._outside: Sighting | None = None  # The latest read, unless a run made it.
+        self._outside: ReadState | None = None  # The latest read, unless a run made it.
         self._overtaken = False  # Whether such a read ever found that somebody else had cleared or forgotten it.
 
     async def get_items(self, limit: int | None = None, *, wrapper: _Run = None) -> list[TResponseInputItem]:
@@ -80,23 +80,23 @@ class UnghostSession:
 
     def _read(self, limit: int | None, run: _Run) -> list[TResponseInputItem]:
         # Taken first, so that a forget between the two counts as after the read.
-        earlier, self._outside = self._outside, self._history.sight() if run is None else None
+        earlier, self._outside = self._outside, self._history.read_state() if run is None else None
         if earlier and self._outside and earlier.epoch not in (None, self._outside.epoch):
             self._overtaken = True
-        self._sighting(run)
+        self._read_state(run)
         return self._history.read(limit)
 
     def _add(self, items: list[TResponseInputItem], run: _Run) -> None:
-        self._history.add(items, self._sighting(run))
+        self._history.add(items, self._read_state(run))
 
     def _clear(self, run: _Run) -> None:
-        self._history.clear(self._sighting(run))
+        self._history.clear(self._read_state(run))
 
-    def _sighting(self, run: _Run) -> Sighting | None:
+    def _read_state(self, run: _Run) -> ReadState | None:
         """A run keeps its first, because reading again does not take the old history out of its context."""
         if run is None:
             return self._outside
         # Kept on the run, so that it goes along into the copy that a paused run resumes from.
-        known: dict[object, Sighting] = vars(run).setdefault("_unghost_sightings", {})
+        known: dict[object, ReadState] = vars(run).setdefault("_unghost_sightings", {})
         session = (self._history.memory.public_key(), self._history.namespace)
-        return known.get(session) or known.setdefault(session, self._history.sight())
+        return known.get(session) or known.setdefault(session, self._history.read_state())

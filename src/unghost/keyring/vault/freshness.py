@@ -54,7 +54,7 @@ class Freshness:
         self.turn = 0  # Counts the times that the lock was taken, and is 0 without it.
         self._turns = 0
 
-    def glance(self) -> bytes:
+    def poll_head(self) -> bytes:
         if not self.turn:
             self._check(self._data.look(), self._tip)
         return self._follower.nonce + self.view.server
@@ -106,7 +106,7 @@ class Freshness:
         elif view.server != self._follower.head.server:
             self._follower.change(lambda head: replace(head, server=b""), None)
             time.sleep(TAKEOVER)
-            # The data may have lost writes without losing a ledger entry. A new stamp starts a survey.
+            # The data may have lost writes without losing a ledger entry. A new stamp starts a key scan.
             self._follower.change(lambda head: replace(head, server=view.server, stamp=os.urandom(STAMP_SIZE)), None)
 
     def _lease_again(self, view: View) -> None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from unghost.errors import KeyringError
 from unghost.keyring import slots
-from unghost.keyring.protocol import STAMP_SIZE, Doomed, Head, Labelling, Traits
+from unghost.keyring.protocol import STAMP_SIZE, Destruction, Head, Labelling, Traits
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
 from unghost.keyring.vault import head, pages, signing_key
 from unghost.keyring.vault.client import Client, Conflict
@@ -58,8 +58,8 @@ class VaultKeyring:
 
     # The head
 
-    def glance(self) -> bytes:
-        return self.lock.glance()
+    def poll_head(self) -> bytes:
+        return self.lock.poll_head()
 
     def head(self) -> Head:
         head = self.follower.head
@@ -161,9 +161,9 @@ class VaultKeyring:
 
     # Destroying keys
 
-    def destroy(self, doomed: Iterable[Doomed], reached: tuple[int, bytes] | None = None) -> None:
+    def destroy(self, to_destroy: Iterable[Destruction], reached: tuple[int, bytes] | None = None) -> None:
         """Each page is written once."""
-        grouped = pages.by_page(doomed, lambda key: key.ref.slot)
+        grouped = pages.by_page(to_destroy, lambda key: key.ref.slot)
         numbers = [number for number in grouped if number < self.follower.head.pages]
         try:
             left = [number for number in numbers if not self._overwrite(number, grouped[number])]
@@ -175,7 +175,7 @@ class VaultKeyring:
         if left:
             raise KeyringError("Vault keeps an older version of a page, although it was told to destroy it.")
 
-    def _overwrite(self, number: int, keys: list[Doomed]) -> bool:
+    def _overwrite(self, number: int, keys: list[Destruction]) -> bool:
         marked_already = []  # By an earlier try, which may have failed halfway.
 
         def edit(page: Page, raw: bytearray) -> None:
@@ -198,7 +198,7 @@ class VaultKeyring:
         return gone
 
 
-def _marked(key: Doomed, raw: bytes) -> bytes | None:
+def _marked(key: Destruction, raw: bytes) -> bytes | None:
     slot = slots.decode(key.ref.slot, raw)
     if key.cause is Cause.HELD:
         live = slots.live_key(key.ref.slot, raw)

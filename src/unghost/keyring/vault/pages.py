@@ -178,7 +178,7 @@ class Labels:
     def close(self) -> None:
         if timer := self._timer:
             timer.cancel()
-        with suppress(KeyringError):  # A survey puts them back.
+        with suppress(KeyringError):  # A key scan puts them back.
             self.send()
 
     def _on_time(self) -> None:

@@ -12,9 +12,9 @@ from unghost.keyring import mirror_list
 from unghost.store.backups import soundness
 from unghost.store.engines.sqlite import Damaged
 from unghost.store.engines.sqlite_files import BackupFile, Manifest
-from unghost.store.locations import Layout
+from unghost.store.locations import Locations
 from unghost.store.sql import dump
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 FORMAT = 1
 
@@ -25,7 +25,7 @@ class Backup(NamedTuple):
     size: int
 
 
-def require_apart(where: Layout, target: Path) -> None:
+def require_apart(where: Locations, target: Path) -> None:
     real = Path(os.path.realpath(target))
     in_keys = isinstance(where.keys_at, Path) and real.is_relative_to(os.path.realpath(where.keys))
     if in_keys or any((up / mirror_list.ID).exists() for up in real.parents):
@@ -34,7 +34,7 @@ def require_apart(where: Layout, target: Path) -> None:
         raise InvalidInput("A backup must lie apart from the data folder, or it is lost with it.")
 
 
-def require_place(where: Layout, target: Path) -> None:
+def require_place(where: Locations, target: Path) -> None:
     require_apart(where, target)
     if os.path.lexists(target):
         raise _taken(target)
@@ -42,11 +42,11 @@ def require_place(where: Layout, target: Path) -> None:
         raise InvalidInput(f"The folder {target.parent} does not exist.")
 
 
-def write(sides: Sides, target: Path) -> Backup:
+def write(storage: Storage, target: Path) -> Backup:
     try:
         with TemporaryDirectory(prefix=".unghost-backup-", dir=target.parent) as scratch:
-            made = _draft(sides, draft := Path(scratch) / "unfinished")
-            sides.keyring.sync()  # The labels by which older data finds the records that this copy has.
+            made = _draft(storage, draft := Path(scratch) / "unfinished")
+            storage.keyring.sync()  # The labels by which older data finds the records that this copy has.
             _publish(draft, target)
     except OSError as error:
         raise disk.failure(f"write {target}", error) from None
@@ -55,14 +55,14 @@ def write(sides: Sides, target: Path) -> Backup:
     return made
 
 
-def _draft(sides: Sides, draft: Path) -> Backup:
-    with closing(BackupFile(draft, new=True)) as file, sides.snapshot():
+def _draft(storage: Storage, draft: Path) -> Backup:
+    with closing(BackupFile(draft, new=True)) as file, storage.snapshot():
         file.begin()
-        digest = dump.digest(sides.engine, copy_to=file)
-        file.add_manifest(Manifest(FORMAT, sides.clock(), digest))
+        digest = dump.digest(storage.engine, copy_to=file)
+        file.add_manifest(Manifest(FORMAT, storage.clock(), digest))
         file.commit()
     with closing(BackupFile(draft)) as file:
-        copy = soundness.beside(sides, file)
+        copy = soundness.beside(storage, file)
         if soundness.require_sound(copy) != digest:
             raise StorageError("The backup does not read back as it was written. Check its disk.")
         (rows,) = file.one("SELECT count(*) FROM records WHERE version > 0")

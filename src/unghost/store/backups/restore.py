@@ -32,12 +32,12 @@ from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import FILE, Damaged, SqliteEngine
 from unghost.store.engines.sqlite_files import BackupFile, Wreck
 from unghost.store.home import Home
-from unghost.store.locations import Layout
+from unghost.store.locations import Locations
 from unghost.store.policy_source import PolicyFile
 from unghost.store.sql import dump
 from unghost.store.sql.journal import Journal
 from unghost.store.sql.tables import Tables
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 REPLACED = "replaced"
 
@@ -62,8 +62,8 @@ class Outcome:
 class Source:
     """A backup that was checked, with the home's keyring for reading only."""
 
-    where: Layout
-    sides: Sides
+    where: Locations
+    storage: Storage
     made_at: float | None
     scratch: Path
     save_in: Path  # The folder for what the restore replaces.
@@ -151,7 +151,7 @@ _Target = SqliteTarget | PostgresTarget
 
 
 @contextmanager
-def checked(where: Layout, file: Path, clock: Callable[[], float], save_in: Path | None = None) -> Iterator[Source]:
+def checked(where: Locations, file: Path, clock: Callable[[], float], save_in: Path | None = None) -> Iterator[Source]:
     """What is replaced is saved under the home, or beside the backup if the home is no folder."""
     file, folder = _backup_at(where, file), where.data_at if isinstance(where.data_at, Path) else None
     with ExitStack() as stack:
@@ -161,17 +161,17 @@ def checked(where: Layout, file: Path, clock: Callable[[], float], save_in: Path
         try:
             engine = stack.enter_context(closing(BackupFile(scratch / "backup")))
             journal, policy = Journal(engine, clock, signer), PolicyFile(folder) if folder else _NoPolicy()
-            sides = Sides(engine, Tables(engine), journal, keyring, signer, policy, clock)
-            made_at = _require_restorable(sides, engine, file)
+            storage = Storage(engine, Tables(engine), journal, keyring, signer, policy, clock)
+            made_at = _require_restorable(storage, engine, file)
         except Damaged as error:
             reason = "" if str(scratch) in str(error) else f" {error}"
             raise InvalidInput(f"{file} is damaged, or is no unghost backup.{reason} Nothing was changed.") from None
         if save_in:
             backup.require_apart(where, save_in)
-        yield Source(where, sides, made_at, scratch, save_in or (folder or file.parent) / REPLACED)
+        yield Source(where, storage, made_at, scratch, save_in or (folder or file.parent) / REPLACED)
 
 
-def _backup_at(where: Layout, named: Path) -> Path:
+def _backup_at(where: Locations, named: Path) -> Path:
     if in_folder := isinstance(where.data_at, Path):
         move_markers.refuse_moved(where.home)
     file = sqlite_files.database_in(named)
@@ -182,15 +182,15 @@ def _backup_at(where: Layout, named: Path) -> Path:
     return file
 
 
-def _require_restorable(sides: Sides, engine: BackupFile, file: Path) -> float | None:
+def _require_restorable(storage: Storage, engine: BackupFile, file: Path) -> float | None:
     manifest = engine.manifest()
     if manifest and manifest.format != backup.FORMAT:
         raise InvalidInput(f"{file} has format {manifest.format}. Upgrade unghost to restore it.")
-    if soundness.is_foreign(sides):
+    if soundness.is_foreign(storage):
         raise InvalidInput(f"{file} is another home's backup: this home's keyring cannot open it.")
-    digest = soundness.require_sound(sides)
+    digest = soundness.require_sound(storage)
     if manifest is None:
-        soundness.require_whole_rows(sides)
+        soundness.require_whole_rows(storage)
     elif manifest.digest != digest:
         raise Damaged("Its rows do not match its checksum.")
     return manifest.made_at if manifest else None
@@ -203,17 +203,20 @@ def plan(source: Source) -> Outcome:
         if found is not Found.WHOLE:
             lost = _rebuild(source, target, draft := source.scratch / "draft")
             with closing(SqliteEngine(draft)) as engine:
-                return Outcome(found, _trial(soundness.beside(source.sides, engine), source), lost, pending=True)
-    with closing(Home(source.where, source.sides.clock, create=False)) as home, home.exclusive(thorough=True) as sides:
-        return Outcome(found, _trial(sides, source), 0, bool(sides.journal.standing().restore_pending))
+                return Outcome(found, _trial(soundness.beside(source.storage, engine), source), lost, pending=True)
+    with (
+        closing(Home(source.where, source.storage.clock, create=False)) as home,
+        home.exclusive(thorough=True) as storage,
+    ):
+        return Outcome(found, _trial(storage, source), 0, bool(storage.journal.state().restore_pending))
 
 
-def _trial(sides: Sides, source: Source) -> reversion.Counts:
+def _trial(storage: Storage, source: Source) -> reversion.Counts:
     try:
-        sides.engine.begin()
-        return reversion.revert(sides, soundness.beside(sides, source.sides.engine))
+        storage.engine.begin()
+        return reversion.revert(storage, soundness.beside(storage, source.storage.engine))
     finally:
-        sides.engine.rollback()
+        storage.engine.rollback()
 
 
 def restore(source: Source, *, may_undo: bool) -> Outcome:
@@ -223,44 +226,47 @@ def restore(source: Source, *, may_undo: bool) -> Outcome:
             aside = _unused_name(source, target.aside_suffix)
             lost = target.replace(partial(_rebuild, source, target), aside)
             saved += [aside] if aside.exists() else []
-    with closing(Home(source.where, source.sides.clock, create=False)) as home, home.exclusive(thorough=True) as sides:
-        pending = bool(sides.journal.standing().restore_pending)
-        with sides.transaction():
-            counts = reversion.revert(sides, soundness.beside(sides, source.sides.engine))
+    with (
+        closing(Home(source.where, source.storage.clock, create=False)) as home,
+        home.exclusive(thorough=True) as storage,
+    ):
+        pending = bool(storage.journal.state().restore_pending)
+        with storage.transaction():
+            counts = reversion.revert(storage, soundness.beside(storage, source.storage.engine))
             if counts.undone and not may_undo:
                 raise InvalidInput("Somebody wrote to the home just now, so no record was set back. Try again.")
             saved += [_save(source)] if counts.undone else []
-            _log(sides, pending)
-        sides.cache.clear()
-        recovery.reconcile(sides, thorough=True)
+            _log(storage, pending)
+        storage.cache.clear()
+        recovery.recover(storage, thorough=True)
     return Outcome(found, counts, lost, pending, tuple(saved))
 
 
-def _log(sides: Sides, pending: bool) -> None:
-    entry, _ = sides.journal.append(Event.RESTORED)
-    sides.journal.set_restored(entry.position, pending=pending)
+def _log(storage: Storage, pending: bool) -> None:
+    entry, _ = storage.journal.append(Event.RESTORED)
+    storage.journal.set_restored(entry.position, pending=pending)
     if not pending:
-        sides.journal.append(Event.RESTORE_FINISHED)
+        storage.journal.append(Event.RESTORE_FINISHED)
 
 
 def _save(source: Source) -> Path:
     """Another connection still sees the data as it was before the open transaction."""
     target = _unused_name(source, ".db")
     disk.make_folder(target.parent)
-    with closing(connections.attach(source.where, source.sides.clock)) as before:
+    with closing(connections.attach(source.where, source.storage.clock)) as before:
         backup.write(before, target)
     return target
 
 
 def _unused_name(source: Source, suffix: str) -> Path:
-    moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(source.sides.clock()))
+    moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(source.storage.clock()))
     names = (source.save_in / f"{moment}-{number}{suffix}" for number in count(1))
     return next(name for name in names if not name.exists())
 
 
 @contextmanager
 def _locked(source: Source, *, create: bool) -> Iterator[_Target]:
-    where, keyring = source.where, source.sides.keyring
+    where, keyring = source.where, source.storage.keyring
     with ExitStack() as stack:
         if isinstance(where.data_at, Path) or isinstance(where.keys_at, Path):  # A cluster's lock is its database's.
             stack.enter_context(locked(keyring))
@@ -271,7 +277,7 @@ def _locked(source: Source, *, create: bool) -> Iterator[_Target]:
             target = stack.enter_context(_locked_database(where.data_at, source.scratch, create=create))
         if keyring.was_replaced():
             raise StorageError("The keyring was replaced just now. Try again.")
-        keyring.glance()
+        keyring.poll_head()
         yield target
 
 
@@ -279,14 +285,14 @@ def _examine(source: Source, target: _Target) -> Found:
     with suppress(Damaged), target.data() as engine:
         if engine is None:
             return Found.MISSING
-        sides = soundness.beside(source.sides, engine)
-        if soundness.is_foreign(sides):
+        storage = soundness.beside(source.storage, engine)
+        if soundness.is_foreign(storage):
             raise StorageError(f"{target} is the data of another home than this keyring's and this backup's.")
-        soundness.require_sound(sides)
-        position, digest = sides.journal.tip()
-        same = source.sides.journal.link(position)
-        overtaken = same and same.hash == digest and source.sides.journal.tip()[0] > position
-        return Found.OLDER if overtaken or not sides.journal.reaches(sides.keyring.head()) else Found.WHOLE
+        soundness.require_sound(storage)
+        position, digest = storage.journal.tip()
+        same = source.storage.journal.link(position)
+        overtaken = same and same.hash == digest and source.storage.journal.tip()[0] > position
+        return Found.OLDER if overtaken or not storage.journal.reaches(storage.keyring.head()) else Found.WHOLE
     return Found.DAMAGED
 
 
@@ -294,10 +300,10 @@ def _rebuild(source: Source, target: _Target, draft: Path) -> int:
     """Returns how much of the ledger is lost."""
     draft.unlink(missing_ok=True)
     with closing(SqliteEngine(draft, new=True)) as engine, target.wreck() as wreck:
-        sides = soundness.beside(source.sides, engine)
-        salvage.rebuild(sides, source.sides, wreck)
-        head = sides.keyring.head()
-        return 0 if sides.journal.reaches(head) else max(head.position - sides.journal.tip()[0], 1)
+        storage = soundness.beside(source.storage, engine)
+        salvage.rebuild(storage, source.storage, wreck)
+        head = storage.keyring.head()
+        return 0 if storage.journal.reaches(head) else max(head.position - storage.journal.tip()[0], 1)
 
 
 @contextmanager

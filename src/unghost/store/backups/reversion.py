@@ -1,7 +1,7 @@
 """Setting the records back to a backup's, inside one transaction on the home's own data.
 
 Only records go back. The ledger, cases, holds, tombstones and lineage stay as they are, and no key
-is destroyed: a record that the backup lacks becomes a stray, which a newer backup can fill again.
+is destroyed: a record that the backup lacks becomes an orphan, which a newer backup can fill again.
 """
 
 from collections.abc import Collection, Iterator
@@ -15,11 +15,11 @@ from unghost.ledger import chain
 from unghost.ledger.chain import Entry, Event, LoggedKey
 from unghost.store.backups import soundness
 from unghost.store.crypto import Row, pack_refs
-from unghost.store.erasure.holds import Keeper
+from unghost.store.erasure.holds import ActiveHolds
 from unghost.store.read import Opened
 from unghost.store.sql import dump, journal
-from unghost.store.sql.tables import ScopeRow
-from unghost.store.storage import Sides
+from unghost.store.sql.tables import GroupRow
+from unghost.store.storage import Storage
 
 # As a payload's `first_version`: another copy may hold other values under this key, so a forget of mentions rekeys it.
 _OTHER_VALUES = 0
@@ -49,24 +49,24 @@ class _Stored(NamedTuple):
     current: int
 
 
-def revert(sides: Sides, backup: Sides) -> Counts:
-    _take_scopes(sides, backup)
+def revert(storage: Storage, backup: Storage) -> Counts:
+    _take_groups(storage, backup)
     for page in dump.pages(backup.engine, dump.TOMBSTONES):
-        sides.tables.add_tombstones((tag, position) for tag, position in page)
+        storage.tables.add_tombstones((tag, position) for tag, position in page)
     ids = {stored.row.id.hex() for stored in _sealed(backup)}
-    unsure = bool(sides.journal.standing().restore_pending)
-    work = _Reverting(sides, Keeper(sides), ids, _succession(sides, ids), unsure)
-    for stored in _sealed(sides):
+    unsure = bool(storage.journal.state().restore_pending)
+    work = _Reverting(storage, ActiveHolds(storage), ids, _succession(storage, ids), unsure)
+    for stored in _sealed(storage):
         work.weigh(stored)
     for stored in _sealed(backup):
         work.bring_back(stored)
-    _take_edges(sides, backup)
-    _take_from_branch(sides, backup)
+    _take_edges(storage, backup)
+    _take_from_branch(storage, backup)
     return work.counts
 
 
-def _sealed(sides: Sides) -> Iterator[_Stored]:
-    return (_Stored(Row(*row[:-1]), row[-1]) for row in dump.rows(sides.engine, dump.RECORDS) if row[3])
+def _sealed(storage: Storage) -> Iterator[_Stored]:
+    return (_Stored(Row(*row[:-1]), row[-1]) for row in dump.rows(storage.engine, dump.RECORDS) if row[3])
 
 
 # Which record took the place of which, when a redaction or a forget of mentions gave it a new key.
@@ -79,13 +79,13 @@ class Succession(NamedTuple):
     rekeyed: set[str]  # By an entry that the ledger still has. One that has no heir had expired.
 
 
-def _succession(sides: Sides, ids: Collection[str]) -> Succession:
+def _succession(storage: Storage, ids: Collection[str]) -> Succession:
     found, origins = Succession({}, set(), set(), set()), {identity: identity for identity in ids}
-    for link in sides.journal.links():
+    for link in storage.journal.links():
         entry = chain.require(link, link.position)
         if entry.event is Event.INTENT:
             found.rekeyed.update(key.id for key in entry.rekeyed)
-        for olds, new in _pairs(sides, entry):
+        for olds, new in _pairs(storage, entry):
             found.logged.add(new.id)
             for origin in [origins[old.id] for old in olds if old.id in origins]:
                 origins.setdefault(new.id, origin)
@@ -94,29 +94,29 @@ def _succession(sides: Sides, ids: Collection[str]) -> Succession:
     return found
 
 
-def _pairs(sides: Sides, entry: Entry) -> Iterator[tuple[list[LoggedKey], LoggedKey]]:
+def _pairs(storage: Storage, entry: Entry) -> Iterator[tuple[list[LoggedKey], LoggedKey]]:
     """Each successor, with the records that it may stand for. Their names' tags outlive the keys."""
     if not entry.remainders:
         return
     olds: dict[bytes, list[LoggedKey]] = {}
     for old in (*entry.records, *entry.rekeyed):
-        olds.setdefault(_tag(sides, old), []).append(old)
-    tags = [_tag(sides, new) for new in entry.remainders]
+        olds.setdefault(_tag(storage, old), []).append(old)
+    tags = [_tag(storage, new) for new in entry.remainders]
     named = set(tags)
-    renamed = [old for old in entry.rekeyed if _tag(sides, old) not in named] + olds.get(b"", [])
+    renamed = [old for old in entry.rekeyed if _tag(storage, old) not in named] + olds.get(b"", [])
     for tag, new in zip(tags, entry.remainders, strict=True):
         yield (olds.get(tag) if tag else None) or renamed or [*entry.records, *entry.rekeyed], new
 
 
-def _tag(sides: Sides, key: LoggedKey) -> bytes:
-    label = sides.keyring.slot(key.slot).label
+def _tag(storage: Storage, key: LoggedKey) -> bytes:
+    label = storage.keyring.slot(key.slot).label
     return label.tag if label else b""
 
 
 @dataclass(repr=False)
 class _Reverting:
-    sides: Sides
-    keeper: Keeper
+    storage: Storage
+    active_holds: ActiveHolds
     in_backup: set[str]
     succession: Succession
     unsure: bool  # Whether there may have been later writes that the data does not show.
@@ -125,9 +125,9 @@ class _Reverting:
     taken: set[bytes] = field(default_factory=set)  # The tags of those that are current.
 
     def weigh(self, newer: _Stored) -> None:
-        """Keep a record of the newer data, make a stray of it, or leave it for the backup's to replace."""
+        """Keep a record of the newer data, make an orphan of it, or leave it for the backup's to replace."""
         row, in_backup = newer.row, newer.row.id.hex() in self.in_backup
-        opened = soundness.opened(self.sides, row)
+        opened = soundness.opened(self.storage, row)
         if opened is None and in_backup:
             return
         if self._stays(row, opened):
@@ -135,7 +135,7 @@ class _Reverting:
             if newer.current:
                 self.taken.add(row.tag)
         elif not in_backup:
-            # It keeps its scopes, so that a forget of any of them still destroys its key.
+            # It keeps its groups, so that a forget of any of them still destroys its key.
             self._put(row._replace(version=0, expires_at=None, sealed=None), current=0)
             self.counts.removed += 1
 
@@ -143,8 +143,10 @@ class _Reverting:
         if opened and opened.reserved:
             return True
         payload = opened.payload if opened else None
-        covered = self.keeper.covers(payload.namespace, payload.key, payload.subjects) if payload else self.keeper
-        if covered or self.sides.tables.waiting.get(row.slot):
+        covered = (
+            self.active_holds.covers(payload.namespace, payload.key, payload.subjects) if payload else self.active_holds
+        )
+        if covered or self.storage.tables.waiting.get(row.slot):
             self.counts.kept_for_holds += 1
             return True
         identity = row.id.hex()
@@ -158,30 +160,30 @@ class _Reverting:
         row = older.row
         if row.id in self.kept:
             return
-        old = soundness.opened(self.sides, row)
+        old = soundness.opened(self.storage, row)
         if old is None and self._is_dead(row):
             self._count_dead(row)
             return
         there = self._at(row.slot)
-        new = old if there and there.row == row else there and soundness.opened(self.sides, there.row)
+        new = old if there and there.row == row else there and soundness.opened(self.storage, there.row)
         if old is None:
             self.counts.unreadable += not new  # What the home has stays.
             return
-        waits, displaced = self.sides.tables.waiting.get(row.slot), older.current and row.tag in self.taken
+        waits, displaced = self.storage.tables.waiting.get(row.slot), older.current and row.tag in self.taken
         if displaced and not waits:
             self._give_way(there)
             return
         merged = _merged(old, new, self.unsure)
         if there != (merged, current := 0 if waits else older.current):
             self._put(merged, current)
-        self.sides.tables.add_members([(ref.slot, row.slot) for ref in merged.scope_refs()])
+        self.storage.tables.add_members([(ref.slot, row.slot) for ref in merged.group_refs()])
         if not old.reserved:
             self._count_back(old, new, merged, bool(waits))
 
     def _give_way(self, there: _Stored | None) -> None:
         """A record that stays has the name."""
         if there and there.current:
-            self.sides.tables.retire(there.row.slot)
+            self.storage.tables.retire(there.row.slot)
 
     def _count_back(self, old: Opened, new: Opened | None, merged: Row, waits: bool) -> None:
         self.counts.kept_for_holds += waits
@@ -190,12 +192,12 @@ class _Reverting:
         self.counts.changes_undone += bool(new and _content(new) != _content(old))
 
     def _is_dead(self, row: Row) -> bool:
-        return any(self.sides.keyring.slot(ref.slot).is_destroyed(ref) for ref in (row.key_ref, *row.scope_refs()))
+        return any(self.storage.keyring.slot(ref.slot).is_destroyed(ref) for ref in (row.key_ref, *row.group_refs()))
 
     def _count_dead(self, row: Row) -> None:
         heir = self.succession.heirs.get(row.id.hex())
         last = KeyRef(heir.slot, bytes.fromhex(heir.id)) if heir else row.key_ref
-        slot = self.sides.keyring.slot(last.slot)
+        slot = self.storage.keyring.slot(last.slot)
         if last.id in self.kept or (heir and heir.id in self.in_backup):
             return
         lived_on = slot.cause == Cause.REKEYED and last.id.hex() not in self.succession.rekeyed
@@ -205,11 +207,11 @@ class _Reverting:
             self.counts.still_forgotten += slot.cause != Cause.DISCARDED
 
     def _at(self, slot: int) -> _Stored | None:
-        found = self.sides.engine.one(f"{dump.RECORDS.select} WHERE slot = ?", (slot,))
+        found = self.storage.engine.one(f"{dump.RECORDS.select} WHERE slot = ?", (slot,))
         return _Stored(Row(*found[:-1]), found[-1]) if found else None
 
     def _put(self, row: Row, current: int) -> None:
-        dump.put(self.sides.engine, dump.RECORDS, [(*row, current)])
+        dump.put(self.storage.engine, dump.RECORDS, [(*row, current)])
 
 
 def _content(opened: Opened) -> tuple[object, ...]:
@@ -221,10 +223,10 @@ def _merged(old: Opened, new: Opened | None, unsure: bool) -> Row:
     row, payload, keys = old.row, old.payload, old.keys
     if new and new is not old:
         within = {
-            ref: key for each in (old, new) for ref, key in zip(each.row.scope_refs(), each.keys[1:], strict=True)
+            ref: key for each in (old, new) for ref, key in zip(each.row.group_refs(), each.keys[1:], strict=True)
         }
         expiries = [each.row.expires_at for each in (old, new) if each.row.expires_at is not None]
-        row = row._replace(scopes=pack_refs(within), expires_at=max(expiries) if len(expiries) == 2 else None)
+        row = row._replace(groups=pack_refs(within), expires_at=max(expiries) if len(expiries) == 2 else None)
         subjects = tuple(dict.fromkeys(payload.subjects + new.payload.subjects))
         payload = replace(payload, subjects=subjects, reads=max(payload.reads, new.payload.reads))
         keys = [keys[0], *within.values()]
@@ -233,31 +235,31 @@ def _merged(old: Opened, new: Opened | None, unsure: bool) -> Row:
     return row if (row, payload) == (old.row, old.payload) else row.resealed(keys, payload)
 
 
-def _take_scopes(sides: Sides, backup: Sides) -> None:
-    """The home has each one whose key exists, but perhaps only as a stray, or damaged."""
-    for scope in map(ScopeRow._make, dump.rows(backup.engine, dump.SCOPES)):
-        exists = sides.keyring.slot(scope.slot).state is not State.DESTROYED
-        if exists and not scope.stray and soundness.agrees(sides, scope):
-            dump.put(sides.engine, dump.SCOPES, [scope])
+def _take_groups(storage: Storage, backup: Storage) -> None:
+    """The home has each one whose key exists, but perhaps only as an orphan, or damaged."""
+    for group in map(GroupRow._make, dump.rows(backup.engine, dump.SCOPES)):
+        exists = storage.keyring.slot(group.slot).state is not State.DESTROYED
+        if exists and not group.orphan and soundness.agrees(storage, group):
+            dump.put(storage.engine, dump.SCOPES, [group])
 
 
-def _take_edges(sides: Sides, backup: Sides) -> None:
+def _take_edges(storage: Storage, backup: Storage) -> None:
     for page in dump.pages(backup.engine, dump.EDGES):
-        wanted = [edge for edge in page if sides.keyring.slot(edge[3]).cause != Cause.FORGOTTEN]
-        dump.put(sides.engine, dump.EDGES, wanted)
+        wanted = [edge for edge in page if storage.keyring.slot(edge[3]).cause != Cause.FORGOTTEN]
+        dump.put(storage.engine, dump.EDGES, wanted)
 
 
-def _take_from_branch(sides: Sides, backup: Sides) -> None:
+def _take_from_branch(storage: Storage, backup: Storage) -> None:
     """Entries that an earlier rollback lost cannot rejoin the chain. What they still demand is logged anew."""
-    holds = {hold.id.hex(): hold.id for hold in sides.tables.holds() if not sides.journal.intent_of(hold.id)}
+    holds = {hold.id.hex(): hold.id for hold in storage.tables.holds() if not storage.journal.intent_of(hold.id)}
     for link in backup.journal.links():
-        if sides.journal.link(link.position) == link:
+        if storage.journal.link(link.position) == link:
             continue
         entry = chain.require(link, link.position)
         if entry.event is Event.HELD and (token := holds.pop(entry.hold, None)):
-            sides.journal.append(
+            storage.journal.append(
                 Event.HELD, token=token, hold=entry.hold, covers=entry.covers, reference=entry.reference
             )
-        if any(sides.keyring.slot(key.ref.slot).is_live(key.ref) for key in journal.doomed_by(entry)):
-            keys = {name: getattr(entry, name) for name in ("records", "scopes", "rekeyed", "held", "cause")}
-            sides.journal.append(Event.CARRIED_OVER, **keys)
+        if any(storage.keyring.slot(key.ref.slot).is_live(key.ref) for key in journal.destructions(entry)):
+            keys = {name: getattr(entry, name) for name in ("records", "groups", "rekeyed", "held", "cause")}
+            storage.journal.append(Event.CARRIED_OVER, **keys)

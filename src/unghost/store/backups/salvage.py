@@ -20,11 +20,11 @@ from unghost.store.key_scan import JUST_RESTORED
 from unghost.store.sql import dump
 from unghost.store.sql.dump import PAGE, Table, Values
 from unghost.store.sql.journal import CaseRow
-from unghost.store.sql.tables import ScopeRow, Waiting
-from unghost.store.storage import Sides
+from unghost.store.sql.tables import GroupRow, Waiting
+from unghost.store.storage import Storage
 
 
-def rebuild(draft: Sides, backup: Sides, wreck: Engine | None) -> None:
+def rebuild(draft: Storage, backup: Storage, wreck: Engine | None) -> None:
     """`draft` is empty. The keyring is only read."""
     with draft.transaction():
         for table in (dump.STATE, dump.RECORDS, dump.SCOPES, dump.MEMBERS, dump.EDGES):
@@ -44,21 +44,21 @@ def rebuild(draft: Sides, backup: Sides, wreck: Engine | None) -> None:
         draft.journal.set_stamp(JUST_RESTORED)
 
 
-def _take_rows(draft: Sides, wreck: Engine) -> None:
+def _take_rows(draft: Storage, wreck: Engine) -> None:
     slots = draft.keyring.head().slots
     for values in _numbered(wreck, dump.RECORDS, slots):
         if soundness.opened(draft, row := Row(*values[:-1])):
             dump.put(draft.engine, dump.RECORDS, [values])
-            draft.tables.add_members([(ref.slot, row.slot) for ref in row.scope_refs()])
-    scopes = map(ScopeRow._make, _numbered(wreck, dump.SCOPES, slots))
-    dump.put(draft.engine, dump.SCOPES, [row for row in scopes if not row.stray and soundness.agrees(draft, row)])
+            draft.tables.add_members([(ref.slot, row.slot) for ref in row.group_refs()])
+    groups = map(GroupRow._make, _numbered(wreck, dump.SCOPES, slots))
+    dump.put(draft.engine, dump.SCOPES, [row for row in groups if not row.orphan and soundness.agrees(draft, row)])
     for page in _leading(wreck, dump.TOMBSTONES):
         draft.tables.add_tombstones((tag, position) for tag, position in page)
     for page in _leading(wreck, dump.EDGES):
         dump.put(draft.engine, dump.EDGES, page)
 
 
-def _take_ledger(draft: Sides, sources: list[Engine]) -> list[Entry]:
+def _take_ledger(draft: Storage, sources: list[Engine]) -> list[Entry]:
     """As far as the chain holds, and has its receipts."""
     following: dict[str, tuple[Entry, Values]] = {}
     for source in sources:
@@ -76,7 +76,7 @@ def _take_ledger(draft: Sides, sources: list[Engine]) -> list[Entry]:
     return entries
 
 
-def _take_receipt(draft: Sides, sources: list[Engine], outcome: Values) -> bool:
+def _take_receipt(draft: Storage, sources: list[Engine], outcome: Values) -> bool:
     for source in sources:
         if (row := soundness.receipt_at(source, outcome[0])) and soundness.is_receipt_of(draft, outcome, row):
             dump.insert(draft.engine, dump.RECEIPTS, [row])
@@ -84,7 +84,7 @@ def _take_receipt(draft: Sides, sources: list[Engine], outcome: Values) -> bool:
     return False
 
 
-def _take_cases(draft: Sides, sources: list[Engine], entries: list[Entry]) -> None:
+def _take_cases(draft: Storage, sources: list[Engine], entries: list[Entry]) -> None:
     """The ledger says which are open, so that no case is closed by an outcome that was lost."""
     last = entries[-1].position
     stored = {row[0]: CaseRow(*row) for source in sources for row in _numbered(source, dump.CASES, last)}
@@ -98,8 +98,8 @@ def _take_cases(draft: Sides, sources: list[Engine], entries: list[Entry]) -> No
                 draft.journal.put_case(CaseRow(entry.position, is_open, retry, interrupted))
 
 
-def _take_waiting(draft: Sides, sources: list[Engine], entries: list[Entry]) -> None:
-    """A case would destroy a held key that does not wait. One whose forget is lost gets a new case in the survey."""
+def _take_waiting(draft: Storage, sources: list[Engine], entries: list[Entry]) -> None:
+    """A case would destroy a held key that does not wait. One whose forget is lost gets a new case in the key scan."""
     slots = draft.keyring.head().slots
     stored = {row[0]: Waiting(*row) for source in sources for row in _numbered(source, dump.WAITING, slots)}
     causes: dict[int, int] = {}

@@ -10,7 +10,7 @@ from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, LoggedKey, Operation
 from unghost.ledger.receipts import Case, Check, LedgerPosition, Receipt, Ref, Statement
 from unghost.rules.verdict import Attestation, Evidence, Verdict, judge
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 NOT_COVERED = (
     "process memory and swap",
@@ -46,10 +46,12 @@ class Seen(Struct, frozen=True, gc=False):
         return self.synced and self.destroyed + self.held == self.keys
 
 
-def evidence(sides: Sides, seen: Seen, earlier: Receipt | None, *, matched: bool, gaps: tuple[str, ...]) -> Evidence:
+def evidence(
+    storage: Storage, seen: Seen, earlier: Receipt | None, *, matched: bool, gaps: tuple[str, ...]
+) -> Evidence:
     attested = seen.confirmed and (seen.keys > 0 or bool(gaps))
     why = ", until every standby has what remains of the records" if seen.awaited else ""
-    in_snapshots = seen.destroyed and sides.clock() < snapshots_end(sides, earlier)
+    in_snapshots = seen.destroyed and storage.clock() < snapshots_end(storage, earlier)
     return Evidence(
         matched=matched or bool(gaps),
         held=seen.held > 0,
@@ -61,66 +63,66 @@ def evidence(sides: Sides, seen: Seen, earlier: Receipt | None, *, matched: bool
         scan_gaps=gaps,
         # Every replica or backup of the data needs this keyring.
         converged=True,
-        backups_declared=sides.keyring.traits.snapshots is not None,
+        backups_declared=storage.keyring.traits.snapshots is not None,
     )
 
 
-def snapshots_end(sides: Sides, earlier: Receipt | None) -> float:
+def snapshots_end(storage: Storage, earlier: Receipt | None) -> float:
     """When the last declared snapshot that can hold a case's keys will have aged out."""
-    if not (kept := sides.keyring.traits.snapshots):
+    if not (kept := storage.keyring.traits.snapshots):
         return 0.0
     codes = {signal.code for signal in earlier.signals} if earlier else _KEYS_NOT_GONE
     if earlier is None or codes & _KEYS_NOT_GONE:
-        return sides.clock() + kept
+        return storage.clock() + kept
     was_waiting = codes & {"backup-retained", "backups-unknown"}  # Then they were gone when it was issued.
-    return aged_out_at(sides, times.parse(earlier._statement.issued_at, "A receipt's time") if was_waiting else 0.0)
+    return aged_out_at(storage, times.parse(earlier._statement.issued_at, "A receipt's time") if was_waiting else 0.0)
 
 
-def aged_out_at(sides: Sides, gone_at: float) -> float:
+def aged_out_at(storage: Storage, gone_at: float) -> float:
     """Later snapshots have those keys only if a restored one brought them back."""
-    revived = [entry.at for entry in sides.journal.entries(Event.KEYS_REVIVED)[-1:]]
-    return max([gone_at, *revived]) + (sides.keyring.traits.snapshots or 0.0)
+    revived = [entry.at for entry in storage.journal.entries(Event.KEYS_REVIVED)[-1:]]
+    return max([gone_at, *revived]) + (storage.keyring.traits.snapshots or 0.0)
 
 
-def waits_only_for_snapshots(sides: Sides, receipt: Receipt | None) -> bool:
+def waits_only_for_snapshots(storage: Storage, receipt: Receipt | None) -> bool:
     """Then a sweep has nothing to check."""
     if receipt is None or [signal.code for signal in receipt.signals] != ["backup-retained"]:
         return False
-    return sides.clock() < snapshots_end(sides, receipt) and not sides.journal.standing().restore_pending
+    return storage.clock() < snapshots_end(storage, receipt) and not storage.journal.state().restore_pending
 
 
-def not_covered(sides: Sides, intent: Entry) -> tuple[str, ...]:
+def not_covered(storage: Storage, intent: Entry) -> tuple[str, ...]:
     mentions = _NOT_MATCHED if intent.operation is Operation.FORGET_MENTIONS else ()
-    return NOT_COVERED + key_server_gaps(sides) + mentions
+    return NOT_COVERED + key_server_gaps(storage) + mentions
 
 
-def key_server_gaps(sides: Sides) -> tuple[str, ...]:
-    return (_KEY_SERVER,) if sides.keyring.traits.on_server else ()
+def key_server_gaps(storage: Storage) -> tuple[str, ...]:
+    return (_KEY_SERVER,) if storage.keyring.traits.on_server else ()
 
 
-def checks(sides: Sides, intent: Entry, seen: Seen) -> list[Check]:
+def checks(storage: Storage, intent: Entry, seen: Seen) -> list[Check]:
     found = f"{seen.destroyed:,} of {seen.keys:,} keys read back as destroyed"
     rows = f"{chain.count(intent.records):,} removed"
     if seen.held:
         found, rows = f"{found}, and {seen.held:,} kept for a legal hold", f"{rows} or put out of use"
     if intent.remainders:
         rows += f"; {len(intent.remainders):,} sealed again under new keys"
-    traits = sides.keyring.traits
+    traits = storage.keyring.traits
     return [
-        Check(sides.engine.name, "rows removed in one transaction", rows),
-        *sides.engine.checks(),
+        Check(storage.engine.name, "rows removed in one transaction", rows),
+        *storage.engine.checks(),
         Check(traits.name, traits.how, found if seen.synced else f"failed; {found}"),
-        *_other_key_copies(sides, seen),
+        *_other_key_copies(storage, seen),
         Check("copies of the data", "not read", "they hold only ciphertext that needs those keys"),
     ]
 
 
-def _other_key_copies(sides: Sides, seen: Seen) -> list[Check]:
-    traits, found = sides.keyring.traits, []
-    if not traits.on_server and ((mirrors := sides.keyring.mirrors()) or seen.copies_behind):
+def _other_key_copies(storage: Storage, seen: Seen) -> list[Check]:
+    traits, found = storage.keyring.traits, []
+    if not traits.on_server and ((mirrors := storage.keyring.mirrors()) or seen.copies_behind):
         agreeing = f"{mirrors} of {mirrors} agree" if seen.compared else "failed; they could not be compared"
         found.append(Check("key mirrors", traits.how, "; ".join(seen.copies_behind) or agreeing))
-    if abandoned := sides.keyring.abandoned():
+    if abandoned := storage.keyring.abandoned():
         found.append(Check("abandoned key mirrors", "not read", f"{abandoned:,} declared gone by the owner"))
     if traits.on_server:
         kept = f"declared to be kept for {traits.snapshots / 86400:g} days" if traits.snapshots else "declared as none"
@@ -134,7 +136,7 @@ def _other_key_copies(sides: Sides, seen: Seen) -> list[Check]:
 
 
 def issue(
-    sides: Sides,
+    storage: Storage,
     intent: Entry,
     verdict: Verdict,
     earlier: Receipt | None,
@@ -143,13 +145,13 @@ def issue(
     not_covered: tuple[str, ...],
 ) -> Receipt:
     receipt_id = os.urandom(16).hex()
-    outcome, digest = sides.journal.append(
+    outcome, digest = storage.journal.append(
         Event.OUTCOME, transaction=intent.transaction, status=verdict.status, receipt=receipt_id
     )
     statement = Statement(
         format=receipts.FORMAT,
         id=receipt_id,
-        home=sides.keyring.home.hex(),
+        home=storage.keyring.home.hex(),
         transaction=intent.transaction,
         operation=str(intent.operation),
         status=verdict.status,
@@ -166,20 +168,20 @@ def issue(
         not_covered=not_covered,
         near_misses=tuple([Ref(key.id, key.version) for key in intent.near_misses]),
     )
-    receipt = receipts.issue(statement, sides.signer)
-    sides.journal.add_receipt(outcome.position, intent.position, receipt)
+    receipt = receipts.issue(statement, storage.signer)
+    storage.journal.add_receipt(outcome.position, intent.position, receipt)
     return receipt
 
 
-def open_cases(sides: Sides) -> Iterator[Case]:
-    for position in sides.journal.open_cases():
-        yield case_of(sides, sides.journal.entry(position), sides.journal.newest_receipt(position))
+def open_cases(storage: Storage) -> Iterator[Case]:
+    for position in storage.journal.open_cases():
+        yield case_of(storage, storage.journal.entry(position), storage.journal.newest_receipt(position))
 
 
-def case_of(sides: Sides, intent: Entry, receipt: Receipt | None) -> Case:
+def case_of(storage: Storage, intent: Entry, receipt: Receipt | None) -> Case:
     # A guarded forget has no receipt while it is running, or if its process died.
     verdict = receipt.verdict if receipt else judge(Evidence(within_lag=True), intent.scope)
-    general = sides.policy.terms()
+    general = storage.policy.terms()
     owner, allowed = (
         (general.owner, general.deadline) if intent.owner is None else (intent.owner or None, intent.deadline)
     )

@@ -14,9 +14,9 @@ from unghost.store.crypto import Row, hold_tags
 from unghost.store.erasure import lineage
 from unghost.store.names import Namespace, Target
 from unghost.store.records import Hold
-from unghost.store.sql.journal import logged_records, logged_scopes
-from unghost.store.sql.tables import ScopeRow, Waiting
-from unghost.store.storage import Sides
+from unghost.store.sql.journal import logged_groups, logged_records
+from unghost.store.sql.tables import GroupRow, Waiting
+from unghost.store.storage import Storage
 
 ANY_HOLD = bytes(16)  # As a tag, for a key of which nothing says why it was held.
 
@@ -26,12 +26,12 @@ HELD_SUBJECTS = ("held-subjects",)  # By hold. A guard needs the name, to ask it
 _COVERS = {Kind.RECORD: "key", Kind.NAMESPACE: "namespace", Kind.SUBJECT: "subject"}
 
 
-class Keeper:
+class ActiveHolds:
     """The holds in force, or just some of them."""
 
-    def __init__(self, sides: Sides, holds: Iterable[ScopeRow] | None = None) -> None:
-        self._sides = sides
-        self._tags = {hold.tag for hold in (sides.tables.holds() if holds is None else holds)}
+    def __init__(self, storage: Storage, holds: Iterable[GroupRow] | None = None) -> None:
+        self._storage = storage
+        self._tags = {hold.tag for hold in (storage.tables.holds() if holds is None else holds)}
 
     def __bool__(self) -> bool:
         return bool(self._tags)
@@ -40,32 +40,35 @@ class Keeper:
         return bool(self) and any(tag in self._tags or tag == ANY_HOLD for tag in tags)
 
     def covers(self, namespace: Namespace, key: str | None = None, subjects: Iterable[str] = ()) -> bool:
-        return bool(self) and self.matching(hold_tags(self._sides.keyring.root_key, namespace, key, subjects))
+        return bool(self) and self.matching(hold_tags(self._storage.keyring.root_key, namespace, key, subjects))
 
     def keeps(self, row: Row) -> bool:
         if not (self and row.version):
             return False
         try:
-            opened = read.open_kept(self._sides, row)
+            opened = read.open_kept(self._storage, row)
         except DamagedRecord:
             return True  # It may be anybody's, and a whole copy may be restored.
         return bool(opened and self.covers(opened.payload.namespace, opened.payload.key, opened.payload.subjects))
 
 
 def put_aside(
-    sides: Sides, rows: Sequence[tuple[Row, Cause]], scopes: Sequence[ScopeRow], named: Mapping[int, Collection[bytes]]
+    storage: Storage,
+    rows: Sequence[tuple[Row, Cause]],
+    groups: Sequence[GroupRow],
+    named: Mapping[int, Collection[bytes]],
 ) -> set[int]:
-    """Make these rows wait, and those of the scopes that they need or that are `named`. Returns the slots."""
-    waiting = sides.tables.waiting
-    waiting.put([_waiting(sides, row.slot, cause, named) for row, cause in rows])
-    slots = [scope.slot for scope in scopes]
+    """Make these rows wait, and those of the groups that they need or that are `named`. Returns the slots."""
+    waiting = storage.tables.waiting
+    waiting.put([_waiting(storage, row.slot, cause, named) for row, cause in rows])
+    slots = [group.slot for group in groups]
     needed = [slot for slot in slots if slot in named or waiting.get(slot) or waiting.has_member_of(slot)]
-    waiting.put([_waiting(sides, slot, Cause.FORGOTTEN, named) for slot in needed])
+    waiting.put([_waiting(storage, slot, Cause.FORGOTTEN, named) for slot in needed])
     return {*needed, *(row.slot for row, _ in rows)}
 
 
-def _waiting(sides: Sides, slot: int, cause: Cause, named: Mapping[int, Collection[bytes]]) -> Waiting:
-    before = sides.tables.waiting.get(slot) or Waiting(slot, cause, b"")
+def _waiting(storage: Storage, slot: int, cause: Cause, named: Mapping[int, Collection[bytes]]) -> Waiting:
+    before = storage.tables.waiting.get(slot) or Waiting(slot, cause, b"")
     tags = dict.fromkeys([*_tags(before), *named.get(slot, ())])
     return Waiting(slot, int(min(before.cause, cause)), b"".join(tags))
 
@@ -74,36 +77,36 @@ def _tags(waiting: Waiting) -> list[bytes]:
     return [waiting.names[start : start + 16] for start in range(0, len(waiting.names), 16)]
 
 
-def free(sides: Sides, released: ScopeRow | None = None) -> None:
+def free(storage: Storage, released: GroupRow | None = None) -> None:
     """Inside a transaction: doom what no hold keeps any more. `recovery.advance` then destroys the keys."""
     lifted = [released] if released else []
-    sides.tables.remove((), lifted)
-    keeper, waiting = Keeper(sides), sides.tables.waiting.all()
-    loose = [slot for slot, each in waiting.items() if not keeper.matching(_tags(each))]
-    rows = [row for row in sides.tables.whole(loose) if not keeper.keeps(row)]
-    sides.tables.remove(rows)
-    sides.tables.waiting.remove(row.slot for row in rows)
-    found = (scope for slot in loose for scope in sides.tables.scopes_in(range(slot, slot + 1)))
-    scopes = [scope for scope in found if not sides.tables.waiting.has_member_of(scope.slot)]
-    sides.tables.remove((), scopes)
-    sides.tables.waiting.remove(scope.slot for scope in scopes)
+    storage.tables.remove((), lifted)
+    active_holds, waiting = ActiveHolds(storage), storage.tables.waiting.all()
+    loose = [slot for slot, each in waiting.items() if not active_holds.matching(_tags(each))]
+    rows = [row for row in storage.tables.whole(loose) if not active_holds.keeps(row)]
+    storage.tables.remove(rows)
+    storage.tables.waiting.remove(row.slot for row in rows)
+    found = (group for slot in loose for group in storage.tables.groups_in(range(slot, slot + 1)))
+    groups = [group for group in found if not storage.tables.waiting.has_member_of(group.slot)]
+    storage.tables.remove((), groups)
+    storage.tables.waiting.remove(group.slot for group in groups)
     rekeyed = [row for row in rows if waiting[row.slot].cause != Cause.FORGOTTEN]
-    lineage.prune(sides, rows)
-    lineage.outlive(sides, rows)  # Another hold may still keep what was derived from a forgotten one.
-    if rows or scopes or lifted:
-        sides.cache.clear()
-        sides.journal.append(
+    lineage.prune(storage, rows)
+    lineage.outlive(storage, rows)  # Another hold may still keep what was derived from a forgotten one.
+    if rows or groups or lifted:
+        storage.cache.clear()
+        storage.journal.append(
             Event.RELEASED,
             hold=released.id.hex() if released else "",
             records=logged_records(row for row in rows if waiting[row.slot].cause == Cause.FORGOTTEN),
             rekeyed=logged_records(rekeyed),
-            scopes=logged_scopes([*scopes, *lifted]),
+            groups=logged_groups([*groups, *lifted]),
         )
 
 
-def tags_of(sides: Sides, kind: Kind, parents: Namespace, name: str) -> list[bytes]:
+def tags_of(storage: Storage, kind: Kind, parents: Namespace, name: str) -> list[bytes]:
     """Those of the holds that would cover a name. The last is the name's own."""
-    root = sides.keyring.root_key
+    root = storage.keyring.root_key
     if kind is Kind.SUBJECT:
         return hold_tags(root, (), None, [name])
     return hold_tags(root, parents, name) if kind is Kind.RECORD else hold_tags(root, (*parents, name))
@@ -122,31 +125,31 @@ def hold_target(subject: object, namespace: object, key: object) -> Target:
     return names.namespace_target(namespace) if key is None else names.key_target(key, namespace)
 
 
-def place(sides: Sides, held: Target, reference: str | None) -> str:
-    with sides.transaction() as claims:
-        identity = groups.create(sides, claims, Kind.HOLD, tags_of(sides, *held)[-1]).row.id
+def place(storage: Storage, held: Target, reference: str | None) -> str:
+    with storage.transaction() as allocation:
+        identity = groups.create(storage, allocation, Kind.HOLD, tags_of(storage, *held)[-1]).row.id
         if held.kind is Kind.SUBJECT:
-            reserved.put(sides, claims, {(HELD_SUBJECTS, identity.hex()): held.name.encode()})
+            reserved.put(storage, allocation, {(HELD_SUBJECTS, identity.hex()): held.name.encode()})
         covers = _COVERS[held.kind]
-        sides.journal.append(Event.HELD, token=identity, hold=identity.hex(), covers=covers, reference=reference)
-    replay.advance(sides)
+        storage.journal.append(Event.HELD, token=identity, hold=identity.hex(), covers=covers, reference=reference)
+    replay.advance(storage)
     return identity.hex()
 
 
-def listed(sides: Sides) -> list[Hold]:
-    return sorted((_hold(sides, row) for row in sides.tables.holds()), key=lambda hold: hold.placed_at or 0)
+def listed(storage: Storage) -> list[Hold]:
+    return sorted((_hold(storage, row) for row in storage.tables.holds()), key=lambda hold: hold.placed_at or 0)
 
 
-def _hold(sides: Sides, row: ScopeRow) -> Hold:
-    entry = sides.journal.intent_of(row.id)
+def _hold(storage: Storage, row: GroupRow) -> Hold:
+    entry = storage.journal.intent_of(row.id)
     return Hold(row.id.hex(), *((entry.covers, entry.reference, entry.at) if entry else (None, None, None)))
 
 
-def was_placed(sides: Sides, hold_id: str) -> bool:
+def was_placed(storage: Storage, hold_id: str) -> bool:
     """Releasing again is no error, since the first call may have been cut short."""
     try:
-        entry = sides.journal.intent_of(bytes.fromhex(hold_id))
+        entry = storage.journal.intent_of(bytes.fromhex(hold_id))
     except ValueError:
         return False
-    known = [entry] if entry else sides.journal.entries(Event.RELEASED)  # Restored data may lack the placing.
+    known = [entry] if entry else storage.journal.entries(Event.RELEASED)  # Restored data may lack the placing.
     return any(each.hold == hold_id for each in known)

@@ -1,4 +1,4 @@
-"""Forgetting what records say about something: every record in scope is opened and searched."""
+"""Forgetting what records say about something: every record in group is opened and searched."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,8 +22,8 @@ from unghost.store.erasure.redact import Change, History, Revision, remainder
 from unghost.store.names import Namespace, checked_reference
 from unghost.store.read import Opened
 from unghost.store.records import Plan
-from unghost.store.sql.tables import ScopeRow
-from unghost.store.storage import Sides, keep
+from unghost.store.sql.tables import GroupRow
+from unghost.store.storage import Storage, keep
 
 MAX_TEXTS = 10_000
 
@@ -31,7 +31,7 @@ _DAMAGED = "a damaged record could not be searched"
 _OPAQUE = "a LangGraph thread is pickled or encrypted, so it could not be searched; delete the thread"
 _LABEL = "the name of a namespace mentions the text; forget that namespace"
 _SUBJECT = "the name of a subject mentions the text; forget that subject"
-_STRAYS = "the data was restored, and records that only a newer copy has could not be searched"
+_ORPHANS = "the data was restored, and records that only a newer copy has could not be searched"
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,21 +71,21 @@ def request(
     return Request(checked, matcher, kind, labels, bool(redact), max_records, ticket, once)
 
 
-def forget_mentions(sides: Sides, asked: Request, dry_run: bool) -> Receipt | Plan:
+def forget_mentions(storage: Storage, asked: Request, dry_run: bool) -> Receipt | Plan:
     token = forget.tagged_token(
-        sides, asked.token, ["mentions", sorted(asked.texts), asked.kind, asked.labels, asked.redact]
+        storage, asked.token, ["mentions", sorted(asked.texts), asked.kind, asked.labels, asked.redact]
     )
-    if answer := repeated(sides, token, dry_run):
+    if answer := repeated(storage, token, dry_run):
         return answer
-    revision = Search(sides, asked.matcher, asked.redact, asked.labels if asked.exact else None).through(
-        _rows(sides, asked)
+    revision = Search(storage, asked.matcher, asked.redact, asked.labels if asked.exact else None).through(
+        _rows(storage, asked)
     )
     if dry_run or asked.max_records is not None:
-        plan = revising.plan(sides, revision)
+        plan = revising.plan(storage, revision)
         _require_at_most(asked.max_records, plan)
         if dry_run:
             return plan
-    return revising.apply(sides, revision, asked.reference, token)
+    return revising.apply(storage, revision, asked.reference, token)
 
 
 def _texts(given: object) -> tuple[str, ...]:
@@ -111,10 +111,10 @@ def _scope(namespace: object, subject: object, everywhere: object) -> tuple[Kind
     return Kind.NAMESPACE, labels
 
 
-def _rows(sides: Sides, asked: Request) -> Iterator[Row]:
+def _rows(storage: Storage, asked: Request) -> Iterator[Row]:
     if not asked.labels:
-        return sides.tables.sealed_in(None)
-    return rows_in(sides, asked.kind, asked.labels)
+        return storage.tables.sealed_in(None)
+    return rows_in(storage, asked.kind, asked.labels)
 
 
 def _require_at_most(limit: int | None, plan: Plan) -> None:
@@ -125,24 +125,24 @@ def _require_at_most(limit: int | None, plan: Plan) -> None:
         )
 
 
-# From the rows of a scope to what must become of each, and to what the search cannot vouch for.
+# From the rows of a group to what must become of each, and to what the search cannot vouch for.
 
 
 class _Gap(NamedTuple):
-    """It names the scope and not its records, since those can get new keys while the gap stays."""
+    """It names the group and not its records, since those can get new keys while the gap stays."""
 
     reason: str
     kind: Kind
     labels: tuple[str, ...]
 
 
-def rows_in(sides: Sides, kind: Kind, labels: tuple[str, ...]) -> Iterator[Row]:
-    return (row for scope in groups.kept(sides, kind, labels) for row in sides.tables.sealed_in(scope.row.slot))
+def rows_in(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> Iterator[Row]:
+    return (row for group in groups.kept(storage, kind, labels) for row in storage.tables.sealed_in(group.row.slot))
 
 
 @dataclass(repr=False)
 class Search:
-    sides: Sides
+    storage: Storage
     matcher: Matcher
     redact: bool
     only: Namespace | None = None
@@ -156,12 +156,12 @@ class Search:
     _named: dict[tuple[Namespace, tuple[str, ...]], list[_Gap]] = field(default_factory=dict)
 
     def through(self, rows: Iterable[Row]) -> Revision:
-        history = History(self.sides)
+        history = History(self.storage)
         for opened in self._opened(rows):
             if self.only is None or opened.payload.namespace == self.only:
                 self._look_at(opened, history)
         for thread in self._threads:
-            members = self._opened(rows_in(self.sides, Kind.NAMESPACE, thread))
+            members = self._opened(rows_in(self.storage, Kind.NAMESPACE, thread))
             self._remove |= {each.row.slot: each.row for each in members if layouts.in_thread(each.payload)}
         return Revision(
             Operation.FORGET_MENTIONS,
@@ -174,10 +174,10 @@ class Search:
 
     def _opened(self, rows: Iterable[Row]) -> Iterator[Opened]:
         """Without their ciphertext, which a search of many records has no room to keep."""
-        for row, key in read.with_keys(self.sides, rows):
+        for row, key in read.with_keys(self.storage, rows):
             bare = Row(*row[:-1], None)
             try:
-                opened = read.open_kept(self.sides, row, key)
+                opened = read.open_kept(self.storage, row, key)
             except DamagedRecord:
                 self._damaged[row.slot] = bare
             else:
@@ -234,12 +234,12 @@ class Search:
         people = [_Gap(_SUBJECT, Kind.SUBJECT, (subject,)) for subject in subjects if self.matcher.is_in(subject)]
         return keep(self._named, address, labels + people)
 
-    def _open_gaps(self) -> dict[str, list[Row | ScopeRow]]:
-        found: dict[str, list[Row | ScopeRow]] = {_DAMAGED: [*self._damaged.values()]}
+    def _open_gaps(self) -> dict[str, list[Row | GroupRow]]:
+        found: dict[str, list[Row | GroupRow]] = {_DAMAGED: [*self._damaged.values()]}
         for (reason, kind, labels), slots in self._gaps.items():
             if any(slot not in self._remove for slot in slots):
-                found.setdefault(reason, []).extend(scope.row for scope in groups.kept(self.sides, kind, labels))
-        # A crash leaves strays too, but no copy of the data ever committed those.
-        if self.sides.journal.standing().restored_at:
-            found[_STRAYS] = [*self.sides.tables.strays()]
+                found.setdefault(reason, []).extend(group.row for group in groups.kept(self.storage, kind, labels))
+        # A crash leaves orphans too, but no copy of the data ever committed those.
+        if self.storage.journal.state().restored_at:
+            found[_ORPHANS] = [*self.storage.tables.orphans()]
         return found

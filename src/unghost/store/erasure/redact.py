@@ -26,12 +26,12 @@ from unghost.store.names import Target, key_target
 from unghost.store.read import Opened
 from unghost.store.records import Plan, Record
 from unghost.store.sql.journal import logged_records
-from unghost.store.sql.tables import ScopeRow
-from unghost.store.storage import Claims, Sides
+from unghost.store.sql.tables import GroupRow
+from unghost.store.storage import KeyAllocation, Storage
 
 Change = tuple[Opened, Draft]
 
-_STRAY = "another copy of the data has a record of this name, which only forgetting the key reaches"
+_ORPHAN = "another copy of the data has a record of this name, which only forgetting the key reaches"
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,16 @@ class Revision:
     rename: Sequence[Change] = ()  # Likewise.
     names: Sequence[Target] = ()  # Everything of these names goes too.
     # By reason: what could not be searched or cleaned. The case stays open until those keys are destroyed.
-    gaps: Mapping[str, Sequence[Row | ScopeRow]] = field(default_factory=dict)
+    gaps: Mapping[str, Sequence[Row | GroupRow]] = field(default_factory=dict)
     near_misses: Sequence[Row] = ()
 
 
 class History:
     """Which records may have had other values under their present key, in some copy of the data."""
 
-    def __init__(self, sides: Sides) -> None:
+    def __init__(self, storage: Storage) -> None:
         # `restore FILE` sees what it undoes, and marks those records. A rollback by hand leaves no such trace.
-        unseen = [entry for entry in sides.journal.entries(Event.RESTORED) if entry.keyring_at]
+        unseen = [entry for entry in storage.journal.entries(Event.RESTORED) if entry.keyring_at]
         self._rollback = unseen[-1] if unseen else None
 
     def had_others(self, opened: Opened) -> bool:
@@ -90,81 +90,85 @@ def _successor(old: Opened, draft: Draft) -> Draft:
     )
 
 
-def plan(sides: Sides, revision: Revision) -> Plan:
-    removal = _gather(sides, revision)
-    redacted = {old.row.slot for old, _ in _surviving(sides, removal, revision.rewrite)}
-    return select.plan(sides, removal, redacted, logged_records(revision.near_misses))
+def plan(storage: Storage, revision: Revision) -> Plan:
+    removal = _gather(storage, revision)
+    redacted = {old.row.slot for old, _ in _surviving(storage, removal, revision.rewrite)}
+    return select.plan(storage, removal, redacted, logged_records(revision.near_misses))
 
 
-def apply(sides: Sides, revision: Revision, reference: str | None = None, token: Token = NO_TOKEN) -> Receipt:
+def apply(storage: Storage, revision: Revision, reference: str | None = None, token: Token = NO_TOKEN) -> Receipt:
     """One transaction and one receipt."""
-    with sides.transaction() as claims:
-        removal = _gather(sides, revision)
+    with storage.transaction() as allocation:
+        removal = _gather(storage, revision)
         kept = [*((old, _unchanged(old)) for old in revision.rekey), *revision.rename]
         changes = [
-            *_surviving(sides, removal, revision.rewrite),
-            *_surviving(sides, removal, [change for change in kept if change[0].row.slot in removal.rekeyed]),
+            *_surviving(storage, removal, revision.rewrite),
+            *_surviving(storage, removal, [change for change in kept if change[0].row.slot in removal.rekeyed]),
         ]
         removal.succeeded = {old.row.slot for old, _ in changes}
-        fields = forgetting.remove(sides, removal)
-        successors = _put(sides, claims, removal, changes)
+        fields = forgetting.remove(storage, removal)
+        successors = _put(storage, allocation, removal, changes)
         near = [successors.get(row.id, row) for row in revision.near_misses]
         fields |= {"remainders": logged_records(successors.values()), "near_misses": logged_records(near)}
         fields["gaps"] = tuple(Gap(reason, _keys(rows)) for reason, rows in revision.gaps.items() if rows)
-        intent = forgetting.log(sides, claims, removal, revision.operation, reference, token, **fields)
-    return forgetting.finish(sides, intent)
+        intent = forgetting.log(storage, allocation, removal, revision.operation, reference, token, **fields)
+    return forgetting.finish(storage, intent)
 
 
-def _keys(rows: Sequence[Row | ScopeRow]) -> tuple[LoggedKey, ...]:
+def _keys(rows: Sequence[Row | GroupRow]) -> tuple[LoggedKey, ...]:
     return tuple([LoggedKey(row.slot, row.id.hex()) for row in rows])
 
 
-def _gather(sides: Sides, revision: Revision) -> Removal:
+def _gather(storage: Storage, revision: Revision) -> Removal:
     rows = [*revision.remove, *(old.row for old, _ in revision.rewrite)]
     rekeyed = [*(old.row for old in revision.rekey), *(old.row for old, _ in revision.rename)]
-    removal = gather(sides, revision.names, rows, rekeyed)
+    removal = gather(storage, revision.names, rows, rekeyed)
     removal.found |= bool(revision.rename)  # The old name is erased.
     return removal
 
 
-def _surviving(sides: Sides, removal: Removal, changes: Sequence[Change]) -> list[Change]:
-    now = sides.clock()
-    return [(old, new) for old, new in changes if old.row.slot not in removal.follows and read.is_live(sides, old, now)]
+def _surviving(storage: Storage, removal: Removal, changes: Sequence[Change]) -> list[Change]:
+    now = storage.clock()
+    return [
+        (old, new) for old, new in changes if old.row.slot not in removal.follows and read.is_live(storage, old, now)
+    ]
 
 
-def _put(sides: Sides, claims: Claims, removal: Removal, changes: list[Change]) -> dict[bytes, Row]:
+def _put(storage: Storage, allocation: KeyAllocation, removal: Removal, changes: list[Change]) -> dict[bytes, Row]:
     """Returns the new rows, by the id of the old."""
-    _require_free(sides, changes)
-    now, restored_at = sides.clock(), sides.journal.standing().restored_at
+    _require_free(storage, changes)
+    now, restored_at = storage.clock(), storage.journal.state().restored_at
     drafts = [replace(draft, rekeyed_after=restored_at) for _, draft in changes]
     rows = [
-        row._replace(sealed=None) for batch in write.batches(drafts) for row in write.put(sides, claims, batch, now)
+        row._replace(sealed=None)
+        for batch in write.batches(drafts)
+        for row in write.put(storage, allocation, batch, now)
     ]
     successors = {old.row.id: row for (old, _), row in zip(changes, rows, strict=True)}
-    if removal.ties.edges:
+    if removal.features.edges:
         rekeyed = list(removal.rekeyed.values())
         # What was derived from a changed record is forgotten, but while a hold keeps it the next forget must see it.
         sources = successors if removal.held & removal.follows.keys() else (row.id for row in rekeyed)
-        lineage.pass_on(sides, claims, successors, [each for each in sources if each in successors])
-        lineage.outlive(sides, [row for row in rekeyed if row.id not in successors])
+        lineage.pass_on(storage, allocation, successors, [each for each in sources if each in successors])
+        lineage.outlive(storage, [row for row in rekeyed if row.id not in successors])
     return successors
 
 
-def _require_free(sides: Sides, changes: list[Change]) -> None:
+def _require_free(storage: Storage, changes: list[Change]) -> None:
     """A rename onto a live record would keep that record's key, and its text with it."""
     wanted = [(new.key, new.namespace) for _, new in changes]
     moved = [
         name for name, (old, _) in zip(wanted, changes, strict=True) if name != (old.payload.key, old.payload.namespace)
     ]
-    if len(set(wanted)) < len(wanted) or any(read.find(sides, *name) for name in moved):
+    if len(set(wanted)) < len(wanted) or any(read.find(storage, *name) for name in moved):
         raise VersionConflict("A record already has the new name. Nothing was written.")
 
 
-def revise(sides: Sides, forget: Sequence[Target], rewrite: Sequence[tuple[Record, Draft]]) -> Receipt:
+def revise(storage: Storage, forget: Sequence[Target], rewrite: Sequence[tuple[Record, Draft]]) -> Receipt:
     """For the integrations. A draft with another name than its record is a rename."""
-    changes = [(old := _as_read(sides, record), _successor(old, draft)) for record, draft in rewrite]
+    changes = [(old := _as_read(storage, record), _successor(old, draft)) for record, draft in rewrite]
     for batch in write.batches([draft for _, draft in changes]):
-        write.admit(sides, batch)
+        write.admit(storage, batch)
     edits = [(old, new) for old, new in changes if not _is_rename(old, new)]
     revision = Revision(
         Operation.REDACT if rewrite else Operation.FORGET_KEY,
@@ -172,26 +176,26 @@ def revise(sides: Sides, forget: Sequence[Target], rewrite: Sequence[tuple[Recor
         rename=[change for change in changes if _is_rename(*change)],
         names=[*forget, *(Target(Kind.RECORD, old.payload.namespace, old.payload.key) for old, _ in edits)],
     )
-    return apply(sides, revision)
+    return apply(storage, revision)
 
 
-def start_over(sides: Sides, target: Target, drafts: list[Draft]) -> Receipt:
+def start_over(storage: Storage, target: Target, drafts: list[Draft]) -> Receipt:
     """Forget a name and write anew in one transaction, so that no crash falls between the two."""
-    with sides.transaction() as claims:
-        removal = gather(sides, [target])
-        fields = forgetting.remove(sides, removal)
-        intent = forgetting.log(sides, claims, removal, OPERATIONS[target.kind], None, NO_TOKEN, **fields)
-        sides.cache.clear()  # It has the doomed keys.
-        write.put_all(sides, claims, drafts)
-    return forgetting.finish(sides, intent)
+    with storage.transaction() as allocation:
+        removal = gather(storage, [target])
+        fields = forgetting.remove(storage, removal)
+        intent = forgetting.log(storage, allocation, removal, OPERATIONS[target.kind], None, NO_TOKEN, **fields)
+        storage.cache.clear()  # It has the doomed keys.
+        write.put_all(storage, allocation, drafts)
+    return forgetting.finish(storage, intent)
 
 
 def _is_rename(old: Opened, new: Draft) -> bool:
     return old.payload.value == new.value and (old.payload.key, old.payload.namespace) != (new.key, new.namespace)
 
 
-def _as_read(sides: Sides, record: Record) -> Opened:
-    old = read.find(sides, record.key, record.namespace)
+def _as_read(storage: Storage, record: Record) -> Opened:
+    old = read.find(storage, record.key, record.namespace)
     if old is None or Ref(old.row.id.hex(), old.row.version) != record.ref:
         raise VersionConflict("The record changed after it was read. Nothing was written.")
     return old
@@ -213,34 +217,34 @@ def field_request(key: object, fields: object, namespace: object, reference: obj
     return FieldRequest(asked.target, paths.fields(fields), asked.reference, asked.token)
 
 
-def redact_fields(sides: Sides, asked: FieldRequest, dry_run: bool) -> Receipt | Plan:
-    token = forget.tagged_token(sides, asked.token, ["redact", *asked.target, sorted(asked.fields, key=repr)])
-    if answer := forget.repeated(sides, token, dry_run):
+def redact_fields(storage: Storage, asked: FieldRequest, dry_run: bool) -> Receipt | Plan:
+    token = forget.tagged_token(storage, asked.token, ["redact", *asked.target, sorted(asked.fields, key=repr)])
+    if answer := forget.repeated(storage, token, dry_run):
         return answer
-    revision = _revision(sides, asked)
-    return plan(sides, revision) if dry_run else apply(sides, revision, asked.reference, token)
+    revision = _revision(storage, asked)
+    return plan(storage, revision) if dry_run else apply(storage, revision, asked.reference, token)
 
 
-def _revision(sides: Sides, asked: FieldRequest) -> Revision:
+def _revision(storage: Storage, asked: FieldRequest) -> Revision:
     """A name can have several records: a live one, and those that have expired or wait for a release."""
-    rows = select.find_matches(sides, asked.target, held_too=True).rows
-    sealed = sides.tables.whole([row.slot for row in rows if row.version])
-    kept = [opened for row in sealed if (opened := read.open_kept(sides, row))]
-    values = [(opened, _without(sides, opened, asked.fields)) for opened in kept]
+    rows = select.find_matches(storage, asked.target, held_too=True).rows
+    sealed = storage.tables.whole([row.slot for row in rows if row.version])
+    kept = [opened for row in sealed if (opened := read.open_kept(storage, row))]
+    values = [(opened, _without(storage, opened, asked.fields)) for opened in kept]
     spared = [opened for opened, value in values if value is None]
     return Revision(
         Operation.REDACT,
         rewrite=[(opened, remainder(opened, value)) for opened, value in values if value],
         # Nothing shows what its earlier versions held. It is not counted, or a misspelt field would be `erased`.
-        rekey=[opened for opened in spared if History(sides).had_others(opened)],
+        rekey=[opened for opened in spared if History(storage).had_others(opened)],
         names=[] if spared else [asked.target],
-        gaps={_STRAY: [row for row in rows if not row.version]} if spared else {},
+        gaps={_ORPHAN: [row for row in rows if not row.version]} if spared else {},
     )
 
 
-def _without(sides: Sides, opened: Opened, fields: tuple[paths.Field, ...]) -> bytes | None:
+def _without(storage: Storage, opened: Opened, fields: tuple[paths.Field, ...]) -> bytes | None:
     value = msgspec.json.decode(opened.payload.value)
-    live = read.is_live(sides, opened, sides.clock())
+    live = read.is_live(storage, opened, storage.clock())
     if isinstance(value, dict):
         rest = paths.without(value, fields)
         if rest is not None and live:

@@ -15,9 +15,9 @@ from unghost.store.erasure import holds, lineage
 from unghost.store.names import Namespace, Target
 from unghost.store.read import Opened, is_live
 from unghost.store.records import Plan, Step
-from unghost.store.sql.journal import logged_records, logged_scopes
-from unghost.store.sql.tables import ScopeRow, Ties
-from unghost.store.storage import Sides
+from unghost.store.sql.journal import logged_groups, logged_records
+from unghost.store.sql.tables import Features, GroupRow
+from unghost.store.storage import Storage
 
 OPERATIONS = {
     Kind.RECORD: Operation.FORGET_KEY,
@@ -32,47 +32,47 @@ OPERATIONS = {
 class Match(NamedTuple):
     tags: list[bytes]
     rows: list[Row]
-    scopes: list[ScopeRow]
+    groups: list[GroupRow]
     resumes: list[Entry]
     found: bool  # On any copy, so it can be true with no rows here.
 
 
-def find_matches(sides: Sides, target: Target, *, held_too: bool) -> Match:
-    tags = _tags(sides, target, held_too)
-    resumes = [intent for tag in tags for intent in _half_forgotten(sides, tag, target.kind)]
+def find_matches(storage: Storage, target: Target, *, held_too: bool) -> Match:
+    tags = _tags(storage, target, held_too)
+    resumes = [intent for tag in tags for intent in _half_forgotten(storage, tag, target.kind)]
     if target.kind is Kind.RECORD:
-        rows = [row for tag in tags for row in sides.tables.tagged(tag)]
+        rows = [row for tag in tags for row in storage.tables.tagged(tag)]
         return Match(tags, rows, [], resumes, found=bool(rows or resumes))
-    own = [scope for tag in tags for scope in sides.tables.scopes(tag)]
-    rows = list({row.slot: row for scope in own for row in sides.tables.members(scope.slot)}.values())
-    # Nothing says whose a stray is, so it may be sealed under this key.
-    elsewhere = bool(own) and (any(scope.stray for scope in own) or sides.tables.has_strays())
-    return Match(tags, rows, sides.tables.with_descendants(own), resumes, found=bool(rows or resumes or elsewhere))
+    own = [group for tag in tags for group in storage.tables.groups(tag)]
+    rows = list({row.slot: row for group in own for row in storage.tables.members(group.slot)}.values())
+    # Nothing says whose an orphan is, so it may be sealed under this key.
+    elsewhere = bool(own) and (any(group.orphan for group in own) or storage.tables.has_orphans())
+    return Match(tags, rows, storage.tables.with_descendants(own), resumes, found=bool(rows or resumes or elsewhere))
 
 
-def _tags(sides: Sides, target: Target, held_too: bool) -> list[bytes]:
+def _tags(storage: Storage, target: Target, held_too: bool) -> list[bytes]:
     """A namespace that was forgotten under a hold and written again has several keys, and so a name several tags."""
     if held_too and target.parents:
-        parents = groups.kept(sides, Kind.NAMESPACE, target.parents)
-        return [groups.tag_below(sides, [parent], target.kind, target.name) for parent in parents]
-    path = groups.find(sides, Kind.NAMESPACE, target.parents)
-    return [groups.tag_below(sides, path, target.kind, target.name)] if len(path) == len(target.parents) else []
+        parents = groups.kept(storage, Kind.NAMESPACE, target.parents)
+        return [groups.tag_below(storage, [parent], target.kind, target.name) for parent in parents]
+    path = groups.find(storage, Kind.NAMESPACE, target.parents)
+    return [groups.tag_below(storage, path, target.kind, target.name)] if len(path) == len(target.parents) else []
 
 
-def _half_forgotten(sides: Sides, tag: bytes, kind: Kind) -> list[Entry]:
+def _half_forgotten(storage: Storage, tag: bytes, kind: Kind) -> list[Entry]:
     """This name's last forget, if its caller never saw it complete. Asking again is not `absent`."""
-    case = sides.journal.case_of_last_forget(tag)
+    case = storage.journal.case_of_last_forget(tag)
     if case is None or not (case.open or case.interrupted):
         return []
-    intent = sides.journal.entry(case.intent)
+    intent = storage.journal.entry(case.intent)
     revised = intent.operation in (Operation.REDACT, Operation.FORGET_MENTIONS) and case.open
-    wanted = intent.operation is OPERATIONS[kind] or (revised and not _only_held(sides, case.intent))
+    wanted = intent.operation is OPERATIONS[kind] or (revised and not _only_held(storage, case.intent))
     return [intent] if intent.matched and wanted else []
 
 
-def _only_held(sides: Sides, intent: int) -> bool:
+def _only_held(storage: Storage, intent: int) -> bool:
     """Then this name's part in it either is done or still has a row."""
-    receipt = sides.journal.newest_receipt(intent)
+    receipt = storage.journal.newest_receipt(intent)
     return receipt is not None and [signal.code for signal in receipt.signals] == ["legal-hold"]
 
 
@@ -81,11 +81,11 @@ class Removal:
     """The dicts and sets go by slot."""
 
     targets: Sequence[Target]
-    ties: Ties
+    features: Features
     rows: dict[int, Row]
     rekeyed: dict[int, Row]
     found: bool
-    scopes: dict[int, ScopeRow] = field(default_factory=dict)
+    groups: dict[int, GroupRow] = field(default_factory=dict)
     resumes: dict[int, Entry] = field(default_factory=dict)  # By position.
     follows: dict[int, bytes] = field(default_factory=dict)  # The origin of each row that was derived.
     held: set[int] = field(default_factory=set)
@@ -98,85 +98,89 @@ class Removal:
         return tuple({key.id: key for key in keys}.values())
 
     @property
-    def scope_keys(self) -> tuple[LoggedKey, ...]:
-        keys = [*logged_scopes(self.scopes.values()), *(k for entry in self.resumes.values() for k in entry.scopes)]
+    def group_keys(self) -> tuple[LoggedKey, ...]:
+        keys = [*logged_groups(self.groups.values()), *(k for entry in self.resumes.values() for k in entry.groups)]
         return tuple(dict.fromkeys(keys))
 
 
-def gather(sides: Sides, targets: Sequence[Target], rows: Sequence[Row] = (), rekeyed: Sequence[Row] = ()) -> Removal:
+def gather(
+    storage: Storage, targets: Sequence[Target], rows: Sequence[Row] = (), rekeyed: Sequence[Row] = ()
+) -> Removal:
     """It changes nothing. `rows` go besides the targets' own, and `rekeyed` unless they go anyway."""
-    ties = sides.tables.ties()
-    removal = Removal(targets, ties, {row.slot: row for row in rows}, {}, found=bool(rows))
-    matches = [find_matches(sides, target, held_too=ties.waiting) for target in targets]
+    features = storage.tables.features()
+    removal = Removal(targets, features, {row.slot: row for row in rows}, {}, found=bool(rows))
+    matches = [find_matches(storage, target, held_too=features.waiting) for target in targets]
     for match in matches:
         removal.rows |= {row.slot: row for row in match.rows}
-        removal.scopes |= {scope.slot: scope for scope in match.scopes}
+        removal.groups |= {group.slot: group for group in match.groups}
         removal.resumes |= {entry.position: entry for entry in match.resumes}
         removal.found |= match.found
-    if ties.edges:
-        _cascade(sides, removal, [tag for match in matches for tag in match.tags])
+    if features.edges:
+        _cascade(storage, removal, [tag for match in matches for tag in match.tags])
     removal.rekeyed = {row.slot: row for row in rekeyed if row.slot not in removal.rows}
-    if ties.holds or ties.waiting:
-        _hold_back(sides, removal, zip(targets, matches, strict=True))
+    if features.holds or features.waiting:
+        _hold_back(storage, removal, zip(targets, matches, strict=True))
     return removal
 
 
-def _cascade(sides: Sides, removal: Removal, tags: list[bytes]) -> None:
-    others = [*tags, *(scope.id for scope in removal.scopes.values())]
-    for row, origin in lineage.follow(sides, [row.id for row in removal.rows.values()], others):
+def _cascade(storage: Storage, removal: Removal, tags: list[bytes]) -> None:
+    others = [*tags, *(group.id for group in removal.groups.values())]
+    for row, origin in lineage.follow(storage, [row.id for row in removal.rows.values()], others):
         removal.rows.setdefault(row.slot, row)
         removal.follows[row.slot] = origin
         removal.found = True
 
 
-def _hold_back(sides: Sides, removal: Removal, matches: Iterable[tuple[Target, Match]]) -> None:
-    keeper = holds.Keeper(sides)
+def _hold_back(storage: Storage, removal: Removal, matches: Iterable[tuple[Target, Match]]) -> None:
+    active_holds = holds.ActiveHolds(storage)
     for target, match in matches:
-        if match.found and keeper.matching(tags := holds.tags_of(sides, *target)):
-            slots = [*(row.slot for row in match.rows), *(scope.slot for scope in match.scopes)]
+        if match.found and active_holds.matching(tags := holds.tags_of(storage, *target)):
+            slots = [*(row.slot for row in match.rows), *(group.slot for group in match.groups)]
             removal.named |= dict.fromkeys(slots, tags)
     slots = [*removal.rows, *removal.rekeyed]
-    removal.held = {slot for slot in slots if slot in removal.named or sides.tables.waiting.get(slot)}
-    if keeper:
-        undecided = sides.tables.whole([slot for slot in slots if slot not in removal.held])
-        removal.held |= {row.slot for row in undecided if keeper.keeps(row)}
+    removal.held = {slot for slot in slots if slot in removal.named or storage.tables.waiting.get(slot)}
+    if active_holds:
+        undecided = storage.tables.whole([slot for slot in slots if slot not in removal.held])
+        removal.held |= {row.slot for row in undecided if active_holds.keeps(row)}
 
 
-def opened(sides: Sides, slots: Sequence[int]) -> Iterator[Opened]:
+def opened(storage: Storage, slots: Sequence[int]) -> Iterator[Opened]:
     """Those that can be."""
-    for row in sides.tables.whole(slots):
+    for row in storage.tables.whole(slots):
         with suppress(DamagedRecord):
-            if row.version and (found := read.open_kept(sides, row)):
+            if row.version and (found := read.open_kept(storage, row)):
                 yield found
 
 
-def namespaces_of(sides: Sides, removal: Removal) -> set[Namespace]:
+def namespaces_of(storage: Storage, removal: Removal) -> set[Namespace]:
     """As far as the policy needs to know them. A record that does not open counts as the root's."""
-    if not sides.policy.terms_vary:
+    if not storage.policy.terms_vary:
         return set()
-    known = [each.payload.namespace for each in opened(sides, list(removal.rows))]
+    known = [each.payload.namespace for each in opened(storage, list(removal.rows))]
     named = [target for target in removal.targets if target.kind is not Kind.SUBJECT]
     asked = {target.parents + ((target.name,) if target.kind is Kind.NAMESPACE else ()) for target in named}
     return {*known, *asked} | ({()} if len(known) < len(removal.rows) else set())
 
 
-def terms_of(sides: Sides, namespaces: Iterable[Namespace]) -> dict[str, Any]:
+def terms_of(storage: Storage, namespaces: Iterable[Namespace]) -> dict[str, Any]:
     """An intent's fields. The ledger keeps no namespace by which to look them up later."""
-    if not sides.policy.terms_vary:
-        return {"scope": sides.policy.terms().scope}
-    scope, owner, deadline = sides.policy.terms(namespaces)
+    if not storage.policy.terms_vary:
+        return {"scope": storage.policy.terms().scope}
+    scope, owner, deadline = storage.policy.terms(namespaces)
     return {"scope": scope, "owner": owner or "", "deadline": deadline or 0.0}
 
 
 # A dry run: what a forget would do, and why.
 
 
-def plan(sides: Sides, removal: Removal, redacted: Collection[int] = (), near_misses: Sequence[LoggedKey] = ()) -> Plan:
-    now, records = sides.clock(), removal.records
+def plan(
+    storage: Storage, removal: Removal, redacted: Collection[int] = (), near_misses: Sequence[LoggedKey] = ()
+) -> Plan:
+    now, records = storage.clock(), removal.records
     readable = {
         each.row.slot: (each.payload.key, each.payload.namespace)
-        for each in opened(sides, list(removal.rows))
-        if is_live(sides, each, now)
+        for each in opened(storage, list(removal.rows))
+        if is_live(storage, each, now)
     }
     steps = [
         Step(

@@ -31,7 +31,7 @@ from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.home import Home
 from unghost.store.key_admin import destination, mirrors, parked_keys
 from unghost.store.key_admin.destination import Destination
-from unghost.store.locations import Layout
+from unghost.store.locations import Locations
 from unghost.store.move_markers import LEFT, LOCK, PARKED, Departure, Stage
 
 Clock = Callable[[], float]
@@ -42,7 +42,7 @@ class Undone(NamedTuple):
     mirrors_away: list[Path]
 
 
-def move(where: Layout, data: PostgresAddress, keys: VaultAddress | None, clock: Clock) -> Departure:
+def move(where: Locations, data: PostgresAddress, keys: VaultAddress | None, clock: Clock) -> Departure:
     with _taking_turns(where, data, keys, clock) as (source, to, plan):
         if plan and plan.stage is Stage.COPYING and not (source / PARKED).exists():
             _turn_back(source, to, plan)  # Running processes were not stopped yet, and may have added a mirror.
@@ -54,7 +54,7 @@ def move(where: Layout, data: PostgresAddress, keys: VaultAddress | None, clock:
             raise _interrupted(source, error) from None
 
 
-def undo(where: Layout, data: PostgresAddress, keys: VaultAddress | None, clock: Clock) -> Undone:
+def undo(where: Locations, data: PostgresAddress, keys: VaultAddress | None, clock: Clock) -> Undone:
     with _taking_turns(where, data, keys, clock) as (source, to, plan):
         if plan and plan.stage is not Stage.COPYING:
             raise InvalidInput(f"It is too late to undo the move. {move_markers.refusal(source, plan)}")
@@ -63,7 +63,7 @@ def undo(where: Layout, data: PostgresAddress, keys: VaultAddress | None, clock:
 
 @contextmanager
 def _taking_turns(
-    where: Layout, data: PostgresAddress, keys: VaultAddress | None, clock: Clock
+    where: Locations, data: PostgresAddress, keys: VaultAddress | None, clock: Clock
 ) -> Iterator[tuple[Path, Destination, Departure | None]]:
     from filelock import FileLock
 
@@ -78,29 +78,29 @@ def _taking_turns(
         yield source, to, replace(plan, target=to.names[0], target_keys=to.names[1]) if plan else None
 
 
-def _planned(where: Layout, source: Path, to: Destination, clock: Clock) -> Departure:
+def _planned(where: Locations, source: Path, to: Destination, clock: Clock) -> Departure:
     if isinstance(where.keys_at, Path) and not to.vault:
         raise InvalidInput("The keys move with the data. Give --to-keys a Vault URL.")
     if to.vault and not isinstance(where.keys_at, Path):
         raise InvalidInput("The keys are in Vault already, and stay there. Leave --to-keys out.")
     with closing(Home(where, clock, create=False)) as home:
-        identity = home.read(lambda sides: sides.keyring.home)
+        identity = home.read(lambda storage: storage.keyring.home)
     # Not random, since a claim comes before the note. A copy of this home has another.
     claim = sha256(identity + os.fsencode(f"{source}:{source.stat().st_ino}")).hexdigest()[:32]
     return Departure(str(source), *to.names, identity.hex(), claim, ())
 
 
-def _begin(where: Layout, source: Path, to: Destination, clock: Clock) -> Departure:
+def _begin(where: Locations, source: Path, to: Destination, clock: Clock) -> Departure:
     plan = _planned(where, source, to, clock)
     to.require_free(plan)
-    with closing(Home(where, clock, create=False)) as home, home.exclusive(thorough=True) as sides:
-        sides.policy_source.require_sound()
-        folders = parked_keys.all_folders(mirrors.mirrored(sides)) if to.vault else []
-        plan = replace(plan, key_folders=tuple(map(str, folders)), abandoned=sides.keyring.abandoned())
+    with closing(Home(where, clock, create=False)) as home, home.exclusive(thorough=True) as storage:
+        storage.policy_source.require_sound()
+        folders = parked_keys.all_folders(mirrors.mirrored(storage)) if to.vault else []
+        plan = replace(plan, key_folders=tuple(map(str, folders)), abandoned=storage.keyring.abandoned())
         try:
             to.stake(plan)
             move_markers.write(source / LEFT, plan)
-            sides.engine.close()
+            storage.engine.close()
             # Processes that have the home open look for their database at each call, and then find the note.
             (source / "data").rename(source / PARKED)
         except (Error, OSError):

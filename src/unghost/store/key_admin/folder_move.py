@@ -25,11 +25,11 @@ from unghost.keyring.file import FileKeyring
 from unghost.store import move_markers, policy_source
 from unghost.store.engines import sqlite
 from unghost.store.home import Home
-from unghost.store.locations import Layout
+from unghost.store.locations import Locations
 from unghost.store.move_markers import ARRIVING, LEFT, LOCK, PARKED, Departure, Move
 
 
-def move(where: Layout, target: Path, clock: Callable[[], float]) -> Move:
+def move(where: Locations, target: Path, clock: Callable[[], float]) -> Move:
     from filelock import FileLock
 
     source, target = Path(os.path.realpath(where.home)), Path(os.path.realpath(target))
@@ -50,7 +50,7 @@ def move(where: Layout, target: Path, clock: Callable[[], float]) -> Move:
         return _carry_on(source, target)
 
 
-def _planned(where: Layout, source: Path, target: Path) -> Move:
+def _planned(where: Locations, source: Path, target: Path) -> Move:
     keys = Path(os.path.realpath(where.keys)) if isinstance(where.keys_at, Path) else None
     if target.is_relative_to(source) or source.is_relative_to(target) or (keys and target.is_relative_to(keys)):
         raise InvalidInput("The new home must lie apart from the old one and from its keys.")
@@ -66,11 +66,11 @@ def _planned(where: Layout, source: Path, target: Path) -> Move:
     return Move(str(source), str(target), with_keys=keys == source / "keys")
 
 
-def _fence(where: Layout, plan: Move, clock: Callable[[], float]) -> None:
+def _fence(where: Locations, plan: Move, clock: Callable[[], float]) -> None:
     """Processes that have the home open look for their database at each call, and then find the note."""
     source, target = Path(plan.source), Path(plan.target)
     (source / LEFT).unlink(missing_ok=True)  # From a try that got no further.
-    with closing(Home(where, clock, create=False)) as home, home.exclusive() as sides:
+    with closing(Home(where, clock, create=False)) as home, home.exclusive() as storage:
         try:
             disk.make_folder(target)
             move_markers.write(target / ARRIVING, plan)
@@ -78,7 +78,7 @@ def _fence(where: Layout, plan: Move, clock: Callable[[], float]) -> None:
             raise disk.failure(f"write to {target}, so nothing was moved", error) from None
         (target / LEFT).unlink(missing_ok=True)
         move_markers.write(source / LEFT, plan)
-        sides.engine.close()
+        storage.engine.close()
         try:
             (source / "data").rename(source / PARKED)
         except OSError as error:

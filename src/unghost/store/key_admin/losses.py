@@ -17,9 +17,9 @@ from unghost.ledger.chain import Event
 from unghost.store import connections, recovery
 from unghost.store.crypto import Row
 from unghost.store.key_admin import rotation
-from unghost.store.locations import Layout
-from unghost.store.sql.tables import ScopeRow
-from unghost.store.storage import Sides
+from unghost.store.locations import Locations
+from unghost.store.sql.tables import GroupRow
+from unghost.store.storage import Storage
 
 _EVERY_SLOT = range(1 << 62)
 
@@ -35,52 +35,52 @@ class Loss:
         return bool(self.records or self.other_keys or self.public_keys)
 
 
-def assess(where: Layout, clock: Callable[[], float]) -> Loss:
-    with _locked(where, clock) as sides:
-        return _loss(sides, *_keyless(sides))
+def assess(where: Locations, clock: Callable[[], float]) -> Loss:
+    with _locked(where, clock) as storage:
+        return _loss(storage, *_keyless(storage))
 
 
-def accept(where: Layout, clock: Callable[[], float], agreed: Loss) -> None:
-    with _locked(where, clock) as sides:
-        rows, scopes = _keyless(sides)
-        if _loss(sides, rows, scopes) != agreed:
+def accept(where: Locations, clock: Callable[[], float], agreed: Loss) -> None:
+    with _locked(where, clock) as storage:
+        rows, groups = _keyless(storage)
+        if _loss(storage, rows, groups) != agreed:
             raise InvalidInput("The home changed while you were asked, so nothing was removed. Try again.")
-        for pem in rotation.missing_public_keys(sides):
-            rotation.publish(where, sides, receipts.from_pem(pem)[0])
+        for pem in rotation.missing_public_keys(storage):
+            rotation.publish(where, storage, receipts.from_pem(pem)[0])
         # Backups still name those slots.
-        sides.keyring.pass_over(sides.tables.slots_needed())
-        with sides.transaction():
-            sides.tables.remove(rows, scopes)
-            sides.journal.set_stamp(os.urandom(STAMP_SIZE))  # A survey tidies up after them.
-            sides.journal.append(Event.KEYS_LOST, lost=len(rows))
-        recovery.reconcile(sides, thorough=True)
+        storage.keyring.pass_over(storage.tables.slots_needed())
+        with storage.transaction():
+            storage.tables.remove(rows, groups)
+            storage.journal.set_stamp(os.urandom(STAMP_SIZE))  # A key scan tidies up after them.
+            storage.journal.append(Event.KEYS_LOST, lost=len(rows))
+        recovery.recover(storage, thorough=True)
 
 
 @contextmanager
-def _locked(where: Layout, clock: Callable[[], float]) -> Iterator[Sides]:
+def _locked(where: Locations, clock: Callable[[], float]) -> Iterator[Storage]:
     """A `Home` would refuse to open."""
-    with closing(connections.attach(where, clock)) as sides, locked(sides.keyring):
-        if sides.was_replaced():
+    with closing(connections.attach(where, clock)) as storage, locked(storage.keyring):
+        if storage.was_replaced():
             raise KeyringError("The home's files were replaced just now. Try again.")
         try:
-            recovery.reconcile(sides)  # It destroys again what was revived before it finds that keys are missing.
+            recovery.recover(storage)  # It destroys again what was revived before it finds that keys are missing.
         except KeyringError:
-            if sides.tables.slots_needed() <= sides.keyring.head().slots:
+            if storage.tables.slots_needed() <= storage.keyring.head().slots:
                 raise
-        yield sides
+        yield storage
 
 
-def _keyless(sides: Sides) -> tuple[list[Row], list[ScopeRow]]:
+def _keyless(storage: Storage) -> tuple[list[Row], list[GroupRow]]:
     def is_lost(ref: KeyRef) -> bool:
-        slot = sides.keyring.slot(ref.slot)
+        slot = storage.keyring.slot(ref.slot)
         return slot.state is not State.DAMAGED and slot.id != ref.id  # Damage may heal, and `forget` clears it.
 
-    named = (row for row in sides.tables.scopes_in(_EVERY_SLOT) if row.kind in (Kind.NAMESPACE, Kind.SUBJECT))
-    scopes = [row for row in named if is_lost(row.key_ref)]  # The survey puts lost blocks and holds back.
-    rows = (row for row in sides.tables.all_sealed() if any(map(is_lost, (row.key_ref, *row.scope_refs()))))
-    return [row._replace(sealed=None) for row in rows], scopes
+    named = (row for row in storage.tables.groups_in(_EVERY_SLOT) if row.kind in (Kind.NAMESPACE, Kind.SUBJECT))
+    groups = [row for row in named if is_lost(row.key_ref)]  # The key scan puts lost blocks and holds back.
+    rows = (row for row in storage.tables.all_sealed() if any(map(is_lost, (row.key_ref, *row.group_refs()))))
+    return [row._replace(sealed=None) for row in rows], groups
 
 
-def _loss(sides: Sides, rows: list[Row], scopes: list[ScopeRow]) -> Loss:
-    public_keys, away = rotation.missing_public_keys(sides), sides.keyring.unconfirmed([])
-    return Loss(len(rows), len(scopes), len(public_keys), len(away))
+def _loss(storage: Storage, rows: list[Row], groups: list[GroupRow]) -> Loss:
+    public_keys, away = rotation.missing_public_keys(storage), storage.keyring.unconfirmed([])
+    return Loss(len(rows), len(groups), len(public_keys), len(away))

@@ -7,7 +7,7 @@ from pathlib import Path
 from unghost import disk
 from unghost.errors import InvalidInput, KeyringError
 from unghost.keyring import enrolment
-from unghost.keyring.mirror_list import Copy, Standing
+from unghost.keyring.mirror_list import Copy, MirrorState
 from unghost.keyring.mirrors import MirroredKeyring
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Receipt
@@ -15,9 +15,9 @@ from unghost.store import locations, replay
 from unghost.store.erasure import forget
 from unghost.store.home import Home
 from unghost.store.sql import journal
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
-_EVENTS = {Standing.DESTROYED: Event.MIRROR_DROPPED, Standing.ABANDONED: Event.MIRROR_ABANDONED}
+_EVENTS = {MirrorState.DESTROYED: Event.MIRROR_DROPPED, MirrorState.ABANDONED: Event.MIRROR_ABANDONED}
 
 
 @dataclass(frozen=True)
@@ -28,75 +28,75 @@ class KeyFolder:
     problem: str | None = None
 
 
-def mirrored(sides: Sides) -> MirroredKeyring:
-    if not isinstance(sides.keyring, MirroredKeyring):
+def mirrored(storage: Storage) -> MirroredKeyring:
+    if not isinstance(storage.keyring, MirroredKeyring):
         raise InvalidInput("Only a key folder can have mirrors.")
-    return sides.keyring
+    return storage.keyring
 
 
-def folders(sides: Sides) -> list[KeyFolder]:
+def folders(storage: Storage) -> list[KeyFolder]:
     """The open one first, then the others by number."""
-    mirrors = mirrored(sides).copies
+    mirrors = mirrored(storage).copies
     others = [KeyFolder(each.number, each.path, "away", each.why) for each in mirrors.absences()]
     for copy in mirrors.copies:
         if copy.id in mirrors.present:
             others.append(KeyFolder(copy.number, copy.path, "present"))
-        elif copy.standing is not Standing.ACTIVE:
-            others.append(KeyFolder(copy.number, copy.path, copy.standing.value))
+        elif copy.state is not MirrorState.ACTIVE:
+            others.append(KeyFolder(copy.number, copy.path, copy.state.value))
     number = mirrors.own.number if mirrors.own else None if mirrors.copies else 0
     return [KeyFolder(number, str(mirrors.folder), "open"), *sorted(others, key=lambda each: each.number or 0)]
 
 
 def add(home: Home, where: locations.Location) -> tuple[KeyFolder, list[Receipt]]:
     """Safe to run again. Also returns the receipts of the cases that waited for this folder."""
-    folder = _checked(home.layout, locations.path(where, "The mirror"))
-    with home.exclusive() as sides:
-        keyring = mirrored(sides)
+    folder = _checked(home.where, locations.path(where, "The mirror"))
+    with home.exclusive() as storage:
+        keyring = mirrored(storage)
         try:
             copy = enrolment.prepare(keyring, folder)
         except OSError as error:
             raise disk.failure(f"make a key mirror at {folder}", error) from None
         if copy.id not in {known.id for known in keyring.copies.others} or copy.number > keyring.copies.logged():
-            with sides.transaction():
-                journal.note_added(sides.engine, sides.journal, copy.number)
+            with storage.transaction():
+                journal.note_added(storage.engine, storage.journal, copy.number)
         keyring.copies.record(copy)
-    with home.exclusive() as sides:  # Taking the lock fills it, as it would any mirror that is behind.
-        for absent in mirrored(sides).copies.absences():
+    with home.exclusive() as storage:  # Taking the lock fills it, as it would any mirror that is behind.
+        for absent in mirrored(storage).copies.absences():
             if absent.path == copy.path:
                 raise KeyringError(f"{folder} is registered as key mirror {absent.number}, but it {absent.why}.")
-        return KeyFolder(copy.number, copy.path, "present"), forget.judge_open_cases(sides)
+        return KeyFolder(copy.number, copy.path, "present"), forget.judge_open_cases(storage)
 
 
 def drop(home: Home, which: str, *, gone: bool) -> tuple[KeyFolder, list[Receipt]]:
     """Destroy a mirror's keys. `gone` is the owner's word for one that cannot be reached or merged."""
-    with home.exclusive(thorough=True) as sides:
-        keyring = mirrored(sides)
+    with home.exclusive(thorough=True) as storage:
+        keyring = mirrored(storage)
         keyring.copies.compare()  # It may have the last whole copy of a slot.
         copy = _named(keyring, which)
         reachable = enrolment.can_destroy(keyring, copy)
-        if not (gone or copy.id in keyring.copies.present or (reachable and copy.standing is Standing.ABANDONED)):
+        if not (gone or copy.id in keyring.copies.present or (reachable and copy.state is MirrorState.ABANDONED)):
             raise InvalidInput(_refusal(keyring, copy, reachable))
         state = _strike_off(keyring, copy, reachable, gone)
-        with sides.transaction():
-            sides.journal.append(_EVENTS[state], mirror=copy.number)
-        replay.advance(sides)
-    with home.exclusive() as sides:  # The other mirrors get the new list.
-        return KeyFolder(copy.number, copy.path or None, state.value), forget.judge_open_cases(sides)
+        with storage.transaction():
+            storage.journal.append(_EVENTS[state], mirror=copy.number)
+        replay.advance(storage)
+    with home.exclusive() as storage:  # The other mirrors get the new list.
+        return KeyFolder(copy.number, copy.path or None, state.value), forget.judge_open_cases(storage)
 
 
-def _strike_off(keyring: MirroredKeyring, copy: Copy, reachable: bool, gone: bool) -> Standing:
+def _strike_off(keyring: MirroredKeyring, copy: Copy, reachable: bool, gone: bool) -> MirrorState:
     if reachable:
         try:
             enrolment.destroy(keyring, copy)
-            return Standing.DESTROYED
+            return MirrorState.DESTROYED
         except OSError as error:
             if not gone:
                 raise disk.failure(f"destroy the keys in {copy.path}", error) from None
     enrolment.abandon(keyring, copy)
-    return Standing.ABANDONED
+    return MirrorState.ABANDONED
 
 
-def _checked(where: locations.Layout, folder: Path) -> Path:
+def _checked(where: locations.Locations, folder: Path) -> Path:
     if isinstance(where.data_at, Path):
         locations.locate(where.home, folder)
     ours, theirs = (Path(os.path.realpath(each)) for each in (where.keys, folder))
@@ -112,13 +112,13 @@ def _named(keyring: MirroredKeyring, which: str) -> Copy:
     found = [
         copy
         for copy in (*mirrors.copies, *unlisted)
-        if copy.standing is not Standing.DESTROYED and (copy.path == place or str(copy.number) == which)
+        if copy.state is not MirrorState.DESTROYED and (copy.path == place or str(copy.number) == which)
     ]
     if not found:
         raise InvalidInput("There is no such mirror. See: unghost keys list")
     if found == [mirrors.own]:
         raise InvalidInput("That is the key folder in use. To drop it, open one of its mirrors with --keys.")
-    return min((copy for copy in found if copy is not mirrors.own), key=lambda c: c.standing is not Standing.ACTIVE)
+    return min((copy for copy in found if copy is not mirrors.own), key=lambda c: c.state is not MirrorState.ACTIVE)
 
 
 def _refusal(keyring: MirroredKeyring, copy: Copy, reachable: bool) -> str:

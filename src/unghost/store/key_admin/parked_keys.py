@@ -12,7 +12,7 @@ from unghost.errors import InvalidInput, StorageError
 from unghost.keyring import enrolment, mirror_list, signing_key
 from unghost.keyring import folder as key_folder
 from unghost.keyring.file import KEYRING, FileKeyring
-from unghost.keyring.mirror_list import Standing
+from unghost.keyring.mirror_list import MirrorState
 from unghost.keyring.mirrors import MirroredKeyring
 from unghost.keyring.vault.arrival import Contents
 
@@ -32,7 +32,7 @@ def all_folders(keyring: MirroredKeyring) -> list[Path]:
             "See: unghost keys list"
         )
     for copy in mirrors.copies:
-        if copy.standing is Standing.ABANDONED and enrolment.can_destroy(keyring, copy):
+        if copy.state is MirrorState.ABANDONED and enrolment.can_destroy(keyring, copy):
             raise InvalidInput(
                 f"Key mirror {copy.number} was given up, but is back. Run: unghost keys drop {copy.number}"
             )

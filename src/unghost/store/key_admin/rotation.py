@@ -21,62 +21,62 @@ from unghost.ledger.chain import Entry, Event
 from unghost.store import connections, replay
 from unghost.store.home import Home
 from unghost.store.key_admin.mirrors import mirrored
-from unghost.store.locations import Layout
-from unghost.store.storage import Sides
+from unghost.store.locations import Locations
+from unghost.store.storage import Storage
 
 
-def rotate(where: Layout, clock: Callable[[], float]) -> tuple[str, tuple[str, ...]]:
+def rotate(where: Locations, clock: Callable[[], float]) -> tuple[str, tuple[str, ...]]:
     """Returns the new key's id, and the mirrors that still hold the old key. A folder's old key may be lost."""
     stand_in = _replace_if_lost(where) if isinstance(where.keys_at, Path) else None
-    with closing(Home(where, clock, create=False)) as home, home.exclusive() as sides:
+    with closing(Home(where, clock, create=False)) as home, home.exclusive() as storage:
         key = stand_in or Ed25519PrivateKey.generate()
         identity = receipts.fingerprint(key.public_key())
-        publish(where, sides, key.public_key())
-        with sides.transaction():
-            sides.journal.append(Event.SIGNER_CHANGED, signer=identity, public_key=receipts.to_pem(key.public_key()))
-        replay.advance(sides)  # This also makes the mirrors that are away catch up later.
-        _install(where, sides, key)
-        return identity, sides.keyring.unconfirmed([])
+        publish(where, storage, key.public_key())
+        with storage.transaction():
+            storage.journal.append(Event.SIGNER_CHANGED, signer=identity, public_key=receipts.to_pem(key.public_key()))
+        replay.advance(storage)  # This also makes the mirrors that are away catch up later.
+        _install(where, storage, key)
+        return identity, storage.keyring.unconfirmed([])
 
 
-def publish(where: Layout, sides: Sides, key: Ed25519PublicKey) -> None:
-    if isinstance(keyring := sides.keyring, VaultKeyring):
+def publish(where: Locations, storage: Storage, key: Ed25519PublicKey) -> None:
+    if isinstance(keyring := storage.keyring, VaultKeyring):
         vault_signing.publish(keyring.client, keyring.follower, key)
     else:
         signing_key.publish(where.keys, key)
 
 
-def _install(where: Layout, sides: Sides, key: Ed25519PrivateKey) -> None:
-    if isinstance(keyring := sides.keyring, VaultKeyring):
+def _install(where: Locations, storage: Storage, key: Ed25519PrivateKey) -> None:
+    if isinstance(keyring := storage.keyring, VaultKeyring):
         vault_signing.install(keyring.client, keyring.follower, key)
         return
-    mirrors = mirrored(sides).copies
+    mirrors = mirrored(storage).copies
     if mirrors.others:
         mirrors.touch()
     signing_key.install(where.keys, key)
     mirrors.compare()
 
 
-def signers(sides: Sides) -> list[Entry]:
+def signers(storage: Storage) -> list[Entry]:
     """The entries that name a signing key, oldest first."""
     sql = "SELECT position FROM ledger WHERE event IN (?, ?) ORDER BY position"
-    positions = sides.engine.rows(sql, (Event.CREATED.value, Event.SIGNER_CHANGED.value))
-    links = (sides.journal.link(position) for (position,) in positions)
+    positions = storage.engine.rows(sql, (Event.CREATED.value, Event.SIGNER_CHANGED.value))
+    links = (storage.journal.link(position) for (position,) in positions)
     return [entry for link in links if link and (entry := chain.parse(link))]
 
 
-def is_retired(sides: Sides) -> bool:
+def is_retired(storage: Storage) -> bool:
     """Older data does not know the current key at all, which is no fault."""
-    return sides.signer.fingerprint in [entry.signer for entry in signers(sides)[:-1]]
+    return storage.signer.fingerprint in [entry.signer for entry in signers(storage)[:-1]]
 
 
-def missing_public_keys(sides: Sides) -> list[str]:
+def missing_public_keys(storage: Storage) -> list[str]:
     """Those that the ledger has and the key folder lacks. The data cannot vouch for them; only the owner can."""
-    known = set(map(receipts.fingerprint, sides.signer.trusted()))
-    return [entry.public_key for entry in signers(sides) if entry.public_key and entry.signer not in known]
+    known = set(map(receipts.fingerprint, storage.signer.trusted()))
+    return [entry.public_key for entry in signers(storage) if entry.public_key and entry.signer not in known]
 
 
-def _replace_if_lost(where: Layout) -> Ed25519PrivateKey | None:
+def _replace_if_lost(where: Locations) -> Ed25519PrivateKey | None:
     """No home opens without a signing key."""
     if not ((where.keys / file.KEYRING).exists() and connections.has_data(where)):
         return None

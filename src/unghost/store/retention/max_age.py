@@ -12,7 +12,7 @@ import msgspec
 from unghost.errors import DamagedRecord
 from unghost.store import lifetimes, read, reserved
 from unghost.store.crypto import Row, token_tag
-from unghost.store.storage import Claims, Sides
+from unghost.store.storage import KeyAllocation, Storage
 
 _AREA, _KEY = ("retention",), "max-age"
 _FORMAT = 1
@@ -27,60 +27,60 @@ class _Note(msgspec.Struct, frozen=True):
 _VOID = _Note(_FORMAT, "")
 
 
-def run(sides: Sides) -> None:
-    if is_due(sides):
-        with sides.transaction() as claims:
-            note = _Note(_FORMAT, _digest(sides), clamp(sides))
-            if note != _recall(sides):
-                _remember(sides, claims, note)
+def run(storage: Storage) -> None:
+    if is_due(storage):
+        with storage.transaction() as allocation:
+            note = _Note(_FORMAT, _digest(storage), clamp(storage))
+            if note != _recall(storage):
+                _remember(storage, allocation, note)
 
 
-def is_due(sides: Sides) -> bool:
-    return bool(sides.policy.ages) and _recall(sides) != _Note(_FORMAT, _digest(sides))
+def is_due(storage: Storage) -> bool:
+    return bool(storage.policy.ages) and _recall(storage) != _Note(_FORMAT, _digest(storage))
 
 
-def clamp(sides: Sides, until: float = math.inf) -> tuple[int, ...]:
+def clamp(storage: Storage, until: float = math.inf) -> tuple[int, ...]:
     """Inside a transaction, and for the records that end by `until`. Returns the slots that could not be opened."""
-    note, unread = _recall(sides), []
-    rows = sides.tables.whole(note.unread) if note.digest == _digest(sides) else sides.tables.all_sealed()
-    for row, key in read.with_keys(sides, rows):
+    note, unread = _recall(storage), []
+    rows = storage.tables.whole(note.unread) if note.digest == _digest(storage) else storage.tables.all_sealed()
+    for row, key in read.with_keys(storage, rows):
         try:
-            _clamp_row(sides, row, key, until)
+            _clamp_row(storage, row, key, until)
         except DamagedRecord:
             unread.append(row.slot)
     return tuple(unread)
 
 
-def void_if_outdated(sides: Sides) -> None:
+def void_if_outdated(storage: Storage) -> None:
     """Before a write under other settings, or changing them back would hide that write from every later pass."""
-    if (done := _recall(sides).digest) and done != _digest(sides):
-        with sides.transaction() as claims:
-            _remember(sides, claims, _VOID)
+    if (done := _recall(storage).digest) and done != _digest(storage):
+        with storage.transaction() as allocation:
+            _remember(storage, allocation, _VOID)
 
 
-def _clamp_row(sides: Sides, row: Row, key: bytes | None, until: float) -> None:
-    if opened := read.open_row(sides, row, key):
+def _clamp_row(storage: Storage, row: Row, key: bytes | None, until: float) -> None:
+    if opened := read.open_row(storage, row, key):
         payload = opened.payload
-        expiry = lifetimes.capped(sides.policy, payload.namespace, payload.created_at, row.expires_at)
+        expiry = lifetimes.capped(storage.policy, payload.namespace, payload.created_at, row.expires_at)
         if expiry is not None and expiry != row.expires_at and expiry <= until:
-            sides.tables.update(row._replace(expires_at=expiry).resealed(opened.keys, payload))
+            storage.tables.update(row._replace(expires_at=expiry).resealed(opened.keys, payload))
 
 
-def _digest(sides: Sides) -> str:
+def _digest(storage: Storage) -> str:
     """A restore changes it too, since that can bring together rows that were written under different settings."""
-    ages = sorted(sides.policy.ages, key=lambda setting: setting[0])
-    return token_tag(sides.keyring.root_key, [_KEY, ages, sides.journal.standing().restored_at]).hex()
+    ages = sorted(storage.policy.ages, key=lambda setting: setting[0])
+    return token_tag(storage.keyring.root_key, [_KEY, ages, storage.journal.state().restored_at]).hex()
 
 
-def _recall(sides: Sides) -> _Note:
+def _recall(storage: Storage) -> _Note:
     """A note that cannot be understood costs a pass, and no more."""
     with suppress(DamagedRecord, msgspec.DecodeError):
-        raw = reserved.get(sides, _AREA, _KEY)
+        raw = reserved.get(storage, _AREA, _KEY)
         if raw and (note := msgspec.json.decode(raw, type=_Note)).format == _FORMAT:
             return note
     return _VOID
 
 
-def _remember(sides: Sides, claims: Claims, note: _Note) -> None:
+def _remember(storage: Storage, allocation: KeyAllocation, note: _Note) -> None:
     with suppress(DamagedRecord):
-        reserved.put(sides, claims, {(_AREA, _KEY): msgspec.json.encode(note)})
+        reserved.put(storage, allocation, {(_AREA, _KEY): msgspec.json.encode(note)})

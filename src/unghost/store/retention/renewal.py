@@ -9,15 +9,15 @@ from unghost.store import lifetimes
 from unghost.store.home import Home
 from unghost.store.names import Namespace
 from unghost.store.read import Opened, find, live
-from unghost.store.storage import Sides
+from unghost.store.storage import Storage
 
 
-def renew(sides: Sides, key: str, namespace: Namespace, ttl: float | None) -> bool:
-    opened = find(sides, key, namespace)
+def renew(storage: Storage, key: str, namespace: Namespace, ttl: float | None) -> bool:
+    opened = find(storage, key, namespace)
     if opened:
-        wanted = None if ttl is None else sides.clock() + ttl
-        expiry = lifetimes.capped(sides.policy, namespace, opened.payload.created_at, wanted)
-        _rewrite(sides, opened, expiry, opened.payload.reads)
+        wanted = None if ttl is None else storage.clock() + ttl
+        expiry = lifetimes.capped(storage.policy, namespace, opened.payload.created_at, wanted)
+        _rewrite(storage, opened, expiry, opened.payload.reads)
     return opened is not None
 
 
@@ -27,25 +27,25 @@ def note_read(home: Home, opened: Opened) -> Opened:
         return opened
     try:
         if lifetimes.after_read(home.policy, opened.row, opened.payload, home.clock()):
-            return home.if_free(lambda sides: _count_read(sides, opened)) or opened
+            return home.if_free(lambda storage: _count_read(storage, opened)) or opened
     except Error as error:
         logging.getLogger("unghost").info("A read could not renew its record. %s", error)
     return opened
 
 
-def _count_read(sides: Sides, read: Opened) -> Opened:
+def _count_read(storage: Storage, read: Opened) -> Opened:
     """The record is fetched again, since it may have been changed or forgotten, or have expired, after the read."""
-    now = sides.clock()
-    opened = live(sides, sides.tables.current(read.row.tag), now)
+    now = storage.clock()
+    opened = live(storage, storage.tables.current(read.row.tag), now)
     if opened is None or (opened.row.id, opened.row.version) != (read.row.id, read.row.version):
         return read
-    change = lifetimes.after_read(sides.policy, opened.row, opened.payload, now)
-    return _rewrite(sides, opened, *change) if change else opened
+    change = lifetimes.after_read(storage.policy, opened.row, opened.payload, now)
+    return _rewrite(storage, opened, *change) if change else opened
 
 
-def _rewrite(sides: Sides, opened: Opened, expiry: float | None, reads: int) -> Opened:
+def _rewrite(storage: Storage, opened: Opened, expiry: float | None, reads: int) -> Opened:
     payload = replace(opened.payload, reads=reads)
     row = opened.row._replace(expires_at=expiry).resealed(opened.keys, payload)
-    with sides.transaction():
-        sides.tables.update(row)
+    with storage.transaction():
+        storage.tables.update(row)
     return Opened(row, opened.keys, payload)

@@ -17,7 +17,7 @@ from unghost.store.search import words
 from unghost.store.search.arrays import Growing, Mask, Scores
 from unghost.store.search.keywords import Keywords
 from unghost.store.sql.tables import Change
-from unghost.store.storage import Sides, Space
+from unghost.store.storage import Space, Storage
 from unghost.store.vector_spaces import require_comparable, space_of
 
 _EXPIRES, _UPDATED, _HAS_VECTOR = range(3)
@@ -47,8 +47,8 @@ class Index:
         self._keywords = Keywords()
         self._vectors = Vectors(0)
 
-    def add(self, sides: Sides, rows: Iterable[Row]) -> None:
-        added = [document for row, key in read.with_keys(sides, rows) if (document := _open(sides, row, key))]
+    def add(self, storage: Storage, rows: Iterable[Row]) -> None:
+        added = [document for row, key in read.with_keys(storage, rows) if (document := _open(storage, row, key))]
         for number, (row, payload) in enumerate(added, len(self.documents)):
             self.rows[row.slot] = number
             if space := space_of(payload):
@@ -56,7 +56,7 @@ class Index:
             elif payload.vector is None:
                 self.unembedded.add(row.slot)
         self.documents += added
-        policy = sides.policy
+        policy = storage.policy
         facts = [(lifetimes.end(policy, p, r.expires_at), p.updated_at, bool(p.vector)) for r, p in added]
         self._facts.extend(np.array(facts, np.float64).reshape(-1, 3).T)
 
@@ -117,9 +117,9 @@ class Index:
         self.rows = {self.document(row).row.slot: row for row in range(len(self.documents))}
 
 
-def _open(sides: Sides, row: Row, key: bytes | None) -> Document | None:
+def _open(storage: Storage, row: Row, key: bytes | None) -> Document | None:
     try:
-        opened = read.open_row(sides, row, key)
+        opened = read.open_row(storage, row, key)
     except DamagedRecord as error:  # It must not stop every search of its neighbours.
         logging.getLogger("unghost").warning("%s Searches leave it out.", error)
         return None
@@ -132,46 +132,46 @@ def _searchable(payload: Payload) -> str:
 
 class Indexes:
     def __init__(self) -> None:
-        self._by_scope: dict[int, Index] = {}  # By their namespace's slot, the least recently used first.
+        self._by_group: dict[int, Index] = {}  # By their namespace's slot, the least recently used first.
         self._seen = Change(0, 0)
-        self._sides: Sides | None = None
+        self._storage: Storage | None = None
         self._ages: Ages = frozenset()
 
-    def of(self, sides: Sides, scope: int | None) -> Index:
+    def of(self, storage: Storage, group: int | None) -> Index:
         """The index of a namespace as the data is now. Call it inside a snapshot."""
-        self.follow(sides)
-        name = _ROOT if scope is None else scope
+        self.follow(storage)
+        name = _ROOT if group is None else group
         # Out of the table while it loads, so that a failure leaves no half of one behind.
-        index = self._by_scope.pop(name, None)
+        index = self._by_group.pop(name, None)
         if index is None:
             self._make_room()
             index = Index()
-            index.add(sides, sides.tables.all_current(scope))
+            index.add(storage, storage.tables.all_current(group))
         elif index.pending:
-            index.add(sides, sides.tables.current_in(sorted(index.pending)))
+            index.add(storage, storage.tables.current_in(sorted(index.pending)))
             index.pending.clear()
-        self._by_scope[name] = index
+        self._by_group[name] = index
         return index
 
-    def follow(self, sides: Sides) -> None:
+    def follow(self, storage: Storage) -> None:
         """Drop what changed from every index, and note where it must be read again."""
-        if sides.policy.ages != self._ages:  # An index holds each record's end, which these decide.
-            self._by_scope, self._ages = {}, sides.policy.ages
-        latest = sides.tables.last_change()
-        if latest == self._seen and sides is self._sides:
+        if storage.policy.ages != self._ages:  # An index holds each record's end, which these decide.
+            self._by_group, self._ages = {}, storage.policy.ages
+        latest = storage.tables.last_change()
+        if latest == self._seen and storage is self._storage:
             return
         # Other files may have come with another keyring, which opens other rows.
-        changed = sides.tables.changed_since(self._seen) if self._by_scope and sides is self._sides else None
-        indexes, self._by_scope = self._by_scope, {}
+        changed = storage.tables.changed_since(self._seen) if self._by_group and storage is self._storage else None
+        indexes, self._by_group = self._by_group, {}
         if changed is not None:
             _apply(indexes, dict(changed))
-            self._by_scope = indexes
-        self._seen, self._sides = latest, sides
+            self._by_group = indexes
+        self._seen, self._storage = latest, storage
 
     def _make_room(self) -> None:
-        held = sum(len(index.documents) for index in self._by_scope.values())
-        while held > _MOST_RECORDS or len(self._by_scope) >= _MOST_INDEXES:
-            held -= len(self._by_scope.pop(next(iter(self._by_scope))).documents)
+        held = sum(len(index.documents) for index in self._by_group.values())
+        while held > _MOST_RECORDS or len(self._by_group) >= _MOST_INDEXES:
+            held -= len(self._by_group.pop(next(iter(self._by_group))).documents)
 
 
 def _apply(indexes: dict[int, Index], changed: dict[int, bytes | None]) -> None:
@@ -181,14 +181,14 @@ def _apply(indexes: dict[int, Index], changed: dict[int, bytes | None]) -> None:
         if packed is None:
             gone.add(slot)
             continue
-        for scope in (_ROOT, *(ref.slot for ref in unpack_refs(packed))):
-            arrived[scope].add(slot)
-    for scope, index in indexes.items():
+        for group in (_ROOT, *(ref.slot for ref in unpack_refs(packed))):
+            arrived[group].add(slot)
+    for group, index in indexes.items():
         if stale := index.rows.keys() & changed.keys():
             index.drop(stale)
         if index.pending:
             index.pending -= index.pending & gone
-        index.pending |= arrived.get(scope, set())
+        index.pending |= arrived.get(group, set())
 
 
 def unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:

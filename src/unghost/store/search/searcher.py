@@ -16,7 +16,7 @@ from unghost.store.search.arrays import Mask, Scores
 from unghost.store.search.embedder import BATCH, Embedder, text_of
 from unghost.store.search.index import Document, Index, Indexes
 from unghost.store.search.queries import Query
-from unghost.store.storage import Sides, Space
+from unghost.store.storage import Space, Storage
 
 
 class Searcher:
@@ -29,63 +29,63 @@ class Searcher:
             query = query._replace(vector=embedder.vectors([query.text])[0], model=embedder.model)
         if embedder and query.vector:
             self._embed_the_rest(query.namespace, embedder, len(query.vector) // 4)
-        return self._home.read(lambda sides: _hits(sides, self._index(sides, query.namespace), query))
+        return self._home.read(lambda storage: _hits(storage, self._index(storage, query.namespace), query))
 
-    def drop_forgotten(self, sides: Sides) -> None:
-        with sides.snapshot():
-            self._indexes.follow(sides)
+    def drop_forgotten(self, storage: Storage) -> None:
+        with storage.snapshot():
+            self._indexes.follow(storage)
 
-    def _index(self, sides: Sides, namespace: Namespace) -> Index:
-        with sides.snapshot():
-            path = groups.find(sides, Kind.NAMESPACE, namespace)
+    def _index(self, storage: Storage, namespace: Namespace) -> Index:
+        with storage.snapshot():
+            path = groups.find(storage, Kind.NAMESPACE, namespace)
             if len(path) == len(namespace):
-                return self._indexes.of(sides, path[-1].row.slot if path else None)
-            self._indexes.follow(sides)
+                return self._indexes.of(storage, path[-1].row.slot if path else None)
+            self._indexes.follow(storage)
             return Index()
 
     def _embed_the_rest(self, namespace: Namespace, embedder: Embedder, dimensions: int) -> None:
         """Records that came without a vector get one now, and keep it. The embedder runs outside the lock."""
         model = embedder.model
 
-        def lacking(sides: Sides) -> list[Document]:
-            index = self._index(sides, namespace)
+        def lacking(storage: Storage) -> list[Document]:
+            index = self._index(storage, namespace)
             index.require_space(Space(dimensions, model))
             rows = [index.rows[slot] for slot in sorted(index.unembedded)]
-            return [index.document(row) for row in compress(rows, index.live(sides.clock())[rows])] if rows else []
+            return [index.document(row) for row in compress(rows, index.live(storage.clock())[rows])] if rows else []
 
         waiting = self._home.read(lacking)
         for start in range(0, len(waiting), BATCH):
             # Asked again for each batch, or a record that was forgotten meanwhile would still go to the embedder.
             batch = self._home.read(_still_current(waiting[start : start + BATCH]))
             vectors = embedder.vectors([text_of(each.payload.key, each.payload.value) for each in batch])
-            with self._home.exclusive() as sides, sides.transaction():
+            with self._home.exclusive() as storage, storage.transaction():
                 for document, vector in zip(batch, vectors, strict=True):
-                    _seal_vector(sides, document, vector, model)
+                    _seal_vector(storage, document, vector, model)
 
 
-def _still_current(documents: list[Document]) -> Callable[[Sides], list[Document]]:
-    return lambda sides: [document for document in documents if _reopened(sides, document)]
+def _still_current(documents: list[Document]) -> Callable[[Storage], list[Document]]:
+    return lambda storage: [document for document in documents if _reopened(storage, document)]
 
 
-def _reopened(sides: Sides, document: Document) -> read.Opened | None:
-    opened = read.live(sides, next(sides.tables.current_in([document.row.slot]), None), sides.clock())
+def _reopened(storage: Storage, document: Document) -> read.Opened | None:
+    opened = read.live(storage, next(storage.tables.current_in([document.row.slot]), None), storage.clock())
     return opened if opened and opened.payload == document.payload else None
 
 
-def _seal_vector(sides: Sides, document: Document, vector: bytes, model: bytes) -> None:
-    if opened := _reopened(sides, document):
-        vector_spaces.admit_space(sides, opened.payload.namespace, Space(len(vector) // 4, model))
-        sides.tables.update(opened.row.resealed(opened.keys, replace(opened.payload, vector=vector, model=model)))
+def _seal_vector(storage: Storage, document: Document, vector: bytes, model: bytes) -> None:
+    if opened := _reopened(storage, document):
+        vector_spaces.admit_space(storage, opened.payload.namespace, Space(len(vector) // 4, model))
+        storage.tables.update(opened.row.resealed(opened.keys, replace(opened.payload, vector=vector, model=model)))
 
 
-def _hits(sides: Sides, index: Index, query: Query) -> list[Record]:
-    scores, among = _score(index, query, index.live(sides.clock()))
+def _hits(storage: Storage, index: Index, query: Query) -> list[Record]:
+    scores, among = _score(index, query, index.live(storage.clock()))
     ranked = query.text is not None or query.vector is not None
 
     def passing() -> Iterator[Record]:
         for row in best_first(scores, among, query.limit):
             document = index.document(row)
-            if _wanted(document, query) and read.has_keys(sides, document.row):
+            if _wanted(document, query) and read.has_keys(storage, document.row):
                 yield read.to_record(*document, float(scores[row]) if ranked else None)
 
     return list(islice(passing(), query.limit))

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import msgspec
 
 from unghost.errors import RESTORE_ADVICE, InvalidReceipt, StorageError
-from unghost.keyring.protocol import Doomed, Head
+from unghost.keyring.protocol import Destruction, Head
 from unghost.keyring.slots import Cause, KeyRef
 from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, Link, LoggedKey
 from unghost.ledger.receipts import Envelope, Receipt, Signer
 from unghost.store.crypto import Row
 from unghost.store.engines.protocol import Engine
-from unghost.store.sql.tables import ScopeRow
+from unghost.store.sql.tables import GroupRow
 
-_STANDING = """
+_STATE = """
 SELECT home, stamp, restored_at, restore_pending, position, hash,
     (SELECT event FROM ledger ORDER BY position DESC LIMIT 1), EXISTS (SELECT 1 FROM cases WHERE retry = 1)
 FROM state, ledger
@@ -27,7 +27,7 @@ _PAGE = 64
 _PREFIX = b"unghost-mirror-"
 
 
-class Standing(NamedTuple):
+class LedgerState(NamedTuple):
     """Where the data stands, in the terms in which it is compared with the keyring."""
 
     home: bytes
@@ -59,14 +59,14 @@ class Journal:
         self._engine.rows("INSERT INTO state VALUES (?, ?, 0, 0)", (home, stamp))
         self.append(Event.CREATED, home=home.hex(), signer=self._signer.fingerprint)
 
-    def standing(self) -> Standing:
-        found = self._engine.one(_STANDING)
+    def state(self) -> LedgerState:
+        found = self._engine.one(_STATE)
         if found is None:
             raise StorageError(f"The database has lost its ledger. {RESTORE_ADVICE}")
-        return Standing(*found)
+        return LedgerState(*found)
 
-    def expect_standing(self) -> None:
-        self._engine.expect(_STANDING)
+    def prefetch_state(self) -> None:
+        self._engine.expect(_STATE)
 
     def set_stamp(self, stamp: bytes) -> None:
         self._engine.rows("UPDATE state SET stamp = ?", (stamp,))
@@ -214,16 +214,16 @@ def logged_records(rows: Iterable[Row]) -> tuple[LoggedKey, ...]:
     return tuple([LoggedKey(row.slot, row.id.hex(), row.version) for row in rows])
 
 
-def logged_scopes(rows: Iterable[ScopeRow]) -> tuple[LoggedKey, ...]:
+def logged_groups(rows: Iterable[GroupRow]) -> tuple[LoggedKey, ...]:
     return tuple([LoggedKey(row.slot, row.id.hex()) for row in rows])
 
 
-def doomed_by(entry: Entry, held: Container[int] | None = None) -> list[Doomed]:
+def destructions(entry: Entry, held: Container[int] | None = None) -> list[Destruction]:
     """`held` are the slots to mark instead, if no longer all that the entry names."""
     held = set(entry.held) if held is None else held
-    causes = ((Cause(entry.cause), entry.scopes + entry.records), (Cause.REKEYED, entry.rekeyed))
+    causes = ((Cause(entry.cause), entry.groups + entry.records), (Cause.REKEYED, entry.rekeyed))
     return [
-        Doomed(key_ref(key), Cause.HELD if key.slot in held else cause, entry.position)
+        Destruction(key_ref(key), Cause.HELD if key.slot in held else cause, entry.position)
         for cause, keys in causes
         for key in keys
     ]

@@ -11,7 +11,7 @@ from unghost.store.engines.protocol import Engine, marks
 
 _ROW = "slot, id, tag, version, expires_at, scopes, sealed"
 _BARE_ROW = "slot, id, tag, version, expires_at, scopes, NULL"  # Enough to remove a record.
-_SCOPE = "slot, id, tag, kind, parent, stray"
+_GROUP = "slot, id, tag, kind, parent, stray"
 _ROW_TYPES = {
     (int, bytes, bytes, int, expiry, bytes, sealed) for expiry in (float, NoneType) for sealed in (bytes, NoneType)
 }
@@ -19,22 +19,22 @@ _PAGE = 256
 _IS_HOLD = f"kind = {Kind.HOLD.value}"
 _CURRENT = f"SELECT {_ROW} FROM records WHERE tag = ? AND current = 1"
 _IN_USE = "SELECT tag FROM records WHERE current = 1 AND tag IN"
-_TIES = f"""
+_FEATURES = f"""
 SELECT EXISTS (SELECT 1 FROM scopes WHERE {_IS_HOLD}), EXISTS (SELECT 1 FROM waiting), EXISTS (SELECT 1 FROM edges)
 """
 
 _EDGE_PAGE = 500
 
 
-class ScopeRow(NamedTuple):
-    """A namespace, a subject, a block or a hold. A stray was found in the keyring, not made in this data."""
+class GroupRow(NamedTuple):
+    """A namespace, a subject, a block or a hold. An orphan was found in the keyring, not made in this data."""
 
     slot: int
     id: bytes
     tag: bytes
     kind: int
     parent: int | None
-    stray: int
+    orphan: int
 
     @property
     def key_ref(self) -> KeyRef:
@@ -48,7 +48,7 @@ class Change(NamedTuple):
     nonce: int
 
 
-class Ties(NamedTuple):
+class Features(NamedTuple):
     """Whether there are any at all. Most homes have none, and their forgets skip that work."""
 
     holds: bool
@@ -69,8 +69,8 @@ class Tables:
         self.waiting = WaitingTable(engine)
         self.edges = EdgeTable(engine)
 
-    def ties(self) -> Ties:
-        return Ties._make(self._engine.one(_TIES))
+    def features(self) -> Features:
+        return Features._make(self._engine.one(_FEATURES))
 
     # Records
 
@@ -79,30 +79,30 @@ class Tables:
         return _row(found[0]) if found else None
 
     def tagged(self, tag: bytes) -> list[Row]:
-        """Every record of this name: the current one, expired ones that it replaced, and strays."""
+        """Every record of this name: the current one, expired ones that it replaced, and orphans."""
         return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE tag = ? ORDER BY slot", tag)
 
-    def members(self, scope: int) -> list[Row]:
-        return self._rows(f"SELECT {_BARE_ROW} FROM members JOIN records ON slot = record WHERE scope = ?", scope)
+    def members(self, group: int) -> list[Row]:
+        return self._rows(f"SELECT {_BARE_ROW} FROM members JOIN records ON slot = record WHERE scope = ?", group)
 
     def records_in(self, slots: range) -> list[Row]:
         return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE slot >= ? AND slot < ?", slots.start, slots.stop)
 
-    def all_current(self, scope: int | None) -> Iterator[Row]:
-        if scope is None:
+    def all_current(self, group: int | None) -> Iterator[Row]:
+        if group is None:
             return self._paged(f"SELECT {_ROW} FROM records WHERE current = 1 AND slot > ? ORDER BY slot")
         return self._paged(
             f"SELECT {_ROW} FROM members JOIN records ON slot = record "
             "WHERE scope = ? AND current = 1 AND record > ? ORDER BY record",
-            scope,
+            group,
         )
 
-    def newest(self, scope: int | None, count: int) -> Iterator[Row]:
+    def newest(self, group: int | None, count: int) -> Iterator[Row]:
         """Fetched one by one, since the caller seldom needs a second."""
-        if scope is None:
+        if group is None:
             sql, arguments = "SELECT slot FROM records ORDER BY slot DESC LIMIT ?", [count]
         else:
-            sql, arguments = "SELECT record FROM members WHERE scope = ? ORDER BY record DESC LIMIT ?", [scope, count]
+            sql, arguments = "SELECT record FROM members WHERE scope = ? ORDER BY record DESC LIMIT ?", [group, count]
         return (row for (slot,) in self._engine.rows(sql, arguments) for row in self.current_in([slot]))
 
     def current_in(self, slots: Sequence[int]) -> Iterator[Row]:
@@ -117,14 +117,14 @@ class Tables:
     def with_id(self, identity: bytes) -> Row | None:
         return next(iter(self._rows(f"SELECT {_ROW} FROM records WHERE id = ?", identity)), None)
 
-    def sealed_in(self, scope: int | None) -> Iterator[Row]:
+    def sealed_in(self, group: int | None) -> Iterator[Row]:
         """Also those that have expired or wait for a release."""
-        if scope is None:
+        if group is None:
             return self.all_sealed()
         return self._paged(
             f"SELECT {_ROW} FROM members JOIN records ON slot = record "
             "WHERE scope = ? AND version > 0 AND record > ? ORDER BY record",
-            scope,
+            group,
         )
 
     def all_sealed(self) -> Iterator[Row]:
@@ -137,17 +137,17 @@ class Tables:
     def record(self, slot: int) -> Row:
         return _row(self._engine.one(f"SELECT {_ROW} FROM records WHERE slot = ?", (slot,)) or ())
 
-    def has_strays(self) -> bool:
+    def has_orphans(self) -> bool:
         return self._engine.one("SELECT 1 FROM records WHERE version = 0 LIMIT 1") is not None
 
-    def strays(self) -> list[Row]:
+    def orphans(self) -> list[Row]:
         return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE version = 0")
 
     def in_use(self, tags: list[bytes]) -> set[bytes]:
         """Those of the tags that have a current record."""
         return {tag for (tag,) in self._engine.rows(f"{_IN_USE} ({marks(len(tags))})", tags)}
 
-    def expect_in_use(self, tag: bytes) -> None:
+    def prefetch_in_use(self, tag: bytes) -> None:
         self._engine.expect(f"{_IN_USE} (?)", (tag,))
 
     def insert(self, rows: Iterable[Row]) -> None:
@@ -156,17 +156,17 @@ class Tables:
 
     def update(self, row: Row) -> None:
         sql = "UPDATE records SET version = ?, expires_at = ?, scopes = ?, sealed = ? WHERE slot = ?"
-        self._engine.rows(sql, (row.version, row.expires_at, row.scopes, row.sealed, row.slot))
+        self._engine.rows(sql, (row.version, row.expires_at, row.groups, row.sealed, row.slot))
 
     def retire(self, slot: int) -> None:
         self._engine.rows("UPDATE records SET current = 0 WHERE slot = ?", (slot,))
 
     def add_members(self, memberships: list[tuple[int, int]]) -> None:
-        """Each is a scope's slot and a record's."""
+        """Each is a group's slot and a record's."""
         self._engine.many("INSERT INTO members VALUES (?, ?) ON CONFLICT DO NOTHING", memberships)
 
     def former_memberships(self) -> list[tuple[bytes, int, int]]:
-        """A scope's id and slot, and a record that was removed without naming it: only a newer copy's row does."""
+        """A group's id and slot, and a record that was removed without naming it: only a newer copy's row does."""
         return self._engine.rows(
             "SELECT id, slot, record FROM members JOIN scopes ON slot = scope "
             "WHERE NOT EXISTS (SELECT 1 FROM records WHERE records.slot = record)"
@@ -179,36 +179,36 @@ class Tables:
             "WHERE record NOT IN (SELECT slot FROM records) OR scope NOT IN (SELECT slot FROM scopes)"
         )
 
-    def remove(self, records: Sequence[Row], scopes: Sequence[ScopeRow] = ()) -> None:
-        memberships = ((scope.slot, row.slot) for row in records for scope in row.scope_refs())
+    def remove(self, records: Sequence[Row], groups: Sequence[GroupRow] = ()) -> None:
+        memberships = ((group.slot, row.slot) for row in records for group in row.group_refs())
         self._engine.many("DELETE FROM members WHERE scope = ? AND record = ?", memberships)
         self._engine.many("DELETE FROM records WHERE slot = ?", ((row.slot,) for row in records))
-        if scopes:
-            self._engine.many("DELETE FROM scopes WHERE slot = ?", ((scope.slot,) for scope in scopes))
+        if groups:
+            self._engine.many("DELETE FROM scopes WHERE slot = ?", ((group.slot,) for group in groups))
 
     # Namespaces, subjects, blocks and holds
 
-    def scopes(self, tag: bytes) -> list[ScopeRow]:
+    def groups(self, tag: bytes) -> list[GroupRow]:
         """Usually one. There can be more after both sides were rolled back in turn."""
-        return sorted(self._scopes("tag = ?", tag), key=lambda scope: scope.stray)
+        return sorted(self._groups("tag = ?", tag), key=lambda group: group.orphan)
 
-    def holds(self) -> list[ScopeRow]:
-        return self._scopes(_IS_HOLD)
+    def holds(self) -> list[GroupRow]:
+        return self._groups(_IS_HOLD)
 
-    def scopes_in(self, slots: range) -> list[ScopeRow]:
-        return self._scopes("slot >= ? AND slot < ?", slots.start, slots.stop)
+    def groups_in(self, slots: range) -> list[GroupRow]:
+        return self._groups("slot >= ? AND slot < ?", slots.start, slots.stop)
 
-    def with_descendants(self, scopes: Iterable[ScopeRow]) -> list[ScopeRow]:
-        found = {scope.slot: scope for scope in scopes}
+    def with_descendants(self, groups: Iterable[GroupRow]) -> list[GroupRow]:
+        found = {group.slot: group for group in groups}
         waiting = list(found)
         while waiting:
-            for child in self._scopes("parent = ?", waiting.pop()):
+            for child in self._groups("parent = ?", waiting.pop()):
                 if found.setdefault(child.slot, child) is child:
                     waiting.append(child.slot)
         return list(found.values())
 
-    def add_scope(self, scope: ScopeRow) -> None:
-        self._engine.rows(f"INSERT INTO scopes ({_SCOPE}) VALUES (?, ?, ?, ?, ?, ?)", scope)
+    def add_group(self, group: GroupRow) -> None:
+        self._engine.rows(f"INSERT INTO scopes ({_GROUP}) VALUES (?, ?, ?, ?, ?, ?)", group)
 
     def set_parent(self, slot: int, parent: int) -> None:
         self._engine.rows("UPDATE scopes SET parent = ? WHERE slot = ?", (parent, slot))
@@ -228,7 +228,7 @@ class Tables:
         return Change(*self._engine.one("SELECT number, nonce FROM changes ORDER BY number DESC LIMIT 1") or (0, 0))
 
     def changed_since(self, change: Change) -> list[tuple[int, bytes | None]] | None:
-        """Each slot that changed, and its row's scopes if it has one. None if the log does not go back to there."""
+        """Each slot that changed, and its row's groups if it has one. None if the log does not go back to there."""
         if not self._engine.one("SELECT 1 FROM changes WHERE number = ? AND nonce = ?", change):
             return None
         sql = "SELECT changes.slot, scopes FROM changes LEFT JOIN records USING (slot) WHERE number > ?"
@@ -253,8 +253,8 @@ class Tables:
     def _rows(self, sql: str, *arguments: object) -> list[Row]:
         return [_row(values) for values in self._engine.rows(sql, arguments)]
 
-    def _scopes(self, where: str, *arguments: object) -> list[ScopeRow]:
-        return [ScopeRow(*row) for row in self._engine.rows(f"SELECT {_SCOPE} FROM scopes WHERE {where}", arguments)]
+    def _groups(self, where: str, *arguments: object) -> list[GroupRow]:
+        return [GroupRow(*row) for row in self._engine.rows(f"SELECT {_GROUP} FROM scopes WHERE {where}", arguments)]
 
     def _among(self, sql: str, slots: Sequence[int]) -> Iterator[Row]:
         for start in range(0, len(slots), _PAGE):
@@ -287,9 +287,9 @@ class WaitingTable:
         found = self._engine.one("SELECT slot, cause, names FROM waiting WHERE slot = ?", (slot,))
         return Waiting(*found) if found else None
 
-    def has_member_of(self, scope: int) -> bool:
+    def has_member_of(self, group: int) -> bool:
         sql = "SELECT 1 FROM members JOIN waiting ON slot = record WHERE scope = ? LIMIT 1"
-        return self._engine.one(sql, (scope,)) is not None
+        return self._engine.one(sql, (group,)) is not None
 
     def put(self, waiting: list[Waiting]) -> None:
         self._engine.many(
@@ -309,7 +309,7 @@ class WaitingTable:
 
 
 class Edge(NamedTuple):
-    """Forgetting the origin forgets the record. The origin is the id of a record or a scope, or a record's tag."""
+    """Forgetting the origin forgets the record. The origin is the id of a record or a group, or a record's tag."""
 
     origin: bytes
     origin_slot: int

@@ -20,7 +20,7 @@ FROM pg_database WHERE datname = current_database()
 """
 
 
-class Beacon:
+class PostgresLock:
     shared = True
 
     def __init__(self, engine: PostgresEngine) -> None:
