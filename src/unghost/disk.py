@@ -2,15 +2,20 @@
 
 import errno
 import os
+import re
 import sys
 from contextlib import closing
 from pathlib import Path
 
-from unghost.errors import StorageError
+from unghost.errors import InvalidInput, StorageError
 
 FileId = tuple[int, int]
 
 _CHUNK = 1 << 20
+
+Location = str | os.PathLike[str]
+
+_UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # Surrogates in between stand for a file name's bytes.
 
 if sys.platform == "win32":
     from filelock import FileLock, Timeout
@@ -169,3 +174,12 @@ def sync_path(path: Path) -> None:
 
 def failure(doing: str, error: OSError) -> StorageError:
     return StorageError(f"Cannot {doing}: {error.strerror or type(error).__name__}.")
+
+
+def checked_path(location: object, what: str) -> Path:
+    text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or _UNUSABLE.search(text):
+        raise InvalidInput(f"{what} must be a path.")
+    if "://" in text or re.match(r"(postgres(ql)?|vault\+https?):/", text):  # `Path` drops the second slash.
+        raise InvalidInput(f"{what} must be a path. A home may be a postgresql:// URL, and keys a vault+https:// URL.")
+    return Path(os.path.expanduser(text)).absolute()

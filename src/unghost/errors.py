@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from unghost.ledger.receipts import Receipt
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 # A restore salvages what it can from damaged data.
 RESTORE_ADVICE = "Leave the data as it is, and run: unghost restore BACKUP"
 NO_HOME = "There is no unghost home at {}. A first write or import makes one."
+
+_T = TypeVar("_T")
 
 
 class Error(Exception):
@@ -89,3 +92,14 @@ class ErasureRetentionViolation(_VerdictError):
     def __init__(self, verdict: Verdict, receipt: Receipt | None = None) -> None:
         super().__init__(verdict)
         self.receipt = receipt
+
+
+def translated(doing: str, call: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
+    """Call into a foreign store without letting its errors, which may quote data, out."""
+    try:
+        return call(*arguments, **options)
+    except Error:
+        raise
+    except Exception as error:  # noqa: BLE001
+        kind = type(error).__name__
+    raise BackendError(f"Cannot {doing}: the store raised {kind}.")  # Out here, so that nothing is chained.

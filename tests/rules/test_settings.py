@@ -7,8 +7,8 @@ import pytest
 from unghost import Contract, InvalidInput
 from unghost.rules.contract import allows_fast_path
 from unghost.rules.durations import seconds
+from unghost.rules.names import refuse_names_in
 from unghost.rules.policy import Policy, parse_policy
-from unghost.rules.references import refuse_names_in
 from unghost.rules.vocabulary import Scope
 
 from support import DAY

@@ -7,8 +7,7 @@ import pytest
 
 import unghost
 from unghost.store import read as reading
-from unghost.store import reserved
-from unghost.store.retention import renewal
+from unghost.store import renewal, reserved
 from unghost.store.retention import sweep as expiry_module
 
 from support import DAY, all_bytes, contents, copy_of, everything_in, problems, set_policy, sql

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs
 
-from unghost.errors import InvalidInput
-from unghost.guard.protocol import translated
+from unghost.errors import InvalidInput, translated
 from unghost.rules.policy import suggest
 
 _MODULES = {

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from unghost import times
+from unghost import disk, times
 from unghost.cli import output
 from unghost.cli.evidence import evidence_json
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory
@@ -55,7 +55,7 @@ def backup(
     Examples:
       unghost backup monday.db
     """
-    target = locations.path(file, "The backup")
+    target = disk.checked_path(file, "The backup")
     with open_memory(home, keys) as memory, output.working("Backing up"):
         where = memory._home.where
         require_place(where, target)
@@ -118,8 +118,8 @@ def _restore(
     as_json: bool,
 ) -> None:
     where = locations.locate(home_folder(home), keys)
-    folder = None if save_in is None else locations.path(save_in, "--save-in")
-    with restoring.checked(where, locations.path(file, "The backup"), time.time, folder) as source:
+    folder = None if save_in is None else disk.checked_path(save_in, "--save-in")
+    with restoring.checked(where, disk.checked_path(file, "The backup"), time.time, folder) as source:
         if dry_run or not yes:
             with output.working("Comparing"):
                 planned = restoring.plan(source)

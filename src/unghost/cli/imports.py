@@ -28,7 +28,7 @@ from unghost.cli.output import counted
 from unghost.errors import InvalidInput
 from unghost.guard import migration
 from unghost.guard.client import BackendClient
-from unghost.store import names
+from unghost.rules import names
 from unghost.store.records import ImportResult
 
 _Source = Annotated[

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from unghost import disk
 from unghost.cli import add_command, output
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory
 from unghost.cli.output import counted
@@ -36,7 +37,7 @@ def mirror(
     """
     with open_memory(home, keys) as memory, output.working("Copying the keys"):
         added, issued = mirrors.add(memory._home, folder)
-        place = locations.path(folder, "The mirror")
+        place = disk.checked_path(folder, "The mirror")
         if places.same_disk(memory._home.where.keys, place):
             output.note("Warning: it is on the same disk as the keys, so one failure can take both.")
     if found := places.copiers(place):

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from unghost import disk
 from unghost.cli import output
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder
 from unghost.cli.output import counted
@@ -55,7 +56,7 @@ def move(
     elif undo:
         raise InvalidInput("To undo a move to a folder, name the old home as the new one, without --undo.")
     else:
-        _to_folder(where, locations.path(target, "The new home"), as_json)
+        _to_folder(where, disk.checked_path(target, "The new home"), as_json)
 
 
 def _to_folder(where: locations.Locations, target: Path, as_json: bool) -> None:

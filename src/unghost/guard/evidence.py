@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from unghost.errors import BackendError, InvalidInput
+from unghost.errors import BackendError, InvalidInput, translated
 from unghost.guard.case_store import CaseStore, Item, Witness, discover
 from unghost.guard.client import NOTHING, BackendClient, Nodes, sources
-from unghost.guard.protocol import Replica, translated
+from unghost.guard.protocol import Replica
 from unghost.guard.witness import is_ghost_of, needles, shares_text
 from unghost.ledger.receipts import Check
 from unghost.rules.claims import claimed_evidence

@@ -6,20 +6,20 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
+from unghost.disk import Location
 from unghost.errors import InvalidInput, Quarantined
 from unghost.guard import requests
 from unghost.guard.client import BackendClient
 from unghost.guard.protocol import Name
 from unghost.guard.quarantine import Time
 from unghost.guard.requests import Request
-from unghost.guard.verification import wait_in_seconds
 from unghost.guard.workflow import Workflow
 from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.contract import Contract
+from unghost.rules.durations import wait_in_seconds
+from unghost.rules.names import NamespaceLike
 from unghost.store import memory
-from unghost.store.locations import Location
-from unghost.store.names import NamespaceLike
 from unghost.store.records import Hold
 
 

@@ -18,9 +18,10 @@ from unghost.guard.case_store import CaseStore, Held, Item, Phase, Witness, disc
 from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.witness import capture
+from unghost.rules import names
 from unghost.rules.durations import seconds
 from unghost.rules.verdict import Evidence
-from unghost.store import names, reserved
+from unghost.store import reserved
 from unghost.store.crypto import hold_tags
 from unghost.store.erasure.holds import HELD_SUBJECTS
 from unghost.store.storage import Storage

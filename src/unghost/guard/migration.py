@@ -21,7 +21,8 @@ from unghost.guard.witness import is_ghost_of
 from unghost.guard.workflow import Workflow, receipt_of
 from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Receipt
-from unghost.store import drafts, imports, names, read, reserved, write
+from unghost.rules import names
+from unghost.store import drafts, imports, read, reserved, write
 from unghost.store.drafts import Draft
 from unghost.store.home import Home
 from unghost.store.records import ImportResult
@@ -74,7 +75,7 @@ class Source:
             else:
                 taken.add(name)
                 self._refuse_as_filter(entry.draft, owners)
-                yield Entry(entry.name, imports.placed(entry.draft, self._under))
+                yield Entry(entry.name, drafts.placed(entry.draft, self._under))
 
     def _refuse_as_filter(self, draft: Draft, owners: set[bool]) -> None:
         """`users/alice` on a store that has alice's records and bob's was meant to select hers."""

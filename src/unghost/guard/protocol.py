@@ -5,16 +5,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
-from unghost.errors import BackendError, Error
 from unghost.rules.contract import Contract
 from unghost.scan.model import Source
 
 Namespace = tuple[str, ...]
 Name = tuple[Namespace, str]
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -124,17 +121,6 @@ def texts_in(value: Any) -> list[str]:
             met.add(id(item))
             waiting += item.values() if isinstance(item, dict) else item
     return found
-
-
-def translated(doing: str, call: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
-    """Call into a foreign store without letting its errors, which may quote data, out."""
-    try:
-        return call(*arguments, **options)
-    except Error:
-        raise
-    except Exception as error:  # noqa: BLE001
-        kind = type(error).__name__
-    raise BackendError(f"Cannot {doing}: the store raised {kind}.")  # Out here, so that nothing is chained.
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from unghost.errors import InvalidInput
 from unghost.guard.protocol import Namespace
 from unghost.ledger.chain import Operation
-from unghost.store import names
-from unghost.store.names import checked_reference, namespace_target
+from unghost.rules import names
+from unghost.rules.names import checked_reference
+from unghost.store.erasure.select import namespace_target
 
 
 @dataclass(frozen=True)

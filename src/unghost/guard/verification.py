@@ -14,6 +14,7 @@ from unghost.errors import ErasureRetentionViolation, InvalidInput
 from unghost.guard.answers import Answer, latest_claims, read_answer, refuse_async
 from unghost.ledger.receipts import Receipt
 from unghost.rules.contract import Contract, allows_fast_path
+from unghost.rules.durations import wait_in_seconds
 from unghost.rules.verdict import Verdict, judge
 
 MISSES_IN_A_ROW = 20  # Behind a load balancer, one miss may have come from the leader.
@@ -49,12 +50,6 @@ def forget_and_verify(memory: Forgetful, key: str, *, max_wait_ms: float = 2000)
     if key is None or key == "":
         raise InvalidInput("The key must not be empty.")
     return Verification(memory, key, time.monotonic, time.sleep).run(max_wait)
-
-
-def wait_in_seconds(max_wait_ms: object) -> float:
-    if isinstance(max_wait_ms, bool) or not isinstance(max_wait_ms, int | float) or not 0 <= max_wait_ms < 1e12:
-        raise InvalidInput("'max_wait_ms' must be a number of milliseconds, zero or more.")
-    return max_wait_ms / 1000
 
 
 def last_run_margin(max_wait: float) -> float:

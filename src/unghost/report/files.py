@@ -13,12 +13,11 @@ from pathlib import Path
 import msgspec
 
 from unghost import disk, documents
+from unghost.disk import Location
 from unghost.errors import InvalidInput
 from unghost.report import summary, wording
 from unghost.report.model import KIND, Forget, Outcome, Report
 from unghost.rules.vocabulary import SUMMARIES
-from unghost.store import locations
-from unghost.store.locations import Location
 from unghost.store.memory import Memory
 
 _MARK_WITHIN = 512
@@ -51,7 +50,7 @@ _Row = dict[str, object]
 
 def write(memory: Memory, file: Location) -> Report:
     """Verify the home's ledger, and report on it to a .html, .csv or .json file. It replaces only another report."""
-    path = locations.path(file, "The report's file")
+    path = disk.checked_path(file, "The report's file")
     render = _FORMS.get(path.suffix.lower())
     if render is None:
         raise InvalidInput("The report's file name must end in .html, .csv or .json.")

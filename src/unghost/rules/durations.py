@@ -40,3 +40,9 @@ def _parse(duration: object, what: str) -> float:
     if not parts or _PART.sub("", text) or any(unit.lower() not in _UNITS for _, unit in parts):
         raise InvalidInput(f"{what} needs a number and a unit (ms, s, m, h, d, w or y), such as '30d'.")
     return sum(float(number) * _UNITS[unit.lower()] for number, unit in parts)
+
+
+def wait_in_seconds(max_wait_ms: object) -> float:
+    if isinstance(max_wait_ms, bool) or not isinstance(max_wait_ms, int | float) or not 0 <= max_wait_ms < 1e12:
+        raise InvalidInput("'max_wait_ms' must be a number of milliseconds, zero or more.")
+    return max_wait_ms / 1000

@@ -6,9 +6,9 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from unghost.disk import Location
 from unghost.errors import InvalidInput
 from unghost.store import memory
-from unghost.store.locations import Location
 from unghost.store.memory import Embed, Memory
 
 _P = ParamSpec("_P")

@@ -15,11 +15,11 @@ from msgspec.structs import replace
 from unghost import times
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Ref
+from unghost.rules import names
 from unghost.rules.durations import seconds
+from unghost.rules.names import require_unicode
 from unghost.rules.policy import suggest
 from unghost.rules.vocabulary import word
-from unghost.store import names
-from unghost.store.names import require_unicode
 
 LINE_FIELDS = ("key", "value", "namespace", "subjects", "ttl", "created_at", "expires_at", "vector")
 NEVER_EMBEDDED = b""
@@ -216,3 +216,16 @@ def encode_vector(vector: object) -> bytes:
             if all(map(math.isfinite, vector)) and bool not in map(type, vector):
                 return struct.pack(f"<{len(vector)}f", *vector)
     raise InvalidInput("A vector must be a list of finite numbers.")
+
+
+def placed(draft: Draft, under: names.Namespace) -> Draft:
+    """With `under` in front of its namespace."""
+    if not under:
+        return draft
+    if draft.namespace[: len(under)] == under:
+        # Whoever takes the option for a filter would put everybody's records into one person's namespace.
+        raise InvalidInput(
+            "The source already has the namespace to import into. --ns selects nothing: it goes in front of every"
+            " record's own namespace. Leave it out, and select a part of a store with --only."
+        )
+    return replace(draft, namespace=names.namespace(under + draft.namespace))

@@ -9,9 +9,9 @@ import msgspec
 from unghost import times
 from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Cause, Kind
+from unghost.rules.names import Namespace
 from unghost.store import groups, read
 from unghost.store.erasure.holds import ActiveHolds
-from unghost.store.names import Namespace
 from unghost.store.read import Opened
 from unghost.store.storage import Storage
 

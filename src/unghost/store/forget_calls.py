@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Literal, overload
 
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Receipt
-from unghost.store import drafts, names
+from unghost.rules import names
+from unghost.rules.names import NamespaceLike
+from unghost.store import drafts
 from unghost.store.erasure import forget as forgetting
-from unghost.store.erasure import holds
+from unghost.store.erasure import holds, select
 from unghost.store.erasure.redact import field_request, redact_fields, revise
 from unghost.store.home import Home
-from unghost.store.names import NamespaceLike
 from unghost.store.records import Hold, Plan, Record
 from unghost.store.retention import sweep
 from unghost.store.storage import Storage
@@ -50,7 +51,7 @@ class ForgetCalls:
         `reference`, a ticket number, goes into the receipt. The same `idempotency_token` returns the
         same forget's receipt. `dry_run` changes nothing.
         """
-        target = names.key_target(key, namespace)
+        target = select.key_target(key, namespace)
         return self._forget(forgetting.request(target, reference, idempotency_token), dry_run)
 
     # fmt: off
@@ -73,7 +74,7 @@ class ForgetCalls:
         dry_run: bool = False,
     ) -> Receipt | Plan:
         """Forget everything at or below a namespace. `block` refuses writes there until `unblock`."""
-        target = names.namespace_target(namespace)
+        target = select.namespace_target(namespace)
         return self._forget(forgetting.request(target, reference, idempotency_token, block), dry_run)
 
     # fmt: off
@@ -96,7 +97,7 @@ class ForgetCalls:
         dry_run: bool = False,
     ) -> Receipt | Plan:
         """Forget every record that ever named a subject. `block` refuses new ones until `unblock`."""
-        target = names.subject_target(subject)
+        target = select.subject_target(subject)
         return self._forget(forgetting.request(target, reference, idempotency_token, block), dry_run)
 
     # fmt: off
@@ -177,10 +178,10 @@ class ForgetCalls:
         reference: str | None = None,
     ) -> str:
         """Place a legal hold and return its id. Until its release, a forget or an expiry only hides what it covers."""
-        target = holds.hold_target(subject, namespace, key)
+        target = select.hold_target(subject, namespace, key)
         checked = names.checked_reference(reference, [target.name], target.parents)
         with self._home.exclusive() as storage:
-            return holds.place(storage, target, checked)
+            return holds.place(storage, *target, checked)
 
     def holds(self) -> list[Hold]:
         """The legal holds in force, oldest first."""
@@ -197,7 +198,7 @@ class ForgetCalls:
         """Allow writes again. Returns whether exactly this name was blocked."""
         if (namespace is None) == (subject is None):
             raise InvalidInput("Name either a namespace or a subject to unblock.")
-        target = names.namespace_target(namespace) if subject is None else names.subject_target(subject)
+        target = select.namespace_target(namespace) if subject is None else select.subject_target(subject)
         with self._home.exclusive() as storage:
             return forgetting.unblock(storage, target)
 
@@ -208,7 +209,7 @@ class ForgetCalls:
     def _revise(
         self, forget: Iterable[tuple[NamespaceLike, str]] = (), rewrite: Sequence[tuple[Record, drafts.Draft]] = ()
     ) -> Receipt:
-        targets = [names.key_target(key, namespace) for namespace, key in forget]
+        targets = [select.key_target(key, namespace) for namespace, key in forget]
         with self._removing() as storage:
             return revise(storage, targets, rewrite)
 

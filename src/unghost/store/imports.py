@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from unghost import documents
 from unghost.errors import BackendError, DamagedRecord, InvalidInput
+from unghost.rules import names
 from unghost.rules.vocabulary import word
-from unghost.store import drafts, lifetimes, names, write
-from unghost.store.drafts import Draft
+from unghost.store import drafts, lifetimes, write
+from unghost.store.drafts import Draft, placed
 from unghost.store.records import ImportResult
 from unghost.store.storage import Storage
 
@@ -45,19 +46,6 @@ def import_drafts(storage: Storage, source: Iterable[Draft]) -> ImportResult:
 def _has_expired(storage: Storage, draft: Draft, now: float) -> bool:
     expiry = lifetimes.first_expiry(storage.policy, draft, now if draft.created_at is None else draft.created_at, now)
     return expiry is not None and expiry <= now
-
-
-def placed(draft: Draft, under: names.Namespace) -> Draft:
-    """With `under` in front of its namespace."""
-    if not under:
-        return draft
-    if draft.namespace[: len(under)] == under:
-        # Whoever takes the option for a filter would put everybody's records into one person's namespace.
-        raise InvalidInput(
-            "The source already has the namespace to import into. --ns selects nothing: it goes in front of every"
-            " record's own namespace. Leave it out, and select a part of a store with --only."
-        )
-    return replace(draft, namespace=names.namespace(under + draft.namespace))
 
 
 def _batches(source: Iterable[Draft]) -> Iterator[list[Draft]]:

@@ -2,10 +2,10 @@
 
 import math
 
+from unghost.rules.names import Namespace
 from unghost.rules.policy import Policy
 from unghost.store.crypto import Payload, Row
 from unghost.store.drafts import Draft
-from unghost.store.names import Namespace
 
 _WORTH_A_SYNC = 0.01  # The share of its ttl that a renewal must gain.
 

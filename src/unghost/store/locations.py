@@ -1,18 +1,14 @@
 """Where a home keeps its two sides: each in a folder or on a server."""
 
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from unghost.disk import Location, checked_path
 from unghost.errors import InvalidInput
 from unghost.keyring.vault import address as vault
 from unghost.store.engines import sqlite
 from unghost.store.engines.postgres import address as postgres
-
-Location = str | os.PathLike[str]
-
-_UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # Surrogates in between stand for a file name's bytes.
 
 
 @dataclass(frozen=True)
@@ -38,12 +34,14 @@ class Locations:
 
 
 def locate(home: Location, keys: Location | None) -> Locations:
-    data_at = postgres.parse(str(home)) if postgres.is_postgres_url(home) else path(home, "The home")
+    data_at = postgres.parse(str(home)) if postgres.is_postgres_url(home) else checked_path(home, "The home")
     if keys is None:
         if not isinstance(data_at, Path):
             raise InvalidInput("A home in PostgreSQL needs a place for its keys. Give keys= or --keys a Vault URL.")
         keys = data_at / "keys"
-    layout = Locations(data_at, vault.parse(str(keys)) if vault.is_vault_url(keys) else path(keys, "The key folder"))
+    layout = Locations(
+        data_at, vault.parse(str(keys)) if vault.is_vault_url(keys) else checked_path(keys, "The key folder")
+    )
     if isinstance(layout.data_at, Path) and isinstance(layout.keys_at, Path):
         _require_apart(layout)
     return layout
@@ -53,12 +51,3 @@ def _require_apart(layout: Locations) -> None:
     data, key_folder = (Path(os.path.realpath(side)) for side in (layout.database.parent, layout.keys))
     if key_folder.is_relative_to(data) or data.is_relative_to(key_folder):
         raise InvalidInput("The keys must lie apart from the data, or every backup would undo later forgets.")
-
-
-def path(location: object, what: str) -> Path:
-    text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
-    if not isinstance(text, str) or not text or _UNUSABLE.search(text):
-        raise InvalidInput(f"{what} must be a path.")
-    if "://" in text or re.match(r"(postgres(ql)?|vault\+https?):/", text):  # `Path` drops the second slash.
-        raise InvalidInput(f"{what} must be a path. A home may be a postgresql:// URL, and keys a vault+https:// URL.")
-    return Path(os.path.expanduser(text)).absolute()

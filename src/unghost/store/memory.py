@@ -10,20 +10,22 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 import msgspec
 
+from unghost import disk
+from unghost.disk import Location
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Case, Receipt, Ref
+from unghost.rules import names
 from unghost.rules.durations import Duration, seconds
-from unghost.store import drafts, imports, locations, names, recovery
+from unghost.rules.names import NamespaceLike
+from unghost.store import drafts, imports, locations, recovery, renewal
 from unghost.store.erasure import lineage
 from unghost.store.erasure.cases import open_cases
 from unghost.store.export import lines
 from unghost.store.forget_calls import ForgetCalls
 from unghost.store.home import Home
-from unghost.store.locations import Location
-from unghost.store.names import NamespaceLike
 from unghost.store.read import Opened, at_or_below, find, to_record
 from unghost.store.records import Finding, ImportResult, Record, SweepResult
-from unghost.store.retention import renewal, sweep
+from unghost.store.retention import sweep
 from unghost.store.search import queries
 from unghost.store.write import admit, batches, prefetch, put_all
 from unghost.times import checked_clock
@@ -143,7 +145,7 @@ class Memory(ForgetCalls):
             with self._home.exclusive() as storage:
                 return imports.import_lines(storage, source, names.namespace(namespace))
         try:
-            with builtins.open(locations.path(source, "The source"), "rb") as file:
+            with builtins.open(disk.checked_path(source, "The source"), "rb") as file:
                 return self.import_file(file, namespace=namespace)
         except OSError as error:
             raise InvalidInput(f"Cannot read {os.fspath(source)}: {error.strerror}.") from None

@@ -8,9 +8,9 @@ import msgspec
 from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Kind
 from unghost.ledger.receipts import Ref
+from unghost.rules.names import Namespace
 from unghost.store import groups, lifetimes
 from unghost.store.crypto import Payload, Row, unseal
-from unghost.store.names import Namespace
 from unghost.store.records import Record
 from unghost.store.storage import Storage, keep
 

@@ -10,10 +10,10 @@ from contextlib import suppress
 
 from unghost.errors import DamagedRecord, InvalidInput
 from unghost.keyring.slots import Kind
+from unghost.rules.names import Namespace
 from unghost.store import groups, read
 from unghost.store.crypto import Payload
 from unghost.store.drafts import Draft
-from unghost.store.names import Namespace
 from unghost.store.storage import Space, Storage, keep
 
 FINGERPRINT = struct.Struct("<32e")

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from unghost.errors import VersionConflict, WriteRefused
 from unghost.keyring.slots import Kind, link_tag
 from unghost.ledger.receipts import Ref
-from unghost.store import groups, lifetimes, names, read, vector_spaces
+from unghost.rules import names
+from unghost.store import groups, lifetimes, read, vector_spaces
 from unghost.store.crypto import Payload, Row, name_tag, pack_refs, seal
 from unghost.store.drafts import Draft
 from unghost.store.read import Opened

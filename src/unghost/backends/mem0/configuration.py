@@ -18,8 +18,7 @@ from unghost.backends.mem0.erasure import Parts
 from unghost.backends.mem0.history import History
 from unghost.backends.mem0.vectors import OtherCollection, QdrantCollection
 from unghost.backends.urls import Location
-from unghost.errors import BackendError, InvalidInput
-from unghost.guard.protocol import translated
+from unghost.errors import BackendError, InvalidInput, translated
 
 _LIMIT = 1 << 20
 _TIMEOUT_SECONDS = 10

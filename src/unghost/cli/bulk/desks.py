@@ -16,8 +16,9 @@ from unghost.guard.workflow import Workflow, receipt_of
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Entry
 from unghost.ledger.receipts import Receipt
+from unghost.rules import names
 from unghost.rules.vocabulary import Status
-from unghost.store import groups, names
+from unghost.store import groups
 from unghost.store.crypto import token_tag
 from unghost.store.erasure.forget import tagged_token
 from unghost.store.memory import Memory

@@ -11,7 +11,7 @@ from unghost.cli.bulk.sheet import MAX_BYTES, Row, Sheet, parse, refuse, respell
 from unghost.cli.options import Stores, read_file
 from unghost.cli.output import counted
 from unghost.errors import BackendError, InvalidInput
-from unghost.store.names import MAX_NAME_BYTES
+from unghost.rules.names import MAX_NAME_BYTES
 
 
 def forget_from(

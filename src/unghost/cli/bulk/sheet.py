@@ -14,7 +14,7 @@ from itertools import islice
 
 from unghost import documents
 from unghost.errors import InvalidInput
-from unghost.store import names
+from unghost.rules import names
 
 MAX_BYTES = 64 << 20
 MAX_ROWS = 100_000

@@ -19,8 +19,8 @@ from unghost.integrations.anthropic import files
 from unghost.integrations.anthropic.files import LABEL, File, Files, Path
 from unghost.integrations.arguments import blocking, note_incomplete
 from unghost.ledger.receipts import Receipt
+from unghost.rules import names
 from unghost.rules.vocabulary import Status
-from unghost.store import names
 
 if TYPE_CHECKING:
     from unghost import AsyncMemory, Memory

@@ -7,7 +7,7 @@ from uuid import UUID
 from langchain_core.runnables import RunnableConfig
 
 from unghost.errors import InvalidInput
-from unghost.store import names
+from unghost.rules import names
 
 Subjects = Callable[[RunnableConfig], Iterable[str | int | UUID | None] | None]
 

@@ -21,14 +21,14 @@ from langgraph.store.memory import InMemoryStore
 
 from unghost.backends import langgraph_items
 from unghost.backends.urls import connect
-from unghost.errors import BackendError, InvalidInput
+from unghost.disk import Location
+from unghost.errors import BackendError, InvalidInput, translated
 from unghost.guard.guard import Guard
-from unghost.guard.protocol import Name, Namespace, Replica, translated
-from unghost.guard.verification import wait_in_seconds
+from unghost.guard.protocol import Name, Namespace, Replica
 from unghost.integrations.arguments import note_incomplete
 from unghost.integrations.langgraph import operations, saver
 from unghost.ledger.receipts import Case
-from unghost.store.locations import Location
+from unghost.rules.durations import wait_in_seconds
 
 _T = TypeVar("_T", bound=Hashable)
 

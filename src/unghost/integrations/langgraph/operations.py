@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from langgraph.store.base import GetOp, InvalidNamespaceError, ListNamespacesOp, Op, PutOp, Result, SearchOp
 
 from unghost.errors import InvalidInput
-from unghost.store.names import Namespace
+from unghost.rules.names import Namespace
 
 _T = TypeVar("_T")
 

@@ -13,7 +13,8 @@ from unghost.integrations.langgraph import thread_format
 from unghost.integrations.langgraph.config import Address
 from unghost.integrations.langgraph.runs import Pending, Run
 from unghost.integrations.langgraph.threads import Thread
-from unghost.store import names, write
+from unghost.rules import names
+from unghost.store import write
 from unghost.store.drafts import Draft
 
 _GONE = (

@@ -28,9 +28,10 @@ from unghost.errors import InvalidInput
 from unghost.integrations.arguments import blocking, note_incomplete
 from unghost.integrations.langgraph import operations, saver
 from unghost.ledger.receipts import Ref
-from unghost.store import drafts, names, read
+from unghost.rules import names
+from unghost.rules.names import Namespace
+from unghost.store import drafts, read
 from unghost.store.drafts import Draft
-from unghost.store.names import Namespace
 from unghost.store.records import Record
 from unghost.store.search import queries
 

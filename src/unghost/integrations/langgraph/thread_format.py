@@ -13,7 +13,8 @@ from msgspec import Struct
 
 from unghost.errors import DamagedRecord, InvalidInput, StorageError
 from unghost.integrations.langgraph.config import Address, identifier
-from unghost.store import drafts, names
+from unghost.rules import names
+from unghost.store import drafts
 from unghost.store.drafts import MAX_VALUE_BYTES, Draft
 
 FORMAT = 1

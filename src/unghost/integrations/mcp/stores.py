@@ -18,7 +18,7 @@ from unghost.guard.protocol import texts_in
 from unghost.guard.workflow import receipt_of
 from unghost.integrations.mcp.tenants import Tenant, new_reference, own_receipt
 from unghost.ledger.receipts import Receipt
-from unghost.store import names
+from unghost.rules import names
 from unghost.store.erasure import mentions
 from unghost.store.memory import Memory
 from unghost.store.records import Record

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from unghost import documents
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Receipt
+from unghost.rules import names
 from unghost.rules.policy import suggest
 from unghost.rules.vocabulary import word
-from unghost.store import names
 from unghost.store.crypto import token_tag
 from unghost.store.memory import Memory
 

@@ -17,8 +17,9 @@ from msgspec.structs import replace
 from unghost.errors import DamagedRecord, InvalidInput, StorageError, WriteRefused
 from unghost.integrations.arguments import note_incomplete
 from unghost.ledger.receipts import Receipt
-from unghost.store import drafts, names
-from unghost.store.erasure import redact
+from unghost.rules import names
+from unghost.store import drafts
+from unghost.store.erasure import redact, select
 from unghost.store.memory import Memory
 from unghost.store.records import Record
 
@@ -118,7 +119,7 @@ class History:
     def _start_over(self, head: Head) -> Receipt:
         """`forget_namespace` and the new head in one transaction, so that no crash loses the subjects between them."""
         with self.memory._removing() as storage:
-            return redact.start_over(storage, names.namespace_target(self.namespace), [self._head_draft(head)])
+            return redact.start_over(storage, select.namespace_target(self.namespace), [self._head_draft(head)])
 
     def _head(self) -> Head:
         if record := self.memory.get(HEAD, namespace=self.namespace):

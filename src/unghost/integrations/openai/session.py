@@ -10,7 +10,7 @@ from agents.memory import SessionSettings, await_session_mutation, coerce_sessio
 from unghost.errors import InvalidInput, WriteRefused
 from unghost.integrations.arguments import blocking
 from unghost.integrations.openai.history import LABEL, History, ReadState, label
-from unghost.store import names
+from unghost.rules import names
 
 if TYPE_CHECKING:
     from unghost import AsyncMemory, Memory

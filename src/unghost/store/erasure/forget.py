@@ -12,14 +12,15 @@ from unghost.keyring.protocol import Destruction
 from unghost.keyring.slots import Cause, Kind
 from unghost.ledger.chain import Entry, Event, LoggedKey, Operation
 from unghost.ledger.receipts import Receipt
+from unghost.rules import names
+from unghost.rules.names import checked_reference
 from unghost.rules.verdict import judge
-from unghost.store import groups, names, replay
+from unghost.store import groups, replay
 from unghost.store.crypto import block_tags, token_tag
 from unghost.store.erasure import cases as attesting
 from unghost.store.erasure import holds, lineage, select
 from unghost.store.erasure.cases import Seen, issue
-from unghost.store.erasure.select import OPERATIONS, Removal, gather, namespaces_of, terms_of
-from unghost.store.names import Target, checked_reference
+from unghost.store.erasure.select import OPERATIONS, Removal, Target, gather, namespaces_of, terms_of
 from unghost.store.records import Plan
 from unghost.store.sql.journal import CaseRow, destructions, key_ref, logged_groups, logged_records
 from unghost.store.storage import KeyAllocation, Storage

@@ -6,13 +6,13 @@ the namespaces and subjects whose keys it is sealed under.
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from unghost.errors import DamagedRecord, InvalidInput
+from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Cause, Kind
 from unghost.ledger.chain import Event
-from unghost.store import groups, names, read, replay, reserved
+from unghost.rules.names import Namespace
+from unghost.store import groups, read, replay, reserved
 from unghost.store.crypto import Row, hold_tags
 from unghost.store.erasure import lineage
-from unghost.store.names import Namespace, Target
 from unghost.store.records import Hold
 from unghost.store.sql.journal import logged_groups, logged_records
 from unghost.store.sql.tables import GroupRow, Waiting
@@ -112,25 +112,12 @@ def tags_of(storage: Storage, kind: Kind, parents: Namespace, name: str) -> list
     return hold_tags(root, parents, name) if kind is Kind.RECORD else hold_tags(root, (*parents, name))
 
 
-# Placing, listing and releasing legal holds. A hold is a slot of the keyring, so no restore loses it.
-
-
-def hold_target(subject: object, namespace: object, key: object) -> Target:
-    if (subject is None) == (namespace is None and key is None):
-        raise InvalidInput("Name what to hold: a subject, a namespace, or a key with its namespace.")
-    if subject is not None:
-        return names.subject_target(subject)
-    if key is None and not names.namespace(namespace):
-        raise InvalidInput("The namespace must not be empty: no hold covers everything at once.")
-    return names.namespace_target(namespace) if key is None else names.key_target(key, namespace)
-
-
-def place(storage: Storage, held: Target, reference: str | None) -> str:
+def place(storage: Storage, kind: Kind, parents: Namespace, name: str, reference: str | None) -> str:
     with storage.transaction() as allocation:
-        identity = groups.create(storage, allocation, Kind.HOLD, tags_of(storage, *held)[-1]).row.id
-        if held.kind is Kind.SUBJECT:
-            reserved.put(storage, allocation, {(HELD_SUBJECTS, identity.hex()): held.name.encode()})
-        covers = _COVERS[held.kind]
+        identity = groups.create(storage, allocation, Kind.HOLD, tags_of(storage, kind, parents, name)[-1]).row.id
+        if kind is Kind.SUBJECT:
+            reserved.put(storage, allocation, {(HELD_SUBJECTS, identity.hex()): name.encode()})
+        covers = _COVERS[kind]
         storage.journal.append(Event.HELD, token=identity, hold=identity.hex(), covers=covers, reference=reference)
     replay.advance(storage)
     return identity.hex()

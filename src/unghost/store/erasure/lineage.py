@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from unghost.errors import WriteRefused
 from unghost.keyring.slots import Cause, Kind, State, link_tag
 from unghost.ledger.receipts import Ref
-from unghost.store import names, read
+from unghost.rules import names
+from unghost.store import read
 from unghost.store.crypto import Row
 from unghost.store.drafts import Draft
 from unghost.store.read import Opened

@@ -11,15 +11,16 @@ from unghost.errors import DamagedRecord, InvalidInput
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Receipt
+from unghost.rules import names
 from unghost.rules.mentions import Matcher
-from unghost.store import groups, names, read
+from unghost.rules.names import Namespace, checked_reference
+from unghost.store import groups, read
 from unghost.store.crypto import Payload, Row
 from unghost.store.drafts import MAX_VALUE_BYTES
 from unghost.store.erasure import forget, layouts
 from unghost.store.erasure import redact as revising
 from unghost.store.erasure.forget import repeated
 from unghost.store.erasure.redact import Change, History, Revision, remainder
-from unghost.store.names import Namespace, checked_reference
 from unghost.store.read import Opened
 from unghost.store.records import Plan
 from unghost.store.sql.tables import GroupRow

@@ -15,14 +15,14 @@ from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Event, Gap, LoggedKey, Operation
 from unghost.ledger.receipts import Receipt, Ref
 from unghost.rules import fields as paths
-from unghost.store import names, read, write
+from unghost.rules import names
+from unghost.store import read, write
 from unghost.store.crypto import Row
 from unghost.store.drafts import NEVER_EMBEDDED, Draft
 from unghost.store.erasure import forget, lineage, select
 from unghost.store.erasure import forget as forgetting
 from unghost.store.erasure.forget import NO_TOKEN, Token
-from unghost.store.erasure.select import OPERATIONS, Removal, gather
-from unghost.store.names import Target, key_target
+from unghost.store.erasure.select import OPERATIONS, Removal, Target, gather, key_target
 from unghost.store.read import Opened
 from unghost.store.records import Plan, Record
 from unghost.store.sql.journal import logged_records

@@ -5,14 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from unghost.errors import DamagedRecord
+from unghost.errors import DamagedRecord, InvalidInput
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Entry, LoggedKey, Operation, count
 from unghost.ledger.receipts import Ref
+from unghost.rules import names
+from unghost.rules.names import Namespace
 from unghost.store import groups, read
 from unghost.store.crypto import Row
 from unghost.store.erasure import holds, lineage
-from unghost.store.names import Namespace, Target
 from unghost.store.read import Opened, is_live
 from unghost.store.records import Plan, Step
 from unghost.store.sql.journal import logged_groups, logged_records
@@ -24,6 +25,42 @@ OPERATIONS = {
     Kind.NAMESPACE: Operation.FORGET_NAMESPACE,
     Kind.SUBJECT: Operation.FORGET_SUBJECT,
 }
+
+
+class Target(NamedTuple):
+    """A record or namespace called `name` inside `parents`, or a subject."""
+
+    kind: Kind
+    parents: Namespace
+    name: str
+
+
+def key_target(key: object, namespace: object) -> Target:
+    return Target(Kind.RECORD, names.namespace(namespace), names.name(key, "The key"))
+
+
+def namespace_target(namespace: object) -> Target:
+    labels = names.namespace(namespace)
+    if not labels:
+        raise InvalidInput("The namespace must not be empty: no call forgets everything at once.")
+    return Target(Kind.NAMESPACE, labels[:-1], labels[-1])
+
+
+def subject_target(subject: object) -> Target:
+    return Target(Kind.SUBJECT, (), names.name(subject, "The subject"))
+
+
+# Placing, listing and releasing legal holds. A hold is a slot of the keyring, so no restore loses it.
+
+
+def hold_target(subject: object, namespace: object, key: object) -> Target:
+    if (subject is None) == (namespace is None and key is None):
+        raise InvalidInput("Name what to hold: a subject, a namespace, or a key with its namespace.")
+    if subject is not None:
+        return subject_target(subject)
+    if key is None and not names.namespace(namespace):
+        raise InvalidInput("The namespace must not be empty: no hold covers everything at once.")
+    return namespace_target(namespace) if key is None else key_target(key, namespace)
 
 
 # From the name in a forget to the rows and keys that it means.

@@ -47,9 +47,9 @@ def folders(storage: Storage) -> list[KeyFolder]:
     return [KeyFolder(number, str(mirrors.folder), "open"), *sorted(others, key=lambda each: each.number or 0)]
 
 
-def add(home: Home, where: locations.Location) -> tuple[KeyFolder, list[Receipt]]:
+def add(home: Home, where: disk.Location) -> tuple[KeyFolder, list[Receipt]]:
     """Safe to run again. Also returns the receipts of the cases that waited for this folder."""
-    folder = _checked(home.where, locations.path(where, "The mirror"))
+    folder = _checked(home.where, disk.checked_path(where, "The mirror"))
     with home.exclusive() as storage:
         keyring = mirrored(storage)
         try:
@@ -108,7 +108,7 @@ def _checked(where: locations.Locations, folder: Path) -> Path:
 def _named(keyring: MirroredKeyring, which: str) -> Copy:
     mirrors = keyring.copies
     unlisted = [Copy(os.urandom(16).hex(), each.number, "") for each in mirrors.absences() if each.path is None]
-    place = None if which.isdecimal() else os.path.realpath(locations.path(which, "The mirror"))
+    place = None if which.isdecimal() else os.path.realpath(disk.checked_path(which, "The mirror"))
     found = [
         copy
         for copy in (*mirrors.copies, *unlisted)

@@ -9,12 +9,12 @@ from unghost.errors import DamagedRecord, InvalidInput
 from unghost.keyring.slots import Cause
 from unghost.ledger.chain import Event, Operation
 from unghost.ledger.receipts import Receipt
+from unghost.rules.names import Namespace
 from unghost.store import read, replay, reserved
 from unghost.store.crypto import Payload, Row
 from unghost.store.erasure import cases, forget, holds, lineage
 from unghost.store.erasure.holds import HELD_SUBJECTS, ActiveHolds, was_placed
 from unghost.store.erasure.select import terms_of
-from unghost.store.names import Namespace
 from unghost.store.records import SweepResult
 from unghost.store.retention import max_age
 from unghost.store.sql import journal

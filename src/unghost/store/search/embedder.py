@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from unghost import disk
 from unghost.errors import InvalidInput
-from unghost.store import locations
 from unghost.store.drafts import Draft, encode_vector
 from unghost.store.search import words
 from unghost.store.search.index import unit
@@ -61,7 +61,7 @@ def _function(embed: object) -> Callable[[list[str]], Any]:
     if isinstance(embed, str | os.PathLike):
         from unghost.store.search import local_model
 
-        return local_model.load(None if embed == "local" else locations.path(embed, "The model's folder"))
+        return local_model.load(None if embed == "local" else disk.checked_path(embed, "The model's folder"))
     function = getattr(embed, "embed_documents", embed)  # LangChain's embedders are objects.
     if not callable(function):
         raise InvalidInput("'embed' must be \"local\", a model's folder, or a function from texts to vectors.")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from unghost.errors import InvalidInput
-from unghost.store import names
+from unghost.rules import names
 from unghost.store.drafts import encode_value, encode_vector
 
 MAX_QUERY = 100_000

@@ -8,9 +8,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from unghost.keyring.slots import Kind
+from unghost.rules.names import Namespace
 from unghost.store import groups, read, vector_spaces
 from unghost.store.home import Home
-from unghost.store.names import Namespace
 from unghost.store.records import Record
 from unghost.store.search.arrays import Mask, Scores
 from unghost.store.search.embedder import BATCH, Embedder, text_of

@@ -5,9 +5,9 @@ import logging
 from msgspec.structs import replace
 
 from unghost.errors import Error
+from unghost.rules.names import Namespace
 from unghost.store import lifetimes
 from unghost.store.home import Home
-from unghost.store.names import Namespace
 from unghost.store.read import Opened, find, live
 from unghost.store.storage import Storage
 

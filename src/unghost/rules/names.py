@@ -1,13 +1,10 @@
-"""Keys, namespaces and subjects: checked and normalised before anything else sees them."""
+"""Keys, namespaces, subjects and references: checked and normalised before anything else sees them."""
 
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from unghost.errors import InvalidInput
-from unghost.keyring.slots import Kind
-from unghost.rules.references import refuse_names_in
 
 MAX_NAME_BYTES = 4096
 MAX_LABELS = 100
@@ -17,6 +14,10 @@ Namespace = tuple[str, ...]
 NamespaceLike = str | Sequence[str] | None
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+# Thai, kana and Han are written without spaces, so there each character counts as a word.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 
 
 def require_unicode(text: str, what: str) -> None:
@@ -74,27 +75,7 @@ def require_few_subjects(count: int) -> None:
         raise InvalidInput(f"A record has at most {MAX_SUBJECTS:,} subjects.")
 
 
-class Target(NamedTuple):
-    """A record or namespace called `name` inside `parents`, or a subject."""
-
-    kind: Kind
-    parents: Namespace
-    name: str
-
-
-def key_target(key: object, within: object) -> Target:
-    return Target(Kind.RECORD, namespace(within), name(key, "The key"))
-
-
-def namespace_target(value: object) -> Target:
-    labels = namespace(value)
-    if not labels:
-        raise InvalidInput("The namespace must not be empty: no call forgets everything at once.")
-    return Target(Kind.NAMESPACE, labels[:-1], labels[-1])
-
-
-def subject_target(subject: object) -> Target:
-    return Target(Kind.SUBJECT, (), name(subject, "The subject"))
+# A caller's reference goes into the receipt, so it must not name what was forgotten.
 
 
 def checked_reference(reference: object, forgotten: Sequence[str], parents: Namespace) -> str | None:
@@ -104,3 +85,19 @@ def checked_reference(reference: object, forgotten: Sequence[str], parents: Name
         telling = [label for label in parents if not re.fullmatch(r"[a-z]?[0-9]{1,2}", label)]
         refuse_names_in(checked, [*forgotten, *telling])
     return checked
+
+
+def refuse_names_in(reference: str, names: Iterable[str]) -> None:
+    if any(_contains(reference, name) for name in names):
+        raise InvalidInput(
+            "The reference contains a name from this forget, and the receipt would keep it. "
+            "Use a ticket number instead."
+        )
+
+
+def _contains(text: str, name: str) -> bool:
+    text, name = (unicodedata.normalize("NFKC", each).casefold() for each in (text, name))
+    words = _WORD.findall(name)
+    if not words:
+        return bool(name.strip()) and name in text
+    return f" {' '.join(words)} " in f" {' '.join(_WORD.findall(text))} "
