@@ -1,7 +1,7 @@
 """Agent memory that forgets for real and can show it.
 
-The names in `__all__` are the public interface, with those that the docs name in `integrations`, `metrics`, `report`
-and `testing`. Every other submodule is private.
+The names in `__all__` are the public interface, with those of `admin`, `extension`, `metrics`, `report`, `testing`
+and each integration. Every other submodule is private.
 """
 
 from importlib import import_module
@@ -26,31 +26,40 @@ from unghost.errors import (
 if TYPE_CHECKING:
     from unghost.backends.urls import connect
     from unghost.guard.guard import Guard
-    from unghost.guard.protocol import ForgetResult, Replica, Traces
+    from unghost.guard.protocol import Backend, ForgetResult, Replica, Traces
     from unghost.guard.verification import forget_and_verify
-    from unghost.ledger.receipts import Case, Receipt, Ref, verify_receipt
+    from unghost.ledger.receipts import Case, Check, Receipt, Ref, verify_receipt
     from unghost.rules.claims import assert_lawful_erasure
     from unghost.rules.contract import Contract
     from unghost.rules.verdict import Verdict
     from unghost.rules.vocabulary import Signal, Status
     from unghost.store.asynchronous import AsyncMemory, aopen
     from unghost.store.memory import Memory, open
-    from unghost.store.records import Plan, Record
+    from unghost.store.records import BackendImportResult, Finding, Hold, ImportResult, Plan, Record, Step, SweepResult
 else:
     # Each is imported on first use, so that a command loads only what it needs.
     _HOMES = {
         "backends.urls": ("connect",),
         "guard.guard": ("Guard",),
-        "guard.protocol": ("ForgetResult", "Replica", "Traces"),
+        "guard.protocol": ("Backend", "ForgetResult", "Replica", "Traces"),
         "guard.verification": ("forget_and_verify",),
-        "ledger.receipts": ("Case", "Receipt", "Ref", "verify_receipt"),
+        "ledger.receipts": ("Case", "Check", "Receipt", "Ref", "verify_receipt"),
         "rules.claims": ("assert_lawful_erasure",),
         "rules.contract": ("Contract",),
         "rules.verdict": ("Verdict",),
         "rules.vocabulary": ("Signal", "Status"),
         "store.asynchronous": ("AsyncMemory", "aopen"),
         "store.memory": ("Memory", "open"),
-        "store.records": ("Plan", "Record"),
+        "store.records": (
+            "BackendImportResult",
+            "Finding",
+            "Hold",
+            "ImportResult",
+            "Plan",
+            "Record",
+            "Step",
+            "SweepResult",
+        ),
     }
 
     def __getattr__(name):
@@ -66,15 +75,21 @@ else:
 
 __all__ = [
     "AsyncMemory",
+    "Backend",
     "BackendError",
+    "BackendImportResult",
     "Case",
+    "Check",
     "Contract",
     "DamagedRecord",
     "ErasureRetentionViolation",
     "Error",
+    "Finding",
     "ForgetResult",
     "ForgetVerificationError",
     "Guard",
+    "Hold",
+    "ImportResult",
     "InvalidInput",
     "InvalidReceipt",
     "KeyringError",
@@ -88,7 +103,9 @@ __all__ = [
     "Replica",
     "Signal",
     "Status",
+    "Step",
     "StorageError",
+    "SweepResult",
     "Traces",
     "Verdict",
     "VersionConflict",

@@ -9,6 +9,8 @@ from unghost.errors import InvalidInput
 # Also after a semicolon, where a spreadsheet in many a locale starts a new cell.
 _FORMULA = re.compile(r'(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 
+MAX_LINE = 64 << 20
+
 
 class _Repeated(ValueError):
     pass

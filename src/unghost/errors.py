@@ -103,3 +103,13 @@ def translated(doing: str, call: Callable[..., _T], *arguments: Any, **options: 
     except Exception as error:  # noqa: BLE001
         kind = type(error).__name__
     raise BackendError(f"Cannot {doing}: the store raised {kind}.")  # Out here, so that nothing is chained.
+
+
+def receipt_of(forget: Callable[[], Receipt]) -> Receipt:
+    """Run a guarded forget and return its receipt, also if it reached its deadline and left an open case."""
+    try:
+        return forget()
+    except ErasureRetentionViolation as violation:
+        if violation.receipt is None:
+            raise
+        return violation.receipt

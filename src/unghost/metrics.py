@@ -6,17 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from unghost import extras
+from unghost import AsyncMemory, Guard, Memory, extras
 from unghost.errors import Error, InvalidInput
-from unghost.store.home import Home
-from unghost.store.memory import Memory
-from unghost.store.tally import Erasures, OpenCases, open_cases
+from unghost.extension import Extension, GuardExtension
+from unghost.store.tally import Erasures, OpenCases, home_id, is_closed, open_cases
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
-
-    from unghost.guard.guard import Guard
-    from unghost.store.asynchronous import AsyncMemory
 
 __all__ = ["observe"]
 
@@ -25,30 +21,30 @@ _DAY = 86400
 _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 10, 60, 600, 3600, *(days * _DAY for days in (1, 3, 7, 8, 14, 30, 90)))
 
 
-def observe(memory: "Memory | AsyncMemory | Guard", meter_provider: "MeterProvider | None" = None) -> None:
+def observe(memory: Memory | AsyncMemory | Guard, meter_provider: "MeterProvider | None" = None) -> None:
     """Report open cases, the age of the oldest, and the time to erasure, until the memory is closed.
 
     The provider is by default OpenTelemetry's global one. Nothing is exported unless it has an exporter.
     """
     api = extras.require("opentelemetry.metrics", "otel")
-    blocking = getattr(memory, "_memory", memory)
-    if not isinstance(blocking, Memory):
+    if not isinstance(memory, Memory | AsyncMemory | Guard):
         raise InvalidInput("observe takes an open memory or a guard.")
+    blocking = (GuardExtension(memory).home if isinstance(memory, Guard) else Extension(memory)).memory
     provider = meter_provider or api.get_meter_provider()
     with _registering:
         # The SDK ignores the callbacks of a second instrument with the same name.
         if provider not in _instruments:
             _instruments[provider] = _Instruments(api, provider.get_meter("unghost"))
         instruments = _instruments[provider]
-    instruments.add(blocking._home)
+    instruments.add(blocking)
 
 
 class _Watch:
     """One home, however many memories have it open. One reading serves both gauges."""
 
-    def __init__(self, home: Home, identity: str, histogram: Any) -> None:
-        self.homes, self.attributes = [home], {"unghost.home": identity}
-        self._histogram, self._erasures = histogram, Erasures(home)
+    def __init__(self, memory: Memory, identity: str, histogram: Any) -> None:
+        self.memories, self.attributes = [memory], {"unghost.home": identity}
+        self._histogram, self._erasures = histogram, Erasures(memory)
         self._thread: threading.Thread | None = None
         self._found: OpenCases | None = None
         self._served: set[str] = set()
@@ -72,14 +68,14 @@ class _Watch:
             self._thread = None
 
     def _read(self) -> None:
-        for home in self.homes:
-            if home._closed:
-                self.homes = [other for other in self.homes if other is not home]
+        for memory in self.memories:
+            if is_closed(memory):
+                self.memories = [other for other in self.memories if other is not memory]
                 continue
             with suppress(Error):
-                for seconds in self._erasures.since_last_time(home):
+                for seconds in self._erasures.since_last_time(memory):
                     self._histogram.record(seconds, self.attributes)
-                self._found = open_cases(home)
+                self._found = open_cases(memory)
             return
 
 
@@ -96,11 +92,11 @@ class _Instruments:
             explicit_bucket_boundaries_advisory=_BUCKETS,
         )
 
-    def add(self, home: Home) -> None:
-        identity = home.read(lambda storage: storage.keyring.home.hex())
-        watch = self._watches.setdefault(identity, _Watch(home, identity, self._histogram))
-        if home not in watch.homes:
-            watch.homes.append(home)
+    def add(self, memory: Memory) -> None:
+        identity = home_id(memory)
+        watch = self._watches.setdefault(identity, _Watch(memory, identity, self._histogram))
+        if memory not in watch.memories:
+            watch.memories.append(memory)
 
     def _open(self, options: object) -> Iterator[Any]:
         for attributes, cases in self._readings("open"):

@@ -195,7 +195,7 @@ def test_the_option_wins_over_the_environment(cli, home, tmp_path):
     assert ((tmp_path / "other/data").is_dir(), home.exists()) == (True, False)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "keys"])  # Its commands are in test_keys.
 def test_every_command_has_an_example_and_is_documented(cli, command):
     assert f"  unghost {command}" in cli(command, "--help").out.partition("Examples:")[2]
     assert f"`{command}" in (ROOT / "docs/reference/cli.md").read_text(encoding="utf-8")

@@ -155,7 +155,7 @@ def test_a_hold_on_a_name_with_no_records_says_so(cli, alice):
 def test_a_hold_binds_a_back_end_until_release_and_sweep(cli, alice, tmp_path, monkeypatch, at_once):
     foreign = Journaled(tmp_path / "foreign")
     foreign.identity, foreign.close = "journal", lambda: None
-    monkeypatch.setattr("unghost.cli.options.connect", lambda url: foreign)
+    monkeypatch.setattr("unghost.connect", lambda url: foreign)
     foreign.write("k", {"about": "carol-king", "text": "A secret of some length"})
     backend = ("--backend", "journal://", "--purge", "--no-backups", "--json")
     hold = cli("hold", "--subject", "carol-king", "--reference", "CASE-1", "--json").json["id"]

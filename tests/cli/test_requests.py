@@ -233,7 +233,7 @@ def test_a_back_end_is_purged_once_for_all_rows(cli, tmp_path, monkeypatch):
             pass
 
     foreign = Closable(tmp_path / "foreign")
-    monkeypatch.setattr("unghost.cli.options.connect", lambda url: foreign)
+    monkeypatch.setattr("unghost.connect", lambda url: foreign)
     for subject in ("rachel-green", "omar-little", "bystander"):
         foreign.write(f"k{len(subject)}", {"about": subject, "text": f"The secret of {subject[::-1]}"})
     requests("rachel-green,DSR-1", "omar-little,DSR-2", "nobody,DSR-3")

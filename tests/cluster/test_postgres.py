@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import unghost
+from unghost.extension import Extension
 from unghost.store.engines.postgres.address import parse
 
 from support import codes, contents, everything_in, exit_code, posix_only, problems, start_child
@@ -54,7 +55,7 @@ def test_clients_that_start_at_once_migrate_once_and_older_ones_are_told(cluster
 def test_a_read_takes_another_connection_while_a_thread_holds_the_lock(cluster_home):
     with opened(cluster_home) as memory, ThreadPoolExecutor() as pool:
         memory.write("k", 1)
-        with memory._held():
+        with Extension(memory).locked():
             assert pool.submit(memory.read, "k").result(30) == 1
             memory.forget("k")
             assert pool.submit(memory.read, "k").result(30) is None
@@ -66,7 +67,7 @@ def test_a_client_that_keeps_the_lock_costs_the_others_a_bounded_wait(cluster_ho
         unghost.open(f"{cluster_home.home}&timeout=1s", keys=cluster_home.keys) as other,
     ):
         holder.write("k", 1)
-        with holder._held(), pytest.raises(unghost.StorageError, match="busy for 1 s"):
+        with Extension(holder).locked(), pytest.raises(unghost.StorageError, match="busy for 1 s"):
             other.write("k", 2)
         assert other.read("k") == 1
 
@@ -78,7 +79,7 @@ def test_the_roles_timeouts_do_not_end_a_session_that_holds_the_lock(cluster_hom
     for (limit,) in limits:
         postgres.sql(f"ALTER ROLE {name} SET {limit} = '200ms'")
     with opened(cluster_home._replace(home=cluster_home.home.replace("postgres@", f"{name}@"))) as memory:
-        with memory._held():
+        with Extension(memory).locked():
             time.sleep(0.3)
             memory.write("k", 1)
         assert memory.forget("k").status == "erased"

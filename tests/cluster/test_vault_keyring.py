@@ -456,7 +456,7 @@ def test_a_tip_that_was_seen_in_the_middle_of_a_change_is_not_trusted_under_the_
         assert other.key(0) is None
 
 
-def test_another_database_waits_out_every_cache_and_starts_a_survey(one, refs, connect, time):
+def test_another_database_waits_out_every_cache_and_starts_a_key_scan(one, refs, connect, time):
     stamp, heir, seen = one.stamp(), connect(Database(b"two")), []
     assert time.slept == [], "The first one has nobody to wait for."
     time.sleep = lambda seconds: seen.append((seconds > TRUST, connect().follower.head.server))

@@ -15,8 +15,6 @@ SLOW = ("restore", "restore over damage", "add a mirror", "move", "move, without
 SECOND_LINE = [
     # Without it an old log can meet the restored database. Running the restore again mends that here, but may not.
     "disk.sync_path(database.parent)",
-    # It takes a kill or a failed sync, and then a power cut.
-    "sides.keyring.sync()  # Whoever wrote the markers may have died or failed before that.",
 ]
 
 

@@ -5,9 +5,6 @@ import shutil
 import pytest
 
 import unghost
-from unghost.guard.client import BackendClient
-from unghost.guard.requests import for_subject
-from unghost.guard.workflow import Workflow
 from unghost.testing import LaggingShard
 
 from support import set_policy
@@ -45,7 +42,7 @@ def reasons(receipt):
 
 def witnesses(guard):
     book = guard._workflow.store
-    return book.witnesses(guard._client, book.items(guard._client))
+    return book.witnesses(guard._workflow.only_client, book.items(guard._workflow.only_client))
 
 
 @pytest.mark.parametrize("forget", FORGETS)
@@ -201,13 +198,9 @@ def test_names_compare_as_in_a_home(guarding, store):
 def test_several_back_ends(guarding, people, tmp_path):
     other, guard = Journaled(tmp_path / "other"), guarding(people)
     other.write("draft", {"about": "alice", "text": "A draft of hers"})
-    work = Workflow(
-        guard._memory._home,
-        [BackendClient(people, backups=[]), BackendClient(other, backups=[])],
-        guard._workflow._time,
-    )
+    both = guarding([people, other])
     hold_id = guard.hold(namespace="users")
-    receipt = work.forget(for_subject("alice"), 1, purge=True)
+    receipt = both.forget_subject("alice", max_wait_ms=1000, purge=True)
     assert (receipt.status, receipt.count, other.log.read_text(), len(people.state())) == ("held", 2, "", 4)
     assert [(receipt.status, receipt.count) for receipt in guard.release(hold_id)] == [("erased", 2)]
 

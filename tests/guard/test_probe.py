@@ -1,8 +1,6 @@
 import pytest
 
-from unghost.guard.client import BackendClient
 from unghost.guard.probe import probe
-from unghost.guard.quarantine import Time
 from unghost.testing import LaggingShard
 
 from support.journal_store import Bare, Journaled
@@ -10,7 +8,7 @@ from support.journal_store import Bare, Journaled
 
 @pytest.fixture
 def probed(clock):
-    return lambda backend: probe(BackendClient(backend), Time(clock, clock.sleep))
+    return lambda backend: probe(backend, clock)
 
 
 def test_it_measures_the_lag_and_sees_the_contract_broken(probed, clock):

@@ -21,5 +21,7 @@ def test_the_schedules_would_notice_a_false_erased(monkeypatch):
 
 
 def test_the_schedules_would_notice_a_missing_quarantine(monkeypatch):
-    monkeypatch.setattr("unghost.Guard.write", lambda guard, key, value: guard._client.write(((), key), value))
+    monkeypatch.setattr(
+        "unghost.Guard.write", lambda guard, key, value: guard._workflow.only_client.write(((), key), value)
+    )
     assert play(SEEDS[:20], guarded=True)["resurrected"]

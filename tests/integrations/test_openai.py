@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import unghost
+from unghost.extension import Extension
 from unghost.store import read
 
 from support import (
@@ -147,7 +148,7 @@ def test_the_work_does_not_grow_with_the_session(session, monkeypatch):
 
 def test_records_forgotten_from_outside_leave_the_rest_in_order(session, memory):
     run(session.add_items(said(*map(str, range(80)))))
-    memory._revise(forget=[(PLACE, f"{number:012}") for number in [1, *range(4, 78), 79]])
+    Extension(memory).revise(forget=[(PLACE, f"{number:012}") for number in [1, *range(4, 78), 79]])
     assert run(session.get_items(4)) == said("0", "2", "3", "78")
     assert run(session.pop_item()) == said("78")[0]
     memory.forget("head", namespace=PLACE)

@@ -17,7 +17,7 @@ SOURCE = ROOT / "src"
     ("module", "change"),
     [
         (verdict, "if scope is Scope.ERASURE => False"),
-        (mirrors, "without super().destroy(doomed, reached)"),
+        (mirrors, "without super().destroy(to_destroy, reached)"),
         (mirrors, "without super().label(start, kind, tags)"),
     ],
 )

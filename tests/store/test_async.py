@@ -5,6 +5,7 @@ import threading
 import pytest
 
 import unghost
+from unghost.extension import Extension
 
 from support import copy_of
 from support.reader import recoverable
@@ -53,7 +54,7 @@ def test_the_loop_runs_while_a_call_waits_for_the_lock(home, memory):
     locked, release = threading.Event(), threading.Event()
 
     def hold():
-        with memory._held():
+        with Extension(memory).locked():
             locked.set()
             release.wait(30)
 

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 import unghost
+from unghost.extension import Extension
 from unghost.store import read as reading
 from unghost.store import renewal, reserved
 from unghost.store.retention import sweep as expiry_module
@@ -118,7 +119,7 @@ def test_a_read_succeeds_when_its_renewal_cannot_be_written(home, memory, rule, 
     clock.advance(50 * DAY)
     with failing("commit"):
         assert (memory.read("k"), days_left()) == (1, 50)
-    with unghost.open(home, clock=clock) as other, other._held():
+    with unghost.open(home, clock=clock) as other, Extension(other).locked():
         assert (memory.read("k"), days_left()) == (1, 50)
     with foreign_writer(home):
         assert (memory.read("k"), days_left()) == (1, 50)

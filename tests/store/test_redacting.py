@@ -3,8 +3,9 @@
 import pytest
 
 import unghost
+from unghost.extension import Extension
 from unghost.store import read
-from unghost.store.drafts import NEVER_EMBEDDED, draft, unembedded
+from unghost.store.drafts import NEVER_EMBEDDED, draft
 
 from support import DAY, contents, copy_of, everything_in, problems
 from support.reader import payloads, recoverable
@@ -126,6 +127,6 @@ def test_an_expired_record_of_another_shape_does_not_stop_a_redaction(memory, cl
 
 @pytest.mark.parametrize("by_mention", [False, True])
 def test_what_was_never_to_be_embedded_stays_so(memory, home, by_mention):
-    memory._put([unembedded(draft("card", CARD))])
+    Extension(memory).put([draft("card", CARD).unembedded()])
     memory.forget_mentions("Odile", everywhere=True) if by_mention else memory.redact("card", "name")
     assert memory._home.read(lambda sides: read.find(sides, "card", ())).payload.vector == NEVER_EMBEDDED

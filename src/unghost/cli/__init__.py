@@ -5,44 +5,61 @@ import io
 import sys
 from collections.abc import Callable, Iterable
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from unghost.errors import Error
 
-# By module and function. Only the one that is asked for is imported, which halves the time to start.
-COMMANDS = {
-    "write": "records.write",
-    "read": "records.read",
-    "list": "records.list_records",
-    "search": "records.search",
-    "import": "imports.import_file",
-    "purge-source": "imports.purge_source",
-    "forget": "forget.forget",
-    "redact": "forget.redact",
-    "hold": "holds.hold",
-    "holds": "holds.holds",
-    "release": "holds.release",
-    "export": "records.export",
-    "unblock": "forget.unblock",
-    "verify": "evidence.verify",
-    "pubkey": "evidence.pubkey",
-    "receipts": "evidence.receipts",
-    "cases": "evidence.cases",
-    "check": "evidence.check",
-    "scan": "scan.scan",
-    "probe": "scan.probe",
-    "sweep": "sweep.sweep",
-    "policy": "upkeep.policy",
-    "backup": "backups.backup",
-    "restore": "backups.restore",
-    "doctor": "upkeep.doctor",
-    "move": "move.move",
-    "report": "evidence.report",
-    "mcp": "mcp.mcp",
-    "demo": "demo.demo",
+# By heading in the help, each with its module and function. Only the one that is asked for is imported, which halves
+# the time to start.
+HEADINGS = {
+    "Try it": {"demo": "demo.demo"},
+    "Store and find records": {
+        "write": "records.write",
+        "read": "records.read",
+        "list": "records.list_records",
+        "search": "records.search",
+        "import": "imports.import_file",
+        "export": "records.export",
+        "mcp": "mcp.mcp",
+    },
+    "Forget": {
+        "forget": "forget.forget",
+        "redact": "forget.redact",
+        "unblock": "forget.unblock",
+        "sweep": "sweep.sweep",
+        "purge-source": "imports.purge_source",
+    },
+    "Keep for a legal hold": {"hold": "holds.hold", "holds": "holds.holds", "release": "holds.release"},
+    "Show what was forgotten": {
+        "receipts": "evidence.receipts",
+        "cases": "evidence.cases",
+        "verify": "evidence.verify",
+        "pubkey": "evidence.pubkey",
+        "report": "evidence.report",
+    },
+    "Check other stores": {"scan": "scan.scan", "probe": "scan.probe", "check": "evidence.check"},
+    "Look after the home": {
+        "doctor": "upkeep.doctor",
+        "policy": "upkeep.policy",
+        "backup": "backups.backup",
+        "restore": "backups.restore",
+        "keys": "keys.keys",
+        "move": "upkeep.move",
+    },
 }
+COMMANDS = {name: place for commands in HEADINGS.values() for name, place in commands.items()}
+
+
+class _Grouped(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))
+        for heading, names in HEADINGS.items():
+            with formatter.section(heading):
+                helps = {name: self.commands[name].get_short_help_str(formatter.width - 4 - width) for name in names}
+                formatter.write_dl([(name.ljust(width), text) for name, text in helps.items()])
 
 
 def add_command(app: typer.Typer, name: str, command: Callable[..., None]) -> None:
@@ -52,6 +69,7 @@ def add_command(app: typer.Typer, name: str, command: Callable[..., None]) -> No
 
 def _app(names: Iterable[str]) -> typer.Typer:
     app = typer.Typer(
+        cls=_Grouped,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,  # They would print local variables, which hold values.
@@ -60,11 +78,11 @@ def _app(names: Iterable[str]) -> typer.Typer:
     )
     app.callback()(_root)
     for name in names:
-        if name == "keys":
-            app.add_typer(import_module("unghost.cli.keys").keys, name=name)
+        module, attribute = COMMANDS[name].split(".")
+        if isinstance(command := getattr(import_module(f"unghost.cli.{module}"), attribute), typer.Typer):
+            app.add_typer(command, name=name)
         else:
-            module, function = COMMANDS[name].split(".")
-            add_command(app, name, getattr(import_module(f"unghost.cli.{module}"), function))
+            add_command(app, name, command)
     return app
 
 
@@ -91,8 +109,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        every = [*COMMANDS, "keys"]
-        _app([name for name in sys.argv[1:2] if name in every] or every)(prog_name="unghost")
+        _app([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)(prog_name="unghost")
     except Error as error:
         print(f"unghost: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -1,26 +1,20 @@
 """Commands that back the data up and put it back."""
 
-import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from unghost import disk, times
+from unghost import Memory, Receipt, admin, times
+from unghost.admin import Found, Restore
 from unghost.cli import output
 from unghost.cli.evidence import evidence_json
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory
+from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, is_url, open_memory
 from unghost.cli.output import counted
 from unghost.cli.plans import ask
 from unghost.errors import InvalidInput
-from unghost.ledger.receipts import Receipt
-from unghost.store import locations
-from unghost.store.backups import restore as restoring
-from unghost.store.backups.backup import require_place, write
-from unghost.store.backups.restore import Found, Outcome
-from unghost.store.memory import Memory
 
 _USELESS = "It is useless without the live keyring in {keys}: it holds no keys, and no {policy} either."
 _POLICY_LOST = "The policy was in the database too. If there was one, set it again: unghost policy FILE"
@@ -55,19 +49,15 @@ def backup(
     Examples:
       unghost backup monday.db
     """
-    target = disk.checked_path(file, "The backup")
-    with open_memory(home, keys) as memory, output.working("Backing up"):
-        where = memory._home.where
-        require_place(where, target)
-        made = memory._home.read(lambda storage: write(storage, target))
-    warning = _USELESS.format(
-        keys=where.keys_at, policy="unghost.toml" if isinstance(where.data_at, Path) else "policy"
-    )
+    with output.working("Backing up"):
+        made = admin.backup(home_folder(home), file, keys=keys)
+    policy = "policy" if is_url(home) else "unghost.toml"
+    warning = _USELESS.format(keys=admin.key_place(home_folder(home), keys), policy=policy)
     if as_json:
-        output.print_json({"file": str(target), **made._asdict(), "warning": warning})
+        output.print_json(asdict(made) | {"file": str(made.file), "warning": warning})
     else:
-        print(f"Wrote {target}: {counted(made.rows, 'sealed row')}, {counted(made.size, 'byte')}.\n{warning}")
-        if isinstance(where.keys_at, Path):
+        print(f"Wrote {made.file}: {counted(made.rows, 'sealed row')}, {counted(made.size, 'byte')}.\n{warning}")
+        if not is_url(keys):
             print("Never back the keys up. For a second live copy of them, see: unghost keys mirror --help")
 
 
@@ -101,61 +91,45 @@ def restore(
         raise InvalidInput("Name a backup. To accept a data folder that you put back, run: unghost restore --finish")
     if discard_newer and file is not None:
         raise InvalidInput("Restore first, and look at the result. Then run: unghost restore --finish --discard-newer")
-    if file is not None:
-        _restore(home, keys, file, save_in, finish, dry_run, yes, as_json)
-    with open_memory(home, keys) as memory:
-        _finish(memory, discard_newer, dry_run, yes, as_json)
+    if file is None:
+        with open_memory(home, keys) as memory:
+            _finish(memory, discard_newer, dry_run, yes, as_json)
+    with ExitStack() as progress:
 
+        def confirm(planned: Restore) -> bool:
+            progress.close()
+            output.note("\n".join(_lines(planned, "Would restore")))
+            undone = f"This undoes the later writes to {counted(planned.counts.undone, 'record')}."
+            _ask(undone if planned.counts.undone else "Some of the data may be lost.")
+            progress.enter_context(output.working("Restoring"))
+            return True
 
-def _restore(
-    home: str | None,
-    keys: str | None,
-    file: str,
-    save_in: str | None,
-    finish: bool,
-    dry_run: bool,
-    yes: bool,
-    as_json: bool,
-) -> None:
-    where = locations.locate(home_folder(home), keys)
-    folder = None if save_in is None else disk.checked_path(save_in, "--save-in")
-    with restoring.checked(where, disk.checked_path(file, "The backup"), time.time, folder) as source:
-        if dry_run or not yes:
-            with output.working("Comparing"):
-                planned = restoring.plan(source)
-            if dry_run:
-                _print(planned, source.made_at, as_json, {"dry_run": True}, "Nothing was changed.")
-                output.finish(ok=True)
-            if yes := bool(planned.counts.undone or planned.counts.unreadable or planned.found is Found.DAMAGED):
-                output.note("\n".join(_lines(planned, "Would restore", source.made_at)))
-                undone = planned.counts.undone
-                _ask(
-                    f"This undoes the later writes to {counted(undone, 'record')}."
-                    if undone
-                    else "Some of the data may be lost."
-                )
-        with output.working("Restoring"):
-            done = restoring.restore(source, may_undo=yes)
-    if done.found is Found.MISSING and not isinstance(where.data_at, Path):
+        progress.enter_context(output.working("Comparing" if dry_run else "Restoring"))
+        asking = None if yes else confirm
+        done = admin.restore(home_folder(home), file, keys=keys, dry_run=dry_run, save_in=save_in, confirm=asking)
+    if dry_run:
+        _print(done, as_json, {"dry_run": True}, "Nothing was changed.")
+        output.finish(ok=True)
+    if done.found is Found.MISSING and is_url(home):
         output.note(_POLICY_LOST)
     with open_memory(home, keys) as memory:
         issued = memory.finish_restore() if finish else []
-        pending, newer, cases = done.pending and not finish, _only_newer(memory), memory.cases()
+        pending, newer, cases = done.pending and not finish, admin.orphans(memory), memory.cases()
     facts = {"pending": pending, "only_in_newer_copies": newer, **evidence_json(issued, cases)}
-    _print(done, source.made_at, as_json, facts, "\n".join(_next_steps(done, pending, newer, len(cases))))
+    _print(done, as_json, facts, "\n".join(_next_steps(done, pending, newer, len(cases))))
     output.finish(not (pending or done.counts.remainders_lost or done.counts.unreadable))
 
 
-def _print(outcome: Outcome, made_at: float | None, as_json: bool, facts: dict[str, Any], closing: str) -> None:
+def _print(outcome: Restore, as_json: bool, facts: dict[str, Any], closing: str) -> None:
     if as_json:
-        made, saved = times.iso(made_at) if made_at else None, list(map(str, outcome.saved))
+        made, saved = times.iso(outcome.made_at) if outcome.made_at else None, list(map(str, outcome.saved))
         output.print_json({**asdict(outcome), "saved": saved, "made_at": made, **facts})
     else:
-        print(*_lines(outcome, "Would restore" if "dry_run" in facts else "Restored", made_at), closing, sep="\n")
+        print(*_lines(outcome, "Would restore" if "dry_run" in facts else "Restored"), closing, sep="\n")
 
 
-def _lines(outcome: Outcome, verb: str, made_at: float | None) -> Iterator[str]:
-    yield f"{verb} the {f'backup of {times.short(made_at)}' if made_at else 'copy'}. Records:"
+def _lines(outcome: Restore, verb: str) -> Iterator[str]:
+    yield f"{verb} the {f'backup of {times.short(outcome.made_at)}' if outcome.made_at else 'copy'}. Records:"
     for name, number in asdict(outcome.counts).items():
         if number or name == "restored":
             yield f"{number:>9,} {_COUNTS[name]}"
@@ -163,12 +137,12 @@ def _lines(outcome: Outcome, verb: str, made_at: float | None) -> Iterator[str]:
         yield _FOUND[outcome.found]
     if outcome.ledger_lost:
         yield (
-            f"The ledger loses about {counted(outcome.ledger_lost, 'position')}, with their receipts. Those forgets "
+            f"The ledger loses about {counted(outcome.ledger_lost, 'position')}, and the receipts there. Those forgets "
             "still hold, and what they redacted may count as forgotten."
         )
 
 
-def _next_steps(done: Outcome, pending: bool, newer: int, cases: int) -> Iterator[str]:
+def _next_steps(done: Restore, pending: bool, newer: int, cases: int) -> Iterator[str]:
     for path in done.saved:
         yield f"What was replaced is in {path}"
     if newer:
@@ -180,35 +154,30 @@ def _next_steps(done: Outcome, pending: bool, newer: int, cases: int) -> Iterato
         yield f"No restore is pending now. {counted(cases, 'case')} open."
 
 
-def _finish(memory: Memory, discard_newer: bool, dry_run: bool, yes: bool, as_json: bool) -> None:
-    doomed = _only_newer(memory) if discard_newer else 0
-    keys = f"the keys of {counted(doomed, 'record')} that only a newer copy has"
+def _finish(memory: Memory, discard_newer: bool, dry_run: bool, yes: bool, as_json: bool) -> NoReturn:
+    orphans = admin.orphans(memory) if discard_newer else 0
+    keys = f"the keys of {counted(orphans, 'record')} that only a newer copy has"
     if discard_newer and memory.holds():
         raise InvalidInput("A legal hold is in force, and may cover records that only a newer copy has.")
     if dry_run:
         if as_json:
-            output.print_json({"dry_run": True, "discarded": doomed})
+            output.print_json({"dry_run": True, "discarded": orphans})
         else:
-            print(f"Would accept the data as it is{f', and destroy {keys}' if doomed else ''}. Nothing was changed.")
+            print(f"Would accept the data as it is{f', and destroy {keys}' if orphans else ''}. Nothing was changed.")
         output.finish(ok=True)
-    if doomed and not yes:
+    if orphans and not yes:
         _ask(f"This destroys {keys}. No backup will bring those back.")
     with output.working("Replaying the ledger"):
         issued: list[Receipt] = memory.finish_restore(discard_newer=discard_newer)
         cases = memory.cases()
     if as_json:
-        output.print_json(evidence_json(issued, cases) | ({"discarded": doomed} if discard_newer else {}))
+        output.print_json(evidence_json(issued, cases) | ({"discarded": orphans} if discard_newer else {}))
     else:
-        destroyed = f"Destroyed {keys}. " if doomed else ""
+        destroyed = f"Destroyed {keys}. " if orphans else ""
         print(f"{destroyed}No restore is pending now. {counted(len(cases), 'case')} open.")
         for receipt in issued:
             output.print_receipt(receipt)
     output.finish(not cases)
-
-
-def _only_newer(memory: Memory) -> int:
-    with memory._home.exclusive() as storage:
-        return len(storage.tables.orphans())
 
 
 def _ask(question: str) -> None:

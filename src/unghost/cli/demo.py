@@ -10,13 +10,12 @@ from pathlib import Path
 
 import typer
 
+import unghost
+from unghost import Guard, verify_receipt
 from unghost.cli import output
 from unghost.cli.options import JsonOption
 from unghost.errors import ErasureRetentionViolation, InvalidReceipt, Quarantined
-from unghost.guard.guard import Guard
-from unghost.ledger.receipts import verify_receipt
 from unghost.rules.vocabulary import Status
-from unghost.store import memory
 from unghost.testing import LaggingShard
 
 ALICE, BOB = "12 Alder Lane, Denver", "7 Birch Road, Oslo"
@@ -82,12 +81,12 @@ def _plain(folder: Path) -> Iterator[Step]:
 
 def _sealed(folder: Path) -> Iterator[Step]:
     home, backup = folder / "home", folder / "home-backup"
-    with memory.open(home) as store:
+    with unghost.open(home) as store:
         store.write("address", ALICE, namespace="users/alice", subjects=["alice"])
         store.write("address", BOB, namespace="users/bob", subjects=["bob"])
         yield _read("Store Alice's address, read it", store.read("address", namespace="users/alice"), ALICE)
     shutil.copytree(home / "data", backup)
-    with memory.open(home) as store:
+    with unghost.open(home) as store:
         receipt, public_key = store.forget_subject("alice"), store.public_key()
         yield Step(
             "Back up, then forget Alice",
@@ -98,7 +97,7 @@ def _sealed(folder: Path) -> Iterator[Step]:
     yield _search("Search the files", home, expected=False)
     yield _search("Search the backup", backup, expected=False)
     _put_back(backup, home / "data")
-    with memory.open(home) as store:
+    with unghost.open(home) as store:
         yield _read("Put the backup back, read it", store.read("address", namespace="users/alice"), None)
         yield _read("Read Bob's from the same backup", store.read("address", namespace="users/bob"), BOB)
     genuine = _verified(receipt.to_json(), public_key)

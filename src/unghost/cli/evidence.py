@@ -11,12 +11,21 @@ from unghost import documents, times
 from unghost.cli import output
 from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory, read_file
 from unghost.errors import InvalidInput, InvalidReceipt
-from unghost.ledger.receipts import MAX_BYTES, Case, Receipt, fingerprint, from_pem, signer_among, verify_receipt
+from unghost.ledger.receipts import (
+    MAX_BYTES,
+    Case,
+    Receipt,
+    envelope_of,
+    fingerprint,
+    from_pem,
+    signer_among,
+    statement_of,
+    verify_receipt,
+)
 from unghost.rules.claims import claimed_evidence, fields
 from unghost.rules.policy import parse_scope
 from unghost.rules.verdict import judge
 from unghost.rules.vocabulary import Status
-from unghost.store import connections, locations
 
 _MAX_PEM = 1 << 20
 _MAX_ANSWER = 64 << 20
@@ -49,16 +58,16 @@ def verify(
         output.finish(ok=False)
     ok = require in (None, signed.status)
     trusted = from_pem(pem)
-    signer = signer_among(signed._envelope, trusted)
+    signer = signer_among(envelope_of(signed), trusted)
     if signer != trusted[0]:
         output.note("An earlier key signed it. If that key leaked, check that `unghost receipts` lists this receipt.")
     if as_json:
         by = {"key_id": fingerprint(signer), "earlier_key": signer != trusted[0]}
-        output.print_json({"valid": True, "ok": ok, **by, **msgspec.to_builtins(signed._statement)})
+        output.print_json({"valid": True, "ok": ok, **by, **msgspec.to_builtins(statement_of(signed))})
     else:
         print("The signature is valid." if ok else f"The signature is valid, but the status is not {require}.")
         output.print_receipt(signed)
-        print("Not covered:", *signed._statement.not_covered, sep="\n  ")
+        print("Not covered:", *signed.not_covered, sep="\n  ")
     output.finish(ok)
 
 
@@ -163,8 +172,9 @@ def case_json(case: Case) -> dict[str, Any]:
 
 
 def _home_key(home: str | None, keys: str | None) -> str:
-    """Without opening the store, so that receipts can be verified while its data is away."""
-    return connections.signer_of(locations.locate(home_folder(home), keys)).pem()
+    from unghost import admin
+
+    return admin.public_key(home_folder(home), keys)
 
 
 def _print_one(receipt: Receipt | None, as_json: bool) -> None:
@@ -176,8 +186,8 @@ def _print_one(receipt: Receipt | None, as_json: bool) -> None:
 
 
 def _receipt_row(receipt: Receipt) -> tuple[object, ...]:
-    issued = times.short(times.parse(receipt._statement.issued_at, "The receipt's time"))
-    return issued, receipt._statement.operation, receipt.status, receipt.count, receipt.reference, receipt.id
+    issued = times.short(times.parse(receipt.issued_at, "The receipt's time"))
+    return issued, statement_of(receipt).operation, receipt.status, receipt.count, receipt.reference, receipt.id
 
 
 def _case_row(case: Case) -> tuple[object, ...]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from unghost import documents
+from unghost import Guard, Memory, Receipt, Ref, documents
 from unghost.cli import output, plans
 from unghost.cli.bulk.run import forget_from
 from unghost.cli.options import (
@@ -31,12 +31,9 @@ from unghost.cli.options import (
     open_memory,
     read_file,
 )
-from unghost.errors import DamagedRecord, InvalidInput
+from unghost.errors import DamagedRecord, InvalidInput, receipt_of
 from unghost.guard import requests
-from unghost.guard.workflow import receipt_of
-from unghost.ledger.receipts import Receipt, Ref
 from unghost.rules.vocabulary import Status
-from unghost.store.memory import Memory
 
 _From = Annotated[
     list[str] | None,
@@ -95,7 +92,7 @@ def forget(
     """
     target, file = Target(key, only(ns), only(subject)), only(source)
     asking = plans.Asking(dry_run, yes, as_json)
-    stores = Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms / 1000)
+    stores = Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms)
     if not mentions and _given(everywhere, whole, max_records, allow_short):
         raise InvalidInput("--everywhere, --whole, --max-records and --allow-short go with --mentions.")
     if file is not None:
@@ -151,14 +148,13 @@ class Target(NamedTuple):
         self, stores: Stores, reference: str | None, token: str | None, block: bool, asking: plans.Asking
     ) -> Receipt:
         self._check(block, foreign=bool(stores.backends))
-        request = requests.signed_as(self._request(), reference, token) if stores.backends else None
-        with stores.opened() as (memory, work):
-            if work and request:
-                run = partial(receipt_of, partial(work.forget, request, stores.max_wait, purge=stores.purge))
-                receipt = plans.carry_out(partial(work.plan, request), run, asking)
-            else:
-                call = partial(self.call(memory, block), reference=reference, idempotency_token=token)
-                receipt = plans.carry_out(partial(call, dry_run=True), call, asking)
+        how: dict[str, object] = {"block": True} if block else {}
+        if stores.backends:
+            requests.signed_as(self._request(), reference, token)  # Refuses bad names before a home is made.
+            how = {"purge": stores.purge, "max_wait_ms": stores.max_wait_ms}
+        with stores.opened() as (memory, guard):
+            call = partial(self.call(guard or memory), reference=reference, idempotency_token=token, **how)
+            receipt = plans.carry_out(partial(call, dry_run=True), partial(receipt_of, call), asking)
         if receipt.status is Status.ABSENT and self.key is not None and self.ns is None:
             output.note("Only the root namespace was searched. Name another with --ns.")
         return receipt
@@ -171,12 +167,12 @@ class Target(NamedTuple):
         if block and (foreign or self.key is not None):
             raise InvalidInput("--block goes with a namespace or a subject, not with a KEY or --backend.")
 
-    def call(self, memory: Memory, block: bool) -> Callable[..., Any]:
+    def call(self, store: Memory | Guard) -> Callable[..., Any]:
         if self.subject is not None:
-            return partial(memory.forget_subject, self.subject, block=block)
+            return partial(store.forget_subject, self.subject)
         if self.key is not None:
-            return partial(memory.forget, self.key, namespace=self.ns)
-        return partial(memory.forget_namespace, self.ns, block=block)
+            return partial(store.forget, self.key, namespace=self.ns)
+        return partial(store.forget_namespace, self.ns)
 
     def _request(self) -> requests.Request:
         if self.subject is not None:

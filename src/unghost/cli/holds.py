@@ -1,12 +1,11 @@
 """Commands for legal holds."""
 
 from dataclasses import asdict
-from functools import partial
 from typing import Annotated
 
 import typer
 
-from unghost import times
+from unghost import Case, Hold, Receipt, times
 from unghost.cli import output
 from unghost.cli.evidence import evidence_json
 from unghost.cli.forget import Target
@@ -27,9 +26,8 @@ from unghost.cli.options import (
 )
 from unghost.cli.output import counted
 from unghost.errors import BackendError, InvalidInput
-from unghost.ledger.receipts import Case, Receipt
+from unghost.ledger.receipts import statement_of
 from unghost.rules.vocabulary import Status
-from unghost.store.records import Hold
 
 
 def hold(
@@ -57,10 +55,10 @@ def hold(
     target = Target(key, only(ns), only(subject))
     if target == (None, None, None) or (subject and (key, ns) != (None, None)):
         raise InvalidInput("Name what to hold: a KEY with or without --ns, or --ns alone, or --subject alone.")
-    with Stores(home, keys, backend, purge=False, backup=None, no_backups=False, max_wait=0).opened() as (memory, work):
-        covered = target.call(memory, block=False)(dry_run=True).count
-        place = partial(memory.hold, subject=target.subject, namespace=target.ns, key=key, reference=reference)
-        hold_id = work.hold(place) if work else place()
+    stores = Stores(home, keys, backend, purge=False, backup=None, no_backups=False, max_wait_ms=0)
+    with stores.opened() as (memory, guard):
+        covered = target.call(memory)(dry_run=True).count
+        hold_id = (guard or memory).hold(subject=target.subject, namespace=target.ns, key=key, reference=reference)
     if as_json:
         output.print_json({"id": hold_id})
     else:
@@ -104,15 +102,15 @@ def release(
       unghost release 6f1c0e5b9a7d4c38b2e1f0a9d8c7b6a5
       unghost release 6f1c0e5b9a7d4c38b2e1f0a9d8c7b6a5 --backend redis://localhost:6379 --purge --no-backups
     """
-    stores = Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms / 1000)
-    with stores.opened() as (memory, work), output.working("Releasing"):
+    stores = Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms)
+    with stores.opened() as (memory, guard), output.working("Releasing"):
         receipts = memory.release(hold_id)
         try:
-            receipts += work.sweep(stores.max_wait, purge=purge) if work else []
+            receipts += stores.sweep(guard) if guard else []
         except BackendError as error:
             raise BackendError(f"The hold is released, but: {error} Go on with `unghost sweep --backend`.") from None
         cases, others = memory.cases(), memory.holds()
-    newest = list({receipt._statement.transaction: receipt for receipt in receipts}.values())
+    newest = list({statement_of(receipt).transaction: receipt for receipt in receipts}.values())
     # With no hold left, a case that is still `held` is a guarded store's, which only its own sweep can finish.
     stranded = not others and any(case.status is Status.HELD for case in cases)
     _print_release(newest, cases, as_json)

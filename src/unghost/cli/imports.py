@@ -8,10 +8,9 @@ from typing import Annotated
 
 import typer
 
-from unghost.backends.urls import connect
+from unghost import ImportResult, connect
 from unghost.cli import output, plans
 from unghost.cli.options import (
-    REAL_TIME,
     BackupOption,
     HomeOption,
     JsonOption,
@@ -27,9 +26,7 @@ from unghost.cli.options import (
 from unghost.cli.output import counted
 from unghost.errors import InvalidInput
 from unghost.guard import migration
-from unghost.guard.client import BackendClient
 from unghost.rules import names
-from unghost.store.records import ImportResult
 
 _Source = Annotated[
     list[str] | None,
@@ -115,20 +112,19 @@ def purge_source(
     with open_memory(home, keys) as memory, closing(connect(url)) as store:
         source = migration.Source(store, only(ns), only(part), vectors=False)
         with output.working("Comparing"):
-            found = migration.compare(memory._home, source)
+            found = migration.compare(memory, source)
         if dry_run:
             _print_plan(found, everything, as_json)
             return
-        doomed = found.doomed(everything)
-        if found.uncopied and not doomed:
+        going = found.to_forget(everything)
+        if found.uncopied and not going:
             raise InvalidInput(f"Nothing was forgotten. {_staying(found, everything)}")
-        if doomed and not yes:
+        if going and not yes:
             plans.ask(f"This forgets, for good, {_plan(found, everything)}")
-            found = migration.compare(memory._home, source)  # The answer may have taken a while.
-            doomed &= found.doomed(everything)
-        client = BackendClient(store, backups=backups)
+            found = migration.compare(memory, source)  # The answer may have taken a while.
+            going &= found.to_forget(everything)
         with output.working("Forgetting"):
-            receipt = migration.Clearance(memory._home, [client], REAL_TIME).clear(doomed, max_wait_ms / 1000)
+            receipt = migration.clear(memory, store, backups, going, max_wait_ms)
     output.print_receipt(receipt, as_json)
     if staying := _staying(found, everything):
         output.note(staying)
@@ -187,7 +183,7 @@ def _how_to_purge(url: str, options: dict[str, str | None]) -> str:
 
 
 def _plan(found: migration.Comparison, everything: bool) -> str:
-    doomed = found.doomed(everything)
+    going = found.to_forget(everything)
     kinds = {
         "that the home has": found.copied,
         "expired or forgotten in the home": found.dead,
@@ -195,8 +191,8 @@ def _plan(found: migration.Comparison, everything: bool) -> str:
         "with only history, messages or vectors, which were not copied": found.remnants,
         "whose forget is unfinished": found.unfinished,
     }
-    parts = [f"{len(group & doomed):,} {what}" for what, group in kinds.items() if group & doomed]
-    return f"{counted(len(doomed), 'record')} of the store{': ' if parts else ''}{'; '.join(parts)}."
+    parts = [f"{len(group & going):,} {what}" for what, group in kinds.items() if group & going]
+    return f"{counted(len(going), 'record')} of the store{': ' if parts else ''}{'; '.join(parts)}."
 
 
 def _staying(found: migration.Comparison, everything: bool) -> str:
@@ -212,10 +208,8 @@ def _staying(found: migration.Comparison, everything: bool) -> str:
 
 
 def _print_plan(found: migration.Comparison, everything: bool, as_json: bool) -> None:
-    doomed = found.doomed(everything)
+    going = found.to_forget(everything)
     if as_json:
-        output.print_json(
-            {"dry_run": True, "count": len(doomed), "kept": len(found.uncopied - doomed) + found.nameless}
-        )
+        output.print_json({"dry_run": True, "count": len(going), "kept": len(found.uncopied - going) + found.nameless})
     else:
         print(f"Would forget {_plan(found, everything)} Nothing was changed. {_staying(found, everything)}".rstrip())

@@ -1,20 +1,15 @@
 """Commands that look after the keys."""
 
-import time
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from unghost import disk
+from unghost import admin
 from unghost.cli import add_command, output
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory
+from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder
 from unghost.cli.output import counted
-from unghost.ledger.receipts import Receipt
-from unghost.store import locations
-from unghost.store.key_admin import losses, mirrors, places, rotation
-from unghost.store.key_admin.mirrors import KeyFolder
 
 keys = typer.Typer(
     help="Mirror the keys, rotate the signing key, recover from a loss.", no_args_is_help=True, rich_markup_mode=None
@@ -35,15 +30,10 @@ def mirror(
     Examples:
       unghost keys mirror /mnt/second-disk/unghost-keys
     """
-    with open_memory(home, keys) as memory, output.working("Copying the keys"):
-        added, issued = mirrors.add(memory._home, folder)
-        place = disk.checked_path(folder, "The mirror")
-        if places.same_disk(memory._home.where.keys, place):
-            output.note("Warning: it is on the same disk as the keys, so one failure can take both.")
-    if found := places.copiers(place):
-        output.note(f"Warning: it lies in {' and '.join(found)}. A copy of the keys undoes later forgets.")
-    told = f"Key mirror {added.number} is in step at {added.path}. Keep it out of backups."
-    _print_change(added, told, issued, as_json)
+    with output.working("Copying the keys"):
+        added = admin.mirror(home_folder(home), folder, keys=keys)
+    told = f"Key mirror {added.folder.number} is in step at {added.folder.path}. Keep it out of backups."
+    _print_change(added, told, as_json)
 
 
 def list_folders(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
@@ -54,8 +44,7 @@ def list_folders(home: HomeOption = None, keys: KeysOption = None, as_json: Json
     Examples:
       unghost keys list
     """
-    with open_memory(home, keys) as memory, memory._home.exclusive() as storage:
-        found = mirrors.folders(storage)
+    found = admin.key_folders(home_folder(home), keys=keys)
     away = any(each.problem for each in found)
     if as_json:
         output.print_json([asdict(each) for each in found])
@@ -83,8 +72,9 @@ def drop(
       unghost keys drop 1
       unghost keys drop 0 --gone --keys /mnt/second-disk/unghost-keys
     """
-    with open_memory(home, keys) as memory, output.working("Checking the keys"):
-        dropped, issued = mirrors.drop(memory._home, which, gone=gone)
+    with output.working("Checking the keys"):
+        change = admin.drop_mirror(home_folder(home), which, keys=keys, gone=gone)
+    dropped = change.folder
     if dropped.state == "destroyed":
         told = f"Key mirror {dropped.number} is dropped. Its keys were overwritten, read back and removed."
     else:
@@ -92,7 +82,7 @@ def drop(
             f"Key mirror {dropped.number} is given up, and its keys were not destroyed. "
             f"If it turns up, run: unghost keys drop {dropped.number}"
         )
-    _print_change(dropped, told, issued, as_json)
+    _print_change(change, told, as_json)
 
 
 def rotate(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
@@ -104,7 +94,8 @@ def rotate(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption
     Examples:
       unghost keys rotate && unghost pubkey > public.pem
     """
-    identity, away = rotation.rotate(locations.locate(home_folder(home), keys), time.time)
+    rotated = admin.rotate(home_folder(home), keys=keys)
+    identity, away = rotated.key_id, rotated.old_key_remains
     if as_json:
         output.print_json({"key_id": identity, "old_key_remains": away})
     else:
@@ -129,11 +120,8 @@ def accept_loss(
       unghost keys accept-loss
       unghost keys accept-loss --yes
     """
-    where = locations.locate(home_folder(home), keys)
     with output.working("Looking for every key"):
-        loss = losses.assess(where, time.time)
-        if loss and yes:
-            losses.accept(where, time.time, loss)
+        loss = admin.lost_keys(home_folder(home), keys, accept=yes)
     if as_json:
         output.print_json({"accepted": bool(loss and yes), "lost": asdict(loss)})
     else:
@@ -141,16 +129,18 @@ def accept_loss(
     output.finish(yes or not loss)
 
 
-def _print_change(folder: KeyFolder, told: str, issued: list[Receipt], as_json: bool) -> None:
+def _print_change(change: admin.Mirror, told: str, as_json: bool) -> None:
+    for warning in change.warnings:
+        output.note(warning)
     if as_json:
-        output.print_json(asdict(folder) | {"receipts": list(map(output.receipt_json, issued))})
+        output.print_json(asdict(change.folder) | {"receipts": list(map(output.receipt_json, change.receipts))})
         return
     print(told)
-    for receipt in issued:
+    for receipt in change.receipts:
         output.print_receipt(receipt)
 
 
-def _describe(loss: losses.Loss, accepted: bool) -> list[str]:
+def _describe(loss: admin.Loss, accepted: bool) -> list[str]:
     if not loss:
         return ["No key is missing, so nothing was changed."]
     lines = [f"{'Lost' if accepted else 'Would be lost'}: {counted(loss.records, 'record')}."]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from unghost.backends.urls import connect
+from unghost import Guard, connect
 from unghost.cli import output, watch
 from unghost.cli.options import (
     BackupOption,
@@ -27,7 +27,6 @@ from unghost.cli.options import (
     read_file,
 )
 from unghost.errors import InvalidInput
-from unghost.guard.guard import Guard
 
 if TYPE_CHECKING:
     from unghost.integrations.mcp.stores import Store
@@ -109,14 +108,14 @@ def _check_backend(urls: list[str], scoped: bool) -> None:
 
 
 def _grants(file: str | None, tenant: "Tenant") -> list["Grant"]:
-    from unghost.integrations.mcp import tenants as tokens
+    from unghost.integrations.mcp import tenants
 
     if file is None:
         if not os.environ.get(_TOKEN):
             raise InvalidInput(f"--http needs bearer tokens. Give --tokens FILE, or put one in {_TOKEN}.")
-        return [tokens.grant(os.environ[_TOKEN], tenant)]
+        return [tenants.grant(os.environ[_TOKEN], tenant)]
     try:
-        return tokens.parse(read_file(os.path.expanduser(file), tokens.MAX_FILE))
+        return tenants.parse(read_file(os.path.expanduser(file), tenants.MAX_FILE))
     except OSError as error:
         # Without the path, which by mistake may be a token.
         raise InvalidInput(f"Cannot read the file that --tokens names: {error.strerror}.") from None

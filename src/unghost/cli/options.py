@@ -1,20 +1,15 @@
 """Options that several commands share, and what they lead to."""
 
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Annotated, BinaryIO, NamedTuple
 
 import typer
 
-from unghost.backends.urls import connect
+import unghost
+from unghost import Memory, Receipt
 from unghost.errors import InvalidInput
-from unghost.guard.client import BackendClient
-from unghost.guard.quarantine import Time
-from unghost.guard.workflow import Workflow
-from unghost.store import memory
-from unghost.store.memory import Memory
 
 BackendOption = Annotated[
     list[str] | None, typer.Option("--backend", metavar="URL", help="Work on this store instead. Repeatable.")
@@ -27,8 +22,6 @@ NoBackupsOption = Annotated[bool, typer.Option("--no-backups", help="Declare tha
 WaitOption = Annotated[
     int, typer.Option("--max-wait-ms", min=0, max=10**9, metavar="MS", help="How long to wait for replicas.")
 ]
-
-REAL_TIME = Time(time.time, time.sleep)
 
 
 def given_once(values: list[str] | None) -> list[str] | None:
@@ -70,6 +63,10 @@ def only(values: list[str] | None) -> str | None:
     return values[0] if values else None
 
 
+def is_url(place: str | None) -> bool:
+    return "://" in (place or "")
+
+
 def home_folder(home: str | None) -> str:
     if home is not None:
         return home
@@ -78,8 +75,8 @@ def home_folder(home: str | None) -> str:
     return user_data_dir("unghost", appauthor=False)
 
 
-def open_memory(home: str | None, keys: str | None, *, create: bool = False, embed: str | None = None) -> memory.Memory:
-    return memory.open(home_folder(home), keys=keys, create=create, embed=embed)
+def open_memory(home: str | None, keys: str | None, *, create: bool = False, embed: str | None = None) -> Memory:
+    return unghost.open(home_folder(home), keys=keys, create=create, embed=embed)
 
 
 def open_input(path: str) -> BinaryIO:
@@ -93,18 +90,6 @@ def read_file(path: str, limit: int) -> bytes:
     if len(content) > limit:
         raise InvalidInput(f"The input is larger than {limit >> 20} MiB.")
     return content
-
-
-@contextmanager
-def guarded(
-    urls: list[str], backup: list[str] | None, no_backups: bool, home: str | None, keys: str | None
-) -> Iterator[tuple[Memory, Workflow]]:
-    backups = declared_backups(backup, no_backups)
-    with ExitStack() as stack:
-        backends = [stack.enter_context(closing(connect(url))) for url in urls]
-        clients = [BackendClient(backend, backups=backups) for backend in backends]
-        memory = stack.enter_context(open_memory(home, keys, create=True))
-        yield memory, Workflow(memory._home, clients, REAL_TIME)
 
 
 def declared_backups(backup: list[str] | None, no_backups: bool) -> list[str] | None:
@@ -128,14 +113,23 @@ class Stores(NamedTuple):
     purge: bool
     backup: list[str] | None
     no_backups: bool
-    max_wait: float
+    max_wait_ms: int
 
     @contextmanager
-    def opened(self) -> Iterator[tuple[Memory, Workflow | None]]:
-        if self.backends:
-            with guarded(self.backends, self.backup, self.no_backups, self.home, self.keys) as both:
-                yield both
-        else:
+    def opened(self) -> Iterator[tuple[Memory, "unghost.Guard | None"]]:
+        if not self.backends:
             require_backend(self.purge, self.backup, self.no_backups)
             with open_memory(self.home, self.keys) as memory:
                 yield memory, None
+            return
+        from unghost.extension import GuardExtension
+
+        backups = declared_backups(self.backup, self.no_backups)
+        with ExitStack() as stack:
+            backends = [stack.enter_context(closing(unghost.connect(url))) for url in self.backends]
+            home = home_folder(self.home)
+            guard = stack.enter_context(unghost.Guard(backends, home=home, keys=self.keys, backups=backups))
+            yield GuardExtension(guard).home.memory, guard
+
+    def sweep(self, guard: "unghost.Guard") -> list[Receipt]:
+        return (guard.purge if self.purge else guard.sweep)(max_wait_ms=self.max_wait_ms)

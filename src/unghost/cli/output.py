@@ -12,7 +12,7 @@ from typing import BinaryIO, NoReturn
 
 import typer
 
-from unghost.ledger.receipts import Receipt
+from unghost import Receipt
 from unghost.rules.verdict import Verdict
 from unghost.rules.vocabulary import Status
 

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from unghost import Plan, Receipt, Ref, Step
 from unghost.cli import output
 from unghost.cli.output import counted
 from unghost.errors import InvalidInput
-from unghost.ledger.receipts import Receipt, Ref
-from unghost.store.records import Plan, Step
 
 
 class Asking(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from unghost import documents, times
+from unghost import Memory, Record, Ref, documents, times
 from unghost.cli import output
 from unghost.cli.options import (
     EmbedOption,
@@ -22,12 +22,9 @@ from unghost.cli.options import (
     read_file,
 )
 from unghost.cli.output import counted
+from unghost.documents import MAX_LINE
 from unghost.errors import DamagedRecord, InvalidInput
-from unghost.ledger.receipts import Ref
-from unghost.store.drafts import draft
-from unghost.store.imports import MAX_LINE
-from unghost.store.memory import Memory
-from unghost.store.records import Record
+from unghost.extension import draft
 
 _PREVIEW = 60
 _REF = re.compile(r"([0-9a-f]{16,64}):([0-9]{1,9})")
@@ -64,7 +61,7 @@ def write(
     if value == "-":  # Bad bytes become surrogates, which the store refuses by name.
         value = read_file("-", MAX_LINE).decode("utf-8-sig", "surrogateescape").removesuffix("\n").removesuffix("\r")
     parsed = documents.parse(value, "The value", MAX_LINE) if parse_json else value
-    draft(key, parsed, only(ns), subject, ttl)  # A refused write must not leave a new home behind.
+    draft(key, parsed, only(ns), subjects=subject or (), ttl=ttl)  # A refused write must leave no new home behind.
     if source_ns and not derived_from:
         raise InvalidInput("--source-ns goes with --derived-from.")
     with open_memory(home, keys, create=not derived_from) as memory:

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
@@ -12,13 +13,13 @@ from urllib.parse import quote
 
 import typer
 
-from unghost.backends.urls import connect
+from unghost import connect
 from unghost.cli import output
-from unghost.cli.options import REAL_TIME, JsonOption, read_file
+from unghost.cli.options import JsonOption, read_file
 from unghost.cli.output import counted
 from unghost.errors import InvalidInput
-from unghost.guard import probe as probing
-from unghost.guard.client import BackendClient
+from unghost.guard.probe import ProbeResult
+from unghost.guard.probe import probe as run_probe
 from unghost.scan.model import Needle, ScanResult
 
 _LIMIT = 16 << 20
@@ -148,7 +149,7 @@ def probe(
       unghost probe 'chroma:///srv/chroma?collection=memories'
     """
     with closing(connect(url)) as backend, output.working("Probing"):
-        result = probing.probe(BackendClient(backend), REAL_TIME)
+        result = run_probe(backend, time.time)
     if as_json:
         output.print_json({"clean": result.clean, **asdict(result)})
     else:
@@ -156,7 +157,7 @@ def probe(
     output.finish(result.clean)
 
 
-def _print_probe(result: probing.ProbeResult) -> None:
+def _print_probe(result: ProbeResult) -> None:
     print(f"{result.store}: {result.left} of {result.canaries} canaries are left after its own delete.")
     print(f"Before the delete, the scan saw {result.seen_before} of them.\n")
     if result.places:

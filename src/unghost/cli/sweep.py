@@ -13,12 +13,11 @@ from typing import Annotated, Any, NoReturn
 import msgspec
 import typer
 
-from unghost import times
+from unghost import Case, Memory, Receipt, SweepResult, admin, times
 from unghost.cli import output
-from unghost.cli import watch as watching
+from unghost.cli import watch as watcher
 from unghost.cli.evidence import evidence_json
 from unghost.cli.options import (
-    REAL_TIME,
     BackendOption,
     BackupOption,
     HomeOption,
@@ -26,8 +25,8 @@ from unghost.cli.options import (
     KeysOption,
     NoBackupsOption,
     PurgeOption,
+    Stores,
     WaitOption,
-    guarded,
     open_memory,
     require_backend,
 )
@@ -35,12 +34,8 @@ from unghost.cli.output import counted
 from unghost.cli.watch import Round
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import webhook
-from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.durations import seconds
 from unghost.rules.vocabulary import SIGNALS, Signal
-from unghost.store.memory import Memory
-from unghost.store.records import SweepResult
-from unghost.store.retention.sweep import shadows
 
 _SHADOW = Signal("ttl-shadow", f"{SIGNALS['ttl-shadow'][1]}.", "Run `unghost sweep`.")
 
@@ -79,19 +74,20 @@ def sweep(
     if every is not None and not watch:
         raise InvalidInput("--every goes with --watch.")
     pause = seconds("1m" if every is None else every, "--every")
-    connect = partial(guarded, backend or [], backup, no_backups, home, keys)
+    stores = Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms)
 
     def sweep_backends() -> list[Receipt]:
         if not backend:
             return []
-        with connect() as (_, work):  # Anew each round, so that a back end may restart.
-            if not all([work.retire(replica) for replica in retire or ()]):  # noqa: C419 - Each is retired.
+        with stores.opened() as (_, guard):  # Anew each round, so that a back end may restart.
+            assert guard
+            if not all([guard.retire(replica) for replica in retire or ()]):  # noqa: C419 - Each is retired.
                 raise InvalidInput("No back end has such a replica or backup. `unghost cases --json` has the names.")
-            return work.sweep(max_wait_ms / 1000, purge=purge)
+            return stores.sweep(guard)
 
     if watch:
         if backend:
-            with suppress(BackendError), connect():  # A wrong option ends it now. A back end may come up later.
+            with suppress(BackendError), stores.opened():  # A wrong option ends it now. A back end may come up later.
                 pass
         with open_memory(home, keys, create=bool(backend)) as memory:
             _watch(partial(_round, memory, sweep_backends), pause, as_json)
@@ -106,14 +102,14 @@ def sweep(
 
 def _sweep_home(memory: Memory, changed: list[Receipt]) -> tuple[SweepResult, int]:
     result = memory.sweep()
-    undelivered = webhook.deliver(memory._home, REAL_TIME.sleep, insist=True)
+    undelivered = webhook.deliver(memory, time.sleep, insist=True)
     return replace(result, receipts=(*changed, *result.receipts)), undelivered
 
 
 def _once(memory: Memory, changed: list[Receipt], as_json: bool) -> NoReturn:
     with output.working("Sweeping"):
         result, undelivered = _sweep_home(memory, changed)
-    overdue = watching.overdue(result, time.time())
+    overdue = watcher.overdue(result, time.time())
     if as_json:
         output.print_json({"undelivered": undelivered} | result_json(result, overdue))
     else:
@@ -124,8 +120,8 @@ def _once(memory: Memory, changed: list[Receipt], as_json: bool) -> NoReturn:
 
 
 def _show_shadows(memory: Memory, as_json: bool) -> NoReturn:
-    with output.working("Counting"), memory._home.exclusive() as storage:
-        found = shadows(storage)
+    with output.working("Counting"):
+        found = admin.shadows(memory)
     print_shadows(found.count, found.held, found.oldest, as_json)
     output.finish(not (found.count or found.held))
 
@@ -135,7 +131,7 @@ def _round(memory: Memory, sweep_backends: Callable[[], list[Receipt]]) -> Round
     try:
         changed = sweep_backends()
     except Exception as error:  # noqa: BLE001 - A back end's failure must not keep the home's records alive.
-        problems.append(watching.explain(error))
+        problems.append(watcher.explain(error))
     result, undelivered = _sweep_home(memory, changed)
     return Round(result, (*problems, *([not_taken(undelivered)] if undelivered else [])))
 
@@ -145,7 +141,7 @@ def _watch(one_round: Callable[[], Round], pause: float, as_json: bool) -> None:
     news: SimpleQueue[Round] = SimpleQueue()
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with suppress(KeyboardInterrupt), watching.in_background(one_round, pause, news.put):
+        with suppress(KeyboardInterrupt), watcher.in_background(one_round, pause, news.put):
             while True:
                 with suppress(Empty):  # On Windows, Ctrl-C does not end a wait.
                     print_round(news.get(timeout=0.5), as_json)

@@ -5,12 +5,10 @@ from typing import Annotated
 
 import typer
 
-from unghost import documents
+from unghost import Finding, admin
 from unghost.cli import output
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory, read_file
-from unghost.store import locations, policy_source
-from unghost.store.records import Finding
-from unghost.store.retention import policy_text
+from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, is_url, open_memory, read_file
+from unghost.cli.output import counted
 
 
 def doctor(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
@@ -47,10 +45,9 @@ def policy(
       unghost policy > unghost.toml
       unghost policy unghost.toml
     """
-    where = locations.locate(home_folder(home), keys)
     if file is not None:
-        policy_text.replace(where, read_file(file, policy_source.MAX_BYTES), file)
-    text = documents.decode(policy_text.read(where))
+        admin.set_policy(home_folder(home), keys, read_file(file, admin.MAX_POLICY_BYTES), file)
+    text = admin.policy(home_folder(home), keys)
     if as_json:
         output.print_json({"policy": text})
     elif file is None:
@@ -61,3 +58,48 @@ def policy(
 
 def _result(finding: Finding) -> str:
     return "PROBLEM" if not finding.ok else "advice" if finding.advice else "ok"
+
+
+def move(
+    target: Annotated[
+        str, typer.Argument(metavar="DIR|URL", help="The new home: a new or empty folder, or a postgresql:// URL.")
+    ],
+    to_keys: Annotated[
+        str | None, typer.Option("--to-keys", metavar="URL", help="With a URL: the keys' new place, in Vault.")
+    ] = None,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Give up this move to a cluster, if it is still copying.")
+    ] = False,
+    home: HomeOption = None,
+    keys: KeysOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Move the home, and leave no keyring behind.
+
+    --home and --keys name the home as it is now. If the move is interrupted, run it again.
+
+    On a move to a folder, mirrors and keys that lie outside the home stay where they are. On a move to a cluster,
+    the keys go to Vault, and the key folder and all its mirrors are overwritten.
+
+    Examples:
+      unghost move /srv/agent/memory
+      unghost move postgresql://db/agent --to-keys 'vault+https://vault:8200/secret/unghost?snapshots=7d'
+    """
+    with output.working("Undoing the move" if undo else "Moving"):
+        moved = admin.move(home_folder(home), target, keys=keys, to_keys=to_keys, undo=undo)
+    if as_json:
+        to_cluster = {"keys": moved.keys} if is_url(moved.home) else {}
+        output.print_json({"home": moved.home, "keys_moved": moved.keys_moved, **to_cluster})
+    elif moved.undone:
+        print(f"The move is undone, and the home is at {moved.home}.{' It left no key in Vault.' if to_keys else ''}")
+    elif moved.keys:
+        mirrors = f", and {counted(moved.mirrors_overwritten, 'mirror')}" if moved.mirrors_overwritten else ""
+        print(f"The home is now at {moved.home}, with its keys at {moved.keys}.")
+        print(f"Overwritten and read back: the old keyring{mirrors}.")
+        print("Set UNGHOST_HOME and UNGHOST_KEYS to the two URLs, as you gave them.")
+    else:
+        fate = "The old keyring was overwritten." if moved.keys_moved else "The keys stay where they were."
+        print(f"The home is now at {moved.home}. {fate} Point --home or UNGHOST_HOME there.")
+    for warning in moved.warnings:
+        output.note(warning)
+    output.finish(moved.complete)

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from unghost import Case, SweepResult
 from unghost.errors import Error
-from unghost.ledger.receipts import Case
-from unghost.store.records import SweepResult
 
 
 @dataclass(frozen=True)

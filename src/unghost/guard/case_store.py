@@ -1,4 +1,4 @@
-"""A guard's state in its home. Whoever changes an item holds its key's lock, and has loaded it under that lock."""
+"""What a guard remembers across restarts, as JSON in sealed records of its home. Field names are a stored format."""
 
 import json
 import os
@@ -16,16 +16,11 @@ from msgspec.structs import replace
 from unghost.errors import StorageError
 from unghost.guard.client import BackendClient, Nodes
 from unghost.guard.protocol import Name
-from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Check
 from unghost.rules.verdict import Evidence
 from unghost.rules.vocabulary import Scope
-from unghost.store import replay, reserved
-from unghost.store.crypto import token_tag
-from unghost.store.home import Home
-from unghost.store.key_locks import AdvisoryLocks, FileLocks
-from unghost.store.reserved import Area
-from unghost.store.storage import KeyAllocation, Storage
+from unghost.store.guard_port import Area, GuardPort, HomeState
+from unghost.store.memory import Memory
 
 _T = TypeVar("_T")
 
@@ -147,95 +142,71 @@ class Notes(Struct, kw_only=True):
     distrusted: bool = False
 
 
+Sealing = tuple[Item, str, Witness, float]  # A witness or a likeness, with its item, its id and its time to live.
+
+
 class CaseStore:
-    def __init__(self, home: Home) -> None:
-        self.home = home
-        data_at = home.where.data_at
-        self.locks = FileLocks(data_at / "locks") if isinstance(data_at, Path) else AdvisoryLocks(data_at)
+    """Loads and saves a guard's state. Whoever changes an item has its key's lock, and has loaded it under that."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.port = GuardPort(memory)
         self._lock_names: dict[str, str] = {}
 
     @contextmanager
     def locked(self, client: BackendClient, names: Iterable[Name] | None) -> Iterator[None]:
         """Lock these keys, or with None all, against every thread, process and machine. Keys share a few locks."""
         stripes = range(_STRIPES) if names is None else sorted({crc32(_key(n).encode()) % _STRIPES for n in names})
-        with self.locks.taken(self._lock_name(client), stripes):
+        if (identity := client.identity) not in self._lock_names:  # Keyed, since a path in it can name somebody.
+            self._lock_names[identity] = self.port.read(lambda home: home.keyed_hash(["lock", identity]))
+        with self.port.key_locks.taken(self._lock_names[identity], stripes):
             yield
 
-    def require_locks(self) -> None:
-        """Before acting on what was loaded under them: a lock in a database goes with its session."""
-        if self.locks.at_risk:
-            self.home.read(lambda storage: self.locks.require(storage.engine))
-
-    @contextmanager
-    def changing(self) -> Iterator[Storage]:
-        """The home's own lock, for a change that needs the keys' locks to hold still."""
-        with self.home.exclusive() as storage:
-            self.locks.require(storage.engine)
-            yield storage
-
-    def _lock_name(self, client: BackendClient) -> str:
-        """Keyed, since an identity can hold a path with somebody's name."""
-        if client.identity not in self._lock_names:
-            tag = self.home.read(lambda storage: token_tag(storage.keyring.root_key, ["lock", client.identity]))
-            self._lock_names[client.identity] = tag.hex()
-        return self._lock_names[client.identity]
-
-    def note_rewrite(self) -> None:
-        """Move the keyring's head, so that a home restored to a time of quarantine knows it was restored."""
-        with self.home.exclusive() as storage:
-            with storage.transaction():
-                storage.journal.append(Event.REWRITTEN)
-            replay.advance(storage)
-
     def restored_at(self) -> int:
-        return self.home.read(lambda storage: storage.journal.state().restored_at)
+        return self.port.read(HomeState.restored_at)
 
     def items(self, client: BackendClient, names: Iterable[Name] | None = None) -> list[Item]:
-        """The open items with these names, or all of them."""
-        self.require_locks()
+        """Load the open items with these names, or all of them."""
+        self.port.require_key_locks()
         if names is None:
-            stored = self.home.read(lambda storage: reserved.everything(storage, items_area(client.identity)))
+            stored = self.port.read(lambda home: home.everything(items_area(client.identity)))
             return [item for raw in stored for item in decode(raw, list[Item])]
         unique = dict.fromkeys(names)
-        return self.home.read(
-            lambda storage: [item for name in unique for item in items_of(storage, client.identity, name)]
-        )
+        return self.port.read(lambda home: [item for name in unique for item in items_of(home, client.identity, name)])
 
     def reload(self, client: BackendClient, items: Iterable[Item]) -> list[Item]:
-        """Those that another process has not finished meanwhile."""
+        """Load these items again, leaving out any that another process has finished meanwhile."""
         wanted = {item.id: item.name for item in items}
         return [item for item in self.items(client, wanted.values()) if item.id in wanted]
 
-    def save(
-        self, client: BackendClient, items: list[Item], sealing: Iterable[tuple[Item, str, Witness, float]] = ()
-    ) -> None:
-        """`sealing` has witnesses and likenesses, each with its item, its id and its time to live."""
+    def save(self, client: BackendClient, items: list[Item], sealing: Iterable[Sealing] = ()) -> None:
+        """Store items, and with them any new witnesses and likenesses."""
         if items:
-            with self.changing() as storage, storage.transaction() as claims:
-                put_items(storage, claims, client.identity, items)
+            with self.port.locked(under_key_locks=True) as home, home.transaction():
+                put_items(home, client.identity, items)
                 for item, key, witness, ttl in sealing:
-                    reserved.put(
-                        storage, claims, {(witness_area(client.identity, item.name), key): encode(witness)}, ttl
-                    )
+                    home.put({(witness_area(client.identity, item.name), key): encode(witness)}, ttl)
 
     def witnesses(self, client: BackendClient, items: Iterable[Item]) -> dict[str, Witness]:
-        """By item. One that has passed the policy's limit is missing."""
+        """Load each item's witness. One that has passed the policy's limit is missing."""
         return self._sealed({item.id: (witness_area(client.identity, item.name), item.id) for item in items})
 
     def likenesses(self, client: BackendClient, items: Iterable[Item]) -> dict[str, Witness]:
-        """By item: a held one's witness as digests. A short value can be guessed from them, so they are sealed too."""
+        """Load each held item's witness as digests. Those are sealed too, since they give a short value away."""
         return self._sealed({item.id: (witness_area(client.identity, item.name), item.likeness_id) for item in items})
 
     def _sealed(self, places: dict[str, tuple[Area, str]]) -> dict[str, Witness]:
-        stored = self.home.read(lambda storage: {item: reserved.get(storage, *place) for item, place in places.items()})
+        stored = self.port.read(lambda home: {item: home.get(*place) for item, place in places.items()})
         return {item: decode(raw, Witness) for item, raw in stored.items() if raw}
 
+    def case_file(self, transaction: str) -> CaseFile | None:
+        return self.port.read(lambda home: case_file(home, transaction))
+
     def notes(self, client: BackendClient) -> Notes:
-        return self.home.read(lambda storage: _notes(storage, client))
+        return self.port.read(lambda home: _notes(home, client))
 
     def change_notes(self, client: BackendClient, change: Callable[[Notes], Notes]) -> None:
-        with self.home.exclusive() as storage, storage.transaction() as claims:
-            reserved.put(storage, claims, {(_NOTES, client.identity): encode(change(_notes(storage, client)))})
+        with self.port.locked() as home, home.transaction():
+            home.put({(_NOTES, client.identity): encode(change(_notes(home, client)))})
 
 
 def items_area(identity: str) -> Area:
@@ -243,48 +214,44 @@ def items_area(identity: str) -> Area:
 
 
 def witness_area(identity: str, name: Name) -> Area:
-    """A namespace for each name, so that its key also takes witnesses that a restored home has lost sight of."""
+    """Give each name a namespace, whose key then also takes the witnesses that a restored home does not know."""
     return ("witnesses", f"{identity} {_key(name)}")
 
 
-def items_of(storage: Storage, identity: str, name: Name) -> list[Item]:
-    raw = reserved.get(storage, items_area(identity), _key(name))
+def items_of(home: HomeState, identity: str, name: Name) -> list[Item]:
+    raw = home.get(items_area(identity), _key(name))
     return decode(raw, list[Item]) if raw else []
 
 
-def put_items(
-    storage: Storage, claims: KeyAllocation, identity: str, items: list[Item], done: Collection[str] = ()
-) -> list[Name]:
-    """A name's items share one record. Returns the names that have none left once those `done` are taken out."""
-    shelves = {name: {each.id: each for each in items_of(storage, identity, name)} for name in {i.name for i in items}}
+def put_items(home: HomeState, identity: str, items: list[Item], done: Collection[str] = ()) -> list[Name]:
+    """Store items, one record a name, without those that are `done`. Returns the names that have none left."""
+    shelves = {name: {each.id: each for each in items_of(home, identity, name)} for name in {i.name for i in items}}
     for item in items:
         shelves[item.name][item.id] = item
     kept = {name: [item for item in shelf.values() if item.id not in done] for name, shelf in shelves.items()}
-    reserved.put(
-        storage, claims, {(items_area(identity), _key(name)): encode(left) for name, left in kept.items() if left}
-    )
+    home.put({(items_area(identity), _key(name)): encode(left) for name, left in kept.items() if left})
     return [name for name, left in kept.items() if not left]
 
 
-def discard(storage: Storage, identity: str, names: list[Name], items: list[Item]) -> None:
-    """These names with all their witnesses, and these items' witnesses."""
+def discard(home: HomeState, identity: str, names: list[Name], items: list[Item]) -> None:
+    """Discard these names with all their witnesses, and these items' witnesses."""
     records = [(items_area(identity), _key(name)) for name in names]
     records += [(witness_area(identity, item.name), item.id) for item in items]
     records += [(witness_area(identity, item.name), item.likeness_id) for item in items if not item.held]
-    reserved.discard(storage, records, [witness_area(identity, name) for name in names])
+    home.discard(records, [witness_area(identity, name) for name in names])
 
 
-def case_file(storage: Storage, transaction: str) -> CaseFile | None:
-    raw = reserved.get(storage, CASES, transaction)
+def case_file(home: HomeState, transaction: str) -> CaseFile | None:
+    raw = home.get(CASES, transaction)
     return decode(raw, CaseFile) if raw else None
 
 
-def case_files(storage: Storage) -> list[CaseFile]:
-    return [decode(raw, CaseFile) for raw in reserved.everything(storage, CASES)]
+def case_files(home: HomeState) -> list[CaseFile]:
+    return [decode(raw, CaseFile) for raw in home.everything(CASES)]
 
 
-def put_cases(storage: Storage, claims: KeyAllocation, cases: Iterable[CaseFile]) -> None:
-    reserved.put(storage, claims, {(CASES, case.transaction): encode(case) for case in cases})
+def put_cases(home: HomeState, cases: Iterable[CaseFile]) -> None:
+    home.put({(CASES, case.transaction): encode(case) for case in cases})
 
 
 def encode(state: object) -> bytes:
@@ -298,8 +265,8 @@ def decode(raw: bytes, kind: type[_T]) -> _T:
     return msgspec.convert(json.loads(raw[1:]), kind)
 
 
-def _notes(storage: Storage, client: BackendClient) -> Notes:
-    raw = reserved.get(storage, _NOTES, client.identity)
+def _notes(home: HomeState, client: BackendClient) -> Notes:
+    raw = home.get(_NOTES, client.identity)
     return decode(raw, Notes) if raw else Notes()
 
 

@@ -1,16 +1,15 @@
 """The guard's public face."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack, cast
 
 from unghost.disk import Location
-from unghost.errors import InvalidInput, Quarantined
+from unghost.errors import InvalidInput
 from unghost.guard import requests
 from unghost.guard.client import BackendClient
-from unghost.guard.protocol import Name
+from unghost.guard.protocol import Backend
 from unghost.guard.quarantine import Time
 from unghost.guard.requests import Request
 from unghost.guard.workflow import Workflow
@@ -34,13 +33,14 @@ class ForgetOptions(TypedDict, total=False):
 class Guard:
     """Verified forgetting on a store that you already run. Threads, processes and machines may share a home.
 
+    Given a list of back ends, each forget covers them all, with one wait and one receipt.
     `backups` lists the store's backup folders, and `[]` declares that it has none. `on_case` is called
     with each case that is left open. If `clock` has a `sleep` method, that is used for waiting.
     """
 
     def __init__(
         self,
-        backend: Any,
+        backend: Backend | Sequence[Backend],
         *,
         home: Location,
         contract: Contract | None = None,
@@ -51,11 +51,14 @@ class Guard:
     ) -> None:
         if on_case is not None and not callable(on_case):
             raise InvalidInput("'on_case' must be a function that takes a case.")
-        self._client = BackendClient(backend, contract, backups)
+        self._several = isinstance(backend, list | tuple) and not hasattr(backend, "forget")
+        listed = list(cast(Sequence[Backend], backend)) if self._several else [backend]
+        if not listed or (contract and len(listed) > 1):
+            raise InvalidInput("Give at least one back end, and a 'contract' only with exactly one.")
+        clients = [BackendClient(each, contract, backups) for each in listed]
         self._memory = memory.open(home, keys=keys, clock=clock)
         try:
-            waiting = Time(clock, getattr(clock, "sleep", time.sleep))
-            self._workflow = Workflow(self._memory._home, [self._client], waiting, on_case)
+            self._workflow = Workflow(self._memory, clients, Time.of(clock), on_case)
         except BaseException:
             self._memory.close()
             raise
@@ -69,21 +72,23 @@ class Guard:
     def close(self) -> None:
         """Close the home. The back end is its owner's to close."""
         self._memory.close()
-        self._workflow.store.locks.close()
+        self._workflow.store.port.key_locks.close()
 
     def read(self, key: str, *, namespace: NamespaceLike = ()) -> Any:
         """The back end's value, or None. A quarantined key misses."""
-        name = self._name(key, namespace)
-        with self._reading([name]) as free:
-            return self._client.read(name) if free else None
+        client = self._workflow.only_client
+        name = requests.name_in(client, key, namespace)
+        with self._workflow.reading(client, [name]) as free:
+            return client.read(name) if free else None
 
     def write(self, key: str, value: Any, *, namespace: NamespaceLike = ()) -> Any:
         """Write to the back end, or raise `Quarantined`. The check and the write share the key's lock."""
-        name = self._name(key, namespace)
+        client = self._workflow.only_client
+        name = requests.name_in(client, key, namespace)
         if value is None:
             raise InvalidInput("The value must not be None, which is what a miss reads as.")
-        with self._writing([name]):
-            return self._client.write(name, value)
+        with self._workflow.writing(client, [name]):
+            return client.write(name, value)
 
     def forget(self, key: str, *, namespace: NamespaceLike = (), **options: Unpack[ForgetOptions]) -> Any:
         """Forget a key, and return a `Receipt` once every node misses it. See `forget_many` for the options."""
@@ -135,10 +140,12 @@ class Guard:
         reference: str | None = None,
     ) -> str:
         """Place a legal hold on the home and return its id. Until its release, a forget only hides what it covers."""
-        if subject is None and key is not None:
-            namespace, key = self._name(key, namespace)
-        elif subject is None and namespace and not self._client.has_namespaces:
-            raise InvalidInput(f"{self._client.name} has no namespaces.")
+        if subject is None and not self._several:  # Several may spell it differently, and each matches its own way.
+            client = self._workflow.only_client
+            if key is not None:
+                namespace, key = requests.name_in(client, key, namespace)
+            elif namespace and not client.has_namespaces:
+                raise InvalidInput(f"{client.name} has no namespaces.")
         place = partial(self._memory.hold, subject=subject, namespace=namespace, key=key, reference=reference)
         return self._workflow.hold(place)
 
@@ -163,34 +170,6 @@ class Guard:
     def public_key(self) -> str:
         return self._memory.public_key()
 
-    def _name(self, key: str, namespace: NamespaceLike) -> Name:
-        request = requests.for_keys([key], namespace)
-        return self._client.name_of(request.keys[0], request.namespace)
-
-    @contextmanager
-    def _reading(self, names: list[Name]) -> Iterator[list[Name]]:
-        """Holds the keys' locks, and gives those that are not quarantined."""
-        with self._workflow.store.locked(self._client, names):
-            quarantined = {item.name for item in self._workflow.store.items(self._client, names) if item.quarantined}
-            yield [name for name in names if name not in quarantined]
-
-    @contextmanager
-    def _writing(self, names: list[Name]) -> Iterator[None]:
-        """Holds the keys' locks while the caller writes them all, or raises `Quarantined`."""
-        with self._workflow.store.locked(self._client, names):
-            items = self._workflow.store.items(self._client, names)
-            if any(item.parked for item in items):
-                raise Quarantined("This key was forgotten, and a legal hold keeps its value. Write after the release.")
-            if any(item.quarantined for item in items):
-                raise Quarantined("This key was forgotten, and that is not yet verified. Try again after a sweep.")
-            replaced = [item for item in items if not item.rewritten]
-            if replaced:
-                self._workflow.store.note_rewrite()
-            yield
-            for item in replaced:
-                item.rewritten = True
-            self._workflow.store.save(self._client, replaced)
-
     def _forget(
         self,
         request: Request,
@@ -203,3 +182,8 @@ class Guard:
     ) -> Any:
         request, max_wait = requests.signed_as(request, reference, idempotency_token), wait_in_seconds(max_wait_ms)
         return self._workflow.plan(request) if dry_run else self._workflow.forget(request, max_wait, purge=purge)
+
+
+def workflow_of(guard: Guard) -> Workflow:
+    """Return what is behind a guard, for `extension` and for requests in bulk."""
+    return guard._workflow  # noqa: SLF001

@@ -14,17 +14,14 @@ from typing import NamedTuple
 
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import requests
-from unghost.guard.case_store import CaseStore, Held, Item, Phase, Witness, discover
+from unghost.guard.case_store import CaseStore, Held, Item, Phase, Sealing, Witness, discover
 from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.witness import capture
 from unghost.rules import names
 from unghost.rules.durations import seconds
 from unghost.rules.verdict import Evidence
-from unghost.store import reserved
-from unghost.store.crypto import hold_tags
-from unghost.store.erasure.holds import HELD_SUBJECTS
-from unghost.store.storage import Storage
+from unghost.store.guard_port import HomeState
 
 _UNTIL_THE_RELEASE = seconds("36500d")
 
@@ -43,19 +40,12 @@ class Cover(NamedTuple):
         return bool(self.holds or self.doubt)
 
 
-class _Hold(NamedTuple):
-    id: str
-    tag: bytes
-    of_a_name: bool  # Known to be on a key or a namespace.
-    subject: str | None
-
-
 class Coverage:
     """The holds in force at one moment. Make it under the keys' locks, just before acting on them."""
 
     def __init__(self, store: CaseStore, client: BackendClient) -> None:
         self._client = client
-        self._root, self._holds = store.home.read(lambda storage: (storage.keyring.root_key, list(_in_force(storage))))
+        self._holds, self._tags_of = store.port.read(HomeState.holds)
         self._listings: dict[str, set[Name] | str] = {}
 
     def __bool__(self) -> bool:
@@ -78,7 +68,7 @@ class Coverage:
         """A hold that was placed without the back end at hand can have any of the name's spellings."""
         found: set[str] = set()
         for spelling in _spellings(name):
-            tags = hold_tags(self._root, *_as_in_a_home(spelling))
+            tags = self._tags_of(*_as_in_a_home(spelling))
             matching = {hold.id for hold in self._holds if hold.tag in tags} - found
             if matching and (spelling == name or self._may_name(spelling, name)):
                 found |= matching
@@ -111,13 +101,6 @@ class Coverage:
             return f"{self._client.name} knows no subjects"
         except BackendError:
             return f"{self._client.name} did not say whose it is"
-
-
-def _in_force(storage: Storage) -> Iterator[_Hold]:
-    for row in storage.tables.holds():
-        entry, subject = storage.journal.intent_of(row.id), reserved.get(storage, HELD_SUBJECTS, row.id.hex())
-        of_a_name = entry is not None and entry.covers != "subject"
-        yield _Hold(row.id.hex(), row.tag, of_a_name, subject.decode() if subject else None)
 
 
 def _spellings(name: Name) -> list[Name]:
@@ -201,8 +184,8 @@ class _Changes:
     def __init__(self, store: CaseStore, client: BackendClient, items: list[Item]) -> None:
         self._store, self._client, self._items, self._nodes = store, client, items, discover(store, client)
         self._witnesses, self._likenesses = store.witnesses(client, items), store.likenesses(client, items)
-        self._sealing: list[tuple[Item, str, Witness, float]] = []
-        self._limit = store.home.policy.witness_limit
+        self._sealing: list[Sealing] = []
+        self._limit = store.port.policy.witness_limit
 
     def keep(self, item: Item, cover: Cover) -> None:
         with suppress(BackendError, InvalidInput):
@@ -237,7 +220,7 @@ class _Changes:
             witness, item.seen = current, set()
         if item.quarantined and item.phase is not Phase.WRITE_BACK:
             item.restart(item.phase)
-        item.held, item.opened_at, item.evidence = None, self._store.home.clock(), Evidence(within_lag=True)
+        item.held, item.opened_at, item.evidence = None, self._store.port.clock(), Evidence(within_lag=True)
         if witness:
             self._sealing.append((item, item.id, witness, self._limit))
 

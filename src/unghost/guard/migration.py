@@ -3,6 +3,7 @@
 It is the guard's work, since only the guard knows which of those records are ghosts.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,30 +12,24 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from unghost.errors import BackendError, InvalidInput
+from unghost.errors import BackendError, InvalidInput, receipt_of
 from unghost.guard import case_store, requests
 from unghost.guard.case_store import Witness
 from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.protocol import Name, Namespace
-from unghost.guard.requests import Request
+from unghost.guard.quarantine import Time
 from unghost.guard.witness import is_ghost_of
-from unghost.guard.workflow import Workflow, receipt_of
-from unghost.ledger.chain import Operation
+from unghost.guard.workflow import Workflow
 from unghost.ledger.receipts import Receipt
 from unghost.rules import names
-from unghost.store import drafts, imports, read, reserved, write
+from unghost.rules.durations import wait_in_seconds
+from unghost.store import drafts
 from unghost.store.drafts import Draft
-from unghost.store.home import Home
-from unghost.store.records import ImportResult
-from unghost.store.storage import Storage
+from unghost.store.guard_port import GuardPort, HomeState
+from unghost.store.memory import Memory
+from unghost.store.records import BackendImportResult
 
 Subjects = Callable[[Namespace, str, Any], Iterable[str]]
-
-
-@dataclass(frozen=True)
-class BackendImportResult(ImportResult):
-    guarded: int  # Records on which this home's guard has an open case.
-    unfit: dict[str, int]  # Records that a home cannot hold, by reason.
 
 
 class Entry(NamedTuple):
@@ -118,14 +113,14 @@ class Source:
 class OpenCases:
     """What this home's guard is still forgetting. No case can open while the home's lock is held."""
 
-    def __init__(self, storage: Storage, client: BackendClient) -> None:
+    def __init__(self, home: HomeState, client: BackendClient) -> None:
         self._client = client
         self.names: set[Name] = set()
         self._elsewhere: dict[Name, list[Witness]] = {}
-        for member in (member for case in case_store.case_files(storage) for member in case.pending):
+        for member in (member for case in case_store.case_files(home) for member in case.pending):
             if member.client == client.identity:
                 self.names.add(member.name)
-            elif raw := reserved.get(storage, case_store.witness_area(member.client, member.name), member.item):
+            elif raw := home.get(case_store.witness_area(member.client, member.name), member.item):
                 self._elsewhere.setdefault(member.name, []).append(case_store.decode(raw, Witness))
 
     def cover(self, name: Name | None) -> bool:
@@ -137,7 +132,7 @@ class OpenCases:
         return name in self.names or any(is_ghost_of(witness, self._client.read(name)) for witness in witnesses)
 
 
-def move_in(home: Home, source: Source) -> BackendImportResult:
+def move_in(memory: Memory, source: Source) -> BackendImportResult:
     left: Counter[str] = Counter()
     unfit: Counter[str] = Counter()
 
@@ -152,8 +147,8 @@ def move_in(home: Home, source: Source) -> BackendImportResult:
             else:
                 yield entry.draft
 
-    with home.exclusive() as storage:
-        done = imports.import_drafts(storage, wanted(OpenCases(storage, source.client)))
+    with GuardPort(memory).locked() as home:
+        done = home.import_drafts(wanted(OpenCases(home, source.client)))
     return BackendImportResult(done.imported, done.skipped, done.expired + left["missed"], left["guarded"], dict(unfit))
 
 
@@ -162,6 +157,9 @@ def _name(namespace: Any, key: Any) -> Name | None:
         case [*labels], str() if all(isinstance(label, str) for label in labels):
             return tuple(labels), key
     return None
+
+
+# Forgetting in the source. By default nothing goes of which the home has no copy.
 
 
 @dataclass
@@ -175,38 +173,38 @@ class Comparison:
     remnants: set[Name] = field(default_factory=set)  # Listed, but no record: history, messages, lone vectors.
     unfinished: set[Name] = field(default_factory=set)  # No longer listed, with a case still open.
 
-    def doomed(self, everything: bool) -> set[Name]:
+    def to_forget(self, everything: bool) -> set[Name]:
         certain = (self.copied | self.dead | self.unfinished) - self.uncopied
         # A remnant may belong to a record that stays.
         return certain | self.uncopied | self.remnants if everything or not self.uncopied else certain
 
 
-def compare(home: Home, source: Source) -> Comparison:
+def compare(memory: Memory, source: Source) -> Comparison:
     client, found = source.client, Comparison()
     # Listed first, so that a record which is written meanwhile is never taken for a remnant.
     # Nor is one that `entries` passes over: a store that lists by prefix can give names outside the namespace.
     listed = set(filter(source.covers, client.names("keys", source.only)))
-    with home.exclusive() as storage:
-        cases = OpenCases(storage, client)
+    with GuardPort(memory).locked() as home:
+        cases = OpenCases(home, client)
         for entry in source.entries():
             if entry.name is None or entry.name == NOTHING:
                 found.nameless += 1
             else:
-                _group(storage, found, entry).add(client.name_of(entry.name[1], entry.name[0]))
+                _group(home, found, entry).add(client.name_of(entry.name[1], entry.name[0]))
     records = found.copied | found.dead | found.uncopied
     found.remnants = listed - records - {NOTHING}
     found.unfinished = {name for name in cases.names - listed - records - {NOTHING} if source.covers(name)}
     return found
 
 
-def _group(storage: Storage, found: Comparison, entry: Entry) -> set[Name]:
+def _group(home: HomeState, found: Comparison, entry: Entry) -> set[Name]:
     if (draft := entry.draft) is None:
         return found.uncopied if entry.problem else found.dead
-    held = read.find(storage, draft.key, draft.namespace)
-    if held and _canonical(held.payload.value) == _canonical(draft.value):
+    stored = home.stored_value(draft)
+    if stored and _canonical(stored) == _canonical(draft.value):
         return found.copied
-    expired = draft.expires_at is not None and draft.expires_at <= storage.clock()
-    return found.dead if expired or not write.never_forgotten(storage, [draft]) else found.uncopied
+    expired = draft.expires_at is not None and draft.expires_at <= home.clock()
+    return found.dead if expired or home.was_forgotten(draft) else found.uncopied
 
 
 def _canonical(value: bytes) -> bytes:
@@ -214,11 +212,7 @@ def _canonical(value: bytes) -> bytes:
     return msgspec.json.encode(msgspec.json.decode(value), order="sorted")
 
 
-class Clearance(Workflow):
-    def clear(self, doomed: set[Name], max_wait: float) -> Receipt:
-        """One case, one purge and one receipt, over any number of namespaces."""
-        [client], names = self._clients, sorted(doomed) or [NOTHING]
-        request = Request(Operation.FORGET_KEY, keys=tuple(key for _, key in names))
-        with self.store.locked(client, names):
-            intent = self._open(request, self._select(request, {client: names}))
-        return receipt_of(lambda: self._see_through(intent, max_wait, purge=True))
+def clear(memory: Memory, backend: Any, backups: list[str] | None, names: set[Name], max_wait_ms: float) -> Receipt:
+    """Forget these names in the source, and purge it."""
+    workflow = Workflow(memory, [BackendClient(backend, backups=backups)], Time.of(time.time))
+    return receipt_of(lambda: workflow.clear(names, wait_in_seconds(max_wait_ms)))

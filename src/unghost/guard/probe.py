@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -71,8 +72,8 @@ def _text(kind: int) -> str:
     return (f"{one}{two}", f'{one} "said" \\ {two}', f"{one} Grüße 東京 {two}", long)[kind]
 
 
-def probe(client: BackendClient, time: Time, count: int = 20, max_wait: float = 10.0) -> ProbeResult:
-    namespace = scratch_namespace()
+def probe(backend: Any, clock: Callable[[], float], count: int = 20, max_wait: float = 10.0) -> ProbeResult:
+    client, time, namespace = BackendClient(backend), Time.of(clock), scratch_namespace()
     planted = make_canaries(client, namespace, count)
     try:
         for canary in planted:

@@ -35,6 +35,8 @@ class Replica:
 
 
 class Backend(Protocol):
+    """The least that a guard needs of a store. docs/how-to/adapters.md has the parts that it may add."""
+
     def read(self, key: str, /) -> Any:
         """The value, or None. It must not renew a TTL."""
 
@@ -44,7 +46,7 @@ class Backend(Protocol):
         """Remove the record from every table that holds it. It may return what `forget_and_verify` reads."""
 
 
-class Optional(Protocol):
+class OptionalParts(Protocol):
     """A back end may have any of these."""
 
     name: str  # For receipts: the kind of store, and a server's address. No password and no path.

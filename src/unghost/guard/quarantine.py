@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from time import sleep
 from typing import Any
 
 import msgspec
@@ -38,6 +39,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.04
 class Time:
     now: Callable[[], float]
     sleep: Callable[[float], None]
+
+    @classmethod
+    def of(cls, clock: Callable[[], float]) -> "Time":
+        """Wait with the clock's own `sleep`, if it has one."""
+        return cls(clock, getattr(clock, "sleep", sleep))
 
 
 class Quarantine:
@@ -161,7 +167,7 @@ class Quarantine:
                 item.sent_at = self._time.now()  # No node showed a record. Reading them all again needs no delete.
         due = [item for item in items if item.phase is Phase.FORGET and item.id not in spared]
         forgetting = [item for item in due if self._may_forget(item)]
-        self._store.require_locks()
+        self._store.port.require_key_locks()
         # Of several items on one key the newest has the token that is not spent.
         answers = self._client.forget({item.name: item.token for item in forgetting})
         for item in forgetting:

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from unghost.errors import InvalidInput
-from unghost.guard.protocol import Namespace
+from unghost.guard.client import BackendClient
+from unghost.guard.protocol import Name, Namespace
 from unghost.ledger.chain import Operation
 from unghost.rules import names
 from unghost.rules.names import checked_reference
-from unghost.store.erasure.select import namespace_target
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,18 @@ def for_keys(keys: object, namespace: object, operation: Operation = Operation.F
 
 
 def for_namespace(namespace: object) -> Request:
-    namespace_target(namespace)
+    names.forgettable(namespace)
     return Request(Operation.FORGET_NAMESPACE, _labels(namespace))
 
 
 def for_subject(subject: object) -> Request:
     return Request(Operation.FORGET_SUBJECT, subject=_exact(subject, "The subject"))
+
+
+def name_in(client: BackendClient, key: object, namespace: object) -> Name:
+    """Check a key and its namespace, and return them as this back end spells them."""
+    request = for_keys([key], namespace)
+    return client.name_of(request.keys[0], request.namespace)
 
 
 def signed_as(request: Request, reference: object, token: object) -> Request:

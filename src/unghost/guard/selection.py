@@ -1,4 +1,7 @@
-"""Opening a case. It is on disk, with its keys quarantined, before any back end is told to forget."""
+"""What a request covers on each back end, and the opening of its case.
+
+The case is on disk, with its keys quarantined, before any back end is told to forget.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,19 +11,15 @@ from itertools import groupby
 import msgspec
 
 from unghost.guard import case_store, holds
-from unghost.guard.case_store import CaseFile, CaseStore, Item, Member, Phase, Witness, random_id
+from unghost.guard.case_store import CaseFile, CaseStore, Item, Member, Phase, Witness
 from unghost.guard.client import NOTHING, BackendClient, Nodes
 from unghost.guard.holds import normalised
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.requests import Request
 from unghost.guard.witness import capture, fingerprint, mentions
-from unghost.ledger.chain import Entry, Event
+from unghost.ledger.chain import Entry
 from unghost.rules.vocabulary import Scope
-from unghost.store import replay, reserved
-from unghost.store.erasure import forget
-from unghost.store.erasure.select import terms_of
-from unghost.store.sql.journal import CaseRow
-from unghost.store.storage import Storage
+from unghost.store.guard_port import HomeState, Token
 
 
 @dataclass
@@ -110,39 +109,32 @@ def _quarantined_values(store: CaseStore, selection: Selection) -> dict[Name, se
     return known
 
 
-def earlier_intent(storage: Storage, clients: Sequence[BackendClient], request: Request) -> Entry | None:
-    return forget.earlier_intent(storage, _token(storage, clients, request))
+def earlier_intent(home: HomeState, clients: Sequence[BackendClient], request: Request) -> Entry | None:
+    """Find the forget that used this request's idempotency token."""
+    return home.earlier_intent(_token(home, clients, request))
 
 
-def open_case(storage: Storage, request: Request, selections: list[Selection]) -> Entry:
-    token = _token(storage, [selection.client for selection in selections], request)
-    if earlier := forget.earlier_intent(storage, token):
+def open_case(home: HomeState, request: Request, selections: list[Selection]) -> Entry:
+    """Store the case with its items and their witnesses. From here on their keys are quarantined."""
+    token = _token(home, [selection.client for selection in selections], request)
+    if earlier := home.earlier_intent(token):
         return earlier
-    with storage.transaction() as claims:
-        intent, _ = storage.journal.append(
-            Event.GUARDED,
-            token=token.tag,
-            request=token.request,
-            transaction=random_id(),
-            operation=request.operation,
-            reference=request.reference,
-            **terms_of(storage, _namespaces(request, selections)),
-        )
+    with home.transaction():
+        intent = home.open_case(request.operation, request.reference, token, _namespaces(request, selections))
         case = CaseFile(transaction=intent.transaction, intent=intent.position, pending=[], matched=[])
         for selection in selections:
+            identity = selection.client.identity
             for item in selection.items:
                 _join(item, intent, request.target)
-                case.pending.append(Member(selection.client.identity, item.name, item.id))
-            case_store.put_items(storage, claims, selection.client.identity, selection.items)
+                case.pending.append(Member(identity, item.name, item.id))
+            case_store.put_items(home, identity, selection.items)
             sealed = {
-                (case_store.witness_area(selection.client.identity, item.name), item.id): case_store.encode(witness)
+                (case_store.witness_area(identity, item.name), item.id): case_store.encode(witness)
                 for item in selection.items
                 if (witness := selection.witnesses.get(item.id))
             }
-            reserved.put(storage, claims, sealed, ttl=storage.policy.witness_limit)
-        case_store.put_cases(storage, claims, [case])
-        storage.journal.put_case(CaseRow(intent.position, open=True, retry=False, interrupted=False))
-    replay.advance(storage)  # Moves the keyring's head, so that losing this case to a restore is noticed.
+            home.put(sealed, ttl=home.policy.witness_limit)
+        case_store.put_cases(home, [case])
     return intent
 
 
@@ -159,12 +151,6 @@ def _join(item: Item, intent: Entry, target: str) -> None:
         item.asked.append(target)
 
 
-def _token(storage: Storage, clients: Sequence[BackendClient], request: Request) -> forget.Token:
-    asked = [
-        sorted(client.identity for client in clients),
-        request.operation,
-        request.namespace,
-        request.keys,
-        request.subject,
-    ]
-    return forget.tagged_token(storage, request.token, asked)
+def _token(home: HomeState, clients: Sequence[BackendClient], request: Request) -> Token:
+    identities = sorted(client.identity for client in clients)
+    return home.token(request.token, [identities, request.operation, request.namespace, request.keys, request.subject])

@@ -11,10 +11,9 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from unghost.guard import case_store
-from unghost.ledger.receipts import Receipt
-from unghost.store import reserved
-from unghost.store.home import Home
-from unghost.store.storage import Storage
+from unghost.ledger.receipts import Receipt, statement_of
+from unghost.store.guard_port import GuardPort, HomeState
+from unghost.store.memory import Memory
 
 _AREA, _KEY = ("webhook",), "cursor"
 _TIMEOUT = 3.0
@@ -27,31 +26,28 @@ class _Cursor(Struct):
     failed_at: float = 0.0
 
 
-def deliver(home: Home, sleep: Callable[[float], None], *, insist: bool) -> int:
-    """Returns how many receipts are still undelivered, or 1 without counting while it rests after a failure."""
-    url, now, cursor = home.read(lambda storage: (storage.policy.webhook, storage.clock(), _cursor(storage)))
+def deliver(memory: Memory, sleep: Callable[[float], None], *, insist: bool) -> int:
+    """Post what is due. Returns how many are still undelivered, or 1 without counting while it rests."""
+    port = GuardPort(memory)
+    url, now, cursor = port.read(lambda home: (home.policy.webhook, home.clock(), _cursor(home)))
     if url is None:
         return 0
     if not insist and cursor.failed_at <= now < cursor.failed_at + _REST:
         return 1
-    after = home.read(lambda storage: list(storage.journal.receipts_after(cursor.position)))
+    after = port.read(lambda home: home.receipts_after(cursor.position))
     due = [receipt for receipt in after if not receipt.complete or receipt.supersedes]
     while due and _post(url, due[0], sleep):
         due.pop(0)
     if after:
-        reached = _position(due[0]) - 1 if due else _position(after[-1])
-        with home.exclusive() as storage, storage.transaction() as claims:
-            moved = _Cursor(max(reached, _cursor(storage).position), now if due else 0.0)
-            reserved.put(storage, claims, {(_AREA, _KEY): case_store.encode(moved)})
+        reached = statement_of(due[0]).ledger.position - 1 if due else statement_of(after[-1]).ledger.position
+        with port.locked() as home, home.transaction():
+            moved = _Cursor(max(reached, _cursor(home).position), now if due else 0.0)
+            home.put({(_AREA, _KEY): case_store.encode(moved)})
     return len(due)
 
 
-def _position(receipt: Receipt) -> int:
-    return receipt._statement.ledger.position
-
-
-def _cursor(storage: Storage) -> _Cursor:
-    raw = reserved.get(storage, _AREA, _KEY)
+def _cursor(home: HomeState) -> _Cursor:
+    raw = home.get(_AREA, _KEY)
     return case_store.decode(raw, _Cursor) if raw else _Cursor()
 
 

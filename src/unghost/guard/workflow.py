@@ -12,10 +12,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from unghost.errors import BackendError, ErasureRetentionViolation, InvalidInput
+from unghost.errors import BackendError, ErasureRetentionViolation, InvalidInput, Quarantined
 from unghost.guard import case_store, evidence, holds, outcome, webhook
 from unghost.guard.case_store import CaseStore, Item, Notes, discover
-from unghost.guard.client import BackendClient
+from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.evidence import Examination, ReadCheck
 from unghost.guard.holds import Coverage, normalised
 from unghost.guard.protocol import Name
@@ -23,9 +23,9 @@ from unghost.guard.quarantine import Quarantine, Time, wait_out
 from unghost.guard.reconciliation import plan_repair
 from unghost.guard.requests import Request
 from unghost.guard.selection import Selection, earlier_intent, names_for, open_case, select
-from unghost.ledger.chain import Entry
+from unghost.ledger.chain import Entry, Operation
 from unghost.ledger.receipts import Case, Receipt, Ref
-from unghost.store.home import Home
+from unghost.store.memory import Memory
 from unghost.store.records import Plan, Step
 
 _Work = dict[BackendClient, list[Item]]
@@ -33,32 +33,50 @@ _Work = dict[BackendClient, list[Item]]
 
 class Workflow:
     def __init__(
-        self, home: Home, clients: Sequence[BackendClient], time: Time, on_case: Callable[[Case], object] | None = None
+        self,
+        memory: Memory,
+        clients: Sequence[BackendClient],
+        time: Time,
+        on_case: Callable[[Case], object] | None = None,
     ) -> None:
         if len({client.identity for client in clients}) < len(clients):
             raise InvalidInput("The same back end is named twice.")
-        self.store, self._clients, self._time, self._on_case = CaseStore(home), clients, time, on_case
+        self.store, self.clients, self._time, self._on_case = CaseStore(memory), clients, time, on_case
         for client in clients:
             discover(self.store, client)
 
+    @property
+    def only_client(self) -> BackendClient:
+        if len(self.clients) > 1:
+            raise InvalidInput("This guard has several back ends. To read, write or reconcile, make one for just one.")
+        return self.clients[0]
+
     def plan(self, request: Request) -> Plan:
         steps: list[Step] = []
-        for selection in self._select(request):
+        for selection in self.selected(request):
             items = [item for item in selection.items if item.matched]
             held = holds.would_keep(self.store, selection.client, items)
             steps += [_step(item, item.id in held) for item in items]
         return Plan(len(steps), (), tuple(steps))
 
     def forget(self, request: Request, max_wait: float, *, purge: bool) -> Receipt:
-        intent = self.store.home.read(lambda storage: earlier_intent(storage, self._clients, request))
+        intent = self.store.port.read(lambda home: earlier_intent(home, self.clients, request))
         if intent is None:
-            names = {client: names_for(self.store, client, request) for client in self._clients}
+            names = {client: names_for(self.store, client, request) for client in self.clients}
             with self._locked(names):
-                intent = self._open(request, self._select(request, names))
+                intent = self._open(request, self.selected(request, names))
         return self._see_through(intent, max_wait, purge)
 
+    def clear(self, names: set[Name], max_wait: float) -> Receipt:
+        """Forget and purge these names of the one back end, from any number of namespaces, under one receipt."""
+        client, listed = self.only_client, sorted(names) or [NOTHING]
+        request = Request(Operation.FORGET_KEY, keys=tuple(key for _, key in listed))
+        with self.store.locked(client, listed):
+            intent = self._open(request, self.selected(request, {client: listed}))
+        return self._see_through(intent, max_wait, purge=True)
+
     def reconcile(self, request: Request, max_wait: float, *, keep: bool, purge: bool) -> Receipt:
-        [client] = self._clients
+        client = self.only_client
         [name] = names_for(self.store, client, request)
         with self.store.locked(client, [name]):
             repair = plan_repair(self.store, client, discover(self.store, client), name, keep, self._time.now())
@@ -68,19 +86,19 @@ class Workflow:
         items = self.store.items(client, [name])
         if not items:
             raise InvalidInput("This key has no open case, and the back end knows of no merge. Nothing was changed.")
-        case = self.store.home.read(lambda storage: case_store.case_file(storage, items[-1].cases[-1]))
+        case = self.store.case_file(items[-1].cases[-1])
         self._judge({client: items}, {}, {}, ())
-        return self.store.home.read(lambda storage: storage.journal.receipt_for(case.intent if case else 0))
+        return self.store.port.read(lambda home: home.receipt_for(case.intent if case else 0))
 
     def sweep(self, max_wait: float, *, purge: bool) -> list[Receipt]:
         """Take every open case as far as it can go. Raises if a purge that was asked for did not run."""
-        with self.store.home.exclusive() as storage:
-            outcome.close_finished(storage)
-        work = {client: self.store.items(client) for client in self._clients}
+        with self.store.port.locked() as home:
+            outcome.close_finished(home)
+        work = {client: self.store.items(client) for client in self.clients}
         # A case without items is waiting only for its receipt, or for a restore to be accepted.
-        idle = [case.transaction for case in self.store.home.read(case_store.case_files) if not case.pending]
+        idle = [case.transaction for case in self.store.port.read(case_store.case_files) if not case.pending]
         issued, failures = self._run(work, max_wait, purge, idle)
-        webhook.deliver(self.store.home, self._time.sleep, insist=True)
+        webhook.deliver(self.store.port.memory, self._time.sleep, insist=True)
         for client, reason in failures.items() if purge else ():
             raise BackendError(f"{client.name} was not purged, and its cases stay open: {reason}")
         return issued
@@ -88,12 +106,36 @@ class Workflow:
     def hold(self, place: Callable[[], str]) -> str:
         """Under every key's lock, so that no delete or purge is under way. Open cases that it covers become held."""
         with self._locked(None):
-            hold_id, work = place(), {client: self.store.items(client) for client in self._clients}
+            hold_id, work = place(), {client: self.store.items(client) for client in self.clients}
             for client, items in work.items():
                 covered = holds.review(self.store, client, items)
                 work[client] = [item for item in items if item.id in covered]
         self._judge(work, {}, {}, ())
         return hold_id
+
+    @contextmanager
+    def reading(self, client: BackendClient, names: list[Name]) -> Iterator[list[Name]]:
+        """Lock these keys, and give those that are not quarantined."""
+        with self.store.locked(client, names):
+            quarantined = {item.name for item in self.store.items(client, names) if item.quarantined}
+            yield [name for name in names if name not in quarantined]
+
+    @contextmanager
+    def writing(self, client: BackendClient, names: list[Name]) -> Iterator[None]:
+        """Lock these keys while the caller writes them all, or raise `Quarantined`."""
+        with self.store.locked(client, names):
+            items = self.store.items(client, names)
+            if any(item.parked for item in items):
+                raise Quarantined("This key was forgotten, and a legal hold keeps its value. Write after the release.")
+            if any(item.quarantined for item in items):
+                raise Quarantined("This key was forgotten, and that is not yet verified. Try again after a sweep.")
+            if replaced := [item for item in items if not item.rewritten]:
+                with self.store.port.locked() as home, home.transaction():
+                    home.note_rewrite()
+            yield
+            for item in replaced:
+                item.rewritten = True
+            self.store.save(client, replaced)
 
     def retire(self, copy: str) -> bool:
         """A replica by its name, or a backup by its folder."""
@@ -103,7 +145,7 @@ class Workflow:
             replicas, backups = [n for n in notes.replicas if n != copy], [f for f in notes.backups if f != folder]
             return replace(notes, replicas=replicas, backups=backups)
 
-        knowing = [client for client in self._clients if without(notes := self.store.notes(client)) != notes]
+        knowing = [client for client in self.clients if without(notes := self.store.notes(client)) != notes]
         for client in knowing:
             self.store.change_notes(client, without)
         return bool(knowing)
@@ -111,35 +153,35 @@ class Workflow:
     @contextmanager
     def _locked(self, names: dict[BackendClient, list[Name]] | None) -> Iterator[None]:
         with ExitStack() as locks:
-            for client in sorted(self._clients, key=lambda client: client.identity):
+            for client in sorted(self.clients, key=lambda client: client.identity):
                 locks.enter_context(self.store.locked(client, None if names is None else names[client]))
             yield
 
-    def _select(self, request: Request, names: dict[BackendClient, list[Name]] | None = None) -> list[Selection]:
-        names = names or {client: names_for(self.store, client, request) for client in self._clients}
+    def selected(self, request: Request, names: dict[BackendClient, list[Name]] | None = None) -> list[Selection]:
+        names = names or {client: names_for(self.store, client, request) for client in self.clients}
         now = self._time.now()
         return [
             select(self.store, client, discover(self.store, client), names[client], request, now) for client in names
         ]
 
     def _open(self, request: Request, selections: list[Selection]) -> Entry:
-        with self.store.changing() as storage:
-            return open_case(storage, request, selections)
+        with self.store.port.locked(under_key_locks=True) as home:
+            return open_case(home, request, selections)
 
     def _see_through(self, intent: Entry, max_wait: float, purge: bool) -> Receipt:
         self._run(self._pending(intent), max_wait, purge, [intent.transaction])
-        webhook.deliver(self.store.home, self._time.sleep, insist=False)
-        receipt = self.store.home.read(lambda storage: storage.journal.receipt_for(intent.position))
+        webhook.deliver(self.store.port.memory, self._time.sleep, insist=False)
+        receipt = self.store.port.read(lambda home: home.receipt_for(intent.position))
         if any(item.in_progress for items in self._pending(intent).values() for item in items):
             raise ErasureRetentionViolation(receipt.verdict, receipt)
         return receipt
 
     def _pending(self, intent: Entry) -> _Work:
-        case = self.store.home.read(lambda storage: case_store.case_file(storage, intent.transaction))
+        case = self.store.case_file(intent.transaction)
         members = case.pending if case else []
         found = {
             client: self.store.items(client, [m.name for m in members if m.client == client.identity])
-            for client in self._clients
+            for client in self.clients
         }
         return {client: [item for item in items if intent.transaction in item.cases] for client, items in found.items()}
 
@@ -186,20 +228,20 @@ class Workflow:
             if items := self.store.reload(client, known):
                 examination = Examination(self.store, client, items, read_checks, failures.get(client, ""))
                 touched |= self._record(examination)
-        with self.store.home.exclusive() as storage:
-            issued = outcome.sign(storage, touched)
-        for case, receipt in issued:
-            if not receipt.complete:
+        with self.store.port.locked() as home:
+            changed = outcome.sign(home, touched)
+        for case in changed:
+            if not case.status.complete:
                 self._tell_owner(case)
-        return [receipt for _, receipt in issued]
+        return [case.receipt for case in changed if case.receipt]
 
     def _record(self, examination: Examination) -> set[str]:
         with self.store.locked(examination.client, (item.name for item in examination.items)):
             items = list(filter(examination.covers, self.store.reload(examination.client, examination.items)))
             for item in items:
                 item.evidence = examination.weigh(item)
-            with self.store.changing() as storage:
-                return outcome.record(storage, examination, items)
+            with self.store.port.locked(under_key_locks=True) as home:
+                return outcome.record(home, examination, items)
 
     def _tell_owner(self, case: Case) -> None:
         if self._on_case:
@@ -207,16 +249,6 @@ class Workflow:
                 self._on_case(case)
                 return
             warnings.warn("The on_case callback raised an exception. The case is still listed.", stacklevel=1)
-
-
-def receipt_of(forget: Callable[[], Receipt]) -> Receipt:
-    """Also of a forget that reached its deadline, for a caller who reports an open case rather than failing."""
-    try:
-        return forget()
-    except ErasureRetentionViolation as violation:
-        if violation.receipt is None:
-            raise
-        return violation.receipt
 
 
 def _step(item: Item, held: bool) -> Step:
@@ -250,7 +282,7 @@ def _run_purge(store: CaseStore, client: BackendClient) -> str:
 
 def _purge(store: CaseStore, client: BackendClient, ready: list[Item]) -> str:
     refusal = ""
-    store.require_locks()
+    store.port.require_key_locks()
     try:
         client.ask("purge")
     except BackendError as error:

@@ -117,7 +117,7 @@ class FileKeyring:
             if identity is None:
                 raise self._error("is damaged, or is not an unghost keyring")
             self.home, self.root_key = identity
-            self._id = self._file.id()
+            self.file_id = self._file.id()
             self.head()
         except BaseException:
             self._file.close()
@@ -128,7 +128,7 @@ class FileKeyring:
         self._file.close()
 
     def was_replaced(self) -> bool:
-        return disk.file_id(self._path) != self._id
+        return disk.file_id(self._path) != self.file_id
 
     def drop_cache(self) -> None:
         """There is none."""
@@ -254,7 +254,7 @@ class FileKeyring:
     # For the mirrors of this file, not for the store
 
     def is_file_of(self, other: "FileKeyring") -> bool:
-        return self._id == other._id
+        return self.file_id == other.file_id
 
     def mirroring(self) -> Mirroring:
         return parse_mirroring(self._file.read(MIRRORING.size, MIRRORING_AT))

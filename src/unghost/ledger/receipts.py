@@ -198,6 +198,26 @@ class Receipt:
         return self.status.complete
 
     @property
+    def issued_at(self) -> str:
+        """When it was signed, in ISO 8601 and UTC, as the JSON has it."""
+        return self._statement.issued_at
+
+    @property
+    def records(self) -> tuple[Ref, ...]:
+        """The records that the forget matched."""
+        return self._statement.records
+
+    @property
+    def checked(self) -> tuple[Check, ...]:
+        """Each copy, with how it was checked and what that showed."""
+        return self._statement.checked
+
+    @property
+    def not_covered(self) -> tuple[str, ...]:
+        """What the status does not speak of."""
+        return self._statement.not_covered
+
+    @property
     def near_misses(self) -> tuple[Ref, ...]:
         """From `forget_mentions`: records that hold something close to a text, and that still hold it."""
         return self._statement.near_misses
@@ -247,6 +267,15 @@ def verify_receipt(receipt: Receipt | str | bytes, public_key: str | bytes) -> R
     return signed
 
 
+def statement_of(receipt: Receipt) -> Statement:
+    """Return all that was signed. Users get only the part that `Receipt` shows, so that the format may grow."""
+    return receipt._statement  # noqa: SLF001
+
+
+def envelope_of(receipt: Receipt) -> Envelope:
+    return receipt._envelope  # noqa: SLF001
+
+
 def from_envelope(envelope: Envelope) -> Receipt:
     """A receipt from an envelope whose signature the caller has checked."""
     return _receipt(_statement(envelope.payload), envelope)
@@ -257,9 +286,8 @@ def _receipt(s: Statement, envelope: Envelope) -> Receipt:
 
 
 def _shown(receipt: Receipt) -> dict[str, Any]:
-    statement = receipt._statement
     return {
-        "format": statement.format,
+        "format": statement_of(receipt).format,
         "id": receipt.id,
         "status": receipt.status.value,
         "complete": receipt.complete,
@@ -268,7 +296,7 @@ def _shown(receipt: Receipt) -> dict[str, Any]:
         "summary": receipt.summary,
         "reference": receipt.reference,
         "supersedes": receipt.supersedes,
-        "issued_at": statement.issued_at,
+        "issued_at": receipt.issued_at,
     }
 
 

@@ -12,13 +12,12 @@ from pathlib import Path
 
 import msgspec
 
-from unghost import disk, documents
+from unghost import Memory, disk, documents
 from unghost.disk import Location
 from unghost.errors import InvalidInput
 from unghost.report import summary, wording
 from unghost.report.model import KIND, Forget, Outcome, Report
 from unghost.rules.vocabulary import SUMMARIES
-from unghost.store.memory import Memory
 
 _MARK_WITHIN = 512
 

@@ -9,18 +9,17 @@ from statistics import median
 
 from msgspec.structs import replace
 
+from unghost import Hold, Memory
 from unghost.ledger import chain
 from unghost.ledger.chain import Event, Operation
 from unghost.ledger.receipts import Case, Statement
-from unghost.report import snapshot, verification
+from unghost.report import verification
 from unghost.report.model import Band, Forget, HoldInForce, Ledger, Outcome, Report, Result, Shadows, Timing, Total
-from unghost.report.snapshot import Snapshot
 from unghost.report.verification import Audit, Trail
 from unghost.report.wording import counted, moment
 from unghost.rules.vocabulary import Status
-from unghost.store.memory import Memory
-from unghost.store.records import Hold
-from unghost.store.retention import sweep
+from unghost.store import report_data
+from unghost.store.report_data import Snapshot
 
 _NO_CLOSING_RECEIPT = "It is not an open case, but this ledger has no receipt that completes it."
 _DAY = 86400
@@ -45,12 +44,12 @@ _OWN_LIMITS = [
 
 
 def build(memory: Memory) -> Report:
-    taken = snapshot.take(memory._home)
+    taken = report_data.take(memory)
     audit = verification.audit(taken)
     forgets, ledger = _forgets(audit, taken), verification.ledger(audit, taken)
     requests = [each for each in forgets if each.operation != Operation.EXPIRE]
     expiries = [each for each in forgets if each.operation == Operation.EXPIRE]
-    shadows = None if taken.shadows is None else _shadows(taken.shadows)
+    shadows = _shadows(taken)
     signed_limits = {_RECEIPTS_OF[event]: list(limits) for event, limits in audit.not_covered.items()}
     return Report(
         home=taken.home,
@@ -166,7 +165,9 @@ def _hold(hold: Hold) -> HoldInForce:
     return HoldInForce(hold.id, hold.covers, hold.reference, None if hold.placed_at is None else moment(hold.placed_at))
 
 
-def _shadows(found: sweep.Shadows) -> Shadows:
+def _shadows(taken: Snapshot) -> Shadows | None:
+    if (found := taken.shadows) is None:
+        return None
     return Shadows(found.count, found.held, None if found.oldest is None else moment(found.oldest))
 
 

@@ -16,10 +16,10 @@ import msgspec
 from unghost.errors import Error
 from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, Link
-from unghost.ledger.receipts import Statement
+from unghost.ledger.receipts import Statement, statement_of
 from unghost.report.model import Check, Ledger, Result
-from unghost.report.snapshot import Snapshot, StoredReceipt
 from unghost.report.wording import counted, moment, when
+from unghost.store.report_data import Snapshot, StoredReceipt
 
 _NOTABLE = (Event.RESTORED, Event.KEYS_REVIVED, Event.KEYS_LOST, Event.MIRROR_ABANDONED)
 _DAMAGED_ENTRY = "Its entry in the ledger is damaged, missing or out of line."
@@ -117,7 +117,7 @@ def _signed(stored: StoredReceipt, signer: receipts.Signer) -> Statement | None:
     try:
         envelope = msgspec.msgpack.decode(stored.envelope, type=receipts.Envelope)
         signer.verified(envelope)
-        return receipts.from_envelope(envelope)._statement
+        return statement_of(receipts.from_envelope(envelope))
     except (ValueError, TypeError, msgspec.DecodeError, Error):
         return None
 

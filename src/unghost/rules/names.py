@@ -57,6 +57,13 @@ def namespace(value: object) -> Namespace:
     return tuple([name(label, "A namespace label") for label in labels])
 
 
+def forgettable(value: object) -> Namespace:
+    """Check a namespace that is to be forgotten, which the root cannot be."""
+    if not (labels := namespace(value)):
+        raise InvalidInput("The namespace must not be empty: no call forgets everything at once.")
+    return labels
+
+
 def subjects(value: object) -> tuple[str, ...]:
     if value is None:
         return ()

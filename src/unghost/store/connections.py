@@ -27,7 +27,6 @@ from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.locations import Locations
 from unghost.store.policy_source import PolicyFile, PolicyRow, PolicySource
-from unghost.store.sql import journal
 from unghost.store.sql.journal import Journal
 from unghost.store.sql.tables import Tables
 from unghost.store.storage import Storage
@@ -101,7 +100,7 @@ def attach(where: Locations, clock: Callable[[], float]) -> Storage:
         storage = Storage(engine, Tables(engine), Journal(engine, clock, signer), keyring, signer, data.policy, clock)
         _require_same_home(where, storage)
         if isinstance(keyring, MirroredKeyring):
-            keyring.copies.logged = lambda: journal.highest(engine)
+            keyring.copies.logged = storage.journal.highest_mirror
             _keep_public_key(where, signer)
         on_failure.pop_all()
     return storage

@@ -51,6 +51,10 @@ class Row(NamedTuple):
     def key_ref(self) -> KeyRef:
         return KeyRef(self.slot, self.id)
 
+    @property
+    def is_orphan(self) -> bool:
+        return self.version == 0
+
     def group_refs(self) -> list[KeyRef]:
         return unpack_refs(self.groups)
 

@@ -12,6 +12,7 @@ from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.keyring.vault.pages import SLOTS
 from unghost.ledger import chain
 from unghost.ledger.chain import Event
+from unghost.ledger.receipts import statement_of
 from unghost.store import lifetimes, read
 from unghost.store.engines.postgres.schema import STANDBYS
 from unghost.store.engines.protocol import Engine
@@ -67,7 +68,7 @@ def _receipts(storage: Storage) -> Finding:
     entries = ((chain.parse(link), link.hash) for link in storage.journal.links())
     outcomes = {(entry.receipt, digest.hex()) for entry, digest in entries if entry and entry.receipt}
     try:
-        signed = {(receipt.id, receipt._statement.ledger.hash) for receipt in storage.journal.receipts()}
+        signed = {(receipt.id, statement_of(receipt).ledger.hash) for receipt in storage.journal.receipts()}
     except StorageError as error:
         return Finding("receipts", False, str(error))
     if signed != outcomes:

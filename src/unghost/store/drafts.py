@@ -16,7 +16,7 @@ from unghost import times
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Ref
 from unghost.rules import names
-from unghost.rules.durations import seconds
+from unghost.rules.durations import Duration, seconds
 from unghost.rules.names import require_unicode
 from unghost.rules.policy import suggest
 from unghost.rules.vocabulary import word
@@ -37,6 +37,8 @@ _TOO_LARGE = f"The value is larger than {MAX_VALUE_BYTES >> 20} MiB as JSON."
 
 
 class Draft(Struct, frozen=True, gc=False):
+    """A checked write. An integration may read `key`, `namespace`, `value` (as JSON), `ttl` and `vector`."""
+
     key: str
     value: bytes
     namespace: names.Namespace
@@ -55,6 +57,27 @@ class Draft(Struct, frozen=True, gc=False):
     held: bool = False  # An exported line that only a hold had kept. Importing it would undo a forget.
     sources: tuple[Ref, ...] = ()
     exact_expiry: bool = False  # No default of the policy applies, as to what remains of a durable record.
+
+    def changed(
+        self,
+        *,
+        key: str | None = None,
+        subjects: Iterable[str] | None = None,
+        ttl: Duration | None = None,
+        since: int | None = None,
+    ) -> "Draft":
+        """Return a copy with the parts that are given. `since` is a `Memory.mark()`, as for a write."""
+        return replace(
+            self,
+            key=self.key if key is None else names.name(key, "The key"),
+            subjects=self.subjects if subjects is None else names.subjects(subjects),
+            ttl=self.ttl if ttl is None else seconds(ttl, "The ttl"),
+            since=self.since if since is None else _integer(since, "'since'"),
+        )
+
+    def unembedded(self) -> "Draft":
+        """Return a copy that no embedder ever sees, for a record that nobody will look for by its meaning."""
+        return replace(self, vector=NEVER_EMBEDDED)
 
 
 def draft(
@@ -87,9 +110,9 @@ def draft(
     )
 
 
-def unembedded(plain: Draft) -> Draft:
-    """For a record that nobody will look for by its meaning."""
-    return replace(plain, vector=NEVER_EMBEDDED)
+def sliding(plain: Draft) -> Draft:
+    """Seal the TTL's length with the record, so that a read can start it again."""
+    return replace(plain, lifetime=plain.ttl)
 
 
 def named_fields(item: Mapping[Any, Any], known: tuple[str, ...]) -> dict[str, Any]:

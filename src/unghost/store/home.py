@@ -38,7 +38,7 @@ class Home:
         self._mutex = threading.RLock()
         self._storage: Storage | None = None
         self._head_seen = b""
-        self._closed = False
+        self.closed = False
         self._changing = False
         self._kept_locked = False
         self._policy_seen: Policy | None = None
@@ -66,7 +66,7 @@ class Home:
 
     def close(self) -> None:
         with self._mutex:
-            self._closed = True
+            self.closed = True
             self._detach()
         if self._pool:
             self._pool.close()
@@ -178,7 +178,8 @@ class Home:
         self._changing = True
         storage.policy_source.follow()
         storage.cache.require(storage.keyring.poll_head())
-        recovery.recover(storage, thorough=thorough)
+        if thorough or not storage.in_step():
+            recovery.recover(storage, thorough=thorough)
         if storage.policy is not self._policy_seen:
             with suppress(StorageError):  # On a full disk no write can follow, and the next call tries again.
                 max_age.void_if_outdated(storage)
@@ -194,7 +195,8 @@ class Home:
         if storage.keyring.lock.acquire(wait=False):
             try:
                 with suppress(StorageError):  # A full disk should not stop reads.
-                    recovery.recover(storage)
+                    if not storage.in_step():
+                        recovery.recover(storage)
                 self._head_seen = storage.keyring.poll_head()
             finally:
                 storage.keyring.lock.release()
@@ -223,7 +225,7 @@ class Home:
         return self._opened()
 
     def _opened(self) -> Storage:
-        if self._closed:
+        if self.closed:
             raise StorageError("The memory is closed.")
         if self._changing:
             raise StorageError("The memory was called from inside one of its own calls.")

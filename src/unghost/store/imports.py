@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 from msgspec.structs import replace
 
 from unghost import documents
+from unghost.documents import MAX_LINE
 from unghost.errors import BackendError, DamagedRecord, InvalidInput
 from unghost.rules import names
 from unghost.rules.vocabulary import word
@@ -15,8 +16,6 @@ from unghost.store import drafts, lifetimes, write
 from unghost.store.drafts import Draft, placed
 from unghost.store.records import ImportResult
 from unghost.store.storage import Storage
-
-MAX_LINE = 64 << 20
 
 _BATCH_BYTES = 4 << 20
 

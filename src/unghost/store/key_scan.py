@@ -16,6 +16,7 @@ from unghost.ledger.chain import Event, LoggedKey, Operation
 from unghost.store import groups
 from unghost.store.crypto import Row
 from unghost.store.erasure import holds, lineage
+from unghost.store.erasure.forget import Intent
 from unghost.store.sql.journal import CaseRow, logged_groups, logged_records
 from unghost.store.sql.tables import GroupRow
 from unghost.store.storage import KeyAllocation, Storage
@@ -96,16 +97,14 @@ def _hold_over(storage: Storage, held: list[int], links: list[tuple[int, ...]]) 
     holds.put_aside(
         storage, [(row, Cause.FORGOTTEN) for row in rows], above, named | {s: named.get(s, []) for s in members}
     )
-    intent, _ = storage.journal.append(
-        Event.INTENT,
-        transaction=os.urandom(16).hex(),
-        operation=Operation.HELD_OVER,
+    intent = Intent(
+        Operation.HELD_OVER,
         matched=True,
         records=logged_records(rows),
         groups=logged_groups(above),
         held=(*(row.slot for row in rows), *members),
         scope=storage.policy.terms().scope,
-    )
+    ).log(storage)
     storage.tables.add_tombstones((tag, intent.position) for tag in (*(r.tag for r in rows), *(s.tag for s in above)))
     storage.journal.put_case(CaseRow(intent.position, open=True, retry=True, interrupted=False))
 
@@ -114,7 +113,7 @@ def _seen_in_part(rows: list[Row], links: list[tuple[int, ...]]) -> set[int]:
     """Orphans, and records that gained a subject in a version that this data lacks. Any hold may be theirs."""
     within = {row.slot: {group.slot for group in row.group_refs()} for row in rows}
     joined = {record for subject, record in links if record in within and subject not in within[record]}
-    return joined | {row.slot for row in rows if not row.version}
+    return joined | {row.slot for row in rows if row.is_orphan}
 
 
 def _carry_over(storage: Storage, slots: dict[int, Slot], logged: set[int]) -> None:
@@ -179,9 +178,9 @@ def _bury(storage: Storage, row: Row | GroupRow, left: _Leftovers) -> None:
 def _drop_if_keyless(storage: Storage, row: Row | GroupRow, left: _Leftovers) -> bool:
     """This keyring never had the row's key. Drop the row only if it holds none of the user's data."""
     if isinstance(row, Row):
-        if row.version == 0:
+        if row.is_orphan:
             storage.tables.remove([row])
-        return row.version == 0
+        return row.is_orphan
     if row.kind in (Kind.BLOCK, Kind.HOLD):
         left.lost.append(row)
     elif not row.orphan or storage.tables.members(row.slot):

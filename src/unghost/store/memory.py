@@ -3,10 +3,10 @@
 import builtins
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, BinaryIO, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, overload
 
 import msgspec
 
@@ -17,26 +17,24 @@ from unghost.ledger.receipts import Case, Receipt, Ref
 from unghost.rules import names
 from unghost.rules.durations import Duration, seconds
 from unghost.rules.names import NamespaceLike
-from unghost.store import drafts, imports, locations, recovery, renewal
-from unghost.store.erasure import lineage
-from unghost.store.erasure.cases import open_cases
-from unghost.store.export import lines
-from unghost.store.forget_calls import ForgetCalls
+from unghost.store import drafts, export, imports, locations, read, recovery, renewal, write
+from unghost.store.erasure import cases, forget, holds, lineage, redact, select
+from unghost.store.erasure.forget import Request
 from unghost.store.home import Home
-from unghost.store.read import Opened, at_or_below, find, to_record
-from unghost.store.records import Finding, ImportResult, Record, SweepResult
+from unghost.store.read import Opened
+from unghost.store.records import BackendImportResult, Finding, Hold, ImportResult, Plan, Record, SweepResult
 from unghost.store.retention import sweep
 from unghost.store.search import queries
-from unghost.store.write import admit, batches, prefetch, put_all
+from unghost.store.storage import Storage
 from unghost.times import checked_clock
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from unghost.guard.migration import BackendImportResult
     from unghost.store.search.embedder import Embedder
     from unghost.store.search.searcher import Searcher
 
+Fields = str | Iterable[str | Sequence[str | int]]
 Embed = Location | Callable[[list[str]], Any]
 
 
@@ -61,7 +59,7 @@ def open(
     return Memory(Home(where, now, create=create), embedder)
 
 
-class Memory(ForgetCalls):
+class Memory:
     """Agent memory whose forget destroys the record's key. Get one from `unghost.open`.
 
     Threads may share it, and several processes may open one home.
@@ -158,7 +156,7 @@ class Memory(ForgetCalls):
         only: NamespaceLike = (),
         vectors: bool = True,
         subjects: Callable[[tuple[str, ...], str, Any], Iterable[str]] | None = None,
-    ) -> "BackendImportResult":
+    ) -> BackendImportResult:
         """Copy another store's records, or `only` a namespace of them, to under `namespace`: all or none.
 
         `subjects` is given each record's namespace in the store, key and value, and says whom it is about.
@@ -166,7 +164,7 @@ class Memory(ForgetCalls):
         from unghost.guard import migration  # The one import from above: the guard knows the stores and their ghosts.
 
         source = migration.Source(backend, namespace, only, vectors=vectors, subjects=subjects)
-        return migration.move_in(self._home, source)
+        return migration.move_in(self, source)
 
     def mark(self) -> int:
         """The present, to pass as `since` to a write that may land late."""
@@ -174,27 +172,23 @@ class Memory(ForgetCalls):
             return storage.journal.state().position
 
     def _put(self, checked: list[drafts.Draft]) -> list[Ref]:
-        with self._home.exclusive(prefetch=partial(prefetch, checked)) as storage, storage.transaction() as allocation:
+        with (
+            self._home.exclusive(prefetch=partial(write.prefetch, checked)) as storage,
+            storage.transaction() as allocation,
+        ):
             if sources := lineage.sources_of(storage, checked):
                 checked = [lineage.inheriting(draft, sources) for draft in checked]
-            for batch in batches(checked):
-                admit(storage, batch)
-            refs = put_all(storage, allocation, checked)
+            for batch in write.batches(checked):
+                write.admit(storage, batch)
+            refs = write.put_all(storage, allocation, checked)
             if sources:
                 lineage.link(storage, allocation, zip(checked, refs, strict=True), sources)
             self._home.release_on_commit(storage)
             return refs
 
     def _embedded(self, checked: list[drafts.Draft], texts: Sequence[str] | None = None) -> list[drafts.Draft]:
+        """Give each draft a vector, if there is an embedder. This runs before the lock is taken."""
         return self._embedder.embedded(checked, texts) if self._embedder else checked
-
-    def _embed(self, texts: Sequence[str]) -> list[Any] | None:
-        import numpy as np
-
-        return [np.frombuffer(each, "<f4") for each in self._embedder.vectors(texts)] if self._embedder else None
-
-    def _held(self) -> AbstractContextManager[None]:
-        return self._home.keep_locked()
 
     # Reading
 
@@ -205,12 +199,12 @@ class Memory(ForgetCalls):
 
     def get(self, key: str, *, namespace: NamespaceLike = ()) -> Record | None:
         opened = self._find(key, namespace)
-        return to_record(opened.row, opened.payload) if opened else None
+        return read.to_record(opened.row, opened.payload) if opened else None
 
     def records(self, namespace: NamespaceLike = ()) -> list[Record]:
         """Every live record at or below the namespace, in order of namespace and key."""
         labels = names.namespace(namespace)
-        return self._home.read(lambda storage: at_or_below(storage, labels))
+        return self._home.read(lambda storage: read.at_or_below(storage, labels))
 
     def search(
         self,
@@ -237,12 +231,199 @@ class Memory(ForgetCalls):
         """Records as import lines. Those that only a legal hold keeps are among them, with "held": True."""
         person, labels = names.optional_name(subject, "The subject"), names.namespace(namespace)
         with self._home.exclusive() as storage:
-            return lines(storage, person, labels)
+            return export.lines(storage, person, labels)
 
     def _find(self, key: str, namespace: NamespaceLike) -> Opened | None:
         name, labels = names.name(key, "The key"), names.namespace(namespace)
-        opened = self._home.peek(lambda storage: find(storage, name, labels))
+        opened = self._home.peek(lambda storage: read.find(storage, name, labels))
         return renewal.note_read(self._home, opened) if opened else None
+
+    # Forgetting. The overloads tell a type checker that only a dry run returns a `Plan`.
+
+    # fmt: off
+    @overload
+    def forget(self, key: str, *, namespace: NamespaceLike = ..., reference: str | None = ...,
+               idempotency_token: str | None = ..., dry_run: Literal[False] = ...) -> Receipt: ...
+    @overload
+    def forget(self, key: str, *, namespace: NamespaceLike = ..., reference: str | None = ...,
+               idempotency_token: str | None = ..., dry_run: Literal[True]) -> Plan: ...
+    # fmt: on
+    def forget(
+        self,
+        key: str,
+        *,
+        namespace: NamespaceLike = (),
+        reference: str | None = None,
+        idempotency_token: str | None = None,
+        dry_run: bool = False,
+    ) -> Receipt | Plan:
+        """Forget every version of one record. Only a receipt whose status is `erased` means erasure.
+
+        `reference`, a ticket number, goes into the receipt. The same `idempotency_token` returns the
+        same forget's receipt. `dry_run` changes nothing.
+        """
+        target = select.key_target(key, namespace)
+        return self._forget(forget.request(target, reference, idempotency_token), dry_run)
+
+    # fmt: off
+    @overload
+    def forget_namespace(self, namespace: str | Sequence[str], *, reference: str | None = ...,
+                         idempotency_token: str | None = ..., block: bool = ...,
+                         dry_run: Literal[False] = ...) -> Receipt: ...
+    @overload
+    def forget_namespace(self, namespace: str | Sequence[str], *, reference: str | None = ...,
+                         idempotency_token: str | None = ..., block: bool = ...,
+                         dry_run: Literal[True]) -> Plan: ...
+    # fmt: on
+    def forget_namespace(
+        self,
+        namespace: str | Sequence[str],
+        *,
+        reference: str | None = None,
+        idempotency_token: str | None = None,
+        block: bool = False,
+        dry_run: bool = False,
+    ) -> Receipt | Plan:
+        """Forget everything at or below a namespace. `block` refuses writes there until `unblock`."""
+        target = select.namespace_target(namespace)
+        return self._forget(forget.request(target, reference, idempotency_token, block), dry_run)
+
+    # fmt: off
+    @overload
+    def forget_subject(self, subject: str, *, reference: str | None = ...,
+                       idempotency_token: str | None = ..., block: bool = ...,
+                       dry_run: Literal[False] = ...) -> Receipt: ...
+    @overload
+    def forget_subject(self, subject: str, *, reference: str | None = ...,
+                       idempotency_token: str | None = ..., block: bool = ...,
+                       dry_run: Literal[True]) -> Plan: ...
+    # fmt: on
+    def forget_subject(
+        self,
+        subject: str,
+        *,
+        reference: str | None = None,
+        idempotency_token: str | None = None,
+        block: bool = False,
+        dry_run: bool = False,
+    ) -> Receipt | Plan:
+        """Forget every record that ever named a subject. `block` refuses new ones until `unblock`."""
+        target = select.subject_target(subject)
+        return self._forget(forget.request(target, reference, idempotency_token, block), dry_run)
+
+    # fmt: off
+    @overload
+    def redact(self, key: str, fields: Fields, *, namespace: NamespaceLike = ..., reference: str | None = ...,
+               idempotency_token: str | None = ..., dry_run: Literal[False] = ...) -> Receipt: ...
+    @overload
+    def redact(self, key: str, fields: Fields, *, namespace: NamespaceLike = ..., reference: str | None = ...,
+               idempotency_token: str | None = ..., dry_run: Literal[True]) -> Plan: ...
+    # fmt: on
+    def redact(
+        self,
+        key: str,
+        fields: Fields,
+        *,
+        namespace: NamespaceLike = (),
+        reference: str | None = None,
+        idempotency_token: str | None = None,
+        dry_run: bool = False,
+    ) -> Receipt | Plan:
+        """Remove fields, such as "address.street", from every version of a record. What was derived from it goes."""
+        request = redact.field_request(key, fields, namespace, reference, idempotency_token)
+        with self._removing() as storage:
+            return redact.redact_fields(storage, request, dry_run)
+
+    # fmt: off
+    @overload
+    def forget_mentions(self, texts: str | Iterable[str], *, namespace: NamespaceLike = ..., subject: str | None = ...,
+                        everywhere: bool = ..., redact: bool = ..., max_records: int | None = ...,
+                        allow_short: bool = ..., reference: str | None = ..., idempotency_token: str | None = ...,
+                        dry_run: Literal[False] = ...) -> Receipt: ...
+    @overload
+    def forget_mentions(self, texts: str | Iterable[str], *, namespace: NamespaceLike = ..., subject: str | None = ...,
+                        everywhere: bool = ..., redact: bool = ..., max_records: int | None = ...,
+                        allow_short: bool = ..., reference: str | None = ..., idempotency_token: str | None = ...,
+                        dry_run: Literal[True]) -> Plan: ...
+    # fmt: on
+    def forget_mentions(
+        self,
+        texts: str | Iterable[str],
+        *,
+        namespace: NamespaceLike = None,
+        subject: str | None = None,
+        everywhere: bool = False,
+        redact: bool = True,
+        max_records: int | None = None,
+        allow_short: bool = False,
+        reference: str | None = None,
+        idempotency_token: str | None = None,
+        dry_run: bool = False,
+    ) -> Receipt | Plan:
+        """Replace each mention of these texts with a marker, in a namespace, a subject's records or everywhere.
+
+        `redact=False` forgets whole records. More than `max_records` are refused. Paraphrases are not found.
+        """
+        from unghost.store.erasure import mentions  # Its patterns take a tenth of a command's start.
+
+        request = mentions.request(
+            texts,
+            namespace=namespace,
+            subject=subject,
+            everywhere=everywhere,
+            redact=redact,
+            max_records=max_records,
+            allow_short=allow_short,
+            reference=reference,
+            token=idempotency_token,
+        )
+        with self._removing() as storage:
+            return mentions.forget_mentions(storage, request, dry_run)
+
+    def hold(
+        self,
+        *,
+        subject: str | None = None,
+        namespace: NamespaceLike = None,
+        key: str | None = None,
+        reference: str | None = None,
+    ) -> str:
+        """Place a legal hold and return its id. Until its release, a forget or an expiry only hides what it covers."""
+        target = select.hold_target(subject, namespace, key)
+        checked = names.checked_reference(reference, [target.name], target.parents)
+        with self._home.exclusive() as storage:
+            return holds.place(storage, *target, checked)
+
+    def holds(self) -> list[Hold]:
+        """The legal holds in force, oldest first."""
+        with self._home.exclusive() as storage:
+            return holds.listed(storage)
+
+    def release(self, hold_id: str) -> list[Receipt]:
+        """End a hold, and destroy what it alone had kept. Returns the receipts of what that finishes."""
+        wanted = names.name(hold_id, "The hold's id")
+        with self._removing() as storage:
+            return sweep.release_hold(storage, wanted)
+
+    def unblock(self, *, namespace: NamespaceLike = None, subject: str | None = None) -> bool:
+        """Allow writes again. Returns whether exactly this name was blocked."""
+        if (namespace is None) == (subject is None):
+            raise InvalidInput("Name either a namespace or a subject to unblock.")
+        target = select.namespace_target(namespace) if subject is None else select.subject_target(subject)
+        with self._home.exclusive() as storage:
+            return forget.unblock(storage, target)
+
+    def _forget(self, request: Request, dry_run: bool) -> Receipt | Plan:
+        with self._removing() as storage:
+            return forget.forget(storage, request, dry_run)
+
+    @contextmanager
+    def _removing(self) -> Iterator[Storage]:
+        """No search would serve what was removed, but it should not wait in memory for the next one either."""
+        with self._home.exclusive() as storage:
+            yield storage
+            if self._searcher:
+                self._searcher.drop_forgotten(storage)
 
     # Retention
 
@@ -263,18 +444,13 @@ class Memory(ForgetCalls):
     def cases(self) -> list[Case]:
         """The forgets that are not complete, oldest first."""
         with self._home.exclusive() as storage:
-            return list(open_cases(storage))
+            return list(cases.open_cases(storage))
 
     def receipts(self, reference: str | None = None) -> list[Receipt]:
         """Every receipt, or those with one reference, oldest first."""
         wanted = names.optional_name(reference, "The reference")
         with self._home.exclusive() as storage:
             return list(storage.journal.receipts(wanted))
-
-    def _receipt(self, receipt_id: str) -> Receipt | None:
-        """The newest receipt of the same forget."""
-        wanted = names.name(receipt_id, "The receipt's id")
-        return self._home.read(lambda storage: storage.journal.successor_of(wanted))
 
     def public_key(self) -> str:
         """The PEM key that verifies this home's receipts."""
@@ -294,3 +470,8 @@ class Memory(ForgetCalls):
 
         with self._home.exclusive(thorough=True) as storage:
             return examine(storage, self._home.where.keys_at)
+
+
+def home_of(memory: Memory) -> Home:
+    """Return what is behind a memory. It is for the doors: `admin`, `extension`, the guard's port and the readers."""
+    return memory._home  # noqa: SLF001

@@ -75,3 +75,18 @@ class Finding:
     ok: bool
     detail: str
     advice: bool = False  # Worth doing something about, though nothing is wrong yet.
+
+
+@dataclass(frozen=True)
+class BackendImportResult(ImportResult):
+    guarded: int  # Records on which this home's guard has an open case.
+    unfit: dict[str, int]  # Records that a home cannot hold, by reason.
+
+
+@dataclass(frozen=True)
+class Shadows:
+    """Records that have expired and whose keys still exist."""
+
+    count: int
+    held: int  # Apart from those: kept by a legal hold.
+    oldest: float | None  # The earliest expiry among `count`.

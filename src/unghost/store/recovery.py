@@ -19,12 +19,8 @@ from unghost.store.storage import Storage
 
 
 def recover(storage: Storage, *, thorough: bool = False) -> None:
-    """Runs under the lock before anything else does. `thorough` replays the whole ledger."""
+    """Compare the data with the keyring, and mend what differs. `thorough` replays the whole ledger."""
     head, state = storage.keyring.head(), storage.journal.state()
-    unfinished = state.has_retries or state.tip_event == Event.INTENT
-    in_step = (head.position, head.hash) == (state.position, state.hash)
-    if in_step and not (unfinished or thorough) and state.stamp == storage.keyring.stamp():
-        return
     storage.cache.clear()
     if thorough:
         storage.keyring.drop_cache()
@@ -35,10 +31,10 @@ def recover(storage: Storage, *, thorough: bool = False) -> None:
     if rolled_back:
         _log_restore(storage, head)
     _require_long_enough(storage, head)
-    forget.settle(storage)
+    forget.finish(storage)
     if thorough or storage.journal.state().stamp != storage.keyring.stamp():
         scan_keys(storage)
-        forget.settle(storage)
+        forget.finish(storage)
         advance(storage)
 
 
@@ -68,7 +64,7 @@ def _discard_orphans(storage: Storage) -> None:
 
 
 def _destroy_again(storage: Storage, head: Head, state: LedgerState, rolled_back: bool, whole: bool) -> None:
-    # Unfinished forgets are left to `settle`, where a failure is an open case rather than an error.
+    # Unfinished forgets are left to `finish`, where a failure is an open case rather than an error.
     unfinished = set(storage.journal.retries())
     if state.tip_event == Event.INTENT:
         unfinished.add(state.position)
@@ -76,7 +72,7 @@ def _destroy_again(storage: Storage, head: Head, state: LedgerState, rolled_back
         return
     revived: list[int] = []
     found = undestroyed(storage, 0 if whole else head.position, revived, None if rolled_back else head.position)
-    # Only `settle` knows whether the standbys have a redaction's remainders.
+    # Only `finish` knows whether the standbys have a redaction's remainders.
     entries = (chain.parse(link) for position in unfinished if (link := storage.journal.link(position)))
     redactions = {entry.position for entry in entries if entry and entry.remainders}
     to_destroy = (key for key in found if key.position not in redactions)

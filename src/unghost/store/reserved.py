@@ -6,12 +6,11 @@ and no forget reaches them.
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from unghost.keyring.protocol import Destruction
 from unghost.keyring.slots import Cause, Kind
 from unghost.ledger.chain import Event
 from unghost.store import groups, read, write
 from unghost.store.drafts import Draft
-from unghost.store.sql.journal import destructions, logged_groups, logged_records
+from unghost.store.sql.journal import logged_groups, logged_records
 from unghost.store.storage import KeyAllocation, Storage
 
 Area = tuple[str, ...]
@@ -51,18 +50,3 @@ def discard(storage: Storage, names: Iterable[tuple[Area, str]], areas: Sequence
         storage.journal.append(
             Event.DISCARDED, records=logged_records(rows), groups=logged_groups(whole), cause=Cause.DISCARDED
         )
-
-
-def survives(storage: Storage, position: int) -> bool:
-    """Whether a key that this ledger entry discards does not read back as destroyed, even after another try."""
-    doomed = destructions(storage.journal.entry(position))
-    if left := _not_destroyed(storage, doomed):
-        storage.keyring.destroy(left)
-    elif doomed:
-        storage.keyring.sync()  # Whoever wrote the markers may have died or failed before that.
-    return bool(_not_destroyed(storage, left) or (doomed and storage.keyring.unconfirmed([key.ref for key in doomed])))
-
-
-def _not_destroyed(storage: Storage, doomed: list[Destruction]) -> list[Destruction]:
-    slots = storage.keyring.read_back([key.ref for key in doomed])
-    return [key for slot, key in zip(slots, doomed, strict=True) if not slot.is_destroyed(key.ref)]

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from unghost.errors import KeyringError
 from unghost.keyring.protocol import STAMP_SIZE, Destruction, Keyring, Labelling
 from unghost.keyring.slots import Cause, KeyRef, Kind, key_id
+from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Signer
 from unghost.rules.policy import Policy
 from unghost.store.engines.protocol import Engine
@@ -176,6 +177,13 @@ class Storage:
             yield
         finally:
             self.engine.rollback()
+
+    def in_step(self) -> bool:
+        """Whether the data and the keyring agree, and no forget is unfinished. If not, they need recovery."""
+        head, state = self.keyring.head(), self.journal.state()
+        if state.has_retries or state.tip_event == Event.INTENT:
+            return False
+        return (head.position, head.hash) == (state.position, state.hash) and state.stamp == self.keyring.stamp()
 
     def was_replaced(self) -> bool:
         return self.keyring.was_replaced() or self.engine.was_replaced()

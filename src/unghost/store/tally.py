@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from unghost.ledger import chain
 from unghost.ledger.chain import Entry, Event, Link, Operation
 from unghost.rules.vocabulary import Status
-from unghost.store.home import Home
+from unghost.store.memory import Memory, home_of
 from unghost.store.storage import Storage
 
 _PAGE = 500
@@ -31,7 +31,16 @@ class OpenCases(NamedTuple):
     oldest_age: float
 
 
-def open_cases(home: Home) -> OpenCases:
+def home_id(memory: Memory) -> str:
+    return home_of(memory).read(lambda storage: storage.keyring.home.hex())
+
+
+def is_closed(memory: Memory) -> bool:
+    return home_of(memory).closed
+
+
+def open_cases(memory: Memory) -> OpenCases:
+    home = home_of(memory)
     counts = Counter({status: 0 for status in Status if not status.complete})
     oldest = after = 0
     while page := home.peek(partial(_rows, _OPEN, after)):
@@ -45,11 +54,12 @@ def open_cases(home: Home) -> OpenCases:
 class Erasures:
     """Follows the ledger from where it stands now."""
 
-    def __init__(self, home: Home) -> None:
-        self._position, self._hash = home.peek(lambda storage: storage.journal.tip())
+    def __init__(self, memory: Memory) -> None:
+        self._position, self._hash = home_of(memory).peek(lambda storage: storage.journal.tip())
 
-    def since_last_time(self, home: Home) -> Iterator[float]:
+    def since_last_time(self, memory: Memory) -> Iterator[float]:
         """The seconds that each took."""
+        home = home_of(memory)
         home.peek(self._step_back_if_restored)
         while page := home.peek(partial(_rows, _OUTCOMES, self._position)):
             for row in page:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unghost import disk, documents
+from unghost import Receipt, disk, documents
 from unghost.cli import output
 from unghost.cli.bulk.sheet import Row
 from unghost.cli.output import counted
 from unghost.errors import InvalidInput
-from unghost.ledger.receipts import Receipt
+from unghost.ledger.receipts import statement_of
 from unghost.rules.vocabulary import Status
 
 FORMAT = 1
@@ -103,7 +103,7 @@ def _is_result(path: Path) -> bool:
 
 def _records(outcomes: list[Outcome]) -> int:
     """Rows can share a receipt, and the receipts of held or open rows can share a record."""
-    receipts = {each.receipt.id: each.receipt._statement for each in outcomes if each.receipt}.values()
+    receipts = {each.receipt.id: statement_of(each.receipt) for each in outcomes if each.receipt}.values()
     repeats = sum(len(each.records) for each in receipts) - len({ref for each in receipts for ref in each.records})
     return sum(each.count for each in receipts) - repeats
 
@@ -125,7 +125,7 @@ def _line(outcome: Outcome) -> dict[str, Any]:
     return _fields(outcome) | {
         "reference": documents.inert(reference),
         "earlier": "yes" if outcome.earlier else "no",
-        "issued_at": receipt and receipt._statement.issued_at,
+        "issued_at": receipt and receipt.issued_at,
         "receipt": receipt and receipt.id,
         "format": FORMAT,
     }

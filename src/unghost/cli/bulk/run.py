@@ -5,12 +5,13 @@ from pathlib import Path
 
 from unghost.cli import output, plans
 from unghost.cli.bulk import results
-from unghost.cli.bulk.desks import GuardedRequests, HomeRequests, Requests
 from unghost.cli.bulk.results import Outcome
 from unghost.cli.bulk.sheet import MAX_BYTES, Row, Sheet, parse, refuse, respellings
 from unghost.cli.options import Stores, read_file
 from unghost.cli.output import counted
 from unghost.errors import BackendError, InvalidInput
+from unghost.extension import Extension
+from unghost.guard.bulk import GuardedRequests, HomeRequests, Requests
 from unghost.rules.names import MAX_NAME_BYTES
 
 
@@ -22,15 +23,15 @@ def forget_from(
         raise InvalidInput("--block does not go with --backend.")
     sheet, path = parse(read_file(file, MAX_BYTES), reference), results.result_path(file, result)
     _say_what_was_ignored(sheet)
-    with stores.opened() as (memory, work):
-        desk = GuardedRequests(memory, work, stores.max_wait) if work else HomeRequests(memory, block)
-        outcomes, total = _survey(desk, sheet.rows)
+    with stores.opened() as (memory, guard):
+        requests = GuardedRequests(guard, stores.max_wait_ms) if guard else HomeRequests(memory, block)
+        outcomes, total = _check(requests, sheet.rows)
         if asking.dry_run:
             _print_plan(outcomes, total, asking.as_json)
             return True
         if not asking.yes:
             plans.confirm(total, f"This forgets {counted(total, 'record')} for good, for {_rows(outcomes)}.")
-        _forget_all(desk, outcomes, path, stores.purge)
+        _forget_all(requests, outcomes, path, stores.purge)
     (results.print_json if asking.as_json else results.print_words)(outcomes, path)
     output.note("Warning: the file of requests still holds the names, and no forget reaches it. Delete it when done.")
     return results.complete(outcomes)
@@ -43,45 +44,47 @@ def _say_what_was_ignored(sheet: Sheet) -> None:
         output.note(f"Ignored these columns: {output.harmless(', '.join(sheet.ignored_columns))}.")
 
 
-def _survey(desk: Requests, rows: list[Row]) -> tuple[list[Outcome], int]:
+def _check(requests: Requests, rows: list[Row]) -> tuple[list[Outcome], int]:
     """Also returns how many records are to go, of which several rows may name the same."""
     padded = "The store has this subject with its unseen spaces or marks. Use `forget --subject` for that one."
-    refuse([f"Row {row.number}: {padded}" for row in rows if _also_known(desk, row.cell, row)])
+    refuse([f"Row {row.number}: {padded}" for row in rows if _also_known(requests, row.cell, row)])
     outcomes = []
-    doomed: set[Hashable] = set()
+    going: set[Hashable] = set()
     first: dict[str, int] = {}
     with output.progress("Checking", len(rows)) as advance:
         for row in rows:
-            found, turn = desk.matches(row.subject), desk.turn(row)
+            found, turn = requests.matches(row.subject), requests.turn(row.subject, row.reference)
             unmatched = not (found or turn.found)
-            note = _hint(desk, row) if unmatched else ""
+            note = _hint(requests, row) if unmatched else ""
             if (number := first.setdefault(row.subject, row.number)) != row.number:
                 note = f"The same subject as row {number}."
             outcomes.append(Outcome(row, len(found), unmatched, note, turn.earlier))
-            doomed |= set() if turn.earlier else found
+            going |= set() if turn.earlier else found
             advance()
-    return outcomes, len(doomed)
+    return outcomes, len(going)
 
 
-def _also_known(desk: Requests, other: str, row: Row) -> bool:
-    return other != row.subject and 0 < len(other.encode()) <= MAX_NAME_BYTES and bool(desk.matches(other))
+def _also_known(requests: Requests, other: str, row: Row) -> bool:
+    return other != row.subject and 0 < len(other.encode()) <= MAX_NAME_BYTES and bool(requests.matches(other))
 
 
-def _hint(desk: Requests, row: Row) -> str:
-    how = next((how for other, how in dict(respellings(row.subject)).items() if _also_known(desk, other, row)), None)
+def _hint(requests: Requests, row: Row) -> str:
+    how = next(
+        (how for other, how in dict(respellings(row.subject)).items() if _also_known(requests, other, row)), None
+    )
     return f"MATCHED NOTHING, but the store has this subject {how}." if how else "MATCHED NOTHING."
 
 
-def _forget_all(desk: Requests, outcomes: list[Outcome], result: Path | None, purge: bool) -> None:
+def _forget_all(requests: Requests, outcomes: list[Outcome], result: Path | None, purge: bool) -> None:
     if result:  # An unwritable file is found out now, and a killed run leaves no older result standing.
         results.write(result, outcomes)
     try:
-        _forget_each(desk, outcomes)
-        if purge and isinstance(desk, GuardedRequests):
-            _purge(desk)
+        _forget_each(requests, outcomes)
+        if purge and isinstance(requests, GuardedRequests):
+            _purge(requests)
         for outcome in outcomes:  # A later row or the purge may have moved a case on.
             if outcome.receipt and not outcome.receipt.complete:
-                outcome.receipt = desk.memory._receipt(outcome.receipt.id)
+                outcome.receipt = Extension(requests.memory).receipt(outcome.receipt.id)
     except BaseException:
         done = sum(each.receipt is not None for each in outcomes)
         output.note(f"Stopped after {done:,} of {counted(len(outcomes), 'row')}. Run the same command again to go on.")
@@ -91,19 +94,19 @@ def _forget_all(desk: Requests, outcomes: list[Outcome], result: Path | None, pu
             results.write(result, outcomes)
 
 
-def _forget_each(desk: Requests, outcomes: list[Outcome]) -> None:
+def _forget_each(requests: Requests, outcomes: list[Outcome]) -> None:
     with output.progress("Forgetting", len(outcomes)) as advance:
         for outcome in outcomes:
-            turn = desk.turn(outcome.row)  # Again, since the key scan may be long ago.
+            turn = requests.turn(outcome.row.subject, outcome.row.reference)  # Again, since the check may be long ago.
             outcome.earlier &= turn.earlier
-            outcome.receipt = desk.forget(outcome.row, turn.token)
+            outcome.receipt = requests.forget(outcome.row.subject, outcome.row.reference, turn.token)
             advance()
 
 
-def _purge(desk: GuardedRequests) -> None:
+def _purge(requests: GuardedRequests) -> None:
     try:
         with output.working("Purging"):
-            desk.work.sweep(desk.max_wait, purge=True)
+            requests.guard.purge(max_wait_ms=requests.max_wait_ms)
     except BackendError as error:  # The rows' receipts show it too.
         output.note(str(error))
 

@@ -9,11 +9,9 @@ import unicodedata
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from unghost import Receipt, Record, extension
 from unghost.errors import InvalidInput, StorageError
-from unghost.ledger.receipts import Receipt
-from unghost.store import drafts
-from unghost.store.memory import Memory
-from unghost.store.records import Record
+from unghost.extension import Draft, Extension
 
 LABEL = "anthropic-memory"  # Not "memories", where many applications keep records of their own.
 VERSION = 1
@@ -66,16 +64,16 @@ class File(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Files:
-    memory: Memory
+    home: Extension
     root: tuple[str, ...]
     subjects: tuple[str, ...]
 
     def get(self, path: Path) -> File | None:
-        record = self.memory.get(path[-1], namespace=self.root + path[:-1]) if path else None
+        record = self.home.memory.get(path[-1], namespace=self.root + path[:-1]) if path else None
         return self._file(record) if record else None
 
     def below(self, folder: Path) -> list[File]:
-        return [self._file(record) for record in self.memory.records(self.root + folder)]
+        return [self._file(record) for record in self.home.memory.records(self.root + folder)]
 
     def require_free(self, path: Path) -> None:
         if not path or self.get(path) or self.below(path):
@@ -85,32 +83,32 @@ class Files:
 
     def put(self, path: Path, text: str) -> None:
         """For a text that holds all that the file held, since earlier versions keep their key."""
-        self.memory._put([self._draft(path, text)])
+        self.home.put([self._draft(path, text)])
 
     def rewrite(self, file: File, text: str) -> Receipt:
-        return self.memory._revise(rewrite=[(file.record, self._draft(file.path, text))])
+        return self.home.revise(rewrite=[(file.record, self._draft(file.path, text))])
 
     def move(self, files: list[File], old: Path, new: Path) -> Receipt:
         """Under new keys. A later delete knows only the new name, so nothing may be left under the old one."""
         moves = [(file, within_limits(new + file.path[len(old) :])) for file in files]
-        return self.memory._revise(rewrite=[(file.record, self._draft(to, file.text)) for file, to in moves])
+        return self.home.revise(rewrite=[(file.record, self._draft(to, file.text)) for file, to in moves])
 
     def forget(self, path: Path) -> list[Receipt]:
         """Asks the store and not a listing, which would miss what has expired or is half forgotten."""
         receipts = []
         name, parent, folder = path[-1], self.root + path[:-1], self.root + path
-        if self.memory.forget(name, namespace=parent, dry_run=True).count:
-            receipts.append(self.memory.forget(name, namespace=parent))
-        if self.memory.forget_namespace(folder, dry_run=True).count:
-            receipts.append(self.memory.forget_namespace(folder))
+        if self.home.memory.forget(name, namespace=parent, dry_run=True).count:
+            receipts.append(self.home.memory.forget(name, namespace=parent))
+        if self.home.memory.forget_namespace(folder, dry_run=True).count:
+            receipts.append(self.home.memory.forget_namespace(folder))
         return receipts
 
     def forget_all(self) -> Receipt:
-        return self.memory.forget_namespace(self.root)
+        return self.home.memory.forget_namespace(self.root)
 
-    def _draft(self, path: Path, text: str) -> drafts.Draft:
+    def _draft(self, path: Path, text: str) -> Draft:
         # No vector: the embedder must not run under the lock, and the next search supplies one.
-        return drafts.draft(path[-1], {"v": VERSION, "text": text}, self.root + path[:-1], self.subjects)
+        return extension.draft(path[-1], {"v": VERSION, "text": text}, self.root + path[:-1], subjects=self.subjects)
 
     def _file(self, record: Record) -> File:
         value = record.value if isinstance(record.value, dict) else {}

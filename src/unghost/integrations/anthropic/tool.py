@@ -14,11 +14,11 @@ from anthropic.lib.tools import BetaFunctionToolResultType, ToolError
 from anthropic.tools.memory import BetaAbstractMemoryTool, BetaAsyncAbstractMemoryTool
 from anthropic.types import beta
 
+from unghost import Receipt
 from unghost.errors import InvalidInput, WriteRefused
+from unghost.extension import Extension, warn_if_incomplete
 from unghost.integrations.anthropic import files
 from unghost.integrations.anthropic.files import LABEL, File, Files, Path
-from unghost.integrations.arguments import blocking, note_incomplete
-from unghost.ledger.receipts import Receipt
 from unghost.rules import names
 from unghost.rules.vocabulary import Status
 
@@ -48,7 +48,7 @@ class UnghostMemoryTool(BetaAbstractMemoryTool):
     ) -> None:
         super().__init__(cache_control=cache_control)
         root = names.namespace((*names.namespace(namespace), LABEL))
-        self._files = Files(blocking(memory), root, names.subjects(subjects))
+        self._files = Files(Extension(memory), root, names.subjects(subjects))
 
     def execute(self, command: beta.BetaMemoryTool20250818Command) -> BetaFunctionToolResultType:
         _require_known(command)
@@ -137,7 +137,7 @@ class UnghostMemoryTool(BetaAbstractMemoryTool):
     def _turn(self) -> Iterator[None]:
         """One command at a time in all processes. Faults of the storage pass, so that the runner logs them."""
         try:
-            with self._files.memory._held():
+            with self._files.home.locked():
                 yield
         except (InvalidInput, WriteRefused) as error:
             raise ToolError(str(error)) from None
@@ -184,7 +184,7 @@ class AsyncUnghostMemoryTool(BetaAsyncAbstractMemoryTool):
 
 
 def _outcome(receipt: Receipt, done: str, hidden: str) -> str:
-    note_incomplete(receipt)
+    warn_if_incomplete(receipt)
     if receipt.status is Status.ABSENT:
         return f"{done}. {receipt.summary}"
     if receipt.status is Status.ERASED:
@@ -194,7 +194,7 @@ def _outcome(receipt: Receipt, done: str, hidden: str) -> str:
 
 
 def _caveat(receipt: Receipt) -> str:
-    note_incomplete(receipt)
+    warn_if_incomplete(receipt)
     if receipt.status is Status.ERASED:
         return ""
     return f" The earlier version is NOT erased (status: {receipt.status}). {receipt.summary}"

@@ -19,16 +19,14 @@ from typing import Any, Self, TypeVar
 from langgraph.store.base import BaseStore, GetOp, Item, ListNamespacesOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
+from unghost import Case, Guard, Replica, connect
 from unghost.backends import langgraph_items
-from unghost.backends.urls import connect
 from unghost.disk import Location
 from unghost.errors import BackendError, InvalidInput, translated
-from unghost.guard.guard import Guard
-from unghost.guard.protocol import Name, Namespace, Replica
-from unghost.integrations.arguments import note_incomplete
+from unghost.extension import GuardExtension, Name, warn_if_incomplete
 from unghost.integrations.langgraph import operations, saver
-from unghost.ledger.receipts import Case
 from unghost.rules.durations import wait_in_seconds
+from unghost.rules.names import Namespace
 
 _T = TypeVar("_T", bound=Hashable)
 
@@ -66,6 +64,7 @@ class GuardedStore(BaseStore):
                 backend = backend_for(store)
             guard = Guard(backend, home=home, backups=backups, keys=keys, on_case=on_case, clock=clock)
             self.guard = stack.enter_context(guard)
+            self._keys = GuardExtension(guard)
             self._closing = stack.pop_all()
         # A thread of ours may wait for an async store, which may need the loop's default threads to answer.
         self._threads = ThreadPoolExecutor(thread_name_prefix="unghost")
@@ -92,30 +91,30 @@ class GuardedStore(BaseStore):
     # Writing
 
     def _put(self, ops: list[PutOp]) -> None:
-        names = [self.guard._name(op.key, op.namespace) for op in ops]
-        saver.refuse_late_write()
-        with self.guard._writing(names):
+        names = [self._keys.name(op.key, op.namespace) for op in ops]
+        with saver.unless_forgotten(None):
+            pass
+        with self._keys.writing(names):
             self._ask(ops)
             self._require_same_store(names[:1])
 
     def _delete(self, ops: list[PutOp]) -> None:
         for namespace, run in groupby(ops, lambda op: tuple(op.namespace)):
             keys = [op.key for op in run]
-            names = [self.guard._name(key, namespace) for key in keys]
+            names = [self._keys.name(key, namespace) for key in keys]
             self._compare(names)  # Before, since the wrong store would answer `absent`, or lose a bystander.
             receipt = self.guard.forget_many(keys, namespace=namespace, max_wait_ms=self._max_wait_ms)
             self._compare(names)  # After, since the back end may be a copy of the store.
-            note_incomplete(receipt)
+            warn_if_incomplete(receipt)
 
     def _compare(self, names: list[Name]) -> None:
-        with self.guard._reading(names) as free:
+        with self._keys.reading(names) as free:
             self._require_same_store(free)
 
     def _require_same_store(self, names: Sequence[Name]) -> None:
         """Under the keys' locks: the back end must have whatever the store has, if only as an expired row."""
-        client = self.guard._client
         for name in names if self._has_own_backend else ():
-            if client.read(name) is None and not client.remains(name) and self._fetch(name):
+            if not (self._keys.is_live(name) or self._keys.has_remains(name)) and self._fetch(name):
                 raise BackendError("The store has an item that the back end lacks. 'backend' must name the same store.")
 
     # Reading
@@ -126,8 +125,8 @@ class GuardedStore(BaseStore):
         return self._search(op) if isinstance(op, SearchOp) else self._list(op)
 
     def _get(self, op: GetOp) -> Item | None:
-        name = self.guard._name(op.key, op.namespace)
-        with self.guard._reading([name]) as free:
+        name = self._keys.name(op.key, op.namespace)
+        with self._keys.reading([name]) as free:
             item = self._fetch(name) if free else None
             if item is None or not self._is_live(name):
                 return None
@@ -158,7 +157,7 @@ class GuardedStore(BaseStore):
         return translated("search the wrapped store", any, (self._visible([name]) for name in own))
 
     def _visible(self, names: list[Name], *, renew: bool = False) -> list[Name]:
-        with self.guard._reading(names) as free:
+        with self._keys.reading(names) as free:
             live = [name for name in free if self._is_live(name)]
             if renew and live:
                 self._ask([GetOp(*name, refresh_ttl=True) for name in live])
@@ -166,7 +165,7 @@ class GuardedStore(BaseStore):
 
     def _is_live(self, name: Name) -> bool:
         """Of an item that the store returned. Only a back end of its own can tell that it has expired."""
-        if not self._has_own_backend or self.guard._client.read(name) is not None:
+        if not self._has_own_backend or self._keys.is_live(name):
             return True
         self._require_same_store([name])
         return False

@@ -9,18 +9,17 @@ from collections.abc import Collection, Iterator
 import msgspec
 from msgspec.structs import replace
 
-from unghost.integrations.arguments import note_incomplete
+from unghost import Record
+from unghost.extension import Draft, warn_if_incomplete
 from unghost.integrations.langgraph import thread_format
 from unghost.integrations.langgraph.thread_format import Batch, Past, Saved
 from unghost.integrations.langgraph.threads import Thread, checkpoints
-from unghost.store.drafts import Draft
-from unghost.store.records import Record
 
 _Name = tuple[str, str]  # A checkpoint's ns and id.
 
 
 def delete(thread: Thread) -> None:
-    note_incomplete(thread.memory.forget_namespace(thread.namespace))
+    warn_if_incomplete(thread.memory.forget_namespace(thread.namespace))
 
 
 def keep_latest(thread: Thread) -> None:
@@ -64,8 +63,8 @@ def _trim(thread: Thread, records: list[Record], kept: list[Saved], run_ids: Col
         return
     # First, since a past beside its checkpoint is harmless if the process dies here.
     subjects = by_key[thread_format.HEADER].subjects
-    thread.memory._put([replace(each, subjects=subjects) for key, each in drafts.items() if key not in by_key])
-    note_incomplete(thread.memory._revise(forget=doomed, rewrite=rewrite))
+    thread.home.put([each.changed(subjects=subjects) for key, each in drafts.items() if key not in by_key])
+    warn_if_incomplete(thread.home.revise(forget=doomed, rewrite=rewrite))
 
 
 def _differs(record: Record, draft: Draft) -> bool:

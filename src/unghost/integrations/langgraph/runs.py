@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from langchain_core.runnables import RunnableConfig
 
+from unghost.extension import Draft
 from unghost.integrations.langgraph.config import Address, configurable
-from unghost.store.drafts import Draft
 
 _RUNTIME = "__pregel_runtime"  # Where LangGraph keeps a run's `Runtime`.
 _MOST_WAITING = 1000

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -19,15 +19,14 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 
+from unghost import AsyncMemory, Memory
 from unghost.errors import InvalidInput
-from unghost.integrations.arguments import blocking
+from unghost.extension import Extension
 from unghost.integrations.langgraph import prune, steps, threads
 from unghost.integrations.langgraph.config import Subjects, address, configurable, identifier, identifiers, subjects_of
 from unghost.integrations.langgraph.runs import Pending, Runs, announce
 from unghost.integrations.langgraph.thread_format import ROOT, Packer
 from unghost.integrations.langgraph.threads import Thread
-from unghost.store.asynchronous import AsyncMemory
-from unghost.store.memory import Memory
 
 _CHECKPOINTER = "__pregel_checkpointer"  # Where LangGraph keeps it in a node's config.
 
@@ -43,7 +42,7 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         super().__init__()
         if subjects is not None and not callable(subjects):
             raise InvalidInput("'subjects' must be a function from a run's config to a list.")
-        self._memory = blocking(memory)
+        self._home = Extension(memory)
         self._subjects = subjects
         self._runs = Runs()
 
@@ -51,12 +50,12 @@ class UnghostSaver(BaseCheckpointSaver[str]):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         at = address(config)
-        thread = Thread(self._memory, at.thread_id)
+        thread = Thread(self._home, at.thread_id)
         announce(config)
-        with self._memory._held():
+        with self._home.locked():
             life = thread.life()
             if self._runs.is_new(config, at):
-                self._runs.begin(config, at, self._memory.mark(), life)
+                self._runs.begin(config, at, self._home.memory.mark(), life)
             found = threads.fetch(thread, at) if life else None
         return threads.to_tuple(self.serde, found) if found else None
 
@@ -69,14 +68,14 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         # Each is read as it is asked for, so a forget also ends a listing that has begun.
-        matching = threads.matching(self._memory, self.serde, config, filter or {}, before)
+        matching = threads.matching(self._home, self.serde, config, filter or {}, before)
         found = (each for at in matching if (each := self.get_tuple(at.config())))
         return islice(found, None if limit is None else max(limit, 0))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return threads.delta_history(self._memory, self.serde, address(config), channels)
+        return threads.delta_history(self._home, self.serde, address(config), channels)
 
     # Writing
 
@@ -89,11 +88,11 @@ class UnghostSaver(BaseCheckpointSaver[str]):
     ) -> RunnableConfig:
         parent = address(config)
         at = parent._replace(checkpoint_id=identifier(checkpoint.get("id") or None, "checkpoint's id"))
-        thread, packer = Thread(self._memory, at.thread_id), Packer(self.serde, parent)
+        thread, packer = Thread(self._home, at.thread_id), Packer(self.serde, parent)
         subjects = subjects_of(config, self._subjects)
         earlier = thread.checkpoint(parent.ns, parent.checkpoint_id) if thread.header() else None
         draft = packer.checkpoint(checkpoint, get_checkpoint_metadata(config, metadata), new_versions, earlier)
-        with self._memory._held():
+        with self._home.locked():
             run = self._runs.find(config, at)
             steps.require_parent(thread, run, parent, fork=earlier is None and metadata.get("source") == "fork")
             steps.put_checkpoint(thread, run, at, [draft, *packer.blobs], subjects)
@@ -110,15 +109,23 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         packer = Packer(self.serde, at)
         batch = packer.batch(writes, task_id, task_path, get_checkpoint_metadata(config, {}))
         pending = Pending(batch, packer.blobs, subjects_of(config, self._subjects) or ())
-        with self._memory._held():
-            steps.put_writes(Thread(self._memory, at.thread_id), self._runs.find(config, at), at, pending)
+        with self._home.locked():
+            steps.put_writes(Thread(self._home, at.thread_id), self._runs.find(config, at), at, pending)
 
-    def _require_current(self, config: RunnableConfig, subjects: tuple[str, ...]) -> None:
-        at = address(config)
-        steps.require_current(Thread(self._memory, at.thread_id), self._runs.find(config, at), subjects)
+    @contextmanager
+    def _while_current(self, config: RunnableConfig, memory: Memory | None) -> Iterator[None]:
+        """Refuse a run whose thread was forgotten. If it is in `memory`, keep forgets out until the block ends."""
+        subjects = subjects_of(config, self._subjects) or ()
+        with self._home.locked():
+            at = address(config)
+            steps.require_current(Thread(self._home, at.thread_id), self._runs.find(config, at), subjects)
+            if self._home.memory is memory:
+                yield
+                return
+        yield  # Two memories are never both locked.
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        with self._memory._held():
+        with self._home.locked():
             steps.copy(self._thread(source_thread_id), self._thread(target_thread_id))
 
     def get_next_version(self, current: str | int | float | None, channel: None) -> str:
@@ -135,17 +142,17 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         if strategy not in ("keep_latest", "delete"):
             raise InvalidInput("The strategy must be 'keep_latest' or 'delete'.")
         for thread in map(self._thread, identifiers(thread_ids, "thread_id")):
-            with self._memory._held():
+            with self._home.locked():
                 (prune.delete if strategy == "delete" else prune.keep_latest)(thread)
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         if wanted := set(identifiers(run_ids, "run_id")):
-            for thread in map(self._thread, prune.threads_of_runs(self._memory.records(ROOT), wanted)):
-                with self._memory._held():
+            for thread in map(self._thread, prune.threads_of_runs(self._home.memory.records(ROOT), wanted)):
+                with self._home.locked():
                     prune.delete_runs(thread, wanted)
 
     def _thread(self, thread_id: object) -> Thread:
-        return Thread(self._memory, identifier(thread_id, "thread_id"))
+        return Thread(self._home, identifier(thread_id, "thread_id"))
 
     # The same, off the event loop
 
@@ -197,25 +204,11 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         await asyncio.to_thread(self.delete_for_runs, run_ids)
 
 
-# A run whose thread was forgotten still has the conversation in its state, and must not move it into a store.
+def unless_forgotten(memory: Memory | None) -> AbstractContextManager[None]:
+    """Raise `WriteRefused` in a node of a run whose `UnghostSaver` will refuse its next step.
 
-
-def refuse_late_write() -> None:
-    """Raise `WriteRefused` in a node of a run whose `UnghostSaver` will refuse its next step."""
-    with refusing_late_writes(None):
-        pass
-
-
-@contextmanager
-def refusing_late_writes(memory: Memory | None) -> Iterator[None]:
-    """If the thread is in this memory, no forget gets in before the block ends. Two memories are never both held."""
+    That run still has the conversation in its state, and must not move it into a store.
+    """
     config = var_child_runnable_config.get() or {}
     saver = configurable(config).get(_CHECKPOINTER)
-    if isinstance(saver, UnghostSaver):
-        subjects = subjects_of(config, saver._subjects) or ()
-        with saver._memory._held():
-            saver._require_current(config, subjects)
-            if saver._memory is memory:
-                yield
-                return
-    yield
+    return saver._while_current(config, memory) if isinstance(saver, UnghostSaver) else nullcontext()  # noqa: SLF001

@@ -5,17 +5,13 @@ Every record of a thread names all of the thread's subjects, so a forget takes t
 
 import os
 
-from msgspec.structs import replace
-
 from unghost.errors import InvalidInput, WriteRefused
-from unghost.integrations.arguments import note_incomplete
+from unghost.extension import Draft, warn_if_incomplete
 from unghost.integrations.langgraph import thread_format
 from unghost.integrations.langgraph.config import Address
 from unghost.integrations.langgraph.runs import Pending, Run
 from unghost.integrations.langgraph.threads import Thread
 from unghost.rules import names
-from unghost.store import write
-from unghost.store.drafts import Draft
 
 _GONE = (
     "The step was not saved: the checkpoint that it follows was forgotten or deleted, or never stored. "
@@ -32,7 +28,7 @@ def put_checkpoint(thread: Thread, run: Run, at: Address, step: list[Draft], sub
     """`step` is the checkpoint, then its blobs."""
     assert at.checkpoint_id
     early = run.waiting.pop(at, [])
-    drafts = [replace(step[0], since=run.mark), *step[1:], *_numbered(thread, at, early)]
+    drafts = [step[0].changed(since=run.mark), *step[1:], *_numbered(thread, at, early)]
     newest = thread.latest(at.ns) if thread.has(thread_format.HEADER) else None
     if newest is None or newest < at.checkpoint_id:
         drafts.append(thread_format.draft(thread_format.latest_key(at.ns), at.checkpoint_id, thread.namespace))
@@ -59,11 +55,11 @@ def put_writes(thread: Thread, run: Run, at: Address, pending: Pending) -> None:
     life = thread.life()
     _require_life(run, life)
     if life and thread.has(thread_format.checkpoint_key(at.ns, at.checkpoint_id)):
-        marked = pending._replace(batch=replace(pending.batch, since=run.mark))
+        marked = pending._replace(batch=pending.batch.changed(since=run.mark))
         _commit(thread, run, _numbered(thread, at, [marked]), pending.subjects)
     else:
         mark = thread.memory.mark() if run.mark is None else run.mark
-        run.wait(at, pending._replace(batch=replace(pending.batch, since=mark)))
+        run.wait(at, pending._replace(batch=pending.batch.changed(since=mark)))
 
 
 def require_current(thread: Thread, run: Run, subjects: tuple[str, ...]) -> None:
@@ -72,10 +68,9 @@ def require_current(thread: Thread, run: Run, subjects: tuple[str, ...]) -> None
         return
     if run.life not in (None, thread.life()):
         raise WriteRefused(_OVERTAKEN)
-    probe = replace(thread_format.draft(thread_format.HEADER, {}, thread.namespace), subjects=subjects, since=run.mark)
+    probe = thread_format.draft(thread_format.HEADER, {}, thread.namespace).changed(subjects=subjects, since=run.mark)
     try:
-        with thread.memory._home.exclusive() as storage:
-            write.admit(storage, [probe])
+        thread.home.admit(probe)
     except WriteRefused:
         raise WriteRefused(_OVERTAKEN) from None
 
@@ -96,7 +91,7 @@ def _numbered(thread: Thread, at: Address, batches: list[Pending]) -> list[Draft
     return [
         draft
         for number, (batch, blobs, _) in enumerate(batches, first)
-        for draft in (replace(batch, key=thread_format.batch_key(at.ns, at.checkpoint_id, number)), *blobs)
+        for draft in (batch.changed(key=thread_format.batch_key(at.ns, at.checkpoint_id, number)), *blobs)
     ]
 
 
@@ -122,7 +117,7 @@ def _commit(thread: Thread, run: Run, drafts: list[Draft], subjects: tuple[str, 
             thread_format.draft(record.key, record.value, thread.namespace) for record in thread.records()
         ] + drafts
     try:
-        thread.memory._put([replace(draft, subjects=everyone) for draft in drafts])
+        thread.home.put([draft.changed(subjects=everyone) for draft in drafts])
     except WriteRefused as error:
         raise WriteRefused(f"The step was not saved, because of a forget or a restore. {error}") from None
     run.saw(header.life)
@@ -131,4 +126,4 @@ def _commit(thread: Thread, run: Run, drafts: list[Draft], subjects: tuple[str, 
 def _forget_remains(thread: Thread) -> None:
     """Data restored from before somebody joined writes on without their name, and their forget leaves that."""
     if remains := thread.records():
-        note_incomplete(thread.memory._revise(forget=[(record.namespace, record.key) for record in remains]))
+        warn_if_incomplete(thread.home.revise(forget=[(record.namespace, record.key) for record in remains]))

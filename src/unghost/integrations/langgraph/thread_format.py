@@ -11,11 +11,11 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoin
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from msgspec import Struct
 
+from unghost import extension
 from unghost.errors import DamagedRecord, InvalidInput, StorageError
+from unghost.extension import MAX_VALUE_BYTES, Draft
 from unghost.integrations.langgraph.config import Address, identifier
 from unghost.rules import names
-from unghost.store import drafts
-from unghost.store.drafts import MAX_VALUE_BYTES, Draft
 
 FORMAT = 1
 ROOT = "langgraph"
@@ -102,7 +102,7 @@ def blob_keys(values: Iterable[Value | None]) -> set[str]:
 
 
 def draft(key: str, content: object, within: names.Namespace) -> Draft:
-    return drafts.unembedded(drafts.draft(key, msgspec.to_builtins(content), within))
+    return extension.draft(key, msgspec.to_builtins(content), within, embed=False)
 
 
 def parse(value: Any, shape: type[_T]) -> _T:

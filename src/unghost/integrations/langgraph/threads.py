@@ -9,12 +9,12 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, writes_sort_key
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from unghost import Record
 from unghost.errors import DamagedRecord
+from unghost.extension import Extension
 from unghost.integrations.langgraph import thread_format
 from unghost.integrations.langgraph.config import Address, address, configurable
 from unghost.integrations.langgraph.thread_format import ROOT, Batch, History, Past, Saved, Serialized, Value, Write
-from unghost.store.memory import Memory
-from unghost.store.records import Record
 
 _T = TypeVar("_T")
 
@@ -24,8 +24,8 @@ _Writes = list[tuple[str, str, Serialized]]
 class Thread:
     """Hold the home around any calls whose answers must fit together."""
 
-    def __init__(self, memory: Memory, thread_id: str) -> None:
-        self.memory = memory
+    def __init__(self, home: Extension, thread_id: str) -> None:
+        self.home, self.memory = home, home.memory
         self.id = thread_id
         self.namespace = thread_format.namespace(thread_id)
 
@@ -158,7 +158,7 @@ def to_tuple(serde: SerializerProtocol, found: Fetched) -> CheckpointTuple:
 
 
 def matching(
-    memory: Memory,
+    home: Extension,
     serde: SerializerProtocol,
     config: RunnableConfig | None,
     wanted: Mapping[str, Any],
@@ -168,7 +168,7 @@ def matching(
     at = address(config) if config else None
     one_ns = configurable(config).get("checkpoint_ns") is not None
     bound = configurable(before).get("checkpoint_id")
-    for thread_id, saved in checkpoints(Thread(memory, at.thread_id).records() if at else memory.records(ROOT)):
+    for thread_id, saved in checkpoints(Thread(home, at.thread_id).records() if at else home.memory.records(ROOT)):
         if at and ((one_ns and saved.ns != at.ns) or at.checkpoint_id not in (None, saved.id)):
             continue
         if bound and saved.id >= str(bound):
@@ -179,10 +179,10 @@ def matching(
 
 
 def delta_history(
-    memory: Memory, serde: SerializerProtocol, at: Address, channels: Sequence[str]
+    home: Extension, serde: SerializerProtocol, at: Address, channels: Sequence[str]
 ) -> dict[str, DeltaChannelHistory]:
-    thread = Thread(memory, at.thread_id)
-    with memory._held():
+    thread = Thread(home, at.thread_id)
+    with home.locked():
         saved = thread.checkpoint(at.ns, at.checkpoint_id or thread.latest(at.ns)) if thread.header() else None
         past = thread.history(at.ns, saved.parent if saved else None, channels)
         writes = {name: _fetched(thread, history.writes) for name, history in past.items()}

@@ -6,23 +6,16 @@ that showed one would show something that the model cannot forget.
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from unghost.errors import BackendError, InvalidInput
-from unghost.guard.guard import Guard
-from unghost.guard.protocol import texts_in
-from unghost.guard.workflow import receipt_of
+from unghost import Guard, Memory, Receipt, Record
+from unghost.errors import BackendError, InvalidInput, receipt_of
+from unghost.extension import Extension, GuardExtension, keyword_scores
 from unghost.integrations.mcp.tenants import Tenant, new_reference, own_receipt
-from unghost.ledger.receipts import Receipt
 from unghost.rules import names
-from unghost.store.erasure import mentions
-from unghost.store.memory import Memory
-from unghost.store.records import Record
-from unghost.store.search import keywords
 
 
 class Stored(NamedTuple):
@@ -54,7 +47,7 @@ class OwnStore:
 
     def __init__(self, memory: Memory, max_records: int) -> None:
         """`max_records` is how many one forget of mentions may change."""
-        self._memory, self.max_records = memory, max_records
+        self._memory, self._home, self.max_records = memory, Extension(memory), max_records
 
     def write(self, tenant: Tenant, key: str, value: Any, ttl: str | None) -> None:
         self._memory.write(key, value, namespace=tenant.namespace, subjects=tenant.subjects, ttl=ttl)
@@ -74,27 +67,14 @@ class OwnStore:
         return sorted((each for each in own if each.key > key), key=lambda each: each.key)
 
     def forget(self, tenant: Tenant, key: str) -> Receipt:
-        return self._memory.forget(key, namespace=tenant.namespace, reference=new_reference(self._memory, tenant))
+        return self._memory.forget(key, namespace=tenant.namespace, reference=new_reference(self._home, tenant))
 
     def forget_mentions(self, tenant: Tenant, texts: list[str]) -> Receipt:
-        asked = mentions.request(
-            texts,
-            namespace=tenant.namespace or None,
-            subject=None,
-            everywhere=not tenant.namespace,
-            redact=True,
-            max_records=self.max_records,
-            allow_short=False,
-            reference=None,
-            token=None,
-        )
-        # The reference is random, so any likeness to a text is chance and no reason to refuse.
-        asked = replace(asked, exact=True, reference=new_reference(self._memory, tenant))
-        with self._memory._removing() as storage:
-            return cast(Receipt, mentions.forget_mentions(storage, asked, dry_run=False))
+        reference = new_reference(self._home, tenant)
+        return self._home.forget_mentions_at(tenant.namespace, texts, max_records=self.max_records, reference=reference)
 
     def status(self, tenant: Tenant, receipt_id: str) -> Receipt | None:
-        return own_receipt(self._memory, tenant, receipt_id)
+        return own_receipt(self._home, tenant, receipt_id)
 
 
 class GuardedStore:
@@ -102,12 +82,13 @@ class GuardedStore:
 
     def __init__(self, guard: Guard, *, purge: bool, max_wait_ms: float) -> None:
         self._guard, self._purge, self._max_wait_ms = guard, purge, max_wait_ms
+        self._keys = GuardExtension(guard)
 
     def check(self, tenant: Tenant) -> None:
         """At start-up, so that whoever can fix it is told, and not the model."""
         if tenant.subjects:
             raise InvalidInput("A guarded store cannot keep subjects. Leave them out, and forget by namespace.")
-        self._guard._name("key", tenant.namespace)
+        self._keys.name("key", tenant.namespace)
 
     def write(self, tenant: Tenant, key: str, value: Any, ttl: str | None) -> None:
         if ttl is not None:
@@ -120,12 +101,12 @@ class GuardedStore:
 
     def search(self, tenant: Tenant, query: str, limit: int) -> list[Stored]:
         records = list(self.after(tenant, ""))
-        scores = keywords.rank(query, [" ".join([each.key, *texts_in(each.value)]) for each in records])
+        scores = keyword_scores(query, [(each.key, each.value) for each in records])
         ranked = sorted(zip(scores, records, strict=True), key=lambda pair: -pair[0])
         return [record for score, record in ranked[:limit] if score > 0]
 
     def after(self, tenant: Tenant, key: str) -> Iterator[Stored]:
-        listed = self._guard._client.names("keys", tenant.namespace)
+        listed = self._keys.names(tenant.namespace)
         later = {name for labels, name in listed if labels == tenant.namespace and name > key and _can_be_named(name)}
         # A store also lists what has expired or is half deleted, and what is in quarantine.
         return (found for name in sorted(later) if (found := self.read(tenant, name)))
@@ -135,24 +116,24 @@ class GuardedStore:
             self._guard.forget,
             self._confined(tenant, key),
             namespace=tenant.namespace,
-            reference=new_reference(self._guard._memory, tenant),
+            reference=new_reference(self._keys.home, tenant),
             purge=self._purge,
             max_wait_ms=self._max_wait_ms,
         )
         return receipt_of(forget)
 
     def status(self, tenant: Tenant, receipt_id: str) -> Receipt | None:
-        receipt = own_receipt(self._guard._memory, tenant, receipt_id)
+        receipt = own_receipt(self._keys.home, tenant, receipt_id)
         if receipt is None or receipt.complete:
             return receipt
         sweep = self._guard.purge if self._purge else self._guard.sweep
         with suppress(BackendError):  # The case stays open, and its receipt says what is missing.
             sweep(max_wait_ms=self._max_wait_ms)
-        return own_receipt(self._guard._memory, tenant, receipt_id)
+        return own_receipt(self._keys.home, tenant, receipt_id)
 
     def _confined(self, tenant: Tenant, key: str) -> str:
         """In Redis, `alice:tz` in `users` is `tz` in `users/alice`, which may be another tenant's."""
-        if self._guard._name(key, tenant.namespace)[0] != tenant.namespace:
+        if self._keys.name(key, tenant.namespace)[0] != tenant.namespace:
             raise InvalidInput("This store would take that key for one in another namespace. Use no ':' or '/' in it.")
         return key
 

@@ -10,14 +10,12 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from unghost import documents
+from unghost import Receipt, documents
 from unghost.errors import InvalidInput
-from unghost.ledger.receipts import Receipt
+from unghost.extension import Extension
 from unghost.rules import names
 from unghost.rules.policy import suggest
 from unghost.rules.vocabulary import word
-from unghost.store.crypto import token_tag
-from unghost.store.memory import Memory
 
 ROOT = "/"
 
@@ -50,21 +48,21 @@ def tenant(namespace: object, subjects: object = None) -> Tenant:
     return Tenant(labels, about)
 
 
-def new_reference(memory: Memory, owner: Tenant) -> str:
-    return _reference(memory, owner, os.urandom(_NONCE_DIGITS // 2).hex())
+def new_reference(home: Extension, owner: Tenant) -> str:
+    return _reference(home, owner, os.urandom(_NONCE_DIGITS // 2).hex())
 
 
-def own_receipt(memory: Memory, owner: Tenant, receipt_id: str) -> Receipt | None:
+def own_receipt(home: Extension, owner: Tenant, receipt_id: str) -> Receipt | None:
     """The newest receipt of that forget. None if there is none, and also if it is somebody else's."""
-    receipt = memory._receipt(receipt_id)
+    receipt = home.receipt(receipt_id)
     given = (receipt.reference if receipt else None) or ""
-    expected = _reference(memory, owner, given[len(_FORMAT) :][:_NONCE_DIGITS])
+    expected = _reference(home, owner, given[len(_FORMAT) :][:_NONCE_DIGITS])
     return receipt if hmac.compare_digest(given.encode(), expected.encode()) else None
 
 
-def _reference(memory: Memory, owner: Tenant, nonce: str) -> str:
-    tag = memory._home.read(lambda storage: token_tag(storage.keyring.root_key, [_FORMAT, nonce, owner.namespace]))
-    return f"{_FORMAT}{nonce}{tag.hex()[:_TAG_DIGITS]}"
+def _reference(home: Extension, owner: Tenant, nonce: str) -> str:
+    tag = home.keyed_hash([_FORMAT, nonce, owner.namespace])
+    return f"{_FORMAT}{nonce}{tag[:_TAG_DIGITS]}"
 
 
 # Bearer tokens, each bound to a tenant. No error repeats a token or a name.

@@ -9,11 +9,10 @@ import msgspec
 from mcp import types
 from msgspec import Meta, Struct
 
-from unghost import times
+from unghost import Receipt, times
 from unghost.errors import InvalidInput
 from unghost.integrations.mcp.stores import OwnStore, Store, Stored
 from unghost.integrations.mcp.tenants import Tenant
-from unghost.ledger.receipts import Receipt
 from unghost.rules.vocabulary import Signal, Status
 
 PAGE, PAGE_CHARACTERS = 50, 200

@@ -12,16 +12,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from msgspec.structs import replace
-
+from unghost import Record, extension
 from unghost.errors import DamagedRecord, InvalidInput, StorageError, WriteRefused
-from unghost.integrations.arguments import note_incomplete
-from unghost.ledger.receipts import Receipt
+from unghost.extension import Draft, Extension, warn_if_incomplete
 from unghost.rules import names
-from unghost.store import drafts
-from unghost.store.erasure import redact, select
-from unghost.store.memory import Memory
-from unghost.store.records import Record
 
 LABEL = "openai-sessions"
 VERSION = 1
@@ -61,68 +55,65 @@ def label(session_id: object) -> str:
 
 @dataclass(frozen=True, repr=False)
 class History:
-    memory: Memory
+    home: Extension
     namespace: tuple[str, ...]
     subjects: tuple[str, ...]
 
     def read_state(self) -> ReadState:
-        with self.memory._held():
-            return ReadState(self.memory.mark(), self._head().epoch)
+        with self.home.locked():
+            return ReadState(self.home.memory.mark(), self._head().epoch)
 
     def read(self, limit: int | None) -> list[Any]:
         if limit is None:
             return [_item(record) for record in self._listed()]
-        with self.memory._held():
+        with self.home.locked():
             return [_item(record) for record in self._last(self._head(), limit)]
 
     def add(self, items: Sequence[object], seen: ReadState | None) -> None:
         """All or none, in one transaction with the head."""
         checked = [self._draft(HEAD, {"item": item}) for item in items]  # Encoded before the lock is taken.
-        with self.memory._held():
+        with self.home.locked():
             old = self._head()
             if seen and seen.epoch not in (None, old.epoch):
                 raise WriteRefused(_TOO_LATE)
             new = Head(old.length + len(items), names.subjects(old.subjects + self.subjects), old.epoch or _epoch())
-            writes = [replace(draft, key=_key(number)) for number, draft in enumerate(checked, old.length)]
+            writes = [draft.changed(key=_key(number)) for number, draft in enumerate(checked, old.length)]
             if new.subjects != old.subjects:  # Whoever joins is in the whole conversation, so it goes as one.
                 writes += [self._draft(record.key, {"item": _item(record)}) for record in self._listed()]
             # The mark is on the head alone: the number of a popped item is used again, which is no late write.
-            writes.append(replace(self._head_draft(new), since=seen.mark if seen else None))
-            self.memory._put([replace(draft, subjects=new.subjects) for draft in writes])
+            writes.append(self._head_draft(new).changed(since=seen.mark if seen else None))
+            self.home.put([draft.changed(subjects=new.subjects) for draft in writes])
             if seen:
                 seen.epoch = new.epoch
 
     def pop(self) -> Any:
-        with self.memory._held():
+        with self.home.locked():
             head = self._head()
             for record in self._last(head, 1):
                 item = _item(record)
-                note_incomplete(self.memory.forget(record.key, namespace=self.namespace))
+                warn_if_incomplete(self.home.memory.forget(record.key, namespace=self.namespace))
                 # A crash before this leaves a gap, and no more.
-                self.memory._put([self._head_draft(head._replace(length=int(record.key)))])
+                self.home.put([self._head_draft(head._replace(length=int(record.key)))])
                 return item
         return None
 
     def clear(self, seen: ReadState | None) -> None:
         """`seen` moves past this forget, but never past somebody else's."""
-        with self.memory._held():
+        with self.home.locked():
             head = self._head_despite_damage()
             current = seen is not None and seen.epoch in (None, head.epoch)
             epoch = _epoch() if head.subjects else None
             if head.subjects:  # Or what is added next, by a caller who names none, would be beyond their forget.
-                note_incomplete(self._start_over(Head(0, head.subjects, epoch)))
+                warn_if_incomplete(
+                    self.home.start_over(self.namespace, [self._head_draft(Head(0, head.subjects, epoch))])
+                )
             else:
-                note_incomplete(self.memory.forget_namespace(self.namespace))
+                warn_if_incomplete(self.home.memory.forget_namespace(self.namespace))
             if seen and current:
-                seen.mark, seen.epoch = self.memory.mark(), epoch
-
-    def _start_over(self, head: Head) -> Receipt:
-        """`forget_namespace` and the new head in one transaction, so that no crash loses the subjects between them."""
-        with self.memory._removing() as storage:
-            return redact.start_over(storage, select.namespace_target(self.namespace), [self._head_draft(head)])
+                seen.mark, seen.epoch = self.home.memory.mark(), epoch
 
     def _head(self) -> Head:
-        if record := self.memory.get(HEAD, namespace=self.namespace):
+        if record := self.home.memory.get(HEAD, namespace=self.namespace):
             return Head(_field(record, "length", int), record.subjects, _field(record, "epoch", int))
         left = self._listed()  # None, unless the head alone was forgotten or has expired.
         return Head(int(left[-1].key) + 1, left[-1].subjects, None) if left else Head(0, (), None)
@@ -141,24 +132,24 @@ class History:
                 break
             if asked - len(found) > MAX_GAPS:
                 return self._listed()[-limit:]
-            if record := self.memory.get(_key(number), namespace=self.namespace):
+            if record := self.home.memory.get(_key(number), namespace=self.namespace):
                 found.append(record)
         return found[::-1]
 
     def _listed(self) -> list[Record]:
-        own = [record for record in self.memory.records(self.namespace) if record.namespace == self.namespace]
+        own = [record for record in self.home.memory.records(self.namespace) if record.namespace == self.namespace]
         for record in own:
             if record.key == HEAD:
                 _field(record, "length", int)  # A newer layout may name its items otherwise.
         return [record for record in own if _NUMBER.fullmatch(record.key)]
 
-    def _head_draft(self, head: Head) -> drafts.Draft:
+    def _head_draft(self, head: Head) -> Draft:
         fields = {"length": head.length, "epoch": head.epoch or _epoch()}
-        return replace(self._draft(HEAD, fields), subjects=head.subjects)
+        return self._draft(HEAD, fields).changed(subjects=head.subjects)
 
-    def _draft(self, key: str, fields: dict[str, Any]) -> drafts.Draft:
+    def _draft(self, key: str, fields: dict[str, Any]) -> Draft:
         # Unembedded, or the first search of a person's notes would send all their conversations to the embedder.
-        return drafts.unembedded(drafts.draft(key, {"v": VERSION, **fields}, self.namespace))
+        return extension.draft(key, {"v": VERSION, **fields}, self.namespace, embed=False)
 
 
 def _key(number: int) -> str:

@@ -8,7 +8,7 @@ from agents import RunContextWrapper, TResponseInputItem
 from agents.memory import SessionSettings, await_session_mutation, coerce_session_settings, resolve_session_limit
 
 from unghost.errors import InvalidInput, WriteRefused
-from unghost.integrations.arguments import blocking
+from unghost.extension import Extension
 from unghost.integrations.openai.history import LABEL, History, ReadState, label
 from unghost.rules import names
 
@@ -41,7 +41,7 @@ class UnghostSession:
         own = names.namespace((*names.namespace(namespace), LABEL, label(session_id)))
         self.session_id = session_id
         self.session_settings: SessionSettings | None = coerce_session_settings(session_settings or SessionSettings())
-        self._history = History(blocking(memory), own, names.subjects(subjects))
+        self._history = History(Extension(memory), own, names.subjects(subjects))
         self._outside: ReadState | None = None  # The latest read, unless a run made it.
         self._overtaken = False  # Whether such a read ever found that somebody else had cleared or forgotten it.
 
@@ -98,5 +98,5 @@ class UnghostSession:
             return self._outside
         # Kept on the run, so that it goes along into the copy that a paused run resumes from.
         known: dict[object, ReadState] = vars(run).setdefault("_unghost_sightings", {})
-        session = (self._history.memory.public_key(), self._history.namespace)
+        session = (self._history.home.memory.public_key(), self._history.namespace)
         return known.get(session) or known.setdefault(session, self._history.read_state())

@@ -2,9 +2,9 @@
 
 import os
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 from unghost import disk
 from unghost.errors import InvalidInput, StorageError
@@ -19,7 +19,9 @@ from unghost.store.storage import Storage
 FORMAT = 1
 
 
-class Backup(NamedTuple):
+@dataclass(frozen=True)
+class Backup:
+    file: Path
     rows: int  # Sealed records, with the expired, the held and unghost's own.
     ledger_position: int
     size: int
@@ -45,7 +47,7 @@ def require_place(where: Locations, target: Path) -> None:
 def write(storage: Storage, target: Path) -> Backup:
     try:
         with TemporaryDirectory(prefix=".unghost-backup-", dir=target.parent) as scratch:
-            made = _draft(storage, draft := Path(scratch) / "unfinished")
+            made = Backup(target, *_draft(storage, draft := Path(scratch) / "unfinished"))
             storage.keyring.sync()  # The labels by which older data finds the records that this copy has.
             _publish(draft, target)
     except OSError as error:
@@ -55,7 +57,7 @@ def write(storage: Storage, target: Path) -> Backup:
     return made
 
 
-def _draft(storage: Storage, draft: Path) -> Backup:
+def _draft(storage: Storage, draft: Path) -> tuple[int, int, int]:
     with closing(BackupFile(draft, new=True)) as file, storage.snapshot():
         file.begin()
         digest = dump.digest(storage.engine, copy_to=file)
@@ -66,7 +68,7 @@ def _draft(storage: Storage, draft: Path) -> Backup:
         if soundness.require_sound(copy) != digest:
             raise StorageError("The backup does not read back as it was written. Check its disk.")
         (rows,) = file.one("SELECT count(*) FROM records WHERE version > 0")
-        return Backup(rows, copy.journal.tip()[0], draft.stat().st_size)
+        return rows, copy.journal.tip()[0], draft.stat().st_size
 
 
 def _publish(draft: Path, target: Path) -> None:

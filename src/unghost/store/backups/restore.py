@@ -43,6 +43,8 @@ REPLACED = "replaced"
 
 
 class Found(StrEnum):
+    """The state in which a restore found the home's own data."""
+
     WHOLE = "whole"
     MISSING = "missing"
     DAMAGED = "damaged"
@@ -50,12 +52,15 @@ class Found(StrEnum):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Restore:
+    """What a restore did, or would do."""
+
     found: Found
     counts: reversion.Counts
     ledger_lost: int  # Positions between the ledger's end and the keyring's head.
     pending: bool
-    saved: tuple[Path, ...] = ()
+    saved: tuple[Path, ...]  # What it replaced.
+    made_at: float | None  # Of the backup. None for a copy of the data folder.
 
 
 @dataclass(frozen=True)
@@ -196,19 +201,23 @@ def _require_restorable(storage: Storage, engine: BackupFile, file: Path) -> flo
     return manifest.made_at if manifest else None
 
 
-def plan(source: Source) -> Outcome:
+def plan(source: Source) -> Restore:
     """What `restore` would do."""
     with _locked(source, create=False) as target:
         found = _examine(source, target)
         if found is not Found.WHOLE:
             lost = _rebuild(source, target, draft := source.scratch / "draft")
             with closing(SqliteEngine(draft)) as engine:
-                return Outcome(found, _trial(soundness.beside(source.storage, engine), source), lost, pending=True)
+                return Restore(
+                    found, _trial(soundness.beside(source.storage, engine), source), lost, True, (), source.made_at
+                )
     with (
         closing(Home(source.where, source.storage.clock, create=False)) as home,
         home.exclusive(thorough=True) as storage,
     ):
-        return Outcome(found, _trial(storage, source), 0, bool(storage.journal.state().restore_pending))
+        return Restore(
+            found, _trial(storage, source), 0, bool(storage.journal.state().restore_pending), (), source.made_at
+        )
 
 
 def _trial(storage: Storage, source: Source) -> reversion.Counts:
@@ -219,7 +228,7 @@ def _trial(storage: Storage, source: Source) -> reversion.Counts:
         storage.engine.rollback()
 
 
-def restore(source: Source, *, may_undo: bool) -> Outcome:
+def restore(source: Source, *, may_undo: bool) -> Restore:
     lost, saved = 0, []
     with _locked(source, create=True) as target:
         if (found := _examine(source, target)) is not Found.WHOLE:
@@ -239,7 +248,7 @@ def restore(source: Source, *, may_undo: bool) -> Outcome:
             _log(storage, pending)
         storage.cache.clear()
         recovery.recover(storage, thorough=True)
-    return Outcome(found, counts, lost, pending, tuple(saved))
+    return Restore(found, counts, lost, pending, tuple(saved), source.made_at)
 
 
 def _log(storage: Storage, pending: bool) -> None:

@@ -10,6 +10,7 @@ from unghost.errors import DamagedRecord, InvalidReceipt
 from unghost.keyring.slots import State
 from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Link
+from unghost.ledger.receipts import statement_of
 from unghost.store import read
 from unghost.store.crypto import Row
 from unghost.store.engines.protocol import Engine
@@ -75,14 +76,14 @@ def is_receipt_of(storage: Storage, outcome: Values, row: Values | None) -> bool
         return False
     receipt = receipts.from_envelope(envelope)
     references = (receipt.reference, receipt.reference and receipt.reference.replace("\0", "\ufffd"))  # PostgreSQL's.
-    return (receipt.id, receipt._statement.ledger.hash) == (row[2], outcome[3].hex()) and row[3] in references
+    return (receipt.id, statement_of(receipt).ledger.hash) == (row[2], outcome[3].hex()) and row[3] in references
 
 
 def require_whole_rows(storage: Storage) -> None:
     """For a copy without a checksum: whatever the keyring can vouch for."""
     for values in dump.rows(storage.engine, dump.RECORDS):
         row = Row(*values[:-1])
-        if row.version and opened(storage, row) is None and not lacks_key(storage, row):
+        if not row.is_orphan and opened(storage, row) is None and not lacks_key(storage, row):
             raise Damaged(f"Record {row.id.hex()} does not decrypt.")
     for group in map(GroupRow._make, dump.rows(storage.engine, dump.SCOPES)):
         if storage.keyring.slot(group.slot).id == group.id and not agrees(storage, group):
@@ -92,7 +93,7 @@ def require_whole_rows(storage: Storage) -> None:
 def opened(storage: Storage, row: Row) -> Opened | None:
     """With held keys too. None for an orphan, and for a row that is damaged or forgotten."""
     with suppress(DamagedRecord, struct.error, OverflowError, OSError):  # A damaged row can name any slot.
-        return read.open_kept(storage, row) if row.version else None
+        return read.open_kept(storage, row) if not row.is_orphan else None
     return None
 
 

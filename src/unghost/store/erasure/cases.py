@@ -1,15 +1,23 @@
-"""From what was read back to the evidence for a verdict, and to the checks that its receipt lists."""
+"""From evidence to a signed receipt, for the store's forgets and for a guard's.
+
+`conclude` is the only function that signs a receipt, and it takes the status from `rules.verdict.judge`.
+"""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from unghost import times
 from unghost.ledger import chain, receipts
-from unghost.ledger.chain import Entry, Event, LoggedKey, Operation
-from unghost.ledger.receipts import Case, Check, LedgerPosition, Receipt, Ref, Statement
+from unghost.ledger.chain import Entry, Event, Gap, LoggedKey, Operation
+from unghost.ledger.receipts import Case, Check, LedgerPosition, Receipt, Statement
 from unghost.rules.verdict import Attestation, Evidence, Verdict, judge
+from unghost.rules.vocabulary import Scope
+from unghost.store.sql.journal import key_ref, refs_of
 from unghost.store.storage import Storage
 
 NOT_COVERED = (
@@ -25,12 +33,12 @@ _NOT_MATCHED = (
     "mentions outside the scope that was searched",
 )
 _KEY_SERVER = "the key server's own log and free pages, which it encrypts, and any of its nodes that lag"
-SNAPSHOTS = "snapshots of the key server, until they age out"
+_SNAPSHOTS = "snapshots of the key server, until they age out"
 _KEYS_NOT_GONE = {"legal-hold", "key-retained", "no-attestation", "weak-status"}
 
 
-class Seen(Struct, frozen=True, gc=False):
-    """What reading one intent's slots back showed."""
+class ReadBack(Struct, frozen=True):
+    """What reading the slots of one ledger entry showed, after they were overwritten."""
 
     keys: int
     destroyed: int
@@ -38,116 +46,41 @@ class Seen(Struct, frozen=True, gc=False):
     live: int
     synced: bool
     copies_behind: tuple[str, ...] = ()
-    awaited: int = 0  # Standbys that lack a redaction's remainders, so that its keys were left alone.
     compared: bool = True  # False if reading back failed.
+    failure: Exception | None = None
 
     @property
     def confirmed(self) -> bool:
         return self.synced and self.destroyed + self.held == self.keys
 
 
-def evidence(
-    storage: Storage, seen: Seen, earlier: Receipt | None, *, matched: bool, gaps: tuple[str, ...]
-) -> Evidence:
-    attested = seen.confirmed and (seen.keys > 0 or bool(gaps))
-    why = ", until every standby has what remains of the records" if seen.awaited else ""
-    in_snapshots = seen.destroyed and storage.clock() < snapshots_end(storage, earlier)
-    return Evidence(
-        matched=matched or bool(gaps),
-        held=seen.held > 0,
-        # A marker holds the id of the key that it replaced, and all versions share that key.
-        attestation=Attestation.BOUND if attested else Attestation.NONE,
-        backend_status="erased" if seen.synced else "failed",
-        retained_keys=(f"{seen.live:,} of {seen.keys:,} still in the keyring{why}",) if seen.live else (),
-        retained_backups=seen.copies_behind + ((SNAPSHOTS,) if in_snapshots else ()),
-        scan_gaps=gaps,
-        # Every replica or backup of the data needs this keyring.
-        converged=True,
-        backups_declared=storage.keyring.traits.snapshots is not None,
-    )
+class Findings(NamedTuple):
+    """The evidence on one case, and what its receipt says besides the verdict."""
+
+    evidence: Evidence
+    scope: Scope
+    records: Sequence[LoggedKey]
+    checked: Callable[[], Sequence[Check]]  # Called only if a receipt is due.
+    never_covered: tuple[str, ...]
+    not_covered_here: tuple[str, ...] = ()
+    hold_note: str = ""  # It follows the reason of the `legal-hold` signal.
 
 
-def snapshots_end(storage: Storage, earlier: Receipt | None) -> float:
-    """When the last declared snapshot that can hold a case's keys will have aged out."""
-    if not (kept := storage.keyring.traits.snapshots):
-        return 0.0
-    codes = {signal.code for signal in earlier.signals} if earlier else _KEYS_NOT_GONE
-    if earlier is None or codes & _KEYS_NOT_GONE:
-        return storage.clock() + kept
-    was_waiting = codes & {"backup-retained", "backups-unknown"}  # Then they were gone when it was issued.
-    return aged_out_at(storage, times.parse(earlier._statement.issued_at, "A receipt's time") if was_waiting else 0.0)
-
-
-def aged_out_at(storage: Storage, gone_at: float) -> float:
-    """Later snapshots have those keys only if a restored one brought them back."""
-    revived = [entry.at for entry in storage.journal.entries(Event.KEYS_REVIVED)[-1:]]
-    return max([gone_at, *revived]) + (storage.keyring.traits.snapshots or 0.0)
-
-
-def waits_only_for_snapshots(storage: Storage, receipt: Receipt | None) -> bool:
-    """Then a sweep has nothing to check."""
-    if receipt is None or [signal.code for signal in receipt.signals] != ["backup-retained"]:
-        return False
-    return storage.clock() < snapshots_end(storage, receipt) and not storage.journal.state().restore_pending
-
-
-def not_covered(storage: Storage, intent: Entry) -> tuple[str, ...]:
-    mentions = _NOT_MATCHED if intent.operation is Operation.FORGET_MENTIONS else ()
-    return NOT_COVERED + key_server_gaps(storage) + mentions
-
-
-def key_server_gaps(storage: Storage) -> tuple[str, ...]:
-    return (_KEY_SERVER,) if storage.keyring.traits.on_server else ()
-
-
-def checks(storage: Storage, intent: Entry, seen: Seen) -> list[Check]:
-    found = f"{seen.destroyed:,} of {seen.keys:,} keys read back as destroyed"
-    rows = f"{chain.count(intent.records):,} removed"
-    if seen.held:
-        found, rows = f"{found}, and {seen.held:,} kept for a legal hold", f"{rows} or put out of use"
-    if intent.remainders:
-        rows += f"; {len(intent.remainders):,} sealed again under new keys"
-    traits = storage.keyring.traits
-    return [
-        Check(storage.engine.name, "rows removed in one transaction", rows),
-        *storage.engine.checks(),
-        Check(traits.name, traits.how, found if seen.synced else f"failed; {found}"),
-        *_other_key_copies(storage, seen),
-        Check("copies of the data", "not read", "they hold only ciphertext that needs those keys"),
-    ]
-
-
-def _other_key_copies(storage: Storage, seen: Seen) -> list[Check]:
-    traits, found = storage.keyring.traits, []
-    if not traits.on_server and ((mirrors := storage.keyring.mirrors()) or seen.copies_behind):
-        agreeing = f"{mirrors} of {mirrors} agree" if seen.compared else "failed; they could not be compared"
-        found.append(Check("key mirrors", traits.how, "; ".join(seen.copies_behind) or agreeing))
-    if abandoned := storage.keyring.abandoned():
-        found.append(Check("abandoned key mirrors", "not read", f"{abandoned:,} declared gone by the owner"))
-    if traits.on_server:
-        kept = f"declared to be kept for {traits.snapshots / 86400:g} days" if traits.snapshots else "declared as none"
-        found.append(
-            Check("snapshots of the key server", "not read", "not declared" if traits.snapshots is None else kept)
-        )
-    return found
-
-
-# Logging a case's outcome and signing its receipt.
-
-
-def issue(
-    storage: Storage,
-    intent: Entry,
-    verdict: Verdict,
-    earlier: Receipt | None,
-    records: Sequence[LoggedKey],
-    checked: Sequence[Check],
-    not_covered: tuple[str, ...],
-) -> Receipt:
-    receipt_id = os.urandom(16).hex()
+def conclude(
+    storage: Storage, intent: Entry, found: Findings, earlier: Receipt | None, restore_pending: bool
+) -> tuple[Verdict, Receipt | None]:
+    """Judge a case, inside a transaction. If the verdict is new, log the outcome and sign a receipt."""
+    verdict = judge(replace(found.evidence, restore_pending=restore_pending), found.scope)
+    if note := found.hold_note:
+        signals = [replace(s, reason=s.reason + note) if s.code == "legal-hold" else s for s in verdict.signals]
+        verdict = replace(verdict, signals=tuple(signals))
+    if earlier and earlier.verdict == verdict:
+        return verdict, None
+    checked, receipt_id = tuple(found.checked()), os.urandom(16).hex()
     outcome, digest = storage.journal.append(
         Event.OUTCOME, transaction=intent.transaction, status=verdict.status, receipt=receipt_id
     )
+    key_server = (_KEY_SERVER,) if storage.keyring.traits.on_server else ()
     statement = Statement(
         format=receipts.FORMAT,
         id=receipt_id,
@@ -155,7 +88,7 @@ def issue(
         transaction=intent.transaction,
         operation=str(intent.operation),
         status=verdict.status,
-        count=chain.count(records),
+        count=chain.count(found.records),
         signals=verdict.signals,
         summary=verdict.summary,
         reference=intent.reference,
@@ -163,28 +96,128 @@ def issue(
         requested_at=times.iso(intent.at),
         issued_at=times.iso(outcome.at),
         ledger=LedgerPosition(outcome.position, digest.hex()),
-        records=tuple([Ref(key.id, key.version) for key in records]),
-        checked=tuple(checked),
-        not_covered=not_covered,
-        near_misses=tuple([Ref(key.id, key.version) for key in intent.near_misses]),
+        records=refs_of(found.records),
+        checked=checked,
+        not_covered=found.never_covered + key_server + found.not_covered_here,
+        near_misses=refs_of(intent.near_misses),
     )
     receipt = receipts.issue(statement, storage.signer)
     storage.journal.add_receipt(outcome.position, intent.position, receipt)
-    return receipt
+    return verdict, receipt
+
+
+# The store's own evidence. A guard's is in guard/evidence.py.
+
+
+def findings(
+    storage: Storage, intent: Entry, seen: ReadBack, earlier: Receipt | None, awaited: int, lingering: bool
+) -> Findings:
+    """Turn a read-back into evidence. `awaited` standbys lack its remainders; `lingering` is about any case's keys."""
+    gaps = tuple([gap.reason for gap in intent.gaps if _is_open(storage, gap)])
+    attested = seen.confirmed and (seen.keys > 0 or bool(gaps))
+    why = ", until every standby has what remains of the records" if awaited else ""
+    evidence = Evidence(
+        matched=intent.matched or lingering or bool(gaps),
+        held=seen.held > 0,
+        # A marker holds the id of the key that it replaced, and all versions share that key.
+        attestation=Attestation.BOUND if attested else Attestation.NONE,
+        backend_status="erased" if seen.synced else "failed",
+        retained_keys=(f"{seen.live:,} of {seen.keys:,} still in the keyring{why}",) if seen.live else (),
+        retained_backups=seen.copies_behind,
+        scan_gaps=gaps,
+        # Every replica or backup of the data needs this keyring.
+        converged=True,
+        backups_declared=True,
+    )
+    if storage.keyring.traits.snapshots != 0:
+        evidence = with_snapshots(storage, evidence, _keys_gone_at(storage, earlier) if seen.destroyed else None)
+    mentions = _NOT_MATCHED if intent.operation is Operation.FORGET_MENTIONS else ()
+    checked = partial(_checks, storage, intent, seen)
+    return Findings(evidence, intent.scope, intent.records, checked, NOT_COVERED, mentions)
+
+
+def _is_open(storage: Storage, gap: Gap) -> bool:
+    """Whether any key still exists of what a redaction could not search or clean."""
+    return not all(storage.keyring.slot(key.slot).is_destroyed(key_ref(key)) for key in gap.keys)
+
+
+def _checks(storage: Storage, intent: Entry, seen: ReadBack) -> list[Check]:
+    """List each copy for the receipt, with how it was checked or why it was not."""
+    keyring, traits = storage.keyring, storage.keyring.traits
+    found = f"{seen.destroyed:,} of {seen.keys:,} keys read back as destroyed"
+    rows = f"{chain.count(intent.records):,} removed"
+    if seen.held:
+        found, rows = f"{found}, and {seen.held:,} kept for a legal hold", f"{rows} or put out of use"
+    if intent.remainders:
+        rows += f"; {len(intent.remainders):,} sealed again under new keys"
+    checks = [
+        Check(storage.engine.name, "rows removed in one transaction", rows),
+        *storage.engine.checks(),
+        Check(traits.name, traits.how, found if seen.synced else f"failed; {found}"),
+    ]
+    if not traits.on_server and ((mirrors := keyring.mirrors()) or seen.copies_behind):
+        agreeing = f"{mirrors} of {mirrors} agree" if seen.compared else "failed; they could not be compared"
+        checks.append(Check("key mirrors", traits.how, "; ".join(seen.copies_behind) or agreeing))
+    if abandoned := keyring.abandoned():
+        checks.append(Check("abandoned key mirrors", "not read", f"{abandoned:,} declared gone by the owner"))
+    if traits.on_server:
+        kept = f"declared to be kept for {traits.snapshots / 86400:g} days" if traits.snapshots else "declared as none"
+        declared = "not declared" if traits.snapshots is None else kept
+        checks.append(Check("snapshots of the key server", "not read", declared))
+    return [*checks, Check("copies of the data", "not read", "they hold only ciphertext that needs those keys")]
+
+
+# Waiting out the key server's snapshots
+
+
+def with_snapshots(storage: Storage, evidence: Evidence, gone_at: float | None) -> Evidence:
+    """Add the snapshots that can still hold keys which were destroyed at `gone_at`. None means that none was yet."""
+    if storage.keyring.traits.snapshots is None:
+        return replace(evidence, backups_declared=False)
+    if gone_at is None or not _in_snapshots(storage, gone_at):
+        return evidence
+    return replace(evidence, retained_backups=(*evidence.retained_backups, _SNAPSHOTS))
+
+
+def waits_only_for_snapshots(storage: Storage, receipt: Receipt | None) -> bool:
+    """Whether nothing but time can change this case, so that a sweep may skip it."""
+    if receipt is None or [signal.code for signal in receipt.signals] != ["backup-retained"]:
+        return False
+    return _in_snapshots(storage, _keys_gone_at(storage, receipt)) and not storage.journal.state().restore_pending
+
+
+def _in_snapshots(storage: Storage, gone_at: float) -> bool:
+    """Whether a declared snapshot can hold those keys. A later one does only if a restore brought them back."""
+    kept, now = storage.keyring.traits.snapshots, storage.clock()
+    if not kept:
+        return False
+    return now < gone_at + kept or any(now < e.at + kept for e in storage.journal.entries(Event.KEYS_REVIVED)[-1:])
+
+
+def _keys_gone_at(storage: Storage, earlier: Receipt | None) -> float:
+    """Tell from a case's last receipt when its keys were first seen to be gone. 0 if no snapshot has them since."""
+    codes = {signal.code for signal in earlier.signals} if earlier else set()
+    if earlier is None or codes & _KEYS_NOT_GONE:
+        return storage.clock()
+    was_waiting = codes & {"backup-retained", "backups-unknown"}
+    return times.parse(earlier.issued_at, "A receipt's time") if was_waiting else 0.0
+
+
+# Open cases
 
 
 def open_cases(storage: Storage) -> Iterator[Case]:
+    """Yield the forgets that are not complete, oldest first."""
     for position in storage.journal.open_cases():
         yield case_of(storage, storage.journal.entry(position), storage.journal.newest_receipt(position))
 
 
 def case_of(storage: Storage, intent: Entry, receipt: Receipt | None) -> Case:
-    # A guarded forget has no receipt while it is running, or if its process died.
+    """Describe a case with its owner and deadline. A guarded one has no receipt while it runs, or after a crash."""
     verdict = receipt.verdict if receipt else judge(Evidence(within_lag=True), intent.scope)
-    general = storage.policy.terms()
-    owner, allowed = (
-        (general.owner, general.deadline) if intent.owner is None else (intent.owner or None, intent.deadline)
-    )
+    _, owner, allowed = storage.policy.terms()
+    if intent.owner is not None:
+        owner, allowed = intent.owner or None, intent.deadline
     deadline = intent.at + allowed if allowed else None
     return Case(
         intent.transaction, verdict.status, verdict.signals, intent.reference, intent.at, owner, receipt, deadline

@@ -1,12 +1,12 @@
-"""What the legal holds keep, and what they no longer do.
+"""Legal holds: what they cover, what they keep from a forget, and their release.
 
-A record that is forgotten under a hold leaves its row in place, unreadable, and *waits*. So do
-the namespaces and subjects whose keys it is sealed under.
+A hold is a slot of the keyring, so no restore loses it. A record that is forgotten under one leaves its row in
+place, unreadable, and *waits*. So do the namespaces and subjects whose keys it is sealed under.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from unghost.errors import DamagedRecord
+from unghost.errors import DamagedRecord, InvalidInput
 from unghost.keyring.slots import Cause, Kind
 from unghost.ledger.chain import Event
 from unghost.rules.names import Namespace
@@ -14,7 +14,7 @@ from unghost.store import groups, read, replay, reserved
 from unghost.store.crypto import Row, hold_tags
 from unghost.store.erasure import lineage
 from unghost.store.records import Hold
-from unghost.store.sql.journal import logged_groups, logged_records
+from unghost.store.sql.journal import CaseRow, logged_groups, logged_records
 from unghost.store.sql.tables import GroupRow, Waiting
 from unghost.store.storage import Storage
 
@@ -37,13 +37,16 @@ class ActiveHolds:
         return bool(self._tags)
 
     def matching(self, tags: Iterable[bytes]) -> bool:
+        """Whether one of these hold tags is in force."""
         return bool(self) and any(tag in self._tags or tag == ANY_HOLD for tag in tags)
 
     def covers(self, namespace: Namespace, key: str | None = None, subjects: Iterable[str] = ()) -> bool:
+        """Whether a hold covers a record with these names."""
         return bool(self) and self.matching(hold_tags(self._storage.keyring.root_key, namespace, key, subjects))
 
     def keeps(self, row: Row) -> bool:
-        if not (self and row.version):
+        """Whether a hold covers this row, which is opened to learn its names."""
+        if not self or row.is_orphan:
             return False
         try:
             opened = read.open_kept(self._storage, row)
@@ -78,7 +81,10 @@ def _tags(waiting: Waiting) -> list[bytes]:
 
 
 def free(storage: Storage, released: GroupRow | None = None) -> None:
-    """Inside a transaction: doom what no hold keeps any more. `recovery.advance` then destroys the keys."""
+    """Remove the waiting rows that no hold keeps any more, inside a transaction.
+
+    `replay.advance` destroys their keys.
+    """
     lifted = [released] if released else []
     storage.tables.remove((), lifted)
     active_holds, waiting = ActiveHolds(storage), storage.tables.waiting.all()
@@ -105,14 +111,18 @@ def free(storage: Storage, released: GroupRow | None = None) -> None:
 
 
 def tags_of(storage: Storage, kind: Kind, parents: Namespace, name: str) -> list[bytes]:
-    """Those of the holds that would cover a name. The last is the name's own."""
+    """Return the tags of the holds that would cover a name. The last is the name's own."""
     root = storage.keyring.root_key
     if kind is Kind.SUBJECT:
         return hold_tags(root, (), None, [name])
     return hold_tags(root, parents, name) if kind is Kind.RECORD else hold_tags(root, (*parents, name))
 
 
+# Placing, listing and releasing
+
+
 def place(storage: Storage, kind: Kind, parents: Namespace, name: str, reference: str | None) -> str:
+    """Put a hold on a name, and return its id."""
     with storage.transaction() as allocation:
         identity = groups.create(storage, allocation, Kind.HOLD, tags_of(storage, kind, parents, name)[-1]).row.id
         if kind is Kind.SUBJECT:
@@ -132,8 +142,23 @@ def _hold(storage: Storage, row: GroupRow) -> Hold:
     return Hold(row.id.hex(), *((entry.covers, entry.reference, entry.at) if entry else (None, None, None)))
 
 
-def was_placed(storage: Storage, hold_id: str) -> bool:
-    """Releasing again is no error, since the first call may have been cut short."""
+def release(storage: Storage, hold_id: str) -> GroupRow | None:
+    """End a hold, and destroy the keys that it alone had kept. Returns it, or None if it was released before."""
+    row = next((row for row in storage.tables.holds() if row.id.hex() == hold_id), None)
+    if row is None and not _was_placed(storage, hold_id):
+        raise InvalidInput("No hold has this id. `unghost holds` lists those in force.")
+    with storage.transaction():
+        free(storage, row)
+        reserved.discard(storage, [(HELD_SUBJECTS, hold_id)])
+        for position in storage.journal.open_cases():  # So that any later call finishes a release that is cut short.
+            if storage.journal.entry(position).held:
+                storage.journal.put_case(CaseRow(position, open=True, retry=True, interrupted=False))
+    replay.advance(storage)
+    return row
+
+
+def _was_placed(storage: Storage, hold_id: str) -> bool:
+    """Whether the ledger knows this hold. Releasing again is no error, since the first call may have been cut short."""
     try:
         entry = storage.journal.intent_of(bytes.fromhex(hold_id))
     except ValueError:

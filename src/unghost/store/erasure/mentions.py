@@ -1,10 +1,13 @@
-"""Forgetting what records say about something: every record in group is opened and searched."""
+"""Forgetting what records say about something: every record in the scope is opened and searched."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from unghost.errors import DamagedRecord, InvalidInput
@@ -14,12 +17,12 @@ from unghost.ledger.receipts import Receipt
 from unghost.rules import names
 from unghost.rules.mentions import Matcher
 from unghost.rules.names import Namespace, checked_reference
+from unghost.rules.redaction import texts_in, without_mentions
 from unghost.store import groups, read
 from unghost.store.crypto import Payload, Row
 from unghost.store.drafts import MAX_VALUE_BYTES
-from unghost.store.erasure import forget, layouts
-from unghost.store.erasure import redact as revising
-from unghost.store.erasure.forget import repeated
+from unghost.store.erasure import forget, layouts, redact
+from unghost.store.erasure.layouts import RecordLayout
 from unghost.store.erasure.redact import Change, History, Revision, remainder
 from unghost.store.read import Opened
 from unghost.store.records import Plan
@@ -29,7 +32,8 @@ from unghost.store.storage import Storage, keep
 MAX_TEXTS = 10_000
 
 _DAMAGED = "a damaged record could not be searched"
-_OPAQUE = "a LangGraph thread is pickled or encrypted, so it could not be searched; delete the thread"
+_UUID = re.compile("[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_LONGEST_UUID_GROUP = 12
 _LABEL = "the name of a namespace mentions the text; forget that namespace"
 _SUBJECT = "the name of a subject mentions the text; forget that subject"
 _ORPHANS = "the data was restored, and records that only a newer copy has could not be searched"
@@ -45,21 +49,23 @@ class Request:
     max_records: int | None
     reference: str | None
     token: str | None
+    layouts: tuple[RecordLayout, ...]
     exact: bool = False  # Not the namespaces below.
 
 
 def request(
     texts: object,
     *,
-    namespace: object,
-    subject: object,
-    everywhere: object,
-    redact: object,
-    max_records: object,
-    allow_short: object,
-    reference: object,
-    token: object,
+    namespace: object = None,
+    subject: object = None,
+    everywhere: object = False,
+    redact: object = True,
+    max_records: object = None,
+    allow_short: object = False,
+    reference: object = None,
+    token: object = None,
 ) -> Request:
+    """Check the arguments of a forget of mentions."""
     checked = _texts(texts)
     matcher = Matcher(checked, allow_short=bool(allow_short))
     kind, labels = _scope(namespace, subject, everywhere)
@@ -69,24 +75,22 @@ def request(
     if ticket and matcher.is_in(ticket):
         raise InvalidInput("The reference mentions a text of this forget, and the receipt would keep it.")
     once = names.optional_name(token, "The idempotency token")
-    return Request(checked, matcher, kind, labels, bool(redact), max_records, ticket, once)
+    return Request(checked, matcher, kind, labels, bool(redact), max_records, ticket, once, layouts.known())
 
 
 def forget_mentions(storage: Storage, asked: Request, dry_run: bool) -> Receipt | Plan:
-    token = forget.tagged_token(
-        storage, asked.token, ["mentions", sorted(asked.texts), asked.kind, asked.labels, asked.redact]
-    )
-    if answer := repeated(storage, token, dry_run):
+    """Search the scope and redact what was found, or with `dry_run` say what would change."""
+    request = ["mentions", sorted(asked.texts), asked.kind, asked.labels, asked.redact]
+    token = forget.tagged_token(storage, asked.token, request)
+    if answer := forget.earlier_answer(storage, token, dry_run):
         return answer
-    revision = Search(storage, asked.matcher, asked.redact, asked.labels if asked.exact else None).through(
-        _rows(storage, asked)
-    )
+    revision = _Search(storage, asked).through(_rows(storage, asked))
     if dry_run or asked.max_records is not None:
-        plan = revising.plan(storage, revision)
+        plan = redact.plan(storage, revision)
         _require_at_most(asked.max_records, plan)
         if dry_run:
             return plan
-    return revising.apply(storage, revision, asked.reference, token)
+    return redact.apply(storage, revision, asked.reference, token)
 
 
 def _texts(given: object) -> tuple[str, ...]:
@@ -126,11 +130,8 @@ def _require_at_most(limit: int | None, plan: Plan) -> None:
         )
 
 
-# From the rows of a group to what must become of each, and to what the search cannot vouch for.
-
-
 class _Gap(NamedTuple):
-    """It names the group and not its records, since those can get new keys while the gap stays."""
+    """Something that could not be searched. It names a group, since records can get new keys while the gap stays."""
 
     reason: str
     kind: Kind
@@ -141,29 +142,28 @@ def rows_in(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> Iterator[R
     return (row for group in groups.kept(storage, kind, labels) for row in storage.tables.sealed_in(group.row.slot))
 
 
-@dataclass(repr=False)
-class Search:
-    storage: Storage
-    matcher: Matcher
-    redact: bool
-    only: Namespace | None = None
-    _remove: dict[int, Row] = field(default_factory=dict)
-    _rewrite: list[Change] = field(default_factory=list)
-    _rekey: list[Opened] = field(default_factory=list)
-    _near: list[Row] = field(default_factory=list)
-    _damaged: dict[int, Row] = field(default_factory=dict)
-    _gaps: dict[_Gap, list[int]] = field(default_factory=dict)  # With the slots of the records that keep it open.
-    _threads: set[Namespace] = field(default_factory=set)
-    _named: dict[tuple[Namespace, tuple[str, ...]], list[_Gap]] = field(default_factory=dict)
+class _Search:
+    """Finds what must become of each row in the scope, and what the search cannot vouch for."""
+
+    def __init__(self, storage: Storage, asked: Request) -> None:
+        self.storage, self.asked, self.matcher = storage, asked, asked.matcher
+        self._remove: dict[int, Row] = {}
+        self._rewrite: list[Change] = []
+        self._rekey: list[Opened] = []
+        self._near: list[Row] = []
+        self._damaged: dict[int, Row] = {}
+        self._gaps: dict[_Gap, list[int]] = {}  # With the slots of the records that keep it open.
+        self._whole: set[tuple[Namespace, RecordLayout]] = set()  # Where one mention takes all of a layout's records.
+        self._named: dict[tuple[Namespace, tuple[str, ...]], list[_Gap]] = {}
 
     def through(self, rows: Iterable[Row]) -> Revision:
         history = History(self.storage)
         for opened in self._opened(rows):
-            if self.only is None or opened.payload.namespace == self.only:
+            if not self.asked.exact or opened.payload.namespace == self.asked.labels:
                 self._look_at(opened, history)
-        for thread in self._threads:
-            members = self._opened(rows_in(self.storage, Kind.NAMESPACE, thread))
-            self._remove |= {each.row.slot: each.row for each in members if layouts.in_thread(each.payload)}
+        for namespace, layout in self._whole:
+            members = self._opened(rows_in(self.storage, Kind.NAMESPACE, namespace))
+            self._remove |= {each.row.slot: each.row for each in members if self._read(each.payload)[0] is layout}
         return Revision(
             Operation.FORGET_MENTIONS,
             remove=list(self._remove.values()),
@@ -174,7 +174,10 @@ class Search:
         )
 
     def _opened(self, rows: Iterable[Row]) -> Iterator[Opened]:
-        """Without their ciphertext, which a search of many records has no room to keep."""
+        """Decrypt these rows and drop their ciphertext, which a search of many has no room for.
+
+        Damaged ones are noted.
+        """
         for row, key in read.with_keys(self.storage, rows):
             bare = Row(*row[:-1], None)
             try:
@@ -185,57 +188,80 @@ class Search:
                 if opened and not opened.reserved:
                     yield Opened(bare, [], opened.payload)
 
+    def _read(self, payload: Payload) -> tuple[RecordLayout, Any]:
+        """Decode a record's value, and find the layout that owns it."""
+        value = msgspec.json.decode(payload.value)
+        for layout in self.asked.layouts:
+            if layout.owns(payload.namespace, payload.key, value):
+                return layout, value
+        return layouts.PLAIN, value
+
     def _look_at(self, opened: Opened, history: History) -> None:
+        """Decide whether one record stays, gets a new key, is redacted or goes."""
         row, payload = opened.row, opened.payload
-        content = layouts.content(payload, self.matcher)
-        suspects = self._suspects(content)
+        layout, value = self._read(payload)
+        suspects, opaque = self._suspects(layout, payload.key, value)
         if not any(map(self.matcher.is_in, suspects)):
             self._note_near(row, suspects)
             if history.had_others(opened):  # A backup may hold a version that did mention it.
                 self._rekey.append(opened)
-        elif layouts.in_thread(payload):
-            self._threads.add(payload.namespace)
-        elif not (self.redact and self._redacted(opened)):
+        elif layout.indivisible:
+            self._whole.add((payload.namespace, layout))
+        elif not (self.asked.redact and self._redacted(opened, layout, value)):
             self._remove[row.slot] = row
-        opaque = [_Gap(_OPAQUE, Kind.NAMESPACE, payload.namespace)] if content.opaque else []
-        for gap in self._names_that_mention(payload) + opaque:
+        unsearched = [_Gap(layout.opaque_reason, Kind.NAMESPACE, payload.namespace)] if opaque else []
+        for gap in self._names_that_mention(payload) + unsearched:
             self._gaps.setdefault(gap, []).append(row.slot)
 
-    def _redacted(self, opened: Opened) -> bool:
-        """False if no remainder can stand in for it. That is searched again, so a key that matches fails here."""
-        value = layouts.redacted(opened.payload, self.matcher)
-        if value is None or len(value) > MAX_VALUE_BYTES:
+    def _redacted(self, opened: Opened, layout: RecordLayout, value: Any) -> bool:
+        """Plan a remainder for the record, or return False if none can stand in for it.
+
+        The remainder is searched again, so a key that matches, or a layout that leaves a mention, fails here.
+        """
+        clean = layout.redacted(opened.payload.key, value, partial(without_mentions, matcher=self.matcher))
+        if clean is None or len(encoded := msgspec.json.encode(clean)) > MAX_VALUE_BYTES:
             return False
         # The old value and vector are let go of at once, so that memory does not hold both for every match.
-        old = replace(opened, payload=replace(opened.payload, value=value, vector=opened.payload.vector and None))
-        suspects = self._suspects(layouts.content(old.payload, self.matcher))
+        old = replace(opened, payload=replace(opened.payload, value=encoded, vector=opened.payload.vector and None))
+        layout, clean = self._read(old.payload)
+        suspects, _ = self._suspects(layout, old.payload.key, clean)
         if any(map(self.matcher.is_in, suspects)):
             return False
         self._note_near(old.row, suspects)
-        self._rewrite.append((old, remainder(old, value)))
+        self._rewrite.append((old, remainder(old, encoded)))
         return True
 
-    def _suspects(self, content: layouts.Content) -> list[str]:
-        texts = [content.key, *content.texts]
-        return texts if self.matcher.could_be_in(" ".join(texts)) else []
+    def _suspects(self, layout: RecordLayout, key: str, value: Any) -> tuple[list[str], bool]:
+        """Return a record's texts if a mention could be among them, and whether a part could not be searched."""
+        (parts, opaque), texts = layout.content(key, value), ["" if layout.own_keys else key]
+        for part in parts:
+            try:
+                texts += texts_in(part)
+            except (ValueError, TypeError, RecursionError):
+                opaque = True
+        if layout.random_ids and self.matcher.longest <= _LONGEST_UUID_GROUP:  # Some id will hold any four digits.
+            texts = [_UUID.sub("", text) for text in texts]
+        return texts if self.matcher.could_be_in(" ".join(texts)) else [], opaque
 
     def _note_near(self, row: Row, suspects: list[str]) -> None:
         if any(map(self.matcher.is_near, suspects)):
             self._near.append(row)
 
     def _names_that_mention(self, payload: Payload) -> list[_Gap]:
+        """Return a gap for each namespace label or subject that is itself a mention."""
         path, subjects = address = payload.namespace, payload.subjects
         if (known := self._named.get(address)) is not None:
             return known
         labels = [
             _Gap(_LABEL, Kind.NAMESPACE, path[:depth])
             for depth, label in enumerate(path, 1)
-            if label not in layouts.LABELS and self.matcher.is_in(label)
+            if self.matcher.is_in(label) and all(label != layout.label for layout in self.asked.layouts)
         ]
         people = [_Gap(_SUBJECT, Kind.SUBJECT, (subject,)) for subject in subjects if self.matcher.is_in(subject)]
         return keep(self._named, address, labels + people)
 
     def _open_gaps(self) -> dict[str, list[Row | GroupRow]]:
+        """Gather by reason the keys that keep the case open until they are destroyed."""
         found: dict[str, list[Row | GroupRow]] = {_DAMAGED: [*self._damaged.values()]}
         for (reason, kind, labels), slots in self._gaps.items():
             if any(slot not in self._remove for slot in slots):

@@ -1,7 +1,7 @@
-"""Replacing records so that nothing of what they were survives.
+"""Redaction: replacing records so that nothing of what they were survives.
 
 Versions share a key, so an update leaves the old text readable in every backup. Here the new text
-gets a new key, in the transaction that dooms the old one.
+gets a new key, in the first step of the forget that destroys the old one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,9 +20,8 @@ from unghost.store import read, write
 from unghost.store.crypto import Row
 from unghost.store.drafts import NEVER_EMBEDDED, Draft
 from unghost.store.erasure import forget, lineage, select
-from unghost.store.erasure import forget as forgetting
-from unghost.store.erasure.forget import NO_TOKEN, Token
-from unghost.store.erasure.select import OPERATIONS, Removal, Target, gather, key_target
+from unghost.store.erasure.forget import Intent, Token, erasing
+from unghost.store.erasure.select import Selection, Target, gather, key_target
 from unghost.store.read import Opened
 from unghost.store.records import Plan, Record
 from unghost.store.sql.journal import logged_records
@@ -36,7 +35,10 @@ _ORPHAN = "another copy of the data has a record of this name, which only forget
 
 @dataclass(frozen=True)
 class Revision:
-    """A record that cannot be read, or that was derived from one that changes, gets no successor."""
+    """The records that one redaction changes.
+
+    One that cannot be read, or that was derived from one that changes, gets no successor.
+    """
 
     operation: Operation
     remove: Sequence[Row] = ()
@@ -50,7 +52,7 @@ class Revision:
 
 
 class History:
-    """Which records may have had other values under their present key, in some copy of the data."""
+    """Tells which records may have had other values under their present key, in some copy of the data."""
 
     def __init__(self, storage: Storage) -> None:
         # `restore FILE` sees what it undoes, and marks those records. A rollback by hand leaves no such trace.
@@ -67,18 +69,20 @@ class History:
 
 
 def remainder(old: Opened, value: bytes) -> Draft:
-    """The vector is dropped, since it was made from the old value."""
+    """Draft what remains of a record. The vector is dropped, since it was made from the old value."""
     payload = old.payload
     vector = NEVER_EMBEDDED if payload.vector == NEVER_EMBEDDED else None
     return _successor(old, Draft(payload.key, value, payload.namespace, (), None, None, None, vector, None, None))
 
 
 def _unchanged(old: Opened) -> Draft:
+    """Draft the same record, for a new key."""
     kept = replace(remainder(old, old.payload.value), vector=old.payload.vector, model=old.payload.model)
     return replace(kept, first_version=old.row.version, updated_at=old.payload.updated_at)
 
 
 def _successor(old: Opened, draft: Draft) -> Draft:
+    """Give a draft the subjects, the times and the version count of the record that it replaces."""
     return replace(
         draft,
         subjects=names.subjects(old.payload.subjects + draft.subjects),
@@ -91,51 +95,52 @@ def _successor(old: Opened, draft: Draft) -> Draft:
 
 
 def plan(storage: Storage, revision: Revision) -> Plan:
-    removal = _gather(storage, revision)
-    redacted = {old.row.slot for old, _ in _surviving(storage, removal, revision.rewrite)}
-    return select.plan(storage, removal, redacted, logged_records(revision.near_misses))
+    """Say what a revision would do."""
+    selection = _gather(storage, revision)
+    redacted = {old.row.slot for old, _ in _surviving(storage, selection, revision.rewrite)}
+    return select.plan(storage, selection, redacted, logged_records(revision.near_misses))
 
 
-def apply(storage: Storage, revision: Revision, reference: str | None = None, token: Token = NO_TOKEN) -> Receipt:
-    """One transaction and one receipt."""
-    with storage.transaction() as allocation:
-        removal = _gather(storage, revision)
+def apply(storage: Storage, revision: Revision, reference: str | None, token: Token) -> Receipt:
+    """Carry out a revision as one forget, whose first step also writes the successors."""
+    with erasing(storage, Intent(revision.operation, reference, token)) as erasure:
+        selection = _gather(storage, revision)
         kept = [*((old, _unchanged(old)) for old in revision.rekey), *revision.rename]
         changes = [
-            *_surviving(storage, removal, revision.rewrite),
-            *_surviving(storage, removal, [change for change in kept if change[0].row.slot in removal.rekeyed]),
+            *_surviving(storage, selection, revision.rewrite),
+            *_surviving(storage, selection, [change for change in kept if change[0].row.slot in selection.rekeyed]),
         ]
-        removal.succeeded = {old.row.slot for old, _ in changes}
-        fields = forgetting.remove(storage, removal)
-        successors = _put(storage, allocation, removal, changes)
-        near = [successors.get(row.id, row) for row in revision.near_misses]
-        fields |= {"remainders": logged_records(successors.values()), "near_misses": logged_records(near)}
-        fields["gaps"] = tuple(Gap(reason, _keys(rows)) for reason, rows in revision.gaps.items() if rows)
-        intent = forgetting.log(storage, allocation, removal, revision.operation, reference, token, **fields)
-    return forgetting.finish(storage, intent)
+        selection.succeeded = {old.row.slot for old, _ in changes}
+        erasure.remove(selection)
+        successors = _put(storage, erasure.allocation, selection, changes)
+        erasure.intent.remainders = logged_records(successors.values())
+        erasure.intent.near_misses = logged_records(successors.get(row.id, row) for row in revision.near_misses)
+        erasure.intent.gaps = tuple(Gap(reason, _keys(rows)) for reason, rows in revision.gaps.items() if rows)
+    return erasure.receipt
 
 
 def _keys(rows: Sequence[Row | GroupRow]) -> tuple[LoggedKey, ...]:
     return tuple([LoggedKey(row.slot, row.id.hex()) for row in rows])
 
 
-def _gather(storage: Storage, revision: Revision) -> Removal:
+def _gather(storage: Storage, revision: Revision) -> Selection:
     rows = [*revision.remove, *(old.row for old, _ in revision.rewrite)]
     rekeyed = [*(old.row for old in revision.rekey), *(old.row for old, _ in revision.rename)]
-    removal = gather(storage, revision.names, rows, rekeyed)
-    removal.found |= bool(revision.rename)  # The old name is erased.
-    return removal
+    selection = gather(storage, revision.names, rows, rekeyed)
+    selection.found |= bool(revision.rename)  # The old name is erased.
+    return selection
 
 
-def _surviving(storage: Storage, removal: Removal, changes: Sequence[Change]) -> list[Change]:
+def _surviving(storage: Storage, selection: Selection, changes: Sequence[Change]) -> list[Change]:
+    """Keep the changes that get a successor: those to live records that were not derived from another that goes."""
     now = storage.clock()
     return [
-        (old, new) for old, new in changes if old.row.slot not in removal.follows and read.is_live(storage, old, now)
+        (old, new) for old, new in changes if old.row.slot not in selection.follows and read.is_live(storage, old, now)
     ]
 
 
-def _put(storage: Storage, allocation: KeyAllocation, removal: Removal, changes: list[Change]) -> dict[bytes, Row]:
-    """Returns the new rows, by the id of the old."""
+def _put(storage: Storage, allocation: KeyAllocation, selection: Selection, changes: list[Change]) -> dict[bytes, Row]:
+    """Write the successors and pass their lineage on. Returns the new rows, by the id of the old."""
     _require_free(storage, changes)
     now, restored_at = storage.clock(), storage.journal.state().restored_at
     drafts = [replace(draft, rekeyed_after=restored_at) for _, draft in changes]
@@ -145,17 +150,17 @@ def _put(storage: Storage, allocation: KeyAllocation, removal: Removal, changes:
         for row in write.put(storage, allocation, batch, now)
     ]
     successors = {old.row.id: row for (old, _), row in zip(changes, rows, strict=True)}
-    if removal.features.edges:
-        rekeyed = list(removal.rekeyed.values())
+    if selection.features.edges:
+        rekeyed = list(selection.rekeyed.values())
         # What was derived from a changed record is forgotten, but while a hold keeps it the next forget must see it.
-        sources = successors if removal.held & removal.follows.keys() else (row.id for row in rekeyed)
+        sources = successors if selection.held & selection.follows.keys() else (row.id for row in rekeyed)
         lineage.pass_on(storage, allocation, successors, [each for each in sources if each in successors])
         lineage.outlive(storage, [row for row in rekeyed if row.id not in successors])
     return successors
 
 
 def _require_free(storage: Storage, changes: list[Change]) -> None:
-    """A rename onto a live record would keep that record's key, and its text with it."""
+    """Refuse a rename onto a live record, which would keep that record's key and its text with it."""
     wanted = [(new.key, new.namespace) for _, new in changes]
     moved = [
         name for name, (old, _) in zip(wanted, changes, strict=True) if name != (old.payload.key, old.payload.namespace)
@@ -164,8 +169,8 @@ def _require_free(storage: Storage, changes: list[Change]) -> None:
         raise VersionConflict("A record already has the new name. Nothing was written.")
 
 
-def revise(storage: Storage, forget: Sequence[Target], rewrite: Sequence[tuple[Record, Draft]]) -> Receipt:
-    """For the integrations. A draft with another name than its record is a rename."""
+def revise(storage: Storage, targets: Sequence[Target], rewrite: Sequence[tuple[Record, Draft]]) -> Receipt:
+    """Forget and rewrite an integration's records. A draft with another name than its record is a rename."""
     changes = [(old := _as_read(storage, record), _successor(old, draft)) for record, draft in rewrite]
     for batch in write.batches([draft for _, draft in changes]):
         write.admit(storage, batch)
@@ -174,20 +179,18 @@ def revise(storage: Storage, forget: Sequence[Target], rewrite: Sequence[tuple[R
         Operation.REDACT if rewrite else Operation.FORGET_KEY,
         rewrite=edits,
         rename=[change for change in changes if _is_rename(*change)],
-        names=[*forget, *(Target(Kind.RECORD, old.payload.namespace, old.payload.key) for old, _ in edits)],
+        names=[*targets, *(Target(Kind.RECORD, old.payload.namespace, old.payload.key) for old, _ in edits)],
     )
-    return apply(storage, revision)
+    return apply(storage, revision, None, Token())
 
 
 def start_over(storage: Storage, target: Target, drafts: list[Draft]) -> Receipt:
     """Forget a name and write anew in one transaction, so that no crash falls between the two."""
-    with storage.transaction() as allocation:
-        removal = gather(storage, [target])
-        fields = forgetting.remove(storage, removal)
-        intent = forgetting.log(storage, allocation, removal, OPERATIONS[target.kind], None, NO_TOKEN, **fields)
-        storage.cache.clear()  # It has the doomed keys.
-        write.put_all(storage, allocation, drafts)
-    return forgetting.finish(storage, intent)
+    with erasing(storage, Intent(target.operation)) as erasure:
+        erasure.remove(gather(storage, [target]))
+        storage.cache.clear()  # It has the keys that are about to go.
+        write.put_all(storage, erasure.allocation, drafts)
+    return erasure.receipt
 
 
 def _is_rename(old: Opened, new: Draft) -> bool:
@@ -195,6 +198,7 @@ def _is_rename(old: Opened, new: Draft) -> bool:
 
 
 def _as_read(storage: Storage, record: Record) -> Opened:
+    """Open a record again, and refuse if it has changed since it was read."""
     old = read.find(storage, record.key, record.namespace)
     if old is None or Ref(old.row.id.hex(), old.row.version) != record.ref:
         raise VersionConflict("The record changed after it was read. Nothing was written.")
@@ -218,17 +222,18 @@ def field_request(key: object, fields: object, namespace: object, reference: obj
 
 
 def redact_fields(storage: Storage, asked: FieldRequest, dry_run: bool) -> Receipt | Plan:
+    """Remove fields from every version of a record, or with `dry_run` say what would change."""
     token = forget.tagged_token(storage, asked.token, ["redact", *asked.target, sorted(asked.fields, key=repr)])
-    if answer := forget.repeated(storage, token, dry_run):
+    if answer := forget.earlier_answer(storage, token, dry_run):
         return answer
     revision = _revision(storage, asked)
     return plan(storage, revision) if dry_run else apply(storage, revision, asked.reference, token)
 
 
 def _revision(storage: Storage, asked: FieldRequest) -> Revision:
-    """A name can have several records: a live one, and those that have expired or wait for a release."""
+    """Work out the change for each record of the name. Besides a live one, some may have expired or be held."""
     rows = select.find_matches(storage, asked.target, held_too=True).rows
-    sealed = storage.tables.whole([row.slot for row in rows if row.version])
+    sealed = storage.tables.whole([row.slot for row in rows if not row.is_orphan])
     kept = [opened for row in sealed if (opened := read.open_kept(storage, row))]
     values = [(opened, _without(storage, opened, asked.fields)) for opened in kept]
     spared = [opened for opened, value in values if value is None]
@@ -238,11 +243,12 @@ def _revision(storage: Storage, asked: FieldRequest) -> Revision:
         # Nothing shows what its earlier versions held. It is not counted, or a misspelt field would be `erased`.
         rekey=[opened for opened in spared if History(storage).had_others(opened)],
         names=[] if spared else [asked.target],
-        gaps={_ORPHAN: [row for row in rows if not row.version]} if spared else {},
+        gaps={_ORPHAN: [row for row in rows if row.is_orphan]} if spared else {},
     )
 
 
 def _without(storage: Storage, opened: Opened, fields: tuple[paths.Field, ...]) -> bytes | None:
+    """Return the value without these fields, or None if it has none of them."""
     value = msgspec.json.decode(opened.payload.value)
     live = read.is_live(storage, opened, storage.clock())
     if isinstance(value, dict):

@@ -14,7 +14,6 @@ from unghost.ledger.receipts import Receipt
 from unghost.store import locations, replay
 from unghost.store.erasure import forget
 from unghost.store.home import Home
-from unghost.store.sql import journal
 from unghost.store.storage import Storage
 
 _EVENTS = {MirrorState.DESTROYED: Event.MIRROR_DROPPED, MirrorState.ABANDONED: Event.MIRROR_ABANDONED}
@@ -58,7 +57,7 @@ def add(home: Home, where: disk.Location) -> tuple[KeyFolder, list[Receipt]]:
             raise disk.failure(f"make a key mirror at {folder}", error) from None
         if copy.id not in {known.id for known in keyring.copies.others} or copy.number > keyring.copies.logged():
             with storage.transaction():
-                journal.note_added(storage.engine, storage.journal, copy.number)
+                storage.journal.add_mirror(copy.number)
         keyring.copies.record(copy)
     with home.exclusive() as storage:  # Taking the lock fills it, as it would any mirror that is behind.
         for absent in mirrored(storage).copies.absences():

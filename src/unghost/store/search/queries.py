@@ -31,7 +31,7 @@ def query(text: object, vector: object, namespace: object, subject: object, fiel
     if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int) or limit < 0):
         raise InvalidInput("The limit must be a whole number, 0 or more, or None for all.")
     return Query(
-        None if text is None else _text(text),
+        None if text is None else checked_text(text),
         None if vector is None else encode_vector(vector),
         names.namespace(namespace),
         names.optional_name(subject, "The subject"),
@@ -40,7 +40,7 @@ def query(text: object, vector: object, namespace: object, subject: object, fiel
     )
 
 
-def _text(text: object) -> str:
+def checked_text(text: object) -> str:
     if not isinstance(text, str):
         raise InvalidInput("The query must be text. Give a vector as vector=.")
     if len(text) > MAX_QUERY:

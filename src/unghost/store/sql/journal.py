@@ -10,7 +10,7 @@ from unghost.keyring.protocol import Destruction, Head
 from unghost.keyring.slots import Cause, KeyRef
 from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, Link, LoggedKey
-from unghost.ledger.receipts import Envelope, Receipt, Signer
+from unghost.ledger.receipts import Envelope, Receipt, Ref, Signer, envelope_of
 from unghost.store.crypto import Row
 from unghost.store.engines.protocol import Engine
 from unghost.store.sql.tables import GroupRow
@@ -23,8 +23,8 @@ WHERE position = (SELECT position FROM ledger WHERE event != 'outcome' ORDER BY 
 """
 _PAGE = 64
 
-# Every forget asks, so the entries carry a token, which has an index.
-_PREFIX = b"unghost-mirror-"
+# Every forget asks for the highest mirror, so those entries carry a token, which has an index.
+_MIRROR = b"unghost-mirror-"
 
 
 class LedgerState(NamedTuple):
@@ -133,10 +133,21 @@ class Journal:
         found = self._column("SELECT position FROM ledger WHERE token = ?", token)
         return self.entry(found[0]) if found else None
 
+    # Key mirrors. Their numbers outlive a key folder that is rolled back.
+
+    def highest_mirror(self) -> int:
+        sql = "SELECT token FROM ledger WHERE token BETWEEN ? AND ? ORDER BY token DESC LIMIT 1"
+        found = self._engine.one(sql, (_MIRROR, _MIRROR + b"\xff"))
+        return int(found[0][-1]) if found else 0
+
+    def add_mirror(self, number: int) -> None:
+        token = _MIRROR + bytes([number]) if number > self.highest_mirror() else None
+        self.append(Event.MIRROR_ADDED, token=token, mirror=number)
+
     # Receipts
 
     def add_receipt(self, position: int, intent: int, receipt: Receipt) -> None:
-        row = (position, intent, receipt.id, receipt.reference, msgspec.msgpack.encode(receipt._envelope))
+        row = (position, intent, receipt.id, receipt.reference, msgspec.msgpack.encode(envelope_of(receipt)))
         self._engine.rows("INSERT INTO receipts VALUES (?, ?, ?, ?, ?)", row)
 
     def newest_receipt(self, intent: int) -> Receipt | None:
@@ -196,18 +207,7 @@ class Journal:
         return [value for (value,) in self._engine.rows(sql, arguments)]
 
 
-# What the ledger knows of key mirrors: their numbers, which outlive a key folder that is rolled back.
-
-
-def highest(engine: Engine) -> int:
-    sql = "SELECT token FROM ledger WHERE token BETWEEN ? AND ? ORDER BY token DESC LIMIT 1"
-    found = engine.one(sql, (_PREFIX, _PREFIX + b"\xff"))
-    return int(found[0][-1]) if found else 0
-
-
-def note_added(engine: Engine, journal: Journal, number: int) -> None:
-    token = _PREFIX + bytes([number]) if number > highest(engine) else None
-    journal.append(Event.MIRROR_ADDED, token=token, mirror=number)
+# Between rows and the keys that an entry names
 
 
 def logged_records(rows: Iterable[Row]) -> tuple[LoggedKey, ...]:
@@ -227,6 +227,10 @@ def destructions(entry: Entry, held: Container[int] | None = None) -> list[Destr
         for cause, keys in causes
         for key in keys
     ]
+
+
+def refs_of(keys: Iterable[LoggedKey]) -> tuple[Ref, ...]:
+    return tuple([Ref(key.id, key.version) for key in keys])
 
 
 def key_ref(key: LoggedKey) -> KeyRef:

@@ -8,10 +8,11 @@ from unghost.errors import StorageError
 from unghost.ledger import chain
 from unghost.ledger.chain import Link
 from unghost.ledger.receipts import Case, Signer
+from unghost.store import records
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.erasure import holds
 from unghost.store.erasure.cases import case_of
-from unghost.store.home import Home
+from unghost.store.memory import Memory, home_of
 from unghost.store.records import Hold
 from unghost.store.retention import sweep
 from unghost.store.storage import Storage
@@ -37,12 +38,13 @@ class Snapshot:
     receipts: list[StoredReceipt]
     cases: dict[int, Case | None]  # The open ones, by their intent's position. None where that is damaged.
     holds: list[Hold] | None
-    shadows: sweep.Shadows | None
+    shadows: records.Shadows | None
     restore_pending: bool
     errors: list[str]
 
 
-def take(home: Home) -> Snapshot:
+def take(memory: Memory) -> Snapshot:
+    home = home_of(memory)
     try:
         with home.exclusive() as storage:
             return _copy(storage, [])

@@ -1,0 +1,241 @@
+"""Looking after a home: back up, restore, mirror the keys, rotate the signing key, and move.
+
+Each call takes the home and its `keys` as `unghost.open` does, since some must work on a home that does not open.
+The commands of the same names only parse, call these and print. Only the names in `__all__` are public.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from unghost import disk, documents
+from unghost.disk import Location
+from unghost.errors import InvalidInput
+from unghost.keyring.vault import address as vault
+from unghost.ledger.receipts import Receipt
+from unghost.store import connections, locations, memory, policy_source
+from unghost.store.backups import backup as backups
+from unghost.store.backups import restore as restores
+from unghost.store.backups.backup import Backup
+from unghost.store.backups.restore import Found, Restore
+from unghost.store.backups.reversion import Counts
+from unghost.store.engines.postgres import address as postgres
+from unghost.store.key_admin import folder_move, losses, mirrors, places, rotation
+from unghost.store.key_admin.losses import Loss as Loss
+from unghost.store.key_admin.mirrors import KeyFolder
+from unghost.store.locations import Locations
+from unghost.store.memory import Memory, home_of
+from unghost.store.records import Shadows
+from unghost.store.retention import policy_text, sweep
+
+__all__ = [
+    "Backup",
+    "Counts",
+    "Found",
+    "KeyFolder",
+    "Mirror",
+    "Move",
+    "Restore",
+    "Rotation",
+    "backup",
+    "drop_mirror",
+    "key_folders",
+    "mirror",
+    "move",
+    "restore",
+    "rotate",
+]
+
+MAX_POLICY_BYTES = policy_source.MAX_BYTES
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """A key mirror that was added or dropped."""
+
+    folder: KeyFolder
+    receipts: tuple[Receipt, ...]  # Of the cases that had waited for it.
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rotation:
+    key_id: str
+    old_key_remains: tuple[str, ...]  # The mirrors that are away, and so still have it.
+
+
+@dataclass(frozen=True)
+class Move:
+    """Where a home is now. URLs have no user or password."""
+
+    home: str
+    keys: str | None = None  # Their URL, if they moved to Vault.
+    keys_moved: bool = False
+    mirrors_overwritten: int = 0
+    undone: bool = False
+    complete: bool = True  # False if an undo left something to do, which `warnings` then name.
+    warnings: tuple[str, ...] = ()
+
+
+def backup(home: Location, file: Location, *, keys: Location | None = None) -> Backup:
+    """Write the data to a new file, while others go on writing. It is useless without the live keys."""
+    target = disk.checked_path(file, "The backup")
+    with _open(home, keys) as opened:
+        where = home_of(opened).where
+        backups.require_place(where, target)
+        return home_of(opened).read(lambda storage: backups.write(storage, target))
+
+
+def restore(
+    home: Location,
+    file: Location,
+    *,
+    keys: Location | None = None,
+    dry_run: bool = False,
+    save_in: Location | None = None,
+    confirm: Callable[[Restore], bool] | None = None,
+) -> Restore:
+    """Set the records back to a backup's, saving what that replaces. What was forgotten stays forgotten.
+
+    `confirm` is shown the plan if it would undo or lose anything, and cancels the restore by returning False.
+    If the result is `pending`, accept it with `Memory.finish_restore`.
+    """
+    where, folder = locations.locate(home, keys), None if save_in is None else disk.checked_path(save_in, "--save-in")
+    with restores.checked(where, disk.checked_path(file, "The backup"), time.time, folder) as source:
+        if dry_run:
+            return restores.plan(source)
+        may_undo = True
+        if confirm:
+            planned = restores.plan(source)
+            may_undo = bool(planned.counts.undone or planned.counts.unreadable or planned.found is Found.DAMAGED)
+            if may_undo and not confirm(planned):
+                raise InvalidInput("The restore was not confirmed, so nothing was changed.")
+        return restores.restore(source, may_undo=may_undo)
+
+
+def mirror(home: Location, folder: Location, *, keys: Location | None = None) -> Mirror:
+    """Keep a second live copy of the keys in a new or empty folder. It is safe to run again."""
+    with _open(home, keys) as opened:
+        added, issued = mirrors.add(home_of(opened), folder)
+        place, warnings = disk.checked_path(folder, "The mirror"), []
+        if places.same_disk(home_of(opened).where.keys, place):
+            warnings.append("Warning: it is on the same disk as the keys, so one failure can take both.")
+    if found := places.copiers(place):
+        warnings.append(f"Warning: it lies in {' and '.join(found)}. A copy of the keys undoes later forgets.")
+    return Mirror(added, tuple(issued), tuple(warnings))
+
+
+def key_folders(home: Location, *, keys: Location | None = None) -> list[KeyFolder]:
+    """List the key folder that is open, and then its mirrors by number."""
+    with _open(home, keys) as opened, home_of(opened).exclusive() as storage:
+        return mirrors.folders(storage)
+
+
+def drop_mirror(home: Location, which: int | Location, *, keys: Location | None = None, gone: bool = False) -> Mirror:
+    """Destroy the keys of a mirror, named by its number or folder. `gone` gives up one that cannot be reached."""
+    with _open(home, keys) as opened:
+        dropped, issued = mirrors.drop(home_of(opened), str(which), gone=gone)
+    return Mirror(dropped, tuple(issued))
+
+
+def rotate(home: Location, *, keys: Location | None = None) -> Rotation:
+    """Sign receipts with a new key, and destroy the old one. Earlier receipts stay valid."""
+    return Rotation(*rotation.rotate(locations.locate(home, keys), time.time))
+
+
+def move(
+    home: Location, to: Location, *, keys: Location | None = None, to_keys: str | None = None, undo: bool = False
+) -> Move:
+    """Move a home from its folder to another, or to a postgresql:// URL with the keys going to Vault at `to_keys`.
+
+    It leaves no keyring behind. If it is interrupted, call it again; `undo` gives up a move to a cluster.
+    """
+    if postgres.is_postgres_url(home):
+        raise InvalidInput("Only a home in a folder can be moved. Name that with --home, and the new home first.")
+    where = locations.locate(home, keys)
+    if to_keys is not None and not vault.is_vault_url(to_keys):
+        raise InvalidInput("--to-keys must be a Vault URL, like vault+https://host:8200/MOUNT/PATH?snapshots=7d")
+    if postgres.is_postgres_url(to):
+        return (_undo if undo else _to_cluster)(
+            where, postgres.parse(str(to)), vault.parse(to_keys) if to_keys else None
+        )
+    if to_keys:
+        raise InvalidInput("The keys move to Vault only with the data. Give a postgresql:// URL as the new home.")
+    if undo:
+        raise InvalidInput("To undo a move to a folder, name the old home as the new one, without --undo.")
+    moved = folder_move.move(where, disk.checked_path(to, "The new home"), time.time)
+    key_place, undone = Path(moved.target, "keys") if moved.with_keys else where.keys_at, moved.source == moved.target
+    found = " and ".join(places.copiers(key_place)) if isinstance(key_place, Path) else ""
+    warnings = (f"Warning: the keys lie in {found}. A copy of them undoes later forgets.",) if found else ()
+    return Move(moved.target, keys_moved=moved.with_keys and not undone, undone=undone, warnings=warnings)
+
+
+def _to_cluster(where: Locations, data: postgres.PostgresAddress, keys: vault.VaultAddress | None) -> Move:
+    from unghost.store.key_admin import cluster_move  # It needs an extra, which parsing the URL has asked for.
+
+    moved, warnings = cluster_move.move(where, data, keys, time.time), []
+    if count := moved.abandoned:
+        given_up = f"{count:,} mirror{'' if count == 1 else 's'} given up earlier"
+        warnings.append(f"Warning: not overwritten: {given_up}. If one turns up, destroy it yourself.")
+    if keys and keys.snapshots is None:
+        warnings.append(
+            "Warning: no forget is complete until the keys' URL declares ?snapshots=none, or a time like 7d."
+        )
+    overwritten = max(len(moved.key_folders) - 1, 0)
+    return Move(moved.target, moved.target_keys, keys is not None, overwritten, warnings=tuple(warnings))
+
+
+def _undo(where: Locations, data: postgres.PostgresAddress, keys: vault.VaultAddress | None) -> Move:
+    from unghost.store.key_admin import cluster_move
+
+    undone, left = cluster_move.undo(where, data, keys, time.time), []
+    if undone.rows_remain:
+        left.append(f"{data} could not be emptied, and may hold ciphertext. Run this again when it is back.")
+    for folder in undone.mirrors_away:
+        left.append(f"The mirror in {folder} is away. When it is back, take .moving off the names of its two files.")
+    return Move(str(where.home), undone=True, complete=not left, warnings=tuple(left))
+
+
+def _open(home: Location, keys: Location | None) -> Memory:
+    return memory.open(home, keys=keys, create=False)
+
+
+# For the commands alone
+
+
+def lost_keys(home: Location, keys: Location | None, *, accept: bool) -> Loss:
+    """Count the records whose keys an older keyring lacks. With `accept`, remove them so that the home opens."""
+    where = locations.locate(home, keys)
+    if (loss := losses.assess(where, time.time)) and accept:
+        losses.accept(where, time.time, loss)
+    return loss
+
+
+def policy(home: Location, keys: Location | None) -> str:
+    return documents.decode(policy_text.read(locations.locate(home, keys)))
+
+
+def set_policy(home: Location, keys: Location | None, content: bytes, source: str) -> None:
+    policy_text.replace(locations.locate(home, keys), content, source)
+
+
+def public_key(home: Location, keys: Location | None) -> str:
+    """Read the home's public keys without opening it, so that receipts can be verified while its data is away."""
+    return connections.signer_of(locations.locate(home, keys)).pem()
+
+
+def key_place(home: Location, keys: Location | None) -> str:
+    return str(locations.locate(home, keys).keys_at)
+
+
+def shadows(opened: Memory) -> Shadows:
+    """Count the records that have expired and are not yet swept."""
+    with home_of(opened).exclusive() as storage:
+        return sweep.shadows(storage)
+
+
+def orphans(opened: Memory) -> int:
+    """Count the keys whose records only a newer copy of the data has."""
+    with home_of(opened).exclusive() as storage:
+        return len(storage.tables.orphans())

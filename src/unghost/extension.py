@@ -1,0 +1,237 @@
+"""All that an integration needs beyond `Memory` and `Guard`. Ours use nothing else of the store or the guard.
+
+docs/how-to/integrations.md builds one with it.
+"""
+
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, cast
+
+from unghost.errors import InvalidInput
+from unghost.ledger.receipts import Receipt, Ref
+from unghost.rules import names
+from unghost.rules.durations import Duration
+from unghost.rules.names import Namespace, NamespaceLike
+from unghost.store import drafts, read, write
+from unghost.store.asynchronous import AsyncMemory
+from unghost.store.crypto import token_tag
+from unghost.store.drafts import MAX_VALUE_BYTES, Draft
+from unghost.store.erasure import redact, select
+from unghost.store.erasure.layouts import Content, RecordLayout
+from unghost.store.memory import Memory, home_of
+from unghost.store.records import Record
+from unghost.store.search import queries
+
+if TYPE_CHECKING:
+    from unghost.guard.guard import Guard
+
+__all__ = [
+    "MAX_VALUE_BYTES",
+    "Content",
+    "Draft",
+    "Extension",
+    "GuardExtension",
+    "Name",
+    "RecordLayout",
+    "draft",
+    "keyword_scores",
+    "warn_if_incomplete",
+]
+
+Name = tuple[Namespace, str]
+
+
+def draft(
+    key: str,
+    value: Any,
+    namespace: NamespaceLike = (),
+    *,
+    subjects: Iterable[str] = (),
+    ttl: Duration | None = None,
+    sliding: bool = False,
+    embed: bool = True,
+) -> Draft:
+    """Check and encode a write, so that this need not happen under the lock.
+
+    A `sliding` TTL starts again with each `Extension.refresh`. Without `embed`, no embedder ever sees the record.
+    """
+    checked = drafts.draft(key, value, namespace, subjects, ttl)
+    checked = drafts.sliding(checked) if sliding else checked
+    return checked if embed else checked.unembedded()
+
+
+def warn_if_incomplete(receipt: Receipt) -> None:
+    """Log a warning for a forget that is not complete. It is for a framework whose delete has no way to answer."""
+    if not receipt.complete:
+        logging.getLogger("unghost").warning("%s: %s See receipt %s.", receipt.status, receipt.summary, receipt.id)
+
+
+def keyword_scores(query: str, records: Iterable[tuple[str, Any]]) -> list[float]:
+    """Score each key and value as a search by keywords would, for a guarded store that has no search."""
+    from unghost.guard.protocol import texts_in
+    from unghost.store.search.keywords import rank  # It loads NumPy.
+
+    return rank(query, [" ".join([key, *texts_in(value)]) for key, value in records])
+
+
+class Extension:
+    """An open memory as an integration sees it. Every call blocks, and `memory` has the ordinary ones."""
+
+    def __init__(self, memory: Memory | AsyncMemory) -> None:
+        blocking = memory._memory if isinstance(memory, AsyncMemory) else memory
+        if not isinstance(blocking, Memory):
+            raise InvalidInput("The memory must come from unghost.open or unghost.aopen.")
+        self.memory, self._home = blocking, home_of(blocking)
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep all other changes out during a block, so that what it read still holds when it writes.
+
+        Each call in the block commits by itself. Do no slow work in it, since every writer of the home waits.
+        """
+        return self._home.keep_locked()
+
+    # Writing
+
+    def put(self, items: Iterable[Draft]) -> list[Ref]:
+        """Store all of these drafts or none. It calls no embedder: the next search supplies missing vectors."""
+        return self.memory._put(_listed(items))
+
+    def admit(self, item: Draft) -> None:
+        """Raise `WriteRefused` if a block, or a forget after the draft's mark, would refuse it. Nothing is written."""
+        with self._home.exclusive() as storage:
+            write.admit(storage, _listed([item]))
+
+    def embed(self, items: Iterable[Draft], texts: Sequence[str] | None = None) -> list[Draft]:
+        """Give the drafts vectors now, of their values or of one text each. Without an embedder they get none."""
+        listed = _listed(items)
+        if texts is not None and (isinstance(texts, str) or len(texts) != len(listed)):
+            raise InvalidInput("Give a list with one text for each draft.")
+        return self.memory._embedded(listed, texts)
+
+    # Forgetting
+
+    def revise(self, forget: Iterable[Name] = (), rewrite: Iterable[tuple[Record, Draft]] = ()) -> Receipt:
+        """Forget some records and replace others, in one transaction and under one receipt.
+
+        Unlike an update, a rewrite gives the record a new key, so that its old text leaves every backup. A draft
+        with another name renames its record. If a record has changed since it was read, `VersionConflict` is raised.
+        """
+        targets = [select.key_target(key, namespace) for namespace, key in forget]
+        changes = list(rewrite)
+        _listed(new for _, new in changes)
+        with self.memory._removing() as storage:
+            return redact.revise(storage, targets, changes)
+
+    def start_over(self, namespace: NamespaceLike, items: Iterable[Draft]) -> Receipt:
+        """Forget a namespace and store these drafts in one transaction, so that no crash falls between the two."""
+        target, new = select.namespace_target(namespace), _listed(items)
+        with self.memory._removing() as storage:
+            for batch in write.batches(new):
+                write.admit(storage, batch)
+            return redact.start_over(storage, target, new)
+
+    def forget_mentions_at(
+        self, namespace: NamespaceLike, texts: Iterable[str], *, max_records: int | None, reference: str | None = None
+    ) -> Receipt:
+        """Redact mentions in exactly this namespace, and in none below it.
+
+        The reference is not compared with the texts, so it must be random and not a caller's.
+        """
+        from unghost.store.erasure import mentions  # Its patterns are slow to load.
+
+        labels, ticket = names.namespace(namespace), names.optional_name(reference, "The reference")
+        asked = mentions.request(texts, namespace=labels or None, everywhere=not labels, max_records=max_records)
+        with self.memory._removing() as storage:
+            return cast(Receipt, mentions.forget_mentions(storage, replace(asked, exact=True, reference=ticket), False))
+
+    def receipt(self, receipt_id: str) -> Receipt | None:
+        """Return the newest receipt of the forget that this one belongs to."""
+        wanted = names.name(receipt_id, "The receipt's id")
+        return self._home.read(lambda storage: storage.journal.successor_of(wanted))
+
+    # Reading
+
+    def peek(self, key: str, namespace: NamespaceLike = ()) -> Record | None:
+        """Fetch a record without the policy counting that as a read."""
+        name, labels = names.name(key, "The key"), names.namespace(namespace)
+        opened = self._home.read(lambda storage: read.find(storage, name, labels))
+        return read.to_record(opened.row, opened.payload) if opened else None
+
+    def refresh(self, record: Record) -> None:
+        """Start a sliding TTL again, if the record is still the one that was read. An expiry never moves closer."""
+        if record.expires_at is not None and self._renewal(record):
+            with self.locked():
+                if seconds := self._renewal(record):
+                    self.memory.renew(record.key, timedelta(seconds=seconds), namespace=record.namespace)
+
+    def _renewal(self, record: Record) -> float | None:
+        found = self._home.read(lambda storage: read.find(storage, record.key, record.namespace))
+        if found is None or Ref(found.row.id.hex(), found.row.version) != record.ref:
+            return None
+        seconds, expiry = found.payload.lifetime, found.row.expires_at
+        return seconds if seconds and expiry is not None and expiry < self._home.clock() + seconds else None
+
+    def default_ttl(self, namespace: NamespaceLike) -> timedelta | None:
+        """Return the TTL that the policy gives a new record in this namespace."""
+        labels = names.namespace(namespace)
+        ttl = self._home.read(lambda storage: storage.policy.settings(labels).ttl)
+        return None if ttl is None else timedelta(seconds=ttl)
+
+    def embed_query(self, query: str) -> Any:
+        """Return a query's vector for `Memory.search`, or None if it is blank or there is no embedder."""
+        text, embedder = queries.checked_text(query), self.memory._embedder
+        if not (text and embedder):
+            return None
+        import numpy as np
+
+        return np.frombuffer(embedder.vectors([text])[0], "<f4")
+
+    def keyed_hash(self, parts: Sequence[Any]) -> str:
+        """Hash texts, numbers and lists of them under this home's key. Without the keyring it tells nothing."""
+        return self._home.read(lambda storage: token_tag(storage.keyring.root_key, list(parts)).hex())
+
+
+def _listed(items: Iterable[Draft]) -> list[Draft]:
+    listed = list(items) if isinstance(items, Iterable) else []
+    if not isinstance(items, Iterable) or not all(isinstance(item, Draft) for item in listed):
+        raise InvalidInput("Give a list of drafts, as unghost.extension.draft makes them.")
+    return listed
+
+
+class GuardExtension:
+    """A guard with one back end, for an integration that talks to the guarded store itself."""
+
+    def __init__(self, guard: "Guard") -> None:
+        from unghost.guard.guard import workflow_of
+
+        self.guard, self._workflow = guard, workflow_of(guard)
+        self.home = Extension(self._workflow.store.port.memory)
+
+    def name(self, key: str, namespace: NamespaceLike = ()) -> Name:
+        """Return the namespace and key as the back end spells them. The other calls take these."""
+        from unghost.guard.requests import name_in
+
+        return name_in(self._workflow.only_client, key, namespace)
+
+    def names(self, namespace: Namespace) -> list[Name]:
+        """List what the back end stores at or below a namespace, with what has expired or is quarantined."""
+        return self._workflow.only_client.names("keys", namespace)
+
+    def reading(self, keys: Iterable[Name]) -> AbstractContextManager[list[Name]]:
+        """Lock these keys during a block, and give those that are not quarantined."""
+        return self._workflow.reading(self._workflow.only_client, list(keys))
+
+    def writing(self, keys: Iterable[Name]) -> AbstractContextManager[None]:
+        """Lock these keys while a block writes them all, or raise `Quarantined`."""
+        return self._workflow.writing(self._workflow.only_client, list(keys))
+
+    def is_live(self, name: Name) -> bool:
+        """Whether the back end's own read returns the record, quarantined or not."""
+        return self._workflow.only_client.read(name) is not None
+
+    def has_remains(self, name: Name) -> bool:
+        """Whether a query of the back end still finds the record in some form, such as an expired row."""
+        return bool(self._workflow.only_client.remains(name))
