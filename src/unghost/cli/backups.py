@@ -9,9 +9,9 @@ import typer
 
 from unghost import Memory, Receipt, admin, times
 from unghost.admin import Found, Restore
-from unghost.cli import output
+from unghost.cli import options, output
 from unghost.cli.evidence import evidence_json
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, is_url, open_memory
+from unghost.cli.options import home_folder, is_url, open_memory
 from unghost.cli.output import counted
 from unghost.cli.plans import ask
 from unghost.errors import InvalidInput
@@ -38,9 +38,9 @@ _FOUND = {
 
 def backup(
     file: Annotated[str, typer.Argument(help="A new file, apart from the keys.")],
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Write the data to one file, while others go on writing.
 
@@ -72,9 +72,9 @@ def restore(
     save_in: Annotated[
         str | None, typer.Option("--save-in", metavar="DIR", help="Where to save what the restore replaces.")
     ] = None,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Set the records back to a backup's. What was forgotten stays forgotten.
 

@@ -12,8 +12,7 @@ import typer
 
 import unghost
 from unghost import Guard, verify_receipt
-from unghost.cli import output
-from unghost.cli.options import JsonOption
+from unghost.cli import options, output
 from unghost.errors import ErasureRetentionViolation, InvalidReceipt, Quarantined
 from unghost.rules.vocabulary import Status
 from unghost.testing import LaggingShard
@@ -31,7 +30,7 @@ class Step:
     as_expected: bool
 
 
-def demo(as_json: JsonOption = False) -> None:
+def demo(as_json: options.Json = False) -> None:
     """See what a delete leaves, and what a forget does not.
 
     It works in a temporary folder and touches no home.

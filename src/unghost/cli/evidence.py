@@ -8,8 +8,8 @@ import msgspec
 import typer
 
 from unghost import documents, times
-from unghost.cli import output
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, open_memory, read_file
+from unghost.cli import options, output
+from unghost.cli.options import home_folder, open_memory, read_file
 from unghost.errors import InvalidInput, InvalidReceipt
 from unghost.ledger.receipts import (
     MAX_BYTES,
@@ -35,9 +35,9 @@ def verify(
     receipt: Annotated[str, typer.Argument(help="A receipt's JSON file, or - for standard input.")],
     key: Annotated[str | None, typer.Option(metavar="PEM", help="A public key file. Default: the home's key.")] = None,
     require: Annotated[Status | None, typer.Option(case_sensitive=False, help="Fail on any other status.")] = None,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Check a receipt's signature.
 
@@ -71,7 +71,7 @@ def verify(
     output.finish(ok)
 
 
-def pubkey(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
+def pubkey(home: options.Home = None, keys: options.Keys = None, as_json: options.Json = False) -> None:
     """Print the public key that verifies this home's receipts.
 
     After a rotation the earlier keys follow it, so that the one file verifies every receipt.
@@ -89,9 +89,9 @@ def pubkey(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption
 def receipts(
     receipt_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only this receipt.")] = None,
     reference: Annotated[str | None, typer.Option(metavar="TICKET", help="Only those with this reference.")] = None,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """List the receipts, oldest first, or print one again.
 
@@ -111,7 +111,7 @@ def receipts(
         print("No receipts.")
 
 
-def cases(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
+def cases(home: options.Home = None, keys: options.Keys = None, as_json: options.Json = False) -> None:
     """List the forgets that are not complete, with their deadlines.
 
     If there are any, it exits with 1.
@@ -132,7 +132,7 @@ def cases(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption 
 
 
 def check(
-    file: Annotated[str, typer.Argument(help="A JSON file, or - for standard input.")], as_json: JsonOption = False
+    file: Annotated[str, typer.Argument(help="A JSON file, or - for standard input.")], as_json: options.Json = False
 ) -> None:
     """Judge another system's answer to a forget.
 
@@ -207,9 +207,9 @@ def evidence_json(receipts: Sequence[Receipt], cases: Sequence[Case]) -> dict[st
 
 def report(
     file: Annotated[str, typer.Argument(help="Where to write it: a name that ends in .html, .csv or .json.")],
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Write a report on every forget, for the policy's owner.
 

@@ -8,29 +8,9 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from unghost import Guard, Memory, Receipt, Ref, documents
-from unghost.cli import output, plans
+from unghost.cli import options, output, plans
 from unghost.cli.bulk.run import forget_from
-from unghost.cli.options import (
-    BackendOption,
-    BackupOption,
-    DryRunOption,
-    HomeOption,
-    JsonOption,
-    KeysOption,
-    NamespaceOption,
-    NoBackupsOption,
-    PurgeOption,
-    ReferenceOption,
-    Stores,
-    SubjectOption,
-    TokenOption,
-    WaitOption,
-    YesOption,
-    given_once,
-    only,
-    open_memory,
-    read_file,
-)
+from unghost.cli.options import Stores, given_once, only, open_memory, read_file
 from unghost.errors import DamagedRecord, InvalidInput, receipt_of
 from unghost.guard import requests
 from unghost.rules.vocabulary import Status
@@ -54,8 +34,8 @@ _SHOWN = 20
 
 def forget(
     key: Annotated[str | None, typer.Argument(help="One record. Without it, all of --ns or --subject.")] = None,
-    ns: NamespaceOption = None,
-    subject: SubjectOption = None,
+    ns: options.Namespace = None,
+    subject: options.Subject = None,
     source: _From = None,
     result: _Result = None,
     mentions: _Mentions = None,
@@ -63,19 +43,19 @@ def forget(
     whole: _Whole = False,
     max_records: _MaxRecords = None,
     allow_short: _AllowShort = False,
-    reference: ReferenceOption = None,
-    idempotency_token: TokenOption = None,
+    reference: options.Reference = None,
+    idempotency_token: options.Token = None,
     block: Annotated[bool, typer.Option("--block", help="Refuse later writes until `unblock`.")] = False,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    backend: BackendOption = None,
-    purge: PurgeOption = False,
-    backup: BackupOption = None,
-    no_backups: NoBackupsOption = False,
-    max_wait_ms: WaitOption = 2000,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    dry_run: options.DryRun = False,
+    yes: options.Yes = False,
+    backend: options.Backend = None,
+    purge: options.Purge = False,
+    backup: options.Backup = None,
+    no_backups: options.NoBackups = False,
+    max_wait_ms: options.Wait = 2000,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Forget a record, a namespace, a subject, a list of subjects or a piece of text, for good.
 
@@ -110,11 +90,11 @@ def forget(
 
 
 def unblock(
-    ns: NamespaceOption = None,
-    subject: SubjectOption = None,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    ns: options.Namespace = None,
+    subject: options.Subject = None,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Allow writes again after `forget --block`.
 
@@ -229,14 +209,14 @@ def _input_lines() -> list[str]:
 def redact(
     key: str,
     fields: Annotated[list[str], typer.Argument(metavar="FIELD...", help="Such as phone, or address.street.")],
-    ns: NamespaceOption = None,
-    reference: ReferenceOption = None,
-    idempotency_token: TokenOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    ns: options.Namespace = None,
+    reference: options.Reference = None,
+    idempotency_token: options.Token = None,
+    dry_run: options.DryRun = False,
+    yes: options.Yes = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Remove fields from a record, for good, and keep the rest.
 

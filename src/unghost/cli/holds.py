@@ -6,24 +6,10 @@ from typing import Annotated
 import typer
 
 from unghost import Case, Hold, Receipt, times
-from unghost.cli import output
+from unghost.cli import options, output
 from unghost.cli.evidence import evidence_json
 from unghost.cli.forget import Target
-from unghost.cli.options import (
-    BackendOption,
-    BackupOption,
-    HomeOption,
-    JsonOption,
-    KeysOption,
-    NamespaceOption,
-    NoBackupsOption,
-    PurgeOption,
-    Stores,
-    SubjectOption,
-    WaitOption,
-    only,
-    open_memory,
-)
+from unghost.cli.options import Stores, only, open_memory
 from unghost.cli.output import counted
 from unghost.errors import BackendError, InvalidInput
 from unghost.ledger.receipts import statement_of
@@ -33,14 +19,14 @@ from unghost.rules.vocabulary import Status
 def hold(
     reference: Annotated[str, typer.Option(metavar="TICKET", help="What the hold is for. It must hold no name.")],
     key: Annotated[str | None, typer.Argument(help="One record. Without it, all of --ns or --subject.")] = None,
-    ns: NamespaceOption = None,
-    subject: SubjectOption = None,
+    ns: options.Namespace = None,
+    subject: options.Subject = None,
     backend: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="Also mark this store's open cases now. Repeatable.")
     ] = None,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Put a legal hold on a record, a namespace or a subject.
 
@@ -67,7 +53,7 @@ def hold(
         output.note("The home has no record under that name now. Check its spelling, unless it is a guarded store's.")
 
 
-def holds(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
+def holds(home: options.Home = None, keys: options.Keys = None, as_json: options.Json = False) -> None:
     """List the legal holds in force.
 
     Examples:
@@ -85,14 +71,14 @@ def holds(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption 
 
 def release(
     hold_id: Annotated[str, typer.Argument(metavar="ID", help="From `unghost holds`.")],
-    backend: BackendOption = None,
-    purge: PurgeOption = False,
-    backup: BackupOption = None,
-    no_backups: NoBackupsOption = False,
-    max_wait_ms: WaitOption = 2000,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    backend: options.Backend = None,
+    purge: options.Purge = False,
+    backup: options.Backup = None,
+    no_backups: options.NoBackups = False,
+    max_wait_ms: options.Wait = 2000,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """End a legal hold, and destroy what was waiting for that.
 

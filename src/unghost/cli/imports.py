@@ -9,20 +9,8 @@ from typing import Annotated
 import typer
 
 from unghost import ImportResult, connect
-from unghost.cli import output, plans
-from unghost.cli.options import (
-    BackupOption,
-    HomeOption,
-    JsonOption,
-    KeysOption,
-    NoBackupsOption,
-    WaitOption,
-    declared_backups,
-    given_once,
-    only,
-    open_input,
-    open_memory,
-)
+from unghost.cli import options, output, plans
+from unghost.cli.options import declared_backups, given_once, only, open_input, open_memory
 from unghost.cli.output import counted
 from unghost.errors import InvalidInput
 from unghost.guard import migration
@@ -54,9 +42,9 @@ def import_file(
     ns: _Under = None,
     part: _Only = None,
     no_vectors: Annotated[bool, typer.Option("--no-vectors", help="Leave the store's vectors behind.")] = False,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Import a file or another store, all of it or none.
 
@@ -90,12 +78,12 @@ def purge_source(
     everything: Annotated[bool, typer.Option("--all", help="Also the records that the home has no copy of.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and change nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
-    backup: BackupOption = None,
-    no_backups: NoBackupsOption = False,
-    max_wait_ms: WaitOption = 2000,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    backup: options.Backup = None,
+    no_backups: options.NoBackups = False,
+    max_wait_ms: options.Wait = 2000,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Forget in a store what was imported from it, and purge its files.
 

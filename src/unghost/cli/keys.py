@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from unghost import admin
-from unghost.cli import add_command, output
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder
+from unghost.cli import add_command, options, output
+from unghost.cli.options import home_folder
 from unghost.cli.output import counted
 
 keys = typer.Typer(
@@ -18,9 +18,9 @@ keys = typer.Typer(
 
 def mirror(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder on another disk.")],
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Keep a second live copy of the keys.
 
@@ -36,7 +36,7 @@ def mirror(
     _print_change(added, told, as_json)
 
 
-def list_folders(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
+def list_folders(home: options.Home = None, keys: options.Keys = None, as_json: options.Json = False) -> None:
     """List the key folder and its mirrors.
 
     If a mirror is away, it exits with 1.
@@ -59,9 +59,9 @@ def list_folders(home: HomeOption = None, keys: KeysOption = None, as_json: Json
 def drop(
     which: Annotated[str, typer.Argument(metavar="NUMBER|DIR", help="The mirror, as `keys list` shows it.")],
     gone: Annotated[bool, typer.Option("--gone", help="Give it up even if it cannot be reached.")] = False,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Destroy a mirror's keys, and stop using it.
 
@@ -85,7 +85,7 @@ def drop(
     _print_change(change, told, as_json)
 
 
-def rotate(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
+def rotate(home: options.Home = None, keys: options.Keys = None, as_json: options.Json = False) -> None:
     """Sign receipts with a new key, and destroy the old one.
 
     Earlier receipts stay valid. In a key folder it also replaces a signing key that is lost. If a mirror that is
@@ -107,9 +107,9 @@ def rotate(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption
 
 def accept_loss(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove the records whose keys are lost.")] = False,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Go on with an older keyring, after a loss.
 

@@ -10,22 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from unghost import Guard, connect
-from unghost.cli import output, watch
-from unghost.cli.options import (
-    BackupOption,
-    EmbedOption,
-    HomeOption,
-    KeysOption,
-    NamespaceOption,
-    NoBackupsOption,
-    PurgeOption,
-    WaitOption,
-    declared_backups,
-    home_folder,
-    only,
-    open_memory,
-    read_file,
-)
+from unghost.cli import options, output, watch
+from unghost.cli.options import declared_backups, home_folder, only, open_memory, read_file
 from unghost.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -40,11 +26,11 @@ _SWEEP_EVERY = 60  # Seconds. Whoever only pasted a configuration schedules no s
 
 
 def mcp(
-    ns: NamespaceOption = None,
+    ns: options.Namespace = None,
     subject: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Whom every write is about. Repeatable.")
     ] = None,
-    embed: EmbedOption = None,
+    embed: options.Embed = None,
     max_records: Annotated[
         int, typer.Option(min=0, metavar="N", help="That one memory_forget_mentions may change. 0 leaves it out.")
     ] = 50,
@@ -56,12 +42,12 @@ def mcp(
         list[str] | None, typer.Option(metavar="NAME", help="Another name that clients use for it. Repeatable.")
     ] = None,
     backend: Annotated[list[str] | None, typer.Option(metavar="URL", help="Serve this store, guarded.")] = None,
-    purge: PurgeOption = False,
-    backup: BackupOption = None,
-    no_backups: NoBackupsOption = False,
-    max_wait_ms: WaitOption = 2000,
-    home: HomeOption = None,
-    keys: KeysOption = None,
+    purge: options.Purge = False,
+    backup: options.Backup = None,
+    no_backups: options.NoBackups = False,
+    max_wait_ms: options.Wait = 2000,
+    home: options.Home = None,
+    keys: options.Keys = None,
 ) -> None:
     """Serve the memory to an MCP client.
 

@@ -11,15 +11,15 @@ import unghost
 from unghost import Memory, Receipt
 from unghost.errors import InvalidInput
 
-BackendOption = Annotated[
+Backend = Annotated[
     list[str] | None, typer.Option("--backend", metavar="URL", help="Work on this store instead. Repeatable.")
 ]
-PurgeOption = Annotated[bool, typer.Option("--purge", help="Lock and rewrite the back ends' files.")]
-BackupOption = Annotated[
+Purge = Annotated[bool, typer.Option("--purge", help="Lock and rewrite the back ends' files.")]
+Backup = Annotated[
     list[str] | None, typer.Option("--backup", metavar="DIR", help="The back ends' backups, to scan. Repeatable.")
 ]
-NoBackupsOption = Annotated[bool, typer.Option("--no-backups", help="Declare that the back ends have no backups.")]
-WaitOption = Annotated[
+NoBackups = Annotated[bool, typer.Option("--no-backups", help="Declare that the back ends have no backups.")]
+Wait = Annotated[
     int, typer.Option("--max-wait-ms", min=0, max=10**9, metavar="MS", help="How long to wait for replicas.")
 ]
 
@@ -31,32 +31,32 @@ def given_once(values: list[str] | None) -> list[str] | None:
     return values
 
 
-HomeOption = Annotated[
+Home = Annotated[
     str | None,
     typer.Option(
         "--home", metavar="DIR|URL", envvar="UNGHOST_HOME", help="The home. Default: the platform's data folder."
     ),
 ]
-KeysOption = Annotated[
+Keys = Annotated[
     str | None, typer.Option("--keys", metavar="DIR|URL", envvar="UNGHOST_KEYS", help="The keys, if not in HOME/keys.")
 ]
-EmbedOption = Annotated[
+Embed = Annotated[
     str | None,
     typer.Option(
         "--embed", metavar="local|DIR", envvar="UNGHOST_EMBED", help="Search by meaning too. `local` downloads 23 MB."
     ),
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-NamespaceOption = Annotated[
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Namespace = Annotated[
     list[str] | None, typer.Option("--ns", metavar="A/B", callback=given_once, help="A namespace, such as users/alice.")
 ]
-SubjectOption = Annotated[
+Subject = Annotated[
     list[str] | None, typer.Option("--subject", metavar="ID", callback=given_once, help="Whom the records are about.")
 ]
-ReferenceOption = Annotated[str | None, typer.Option(metavar="TICKET", help="Goes into the receipt.")]
-TokenOption = Annotated[str | None, typer.Option(metavar="TOKEN", help="The same token returns the same receipt.")]
-DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Show what would go and why, and change nothing.")]
-YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before forgetting several records.")]
+Reference = Annotated[str | None, typer.Option(metavar="TICKET", help="Goes into the receipt.")]
+Token = Annotated[str | None, typer.Option(metavar="TOKEN", help="The same token returns the same receipt.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would go and why, and change nothing.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before forgetting several records.")]
 
 
 def only(values: list[str] | None) -> str | None:

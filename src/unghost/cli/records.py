@@ -8,19 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from unghost import Memory, Record, Ref, documents, times
-from unghost.cli import output
-from unghost.cli.options import (
-    EmbedOption,
-    HomeOption,
-    JsonOption,
-    KeysOption,
-    NamespaceOption,
-    SubjectOption,
-    given_once,
-    only,
-    open_memory,
-    read_file,
-)
+from unghost.cli import options, output
+from unghost.cli.options import given_once, only, open_memory, read_file
 from unghost.cli.output import counted
 from unghost.documents import MAX_LINE
 from unghost.errors import DamagedRecord, InvalidInput
@@ -33,7 +22,7 @@ _REF = re.compile(r"([0-9a-f]{16,64}):([0-9]{1,9})")
 def write(
     key: str,
     value: Annotated[str, typer.Argument(help="Text. With - it is read from standard input.")],
-    ns: NamespaceOption = None,
+    ns: options.Namespace = None,
     ttl: Annotated[str | None, typer.Option(metavar="DURATION", help="Expire after this long, such as 30d.")] = None,
     subject: Annotated[list[str] | None, typer.Option(metavar="ID", help="Whom it is about. Repeatable.")] = None,
     derived_from: Annotated[
@@ -44,9 +33,9 @@ def write(
         typer.Option(metavar="A/B", callback=given_once, help="Where those keys are, if not in --ns. The root is /."),
     ] = None,
     parse_json: Annotated[bool, typer.Option("--parse-json", help="Read VALUE as JSON, not as text.")] = False,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Store a value under a key.
 
@@ -74,7 +63,11 @@ def write(
 
 
 def read(
-    key: str, ns: NamespaceOption = None, home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False
+    key: str,
+    ns: options.Namespace = None,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Print a value. A miss exits with 1.
 
@@ -94,11 +87,11 @@ def read(
 
 
 def list_records(
-    ns: NamespaceOption = None,
+    ns: options.Namespace = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Show only the first N.")] = None,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """List the records at or below a namespace.
 
@@ -117,14 +110,14 @@ def list_records(
 
 def search(
     query: str,
-    ns: NamespaceOption = None,
-    subject: SubjectOption = None,
+    ns: options.Namespace = None,
+    subject: options.Subject = None,
     fields: Annotated[str | None, typer.Option("--filter", metavar="JSON", help="What fields must be.")] = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Show the best N.")] = 10,
-    embed: EmbedOption = None,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    embed: options.Embed = None,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Find the records that best match a query. Finding none exits with 1.
 
@@ -193,10 +186,10 @@ def _as_text(value: object) -> str:
 
 
 def export(
-    subject: SubjectOption = None,
-    ns: NamespaceOption = None,
-    home: HomeOption = None,
-    keys: KeysOption = None,
+    subject: options.Subject = None,
+    ns: options.Namespace = None,
+    home: options.Home = None,
+    keys: options.Keys = None,
     as_json: Annotated[bool, typer.Option("--json", help="Changes nothing: the output is always JSON lines.")] = False,
 ) -> None:
     """Print records in plaintext, as JSON lines that `import` reads back.

@@ -14,8 +14,8 @@ from urllib.parse import quote
 import typer
 
 from unghost import connect
-from unghost.cli import output
-from unghost.cli.options import JsonOption, read_file
+from unghost.cli import options, output
+from unghost.cli.options import read_file
 from unghost.cli.output import counted
 from unghost.errors import InvalidInput
 from unghost.guard.probe import ProbeResult
@@ -34,7 +34,7 @@ def scan(
         list[str] | None,
         typer.Option("--vector", metavar="V", help="A JSON list of numbers, a file of one, or -. Repeatable."),
     ] = None,
-    as_json: JsonOption = False,
+    as_json: options.Json = False,
 ) -> None:
     """Find a text or a vector in files, in forms that grep misses.
 
@@ -137,7 +137,7 @@ def _progress(sources: Sequence[Path]) -> Iterator[Callable[[int], None] | None]
 
 
 def probe(
-    url: Annotated[str, typer.Argument(help="The store, as for --backend.")], as_json: JsonOption = False
+    url: Annotated[str, typer.Argument(help="The store, as for --backend.")], as_json: options.Json = False
 ) -> None:
     """See what a store's own delete leaves.
 

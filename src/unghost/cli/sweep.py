@@ -14,22 +14,10 @@ import msgspec
 import typer
 
 from unghost import Case, Memory, Receipt, SweepResult, admin, times
-from unghost.cli import output
+from unghost.cli import options, output
 from unghost.cli import watch as watcher
 from unghost.cli.evidence import evidence_json
-from unghost.cli.options import (
-    BackendOption,
-    BackupOption,
-    HomeOption,
-    JsonOption,
-    KeysOption,
-    NoBackupsOption,
-    PurgeOption,
-    Stores,
-    WaitOption,
-    open_memory,
-    require_backend,
-)
+from unghost.cli.options import Stores, open_memory, require_backend
 from unghost.cli.output import counted
 from unghost.cli.watch import Round
 from unghost.errors import BackendError, InvalidInput
@@ -44,15 +32,15 @@ def sweep(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count what has expired, and destroy nothing.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Go on sweeping until stopped.")] = False,
     every: Annotated[str | None, typer.Option(metavar="DURATION", help="The pause of --watch. Default: 1m.")] = None,
-    backend: BackendOption = None,
-    purge: PurgeOption = False,
-    backup: BackupOption = None,
-    no_backups: NoBackupsOption = False,
-    max_wait_ms: WaitOption = 2000,
+    backend: options.Backend = None,
+    purge: options.Purge = False,
+    backup: options.Backup = None,
+    no_backups: options.NoBackups = False,
+    max_wait_ms: options.Wait = 2000,
     retire: Annotated[list[str] | None, typer.Option(metavar="COPY", help="A replica or backup that is gone.")] = None,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Destroy expired records, and judge open cases again.
 

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from unghost import Finding, admin
-from unghost.cli import output
-from unghost.cli.options import HomeOption, JsonOption, KeysOption, home_folder, is_url, open_memory, read_file
+from unghost.cli import options, output
+from unghost.cli.options import home_folder, is_url, open_memory, read_file
 from unghost.cli.output import counted
 
 
-def doctor(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption = False) -> None:
+def doctor(home: options.Home = None, keys: options.Keys = None, as_json: options.Json = False) -> None:
     """Check every key, record, ledger entry and receipt.
 
     It also destroys again any key that the ledger calls destroyed, and heals a damaged slot from a key mirror.
@@ -33,9 +33,9 @@ def doctor(home: HomeOption = None, keys: KeysOption = None, as_json: JsonOption
 
 def policy(
     file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="The new policy, as in unghost.toml.")] = None,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Print the policy, or check a file and put it in force.
 
@@ -70,9 +70,9 @@ def move(
     undo: Annotated[
         bool, typer.Option("--undo", help="Give up this move to a cluster, if it is still copying.")
     ] = False,
-    home: HomeOption = None,
-    keys: KeysOption = None,
-    as_json: JsonOption = False,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
 ) -> None:
     """Move the home, and leave no keyring behind.
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from unghost.errors import BackendError, Error, InvalidInput, translated
-from unghost.guard.answers import refuse_async
-from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
+from unghost.guard.protocol import Name, Namespace, Replica, Traces, refuse_async, texts_in
 from unghost.guard.verification import MISSES_IN_A_ROW
 from unghost.rules.contract import Contract
 from unghost.scan.model import Source

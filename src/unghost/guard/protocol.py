@@ -1,17 +1,26 @@
-"""What a guard asks of a back end. Only `read`, `write` and `forget` are required.
+"""What a guard asks of a back end, and how it reads the answer to a forget.
 
 `namespace` is passed only when it is not the root, and `idempotency_token` only if `forget` takes it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Protocol
 
+from unghost.errors import InvalidInput
+from unghost.rules.claims import claimed_evidence, fields, identifier
 from unghost.rules.contract import Contract
+from unghost.rules.verdict import Evidence, judge
+from unghost.rules.vocabulary import Status
 from unghost.scan.model import Source
 
 Namespace = tuple[str, ...]
 Name = tuple[Namespace, str]
+
+_SILENCE = claimed_evidence(None, None)
 
 
 @dataclass(frozen=True)
@@ -46,68 +55,6 @@ class Backend(Protocol):
         """Remove the record from every table that holds it. It may return what `forget_and_verify` reads."""
 
 
-class OptionalParts(Protocol):
-    """A back end may have any of these."""
-
-    name: str  # For receipts: the kind of store, and a server's address. No password and no path.
-    identity: str  # The same in every process for the same store, and different for any other.
-    contract: Contract
-    forms: Sequence[str]  # In which the store keeps a value, such as "row", "history" or "vector".
-
-    def keys(self, namespace: Namespace) -> Iterable[Name]:
-        """Every record at or below the namespace, also expired ones that are still stored."""
-
-    def keys_of(self, subject: str) -> Iterable[Name]: ...
-
-    def export_records(self, namespace: Namespace) -> Iterable[dict[str, Any]]:
-        """Every record at or below the namespace, once, as an import line. It changes and renews nothing.
-
-        Expired records, and those that a home cannot hold, come too: the import counts them.
-        """
-
-    def canonical(self, key: str, namespace: Namespace) -> Name:
-        """One name for a record that has several, so that no spelling gets around a quarantine."""
-
-    def forget_many(self, names: Sequence[Name]) -> None: ...
-
-    def replicas(self) -> Sequence[Replica]:
-        """Having this means that there are no others. Without it, the guard assumes a load balancer."""
-
-    def files(self) -> Sequence[Source] | None:
-        """All that the primary keeps on disk, or without `replicas` every node. None if that cannot be read here."""
-
-    def traces(self, key: str, namespace: Namespace) -> Traces:
-        """With earlier versions, vectors and expired rows. Without this, the texts in the value are used."""
-
-    def live_traces(self) -> Iterable[Traces]:
-        """Those of all that rightly stays in these files, to tell residue from a bystander."""
-
-    def remains(self, key: str, namespace: Namespace) -> Sequence[str]:
-        """The `forms` in which a query still finds the record."""
-
-    def purge(self) -> None:
-        """Rewrite the files of every node without what was deleted, or raise `BackendError`."""
-
-    def stop_expiry(self, key: str, namespace: Namespace) -> None:
-        """Take the TTL off a forgotten record that a legal hold keeps."""
-
-    def audit_trail(self, key: str, namespace: Namespace) -> Iterable[dict[str, Any]]: ...
-
-    def forget_status(self, key: str, namespace: Namespace) -> dict[str, Any]:
-        """What `forget` would answer now, without forgetting. With it, an admission can be taken back."""
-
-    def unmerge(self, key: str, namespace: Namespace) -> tuple[Sequence[Any], Any] | None:
-        """A resurrected record's parts from before the tombstone, and its clean value. None if unknown."""
-
-    def canary(self, text: str) -> Any:
-        """A value for `write` that holds this text, and a vector made from it if the store needs one."""
-
-    def native_forget(self, key: str, namespace: Namespace) -> None:
-        """The store's own delete and no more, which is what a probe measures."""
-
-    def close(self) -> None: ...
-
-
 def texts_in(value: Any) -> list[str]:
     """The texts and long numbers in a value. Field names are left out, since records share them."""
     found, waiting, met = [], [value], set()
@@ -136,3 +83,55 @@ class ForgetResult:
     contract_guarantees_sync_tombstone: bool
     contract_guarantees_tombstone_aware_sweeper: bool = False
     contract_guarantees_timely_purge: bool = False
+
+
+# What a foreign forget returned, read as a contract, a lag and evidence.
+
+
+@dataclass(frozen=True)
+class Answer:
+    contract: Contract
+    lag: float | None  # In seconds.
+    claims: Evidence
+    record_id: str | None = None  # To tell its events in an audit trail from other records'.
+
+
+def read_answer(returned: object) -> Answer:
+    refuse_async(returned)
+    try:
+        response = fields(returned, "The answer") if isinstance(returned, Mapping) else None
+        claims = claimed_evidence(response, None)
+    except InvalidInput:
+        # The forget has been made, so it must still be verified. What we cannot read shows nothing.
+        return Answer(Contract(), None, Evidence(hearsay=True))
+
+    def stated(name: str) -> object:
+        return getattr(returned, name, None) if response is None else response.get(name)
+
+    contract = Contract(
+        sync_tombstone=stated("contract_guarantees_sync_tombstone") is True,
+        tombstone_aware_sweeper=stated("contract_guarantees_tombstone_aware_sweeper") is True,
+        timely_purge=stated("contract_guarantees_timely_purge") is True,
+    )
+    return Answer(contract, _lag(stated("shard_lag_ms")), claims, identifier(response or {}, "record_id"))
+
+
+def refuse_async(returned: object) -> None:
+    if inspect.isawaitable(returned):
+        if inspect.iscoroutine(returned):
+            returned.close()
+        raise InvalidInput("The memory's read and forget must be plain functions, not async ones.")
+
+
+def _lag(milliseconds: object) -> float | None:
+    if isinstance(milliseconds, bool) or not isinstance(milliseconds, Real):
+        return None
+    lag = float(milliseconds) / 1000
+    return None if not math.isfinite(lag) or lag < 0 else lag
+
+
+def latest_claims(in_order: list[Evidence]) -> Evidence:
+    """Those of the newest answer that says anything, except that an admission in any of them stands."""
+    claims = [each for each in reversed(in_order) if each != _SILENCE]
+    admitted = [each for each in claims if judge(each).status is Status.GHOST]
+    return (admitted or claims or [_SILENCE])[0]

@@ -22,10 +22,10 @@ from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import holds, verification
-from unghost.guard.answers import latest_claims, read_answer
 from unghost.guard.case_store import CaseStore, Item, Phase, Witness, discover
 from unghost.guard.client import BackendClient, Nodes
 from unghost.guard.evidence import ReadCheck, is_behind, look
+from unghost.guard.protocol import latest_claims, read_answer
 from unghost.guard.witness import fingerprint, is_ghost_of
 from unghost.rules.contract import Contract, allows_fast_path
 from unghost.rules.verdict import Attestation, Places

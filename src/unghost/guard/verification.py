@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from unghost.errors import ErasureRetentionViolation, InvalidInput
-from unghost.guard.answers import Answer, latest_claims, read_answer, refuse_async
+from unghost.guard.protocol import Answer, latest_claims, read_answer, refuse_async
 from unghost.ledger.receipts import Receipt
 from unghost.rules.contract import Contract, allows_fast_path
 from unghost.rules.durations import wait_in_seconds

@@ -130,10 +130,6 @@ class Signer:
         signature = Signature(keyid=self._key_id[1], sig=key.sign(_signed_bytes(payload)))
         return Envelope(payload, PAYLOAD_TYPE, (signature,))
 
-    def verified(self, envelope: Envelope) -> bytes:
-        signer_among(envelope, self.trusted())
-        return envelope.payload
-
     def pem(self) -> str:
         """A PEM loader takes the first block, which is the current key."""
         return "".join(map(to_pem, self.trusted()))
@@ -262,7 +258,7 @@ def verify_receipt(receipt: Receipt | str | bytes, public_key: str | bytes) -> R
     shown = documents.parse(text, "The receipt", MAX_BYTES)
     envelope = _envelope(shown)
     signer_among(envelope, keys)  # 1
-    signed = _receipt(_statement(envelope.payload), envelope)  # 2
+    signed = from_envelope(envelope)  # 2
     _compare(shown, signed)  # 3
     return signed
 
@@ -276,8 +272,18 @@ def envelope_of(receipt: Receipt) -> Envelope:
     return receipt._envelope  # noqa: SLF001
 
 
+def from_stored(stored: bytes, signer: Signer) -> Receipt | None:
+    """Verify a receipt as a database keeps it, since the data cannot vouch for a status. None if that fails."""
+    try:
+        envelope = msgspec.msgpack.decode(stored, type=Envelope)
+        signer_among(envelope, signer.trusted())
+    except (ValueError, TypeError, msgspec.DecodeError, InvalidReceipt):
+        return None
+    return from_envelope(envelope)
+
+
 def from_envelope(envelope: Envelope) -> Receipt:
-    """A receipt from an envelope whose signature the caller has checked."""
+    """Read the receipt in an envelope whose signature the caller has checked."""
     return _receipt(_statement(envelope.payload), envelope)
 
 

@@ -8,6 +8,7 @@
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -114,12 +115,9 @@ def _follow(entries: dict[int, Entry], links: list[Link], found: Audit) -> dict[
 
 
 def _signed(stored: StoredReceipt, signer: receipts.Signer) -> Statement | None:
-    try:
-        envelope = msgspec.msgpack.decode(stored.envelope, type=receipts.Envelope)
-        signer.verified(envelope)
-        return statement_of(receipts.from_envelope(envelope))
-    except (ValueError, TypeError, msgspec.DecodeError, Error):
-        return None
+    with suppress(Error):  # Signed, but not a statement that this version knows.
+        return statement_of(receipt) if (receipt := receipts.from_stored(stored.envelope, signer)) else None
+    return None
 
 
 def _attach(

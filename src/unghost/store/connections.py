@@ -96,8 +96,7 @@ def attach(where: Locations, clock: Callable[[], float]) -> Storage:
     with ExitStack() as on_failure:
         data = _data_side(where, on_failure)
         keyring, signer = key_side(where, on_failure, data)
-        engine = data.engine
-        storage = Storage(engine, Tables(engine), Journal(engine, clock, signer), keyring, signer, data.policy, clock)
+        storage = Storage(data.engine, keyring, signer, data.policy, clock)
         _require_same_home(where, storage)
         if isinstance(keyring, MirroredKeyring):
             keyring.copies.logged = storage.journal.highest_mirror

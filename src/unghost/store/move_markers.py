@@ -1,4 +1,4 @@
-"""The notes that a move leaves at both ends, so that neither is taken for a home, or for room to make one."""
+"""The markers that a move leaves at both ends, so that neither is taken for a home, or for room to make one."""
 
 import json
 import shlex
@@ -13,7 +13,7 @@ from unghost.errors import StorageError
 
 LEFT = "moved-to.json"  # In the old home, for good.
 ARRIVING = "moving-in.json"  # In the new one, until the old keyring is overwritten.
-CLAIMED = b"arriving:"  # In a database that takes that note's place: how its home's id starts until then.
+CLAIMED = b"arriving:"  # In a database that takes that marker's place: how its home's id starts until then.
 PARKED = "data.moving"
 LOCK = "move.lock"
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from unghost.errors import KeyringError
@@ -135,16 +134,19 @@ class KeyAllocation:
                     self._keyring.set_stamp(self._old_stamp)
 
 
-@dataclass(frozen=True)
 class Storage:
-    engine: Engine
-    tables: Tables
-    journal: Journal
-    keyring: Keyring
-    signer: Signer
-    policy_source: PolicySource
-    clock: Callable[[], float]
-    cache: GroupCache = field(default_factory=GroupCache)
+    """A home's data and keys, open together. Only the store's own modules are given one."""
+
+    def __init__(
+        self, engine: Engine, keyring: Keyring, signer: Signer, policy_source: PolicySource, clock: Callable[[], float]
+    ) -> None:
+        self.engine, self.tables, self.journal = engine, Tables(engine), Journal(engine, clock, signer)
+        self.keyring, self.signer, self.cache = keyring, signer, GroupCache()
+        self.policy_source, self.clock = policy_source, clock
+
+    def beside(self, engine: Engine) -> "Storage":
+        """Pair other data, such as a backup, with the same keys."""
+        return Storage(engine, self.keyring, self.signer, self.policy_source, self.clock)
 
     @property
     def policy(self) -> Policy:

@@ -22,7 +22,7 @@ from langgraph.checkpoint.base import (
 from unghost import AsyncMemory, Memory
 from unghost.errors import InvalidInput
 from unghost.extension import Extension
-from unghost.integrations.langgraph import prune, steps, threads
+from unghost.integrations.langgraph import prune, threads
 from unghost.integrations.langgraph.config import Subjects, address, configurable, identifier, identifiers, subjects_of
 from unghost.integrations.langgraph.runs import Pending, Runs, announce
 from unghost.integrations.langgraph.thread_format import ROOT, Packer
@@ -94,8 +94,8 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         draft = packer.checkpoint(checkpoint, get_checkpoint_metadata(config, metadata), new_versions, earlier)
         with self._home.locked():
             run = self._runs.find(config, at)
-            steps.require_parent(thread, run, parent, fork=earlier is None and metadata.get("source") == "fork")
-            steps.put_checkpoint(thread, run, at, [draft, *packer.blobs], subjects)
+            threads.require_parent(thread, run, parent, fork=earlier is None and metadata.get("source") == "fork")
+            threads.put_checkpoint(thread, run, at, [draft, *packer.blobs], subjects)
         return at.config()
 
     def put_writes(
@@ -110,7 +110,7 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         batch = packer.batch(writes, task_id, task_path, get_checkpoint_metadata(config, {}))
         pending = Pending(batch, packer.blobs, subjects_of(config, self._subjects) or ())
         with self._home.locked():
-            steps.put_writes(Thread(self._home, at.thread_id), self._runs.find(config, at), at, pending)
+            threads.put_writes(Thread(self._home, at.thread_id), self._runs.find(config, at), at, pending)
 
     @contextmanager
     def _while_current(self, config: RunnableConfig, memory: Memory | None) -> Iterator[None]:
@@ -118,7 +118,7 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         subjects = subjects_of(config, self._subjects) or ()
         with self._home.locked():
             at = address(config)
-            steps.require_current(Thread(self._home, at.thread_id), self._runs.find(config, at), subjects)
+            threads.require_current(Thread(self._home, at.thread_id), self._runs.find(config, at), subjects)
             if self._home.memory is memory:
                 yield
                 return
@@ -126,7 +126,7 @@ class UnghostSaver(BaseCheckpointSaver[str]):
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         with self._home.locked():
-            steps.copy(self._thread(source_thread_id), self._thread(target_thread_id))
+            threads.copy(self._thread(source_thread_id), self._thread(target_thread_id))
 
     def get_next_version(self, current: str | int | float | None, channel: None) -> str:
         """In the form of LangGraph's own checkpointers, so that a thread can move between them."""

@@ -64,7 +64,7 @@ def _draft(storage: Storage, draft: Path) -> tuple[int, int, int]:
         file.add_manifest(Manifest(FORMAT, storage.clock(), digest))
         file.commit()
     with closing(BackupFile(draft)) as file:
-        copy = soundness.beside(storage, file)
+        copy = storage.beside(file)
         if soundness.require_sound(copy) != digest:
             raise StorageError("The backup does not read back as it was written. Check its disk.")
         (rows,) = file.one("SELECT count(*) FROM records WHERE version > 0")

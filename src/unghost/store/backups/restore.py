@@ -35,8 +35,6 @@ from unghost.store.home import Home
 from unghost.store.locations import Locations
 from unghost.store.policy_source import PolicyFile
 from unghost.store.sql import dump
-from unghost.store.sql.journal import Journal
-from unghost.store.sql.tables import Tables
 from unghost.store.storage import Storage
 
 REPLACED = "replaced"
@@ -165,8 +163,8 @@ def checked(where: Locations, file: Path, clock: Callable[[], float], save_in: P
         sqlite_files.copy_with_log(file, scratch / "backup")
         try:
             engine = stack.enter_context(closing(BackupFile(scratch / "backup")))
-            journal, policy = Journal(engine, clock, signer), PolicyFile(folder) if folder else _NoPolicy()
-            storage = Storage(engine, Tables(engine), journal, keyring, signer, policy, clock)
+            policy = PolicyFile(folder) if folder else _NoPolicy()
+            storage = Storage(engine, keyring, signer, policy, clock)
             made_at = _require_restorable(storage, engine, file)
         except Damaged as error:
             reason = "" if str(scratch) in str(error) else f" {error}"
@@ -208,9 +206,7 @@ def plan(source: Source) -> Restore:
         if found is not Found.WHOLE:
             lost = _rebuild(source, target, draft := source.scratch / "draft")
             with closing(SqliteEngine(draft)) as engine:
-                return Restore(
-                    found, _trial(soundness.beside(source.storage, engine), source), lost, True, (), source.made_at
-                )
+                return Restore(found, _trial(source.storage.beside(engine), source), lost, True, (), source.made_at)
     with (
         closing(Home(source.where, source.storage.clock, create=False)) as home,
         home.exclusive(thorough=True) as storage,
@@ -223,7 +219,7 @@ def plan(source: Source) -> Restore:
 def _trial(storage: Storage, source: Source) -> reversion.Counts:
     try:
         storage.engine.begin()
-        return reversion.revert(storage, soundness.beside(storage, source.storage.engine))
+        return reversion.revert(storage, storage.beside(source.storage.engine))
     finally:
         storage.engine.rollback()
 
@@ -241,7 +237,7 @@ def restore(source: Source, *, may_undo: bool) -> Restore:
     ):
         pending = bool(storage.journal.state().restore_pending)
         with storage.transaction():
-            counts = reversion.revert(storage, soundness.beside(storage, source.storage.engine))
+            counts = reversion.revert(storage, storage.beside(source.storage.engine))
             if counts.undone and not may_undo:
                 raise InvalidInput("Somebody wrote to the home just now, so no record was set back. Try again.")
             saved += [_save(source)] if counts.undone else []
@@ -294,7 +290,7 @@ def _examine(source: Source, target: _Target) -> Found:
     with suppress(Damaged), target.data() as engine:
         if engine is None:
             return Found.MISSING
-        storage = soundness.beside(source.storage, engine)
+        storage = source.storage.beside(engine)
         if soundness.is_foreign(storage):
             raise StorageError(f"{target} is the data of another home than this keyring's and this backup's.")
         soundness.require_sound(storage)
@@ -309,7 +305,7 @@ def _rebuild(source: Source, target: _Target, draft: Path) -> int:
     """Returns how much of the ledger is lost."""
     draft.unlink(missing_ok=True)
     with closing(SqliteEngine(draft, new=True)) as engine, target.wreck() as wreck:
-        storage = soundness.beside(source.storage, engine)
+        storage = source.storage.beside(engine)
         salvage.rebuild(storage, source.storage, wreck)
         head = storage.keyring.head()
         return 0 if storage.journal.reaches(head) else max(head.position - storage.journal.tip()[0], 1)

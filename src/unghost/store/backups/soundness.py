@@ -2,11 +2,8 @@
 
 import struct
 from contextlib import suppress
-from dataclasses import replace
 
-import msgspec
-
-from unghost.errors import DamagedRecord, InvalidReceipt
+from unghost.errors import DamagedRecord
 from unghost.keyring.slots import State
 from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Link
@@ -18,15 +15,8 @@ from unghost.store.engines.sqlite import Damaged
 from unghost.store.read import Opened
 from unghost.store.sql import dump
 from unghost.store.sql.dump import Values
-from unghost.store.sql.journal import Journal
-from unghost.store.sql.tables import GroupRow, Tables
-from unghost.store.storage import GroupCache, Storage
-
-
-def beside(storage: Storage, engine: Engine) -> Storage:
-    """Other data with the same keyring."""
-    journal = Journal(engine, storage.clock, storage.signer)
-    return replace(storage, engine=engine, tables=Tables(engine), journal=journal, cache=GroupCache())
+from unghost.store.sql.tables import GroupRow
+from unghost.store.storage import Storage
 
 
 def is_foreign(storage: Storage) -> bool:
@@ -67,14 +57,8 @@ def receipt_at(engine: Engine, position: int) -> Values | None:
 
 
 def is_receipt_of(storage: Storage, outcome: Values, row: Values | None) -> bool:
-    if row is None:
+    if row is None or (receipt := receipts.from_stored(row[4], storage.signer)) is None:
         return False
-    try:
-        envelope = msgspec.msgpack.decode(row[4], type=receipts.Envelope)
-        storage.signer.verified(envelope)
-    except (ValueError, TypeError, msgspec.DecodeError, InvalidReceipt):
-        return False
-    receipt = receipts.from_envelope(envelope)
     references = (receipt.reference, receipt.reference and receipt.reference.replace("\0", "\ufffd"))  # PostgreSQL's.
     return (receipt.id, statement_of(receipt).ledger.hash) == (row[2], outcome[3].hex()) and row[3] in references
 

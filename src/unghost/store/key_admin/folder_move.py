@@ -1,11 +1,11 @@
 """Moving a home without leaving a second keyring behind.
 
-1. Leave a note at both ends, and rename the old data folder. From here neither end opens.
+1. Leave a move marker at both ends, and rename the old data folder. From here neither end opens.
 2. Copy the data, the policy and the keys, and check the copies.
-3. Note that they are whole. Remove the old data, and overwrite the old keyring last.
-4. Remove the new home's note, which lets it open.
+3. Record that they are whole. Remove the old data, and overwrite the old keyring last.
+4. Remove the new home's marker, which lets it open.
 
-The notes say where an interrupted move stopped. No forget can run while two keyrings exist.
+The markers say where an interrupted move stopped. No forget can run while two keyrings exist.
 """
 
 import filecmp

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from unghost.errors import RESTORE_ADVICE, InvalidReceipt, StorageError
+from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.keyring.protocol import Destruction, Head
 from unghost.keyring.slots import Cause, KeyRef
 from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, Link, LoggedKey
-from unghost.ledger.receipts import Envelope, Receipt, Ref, Signer, envelope_of
+from unghost.ledger.receipts import Receipt, Ref, Signer, envelope_of
 from unghost.store.crypto import Row
 from unghost.store.engines.protocol import Engine
 from unghost.store.sql.tables import GroupRow
@@ -173,13 +173,9 @@ class Journal:
 
     def _receipts(self, clause: str, *arguments: object) -> Iterator[Receipt]:
         for stored in self._column(f"SELECT envelope FROM receipts {clause}", *arguments):
-            try:
-                envelope = msgspec.msgpack.decode(stored, type=Envelope)
-                # The data side cannot vouch for a status.
-                self._signer.verified(envelope)
-            except (ValueError, TypeError, msgspec.DecodeError, InvalidReceipt):
-                raise StorageError("A stored receipt is damaged or was changed.") from None
-            yield receipts.from_envelope(envelope)
+            if (receipt := receipts.from_stored(stored, self._signer)) is None:
+                raise StorageError("A stored receipt is damaged or was changed.")
+            yield receipt
 
     # Cases
 
