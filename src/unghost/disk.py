@@ -96,7 +96,7 @@ class File:
         _sync(self._fd)
 
     def write_again(self, start: int = 0) -> None:
-        """After a failed sync Linux shows the new bytes, but no later sync writes them unless they are written anew."""
+        """Rewrite these bytes. After a failed sync Linux shows them, but no later sync writes them otherwise."""
         for offset in range(start, self.size(), _CHUNK):
             self.write(self.read(_CHUNK, offset), offset)
 
@@ -122,7 +122,7 @@ class File:
 
 
 def file_id(path: str) -> FileId | None:
-    """Which file is at this path now, if any."""
+    """Identify the file that is at this path now, if any."""
     try:
         status = os.stat(path)
     except OSError:
@@ -163,7 +163,7 @@ def make_folder(path: Path, mode: int = 0o777) -> None:
 
 
 def sync_path(path: Path) -> None:
-    """A folder's entries, or a file that another library wrote."""
+    """Sync a folder's entries, or a file that another library wrote."""
     if sys.platform != "win32":  # Windows cannot open a folder.
         fd = os.open(path, os.O_RDONLY)
         try:

@@ -14,7 +14,7 @@ def iso(moment: float) -> str:
 
 
 def checked_clock(clock: Callable[[], float]) -> Callable[[], float]:
-    """A time that cannot be printed must never reach the ledger, where it would stay."""
+    """Wrap a clock so that no time which cannot be printed reaches the ledger, where it would stay."""
 
     def now() -> float:
         moment = clock() if callable(clock) else None

@@ -57,7 +57,7 @@ def forget(
     keys: options.Keys = None,
     as_json: options.Json = False,
 ) -> None:
-    """Forget a record, a namespace, a subject, a list of subjects or a piece of text, for good.
+    """Forget a record, a namespace, people or a text, for good.
 
     What was derived from them goes too. --from takes a CSV file with a `subject` column and optionally a `reference`
     column, and is safe to run again. With --json it prints the signed receipt. An incomplete forget exits with 1.

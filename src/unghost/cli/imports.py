@@ -85,7 +85,7 @@ def purge_source(
     keys: options.Keys = None,
     as_json: options.Json = False,
 ) -> None:
-    """Forget in a store what was imported from it, and purge its files.
+    """Forget and purge in a store what was imported from it.
 
     Stop its writers first, and give the --ns and --only of the import. A record stays unless the home has the same
     value or has forgotten it. If one stays, or the forget is incomplete, it exits with 1.

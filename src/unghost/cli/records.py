@@ -192,9 +192,10 @@ def export(
     keys: options.Keys = None,
     as_json: Annotated[bool, typer.Option("--json", help="Changes nothing: the output is always JSON lines.")] = False,
 ) -> None:
-    """Print records in plaintext, as JSON lines that `import` reads back.
+    """Print records in plaintext, as JSON lines.
 
-    It includes what a legal hold keeps after a forget or expiry, marked "held". Finding nothing exits with 1.
+    `import` reads them back. They include what a legal hold keeps after a forget or expiry, marked "held".
+    Finding nothing exits with 1.
 
     Examples:
       unghost export --subject alice > alice.jsonl

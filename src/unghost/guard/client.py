@@ -61,7 +61,7 @@ class BackendClient:
         return self._call(part, getattr(self._backend, part), *arguments, **options)
 
     def listed(self, part: str, *arguments: Any) -> list[Any]:
-        """For a part that may be lazy, and so fail while it is iterated."""
+        """Call a part and list its result, which may be lazy and so fail while it is iterated."""
         return list(self.lazily(part, *arguments))
 
     def lazily(self, part: str, *arguments: Any) -> Iterator[Any]:
@@ -91,7 +91,7 @@ class BackendClient:
         return self.ask("write", name[1], value, **_within(name))
 
     def forget(self, tokens: dict[Name, str]) -> dict[Name, Any]:
-        """The answers of the forgets that went through."""
+        """Forget these names, and return the answers of the forgets that went through."""
         answers: dict[Name, Any] = {NOTHING: None} if NOTHING in tokens else {}
         names = [name for name in tokens if name != NOTHING]
         for batch in [names] if names and self.has("forget_many") else [[name] for name in names]:
@@ -119,7 +119,7 @@ class BackendClient:
     # Nodes
 
     def nodes(self, known: Iterable[str] = ()) -> Nodes:
-        """A replica that was seen before and is not listed now is down, not gone."""
+        """List the replicas. One that was seen before and is not listed now is down, not gone."""
         if not self.has("replicas"):
             return Nodes((), balanced=True)
         try:

@@ -151,7 +151,7 @@ class Examination:
         return doubts
 
     def _testimony(self, item: Item, witness: Witness | None) -> tuple[Evidence, Places, Places]:
-        """What the back end itself says: its claims, the forms it still has, and what it leaves in doubt."""
+        """Ask the back end for its claims, the forms that it still has, and what it leaves in doubt."""
         stored = item.claims or Evidence()
         if item.name == NOTHING:
             return stored, (), ()
@@ -219,13 +219,13 @@ class Inspection:
         return {index for index, needle in enumerate(needles(witness)) if needle in self.residue}
 
     def places(self, witness: Witness | None, findings: Findings) -> Places:
-        """Where the value was found, leaving out what a live record can explain."""
+        """List where the value was found, leaving out what a live record can explain."""
         own = [needle for needle in needles(witness or Witness()) if needle not in self.shared]
         hits = ((needle, found) for needle in own for found in findings.get(needle, ()))
         return tuple(sorted({found.place for needle, found in hits if found.whole or needle not in self.overlapping}))
 
     def doubts(self, item: Item, witness: Witness | None) -> Places:
-        """Why finding nothing would not show that this item's value is gone."""
+        """List why finding nothing would not show that this item's value is gone."""
         if witness is None:
             return ("there is no witness to look for: it has passed the policy's limit, or could not be read",)
         if not needles(witness):
@@ -244,7 +244,7 @@ class Inspection:
 
 
 def inspect(client: BackendClient, nodes: Nodes, witnesses: Sequence[Witness], *, before: bool = False) -> Inspection:
-    """`before` the forget, the point is only to see the value, so backups and live records are left out."""
+    """Scan for these witnesses. `before` the forget, backups and live records are left out."""
     wanted = list(dict.fromkeys(needle for witness in witnesses for needle in needles(witness)))
     result = Inspection()
     if not wanted:
@@ -288,7 +288,7 @@ def _is_whole(hit: Hit) -> bool:
 
 
 def _compare_with_live_records(client: BackendClient, result: Inspection) -> None:
-    """The same scanner judges this, so that it notices whatever it would match in a bystander."""
+    """Note which finds a live record also has. The same scanner judges, so it matches whatever it would there."""
     from unghost.scan.scanner import scan
 
     found = [*result.residue.keys() | result.in_backups.keys()]

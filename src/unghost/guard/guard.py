@@ -75,7 +75,7 @@ class Guard:
         self._workflow.store.port.key_locks.close()
 
     def read(self, key: str, *, namespace: NamespaceLike = ()) -> Any:
-        """The back end's value, or None. A quarantined key misses."""
+        """Return the back end's value, or None. A quarantined key misses."""
         client = self._workflow.only_client
         name = requests.name_in(client, key, namespace)
         with self._workflow.reading(client, [name]) as free:
@@ -128,7 +128,7 @@ class Guard:
         return self._workflow.sweep(wait_in_seconds(max_wait_ms), purge=False)
 
     def purge(self, *, max_wait_ms: float = 2000) -> list[Receipt]:
-        """A sweep with one purge for all open cases. Raises `BackendError` if the store refuses it."""
+        """Sweep, with one purge for all open cases. Raises `BackendError` if the store refuses it."""
         return self._workflow.sweep(wait_in_seconds(max_wait_ms), purge=True)
 
     def hold(

@@ -65,7 +65,7 @@ class Coverage:
         return Cover(frozenset(found), "" if found else doubt)
 
     def _by_name(self, name: Name) -> set[str]:
-        """A hold that was placed without the back end at hand can have any of the name's spellings."""
+        """Find the holds on a name. One that was placed without the back end at hand can have any spelling."""
         found: set[str] = set()
         for spelling in _spellings(name):
             tags = self._tags_of(*_as_in_a_home(spelling))
@@ -80,7 +80,7 @@ class Coverage:
         return True
 
     def _is_about(self, item: Item, witness: Witness | None, subject: str) -> bool | str:
-        """Or why that cannot be told."""
+        """Say whether an item is this subject's, or why that cannot be told."""
         spellings = {subject, unicodedata.normalize("NFD", subject)}
         if any(requests.for_subject(each).target in item.asked for each in spellings):
             return True
@@ -118,7 +118,7 @@ def _as_in_a_home(name: Name) -> tuple[Namespace, str | None]:
 
 
 def normalised(labels: Namespace) -> Namespace:
-    """As a home spells them, up to the first that it cannot hold. No hold or policy can name that one."""
+    """Spell labels as a home does, up to the first that it cannot hold. No hold or policy can name that one."""
     found = []
     with suppress(InvalidInput):
         for label in labels:
@@ -137,7 +137,7 @@ def _fields(witness: Witness | None) -> Iterator[str]:
 
 
 def review(store: CaseStore, client: BackendClient, items: list[Item], *, thorough: bool = False) -> set[str]:
-    """Under the keys' locks: bring the items in line with the holds. Returns the ids of those not to destroy.
+    """Bring the items in line with the holds, under their keys' locks. Returns the ids of those not to destroy.
 
     Unless `thorough`, those that are already held are left as they are.
     """
@@ -156,7 +156,7 @@ def review(store: CaseStore, client: BackendClient, items: list[Item], *, thorou
 
 
 def would_keep(store: CaseStore, client: BackendClient, items: list[Item]) -> set[str]:
-    """For a dry run: it changes nothing."""
+    """Return the ids of the items that a hold would keep, for a dry run."""
     coverage = Coverage(store, client)
     return (
         {item for item, cover in _covers(store, client, coverage, items).items() if cover.keeps} if coverage else set()
@@ -169,7 +169,7 @@ def is_kept(store: CaseStore, client: BackendClient, item: Item, value: Witness)
 
 
 def _covers(store: CaseStore, client: BackendClient, coverage: Coverage, items: list[Item]) -> dict[str, Cover]:
-    """A delete takes the whole key, so the items that are waiting for one share their holds."""
+    """Find each item's holds. A delete takes the whole key, so the items that wait for one share theirs."""
     known = list({item.id: item for item in (*store.items(client, [item.name for item in items]), *items)}.values())
     witnesses = store.witnesses(client, known)
     own = {item.id: coverage.of(item, witnesses.get(item.id)) for item in known}
@@ -228,7 +228,7 @@ class _Changes:
         self._store.save(self._client, self._items, self._sealing)
 
     def _likeness(self, item: Item, current: Witness | None) -> Witness | None:
-        """Taken once, from the witness. A record that is being reconciled has more parts than that."""
+        """Digest the witness, once. A record that is being reconciled has more parts than that."""
         witness = self._witnesses.get(item.id)
         if witness and item.quarantined and item.id not in self._likenesses:
             parts = [witness, current] if current and item.phase is Phase.OVERWRITE else [witness]
@@ -255,12 +255,12 @@ def _digested(witness: Witness) -> Witness:
 
 
 def _is_whole(current: Witness, likeness: Witness) -> bool:
-    """A remnant, such as a lone vector, cannot stand witness for a value that has vanished."""
+    """Whether this can stand witness again. A remnant, such as a lone vector, cannot for a value that vanished."""
     return bool(current.values) or set(_digested(current).texts) == set(likeness.texts)
 
 
 def _same(current: Witness | None, likeness: Witness | None) -> bool:
-    """A record that no read returns, such as an expired row, is known by its texts."""
+    """Whether this is the held record. One that no read returns, such as an expired row, is known by its texts."""
     if current is None or likeness is None:
         return False
     now = _digested(current)

@@ -89,7 +89,7 @@ class Quarantine:
             self._pending = [item for item in self._pending if item.in_progress]
 
     def next_poll(self) -> float | None:
-        """When to poll again, or None if there is no more to do."""
+        """Return when to poll again, or None if there is no more to do."""
         if not self.may_poll:
             return None
         now, soonest = self._time.now(), min(map(self._settles_at, self._pending))
@@ -103,7 +103,7 @@ class Quarantine:
         return bool(self._pending) and not self._broken
 
     def _check(self, item: Item, behind: Places, last: bool) -> bool:
-        """Returns whether the item moved on, or needs sending again."""
+        """Read one item on every node. Returns whether it moved on, or needs sending again."""
         if item.sent_at is None:
             self.read_checks[item.id] = ReadCheck(
                 silent=(f"{self._client.label()} did not take the forget",), within_lag=True
@@ -214,7 +214,7 @@ class Quarantine:
             self._pending = [item for item in self._pending if item.quarantined]
 
     def _lag(self, item: Item, *, observed: bool = False) -> float | None:
-        """None if unknown. A replica that can say when it has caught up needs no waiting by the clock."""
+        """Return the lag to wait out, or None if unknown. A replica that says when it has caught up adds none."""
         if self._nodes.balanced:
             return item.lag
         asked = [each for each in self._nodes.replicas if observed or (each.read and not each.applied)]
@@ -228,7 +228,7 @@ class Quarantine:
 
 
 def wait_out(quarantines: list[Quarantine], time: Time, max_wait: float) -> None:
-    """All back ends and all keys share one wait."""
+    """Poll until every key is released or the deadline has come. All back ends share this one wait."""
     deadline, slept = time.now() + max_wait, 0.0
     while True:
         last = time.now() >= deadline or slept > max_wait  # The clock may stand still, or be set back.

@@ -51,7 +51,7 @@ def names_for(store: CaseStore, client: BackendClient, request: Request) -> list
 def select(
     store: CaseStore, client: BackendClient, nodes: Nodes, names: list[Name], request: Request, now: float
 ) -> Selection:
-    """Under the keys' locks. Open items on these keys join the new case."""
+    """Take the witnesses of a request's records, under the keys' locks. Open items on those keys join it."""
     selection = Selection(client, store.items(client, names))
     # Listed again, because a key may have been written for another subject since.
     listed = set() if request.keys else set(_named(client, request))
@@ -74,7 +74,7 @@ def select(
 
 
 def _cancel_write_backs(store: CaseStore, selection: Selection, current: set[Name], subject: str) -> None:
-    """A forget overrides a reconciliation's wish to write back, unless only the old value was this subject's."""
+    """Cancel the write-backs of reconciliations, unless only the old value was this subject's."""
     witnesses = store.witnesses(selection.client, [item for item in selection.items if item.keep]) if subject else {}
     for item in selection.items:
         covered = item.name in current or _will_mention(item, subject)
@@ -86,7 +86,7 @@ def _cancel_write_backs(store: CaseStore, selection: Selection, current: set[Nam
 
 
 def _will_mention(item: Item, subject: str) -> bool:
-    """While a clean value waits to be written back, the store does not list it."""
+    """Whether a clean value that waits to be written back names this subject. The store cannot list it yet."""
     if not (subject and item.keep and item.clean):
         return False
     return mentions(Witness((fingerprint(msgspec.msgpack.decode(item.clean)),)), subject)
@@ -99,7 +99,7 @@ def _named(client: BackendClient, request: Request) -> list[Name]:
 
 
 def _quarantined_values(store: CaseStore, selection: Selection) -> dict[Name, set[str]]:
-    """What is already being forgotten. Any other value on such a key was written around the guard."""
+    """Return what is already being forgotten. Any other value on such a key was written around the guard."""
     busy = [item for item in selection.items if item.phase in (Phase.OVERWRITE, Phase.FORGET) and item.matched]
     witnesses = store.witnesses(selection.client, busy)
     known: dict[Name, set[str]] = {}

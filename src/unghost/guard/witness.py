@@ -16,7 +16,7 @@ _TELLING, _SHORTEST = 8, 4
 
 
 def values_everywhere(client: BackendClient, nodes: Nodes, name: Name) -> list[Any]:
-    """The different values that the nodes have. Only the primary has to answer."""
+    """Read the different values that the nodes have. Only the primary has to answer."""
     values = [client.read(name) for _ in range(nodes.reads)]
     for replica in nodes.replicas:
         with suppress(BackendError):
@@ -25,7 +25,7 @@ def values_everywhere(client: BackendClient, nodes: Nodes, name: Name) -> list[A
 
 
 def capture(client: BackendClient, nodes: Nodes, name: Name) -> Witness | None:
-    """None if no node has any trace of the record."""
+    """Take a record's witness, or return None if no node has any trace of it."""
     values, traces = values_everywhere(client, nodes, name), client.traces(name)
     if not (values or traces.texts or traces.vectors):
         return None
@@ -48,7 +48,7 @@ def needles(witness: Witness) -> list[Needle]:
 
 
 def fingerprint(value: Any) -> str:
-    """Equal only for equal values of the same type: `0` is not `false`."""
+    """Encode a value so that only equal values of the same type are equal: `0` is not `false`."""
     return json.dumps(_plain(value))
 
 
@@ -78,5 +78,5 @@ def _plain(value: Any) -> Any:
 
 
 def _encodable(text: str) -> str:
-    """The longest stretch without a lone surrogate."""
+    """Return the longest stretch of a text without a lone surrogate."""
     return max(text.encode(errors="surrogatepass").decode(errors="replace").split("\ufffd"), key=len)

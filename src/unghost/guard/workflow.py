@@ -104,7 +104,7 @@ class Workflow:
         return issued
 
     def hold(self, place: Callable[[], str]) -> str:
-        """Under every key's lock, so that no delete or purge is under way. Open cases that it covers become held."""
+        """Place a hold under every key's lock, so that no delete is under way. Open cases that it covers are held."""
         with self._locked(None):
             hold_id, work = place(), {client: self.store.items(client) for client in self.clients}
             for client, items in work.items():
@@ -138,7 +138,7 @@ class Workflow:
             self.store.save(client, replaced)
 
     def retire(self, copy: str) -> bool:
-        """A replica by its name, or a backup by its folder."""
+        """Strike off a replica by its name, or a backup by its folder."""
         folder = str(Path(copy).expanduser().absolute())
 
         def without(notes: Notes) -> Notes:
@@ -258,7 +258,7 @@ def _step(item: Item, held: bool) -> Step:
 
 
 def _run_purge(store: CaseStore, client: BackendClient) -> str:
-    """One purge for every released item. Returns why it did not run, if it did not."""
+    """Purge once for every released item. Returns why that did not run, if it did not."""
     with store.locked(client, None):  # No guarded call touches the store while its files are rewritten.
         items = store.items(client)
         holds.review(store, client, items, thorough=True)

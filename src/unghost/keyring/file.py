@@ -37,7 +37,7 @@ HEAD_SIZE = _HEAD.size + 4
 HEAD_SPAN = SECTOR + HEAD_SIZE
 
 
-# The first two pages of a keyring file. The layout is in docs/formats.md.
+# The first two pages of a keyring file. The layout is in docs/design/formats.md.
 #
 # The identity never changes and has a page to itself. The head changes with every forget. Both
 # are stored twice, in different sectors, because losing either would cost the whole keyring.
@@ -131,7 +131,7 @@ class FileKeyring:
         return disk.file_id(self._path) != self.file_id
 
     def drop_cache(self) -> None:
-        """There is none."""
+        """Do nothing, since a file's keys are not cached."""
 
     # The header
 
@@ -146,7 +146,7 @@ class FileKeyring:
         return head
 
     def poll_head(self) -> bytes:
-        """The head's bytes, unchecked. They change with every forget."""
+        """Read the head's bytes, unchecked. They change with every forget."""
         return self._file.read(HEAD_SIZE, HEAD_AT)
 
     def stamp(self) -> bytes:
@@ -164,7 +164,7 @@ class FileKeyring:
         return slots.kept_key(number, self._read(number)) or slots.kept_key(number, self._read_again(number))
 
     def keys(self, numbers: Sequence[int]) -> list[bytes | None]:
-        """As `key` for each, in one read if they lie close together."""
+        """Return the live key of each slot, in one read if they lie close together."""
         first, last = min(numbers, default=0), max(numbers, default=0)
         if last - first > 16 * len(numbers):
             return [self.key(number) for number in numbers]
@@ -290,7 +290,7 @@ class FileKeyring:
         return self._file.read(count * slots.SIZE, _offset(start))
 
     def _read_again(self, number: int) -> bytes:
-        """The first read may have met a write."""
+        """Read a slot once more, since the first read may have met a write."""
         return self._read(number)
 
     def _read_head(self) -> Head | None:

@@ -101,7 +101,7 @@ class MirroredKeyring(FileKeyring):
 
 
 def _retains(ref: KeyRef, here: Slot, there: Slot) -> bool:
-    """A damaged slot may hold all but one bit of the key."""
+    """Whether a mirror has more of a key than this copy. A damaged slot may hold all but one bit of it."""
     if there.state is State.DAMAGED:
         return True
     return there.id == ref.id and there.state < (here.state if here.id == ref.id else State.DESTROYED)
@@ -153,7 +153,7 @@ class Mirrors:
             self.present.popitem()[1].close()
 
     def highest(self) -> int:
-        """The list, the keyring and the ledger each remember this, so losing two of them hides no mirror."""
+        """Return the highest mirror number in the list, the keyring or the ledger, so losing two hides none."""
         return max(self.logged(), self._main.mirroring().highest, *[copy.number for copy in self.copies])
 
     def absences(self) -> list[Absence]:

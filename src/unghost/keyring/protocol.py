@@ -64,27 +64,27 @@ class Keyring(Protocol):
     def was_replaced(self) -> bool: ...
 
     def poll_head(self) -> bytes:
-        """Begins every call. What it returns changes with every forget."""
+        """Return bytes that change with every forget. Every call begins with this."""
 
     def drop_cache(self) -> None:
-        """Before a thorough check, which must see what somebody changed by hand."""
+        """Forget what is cached, so that a thorough check sees what somebody changed by hand."""
 
     def head(self) -> Head: ...
     def stamp(self) -> bytes: ...
     def set_stamp(self, stamp: bytes) -> None: ...
 
     def key(self, number: int) -> bytes | None:
-        """The key in a slot, if it is live. `slot` tells why it is not."""
+        """Return the key in a slot, if it is live. `slot` tells why it is not."""
 
     def kept_key(self, number: int) -> bytes | None:
-        """Also one that is held. Only an export and the handling of holds may use it."""
+        """Return the key in a slot, live or held. Only an export and the handling of holds may use this."""
 
     def keys(self, numbers: Sequence[int]) -> list[bytes | None]: ...
     def slot(self, number: int) -> Slot: ...
     def slots(self, numbers: range) -> list[Slot]: ...
 
     def take(self, count: int) -> tuple[int, list[bytes]]:
-        """The keys of a run of unused slots, at least one and at most `count`, and where the run starts."""
+        """Take a run of 1 to `count` unused slots. Returns where it starts, and its keys."""
 
     def pass_over(self, count: int) -> None:
         """Never hand out a slot below this number, because a lost keyring did."""
@@ -96,16 +96,16 @@ class Keyring(Protocol):
         """Overwrite keys or mark them as held, and note the ledger entry that this reaches, durably."""
 
     def read_back(self, refs: list[KeyRef]) -> list[Slot]:
-        """From the storage as it is now, past every cache."""
+        """Read these slots from the storage as it is now, past every cache."""
 
     def unconfirmed(self, refs: list[KeyRef]) -> tuple[str, ...]:
-        """The other live copies that are away, or on which one of these keys is not as forgotten as it is here."""
+        """Name the other live copies that are away, or on which one of these keys is less forgotten than here."""
 
     def mirrors(self) -> int:
-        """How many are present. `unconfirmed` names the others."""
+        """Count the mirrors that are present. `unconfirmed` names the others."""
 
     def abandoned(self) -> int:
-        """How many mirrors the owner declared gone. Nothing was checked on those."""
+        """Count the mirrors that the owner declared gone. Nothing was checked on those."""
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def load(folder: Path) -> Ed25519PrivateKey:
 
 
 def edition(folder: str) -> object:
-    """Differs after a rotation, and is cheap to ask."""
+    """Return something that differs after a rotation, and is cheap to ask for."""
     try:
         key, listing = os.stat(f"{folder}/{SIGNING_KEY}"), os.stat(folder)
     except OSError:
@@ -43,7 +43,7 @@ def edition(folder: str) -> object:
 
 
 def public_keys(folder: Path) -> dict[str, Ed25519PublicKey]:
-    """By file name, oldest first."""
+    """Load the public keys by file name, oldest first."""
     found = {}
     for path in sorted(folder.glob(f"{PUBLIC}*.pem")):
         with suppress(OSError, ValueError, UnsupportedAlgorithm):  # `doctor` finds the receipts that need it.

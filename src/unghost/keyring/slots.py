@@ -1,4 +1,4 @@
-"""One slot of a keyring, as bytes. The layout is in docs/formats.md.
+"""One slot of a keyring, as bytes. The layout is in docs/design/formats.md.
 
 A slot has two halves, each with its own checksum: the key, and a label that says what the key
 is for. Labelling never changes the key's bytes, so a torn label cannot cost a key.
@@ -103,14 +103,14 @@ def is_whole(raw: bytes, number: int = 0) -> bool:
 
 
 def fresh(numbers: range) -> bytes:
-    """A run of slots with new random keys."""
+    """Make a run of slots with new random keys."""
     keys = struct.iter_unpack(f"{KEY_SIZE}s", os.urandom(KEY_SIZE * len(numbers)))
     bodies = (_LIVE.pack(_LIVE_BYTE, key) for (key,) in keys)
     return b"".join([checked(body, number) + _NO_LABEL for number, body in zip(numbers, bodies, strict=True)])
 
 
 def marker(ref: KeyRef, cause: Cause, position: int) -> bytes:
-    """What overwrites a key. It is explicit so that zeroes from a fault are never a forget."""
+    """Make the bytes that overwrite a key. They are explicit, so that zeroes from a fault are never a forget."""
     return checked(_DESTROYED.pack(State.DESTROYED, cause, ref.id, position), ref.slot)
 
 
@@ -123,13 +123,13 @@ def label_bytes(number: int, kind: Kind, tag: bytes) -> bytes:
 
 
 def labelled(start: int, raw: bytes, kind: Kind, tags: Sequence[bytes]) -> bytes:
-    """A run of slots with these labels, and their keys as they were."""
+    """Put these labels on a run of slots, leaving their keys as they were."""
     halves = zip(_HALVES.iter_unpack(raw), tags, strict=True)
     return b"".join([key + label_bytes(n, kind, tag) for n, ((key, _), tag) in enumerate(halves, start)])
 
 
 def unused_keys(start: int, raw: bytes) -> list[bytes]:
-    """The keys of a run of slots, up to the first that is not live and unlabelled."""
+    """Return the keys of a run of slots, up to the first that is not live and unlabelled."""
     keys = []
     for number, at in enumerate(range(0, len(raw), SIZE), start):
         slot = raw[at : at + SIZE]
@@ -146,20 +146,20 @@ def live_key(number: int, raw: bytes) -> bytes | None:
 
 
 def kept_key(number: int, raw: bytes) -> bytes | None:
-    """Live or held."""
+    """Return a slot's key if it is live or held."""
     if len(raw) == SIZE and raw[0] in (State.LIVE, State.HELD) and is_whole(raw[:LABEL_AT], number):
         return raw[4 : 4 + KEY_SIZE]
     return None
 
 
 def intact_key(ref: KeyRef, raw: bytes) -> bytes | None:
-    """Known by its id, whatever the checksum says. Marking a key as held rewrites only the bytes around it."""
+    """Return a key that its id vouches for, whatever the checksum says. A hold rewrites only what is around it."""
     key = raw[4 : 4 + KEY_SIZE]
     return key if key_id(key) == ref.id else None
 
 
 def link_tag(origin: int, record: int) -> bytes:
-    """The tag of a link or of lineage, which is two slots."""
+    """Pack two slots into the tag of a link or of lineage."""
     return _LINK.pack(origin, record)
 
 

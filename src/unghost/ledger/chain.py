@@ -107,7 +107,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def count(records: Collection[LoggedKey]) -> int:
-    """An orphan may be only a write that a crash cut short, so it counts only where nothing else does."""
+    """Count records. An orphan may be a write that a crash cut short, so it counts only where nothing else does."""
     return sum(key.version > 0 for key in records) or len(records)
 
 
@@ -129,7 +129,7 @@ def link(entry: Entry) -> Link:
 
 
 def parse(stored: Link) -> Entry | None:
-    """The entry, or None if it is damaged."""
+    """Decode an entry, or return None if it is damaged."""
     if not isinstance(stored.body, bytes) or sha256(stored.body).digest() != stored.hash:
         return None
     try:
@@ -147,7 +147,7 @@ def require(stored: Link | None, position: int) -> Entry:
 
 
 def first_break(links: Iterable[Link]) -> int | None:
-    """The position of the first entry that is damaged or does not follow the one before."""
+    """Return the position of the first entry that is damaged or does not follow the one before."""
     previous = NO_HASH
     for stored in links:
         entry = parse(stored)

@@ -118,7 +118,7 @@ class Signer:
         return fingerprint(self.public_key)
 
     def trusted(self) -> list[Ed25519PublicKey]:
-        """The current key, then the earlier ones from the newest."""
+        """List the current public key, then the earlier ones from the newest."""
         private, published = self.keys
         current = private.public_key()
         return [current, *(key for key in reversed(published) if key != current)]
@@ -131,7 +131,7 @@ class Signer:
         return Envelope(payload, PAYLOAD_TYPE, (signature,))
 
     def pem(self) -> str:
-        """A PEM loader takes the first block, which is the current key."""
+        """Return all the public keys as PEM. A loader takes the first block, which is the current key."""
         return "".join(map(to_pem, self.trusted()))
 
 
@@ -153,7 +153,7 @@ def signer_among(envelope: Envelope, keys: Sequence[Ed25519PublicKey]) -> Ed2551
 
 
 def _signed_bytes(payload: bytes) -> bytes:
-    """DSSE's pre-authentication encoding."""
+    """Encode a payload for signing, as DSSE's pre-authentication encoding has it."""
     return b"DSSEv1 %d %b %d %b" % (len(PAYLOAD_TYPE), PAYLOAD_TYPE.encode(), len(payload), payload)
 
 
@@ -163,7 +163,7 @@ def to_pem(key: Ed25519PublicKey) -> str:
 
 
 def from_pem(pem: str | bytes) -> list[Ed25519PublicKey]:
-    """Every key in the text, in order."""
+    """Load every key in the text, in order."""
     with suppress(ValueError, TypeError, UnsupportedAlgorithm):
         blocks = _BLOCK.findall(pem.encode() if isinstance(pem, str) else pem)
         keys = [serialization.load_pem_public_key(block) for block in blocks]
@@ -215,7 +215,7 @@ class Receipt:
 
     @property
     def near_misses(self) -> tuple[Ref, ...]:
-        """From `forget_mentions`: records that hold something close to a text, and that still hold it."""
+        """The records that a forget of mentions left although they hold something close to a text."""
         return self._statement.near_misses
 
     @property

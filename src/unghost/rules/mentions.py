@@ -1,4 +1,4 @@
-"""What counts as a mention of a text. docs/redaction.md has the rules, with examples.
+"""What counts as a mention of a text. docs/how-to/redaction.md has the rules, with examples.
 
 One pass over the letters and digits of a text says which of the wanted texts it could hold. Only
 their patterns are then tried, so many wanted texts cost little more than one.

@@ -21,7 +21,7 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 
 
 def require_unicode(text: str, what: str) -> None:
-    """Asked beforehand, because the error from `encode` would carry the text."""
+    """Refuse text with a lone surrogate beforehand, because the error from `encode` would carry the text."""
     if not text.isascii() and _SURROGATE.search(text):
         raise InvalidInput(f"{what} is not valid Unicode text.")
 
@@ -46,7 +46,7 @@ def optional_name(value: object, what: str) -> str | None:
 
 
 def namespace(value: object) -> Namespace:
-    """`()` and `None` are the root. `""` is refused: it is usually a variable that was never set."""
+    """Check a namespace. `()` and `None` are the root; `""` is refused, as it is usually a variable never set."""
     if value is None:
         return ()
     labels = value.split("/", MAX_LABELS) if isinstance(value, str) else value

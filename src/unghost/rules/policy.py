@@ -72,7 +72,7 @@ def overlap(one: Labels, other: Labels) -> bool:
 
 
 def _specificity(pattern: Labels) -> tuple[int, int, list[bool]]:
-    """The longer wins, then the one that spells out more labels, then the one that does so sooner."""
+    """Rank a pattern: the longer wins, then the one that spells out more labels, then the one that does so sooner."""
     spelled = [label != ANY for label in pattern]
     return len(pattern), sum(spelled), spelled
 
@@ -101,7 +101,7 @@ class Policy:
     namespaces: Mapping[Labels, Table] = field(default_factory=dict, repr=False)
 
     def settings(self, namespace: Labels) -> Settings:
-        """No setting reaches the records that unghost keeps for itself."""
+        """Return what holds in a namespace. No setting reaches the records that unghost keeps for itself."""
         return _UNRULED if namespace and not namespace[0] else self._resolver.settings(namespace)
 
     @cached_property
@@ -123,7 +123,7 @@ class Policy:
         return any(name in table for table in self.namespaces.values() for name in Terms._fields)
 
     def terms(self, namespaces: Iterable[Labels] = ()) -> Terms:
-        """The strictest of the namespaces', and the owner with the nearest deadline. With none, the home's."""
+        """Return the strictest terms of these namespaces, with the owner of the nearest deadline, or the home's."""
         found = {self.settings(labels) for labels in namespaces if labels[:1] != ("",)}
         if not found:
             return Terms(self.scope, self.owner or None, self.deadline)

@@ -70,6 +70,7 @@ class Verdict(Struct, frozen=True):
 
 @lru_cache(maxsize=64)
 def judge(evidence: Evidence, scope: Scope = Scope.ERASURE) -> Verdict:
+    """Decide the status of a forget, with every signal that fired."""
     fired = {
         code: found
         for code, found in _findings(evidence)
@@ -81,7 +82,7 @@ def judge(evidence: Evidence, scope: Scope = Scope.ERASURE) -> Verdict:
 
 
 def combine(parts: Sequence[Evidence]) -> Evidence:
-    """The evidence on many records as one: what must be shown, for all; what was found, for any."""
+    """Join the evidence on many records: what must be shown, for all; what was found, for any."""
     matched = [part for part in parts if part.matched]
     weak = [part.backend_status for part in matched if word(part.backend_status) not in _STRONG]
     # One record's lag must not excuse another that was read after its own.

@@ -35,7 +35,7 @@ LOCK = "lock"
 
 
 def create_if_new(where: Locations, clock: Callable[[], float]) -> None:
-    """Keys come first, so data without a keyring always means a lost keyring, and gets no new one."""
+    """Make a home if there is none. Keys come first, so data without a keyring always means a lost one."""
     if has_data(where):
         return
     if isinstance(where.data_at, Path):
@@ -121,7 +121,7 @@ def _data_side(where: Locations, stack: ExitStack) -> DataSide:
 
 
 def key_side(where: Locations, stack: ExitStack, data: DataSide | None) -> tuple[Keyring, receipts.Signer]:
-    """Without `data`, a key folder's mirrors are left alone, and a cluster's lock cannot be taken."""
+    """Open the keyring and the signer. Without `data`, mirrors are left alone and a cluster cannot be locked."""
     if not isinstance(where.keys_at, Path):
         return _vault_key_side(where, where.keys_at, stack, data)
     keyring = stack.enter_context(closing((MirroredKeyring if data else FileKeyring)(where.keys)))
@@ -143,7 +143,7 @@ def signer_of(where: Locations) -> receipts.Signer:
 
 
 def _keep_public_key(where: Locations, signer: receipts.Signer) -> None:
-    """The first releases kept only the private key, and its loss would leave their receipts unverifiable."""
+    """Store the public key where an early home lacks it, or losing the private one would void its receipts."""
     if not signer.keys.published:
         with suppress(OSError):
             signing_key.publish(where.keys, signer.public_key)
@@ -169,7 +169,7 @@ def _require_same_home(where: Locations, storage: Storage) -> None:
 
 
 def _was_rotated(storage: Storage, created: chain.Entry) -> bool:
-    """Older data does not know the current key at all."""
+    """Whether the signing key follows from this home's first. Older data does not know the current one."""
     if not storage.keyring.traits.on_server:
         return storage.signer.public_key in storage.signer.keys.published
     # There the public keys are in the same secret, so another home's would vouch for itself.
@@ -262,7 +262,7 @@ class _OneMachine:
         return self.release()
 
     def release_on_commit(self) -> None:
-        """It would save nothing."""
+        """Do nothing, since a file's lock costs no round trip."""
 
     def release(self, *, look: bool = False) -> View | None:
         if self._file:
@@ -271,4 +271,4 @@ class _OneMachine:
         return None
 
     def note_leased(self, count: int) -> None:
-        """The rows show it."""
+        """Do nothing, since the rows show which slots are in use."""

@@ -1,4 +1,4 @@
-"""From names to tags, and from records to ciphertext. The formulas are in docs/formats.md."""
+"""From names to tags, and from records to ciphertext. The formulas are in docs/design/formats.md."""
 
 import os
 import struct
@@ -82,7 +82,7 @@ def name_tag(parent_key: bytes, kind: Kind, name: str) -> bytes:
 
 
 def block_tags(root_key: bytes, kind: Kind, labels: tuple[str, ...]) -> list[bytes]:
-    """One tag for each prefix. They are under the root key, since a block outlives its parents' keys."""
+    """Return a block's tag for each prefix. They are under the root key, since a block outlives its parents'."""
     tags = [bytes([kind]) * 16]
     for label in labels:
         tags.append(_tag(root_key, tags[-1] + label.encode(), b"unghost-block"))
@@ -92,7 +92,7 @@ def block_tags(root_key: bytes, kind: Kind, labels: tuple[str, ...]) -> list[byt
 def hold_tags(
     root_key: bytes, namespace: tuple[str, ...], key: str | None = None, subjects: Iterable[str] = ()
 ) -> list[bytes]:
-    """Those of the holds that would cover a record: on each namespace from the top, its key, and each subject."""
+    """Return the tags of the holds that would cover a record: each namespace from the top, key and subjects."""
 
     def below(parent: bytes, kind: Kind, name: str) -> bytes:
         return _tag(root_key, parent + bytes([kind]) + name.encode(), b"unghost-hold")
@@ -110,7 +110,7 @@ def token_tag(root_key: bytes, parts: list[object]) -> bytes:
 
 
 def seal(keys: list[bytes], identity: bytes, tag: bytes, version: int, expiry: float | None, secret: Payload) -> bytes:
-    """`keys` is the record's own, then those of its groups. Losing any one of them loses the record."""
+    """Encrypt a payload under the record's own key and its groups' together. Losing any one loses the record."""
     nonce = os.urandom(_NONCE_SIZE)
     return _FORMAT + nonce + _cipher(keys).encrypt(nonce, _pack(secret), _bound(identity, tag, version, expiry))
 
@@ -135,5 +135,5 @@ def _cipher(keys: list[bytes]) -> AESGCM:
 
 
 def _bound(identity: bytes, tag: bytes, version: int, expiry: float | None) -> bytes:
-    """The tag and the expiry are bound too, so a row can be neither renamed nor kept alive."""
+    """Pack the authenticated data. It has the tag and the expiry, so no row can be renamed or kept alive."""
     return _BOUND.pack(identity, tag, version, -1.0 if expiry is None else expiry)

@@ -116,7 +116,7 @@ def sliding(plain: Draft) -> Draft:
 
 
 def named_fields(item: Mapping[Any, Any], known: tuple[str, ...]) -> dict[str, Any]:
-    """An unknown field is an error: a misspelt 'subjects' would put a record beyond its forget."""
+    """Check an item's field names. A misspelt 'subjects' would put a record beyond its forget, so it is refused."""
     fields = {field if field in known else _known(field, known): value for field, value in item.items()}
     if len(fields) != len(item):
         raise InvalidInput("It names the same field twice.")
@@ -127,7 +127,7 @@ def named_fields(item: Mapping[Any, Any], known: tuple[str, ...]) -> dict[str, A
 
 
 def from_item(item: object, shared: dict[str, Any]) -> Draft:
-    """One item of `write_many`. Its own fields win over the shared ones, but subjects add up."""
+    """Draft one item of `write_many`. Its own fields win over the shared ones, but subjects add up."""
     if isinstance(item, tuple | list) and len(item) == 2:
         return draft(*item, **shared)
     if not isinstance(item, Mapping):
@@ -165,7 +165,7 @@ def _integer(value: object, what: str) -> int:
 
 
 def _plain(value: Any) -> object:
-    """A subclass such as NumPy's float64, as the type it stands for. `_check` lets nothing else through."""
+    """Convert a subclass such as NumPy's float64 to its plain type. `_check` lets nothing else through."""
     if isinstance(value, str):
         return str.__str__(value)
     return int(value) if isinstance(value, int) else float(value)
@@ -229,7 +229,7 @@ def _check_scalar(value: object) -> None:
 
 
 def encode_vector(vector: object) -> bytes:
-    """As little-endian float32."""
+    """Check a vector and pack it as little-endian float32."""
     if hasattr(vector, "tolist"):  # A NumPy array is slow to walk, and may have no dimension at all.
         vector = vector.tolist()
     if isinstance(vector, Collection) and not isinstance(vector, str | bytes | Mapping):
@@ -242,7 +242,7 @@ def encode_vector(vector: object) -> bytes:
 
 
 def placed(draft: Draft, under: names.Namespace) -> Draft:
-    """With `under` in front of its namespace."""
+    """Put `under` in front of a draft's namespace."""
     if not under:
         return draft
     if draft.namespace[: len(under)] == under:

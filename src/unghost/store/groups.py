@@ -1,4 +1,4 @@
-"""Finding the keys of namespaces and subjects.
+"""Group keys: those of namespaces and subjects, which many records share. The SQL calls a group a scope.
 
 A subject is handled as a path of one label. Each label is tagged under its parent's key, and
 the first under the keyring's root key.
@@ -15,7 +15,7 @@ from unghost.store.storage import GroupKey, KeyAllocation, Storage, keep
 
 
 def usable_key(keyring: Keyring, ref: KeyRef) -> bytes | None:
-    """The key, or None if it was destroyed or is held. Anything else is an error, never a miss."""
+    """Return a key, or None if it was destroyed or is held. Anything else is an error, never a miss."""
     key = keyring.key(ref.slot)
     if key and key_id(key) == ref.id:
         return key
@@ -36,7 +36,7 @@ def tag_below(storage: Storage, parents: list[GroupKey], kind: Kind, name: str) 
 
 
 def find(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> list[GroupKey]:
-    """The keys along a path, as far as it exists."""
+    """Return the keys along a path, as far as it exists."""
     if not labels:
         return []
     if cached := storage.cache.paths.get((kind, labels)):
@@ -47,20 +47,20 @@ def find(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> list[GroupKey
 
 
 def kept(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> list[GroupKey]:
-    """Every key of this name that still exists: the live one, and those that wait for a hold's release."""
+    """Return every key of this name that still exists: the live one, and those that wait for a hold's release."""
     above = [[parent] for parent in kept(storage, kind, labels[:-1])] if len(labels) > 1 else [[]]
     rows = [row for path in above for row in storage.tables.groups(tag_below(storage, path, kind, labels[-1]))]
     return [GroupKey(row, key) for row in rows if (key := kept_key(storage.keyring, row.key_ref))]
 
 
 def record_tag(storage: Storage, namespace: tuple[str, ...], key: str) -> bytes | None:
-    """None if the namespace does not exist."""
+    """Return the tag of a record's name, or None if its namespace does not exist."""
     path = find(storage, Kind.NAMESPACE, namespace)
     return tag_below(storage, path, Kind.RECORD, key) if len(path) == len(namespace) else None
 
 
 def ensure(storage: Storage, allocation: KeyAllocation, kind: Kind, labels: tuple[str, ...]) -> list[GroupKey]:
-    """The keys along a path, made where they are missing."""
+    """Return the keys along a path, making those that are missing."""
     path = find(storage, kind, labels)
     for label in labels[len(path) :]:
         parent = path[-1].row.slot if path else None
@@ -73,7 +73,7 @@ def ensure(storage: Storage, allocation: KeyAllocation, kind: Kind, labels: tupl
 
 
 def forgotten_at(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> int:
-    """The ledger position at which this group, or one above it, was last forgotten; or 0."""
+    """Return the ledger position at which this group, or one above it, was last forgotten; or 0."""
     path = find(storage, kind, labels)
     tags = [tag_below(storage, path[:depth], kind, label) for depth, label in enumerate(labels[: len(path) + 1])]
     return max(storage.tables.forgotten_at(tags).values(), default=0)

@@ -1,4 +1,4 @@
-"""One process's hold on a home: its open files and its locks."""
+"""One process's use of a home: its open files, its locks, its pool of connections, and forks."""
 
 import os
 import threading
@@ -60,7 +60,7 @@ class Home:
 
     @property
     def policy(self) -> Policy:
-        """As the latest call saw it. It takes no lock, so a change must ask again under one."""
+        """Return the policy as the latest call saw it. This takes no lock, so a change must ask again under one."""
         storage = self._storage
         return storage.policy if storage else Policy()
 
@@ -72,7 +72,7 @@ class Home:
             self._pool.close()
 
     def peek(self, work: Callable[[Storage], _T]) -> _T:
-        """A `read` that may use another connection, while this one is busy with another thread."""
+        """Run a `read`, on another connection if this one is busy with another thread."""
         if self._pool is None:
             return self.read(work)
         if self._mutex.acquire(blocking=False):
@@ -80,11 +80,11 @@ class Home:
                 return self.read(work)
             finally:
                 self._mutex.release()
-        with self._pool.borrow() as spare:
-            return (spare or self).read(work)
+        with self._pool.borrow() as connection:
+            return (connection or self).read(work)
 
     def read(self, work: Callable[[Storage], _T]) -> _T:
-        """Never waits for another process. A read needs the row and the key, so either side can refuse it."""
+        """Run a read without waiting for another process. It needs the row and the key, so either can refuse it."""
         with self._mutex:
             try:
                 try:
@@ -107,6 +107,7 @@ class Home:
     def exclusive(
         self, *, thorough: bool = False, prefetch: Callable[[Storage], None] | None = None
     ) -> Iterator[Storage]:
+        """Take the home's lock for a change, after recovering from any crash or rollback."""
         with self._mutex:
             try:
                 if self._pool and (known := self._storage) and not self._kept_locked:
@@ -123,12 +124,12 @@ class Home:
                 raise self._failure(error) from None
 
     def release_on_commit(self, storage: Storage) -> None:
-        """At the end of a change's last transaction. On a server it saves a round trip."""
+        """Let the lock go with the commit of a change's last transaction, which saves a server's round trip."""
         if isinstance(lock := storage.keyring.lock, Freshness) and not self._kept_locked:
             lock.release_on_commit()
 
     def if_free(self, work: Callable[[Storage], _T]) -> _T | None:
-        """A change that is better skipped than waited for. None if others keep the home busy."""
+        """Make a change that is better skipped than waited for. Returns None if others keep the home busy."""
         patience = _PATIENCE if time.monotonic() >= self._patient_from else 0.0
         if not self._mutex.acquire(timeout=patience):
             return None
@@ -168,7 +169,7 @@ class Home:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For a fork: no other thread is in a call, and the files are closed unless this one is."""
+        """Keep other threads out during a fork, and close the files unless this thread is in a call."""
         with self._mutex:
             if not (self._changing or self._kept_locked):
                 self._detach()
@@ -191,7 +192,7 @@ class Home:
             storage.keyring.lock.release()
 
     def _catch_up(self, storage: Storage) -> None:
-        # Whoever holds the lock has reconciled the two sides, or is doing it.
+        # Whoever holds the lock has recovered the home, or is doing it.
         if storage.keyring.lock.acquire(wait=False):
             try:
                 with suppress(StorageError):  # A full disk should not stop reads.
@@ -218,7 +219,7 @@ class Home:
             self._detach()
 
     def _attached(self) -> Storage:
-        """The files that are at the home's paths now."""
+        """Return the storage, opened anew if other files are at the home's paths now."""
         if not (storage := self._opened()).was_replaced():
             return storage
         self._detach()
@@ -275,25 +276,25 @@ class ConnectionPool(Generic[_C]):
 
     @contextmanager
     def borrow(self) -> Iterator[_C | None]:
-        """None if all are in use."""
+        """Lend a connection, or None if all are in use."""
         with self._counting:
             granted = not self._closed and self._count < self._most
-            spare = self._idle.pop() if granted and self._idle else None
+            connection = self._idle.pop() if granted and self._idle else None
             self._count += granted
         try:
-            yield (spare := spare or self._make()) if granted else None
+            yield (connection := connection or self._make()) if granted else None
         finally:
             with self._counting:
                 self._count -= granted
-                self._idle += [spare] if spare else []
+                self._idle += [connection] if connection else []
             if self._closed:
                 self.close()
 
     def close(self) -> None:
         with self._counting:
             self._closed, idle, self._idle = True, self._idle, []
-        for spare in idle:
-            spare.close()
+        for connection in idle:
+            connection.close()
 
 
 # What a fork does to open homes.
@@ -308,7 +309,7 @@ class Pausing(Protocol):
 
 @contextmanager
 def registered(home: Pausing) -> Iterator[None]:
-    """No other thread forks until the block ends."""
+    """Have forks pause this home, and keep other threads from forking until the block ends."""
     with _registry:
         _homes.add(home)
         yield

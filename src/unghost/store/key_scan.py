@@ -68,7 +68,7 @@ def scan_keys(storage: Storage) -> None:
 
 
 def _destroy_older_versions(storage: Storage, slots: dict[int, Slot]) -> None:
-    """A forget that was cut short can have left some, and a restore can have lost its intent."""
+    """Destroy old page versions that an interrupted forget left. A restore can have lost its intent."""
     marked = [KeyRef(number, slot.id) for number, slot in slots.items() if slot.state is State.DESTROYED]
     for problem in storage.keyring.unconfirmed(marked):
         raise KeyringError(f"{problem}, although it was told to destroy it.")
@@ -110,7 +110,7 @@ def _hold_over(storage: Storage, held: list[int], links: list[tuple[int, ...]]) 
 
 
 def _seen_in_part(rows: list[Row], links: list[tuple[int, ...]]) -> set[int]:
-    """Orphans, and records that gained a subject in a version that this data lacks. Any hold may be theirs."""
+    """Find orphans, and records that gained a subject in a version that this data lacks. Any hold may be theirs."""
     within = {row.slot: {group.slot for group in row.group_refs()} for row in rows}
     joined = {record for subject, record in links if record in within and subject not in within[record]}
     return joined | {row.slot for row in rows if row.is_orphan}
@@ -176,7 +176,7 @@ def _bury(storage: Storage, row: Row | GroupRow, left: _Leftovers) -> None:
 
 
 def _drop_if_keyless(storage: Storage, row: Row | GroupRow, left: _Leftovers) -> bool:
-    """This keyring never had the row's key. Drop the row only if it holds none of the user's data."""
+    """Drop a row whose key this keyring never had, but only if it holds none of the user's data."""
     if isinstance(row, Row):
         if row.is_orphan:
             storage.tables.remove([row])

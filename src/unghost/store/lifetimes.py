@@ -18,13 +18,13 @@ def first_expiry(policy: Policy, draft: Draft, created_at: float, now: float) ->
 
 
 def next_expiry(policy: Policy, draft: Draft, row: Row, old: Payload, now: float) -> float | None:
-    """For an update."""
+    """Return a record's expiry after an update."""
     kept = row.expires_at if draft.expires_at is None else draft.expires_at
     return capped(policy, old.namespace, old.created_at, kept if draft.ttl is None else now + draft.ttl)
 
 
 def capped(policy: Policy, namespace: Namespace, created_at: float, expiry: float | None) -> float | None:
-    """The expiry, or the moment of the maximum age if that comes first."""
+    """Return the expiry, or the moment of the maximum age if that comes first."""
     age = policy.settings(namespace).max_age if policy.ages else None
     if age is None:
         return expiry
@@ -32,7 +32,7 @@ def capped(policy: Policy, namespace: Namespace, created_at: float, expiry: floa
 
 
 def end(policy: Policy, payload: Payload, expiry: float | None = None) -> float:
-    """As `capped`, for comparing: never is infinity."""
+    """Return the capped expiry as a number to compare, in which never is infinity."""
     moment = capped(policy, payload.namespace, payload.created_at, expiry)
     return math.inf if moment is None else moment
 
@@ -42,7 +42,7 @@ def too_old(policy: Policy, payload: Payload, now: float) -> bool:
 
 
 def after_read(policy: Policy, row: Row, payload: Payload, now: float) -> tuple[float | None, int] | None:
-    """A live record's next expiry and count of reads. None if this read changes nothing worth writing."""
+    """Return a record's expiry and count of reads after this read, or None if that is not worth a write."""
     if row.expires_at is None:
         return None
     settings, expiry = policy.settings(payload.namespace), row.expires_at

@@ -1,4 +1,4 @@
-"""The store's public face. Each call checks its arguments, takes the home, and delegates."""
+"""`Memory`, the store's public face. Each call checks its arguments, takes the home, and delegates."""
 
 import builtins
 import os
@@ -167,11 +167,12 @@ class Memory:
         return migration.move_in(self, source)
 
     def mark(self) -> int:
-        """The present, to pass as `since` to a write that may land late."""
+        """Return a mark of the present, to pass as `since` to a write that may land late."""
         with self._home.exclusive() as storage:
             return storage.journal.state().position
 
     def _put(self, checked: list[drafts.Draft]) -> list[Ref]:
+        """Store drafts in one transaction, unless a block or a later forget refuses one, and record their lineage."""
         with (
             self._home.exclusive(prefetch=partial(write.prefetch, checked)) as storage,
             storage.transaction() as allocation,
@@ -193,16 +194,17 @@ class Memory:
     # Reading
 
     def read(self, key: str, *, namespace: NamespaceLike = ()) -> Any:
-        """The value, or None."""
+        """Return the value, or None."""
         opened = self._find(key, namespace)
         return msgspec.json.decode(opened.payload.value) if opened else None
 
     def get(self, key: str, *, namespace: NamespaceLike = ()) -> Record | None:
+        """Return the record with its subjects, version and times, or None."""
         opened = self._find(key, namespace)
         return read.to_record(opened.row, opened.payload) if opened else None
 
     def records(self, namespace: NamespaceLike = ()) -> list[Record]:
-        """Every live record at or below the namespace, in order of namespace and key."""
+        """List every live record at or below the namespace, in order of namespace and key."""
         labels = names.namespace(namespace)
         return self._home.read(lambda storage: read.at_or_below(storage, labels))
 
@@ -216,7 +218,7 @@ class Memory:
         filter: Mapping[str, Any] | None = None,
         limit: int | None = 10,
     ) -> list[Record]:
-        """The best records at or below the namespace, each with a `score`.
+        """Find the best records at or below the namespace, each with a `score`.
 
         A query is matched by keywords, and with an embedder by meaning too. With neither a query nor a
         vector, the most recently written come first. `filter` names fields, as in {"n": {"$gt": 2}}.
@@ -228,7 +230,7 @@ class Memory:
         return searcher.search(asked, self._embedder)
 
     def export(self, *, subject: str | None = None, namespace: NamespaceLike = ()) -> list[dict[str, Any]]:
-        """Records as import lines. Those that only a legal hold keeps are among them, with "held": True."""
+        """Return records as import lines. Those that only a legal hold keeps are among them, with "held": True."""
         person, labels = names.optional_name(subject, "The subject"), names.namespace(namespace)
         with self._home.exclusive() as storage:
             return export.lines(storage, person, labels)
@@ -395,7 +397,7 @@ class Memory:
             return holds.place(storage, *target, checked)
 
     def holds(self) -> list[Hold]:
-        """The legal holds in force, oldest first."""
+        """List the legal holds in force, oldest first."""
         with self._home.exclusive() as storage:
             return holds.listed(storage)
 
@@ -419,7 +421,7 @@ class Memory:
 
     @contextmanager
     def _removing(self) -> Iterator[Storage]:
-        """No search would serve what was removed, but it should not wait in memory for the next one either."""
+        """Lock the home for a forget, and afterwards drop what it removed from this process's search indexes."""
         with self._home.exclusive() as storage:
             yield storage
             if self._searcher:
@@ -442,18 +444,18 @@ class Memory:
     # Evidence and upkeep
 
     def cases(self) -> list[Case]:
-        """The forgets that are not complete, oldest first."""
+        """List the forgets that are not complete, oldest first."""
         with self._home.exclusive() as storage:
             return list(cases.open_cases(storage))
 
     def receipts(self, reference: str | None = None) -> list[Receipt]:
-        """Every receipt, or those with one reference, oldest first."""
+        """List every receipt, or those with one reference, oldest first."""
         wanted = names.optional_name(reference, "The reference")
         with self._home.exclusive() as storage:
             return list(storage.journal.receipts(wanted))
 
     def public_key(self) -> str:
-        """The PEM key that verifies this home's receipts."""
+        """Return the PEM key that verifies this home's receipts."""
         return self._home.read(lambda storage: storage.signer.pem())
 
     def finish_restore(self, *, discard_newer: bool = False) -> list[Receipt]:

@@ -32,7 +32,7 @@ class PolicySource(Protocol):
         """Take up a change. One that is broken leaves the last good policy in force."""
 
     def require_sound(self) -> None:
-        """Before anything is destroyed."""
+        """Raise if the policy is broken now. It is asked before anything is destroyed."""
 
 
 class _Stamp(NamedTuple):
@@ -51,14 +51,14 @@ class PolicyFile:
         self.policy = self._load()  # A new object each time the file changes.
 
     def follow(self) -> None:
-        """Costs one system call while nothing changes."""
+        """Take up a change of the file. This costs one system call while there is none."""
         if self._stamp is None and not os.access(self._path, os.F_OK, effective_ids=_AS_STAT_DOES):
             return  # Most homes have no file, and the error from `stat` would be a twentieth of a read.
         if self._look() != self._stamp:
             self.policy = reloaded(self._load, self.policy)
 
     def require_sound(self) -> None:
-        """Before anything is destroyed. The file is read whatever its times say."""
+        """Read the file whatever its times say, and raise if it is broken."""
         stamp, policy = self._stamp, self._load()
         if (stamp, self.policy) != (self._stamp, policy):
             self.policy = policy
@@ -128,7 +128,7 @@ def _toml(text: str) -> dict[str, object]:
 
 
 def _syntax(message: str) -> str:
-    """Where something is repeated, the parser's own words quote it, and it may be a namespace."""
+    """Reword the parser's error, which quotes what is repeated, and that may be a namespace."""
     if message.startswith(("Cannot", "Duplicate")):
         return f"A table or a setting is given twice (at {message.rpartition('(at ')[2]}."
     return f'It is not valid TOML: {message}. Write lines like ttl = "30d" and [namespaces."a/b"].'

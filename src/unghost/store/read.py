@@ -28,14 +28,14 @@ class Opened(msgspec.Struct, frozen=True, gc=False):
 
 
 def with_keys(storage: Storage, rows: Iterable[Row]) -> Iterator[tuple[Row, bytes | None]]:
-    """Each row with its own key, for `open_row`. The keys are read a page at a time."""
+    """Pair each row with its own key, for `open_row`. The keys are read a page at a time."""
     rest = iter(rows)
     while page := list(islice(rest, _PAGE)):
         yield from zip(page, storage.keyring.keys([row.slot for row in page]), strict=True)
 
 
 def open_row(storage: Storage, row: Row, own: bytes | None = None) -> Opened | None:
-    """None if one of the row's keys was destroyed or is held, which is to say that it was forgotten."""
+    """Decrypt a row. Returns None if one of its keys was destroyed or is held: it was forgotten."""
     own, within = own or storage.keyring.key(row.slot), _group_keys(storage, row)
     if own and within is not None and (payload := unseal(row, keys := [own, *within])):
         return Opened(row, keys, payload)
@@ -48,7 +48,7 @@ def open_row(storage: Storage, row: Row, own: bytes | None = None) -> Opened | N
 
 
 def open_kept(storage: Storage, row: Row, own: bytes | None = None) -> Opened | None:
-    """As `open_row`, but with held keys too. No read may use it."""
+    """Decrypt a row, with held keys too. No read may use this."""
     if opened := open_row(storage, row, own):
         return opened
     refs = [row.key_ref, *row.group_refs()]
@@ -65,7 +65,7 @@ def _damaged(row: Row) -> DamagedRecord:
 
 
 def has_keys(storage: Storage, row: Row) -> bool:
-    """For a row that was opened earlier: whether the keyring would still open it."""
+    """Whether the keyring would still open a row that was opened earlier."""
     return storage.keyring.key(row.slot) is not None and _group_keys(storage, row) is not None
 
 
@@ -75,6 +75,7 @@ def live(storage: Storage, row: Row | None, now: float) -> Opened | None:
 
 
 def find(storage: Storage, key: str, namespace: Namespace) -> Opened | None:
+    """Fetch and decrypt the live record of this name, or return None."""
     tag, tried = groups.record_tag(storage, namespace, key), None
     # Between a row and its key, another process can give the record a new key. That is no miss.
     while tag and (row := storage.tables.current(tag)) and row.slot != tried:

@@ -87,7 +87,7 @@ def _destroy_again(storage: Storage, head: Head, state: LedgerState, rolled_back
 
 
 def _note_interruption(storage: Storage, state: LedgerState) -> None:
-    """An intent at the tip has no outcome. Note it before another entry takes the tip."""
+    """Open a case for an intent at the tip, which has no outcome, before another entry takes the tip."""
     if state.tip_event == Event.INTENT:
         with storage.transaction():
             storage.journal.put_case(CaseRow(state.position, open=True, retry=True, interrupted=True))

@@ -22,7 +22,7 @@ def renew(storage: Storage, key: str, namespace: Namespace, ttl: float | None) -
 
 
 def note_read(home: Home, opened: Opened) -> Opened:
-    """Renew or promote, as the policy says. The read has succeeded, whatever happens here."""
+    """Renew or promote a record that was read, as the policy says. The read stands, whatever happens here."""
     if opened.row.expires_at is None or not home.policy.follows_reads:
         return opened
     try:
@@ -34,7 +34,7 @@ def note_read(home: Home, opened: Opened) -> Opened:
 
 
 def _count_read(storage: Storage, read: Opened) -> Opened:
-    """The record is fetched again, since it may have been changed or forgotten, or have expired, after the read."""
+    """Count a read, unless the record was changed or forgotten, or has expired, since."""
     now = storage.clock()
     opened = live(storage, storage.tables.current(read.row.tag), now)
     if opened is None or (opened.row.id, opened.row.version) != (read.row.id, read.row.version):

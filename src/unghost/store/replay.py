@@ -26,7 +26,7 @@ def advance(storage: Storage) -> None:
 def undestroyed(
     storage: Storage, after: int, revived: list[int], needed_after: int | None = 0
 ) -> Iterator[Destruction]:
-    """The keys that the ledger calls destroyed and the keyring does not.
+    """Yield the keys that the ledger calls destroyed and the keyring does not.
 
     Adds to `revived` the forgets that have a live one. A damaged entry is an error only past
     `needed_after`; before that the keyring has carried it out, and `doctor` reports it.
@@ -51,7 +51,7 @@ def undestroyed(
 
 
 def destroy(storage: Storage, to_destroy: Iterator[Destruction], reached: LedgerState | None) -> None:
-    """The keys first. A power cut could keep the head alone, and no intent would have them tried again."""
+    """Destroy keys, and only then move the head. A power cut could keep the head alone, and nothing would retry."""
     try:
         if first := next(to_destroy, None):
             storage.keyring.destroy(itertools.chain([first], to_destroy))

@@ -37,7 +37,7 @@ def put(
 
 
 def discard(storage: Storage, names: Iterable[tuple[Area, str]], areas: Sequence[Area] = ()) -> None:
-    """Records and whole areas, inside a transaction. After it, `recovery.advance` destroys their keys."""
+    """Remove records and whole areas, inside a transaction. `replay.advance` then destroys their keys."""
     tags = [groups.record_tag(storage, ("", *area), key) for area, key in names]
     paths = [groups.find(storage, Kind.NAMESPACE, ("", *area))[len(area) :] for area in areas]
     whole = [group.row for path in paths for group in path]

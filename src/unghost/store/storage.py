@@ -1,4 +1,4 @@
-"""The two sides of a home, open together, and the transaction that spans them."""
+"""A home's data and keys, open together: the transaction that spans them, and the cache of group keys."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -97,7 +97,7 @@ class KeyAllocation:
         self.stamp = b""
 
     def take(self, kind: Kind, tags: list[bytes]) -> list[tuple[int, bytes, bytes]]:
-        """For each tag a slot, the id of its key, and the key."""
+        """Take and label a key for each tag. Returns each one's slot, id and key."""
         taken: list[tuple[int, bytes, bytes]] = []
         # A record's label rides on a later sync where it can, which keeps an ordinary write at one.
         labelling = self._keyring.traits.labelling if kind is Kind.RECORD else Labelling.ON_SYNC
@@ -122,7 +122,7 @@ class KeyAllocation:
             self._keyring.sync()
 
     def abandon(self) -> None:
-        """No commit will use these keys, but the database's log may already hold their ciphertext."""
+        """Destroy the keys of a rolled-back transaction, since the database's log may hold their ciphertext."""
         if self._taken:
             with suppress(OSError, KeyringError):  # The stamps then differ, and the keys are tracked as orphans.
                 self._keyring.destroy(
@@ -154,6 +154,7 @@ class Storage:
 
     @contextmanager
     def transaction(self) -> Iterator[KeyAllocation]:
+        """Commit the block's changes, after syncing the labels that must outlive a rollback of the data."""
         allocation = KeyAllocation(self.keyring)
         try:
             self.engine.begin()
@@ -173,7 +174,7 @@ class Storage:
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
-        """Several queries that see one state of the data."""
+        """Let the queries in a block see one state of the data."""
         try:
             self.engine.begin(write=False)
             yield

@@ -22,7 +22,7 @@ def batches(drafts: list[Draft]) -> Iterator[list[Draft]]:
 
 
 def prefetch(drafts: list[Draft], storage: Storage) -> None:
-    """Before the lock, from a cache that may be stale. A wrong guess costs a query."""
+    """Queue a write's first query before the lock is taken. The cache may be stale, which costs a query."""
     if len(drafts) == 1 and (place := storage.cache.placements.get((drafts[0].namespace, drafts[0].subjects))):
         storage.tables.prefetch_in_use(name_tag(place.tag_key, Kind.RECORD, drafts[0].key))
 
@@ -131,6 +131,7 @@ def _payload(
 
 
 def admit(storage: Storage, drafts: list[Draft]) -> None:
+    """Refuse these drafts if a name is blocked, or was forgotten after its draft's mark."""
     if any(_gate(storage, draft).blocked for draft in drafts):
         raise WriteRefused("The namespace or a subject was forgotten and is blocked. Unblock it to write again.")
     marked = [draft for draft in drafts if draft.since is not None]
@@ -153,7 +154,7 @@ def never_forgotten(storage: Storage, drafts: list[Draft]) -> list[Draft]:
 
 
 def _forgotten_at(storage: Storage, drafts: list[Draft]) -> list[int]:
-    """For each, the ledger position at which its key, namespace or a subject was last forgotten; or 0."""
+    """Return for each draft the ledger position at which one of its names was last forgotten, or 0."""
     tags = [groups.record_tag(storage, draft.namespace, draft.key) or b"" for draft in drafts]
     found = storage.tables.forgotten_at(tags)
     return [max(_gate(storage, draft).forgotten_at, found.get(tag, 0)) for draft, tag in zip(drafts, tags, strict=True)]

@@ -1,4 +1,4 @@
-"""Forgetting part of a thread, with the home held: work out what the kept checkpoints need, and forget the rest.
+"""Forgetting part of a thread, with the home locked: work out what the kept checkpoints need, and forget the rest.
 
 A DeltaChannel is rebuilt from its checkpoint's ancestors. Keeping those would keep every other channel's
 old values too, so just that channel's history is copied into a `Past`, which stands in for the deleted parent.
@@ -58,13 +58,13 @@ def _trim(thread: Thread, records: list[Record], kept: list[Saved], run_ids: Col
     contents: dict[str, object] = {**latest, **pasts, **{key: batches[key] for key in thinned}}
     drafts = {key: thread_format.draft(key, content, thread.namespace) for key, content in contents.items()}
     rewrite = [(by_key[key], each) for key, each in drafts.items() if key in by_key and _differs(by_key[key], each)]
-    doomed = [(thread.namespace, key) for key in by_key if key not in needed]
-    if not (doomed or rewrite):
+    unneeded = [(thread.namespace, key) for key in by_key if key not in needed]
+    if not (unneeded or rewrite):
         return
     # First, since a past beside its checkpoint is harmless if the process dies here.
     subjects = by_key[thread_format.HEADER].subjects
     thread.home.put([each.changed(subjects=subjects) for key, each in drafts.items() if key not in by_key])
-    warn_if_incomplete(thread.home.revise(forget=doomed, rewrite=rewrite))
+    warn_if_incomplete(thread.home.revise(forget=unneeded, rewrite=rewrite))
 
 
 def _differs(record: Record, draft: Draft) -> bool:

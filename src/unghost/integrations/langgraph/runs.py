@@ -2,7 +2,7 @@
 
 Most late steps give themselves away by a parent that is gone. A subgraph's first checkpoint has no
 parent, nor has the only one of a new thread with `durability="exit"`. So a run takes a mark when it
-first reads its thread, and writes under that mark. `Run` and `Runs` are used with the home held.
+first reads its thread, and writes under that mark. `Run` and `Runs` are used with the home locked.
 """
 
 from contextvars import ContextVar

@@ -1,4 +1,4 @@
-"""The records that make up a thread, and their names. This is a stored format: see docs/langgraph-saver.md."""
+"""The records that make up a thread, and their names. This is a stored format: see docs/how-to/langgraph-saver.md."""
 
 import hashlib
 import os
@@ -124,7 +124,7 @@ def _digest(*parts: str) -> str:
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
 
 
-# Turning a step into drafts. The serializer calls the user's classes, so this runs before the home is held.
+# Turning a step into drafts. The serializer calls the user's classes, so this runs before the home is locked.
 
 
 class Packer:

@@ -35,7 +35,7 @@ _NOBODYS = (
 
 
 class Thread:
-    """Hold the home around any calls whose answers must fit together."""
+    """Lock the home around any calls whose answers must fit together."""
 
     def __init__(self, home: Extension, thread_id: str) -> None:
         self.home, self.memory = home, home.memory
@@ -143,7 +143,7 @@ def checkpoints(records: Iterable[Record]) -> list[tuple[str, Saved]]:
     return sorted(found, key=lambda each: each[1].id, reverse=True)
 
 
-# From records to what LangGraph reads: fetched with the home held, and deserialized after it is let go.
+# From records to what LangGraph reads: fetched with the home locked, and deserialized after that.
 
 
 class Fetched(NamedTuple):
@@ -214,7 +214,7 @@ def _loaded(serde: SerializerProtocol, writes: _Writes) -> list[tuple[str, str, 
     return [(task, channel, serde.loads_typed(value)) for task, channel, value in writes]
 
 
-# Storing a step in one transaction, with the home held.
+# Storing a step in one transaction, with the home locked.
 #
 # Every record of a thread names all of the thread's subjects, so a forget takes the thread whole or not at all.
 

@@ -26,7 +26,7 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
     def expect(self, sql: str, arguments: Sequence[object] = ()) -> None:
-        """The next holder of the lock will ask this. A server's answer can then come with the lock."""
+        """Announce a query that follows the lock, so that a server's answer can come with it."""
 
     def was_replaced(self) -> bool:
         """Whether this connection no longer leads to the home's data, so that a new one is needed."""
@@ -35,17 +35,17 @@ class Engine(Protocol):
         """Wait only so long for another program that has locked the database."""
 
     def index_ids(self) -> None:
-        """Only lineage finds a record by its id, so only a home that uses it need pay for the index."""
+        """Index records by their id. Only lineage needs that, so only a home that uses it pays."""
 
     def is_intact(self) -> bool: ...
 
     def standbys_lacking(self, intent: int, *, wait: bool) -> int:
-        """How many standbys could be promoted without the commit of this ledger entry."""
+        """Count the standbys that could be promoted without the commit of this ledger entry."""
 
     def checks(self) -> list[Check]:
-        """For a receipt: the other nodes that this engine knows of."""
+        """List for a receipt the other nodes that this engine knows of."""
 
 
 def marks(count: int) -> str:
-    """The placeholders of a list. An empty one is not SQL everywhere, so it holds a null."""
+    """Return the placeholders of a list. An empty one is not SQL everywhere, so it holds a null."""
     return ", ".join("?" * count) or "NULL"

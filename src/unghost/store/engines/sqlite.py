@@ -126,7 +126,7 @@ class SqliteEngine:
             raise self._failure(error) from None
 
     def expect(self, sql: str, arguments: Sequence[object] = ()) -> None:
-        """Asking later costs no more."""
+        """Do nothing, since asking later costs no more."""
 
     def one(self, sql: str, arguments: Sequence[object] = ()) -> Any:
         rows = self.rows(sql, arguments)
@@ -144,7 +144,7 @@ class SqliteEngine:
             self._write_log_again()
 
     def _write_log_again(self) -> None:
-        """SQLite recovers a commit whose sync failed from the cache. On the disk it is a gap that would end the log."""
+        """Rewrite an inherited log. SQLite recovers a commit whose sync failed, though the disk has a gap there."""
         try:
             with suppress(FileNotFoundError), closing(disk.File(self._wal)) as log:
                 log.write_again()

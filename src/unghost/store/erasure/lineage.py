@@ -67,7 +67,7 @@ def _add(storage: Storage, allocation: KeyAllocation, edges: list[Edge]) -> None
 
 
 def follow(storage: Storage, records: Collection[bytes], others: Collection[bytes]) -> list[tuple[Row, bytes]]:
-    """All that was derived from these records, names and groups, each with an origin that led to it."""
+    """Find all that was derived from these records, names and groups, each with an origin that led to it."""
     reached: dict[bytes, Edge] = {}
     others, seen = set(others), {*records, *others}
     frontier = list(seen)
@@ -82,7 +82,7 @@ def follow(storage: Storage, records: Collection[bytes], others: Collection[byte
 
 
 def outlive(storage: Storage, rows: Sequence[Row]) -> None:
-    """For records that go without being forgotten: a later forget of their name must still cascade."""
+    """Keep these removed records in the graph if anything came from them, so that a later forget cascades."""
     sources = {edge.origin for edge in storage.tables.edges.leaving([row.id for row in rows])}
     gone = {row.slot: row for row in rows if row.id in sources}
     if not gone:
@@ -96,7 +96,7 @@ def outlive(storage: Storage, rows: Sequence[Row]) -> None:
 def pass_on(
     storage: Storage, allocation: KeyAllocation, successors: Mapping[bytes, Row], sources: Sequence[bytes]
 ) -> None:
-    """A record under a new key keeps what it was derived from. Those among `sources` keep what came from them too."""
+    """Give successors the sources of the records that they replace. Those of `sources` get what was derived too."""
     old = [*storage.tables.edges.entering(list(successors)), *storage.tables.edges.leaving(sources)]
     ends = {identity: (row.id, row.slot) for identity, row in successors.items()}
     _add(storage, allocation, [Edge(*ends.get(edge.origin, edge[:2]), *ends.get(edge.id, edge[2:])) for edge in old])

@@ -40,7 +40,7 @@ def is_due(storage: Storage) -> bool:
 
 
 def clamp(storage: Storage, until: float = math.inf) -> tuple[int, ...]:
-    """Inside a transaction, and for the records that end by `until`. Returns the slots that could not be opened."""
+    """Write the maximum age into the rows that end by `until`. Returns the slots that could not be opened."""
     note, unread = _recall(storage), []
     rows = storage.tables.whole(note.unread) if note.digest == _digest(storage) else storage.tables.all_sealed()
     for row, key in read.with_keys(storage, rows):
@@ -52,7 +52,7 @@ def clamp(storage: Storage, until: float = math.inf) -> tuple[int, ...]:
 
 
 def void_if_outdated(storage: Storage) -> None:
-    """Before a write under other settings, or changing them back would hide that write from every later pass."""
+    """Void the note if the settings changed, or changing them back would hide a write from every later pass."""
     if (done := _recall(storage).digest) and done != _digest(storage):
         with storage.transaction() as allocation:
             _remember(storage, allocation, _VOID)
@@ -67,13 +67,13 @@ def _clamp_row(storage: Storage, row: Row, key: bytes | None, until: float) -> N
 
 
 def _digest(storage: Storage) -> str:
-    """A restore changes it too, since that can bring together rows that were written under different settings."""
+    """Hash the settings with the last restore, which can bring together rows written under different ones."""
     ages = sorted(storage.policy.ages, key=lambda setting: setting[0])
     return token_tag(storage.keyring.root_key, [_KEY, ages, storage.journal.state().restored_at]).hex()
 
 
 def _recall(storage: Storage) -> _Note:
-    """A note that cannot be understood costs a pass, and no more."""
+    """Read the note. One that cannot be understood costs a pass, and no more."""
     with suppress(DamagedRecord, msgspec.DecodeError):
         raw = reserved.get(storage, _AREA, _KEY)
         if raw and (note := msgspec.json.decode(raw, type=_Note)).format == _FORMAT:

@@ -125,7 +125,7 @@ class Journal:
         return self._column("SELECT max(position) FROM ledger WHERE event = ?", event.value)[0]  # type: ignore[no-any-return]
 
     def entries(self, event: Event) -> list[Entry]:
-        """For any event but those two, which the index leaves out."""
+        """List the entries of one event. The index leaves out intents and outcomes, so it is not for those."""
         sql = "SELECT position FROM ledger WHERE event = ? AND event NOT IN ('intent', 'outcome') ORDER BY position"
         return list(map(self.entry, self._column(sql, event.value)))
 
@@ -215,7 +215,7 @@ def logged_groups(rows: Iterable[GroupRow]) -> tuple[LoggedKey, ...]:
 
 
 def destructions(entry: Entry, held: Container[int] | None = None) -> list[Destruction]:
-    """`held` are the slots to mark instead, if no longer all that the entry names."""
+    """List the keys that an entry destroys or marks as held. `held` replaces the entry's own list of those."""
     held = set(entry.held) if held is None else held
     causes = ((Cause(entry.cause), entry.groups + entry.records), (Cause.REKEYED, entry.rekeyed))
     return [

@@ -11,7 +11,7 @@ from unghost.store.engines.protocol import Engine, marks
 
 _ROW = "slot, id, tag, version, expires_at, scopes, sealed"
 _BARE_ROW = "slot, id, tag, version, expires_at, scopes, NULL"  # Enough to remove a record.
-_GROUP = "slot, id, tag, kind, parent, stray"
+_GROUP = "slot, id, tag, kind, parent, stray"  # Stored names: a scope is a group, and a stray an orphan.
 _ROW_TYPES = {
     (int, bytes, bytes, int, expiry, bytes, sealed) for expiry in (float, NoneType) for sealed in (bytes, NoneType)
 }
@@ -57,7 +57,7 @@ class Features(NamedTuple):
 
 
 def _row(values: Sequence[Any]) -> Row:
-    """SQLite has no checksums, so damage can arrive as a value of the wrong type."""
+    """Check a row's types. SQLite has no checksums, so damage can arrive as a value of the wrong one."""
     if tuple(map(type, values)) in _ROW_TYPES and len(values[5]) % 24 == 0:
         return Row(*values)
     raise StorageError(f"A row of the database is damaged. {RESTORE_ADVICE}")
@@ -79,7 +79,7 @@ class Tables:
         return _row(found[0]) if found else None
 
     def tagged(self, tag: bytes) -> list[Row]:
-        """Every record of this name: the current one, expired ones that it replaced, and orphans."""
+        """Return every record of this name: the current one, expired ones that it replaced, and orphans."""
         return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE tag = ? ORDER BY slot", tag)
 
     def members(self, group: int) -> list[Row]:
@@ -98,7 +98,7 @@ class Tables:
         )
 
     def newest(self, group: int | None, count: int) -> Iterator[Row]:
-        """Fetched one by one, since the caller seldom needs a second."""
+        """Yield the newest records one by one, since the caller seldom needs a second."""
         if group is None:
             sql, arguments = "SELECT slot FROM records ORDER BY slot DESC LIMIT ?", [count]
         else:
@@ -118,7 +118,7 @@ class Tables:
         return next(iter(self._rows(f"SELECT {_ROW} FROM records WHERE id = ?", identity)), None)
 
     def sealed_in(self, group: int | None) -> Iterator[Row]:
-        """Also those that have expired or wait for a release."""
+        """Yield a group's records, or all, with those that have expired or wait for a release."""
         if group is None:
             return self.all_sealed()
         return self._paged(
@@ -144,7 +144,7 @@ class Tables:
         return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE version = 0")
 
     def in_use(self, tags: list[bytes]) -> set[bytes]:
-        """Those of the tags that have a current record."""
+        """Return those of the tags that have a current record."""
         return {tag for (tag,) in self._engine.rows(f"{_IN_USE} ({marks(len(tags))})", tags)}
 
     def prefetch_in_use(self, tag: bytes) -> None:
@@ -162,18 +162,18 @@ class Tables:
         self._engine.rows("UPDATE records SET current = 0 WHERE slot = ?", (slot,))
 
     def add_members(self, memberships: list[tuple[int, int]]) -> None:
-        """Each is a group's slot and a record's."""
+        """Record memberships, each a group's slot and a record's."""
         self._engine.many("INSERT INTO members VALUES (?, ?) ON CONFLICT DO NOTHING", memberships)
 
     def former_memberships(self) -> list[tuple[bytes, int, int]]:
-        """A group's id and slot, and a record that was removed without naming it: only a newer copy's row does."""
+        """List a group's id and slot with each removed record that only a newer copy's row puts in it."""
         return self._engine.rows(
             "SELECT id, slot, record FROM members JOIN scopes ON slot = scope "
             "WHERE NOT EXISTS (SELECT 1 FROM records WHERE records.slot = record)"
         )
 
     def prune_members(self) -> None:
-        """`remove` leaves those that came from the keyring, and an older keyring could reuse their slots."""
+        """Drop memberships without a row. Those from the keyring outlast `remove`, and slots can be reused."""
         self._engine.rows(
             "DELETE FROM members "
             "WHERE record NOT IN (SELECT slot FROM records) OR scope NOT IN (SELECT slot FROM scopes)"
@@ -189,7 +189,7 @@ class Tables:
     # Namespaces, subjects, blocks and holds
 
     def groups(self, tag: bytes) -> list[GroupRow]:
-        """Usually one. There can be more after both sides were rolled back in turn."""
+        """Return the groups of a tag. There can be several after both sides were rolled back in turn."""
         return sorted(self._groups("tag = ?", tag), key=lambda group: group.orphan)
 
     def holds(self) -> list[GroupRow]:
@@ -214,7 +214,7 @@ class Tables:
         self._engine.rows("UPDATE scopes SET parent = ? WHERE slot = ?", (parent, slot))
 
     def slots_needed(self) -> int:
-        """How long the keyring must be to hold the key of everything that was written to this data."""
+        """Return how long the keyring must be to hold the key of everything that was written to this data."""
         highest = self._engine.rows(
             "SELECT max(slot) FROM records WHERE version > 0 "
             "UNION ALL SELECT max(slot) FROM scopes WHERE stray = 0 AND kind NOT IN (?, ?)",
@@ -228,7 +228,7 @@ class Tables:
         return Change(*self._engine.one("SELECT number, nonce FROM changes ORDER BY number DESC LIMIT 1") or (0, 0))
 
     def changed_since(self, change: Change) -> list[tuple[int, bytes | None]] | None:
-        """Each slot that changed, and its row's groups if it has one. None if the log does not go back to there."""
+        """List each slot that changed, with its row's groups. Returns None if the log does not go back so far."""
         if not self._engine.one("SELECT 1 FROM changes WHERE number = ? AND nonce = ?", change):
             return None
         sql = "SELECT changes.slot, scopes FROM changes LEFT JOIN records USING (slot) WHERE number > ?"
@@ -237,7 +237,7 @@ class Tables:
     # Tombstones
 
     def forgotten_at(self, tags: list[bytes]) -> dict[bytes, int]:
-        """For those of the names that were forgotten, the ledger position of the last time."""
+        """Return the ledger position at which each of these names was last forgotten, if it was."""
         return dict(self._engine.rows(f"SELECT tag, position FROM tombstones WHERE tag IN ({marks(len(tags))})", tags))
 
     def has_tombstones(self) -> bool:
