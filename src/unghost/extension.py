@@ -119,9 +119,10 @@ class Extension:
         Unlike an update, a rewrite gives the record a new key, so that its old text leaves every backup. A draft
         with another name renames its record. If a record has changed since it was read, `VersionConflict` is raised.
         """
-        targets = [select.key_target(key, namespace) for namespace, key in forget]
-        changes = list(rewrite)
-        _listed(new for _, new in changes)
+        changes = _listed(rewrite, tuple)
+        if not all(isinstance(old, Record) and isinstance(new, Draft) for old, new in changes):
+            raise InvalidInput("Each rewrite must be a record that was read, and a draft.")
+        targets = [select.key_target(key, namespace) for namespace, key in _listed(forget, tuple)]
         with self.memory._removing() as storage:
             return redact.revise(storage, targets, changes)
 
@@ -194,10 +195,12 @@ class Extension:
         return self._home.read(lambda storage: token_tag(storage.keyring.root_key, list(parts)).hex())
 
 
-def _listed(items: Iterable[Draft]) -> list[Draft]:
-    listed = list(items) if isinstance(items, Iterable) else []
-    if not isinstance(items, Iterable) or not all(isinstance(item, Draft) for item in listed):
-        raise InvalidInput("Give a list of drafts, as unghost.extension.draft makes them.")
+def _listed(items: Iterable[Any], kind: type = Draft) -> list[Any]:
+    listed = list(items) if isinstance(items, Iterable) else [None]
+    if not all(isinstance(item, kind) and (kind is Draft or len(cast(Name, item)) == 2) for item in listed):
+        raise InvalidInput(
+            "Give a list of drafts from `draft`." if kind is Draft else "Give a list of pairs, as tuples."
+        )
     return listed
 
 
@@ -205,8 +208,10 @@ class GuardExtension:
     """A guard with one back end, for an integration that talks to the guarded store itself."""
 
     def __init__(self, guard: "Guard") -> None:
-        from unghost.guard.guard import workflow_of
+        from unghost.guard.guard import Guard, workflow_of
 
+        if not isinstance(guard, Guard):
+            raise InvalidInput("The guard must be an unghost.Guard.")
         self.guard, self._workflow = guard, workflow_of(guard)
         self.home = Extension(self._workflow.store.port.memory)
 

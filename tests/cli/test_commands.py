@@ -201,6 +201,13 @@ def test_every_command_has_an_example_and_is_documented(cli, command):
     assert f"`{command}" in (ROOT / "docs/reference/cli.md").read_text(encoding="utf-8")
 
 
+def test_the_help_lists_each_command_once_under_a_heading(cli):
+    sections = [each.splitlines() for each in cli("--help").out.partition("Options:")[2].split("\n\n")[1:]]
+    listed = {heading: [line.split()[0] for line in lines] for heading, *lines in sections}
+    assert listed["Keep for a legal hold:"] == ["hold", "holds", "release"]
+    assert sorted(name for names in listed.values() for name in names) == sorted(COMMANDS)
+
+
 def test_the_demo(cli, home):
     ran = cli("demo")
     assert (ran.code, ran.out.count("found in memory.db"), "signed: erased" in ran.out) == (0, 2, True)

@@ -160,7 +160,7 @@ def test_a_standby_that_lags_delays_no_forget_and_revives_nothing(servers):
         servers.catch_up(standby)
         standby.stop()
         receipt, redaction = memory.forget("k"), memory.redact("card", ["phone"])
-        checked = {check.copy: check.how for check in receipt._statement.checked}
+        checked = {check.copy: check.how for check in receipt.checked}
         assert (receipt.status, checked["standbys"]) == ("erased", "not read")
         assert f"data on the primary {primary.address}" in checked
         assert (redaction.status, codes(redaction)[0]) == ("ghost", "key-retained")

@@ -242,3 +242,40 @@ def test_a_back_end_may_call_another_guard_on_the_same_home(guarding, store):
     inner, outer = guarding(store), Bare()
     outer.read = inner.read
     assert guarding(outer).read("k") == store.read("k")
+
+
+@pytest.fixture
+def two(tmp_path):
+    stores = [Journaled(tmp_path / name) for name in ("one", "two")]
+    for store in stores:
+        store.write("k", f"12 Alder Lane, in {store.log.parent.name}")
+        store.write("kept", "7 Birch Road, Oslo")
+    return stores
+
+
+def test_one_forget_covers_several_back_ends(guarding, two):
+    receipt = guarding(two).forget("k", purge=True)
+    assert receipt.status == "erased"
+    assert receipt.count == 2
+    assert ["Alder" in store.log.read_text() for store in two] == [False, False]
+    assert [store.read("kept") for store in two] == ["7 Birch Road, Oslo"] * 2
+
+
+def test_one_back_end_that_keeps_the_value_keeps_the_whole_request_open(guarding, two, monkeypatch):
+    monkeypatch.setattr(two[1], "purge", lambda: None)
+    assert guarding(two).forget("k", purge=True).status == "ghost"
+
+
+def test_several_back_ends_cannot_be_read_or_written_as_one(guarding, two):
+    guard = guarding(two)
+    for call in (lambda: guard.read("k"), lambda: guard.write("k", 1), lambda: guard.reconcile("k")):
+        with pytest.raises(unghost.InvalidInput, match="several back ends"):
+            call()
+    assert guarding(two[:1]).read("kept") == "7 Birch Road, Oslo"
+
+
+def test_a_list_of_back_ends_is_checked_before_a_home_is_made(guarding, two, home):
+    for backends, options in (([], {}), ([two[0], "redis://"], {}), (two, {"contract": unghost.Contract()})):
+        with pytest.raises(unghost.InvalidInput):
+            guarding(backends, **options)
+    assert not home.exists()

@@ -19,19 +19,19 @@ def filled(memory):
 
 def results(receipt):
     """Of the rows and of the keys."""
-    checked = receipt._statement.checked
+    checked = receipt.checked
     return checked[0].result, next(check.result for check in checked if "read back as" in check.result)
 
 
 def test_an_ordinary_forget(memory):
     receipt = memory.forget("k")
-    gaps = " ".join(receipt._statement.not_covered)
+    gaps = " ".join(receipt.not_covered)
     assert results(receipt) == ("1 removed", "1 of 1 keys read back as destroyed")
     assert ("paraphrases" in gaps, "key server" in gaps) == (False, on_server("keys"))
 
 
 def test_a_search_says_what_it_cannot_find(memory):
-    assert "paraphrases" in " ".join(memory.forget_mentions("Odile", everywhere=True)._statement.not_covered)
+    assert "paraphrases" in " ".join(memory.forget_mentions("Odile", everywhere=True).not_covered)
 
 
 def test_a_redaction(memory):

@@ -56,9 +56,7 @@ def test_mentions_go_from_every_copy_and_the_rest_stays(memory, home):
     assert (after.subjects, after.created_at, after.expires_at) == (("s1",), before.created_at, before.expires_at)
     assert memory.get("other", namespace="a").ref == bystander
     assert recoverable(copy, home / "keys") == [NAME, "Odile Roux"]
-    assert any(
-        "paraphrase" in each for each in unghost.verify_receipt(receipt, memory.public_key())._statement.not_covered
-    )
+    assert any("paraphrase" in each for each in unghost.verify_receipt(receipt, memory.public_key()).not_covered)
     assert memory.forget_mentions([NAME, "+1 303 555 0142"], namespace="a").status == "absent"
     assert problems(memory) == []
 

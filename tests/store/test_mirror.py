@@ -93,7 +93,7 @@ def test_losing_the_key_disk_loses_nothing(site):
 def test_a_forget_reaches_the_mirror(site):
     receipt = site.memory.forget("a")
     assert receipt.status == "erased"
-    assert "1 of 1 agree" in [check.result for check in receipt._statement.checked]
+    assert "1 of 1 agree" in [check.result for check in receipt.checked]
     assert recoverable(site.backup, site.mirror) == ["bystander"]
 
 
@@ -103,7 +103,7 @@ def test_a_receipt_does_not_say_that_mirrors_agree_if_they_were_not_compared(sit
 
     monkeypatch.setattr(FileKeyring, "read_back", unreadable)
     receipt = site.memory.forget("a")
-    results = {check.copy: check.result for check in receipt._statement.checked}
+    results = {check.copy: check.result for check in receipt.checked}
     assert codes(receipt) == ["no-attestation", "weak-status"]
     assert results["key mirrors"] == "failed; they could not be compared"
 
@@ -124,7 +124,7 @@ def test_a_mirror_that_goes_before_it_is_read_back_is_away(site, monkeypatch, fa
     monkeypatch.setattr(FileKeyring, "read_back", read_back)
     receipt = site.memory.forget("a")
     assert is_retained(receipt)
-    assert "key mirror 1 is away" in [check.result for check in receipt._statement.checked]
+    assert "key mirror 1 is away" in [check.result for check in receipt.checked]
 
 
 def test_the_lock_is_not_had_while_another_holds_a_mirrors(site):
@@ -429,7 +429,7 @@ def test_a_mirror_is_given_up_only_on_the_owners_word_and_receipts_say_so(site):
         mirrors.drop(site.memory._home, "1", gone=False)
     _, [closed] = mirrors.drop(site.memory._home, "1", gone=True)
     for receipt in (closed, site.memory.forget("b")):
-        checked = {check.copy: check.how for check in receipt._statement.checked if "mirror" in check.copy}
+        checked = {check.copy: check.how for check in receipt.checked if "mirror" in check.copy}
         assert (receipt.status, checked) == ("erased", {"abandoned key mirrors": "not read"})
     site.mount()
     assert mirrors.drop(site.memory._home, "1", gone=False)[0].state == "destroyed"

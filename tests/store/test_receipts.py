@@ -108,3 +108,12 @@ def test_only_the_supplied_key_is_trusted(receipt, tmp_path):
     for junk in ("", "not a key", None):
         with pytest.raises(unghost.InvalidInput):
             unghost.verify_receipt(receipt, junk)
+
+
+def test_a_receipt_shows_what_was_signed(memory):
+    ref = memory.write("k", 1)
+    receipt = unghost.verify_receipt(memory.forget("k").to_json(), memory.public_key())
+    assert receipt.records == (ref,)
+    assert receipt.issued_at == "2027-01-15T08:00:00.000Z"
+    assert "1 of 1 keys read back as destroyed" in [check.result for check in receipt.checked]
+    assert "unregistered copies of the keyring" in receipt.not_covered
