@@ -25,7 +25,6 @@ from unghost.keyring.vault import pages
 from support.raft import raft
 from support.stores.langgraph_postgres import cluster
 
-AIMS = {"write": 1.5, "warm read": 1.5, "forget": 3}
 CLIENTS = (1, 2, 4)
 # The tests' servers cut corners. These are PostgreSQL's own defaults.
 SETTINGS = {"fsync": "on", "autovacuum": "on", "shared_buffers": "128MB", "min_wal_size": "80MB", "max_wal_size": "1GB"}
@@ -47,7 +46,7 @@ def bare_vault(client):
 
 def compare(home, keys, server, client, count):
     shuffled = random.Random(0).sample(range(count), count)
-    print(f"| median at {count:,} records | unghost | beside | which takes | ratio | aim |")
+    print(f"| median at {count:,} records | unghost | beside | which takes | ratio |")
     print("|---" * 6 + "|")
     with unghost.open(home, keys=keys) as memory, server.store() as store:
         mine, theirs = ours(memory), langgraph(store)
@@ -57,7 +56,7 @@ def compare(home, keys, server, client, count):
             ("forget", (mine["forget"], bare_vault(client)), shuffled[: count // 20], "the bare Vault calls"),
         ):
             taken, beside = medians([(call, numbers) for call in calls])
-            print(f"| {name} | {taken:,.0f} µs | {other} | {beside:,.0f} µs | {taken / beside:.2f} | {AIMS[name]} |")
+            print(f"| {name} | {taken:,.0f} µs | {other} | {beside:,.0f} µs | {taken / beside:.2f} |")
     ((size,),) = server.sql(
         "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables WHERE schemaname = 'unghost'"
     )

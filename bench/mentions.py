@@ -21,7 +21,6 @@ from measuring import peak
 import unghost
 
 USERS = 100
-AIM_SECONDS, AIM_MB = 10, 300
 WORDS = ["the", "a", "of", "and", "to", "meeting", "budget", "prefers", "coffee", "Tuesday", "8:50", "café", "call"]
 NAME, PHONE, COMMON = "Odile Marchetti", "+1 303 555 0142", "Harbour Street"
 OTHERS = [f"Customer {number:04d}" for number in range(999)]
@@ -64,7 +63,7 @@ def measure(home, title, texts, expected):
 def compare(home, count):
     fill(home, count)
     names, phones, streets = len(range(1, count, 1000)), len(range(2, count, 1000)), len(range(0, count, 10))
-    print(f"| mentions in {count:,} records | redacted | time (aim {AIM_SECONDS} s) | CPU | peak (aim {AIM_MB} MB) |")
+    print(f"| mentions in {count:,} records | redacted | time | CPU | peak |")
     print("|---" * 5 + "|")
     measure(home, "a name and a phone number", [NAME, PHONE], names + phones)
     measure(home, "1,000 names", [NAME, *OTHERS], names)

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import unghost
+from unghost import admin, extension
 from unghost.rules.vocabulary import SIGNALS
 
 from support import ROOT
@@ -151,5 +152,5 @@ def test_the_index_links_to_every_page():
 def test_every_public_name_status_and_signal_is_documented():
     text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
     calls = [name for name in dir(unghost.Memory) if not name.startswith("_")]
-    names = [*unghost.__all__, *calls, *unghost.Status, *SIGNALS]
+    names = [*unghost.__all__, *admin.__all__, *extension.__all__, *calls, *unghost.Status, *SIGNALS]
     assert [name for name in names if not re.search(rf"`(unghost\.)?{name}\b", text)] == []
