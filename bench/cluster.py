@@ -47,7 +47,7 @@ def bare_vault(client):
 def compare(home, keys, server, client, count):
     shuffled = random.Random(0).sample(range(count), count)
     print(f"| median at {count:,} records | unghost | beside | which takes | ratio |")
-    print("|---" * 6 + "|")
+    print("|---" * 5 + "|")
     with unghost.open(home, keys=keys) as memory, server.store() as store:
         mine, theirs = ours(memory), langgraph(store)
         for name, calls, numbers, other in (

@@ -50,7 +50,7 @@ def test_a_mention_is_redacted_inside_its_encoding_and_in_a_backup(chat, memory,
     saved = admin.backup(home, tmp_path / "before.db")
     assert memory.forget_mentions(PHONE, subject="alice").status == "erased"
     admin.restore(home, saved.file)
-    assert chat.turns() == ["Call me on [forgotten].", "Thanks."]
+    assert chat.turns() == ["Call me on [redacted].", "Thanks."]
 
 
 def test_the_command_finds_the_layout_too(chat, tmp_path):

@@ -26,13 +26,6 @@ FILES = [
     "store/recovery.py",
     "store/replay.py",
 ]
-    "rules/*.py",
-    "keyring/**/*.py",
-    "store/erasure/*.py",
-    "store/replay.py",
-    "store/recovery.py",
-    "store/key_scan.py",
-]
 HUNG = 15  # Seconds beyond three times what the test took unmutated.
 MEMORY = 6 << 30
 
