@@ -5,7 +5,7 @@ The guard gathers evidence. Destroying its witnesses, waiting out snapshots, jud
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -46,16 +46,12 @@ class GuardPort:
 
     def __init__(self, memory: Memory) -> None:
         self.memory, self._home = memory, home_of(memory)
-        self.clock = self._home.clock
+        self.clock, data_at = self._home.clock, self._home.where.data_at
+        self.key_locks = FileLocks(data_at / "locks") if isinstance(data_at, Path) else AdvisoryLocks(data_at)
 
     @property
     def policy(self) -> Policy:
         return self._home.policy
-
-    @cached_property
-    def key_locks(self) -> FileLocks | AdvisoryLocks:
-        data_at = self._home.where.data_at
-        return FileLocks(data_at / "locks") if isinstance(data_at, Path) else AdvisoryLocks(data_at)
 
     def require_key_locks(self) -> None:
         """Raise if this thread has lost a key's lock, as one in a database is lost with its session."""

@@ -152,7 +152,7 @@ class Tables:
 
     def insert(self, rows: Iterable[Row]) -> None:
         sql = f"INSERT INTO records ({_ROW}, current) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-        self._engine.many(sql, [(*row, 1 if not row.is_orphan else 0) for row in rows])
+        self._engine.many(sql, [(*row, int(not row.is_orphan)) for row in rows])
 
     def update(self, row: Row) -> None:
         sql = "UPDATE records SET version = ?, expires_at = ?, scopes = ?, sealed = ? WHERE slot = ?"
