@@ -13,7 +13,6 @@ from unghost.cli.options import given_once, only, open_memory, read_file
 from unghost.cli.output import counted
 from unghost.documents import MAX_LINE
 from unghost.errors import DamagedRecord, InvalidInput
-from unghost.extension import draft
 
 _PREVIEW = 60
 _REF = re.compile(r"([0-9a-f]{16,64}):([0-9]{1,9})")
@@ -47,6 +46,8 @@ def write(
       unghost write summary 'Likes tea' --ns users/alice --derived-from t1 --derived-from t2
       unghost write offset -- -7
     """
+    from unghost.extension import draft  # The other commands here start sooner without it.
+
     if value == "-":  # Bad bytes become surrogates, which the store refuses by name.
         value = read_file("-", MAX_LINE).decode("utf-8-sig", "surrogateescape").removesuffix("\n").removesuffix("\r")
     parsed = documents.parse(value, "The value", MAX_LINE) if parse_json else value

@@ -77,7 +77,7 @@ def require_whole_rows(storage: Storage) -> None:
 def opened(storage: Storage, row: Row) -> Opened | None:
     """With held keys too. None for an orphan, and for a row that is damaged or forgotten."""
     with suppress(DamagedRecord, struct.error, OverflowError, OSError):  # A damaged row can name any slot.
-        return read.open_kept(storage, row) if not row.is_orphan else None
+        return None if row.is_orphan else read.open_kept(storage, row)
     return None
 
 

@@ -6,7 +6,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -34,6 +33,7 @@ _NOT_MATCHED = (
 )
 _KEY_SERVER = "the key server's own log and free pages, which it encrypts, and any of its nodes that lag"
 _SNAPSHOTS = "snapshots of the key server, until they age out"
+_DATA_COPIES = Check("copies of the data", "not read", "they hold only ciphertext that needs those keys")
 _KEYS_NOT_GONE = {"legal-hold", "key-retained", "no-attestation", "weak-status"}
 
 
@@ -54,7 +54,7 @@ class ReadBack(Struct, frozen=True):
         return self.synced and self.destroyed + self.held == self.keys
 
 
-class Findings(NamedTuple):
+class Findings(Struct, frozen=True):
     """The evidence on one case, and what its receipt says besides the verdict."""
 
     evidence: Evidence
@@ -70,7 +70,7 @@ def conclude(
     storage: Storage, intent: Entry, found: Findings, earlier: Receipt | None, restore_pending: bool
 ) -> tuple[Verdict, Receipt | None]:
     """Judge a case, inside a transaction. If the verdict is new, log the outcome and sign a receipt."""
-    verdict = judge(replace(found.evidence, restore_pending=restore_pending), found.scope)
+    verdict = judge(replace(found.evidence, restore_pending=True) if restore_pending else found.evidence, found.scope)
     if note := found.hold_note:
         signals = [replace(s, reason=s.reason + note) if s.code == "legal-hold" else s for s in verdict.signals]
         verdict = replace(verdict, signals=tuple(signals))
@@ -164,7 +164,7 @@ def _checks(storage: Storage, intent: Entry, seen: ReadBack) -> list[Check]:
         kept = f"declared to be kept for {traits.snapshots / 86400:g} days" if traits.snapshots else "declared as none"
         declared = "not declared" if traits.snapshots is None else kept
         checks.append(Check("snapshots of the key server", "not read", declared))
-    return [*checks, Check("copies of the data", "not read", "they hold only ciphertext that needs those keys")]
+    return [*checks, _DATA_COPIES]
 
 
 # Waiting out the key server's snapshots

@@ -11,7 +11,6 @@ that a crash cut short, and judges an open case again. Everything here runs unde
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -34,7 +33,7 @@ from unghost.store.sql.journal import CaseRow, destructions, logged_groups, logg
 from unghost.store.storage import KeyAllocation, Storage
 
 
-class Request(NamedTuple):
+class Request(Struct, frozen=True):
     """The checked arguments of a forget by name."""
 
     target: Target
@@ -43,7 +42,7 @@ class Request(NamedTuple):
     block: bool
 
 
-class Token(NamedTuple):
+class Token(Struct, frozen=True):
     """An idempotency token as keyed hashes, since the caller's own can be anything."""
 
     tag: bytes | None = None
@@ -81,7 +80,7 @@ class Intent(Struct, gc=False):
     def log(self, storage: Storage, event: Event = Event.INTENT) -> Entry:
         """Append this to the ledger, inside a transaction."""
         fields = asdict(self)
-        fields["token"], fields["request"] = self.token
+        fields["token"], fields["request"] = self.token.tag, self.token.request
         cause = Cause.EXPIRED if self.operation is Operation.EXPIRE else Cause.FORGOTTEN
         return storage.journal.append(event, transaction=os.urandom(16).hex(), cause=int(cause), **fields)[0]
 
@@ -137,7 +136,7 @@ class Erasure:
         storage, intent, self._selection = self._storage, self.intent, selection
         intent.take_terms(storage.policy, select.namespaces_of(storage, selection))
         intent.matched, intent.resumes = selection.found, max(selection.resumes, default=0)
-        intent.records, intent.groups = selection.record_keys, selection.group_keys
+        intent.records, intent.groups = selection.keys()
         intent.rekeyed = logged_records(selection.rekeyed.values())
         rows, group_rows = [*selection.rows.values(), *selection.rekeyed.values()], list(selection.groups.values())
         if selection.features.holds or selection.features.waiting:

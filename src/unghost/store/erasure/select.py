@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from unghost.errors import DamagedRecord, InvalidInput
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Entry, LoggedKey, Operation, count
@@ -65,7 +67,7 @@ def hold_target(subject: object, namespace: object, key: object) -> Target:
     return namespace_target(namespace) if key is None else key_target(key, namespace)
 
 
-class Match(NamedTuple):
+class Match(Struct, frozen=True):
     """What one target's name leads to."""
 
     tags: list[bytes]
@@ -91,16 +93,13 @@ class Selection:
     succeeded: set[int] = field(default_factory=set)  # Rows in whose place a new record is written.
     named: dict[int, list[bytes]] = field(default_factory=dict)  # Hold tags, where the target itself is under a hold.
 
-    @property
-    def record_keys(self) -> tuple[LoggedKey, ...]:
-        """The keys of the records, with those of the forgets that this one resumes."""
-        keys = [*logged_records(self.rows.values()), *(k for entry in self.resumes.values() for k in entry.records)]
-        return tuple({key.id: key for key in keys}.values())
-
-    @property
-    def group_keys(self) -> tuple[LoggedKey, ...]:
-        keys = [*logged_groups(self.groups.values()), *(k for entry in self.resumes.values() for k in entry.groups)]
-        return tuple(dict.fromkeys(keys))
+    def keys(self) -> tuple[tuple[LoggedKey, ...], tuple[LoggedKey, ...]]:
+        """Return the keys of the records and of the groups, with those of the forgets that this one resumes."""
+        records, group_keys = logged_records(self.rows.values()), logged_groups(self.groups.values())
+        for entry in self.resumes.values():
+            records = tuple({key.id: key for key in records + entry.records}.values())
+            group_keys = tuple(dict.fromkeys(group_keys + entry.groups))
+        return records, group_keys
 
 
 def gather(
@@ -222,7 +221,7 @@ def plan(
     storage: Storage, selection: Selection, redacted: Collection[int] = (), near_misses: Sequence[LoggedKey] = ()
 ) -> Plan:
     """Describe a selection for a dry run."""
-    now, records = storage.clock(), selection.record_keys
+    now, (records, _) = storage.clock(), selection.keys()
     readable = {
         each.row.slot: (each.payload.key, each.payload.namespace)
         for each in _opened(storage, list(selection.rows))

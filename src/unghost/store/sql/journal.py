@@ -27,7 +27,7 @@ _PAGE = 64
 _MIRROR = b"unghost-mirror-"
 
 
-class LedgerState(NamedTuple):
+class LedgerState(msgspec.Struct, frozen=True, gc=False):
     """Where the data stands, in the terms in which it is compared with the keyring."""
 
     home: bytes
