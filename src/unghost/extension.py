@@ -119,10 +119,10 @@ class Extension:
         Unlike an update, a rewrite gives the record a new key, so that its old text leaves every backup. A draft
         with another name renames its record. If a record has changed since it was read, `VersionConflict` is raised.
         """
-        changes = _listed(rewrite, tuple)
+        changes = _pairs(rewrite)
         if not all(isinstance(old, Record) and isinstance(new, Draft) for old, new in changes):
             raise InvalidInput("Each rewrite must be a record that was read, and a draft.")
-        targets = [select.key_target(key, namespace) for namespace, key in _listed(forget, tuple)]
+        targets = [select.key_target(key, namespace) for namespace, key in _pairs(forget)]
         with self.memory._removing() as storage:
             return redact.revise(storage, targets, changes)
 
@@ -195,12 +195,17 @@ class Extension:
         return self._home.read(lambda storage: token_tag(storage.keyring.root_key, list(parts)).hex())
 
 
-def _listed(items: Iterable[Any], kind: type = Draft) -> list[Any]:
-    listed = list(items) if isinstance(items, Iterable) else [None]
-    if not all(isinstance(item, kind) and (kind is Draft or len(cast(Name, item)) == 2) for item in listed):
-        raise InvalidInput(
-            "Give a list of drafts from `draft`." if kind is Draft else "Give a list of pairs, as tuples."
-        )
+def _listed(items: Iterable[Draft]) -> list[Draft]:
+    listed = list(items) if isinstance(items, Iterable) else None
+    if listed is None or not all(isinstance(item, Draft) for item in listed):
+        raise InvalidInput("Give a list of drafts, as `draft` makes them.")
+    return listed
+
+
+def _pairs(items: Iterable[Any]) -> list[Any]:
+    listed = list(items) if isinstance(items, Iterable) else None
+    if listed is None or not all(isinstance(item, tuple) and len(item) == 2 for item in listed):
+        raise InvalidInput("Give a list of pairs, as tuples.")
     return listed
 
 

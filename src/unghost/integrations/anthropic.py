@@ -53,12 +53,6 @@ Path = tuple[str, ...]
 _FORBIDDEN = re.compile("[\\\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-# Files as records: a folder is a namespace, and a file's name is its key.
-#
-# So forgetting a folder destroys its key too, which reaches files that have expired, are damaged, or
-# that only another copy of the data has. The caller holds the home's lock from its first read to its write.
-
-
 # A path from the model, as the names below /memories. No error repeats it.
 
 
@@ -86,6 +80,12 @@ def within_limits(path: Path) -> Path:
 
 def show(path: Path) -> str:
     return "/".join((ROOT, *path))
+
+
+# Files as records: a folder is a namespace, and a file's name is its key.
+#
+# So forgetting a folder destroys its key too, which reaches files that have expired, are damaged, or
+# that only another copy of the data has. The caller holds the home's lock from its first read to its write.
 
 
 class File(NamedTuple):
