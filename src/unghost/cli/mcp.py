@@ -3,15 +3,14 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from unghost import Guard, connect
 from unghost.cli import options, output, watch
-from unghost.cli.options import declared_backups, home_folder, only, open_memory, read_file
+from unghost.cli.options import Stores, only, open_memory, read_file
 from unghost.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -67,11 +66,10 @@ def mcp(
         raise InvalidInput("With --tokens, the file gives the namespaces and subjects. Leave out --ns and --subject.")
     opener: _Opener = partial(_own, home, keys, embed, max_records)
     if backend:
-        backups = declared_backups(backup, no_backups)
         _check_backend(backend, scoped=bool(ns) or tokens is not None)
         if embed is not None and embed != os.environ.get("UNGHOST_EMBED"):
             raise InvalidInput("A guarded store is searched by keywords only, so --embed does not go with --backend.")
-        opener = partial(_guarded, backend[0], backups, purge, max_wait_ms, home, keys)
+        opener = partial(_guarded, Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms))
     elif purge or backup or no_backups:
         raise InvalidInput("--purge, --backup and --no-backups go with --backend.")
     tenant = tenants.tenant(only(ns), subject)
@@ -133,22 +131,14 @@ def _own(
 
 
 @contextmanager
-def _guarded(
-    url: str,
-    backups: list[str] | None,
-    purge: bool,
-    max_wait_ms: int,
-    home: str | None,
-    keys: str | None,
-    tenants: list["Tenant"],
-) -> Iterator["Store"]:
+def _guarded(stores: Stores, tenants: list["Tenant"]) -> Iterator["Store"]:
     from unghost.integrations.mcp.stores import GuardedStore
 
     with ExitStack() as stack:
         with redirect_stdout(sys.stderr):  # Whatever a store's package prints would be taken for a message.
-            backend = stack.enter_context(closing(connect(url)))
-        guard = stack.enter_context(Guard(backend, home=home_folder(home), keys=keys, backups=backups))
-        store = GuardedStore(guard, purge=purge, max_wait_ms=max_wait_ms)
+            _, guard = stack.enter_context(stores.opened())
+        assert guard
+        store = GuardedStore(guard, purge=stores.purge, max_wait_ms=stores.max_wait_ms)
         for tenant in tenants:
             store.check(tenant)
         yield store
