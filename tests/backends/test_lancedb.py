@@ -304,13 +304,24 @@ print(count)
 """
 
 
+def purge_as_advised(backend):
+    """A commit that races the rewrite can keep an old file in use. The purge then refuses, and says to run it again."""
+    for _ in range(3):
+        try:
+            return backend.purge()
+        except unghost.BackendError as refusal:
+            if "still uses files from before" not in str(refusal):
+                raise
+    return backend.purge()
+
+
 def test_nothing_that_another_process_commits_meanwhile_is_lost(backend, store, path, forgotten, monkeypatch):
     monkeypatch.undo()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", WRITER, store.handles], **pipes) as writer:
         writer.stdout.readline()
-        backend.purge()
-        backend.purge()
+        purge_as_advised(backend)
+        purge_as_advised(backend)
         count = int(writer.communicate(b"stop")[0])
     expected = [f"live-{number}" for number in range(count)] + [row["id"] for row in fillers(200)]
     assert count > 0
