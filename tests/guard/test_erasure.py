@@ -61,6 +61,15 @@ def test_no_receipt_says_erased_while_the_witness_has_its_key(guarding, store, m
     assert [receipt.status for receipt in guard.sweep()] == ["erased"]
 
 
+def test_no_receipt_says_erased_before_the_witness_key_is_known_to_be_synced(guarding, store):
+    guard = guarding(store)
+    guard.forget("k")
+    with failing("sync", after=2), pytest.raises(unghost.StorageError):  # The overwrite and the head come first.
+        guard.purge()
+    assert [case.status for case in guard.cases()] == ["ghost"]
+    assert [receipt.status for receipt in guard.sweep()] == ["erased"]
+
+
 def test_a_guard_shares_a_home_with_a_store(guarding, store, home, clock):
     guarding(store).forget("k")
     with unghost.open(home, clock=clock) as memory:
@@ -68,6 +77,15 @@ def test_a_guard_shares_a_home_with_a_store(guarding, store, home, clock):
         memory.sweep()
         assert (contents(memory), [case.status for case in memory.cases()]) == ({"own": 1}, ["ghost"])
         assert problems(memory) == ["cases"]
+
+
+def test_a_guards_sweep_leaves_the_stores_own_cases_open(guarding, store, home, clock):
+    with unghost.open(home, clock=clock) as memory:
+        memory.write("own", 1)
+        memory.hold(key="own", reference="matter 7")
+        memory.forget("own")
+        guarding(store).sweep()
+        assert [case.status for case in memory.cases()] == ["held"]
 
 
 def test_a_purge_that_does_nothing(guarding, store):
@@ -216,6 +234,18 @@ def test_a_home_that_lost_a_case_to_a_restore(guarding, store, home, clock):
     with unghost.open(home, clock=clock) as memory:
         memory.finish_restore()
     assert [receipt.status for receipt in guard.sweep()] == ["erased"]
+
+
+def test_data_put_back_right_after_a_forgotten_key_is_written_again_is_noticed(guarding, store, home):
+    with guarding(store) as guard:
+        guard.forget("k")
+        old = copy_of(home / "data")
+        store.write = lambda *arguments, **options: 1 / 0  # So that nothing follows the note of the write.
+        with pytest.raises(unghost.BackendError):
+            guard.write("k", "a new record")
+    del store.write
+    put_back(old, home / "data")
+    assert "restore-pending" in codes(guarding(store).forget("kept"))
 
 
 def test_under_scope_visibility_a_verified_miss_is_hidden(guarding, store, home):

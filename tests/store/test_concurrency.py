@@ -85,6 +85,15 @@ def test_a_write_never_uses_a_key_that_another_process_destroyed(home, memory):
         memory.write("k", 3, namespace="a", subjects=["alice"])
 
 
+@pytest.mark.parametrize(("forget", "name"), [("forget_namespace", "a"), ("forget_subject", "alice")])
+def test_a_write_never_uses_a_key_that_its_own_process_destroyed(home, memory, forget, name):
+    for value in (1, 2):  # The second finds the keys of the first, and keeps them at hand.
+        memory.write("k", value, namespace="a", subjects=["alice"])
+    getattr(memory, forget)(name)
+    memory.write("k", 3, namespace="a", subjects=["alice"])
+    elsewhere(home, "assert m.read('k', namespace='a') == 3")
+
+
 def test_a_reader_does_not_wait_for_an_import(home, memory):
     memory.write("k", "before")
 
