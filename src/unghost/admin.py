@@ -28,6 +28,7 @@ from unghost.store.locations import Locations
 from unghost.store.memory import Memory, home_of
 from unghost.store.records import Shadows
 from unghost.store.retention import policy_text, sweep
+from unghost.wording import counted
 
 __all__ = [
     "Backup",
@@ -175,8 +176,8 @@ def _to_cluster(where: Locations, data: postgres.PostgresAddress, keys: vault.Va
     from unghost.store.key_admin import cluster_move  # It needs an extra, which parsing the URL has asked for.
 
     moved, warnings = cluster_move.move(where, data, keys, time.time), []
-    if count := moved.abandoned:
-        given_up = f"{count:,} mirror{'' if count == 1 else 's'} given up earlier"
+    if moved.abandoned:
+        given_up = f"{counted(moved.abandoned, 'mirror')} given up earlier"
         warnings.append(f"Warning: not overwritten: {given_up}. If one turns up, destroy it yourself.")
     if keys and keys.snapshots is None:
         warnings.append(

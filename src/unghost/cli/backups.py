@@ -12,9 +12,9 @@ from unghost.admin import Found, Restore
 from unghost.cli import options, output
 from unghost.cli.evidence import evidence_json
 from unghost.cli.options import home_folder, is_url, open_memory
-from unghost.cli.output import counted
 from unghost.cli.plans import ask
 from unghost.errors import InvalidInput
+from unghost.wording import counted
 
 _USELESS = "It is useless without the live keyring in {keys}: it holds no keys, and no {policy} either."
 _POLICY_LOST = "The policy was in the database too. If there was one, set it again: unghost policy FILE"

@@ -16,6 +16,7 @@ from unghost.cli import options, output
 from unghost.errors import ErasureRetentionViolation, InvalidReceipt, Quarantined
 from unghost.rules.vocabulary import Status
 from unghost.testing import LaggingShard
+from unghost.wording import counted
 
 ALICE, BOB = "12 Alder Lane, Denver", "7 Birch Road, Oslo"
 
@@ -70,7 +71,7 @@ def _plain(folder: Path) -> Iterator[Step]:
         yield _read("Store Alice's address, read it", _select(live), ALICE)
         shutil.copytree(live, backup)
         deleted = db.execute("DELETE FROM memory WHERE person = 'alice'").rowcount
-        yield Step("Back up, then delete Alice", f"{output.counted(deleted, 'row')} deleted", deleted == 1)
+        yield Step("Back up, then delete Alice", f"{counted(deleted, 'row')} deleted", deleted == 1)
     yield _read("Read it", _select(live), None)
     yield _search("Search the files", live, expected=True)
     yield _search("Search the backup", backup, expected=True)
@@ -89,7 +90,7 @@ def _sealed(folder: Path) -> Iterator[Step]:
         receipt, public_key = store.forget_subject("alice"), store.public_key()
         yield Step(
             "Back up, then forget Alice",
-            f"{output.counted(receipt.count, 'record')} {receipt.status}",
+            f"{counted(receipt.count, 'record')} {receipt.status}",
             receipt.count == 1,
         )
         yield _read("Read it", store.read("address", namespace="users/alice"), None)
@@ -118,7 +119,7 @@ def _read(action: str, value: object, expected: str | None) -> Step:
 def _search(action: str, folder: Path, *, expected: bool) -> Step:
     files = {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     hits = [f"{name} at byte {at:,}" for name, raw in files.items() if (at := raw.find(ALICE.encode())) >= 0]
-    observed = f"found in {', '.join(hits)}" if hits else f"not found in {output.counted(len(files), 'file')}"
+    observed = f"found in {', '.join(hits)}" if hits else f"not found in {counted(len(files), 'file')}"
     return Step(action, observed, bool(hits) == expected)
 
 

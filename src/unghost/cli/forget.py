@@ -14,6 +14,7 @@ from unghost.cli.options import Stores, given_once, only, open_memory, read_file
 from unghost.errors import DamagedRecord, InvalidInput, receipt_of
 from unghost.guard import requests
 from unghost.rules.vocabulary import Status
+from unghost.wording import counted
 
 _From = Annotated[
     list[str] | None,
@@ -189,7 +190,7 @@ class Mentions:
         except DamagedRecord as error:
             records = error.whole
         named = {record.ref.id: "/".join((*record.namespace, record.key)) for record in records}
-        output.note(f"Near misses, which keep something close to a text: {output.counted(len(refs), 'record')}.")
+        output.note(f"Near misses, which keep something close to a text: {counted(len(refs), 'record')}.")
         for ref in refs[:_SHOWN]:
             output.note(f"  {output.harmless(named.get(ref.id, ref.id))}")
         if len(refs) > _SHOWN:

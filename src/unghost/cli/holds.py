@@ -10,10 +10,10 @@ from unghost.cli import options, output
 from unghost.cli.evidence import evidence_json
 from unghost.cli.forget import Target
 from unghost.cli.options import Stores, only, open_memory
-from unghost.cli.output import counted
 from unghost.errors import BackendError, InvalidInput
 from unghost.ledger.receipts import statement_of
 from unghost.rules.vocabulary import Status
+from unghost.wording import counted
 
 
 def hold(

@@ -11,10 +11,10 @@ import typer
 from unghost import ImportResult, connect
 from unghost.cli import options, output, plans
 from unghost.cli.options import declared_backups, given_once, only, open_input, open_memory
-from unghost.cli.output import counted
 from unghost.errors import InvalidInput
 from unghost.guard import migration
 from unghost.rules import names
+from unghost.wording import counted
 
 _Source = Annotated[
     list[str] | None,

@@ -9,7 +9,7 @@ import typer
 from unghost import admin
 from unghost.cli import add_command, options, output
 from unghost.cli.options import home_folder
-from unghost.cli.output import counted
+from unghost.wording import counted
 
 keys = typer.Typer(
     help="Mirror the keys, rotate the signing key, recover from a loss.", no_args_is_help=True, rich_markup_mode=None

@@ -12,6 +12,7 @@ import typer
 from unghost.cli import options, output, watch
 from unghost.cli.options import Stores, only, open_memory, read_file
 from unghost.errors import InvalidInput
+from unghost.wording import counted
 
 if TYPE_CHECKING:
     from unghost.integrations.mcp.stores import Store
@@ -111,7 +112,7 @@ def _serve_http(opener: _Opener, grants: list["Grant"], host: str, port: int, al
     names = http.host_names(host, allowed)
     with http.listen(host, port) as listener, opener([grant.tenant for grant in grants]) as store:
         server.withhold_foreign_messages()
-        output.note(f"Serving {http.url(listener)} for {output.counted(len(grants), 'token')}.")
+        output.note(f"Serving {http.url(listener)} for {counted(len(grants), 'token')}.")
         if not http.is_loopback(listener):
             output.note("Tokens and values cross the network unencrypted. Put a proxy with TLS in front.")
         http.serve(store, grants, listener, names)

@@ -15,6 +15,7 @@ import typer
 from unghost import Receipt
 from unghost.rules.verdict import Verdict
 from unghost.rules.vocabulary import Status
+from unghost.wording import counted
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _COLOURS = {Status.ERASED: "green", Status.GHOST: "red"}
@@ -24,10 +25,6 @@ _SHORT_TABLE = 20
 def harmless(text: str) -> str:
     """Stored text must not be able to steer the terminal."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def note(text: str) -> None:

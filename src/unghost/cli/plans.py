@@ -8,8 +8,8 @@ import msgspec
 
 from unghost import Plan, Receipt, Ref, Step
 from unghost.cli import output
-from unghost.cli.output import counted
 from unghost.errors import InvalidInput
+from unghost.wording import counted
 
 
 class Asking(NamedTuple):

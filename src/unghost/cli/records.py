@@ -10,9 +10,9 @@ import typer
 from unghost import Memory, Record, Ref, documents, times
 from unghost.cli import options, output
 from unghost.cli.options import given_once, only, open_memory, read_file
-from unghost.cli.output import counted
 from unghost.documents import MAX_LINE
 from unghost.errors import DamagedRecord, InvalidInput
+from unghost.wording import counted
 
 _PREVIEW = 60
 _REF = re.compile(r"([0-9a-f]{16,64}):([0-9]{1,9})")

@@ -16,11 +16,11 @@ import typer
 from unghost import connect
 from unghost.cli import options, output
 from unghost.cli.options import read_file
-from unghost.cli.output import counted
 from unghost.errors import InvalidInput
 from unghost.guard.probe import ProbeResult
 from unghost.guard.probe import probe as run_probe
 from unghost.scan.model import Needle, ScanResult
+from unghost.wording import counted
 
 _LIMIT = 16 << 20
 
@@ -169,5 +169,5 @@ def _print_probe(result: ProbeResult) -> None:
     output.table(("Contract", "Observed"), result.contract.items())
     for gap in result.gaps:
         print(f"Not checked: {gap}.")
-    records = output.counted(result.undeleted, "record")
+    records = counted(result.undeleted, "record")
     print(f"\nLeft behind, under {result.namespace}: {records}, and the canaries' random bytes until a purge.")

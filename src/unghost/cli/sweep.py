@@ -18,12 +18,12 @@ from unghost.cli import options, output
 from unghost.cli import watch as watcher
 from unghost.cli.evidence import evidence_json
 from unghost.cli.options import Stores, open_memory, require_backend
-from unghost.cli.output import counted
 from unghost.cli.watch import Round
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import webhook
 from unghost.rules.durations import seconds
 from unghost.rules.vocabulary import SIGNALS, Signal
+from unghost.wording import counted
 
 _SHADOW = Signal("ttl-shadow", f"{SIGNALS['ttl-shadow'][1]}.", "Run `unghost sweep`.")
 

@@ -8,7 +8,7 @@ import typer
 from unghost import Finding, admin
 from unghost.cli import options, output
 from unghost.cli.options import home_folder, is_url, open_memory, read_file
-from unghost.cli.output import counted
+from unghost.wording import counted
 
 
 def doctor(home: options.Home = None, keys: options.Keys = None, as_json: options.Json = False) -> None:

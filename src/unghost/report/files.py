@@ -12,10 +12,10 @@ from pathlib import Path
 
 import msgspec
 
-from unghost import Memory, disk, documents
+from unghost import Memory, disk, documents, wording
 from unghost.disk import Location
 from unghost.errors import InvalidInput
-from unghost.report import summary, wording
+from unghost.report import summary
 from unghost.report.model import KIND, Forget, Outcome, Report
 from unghost.rules.vocabulary import SUMMARIES
 

@@ -16,10 +16,10 @@ from unghost.ledger.receipts import Case, Statement
 from unghost.report import verification
 from unghost.report.model import Band, Forget, HoldInForce, Ledger, Outcome, Report, Result, Shadows, Timing, Total
 from unghost.report.verification import Audit, Trail
-from unghost.report.wording import counted, moment
 from unghost.rules.vocabulary import Status
 from unghost.store import report_data
 from unghost.store.report_data import Snapshot
+from unghost.wording import counted, moment
 
 _NO_CLOSING_RECEIPT = "It is not an open case, but this ledger has no receipt that completes it."
 _DAY = 86400

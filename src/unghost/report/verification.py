@@ -19,8 +19,8 @@ from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, Link
 from unghost.ledger.receipts import Statement, statement_of
 from unghost.report.model import Check, Ledger, Result
-from unghost.report.wording import counted, moment, when
 from unghost.store.report_data import Snapshot, StoredReceipt
+from unghost.wording import counted, moment, when
 
 _NOTABLE = (Event.RESTORED, Event.KEYS_REVIVED, Event.KEYS_LOST, Event.MIRROR_ABANDONED)
 _DAMAGED_ENTRY = "Its entry in the ledger is damaged, missing or out of line."

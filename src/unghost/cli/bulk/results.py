@@ -10,10 +10,10 @@ from typing import Any
 from unghost import Receipt, disk, documents
 from unghost.cli import output
 from unghost.cli.bulk.sheet import Row
-from unghost.cli.output import counted
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import statement_of
 from unghost.rules.vocabulary import Status
+from unghost.wording import counted
 
 FORMAT = 1
 

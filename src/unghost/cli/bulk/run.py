@@ -8,11 +8,11 @@ from unghost.cli.bulk import results
 from unghost.cli.bulk.results import Outcome
 from unghost.cli.bulk.sheet import MAX_BYTES, Row, Sheet, parse, refuse, respellings
 from unghost.cli.options import Stores, read_file
-from unghost.cli.output import counted
 from unghost.errors import BackendError, InvalidInput
 from unghost.extension import Extension
 from unghost.guard.bulk import GuardedRequests, HomeRequests, Requests
 from unghost.rules.names import MAX_NAME_BYTES
+from unghost.wording import counted
 
 
 def forget_from(
