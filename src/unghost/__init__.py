@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from unghost.rules.claims import assert_lawful_erasure
     from unghost.rules.contract import Contract
     from unghost.rules.verdict import Verdict
-    from unghost.rules.vocabulary import Signal, Status
+    from unghost.rules.vocabulary import Caution, Signal, Status
     from unghost.store.asynchronous import AsyncMemory, aopen
     from unghost.store.memory import Memory, open
     from unghost.store.records import BackendImportResult, Finding, Hold, ImportResult, Plan, Record, Step, SweepResult
@@ -47,7 +47,7 @@ else:
         "rules.claims": ("assert_lawful_erasure",),
         "rules.contract": ("Contract",),
         "rules.verdict": ("Verdict",),
-        "rules.vocabulary": ("Signal", "Status"),
+        "rules.vocabulary": ("Caution", "Signal", "Status"),
         "store.asynchronous": ("AsyncMemory", "aopen"),
         "store.memory": ("Memory", "open"),
         "store.records": (
@@ -79,6 +79,7 @@ __all__ = [
     "BackendError",
     "BackendImportResult",
     "Case",
+    "Caution",
     "Check",
     "Contract",
     "DamagedRecord",

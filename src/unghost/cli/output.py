@@ -14,7 +14,7 @@ import typer
 
 from unghost import Receipt
 from unghost.rules.verdict import Verdict
-from unghost.rules.vocabulary import Status
+from unghost.rules.vocabulary import Caution, Status
 from unghost.wording import counted
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -69,6 +69,14 @@ def print_verdict(verdict: Verdict) -> None:
     print(f": {verdict.summary}")
     for signal in verdict.signals:
         print(f"  {signal.code}: {signal.reason}\n    Next: {signal.next_step}")
+    for caution in verdict.cautions:  # The summary has their reasons.
+        print(f"  caution {caution.code}: {caution.next_step}")
+
+
+def print_cautions(cautions: Iterable[Caution]) -> None:
+    """Print cautions that no summary has stated, as those of a dry run."""
+    for caution in cautions:
+        print(f"  caution {caution.code}: {caution.reason}\n    Next: {caution.next_step}")
 
 
 def print_receipt(receipt: Receipt, as_json: bool = False) -> None:

@@ -33,7 +33,8 @@ def carry_out(
             _print_plan(planned, as_json)
             show_near_misses(planned.near_misses)
             output.finish(ok=True)
-        confirm(planned.count, f"This {_doing(planned, 'forgets', 'redacts')} for good.{_waiting(planned)}")
+        cautions = "".join(f" {caution.reason}" for caution in planned.cautions)
+        confirm(planned.count, f"This {_doing(planned, 'forgets', 'redacts')} for good.{_waiting(planned)}{cautions}")
     with output.working("Forgetting"):
         receipt = run()
     output.print_receipt(receipt, as_json)
@@ -58,12 +59,14 @@ def ask(question: str, declined: str = "Nothing was forgotten.") -> None:
 def _print_plan(plan: Plan, as_json: bool) -> None:
     if as_json:
         lists = {"records": plan.records, "steps": list(map(_step_json, plan.steps)), "near_misses": plan.near_misses}
+        lists["cautions"] = plan.cautions
         output.print_json({"dry_run": True, "count": plan.count, **msgspec.to_builtins(lists)})
         return
     named = {step.ref.id: _name(step) for step in plan.steps}
     rows = [(step.action, _name(step), _why(step, named)) for step in plan.steps]
     output.short_table(("Would", "Record", "Why"), rows)
     print(f"Would {_doing(plan, 'forget', 'redact')}.{_waiting(plan)} Nothing was changed.")
+    output.print_cautions(plan.cautions)
 
 
 def _doing(plan: Plan, forget: str, redact: str) -> str:

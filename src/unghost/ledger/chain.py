@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct, field
 
 from unghost.errors import RESTORE_ADVICE, StorageError
+from unghost.rules.verdict import Circumstances
 from unghost.rules.vocabulary import Scope, Status
 
 FORMAT = 1
@@ -87,6 +88,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     remainders: tuple[LoggedKey, ...] = ()  # The new records that take the place of redacted and rekeyed ones.
     gaps: tuple[Gap, ...] = ()
     near_misses: tuple[LoggedKey, ...] = ()
+    circumstances: Circumstances | None = None  # What its cautions follow from. None if they were ordinary.
     owner: str | None = None  # From the policy, where a namespace has its own.
     deadline: float | None = None  # Likewise, in seconds.
     # held and released

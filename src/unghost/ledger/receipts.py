@@ -17,7 +17,7 @@ from msgspec import Struct
 from unghost import documents
 from unghost.errors import InvalidInput, InvalidReceipt, KeyringError
 from unghost.rules.verdict import Verdict
-from unghost.rules.vocabulary import Signal, Status
+from unghost.rules.vocabulary import Caution, Signal, Status
 
 FORMAT = 1
 MAX_BYTES = 512 << 20  # Room for a forget of six million records.
@@ -70,6 +70,7 @@ class Statement(Struct, frozen=True, kw_only=True, omit_defaults=True):
     checked: tuple[Check, ...]
     not_covered: tuple[str, ...]
     near_misses: tuple[Ref, ...] = ()
+    cautions: tuple[Caution, ...] = ()
 
 
 # DSSE envelopes (v1), signed with Ed25519.
@@ -219,8 +220,13 @@ class Receipt:
         return self._statement.near_misses
 
     @property
+    def cautions(self) -> tuple[Caution, ...]:
+        """Why the forget may have reached less, or more, than the person meant. An ordinary one has none."""
+        return self._statement.cautions
+
+    @property
     def verdict(self) -> Verdict:
-        return Verdict(self.status, self.signals, self.summary)
+        return Verdict(self.status, self.signals, self.summary, self.cautions)
 
     def to_json(self) -> str:
         return json.dumps(_shown(self) | {"envelope": msgspec.to_builtins(self._envelope)}, indent=2)
@@ -292,6 +298,8 @@ def _receipt(s: Statement, envelope: Envelope) -> Receipt:
 
 
 def _shown(receipt: Receipt) -> dict[str, Any]:
+    # Left out if there are none, so that a verifier from before cautions refuses only what it cannot show.
+    cautions = {"cautions": msgspec.to_builtins(receipt.cautions)} if receipt.cautions else {}
     return {
         "format": statement_of(receipt).format,
         "id": receipt.id,
@@ -299,6 +307,7 @@ def _shown(receipt: Receipt) -> dict[str, Any]:
         "complete": receipt.complete,
         "count": receipt.count,
         "signals": msgspec.to_builtins(receipt.signals),
+        **cautions,
         "summary": receipt.summary,
         "reference": receipt.reference,
         "supersedes": receipt.supersedes,

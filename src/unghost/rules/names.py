@@ -13,6 +13,7 @@ MAX_SUBJECTS = 10_000
 Namespace = tuple[str, ...]
 NamespaceLike = str | Sequence[str] | None
 
+_STRUCK_THROUGH = str.maketrans("øłđħı", "oldhi")  # Unicode does not take these apart.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Thai, kana and Han are written without spaces, so there each character counts as a word.
@@ -80,6 +81,21 @@ def subjects(value: object) -> tuple[str, ...]:
 def require_few_subjects(count: int) -> None:
     if count > MAX_SUBJECTS:
         raise InvalidInput(f"A record has at most {MAX_SUBJECTS:,} subjects.")
+
+
+# Names that a person would take for the same. They stay different names, and a forget only warns of them.
+
+
+def plain_spelling(text: str) -> str:
+    """Return a name without capitals, accents, spaces and invisible characters."""
+    parts = unicodedata.normalize("NFKD", text).casefold().translate(_STRUCK_THROUGH)
+    return "".join(char for char in parts if not char.isspace() and unicodedata.category(char) not in ("Mn", "Cf"))
+
+
+def usual_spellings(text: str) -> set[str]:
+    """Return the spellings of a name that can be guessed from it: with and without accents, in each usual case."""
+    bases = {plain_spelling(text), " ".join(text.split()), " ".join(map(plain_spelling, text.split()))}
+    return {case(base) for base in bases for case in (str, str.lower, str.upper, str.capitalize, str.title)}
 
 
 # A caller's reference goes into the receipt, so it must not name what was forgotten.

@@ -1,8 +1,9 @@
-"""The one place that decides a status.
+"""The one place that decides a status and its cautions.
 
-1. A verdict is a function of the evidence and the scope, and of nothing else.
+1. A status is a function of the evidence and the scope, and of nothing else.
 2. Missing evidence counts against erasure: `Evidence()` is `unverified`.
 3. A verdict lists every signal that fired, also those that a worse one outranks.
+4. A caution follows from the circumstances. It changes no status, and the summary repeats it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,19 @@ from typing import Any
 
 from msgspec import Struct
 
-from unghost.rules.vocabulary import SIGNALS, SUMMARIES, VISIBILITY_SIGNALS, Scope, Signal, Status, word
+from unghost.rules.vocabulary import (
+    CAUTIONS,
+    ONLY_EARLIER_VERSIONS,
+    SIGNALS,
+    SUMMARIES,
+    VISIBILITY_SIGNALS,
+    Caution,
+    Scope,
+    Signal,
+    Status,
+    word,
+)
+from unghost.wording import counted
 
 # Each item is a short phrase that says where. It goes into receipts, so it names no user data.
 Places = tuple[str, ...]
@@ -56,12 +69,31 @@ class Evidence(Struct, frozen=True, kw_only=True):
     scan_gaps: Places = ()
 
 
+class Circumstances(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What lay around the records that a forget matched. The ledger stores it, so it has counts and nobody's name."""
+
+    empty_home: bool = False
+    empty_stores: Places = ()  # Those of several that matched nothing.
+    unattributed: int = 0  # Records that an integration stored without being told whose they are.
+    outside: int = 0  # Conversations that the scope's people have outside it.
+    namesakes: int = 0  # Records that bear the name of the namespace, and so lie beside it.
+    similar_names: int = 0
+    near_misses: int = 0
+    shared: int = 0  # Records that go, and that name somebody else too.
+    rekeyed: int = 0  # Records that stay, and that earlier backups have lost.
+    earlier_versions: int = 0  # Records that did not match, and whose earlier versions may have.
+
+
+ORDINARY = Circumstances()
+
+
 class Verdict(Struct, frozen=True):
-    """A status, the signals behind it, and one sentence that an agent may repeat."""
+    """A status, the signals behind it, and a summary that an agent may repeat, which includes any cautions."""
 
     status: Status
     signals: tuple[Signal, ...]
     summary: str
+    cautions: tuple[Caution, ...] = ()
 
     @property
     def complete(self) -> bool:
@@ -69,8 +101,8 @@ class Verdict(Struct, frozen=True):
 
 
 @lru_cache(maxsize=64)
-def judge(evidence: Evidence, scope: Scope = Scope.ERASURE) -> Verdict:
-    """Decide the status of a forget, with every signal that fired."""
+def judge(evidence: Evidence, scope: Scope = Scope.ERASURE, circumstances: Circumstances = ORDINARY) -> Verdict:
+    """Decide the status of a forget, with every signal that fired and every caution."""
     fired = {
         code: found
         for code, found in _findings(evidence)
@@ -78,7 +110,14 @@ def judge(evidence: Evidence, scope: Scope = Scope.ERASURE) -> Verdict:
     }
     status = _status(evidence, scope, set(fired))
     signals = tuple(_signal(code, found) for code, found in fired.items())
-    return Verdict(status, signals, _summary(status, evidence.hearsay))
+    cautions = cautions_in(circumstances)
+    sentences = [_summary(status, evidence.hearsay, circumstances), *(caution.reason for caution in cautions)]
+    return Verdict(status, signals, " ".join(sentences), cautions)
+
+
+def cautions_in(circumstances: Circumstances) -> tuple[Caution, ...]:
+    """List the cautions that these circumstances call for. An ordinary forget has none."""
+    return tuple(_caution(name, found) for name in CAUTIONS if (found := getattr(circumstances, name)))
 
 
 def combine(parts: Sequence[Evidence]) -> Evidence:
@@ -147,7 +186,16 @@ def _signal(code: str, found: bool | Places) -> Signal:
     return Signal(code, f"{reason}{where}.", next_step)
 
 
-def _summary(status: Status, hearsay: bool) -> str:
+def _caution(name: str, found: int | Places) -> Caution:
+    code, noun, reason, next_step = CAUTIONS[name]
+    if isinstance(found, tuple):
+        return Caution(code, len(found), reason.format(" or ".join(found)), next_step)
+    return Caution(code, int(found), reason.format(counted(found, noun)), next_step)
+
+
+def _summary(status: Status, hearsay: bool, circumstances: Circumstances) -> str:
+    if status is Status.ABSENT and circumstances.earlier_versions:
+        return ONLY_EARLIER_VERSIONS.format(counted(circumstances.earlier_versions, "record"))
     sentence = SUMMARIES[status]
     if not hearsay:
         return sentence

@@ -1,4 +1,4 @@
-"""The statuses and signals that the library, the CLI and receipts share."""
+"""The statuses, signals and cautions that the library, the CLI and receipts share."""
 
 from enum import StrEnum
 
@@ -36,6 +36,15 @@ class Signal(Struct, frozen=True):
     next_step: str
 
 
+class Caution(Struct, frozen=True):
+    """One reason why a forget may have reached less, or more, than the person meant. It changes no status."""
+
+    code: str
+    count: int
+    reason: str
+    next_step: str
+
+
 # An agent may repeat these, so only the last one speaks of erasure.
 SUMMARIES = {
     Status.ABSENT: "Nothing matched, so there was nothing to forget.",
@@ -46,6 +55,10 @@ SUMMARIES = {
     Status.HIDDEN: "The data can no longer be read, but it may still be stored.",
     Status.ERASED: "The data is erased: its destruction is attested on every known copy.",
 }
+
+ONLY_EARLIER_VERSIONS = (
+    "No record has it now, but the earlier versions of {} may have had it. Their keys were destroyed."
+)
 
 # code: (the status it leads to, reason, next step)
 SIGNALS = {
@@ -123,6 +136,64 @@ SIGNALS = {
         Status.UNVERIFIED,
         "The data was rolled back, and nobody has accepted that yet",
         "Check that this is the copy you want, then run `unghost restore --finish`.",
+    ),
+}
+
+# A field of `Circumstances`: (code, what is counted, reason, next step). A summary repeats the reason.
+CAUTIONS = {
+    "empty_home": (
+        "empty-home",
+        "",
+        "This memory has never held a record, so the data may be in another one.",
+        "Check the home's path and the working directory, or name the back end.",
+    ),
+    "empty_stores": (
+        "nothing-in-store",
+        "",
+        "Nothing matched in {}, where the data may have another name.",
+        "Check how that store names the person's records.",
+    ),
+    "unattributed": (
+        "unattributed",
+        "record",
+        "This leaves out at least {} saved without saying whose data it is.",
+        "Give each integration its subjects. Forget what it has saved so far by namespace, thread or mentions.",
+    ),
+    "outside": (
+        "outside-scope",
+        "conversation",
+        "This leaves out {} that the same people have elsewhere.",
+        "Ask again with the subject in place of the namespace.",
+    ),
+    "namesakes": (
+        "outside-scope",
+        "record",
+        "This leaves out {} with the namespace's own name.",
+        "Forget that name as a key too, if it is the same person's.",
+    ),
+    "similar_names": (
+        "similar-name",
+        "name",
+        "This leaves out the data of {} with only other capitals, accents or spaces.",
+        "Forget that spelling too, if it is the same person.",
+    ),
+    "near_misses": (
+        "near-misses",
+        "record",
+        "Something close to the text remains in {}.",
+        "Read the near misses, and forget those spellings too if they are the same.",
+    ),
+    "shared": (
+        "shared",
+        "record",
+        "This includes {} that also named somebody else.",
+        "Write again what the others still need, without this person's part.",
+    ),
+    "rekeyed": (
+        "backups-outdated",
+        "record",
+        "Earlier backups can no longer restore {} that this memory keeps.",
+        "Make a new backup.",
     ),
 }
 

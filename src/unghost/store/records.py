@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from unghost.ledger.receipts import Case, Receipt, Ref
+from unghost.rules.vocabulary import Caution
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,7 @@ class Plan:
     records: tuple[Ref, ...]
     steps: tuple[Step, ...] = field(default=(), compare=False)
     near_misses: tuple[Ref, ...] = ()
+    cautions: tuple[Caution, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from unghost import times
 from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, Gap, LoggedKey, Operation
 from unghost.ledger.receipts import Case, Check, LedgerPosition, Receipt, Statement
-from unghost.rules.verdict import Attestation, Evidence, Verdict, judge
+from unghost.rules.verdict import ORDINARY, Attestation, Circumstances, Evidence, Verdict, judge
 from unghost.rules.vocabulary import Scope
 from unghost.store.sql.journal import key_ref, refs_of
 from unghost.store.storage import Storage
@@ -64,13 +64,15 @@ class Findings(Struct, frozen=True):
     never_covered: tuple[str, ...]
     not_covered_here: tuple[str, ...] = ()
     hold_note: str = ""  # It follows the reason of the `legal-hold` signal.
+    circumstances: Circumstances = ORDINARY
 
 
 def conclude(
     storage: Storage, intent: Entry, found: Findings, earlier: Receipt | None, restore_pending: bool
 ) -> tuple[Verdict, Receipt | None]:
     """Judge a case, inside a transaction. If the verdict is new, log the outcome and sign a receipt."""
-    verdict = judge(replace(found.evidence, restore_pending=True) if restore_pending else found.evidence, found.scope)
+    evidence = replace(found.evidence, restore_pending=True) if restore_pending else found.evidence
+    verdict = judge(evidence, found.scope, found.circumstances)
     if note := found.hold_note:
         signals = [replace(s, reason=s.reason + note) if s.code == "legal-hold" else s for s in verdict.signals]
         verdict = replace(verdict, signals=tuple(signals))
@@ -100,6 +102,7 @@ def conclude(
         checked=checked,
         not_covered=found.never_covered + key_server + found.not_covered_here,
         near_misses=refs_of(intent.near_misses),
+        cautions=verdict.cautions,
     )
     receipt = receipts.issue(statement, storage.signer)
     storage.journal.add_receipt(outcome.position, intent.position, receipt)
@@ -133,7 +136,9 @@ def findings(
         evidence = with_snapshots(storage, evidence, _keys_gone_at(storage, earlier) if seen.destroyed else None)
     mentions = _NOT_MATCHED if intent.operation is Operation.FORGET_MENTIONS else ()
     checked = partial(_checks, storage, intent, seen)
-    return Findings(evidence, intent.scope, intent.records, checked, NOT_COVERED, mentions)
+    return Findings(
+        evidence, intent.scope, intent.records, checked, NOT_COVERED, mentions, "", intent.circumstances or ORDINARY
+    )
 
 
 def _is_open(storage: Storage, gap: Gap) -> bool:

@@ -22,10 +22,11 @@ from unghost.ledger.chain import Entry, Event, Gap, LoggedKey, Operation
 from unghost.ledger.receipts import Receipt
 from unghost.rules import names
 from unghost.rules.policy import Policy
+from unghost.rules.verdict import Circumstances
 from unghost.rules.vocabulary import Scope
 from unghost.store import groups, replay
 from unghost.store.crypto import block_tags, token_tag
-from unghost.store.erasure import cases, holds, lineage, select
+from unghost.store.erasure import cases, circumstances, holds, lineage, select
 from unghost.store.erasure.cases import ReadBack
 from unghost.store.erasure.select import Selection, Target
 from unghost.store.records import Plan
@@ -56,6 +57,7 @@ class Intent(Struct, gc=False):
     reference: str | None = None
     token: Token = Token()
     block: bool = False
+    circumstances: Circumstances | None = None
     # `Erasure.remove` sets these.
     matched: bool = False
     records: tuple[LoggedKey, ...] = ()
@@ -97,10 +99,19 @@ def forget(storage: Storage, asked: Request, dry_run: bool = False) -> Receipt |
     if answer := earlier_answer(storage, token, dry_run):
         return answer
     if dry_run:
-        return select.plan(storage, select.gather(storage, [asked.target]))
+        return select.plan(storage, *_look(storage, asked.target))
     with erasing(storage, Intent(asked.target.operation, asked.reference, token, asked.block)) as erasure:
-        erasure.remove(select.gather(storage, [asked.target]))
+        selection, erasure.intent.circumstances = _look(storage, asked.target)
+        erasure.remove(selection)
     return erasure.receipt
+
+
+def _look(storage: Storage, target: Target) -> tuple[Selection, Circumstances | None]:
+    """Find what a name reaches, and what lies around that."""
+    selection = select.gather(storage, [target])
+    if target.kind is Kind.RECORD and selection.found:  # The caller named just what goes.
+        return selection, None
+    return selection, circumstances.of_forget(storage, target, selection)
 
 
 @contextmanager

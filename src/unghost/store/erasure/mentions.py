@@ -24,6 +24,7 @@ from unghost.store.drafts import MAX_VALUE_BYTES
 from unghost.store.erasure import forget, layouts, redact
 from unghost.store.erasure.layouts import RecordLayout
 from unghost.store.erasure.redact import Change, History, Revision, remainder
+from unghost.store.erasure.select import Area
 from unghost.store.read import Opened
 from unghost.store.records import Plan
 from unghost.store.sql.tables import GroupRow
@@ -171,6 +172,7 @@ class _Search:
             rekey=[opened for opened in self._rekey if opened.row.slot not in self._remove],
             gaps=self._open_gaps(),
             near_misses=[row for row in self._near if row.slot not in self._remove],
+            searched=Area(self.asked.kind, self.asked.labels, self.asked.exact),
         )
 
     def _opened(self, rows: Iterable[Row]) -> Iterator[Opened]:

@@ -16,12 +16,13 @@ from unghost.ledger.chain import Event, Gap, LoggedKey, Operation
 from unghost.ledger.receipts import Receipt, Ref
 from unghost.rules import fields as paths
 from unghost.rules import names
+from unghost.rules.verdict import Circumstances
 from unghost.store import read, write
 from unghost.store.crypto import Row
 from unghost.store.drafts import NEVER_EMBEDDED, Draft
-from unghost.store.erasure import forget, lineage, select
+from unghost.store.erasure import circumstances, forget, lineage, select
 from unghost.store.erasure.forget import Intent, Token, erasing
-from unghost.store.erasure.select import Selection, Target, gather, key_target
+from unghost.store.erasure.select import Area, Selection, Target, gather, key_target
 from unghost.store.read import Opened
 from unghost.store.records import Plan, Record
 from unghost.store.sql.journal import logged_records
@@ -49,6 +50,7 @@ class Revision:
     # By reason: what could not be searched or cleaned. The case stays open until those keys are destroyed.
     gaps: Mapping[str, Sequence[Row | GroupRow]] = field(default_factory=dict)
     near_misses: Sequence[Row] = ()
+    searched: Area | None = None  # By a forget of mentions.
 
 
 class History:
@@ -98,18 +100,16 @@ def plan(storage: Storage, revision: Revision) -> Plan:
     """Say what a revision would do."""
     selection = _gather(storage, revision)
     redacted = {old.row.slot for old, _ in _surviving(storage, selection, revision.rewrite)}
-    return select.plan(storage, selection, redacted, logged_records(revision.near_misses))
+    around = _circumstances(storage, revision, selection, _changes(storage, revision, selection))
+    return select.plan(storage, selection, around, redacted, logged_records(revision.near_misses))
 
 
 def apply(storage: Storage, revision: Revision, reference: str | None, token: Token) -> Receipt:
     """Carry out a revision as one forget, whose first step also writes the successors."""
     with erasing(storage, Intent(revision.operation, reference, token)) as erasure:
         selection = _gather(storage, revision)
-        kept = [*((old, _unchanged(old)) for old in revision.rekey), *revision.rename]
-        changes = [
-            *_surviving(storage, selection, revision.rewrite),
-            *_surviving(storage, selection, [change for change in kept if change[0].row.slot in selection.rekeyed]),
-        ]
+        changes = _changes(storage, revision, selection)
+        erasure.intent.circumstances = _circumstances(storage, revision, selection, changes)
         selection.succeeded = {old.row.slot for old, _ in changes}
         erasure.remove(selection)
         successors = _put(storage, erasure.allocation, selection, changes)
@@ -117,6 +117,22 @@ def apply(storage: Storage, revision: Revision, reference: str | None, token: To
         erasure.intent.near_misses = logged_records(successors.get(row.id, row) for row in revision.near_misses)
         erasure.intent.gaps = tuple(Gap(reason, _keys(rows)) for reason, rows in revision.gaps.items() if rows)
     return erasure.receipt
+
+
+def _changes(storage: Storage, revision: Revision, selection: Selection) -> list[Change]:
+    """Pair each record that stays, under a new key, with its successor."""
+    kept = [*((old, _unchanged(old)) for old in revision.rekey), *revision.rename]
+    return [
+        *_surviving(storage, selection, revision.rewrite),
+        *_surviving(storage, selection, [change for change in kept if change[0].row.slot in selection.rekeyed]),
+    ]
+
+
+def _circumstances(
+    storage: Storage, revision: Revision, selection: Selection, changes: list[Change]
+) -> Circumstances | None:
+    staying = {old.row.slot for old, _ in changes}
+    return circumstances.of_revision(storage, selection, revision.searched, staying, len(revision.near_misses))
 
 
 def _keys(rows: Sequence[Row | GroupRow]) -> tuple[LoggedKey, ...]:

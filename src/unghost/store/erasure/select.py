@@ -16,6 +16,7 @@ from unghost.ledger.chain import Entry, LoggedKey, Operation, count
 from unghost.ledger.receipts import Ref
 from unghost.rules import names
 from unghost.rules.names import Namespace
+from unghost.rules.verdict import ORDINARY, Circumstances, cautions_in
 from unghost.store import groups, read
 from unghost.store.crypto import Row
 from unghost.store.erasure import holds, lineage
@@ -42,6 +43,14 @@ class Target(NamedTuple):
     @property
     def operation(self) -> Operation:
         return _OPERATIONS[self.kind]
+
+
+class Area(NamedTuple):
+    """A subject's records, or those at or below a namespace. No labels mean everywhere."""
+
+    kind: Kind
+    labels: tuple[str, ...]
+    exact: bool = False  # Not the namespaces below.
 
 
 def key_target(key: object, namespace: object) -> Target:
@@ -193,7 +202,7 @@ def _hold_back(storage: Storage, selection: Selection, matches: Iterable[tuple[T
         selection.held |= {row.slot for row in undecided if active_holds.keeps(row)}
 
 
-def _opened(storage: Storage, slots: Sequence[int]) -> Iterator[Opened]:
+def opened(storage: Storage, slots: Sequence[int]) -> Iterator[Opened]:
     """Decrypt these rows, held ones too, skipping any that is damaged."""
     for row in storage.tables.whole(slots):
         with suppress(DamagedRecord):
@@ -208,7 +217,7 @@ def namespaces_of(storage: Storage, selection: Selection) -> set[Namespace]:
     """
     if not storage.policy.terms_vary:
         return set()
-    known = [each.payload.namespace for each in _opened(storage, list(selection.rows))]
+    known = [each.payload.namespace for each in opened(storage, list(selection.rows))]
     named = [target for target in selection.targets if target.kind is not Kind.SUBJECT]
     asked = {target.parents + ((target.name,) if target.kind is Kind.NAMESPACE else ()) for target in named}
     return {*known, *asked} | ({()} if len(known) < len(selection.rows) else set())
@@ -218,13 +227,17 @@ def namespaces_of(storage: Storage, selection: Selection) -> set[Namespace]:
 
 
 def plan(
-    storage: Storage, selection: Selection, redacted: Collection[int] = (), near_misses: Sequence[LoggedKey] = ()
+    storage: Storage,
+    selection: Selection,
+    circumstances: Circumstances | None,
+    redacted: Collection[int] = (),
+    near_misses: Sequence[LoggedKey] = (),
 ) -> Plan:
     """Describe a selection for a dry run."""
     now, (records, _) = storage.clock(), selection.keys()
     readable = {
         each.row.slot: (each.payload.key, each.payload.namespace)
-        for each in _opened(storage, list(selection.rows))
+        for each in opened(storage, list(selection.rows))
         if is_live(storage, each, now)
     }
     steps = [
@@ -237,9 +250,17 @@ def plan(
         )
         for key in records
     ]
-    return Plan(count(records), refs_of(records), tuple(steps), refs_of(near_misses))
+    return Plan(
+        count(records), refs_of(records), tuple(steps), refs_of(near_misses), cautions_in(circumstances or ORDINARY)
+    )
 
 
 def plan_of(intent: Entry) -> Plan:
     """Describe a forget that was already made, for a dry run with its token. Nothing more would go."""
-    return Plan(count(intent.records), refs_of(intent.records), (), refs_of(intent.near_misses))
+    return Plan(
+        count(intent.records),
+        refs_of(intent.records),
+        (),
+        refs_of(intent.near_misses),
+        cautions_in(intent.circumstances or ORDINARY),
+    )

@@ -41,6 +41,14 @@ class GroupRow(NamedTuple):
         return KeyRef(self.slot, self.id)
 
 
+class Alike(NamedTuple):
+    """The records that have the same namespace and subjects, and one of them to open."""
+
+    groups: bytes
+    sample: int
+    size: int
+
+
 class Change(NamedTuple):
     """A place in the log of changes. The nonce tells it from the same number after a rollback."""
 
@@ -61,6 +69,10 @@ def _row(values: Sequence[Any]) -> Row:
     if tuple(map(type, values)) in _ROW_TYPES and len(values[5]) % 24 == 0:
         return Row(*values)
     raise StorageError(f"A row of the database is damaged. {RESTORE_ADVICE}")
+
+
+def _pages(slots: Sequence[int]) -> Iterator[Sequence[int]]:
+    return (slots[start : start + _PAGE] for start in range(0, len(slots), _PAGE))
 
 
 class Tables:
@@ -84,6 +96,25 @@ class Tables:
 
     def members(self, group: int) -> list[Row]:
         return self._rows(f"SELECT {_BARE_ROW} FROM members JOIN records ON slot = record WHERE scope = ?", group)
+
+    def alike(self, groups: Sequence[int] | None) -> Iterator[Alike]:
+        """Sort the current records of these groups, or all, by namespace and subjects. A kind may come twice."""
+        sql = "SELECT scopes, max(slot), count(*) FROM records WHERE current = 1 {} GROUP BY scopes"
+        if groups is None:
+            yield from map(Alike._make, self._engine.rows(sql.format("")))
+            return
+        for page in _pages(groups):
+            among = f"AND slot IN (SELECT record FROM members WHERE scope IN ({marks(len(page))}))"
+            yield from map(Alike._make, self._engine.rows(sql.format(among), page))
+
+    def has_records(self, *, outside: int | None) -> bool:
+        """Whether there is any record that is not in this group."""
+        sql = "SELECT 1 FROM records WHERE NOT EXISTS (SELECT 1 FROM members WHERE scope = ? AND record = slot) LIMIT 1"
+        return self._engine.one(sql, (-1 if outside is None else outside,)) is not None
+
+    def has_members(self, group: int) -> bool:
+        sql = "SELECT 1 FROM members JOIN records ON slot = record WHERE scope = ? AND current = 1 LIMIT 1"
+        return self._engine.one(sql, (group,)) is not None
 
     def records_in(self, slots: range) -> list[Row]:
         return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE slot >= ? AND slot < ?", slots.start, slots.stop)
@@ -195,6 +226,10 @@ class Tables:
     def holds(self) -> list[GroupRow]:
         return self._groups(_IS_HOLD)
 
+    def subjects_among(self, slots: Sequence[int]) -> set[int]:
+        found = (self._groups(f"slot IN ({marks(len(page))})", *page) for page in _pages(slots))
+        return {group.slot for page in found for group in page if group.kind == Kind.SUBJECT}
+
     def groups_in(self, slots: range) -> list[GroupRow]:
         return self._groups("slot >= ? AND slot < ?", slots.start, slots.stop)
 
@@ -257,8 +292,7 @@ class Tables:
         return [GroupRow(*row) for row in self._engine.rows(f"SELECT {_GROUP} FROM scopes WHERE {where}", arguments)]
 
     def _among(self, sql: str, slots: Sequence[int]) -> Iterator[Row]:
-        for start in range(0, len(slots), _PAGE):
-            page = slots[start : start + _PAGE]
+        for page in _pages(slots):
             yield from self._rows(f"{sql} slot IN ({marks(len(page))})", *page)
 
     def _paged(self, sql: str, *arguments: object) -> Iterator[Row]:
