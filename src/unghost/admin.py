@@ -85,7 +85,7 @@ def backup(home: Location, file: Location, *, keys: Location | None = None) -> B
     with _open(home, keys) as opened:
         where = home_of(opened).where
         backups.require_place(where, target)
-        return home_of(opened).read(lambda storage: backups.write(storage, target))
+        return home_of(opened).read(lambda storage: backups.back_up(storage, target))
 
 
 def restore(

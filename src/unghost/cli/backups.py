@@ -26,7 +26,7 @@ _COUNTS = {
     "kept_for_holds": "kept as they are, for a legal hold",
     "kept_redacted": "kept as they are, because they were redacted or given a new key",
     "still_forgotten": "of the backup still forgotten or swept",
-    "remainders_lost": "LOST: redacted or given a new key since, and only a newer copy has what remains",
+    "remainders_lost": "LOST: they went on under a new key, as after a redaction, and only a newer copy has that",
     "unreadable": "UNREADABLE: damaged, or this keyring lacks the key",
 }
 _FOUND = {
@@ -138,7 +138,7 @@ def _lines(outcome: Restore, verb: str) -> Iterator[str]:
     if outcome.ledger_lost:
         yield (
             f"The ledger loses about {counted(outcome.ledger_lost, 'position')}, and the receipts there. Those forgets "
-            "still hold, and what they redacted may count as forgotten."
+            "still hold."
         )
 
 

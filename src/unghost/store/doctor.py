@@ -17,12 +17,13 @@ from unghost.store import lifetimes, read
 from unghost.store.engines.postgres.schema import STANDBYS
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import SqliteEngine
-from unghost.store.erasure import holds
+from unghost.store.erasure import holds, last_backup
 from unghost.store.key_admin import mirrors, places, rotation
 from unghost.store.key_scan import chunks
 from unghost.store.records import Finding
 from unghost.store.retention import sweep
 from unghost.store.storage import Storage
+from unghost.wording import counted
 
 # `reset_val` is what a session starts with, before unghost sets its own.
 _OFF = """
@@ -52,6 +53,7 @@ def examine(storage: Storage, keys: Path | VaultAddress) -> list[Finding]:
         _ledger(storage),
         _receipts(storage),
         _records(storage),
+        *_backups(storage),
         _restore(storage),
         _cases(storage),
     ]
@@ -105,6 +107,15 @@ def _count_records(storage: Storage) -> tuple[int, int, list[str]]:
         except DamagedRecord:
             damaged.append(row.id.hex())
     return live, held, damaged
+
+
+def _backups(storage: Storage) -> list[Finding]:
+    """Advise a backup if the earlier ones have lost records that stay."""
+    if not (count := last_backup.lacking(storage)):
+        return []
+    when = ", and no backup is noted" if last_backup.position(storage) is None else " since the last backup"
+    detail = f"{counted(count, 'record')} got a new key{when}. No earlier copy of the data restores such a record."
+    return [Finding("backups", True, f"{detail} Run: unghost backup FILE", advice=True)]
 
 
 def _restore(storage: Storage) -> Finding:

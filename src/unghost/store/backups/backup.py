@@ -12,6 +12,7 @@ from unghost.keyring import mirror_list
 from unghost.store.backups import soundness
 from unghost.store.engines.sqlite import Damaged
 from unghost.store.engines.sqlite_files import BackupFile, Manifest
+from unghost.store.erasure import last_backup
 from unghost.store.locations import Locations
 from unghost.store.sql import dump
 from unghost.store.storage import Storage
@@ -42,6 +43,13 @@ def require_place(where: Locations, target: Path) -> None:
         raise _taken(target)
     if not target.parent.is_dir():
         raise InvalidInput(f"The folder {target.parent} does not exist.")
+
+
+def back_up(storage: Storage, target: Path) -> Backup:
+    """Write a backup that the owner asked for, and note it in the home."""
+    made = write(storage, target)
+    last_backup.try_to_note(storage, made.ledger_position)
+    return made
 
 
 def write(storage: Storage, target: Path) -> Backup:

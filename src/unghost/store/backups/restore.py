@@ -31,6 +31,7 @@ from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import FILE, Damaged, SqliteEngine
 from unghost.store.engines.sqlite_files import BackupFile, Wreck
+from unghost.store.erasure import last_backup
 from unghost.store.home import Home
 from unghost.store.locations import Locations
 from unghost.store.policy_source import PolicyFile
@@ -241,6 +242,7 @@ def restore(source: Source, *, may_undo: bool) -> Restore:
             if counts.undone and not may_undo:
                 raise InvalidInput("Somebody wrote to the home just now, so no record was set back. Try again.")
             saved += [_save(source)] if counts.undone else []
+            last_backup.note(storage, source.storage.journal.tip()[0])  # No backup has its own note.
             _log(storage, pending)
         storage.cache.clear()
         recovery.recover(storage, thorough=True)

@@ -6,16 +6,18 @@ is destroyed: a record that the backup lacks becomes an orphan, which a newer ba
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from unghost.keyring.slots import Cause, KeyRef, State
+from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
 from unghost.ledger import chain
 from unghost.ledger.chain import Entry, Event, LoggedKey
 from unghost.store.backups import soundness
 from unghost.store.crypto import Row, pack_refs
 from unghost.store.erasure.holds import ActiveHolds
+from unghost.store.key_scan import chunks
 from unghost.store.read import Opened
 from unghost.store.sql import dump, journal
 from unghost.store.sql.tables import GroupRow
@@ -76,7 +78,7 @@ class Succession(NamedTuple):
     heirs: dict[str, LoggedKey]  # By the id of a record that was asked about: its last successor.
     descendants: set[str]  # Of those records. A hold can keep the ones in between.
     logged: set[str]  # Every successor that the ledger names.
-    rekeyed: set[str]  # By an entry that the ledger still has. One that has no heir had expired.
+    ended: set[str]  # By an intent that the ledger still has. One that has no heir was forgotten, or had expired.
 
 
 def _succession(storage: Storage, ids: Collection[str]) -> Succession:
@@ -84,7 +86,7 @@ def _succession(storage: Storage, ids: Collection[str]) -> Succession:
     for link in storage.journal.links():
         entry = chain.require(link, link.position)
         if entry.event is Event.INTENT:
-            found.rekeyed.update(key.id for key in entry.rekeyed)
+            found.ended.update(key.id for key in (*entry.records, *entry.rekeyed))
         for olds, new in _pairs(storage, entry):
             found.logged.add(new.id)
             for origin in [origins[old.id] for old in olds if old.id in origins]:
@@ -122,6 +124,7 @@ class _Reverting:
     unsure: bool  # Whether there may have been later writes that the data does not show.
     counts: Counts = field(default_factory=Counts)
     kept: set[bytes] = field(default_factory=set)  # By id.
+    written_anew: set[bytes] = field(default_factory=set)  # By id: removed, and seen to be nobody's successor.
     taken: set[bytes] = field(default_factory=set)  # The tags of those that are current.
 
     def weigh(self, newer: _Stored) -> None:
@@ -138,6 +141,8 @@ class _Reverting:
             # It keeps its groups, so that a forget of any of them still destroys its key.
             self._put(row._replace(version=0, expires_at=None, sealed=None), current=0)
             self.counts.removed += 1
+            if opened:
+                self.written_anew.add(row.id)
 
     def _stays(self, row: Row, opened: Opened | None) -> bool:
         if opened and opened.reserved:
@@ -200,11 +205,33 @@ class _Reverting:
         slot = self.storage.keyring.slot(last.slot)
         if last.id in self.kept or (heir and heir.id in self.in_backup):
             return
-        lived_on = slot.cause == Cause.REKEYED and last.id.hex() not in self.succession.rekeyed
-        if lived_on or (heir and not slot.is_destroyed(last)):
+        if self._lived_on(last, slot, row.tag) or (heir and not slot.is_destroyed(last)):
             self.counts.remainders_lost += row.tag not in self.taken
         else:
             self.counts.still_forgotten += slot.cause != Cause.DISCARDED
+
+    def _lived_on(self, key: KeyRef, marker: Slot, tag: bytes) -> bool:
+        """Whether a record went on under a new key, by a ledger entry that is lost.
+
+        Only the keyring can tell then. A redaction leaves the same marker as a forget, but a later key has the name.
+        """
+        if marker.cause not in (Cause.FORGOTTEN, Cause.REKEYED) or key.id.hex() in self.succession.ended:
+            return False
+        keys = self._keys_by_name.get(marker.label.tag if marker.label else tag, [])
+        others = [other for other in keys if other.id.hex() not in self.succession.ended]
+        if any(other.state is not State.DESTROYED and other.id not in self.written_anew for other in others):
+            return True
+        ended_later = any(other.cause in (Cause.FORGOTTEN, Cause.EXPIRED) for other in others)
+        return marker.cause == Cause.REKEYED and not ended_later  # It has another name now.
+
+    @cached_property
+    def _keys_by_name(self) -> dict[bytes, list[Slot]]:
+        """Every key that a record has or had, by its tag."""
+        keyring, found = self.storage.keyring, dict[bytes, list[Slot]]()
+        for slot in (slot for numbers in chunks(keyring.head().slots) for slot in keyring.slots(numbers)):
+            if slot.label and slot.label.kind is Kind.RECORD and slot.state is not State.DAMAGED:
+                found.setdefault(slot.label.tag, []).append(slot)
+        return found
 
     def _at(self, slot: int) -> _Stored | None:
         found = self.storage.engine.one(f"{dump.RECORDS.select} WHERE slot = ?", (slot,))
