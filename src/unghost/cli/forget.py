@@ -10,6 +10,7 @@ import typer
 from unghost import Guard, Memory, Receipt, Ref, documents
 from unghost.cli import options, output, plans
 from unghost.cli.bulk.run import forget_from
+from unghost.cli.bulk.sheet import Choice
 from unghost.cli.options import Stores, given_once, only, open_memory, read_file
 from unghost.errors import DamagedRecord, InvalidInput, receipt_of
 from unghost.guard import requests
@@ -21,6 +22,13 @@ _From = Annotated[
     typer.Option("--from", metavar="CSV", callback=given_once, help="Forget each subject in this file."),
 ]
 _Result = Annotated[str | None, typer.Option(metavar="FILE", help="With --from. Default: NAME.result.csv beside it.")]
+_Column = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", callback=given_once, help="With --from: the subjects' column. Default: subject."),
+]
+_Where = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="With --from: only the rows that have it. Repeatable.")
+]
 _Mentions = Annotated[
     list[str] | None, typer.Option(metavar="TEXT", help="Redact this text. Repeatable. With -, a line of input each.")
 ]
@@ -39,6 +47,8 @@ def forget(
     subject: options.Subject = None,
     source: _From = None,
     result: _Result = None,
+    column: _Column = None,
+    where: _Where = None,
     mentions: _Mentions = None,
     everywhere: _Everywhere = False,
     whole: _Whole = False,
@@ -61,7 +71,8 @@ def forget(
     """Forget a record, a namespace, people or a text, for good.
 
     What was derived from them goes too. --from takes a CSV file with a `subject` column and optionally a `reference`
-    column, and is safe to run again. With --json it prints the signed receipt. An incomplete forget exits with 1.
+    column, and is safe to run again. A file that also lists other or unverified requests is refused until --where
+    picks its rows. With --json it prints the signed receipt. An incomplete forget exits with 1.
 
     Examples:
       unghost forget tz --ns users/alice
@@ -69,6 +80,7 @@ def forget(
       unghost forget --subject alice --reference DSR-1042 --yes --json > receipt.json
       unghost forget --mentions '555 0142 998' --subject alice
       unghost forget --from requests.csv
+      unghost forget --from all.csv --column email --where type=delete --where verified=yes
       unghost forget --ns users/alice --backend redis://localhost:6379 --purge --no-backups
     """
     target, file = Target(key, only(ns), only(subject)), only(source)
@@ -79,9 +91,12 @@ def forget(
     if file is not None:
         if _given(*target, mentions, idempotency_token):
             raise InvalidInput("--from takes no KEY, --ns, --subject, --mentions or --idempotency-token.")
-        output.finish(forget_from(file, result, reference, block, stores, asking))
+        choice = Choice(column[0] if column else "subject", where or (), reference)
+        output.finish(forget_from(file, result, choice, block, stores, asking))
     if result is not None:
         raise InvalidInput("--result goes with --from.")
+    if column or where:
+        raise InvalidInput("--column and --where go with --from.")
     if mentions:
         if _given(key, block, backend):
             raise InvalidInput("--mentions takes no KEY, --block or --backend.")

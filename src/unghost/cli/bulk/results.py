@@ -3,16 +3,20 @@
 import csv
 import io
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from unghost import Receipt, disk, documents
 from unghost.cli import output
+from unghost.cli.bulk.columns import listed
 from unghost.cli.bulk.sheet import Row
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import statement_of
-from unghost.rules.vocabulary import Status
+from unghost.rules.vocabulary import Caution, Status
 from unghost.wording import counted
 
 FORMAT = 1
@@ -29,6 +33,11 @@ class Outcome:
     note: str
     earlier: bool
     receipt: Receipt | None = None
+    foreseen: tuple[Caution, ...] = ()  # By a dry run.
+
+    @property
+    def cautions(self) -> tuple[Caution, ...]:
+        return self.receipt.cautions if self.receipt else self.foreseen
 
     @property
     def group(self) -> str:
@@ -40,8 +49,10 @@ class Outcome:
         if self.receipt is None:
             return "Not done. Run the same command again."
         if self.receipt.status is Status.ABSENT:
-            return self.note or "Its records went with an earlier row."
-        return " ".join(f"{signal.code}: {signal.next_step}" for signal in self.receipt.signals)
+            remarks = [self.note or "Its records went with an earlier row."]
+        else:
+            remarks = [f"{signal.code}: {signal.next_step}" for signal in self.receipt.signals]
+        return " ".join([*remarks, *(f"caution {caution.code}: {caution.reason}" for caution in self.cautions)])
 
 
 def result_path(source: str, given: str | None) -> Path | None:
@@ -66,11 +77,18 @@ def write(path: Path, outcomes: list[Outcome]) -> None:
         raise disk.failure(f"write {path}, which --result can change", error) from None
 
 
-def print_json(outcomes: list[Outcome], path: Path | None) -> None:
-    rows = [_fields(each) | {"receipt": each.receipt and output.receipt_json(each.receipt)} for each in outcomes]
+def print_json(outcomes: list[Outcome], left_out: list[int], path: Path | None) -> None:
+    rows = [
+        _fields(each)
+        | {
+            "cautions": msgspec.to_builtins(each.cautions),
+            "receipt": each.receipt and output.receipt_json(each.receipt),
+        }
+        for each in outcomes
+    ]
     groups = Counter(each.group for each in outcomes)
     totals = {"count": _records(outcomes), "statuses": {group: groups[group] for group in _GROUPS}}
-    where = {"result": path and str(path), "rows": rows}
+    where = {"result": path and str(path), "rows": rows, "left_out": left_out}
     output.print_json({"format": FORMAT, "complete": complete(outcomes), **totals, **where})
 
 
@@ -81,12 +99,24 @@ def print_words(outcomes: list[Outcome], path: Path | None) -> None:
     groups = Counter(each.group for each in outcomes)
     parts = [f"{groups[group]:,} {group}" for group in _GROUPS if groups[group] or group != "hidden"]
     print(f"{counted(len(outcomes), 'row')}, {counted(_records(outcomes), 'record')}: {', '.join(parts)}.")
+    for line in cautions_in_words(outcomes):
+        print(line)
     if earlier := sum(each.earlier for each in outcomes):
         print(f"{counted(earlier, 'row')} kept the receipt of an earlier run, since nothing was written after it.")
     if any(each.group == "absent" and each.unmatched for each in outcomes):
         print("Check the rows that matched nothing: subjects compare exactly, and `absent` is not erasure.")
     if path:
         print(f"Each row's receipt is listed in {path}.")
+
+
+def cautions_in_words(outcomes: list[Outcome]) -> Iterator[str]:
+    """State each caution once, with the rows that have it."""
+    rows: dict[Caution, list[int]] = {}
+    for outcome in outcomes:
+        for caution in outcome.cautions:
+            rows.setdefault(caution, []).append(outcome.row.number)
+    for caution, numbers in rows.items():
+        yield f"{listed(numbers)}: caution {caution.code}: {caution.reason} {caution.next_step}"
 
 
 def complete(outcomes: list[Outcome]) -> bool:

@@ -3,10 +3,14 @@
 from collections.abc import Hashable
 from pathlib import Path
 
+import msgspec
+
+from unghost import Guard, Memory
 from unghost.cli import output, plans
 from unghost.cli.bulk import results
+from unghost.cli.bulk.columns import listed
 from unghost.cli.bulk.results import Outcome
-from unghost.cli.bulk.sheet import MAX_BYTES, Row, Sheet, parse, refuse, respellings
+from unghost.cli.bulk.sheet import MAX_BYTES, Choice, Row, Sheet, parse, refuse, respellings
 from unghost.cli.options import Stores, read_file
 from unghost.errors import BackendError, InvalidInput
 from unghost.extension import Extension
@@ -16,23 +20,30 @@ from unghost.wording import counted
 
 
 def forget_from(
-    file: str, result: str | None, reference: str | None, block: bool, stores: Stores, asking: plans.Asking
+    file: str, result: str | None, choice: Choice, block: bool, stores: Stores, asking: plans.Asking
 ) -> bool:
     """Returns whether every row is complete."""
     if block and stores.backends:
         raise InvalidInput("--block does not go with --backend.")
-    sheet, path = parse(read_file(file, MAX_BYTES), reference), results.result_path(file, result)
+    sheet, path = parse(read_file(file, MAX_BYTES), choice), results.result_path(file, result)
     _say_what_was_ignored(sheet)
     with stores.opened() as (memory, guard):
         requests = GuardedRequests(guard, stores.max_wait_ms) if guard else HomeRequests(memory, block)
         outcomes, total = _check(requests, sheet.rows)
+        if asking.dry_run or not asking.yes:
+            _foresee_cautions(guard or memory, outcomes)
         if asking.dry_run:
-            _print_plan(outcomes, total, asking.as_json)
+            _print_plan(outcomes, total, sheet.left_out, asking.as_json)
             return True
         if not asking.yes:
+            for line in results.cautions_in_words(outcomes):
+                output.note(line)
             plans.confirm(total, f"This forgets {counted(total, 'record')} for good, for {_rows(outcomes)}.")
         _forget_all(requests, outcomes, path, stores.purge)
-    (results.print_json if asking.as_json else results.print_words)(outcomes, path)
+    if asking.as_json:
+        results.print_json(outcomes, sheet.left_out, path)
+    else:
+        results.print_words(outcomes, path)
     output.note("Warning: the file of requests still holds the names, and no forget reaches it. Delete it when done.")
     return results.complete(outcomes)
 
@@ -42,6 +53,8 @@ def _say_what_was_ignored(sheet: Sheet) -> None:
         output.note(f"Skipped {counted(sheet.title_rows, 'row')} above the header.")
     if sheet.ignored_columns:
         output.note(f"Ignored these columns: {output.harmless(', '.join(sheet.ignored_columns))}.")
+    if sheet.left_out:
+        output.note(f"{listed(sheet.left_out)}: Left out by --where.")
 
 
 def _check(requests: Requests, rows: list[Row]) -> tuple[list[Outcome], int]:
@@ -62,6 +75,13 @@ def _check(requests: Requests, rows: list[Row]) -> tuple[list[Outcome], int]:
             going |= set() if turn.earlier else found
             advance()
     return outcomes, len(going)
+
+
+def _foresee_cautions(store: Memory | Guard, outcomes: list[Outcome]) -> None:
+    """Give each row the cautions of its dry run. One that an earlier run did keeps that run's receipt."""
+    for outcome in outcomes:
+        if not outcome.earlier:
+            outcome.foreseen = store.forget_subject(outcome.row.subject, dry_run=True).cautions
 
 
 def _also_known(requests: Requests, other: str, row: Row) -> bool:
@@ -121,7 +141,7 @@ def _rows(outcomes: list[Outcome]) -> str:
     return f"{counted(len(outcomes), 'row')} ({len(_unmatched(outcomes)):,} matching nothing{done})"
 
 
-def _print_plan(outcomes: list[Outcome], total: int, as_json: bool) -> None:
+def _print_plan(outcomes: list[Outcome], total: int, left_out: list[int], as_json: bool) -> None:
     if as_json:
         rows = [
             {
@@ -130,11 +150,16 @@ def _print_plan(outcomes: list[Outcome], total: int, as_json: bool) -> None:
                 "count": o.matched,
                 "note": o.note,
                 "earlier": o.earlier,
+                "cautions": msgspec.to_builtins(o.cautions),
             }
             for o in outcomes
         ]
-        output.print_json({"format": results.FORMAT, "dry_run": True, "count": total, "rows": rows})
+        output.print_json(
+            {"format": results.FORMAT, "dry_run": True, "count": total, "rows": rows, "left_out": left_out}
+        )
         return
     unmatched = [(o.row.number, o.row.reference, o.note) for o in _unmatched(outcomes)]
     output.short_table(("Row", "Reference", "Note"), unmatched)
+    for line in results.cautions_in_words(outcomes):
+        print(line)
     print(f"Would forget {counted(total, 'record')}, for {_rows(outcomes)}. Nothing was changed.")

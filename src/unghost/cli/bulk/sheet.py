@@ -8,11 +8,14 @@ import csv
 import io
 import re
 import string
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 from unghost import documents
+from unghost.cli import output
+from unghost.cli.bulk.columns import Column, objections
 from unghost.errors import InvalidInput
 from unghost.rules import names
 
@@ -49,30 +52,54 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """What the command line says about the sheet."""
+
+    column: str = "subject"
+    where: Sequence[str] = ()  # Each as COLUMN=VALUE.
+    reference: str | None = None  # For the rows that have none.
+
+
+_AS_IT_IS = Choice()
+
+
+@dataclass(frozen=True)
 class Sheet:
     rows: list[Row]
     title_rows: int  # Above the header, and not empty.
     ignored_columns: list[str]
+    left_out: list[int]  # The rows that `--where` did not pick.
 
 
 @dataclass(frozen=True)
 class _Header:
     number: int
     separator: str
-    columns: list[str]
+    written: list[str]
+    columns: list[str]  # As they are compared.
+    subject: str
     title_rows: int
 
 
-def parse(content: bytes, default_reference: str | None = None) -> Sheet:
+def parse(content: bytes, choice: Choice = _AS_IT_IS) -> Sheet:
+    """Read and check the rows that are to be forgotten. Any doubt about one refuses the whole file."""
     text, separators = _text(content), _SEPARATORS
     if declared := _DECLARED.match(text):
         text, separators = text[declared.end() :], declared[1]
-    header = _header(text, separators)
+    header = _header(text, separators, _comparable(choice.column))
     if len(header.columns) == 1:
         _require_one_column(text, header, separators.removesuffix("|"))  # Ids such as auth0|17 are common.
-    rows = _rows(text, header, default_reference)
-    ignored = [column for column in header.columns if column not in ("", "subject", "reference")]
-    return Sheet(rows, header.title_rows, ignored)
+    wanted, lines = _conditions(choice.where, header), _lines(text, header)
+    picked = {number: cells for number, cells in lines.items() if _is_picked(cells, wanted)}
+    rows = _rows(lines, picked, header, choice.reference)
+    others = [
+        Column(at + 1, header.written[at], {n: trimmed(_cell(cells, at)) for n, cells in picked.items()}, at in wanted)
+        for at, name in enumerate(header.columns)
+        if name not in (header.subject, "reference")
+    ]
+    refuse(list(objections(others)))
+    ignored = [column.header.casefold() for column in others if column.header and not column.picked_by]
+    return Sheet(rows, header.title_rows, ignored, [number for number in lines if number not in picked])
 
 
 def refuse(problems: list[str]) -> None:
@@ -101,23 +128,57 @@ def _records(text: str, separator: str, *, strict: bool = True) -> Iterator[tupl
             refuse([f"Row {number + 1}: A quotation mark is misplaced or never closed, or a cell is too long."])
 
 
+def _comparable(text: str) -> str:
+    """Return a header, or a value of `--where`, without what makes no difference to it."""
+    return unicodedata.normalize("NFC", " ".join(trimmed(text).strip('"').split()).casefold())
+
+
 def _columns(cells: list[str]) -> list[str]:
-    return [trimmed(cell).strip('"').casefold() for cell in cells]
+    return list(map(_comparable, cells))
 
 
-def _header(text: str, separators: str) -> _Header:
+def _cell(cells: list[str], at: int) -> str:
+    return cells[at] if at < len(cells) else ""
+
+
+def _header(text: str, separators: str, subject: str) -> _Header:
+    if not subject:
+        raise InvalidInput("--column must be the header of the subjects' column.")
     found = [
-        _Header(number, separator, _columns(cells), above)
+        _Header(number, separator, [trimmed(cell).strip('"') for cell in cells], _columns(cells), subject, above)
         for separator in separators
         for above, (number, cells) in enumerate(islice(_records(text, separator, strict=False), _MAX_TITLE_ROWS + 1))
-        if "subject" in _columns(cells)
+        if subject in _columns(cells)
     ]
     if not found:
-        raise InvalidInput("The file has no column headed 'subject'. It must be CSV. Nothing was forgotten.")
+        missing = f"The file has no column headed '{output.harmless(subject)}'."
+        raise InvalidInput(f"{missing} It must be CSV, and --column names the subjects' column. Nothing was forgotten.")
     header = min(found, key=lambda each: (each.number, -len(each.columns)))
-    twice = [column for column in ("subject", "reference") if header.columns.count(column) > 1]
-    refuse([f"Row {header.number}: Two columns are headed '{column}'." for column in twice])
+    _require_once(header, [subject, "reference"])
     return header
+
+
+def _require_once(header: _Header, columns: list[str]) -> None:
+    twice = [column for column in dict.fromkeys(columns) if header.columns.count(column) > 1]
+    refuse([f"Row {header.number}: Two columns are headed '{output.harmless(column)}'." for column in twice])
+
+
+def _conditions(where: Sequence[str], header: _Header) -> dict[int, set[str]]:
+    """Turn `--where` into the values that each column may have, by the column's place."""
+    wanted: dict[int, set[str]] = {}
+    for condition in where:
+        name, equals, value = condition.partition("=")
+        if not (equals and (column := _comparable(name))):
+            raise InvalidInput("--where takes COLUMN=VALUE, such as request_type=delete. Nothing was forgotten.")
+        if column not in header.columns:
+            refuse([f"--where names a column that row {header.number} lacks: '{output.harmless(column)}'."])
+        _require_once(header, [column])
+        wanted.setdefault(header.columns.index(column), set()).add(_comparable(value))
+    return wanted
+
+
+def _is_picked(cells: list[str], wanted: dict[int, set[str]]) -> bool:
+    return all(_comparable(_cell(cells, at)) in values for at, values in wanted.items())
 
 
 def _require_one_column(text: str, header: _Header, separators: str) -> None:
@@ -132,35 +193,51 @@ def _require_one_column(text: str, header: _Header, separators: str) -> None:
     refuse([f"Row {number}: {advice}" for number in sorted(split)])
 
 
-def _rows(text: str, header: _Header, default_reference: str | None) -> list[Row]:
-    rows: list[Row] = []
-    problems: list[str] = []
+def _lines(text: str, header: _Header) -> dict[int, list[str]]:
+    """Return the cells of each request, by its row."""
+    lines: dict[int, list[str]] = {}
     for number, cells in _records(text, header.separator):
         if number <= header.number or _columns(cells) == header.columns:  # Files that were joined repeat it.
             continue
-        if len(rows) + len(problems) == MAX_ROWS:
+        if len(lines) == MAX_ROWS:
             raise InvalidInput(f"The file has more than {MAX_ROWS:,} requests. Split it. Nothing was forgotten.")
+        lines[number] = cells
+    refuse([] if lines else ["The file has no requests below its header."])
+    return lines
+
+
+def _rows(
+    lines: dict[int, list[str]], picked: Container[int], header: _Header, default_reference: str | None
+) -> list[Row]:
+    rows: list[Row] = []
+    problems: list[str] = []
+    for number, cells in lines.items():
         try:
-            rows.append(_row(number, cells, header, default_reference))
+            _require_aligned(cells, header)  # Also in a row that is left out, which may be so by that fault.
+            if number in picked:
+                rows.append(_row(number, cells, header, default_reference))
         except InvalidInput as error:
             problems.append(f"Row {number}: {error}")
-    refuse(problems or ([] if rows else ["The file has no requests below its header."]))
+    refuse(problems or ([] if rows else ["No row has what --where asks for."]))
     return rows
 
 
-def _row(number: int, cells: list[str], header: _Header, default_reference: str | None) -> Row:
+def _require_aligned(cells: list[str], header: _Header) -> None:
     if any(map(trimmed, cells[len(header.columns) :])):
         raise InvalidInput("It has more cells than the header. Put a cell that holds the separator in double quotes.")
     if len(cells) == 1 < len(header.columns) and re.search("[,;\t]", cells[0]):
         raise InvalidInput("It seems to use another separator than the header.")
+
+
+def _row(number: int, cells: list[str], header: _Header, default_reference: str | None) -> Row:
     named = dict(zip(header.columns, cells, strict=False))
-    subject = checked_subject(named.get("subject", ""))
+    subject = checked_subject(named.get(header.subject, ""))
     reference = trimmed(named.get("reference", "")) or default_reference
     if (
         reference and len(reference.splitlines()) > 1
     ):  # An orphan pair of quotes would swallow the requests between them.
         raise InvalidInput("The reference has a line break. Look for a stray quotation mark.")
-    return Row(number, subject, names.checked_reference(reference, [subject], ()), named["subject"])
+    return Row(number, subject, names.checked_reference(reference, [subject], ()), named[header.subject])
 
 
 # What spreadsheets do to a subject. Subjects compare exactly, so each of these would give a false `absent`.

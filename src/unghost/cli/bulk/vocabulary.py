@@ -1,0 +1,105 @@
+"""The words in which sheets of requests say what was asked for, who is verified, and how far a request has got.
+
+Each pattern is for text as `plain` gives it. A word that is missing here makes a sheet more likely to be refused.
+"""
+
+import re
+import unicodedata
+
+_ARTICLE = r"\bart(?:icle|ikel|iculo|icolo|igo)? ?"
+
+
+def plain(text: str) -> str:
+    """Reduce a header or a cell to lower-case words without accents, with one space between them."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold().replace("\u0131", "i")
+    bare = re.sub("[\u0300-\u036f\ufe0f]", "", unicodedata.normalize("NFKD", spaced))
+    marked = re.sub("[\u2713\u2714\u2705\u2611]", " yes ", re.sub("[\u2717\u2718\u274c\u2610]", " no ", bare))
+    words = " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFC", marked)))
+    return re.sub(_ARTICLE + r"(15|16|18|20|21)\b", "access", re.sub(_ARTICLE + r"17\b", "erasure", words))
+
+
+def _any_of(words: str) -> re.Pattern[str]:
+    """Match any of these as a whole word. `*` stands for any letters, and `_` for a space."""
+    choices = sorted(words.split(), key=len, reverse=True)
+    either = "|".join(choices).replace("*", r"\w*").replace("_", " ")
+    return re.compile(rf"\b(?:{either})\b")
+
+
+# In cells
+
+ERASURE = _any_of("""
+    delet* eras* remov* forget forgotten rtbf purge *losch* *loesch* vergessenwerden
+    suppression supprimer effac* oubli supresion suprimir elimin* borra* olvido cancellazione cancellare oblio
+    exclusao excluir apaga* verwijder* wissen radering radera slet* poisto usuni* vymaz* silme удал* видал*
+    削除* 消去* 删除* 刪除* 삭제*
+""")
+OTHER_REQUEST = _any_of("""
+    access sar export* portab* copy download know disclos* rectif* correct correction restrict restriction object
+    objection opt_?out do_not_sell do_not_share do_not_delete unsubscribe *auskunft* *berichtigung* *widerspruch*
+    *einschrankung* *ubertragbarkeit* acces opposition limitation acceso oposicion limitacion accesso rettifica
+    opposizione acesso retificacao correcao inzage correctie bezwaar tillgang registerutdrag innsyn indsigt dostep*
+    sprostowanie erisim duzeltme доступ* исправлен* 開示* 訂正* 访问* 查阅* 更正* 열람* 정정*
+""")
+PLAINLY_OTHER = _any_of("access request* do_not *auskunft* portab* rectif*")
+# What stands around those without changing them, as in "Right to be forgotten".
+FILLER = _any_of("""
+    a account all and be customer data full gdpr ccpa cpra lgpd dsgvo rgpd i info information me my of only or
+    personal please request* right* send sale share subject the to user wants? antrag auf daten der meiner? recht
+    d de des demande donnees droit l datos derecho al solicitud dados dati dei di diritto richiesta pedido verzoek
+""")
+YES = _any_of("""
+    yes y true t 1 x ok verified confirmed approved passed valid ja j oui si sim tak ano evet kylla igen да так
+    wahr vrai verdadero vero verdadeiro waar verifiziert bestatigt gepruft verifiee? verificad[oa] verificat[oa]
+    はい 是 예
+""")
+NO = _any_of("""
+    no n false f 0 none n_a nein non nao nee nej nei ne nie ei nem hayir нет ні falsch faux falso onwaar
+    いいえ 否 아니요 아니오
+""")
+UNVERIFIED = _any_of("""
+    unverified unconfirmed not_(?:yet_)?(?:verified|confirmed) (?:awaiting|pending|failed|needs)_(?:id_)?verification
+    (?:verification|id_check)_(?:pending|failed) nicht_(?:verifiziert|bestatigt|gepruft) unbestatigt ungepruft
+    non_verifi* no_verificad* nao_verificad* niet_geverifieerd
+""")
+UNSETTLED = _any_of("pending failed waiting awaiting unknown tbd todo missing expired not offen ausstehend pendiente")
+STOPPED = _any_of("""
+    reject* denied declined refused withdrawn cancell?ed revoked (?:on_|legal_|litigation_)?hold litigation disputed?
+    exempt* abgelehnt zuruckgezogen storniert rejetee? refusee? annulee? retiree rechazad[oa] retirad[oa] respint[oa]
+    afgewezen ingetrokken
+""")
+GO_AHEAD = _any_of("""
+    open new received ready accepted approved verified confirmed to_?do in_progress offen neu genehmigt freigegeben
+    ouverte? approuvee? abiert[oa] aprobad[oa]
+""")
+
+# In headers
+
+VERIFICATION = _any_of("""
+    verif* geverifieerd authenticated validated confirmed approved approval authori[sz]ed id_check* identity_check*
+    *gepruft *prufung *verifiziert bestatigt legitimiert genehmigt freigegeben freigabe confirmee? validee?
+    confirmad[oa] validad[oa] zweryfikowan* dogruland* подтвержд* 本人確認* *验证*
+""")
+NEGATION = _any_of("not non nicht unverified unconfirmed needs? requires? required pending failed")
+PARTICULARS = _any_of("at on by date time method how via am von durch datum le par fecha por")
+NOTES = _any_of("""
+    notes? comments? remarks? memo description details reason notiz* *bemerkung* anmerkung* kommentar* commentaires?
+    remarques? notas? comentarios? opmerking* комментарии 備考 备注
+""")
+HARMLESS = _any_of("""
+    *date dates *datum time timestamp at on by day due deadline received created updated submitted fecha frist eingang
+    *name names nom prenom nombre nome naam apellidos? requester requestor person contact company organi[sz]ation
+    id number nr ref ticket link url e_?mail mail phone tel telefon* mobile
+    address city country land pays pais region language lang locale sprache jurisdiction regulation law namespace
+    source channel system app product brand tenant plan tier owner assignee assigned handler agent *bearbeiter* team
+    department priority (?:customer|user|account|subject|document)_(?:type|status)
+    имя дата 氏名 名前 日付 姓名 日期
+""")
+TYPE = _any_of("""
+    type kind category action *typ art *anfrageart *antragsart aktion nature tipo soort rodzaj tur turu тип
+    *種別 *種類 *类型 *유형
+""")
+REQUEST = _any_of("""
+    request requested right rights *anfrage antrag anliegen demande droit solicitud derecho richiesta pedido verzoek
+    запрос
+""")
+STATUS = _any_of("*status stage decision outcome resolution stand statut etat estado stato durum статус 状態 状态")
