@@ -4,11 +4,13 @@ docs/how-to/integrations.md builds one with it.
 """
 
 import logging
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 from unghost.errors import InvalidInput
 from unghost.ledger.receipts import Receipt, Ref
@@ -16,10 +18,10 @@ from unghost.rules import names
 from unghost.rules.durations import Duration
 from unghost.rules.names import Namespace, NamespaceLike
 from unghost.store import drafts, read, write
-from unghost.store.asynchronous import AsyncMemory
+from unghost.store.asynchronous import AsyncMemory, write_in_thread
 from unghost.store.crypto import token_tag
 from unghost.store.drafts import MAX_VALUE_BYTES, Draft
-from unghost.store.erasure import redact, select
+from unghost.store.erasure import attribution, late_writes, redact, select
 from unghost.store.erasure.layouts import Content, RecordLayout
 from unghost.store.memory import Memory, home_of
 from unghost.store.records import Record
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "MAX_VALUE_BYTES",
+    "UNTOLD",
     "Content",
     "Draft",
     "Extension",
@@ -42,6 +45,17 @@ __all__ = [
 ]
 
 Name = tuple[Namespace, str]
+
+_T = TypeVar("_T")
+
+
+class _Untold(tuple[str, ...]):
+    __slots__ = ()
+
+
+UNTOLD = _Untold()  # The default of an argument `subjects`. It is empty, but is not a caller's empty list.
+
+_warned: "WeakKeyDictionary[Memory, set[str]]" = WeakKeyDictionary()
 
 
 def draft(
@@ -85,19 +99,49 @@ class Extension:
         if not isinstance(blocking, Memory):
             raise InvalidInput("The memory must come from unghost.open or unghost.aopen.")
         self.memory, self._home = blocking, home_of(blocking)
+        self._unattributed = False
 
-    def locked(self) -> AbstractContextManager[None]:
+    def without_subjects(self, advice: str) -> None:
+        """Declare that nobody has told this integration whose data it stores. `advice` says how to, in a sentence.
+
+        That is warned of once for a memory. While records that `put` stored without a subject exist, every forget of
+        a person has the caution `unattributed`.
+        """
+        self._unattributed, given = True, _warned.setdefault(self.memory, set())
+        if advice not in given:
+            given.add(advice)
+            warning = f"Forgetting a person will not reach what is saved without them as a subject. {advice}"
+            warnings.warn(warning, stacklevel=3)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
         """Keep all other changes out during a block, so that what it read still holds when it writes.
 
         Each call in the block commits by itself. Do no slow work in it, since every writer of the home waits.
         """
-        return self._home.keep_locked()
+        with self.memory._writing(reads_first=True), self._home.keep_locked():
+            yield
 
     # Writing
 
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Begin a write before slow work, such as `embed`. A `put` in the block does not outlive a forget from now on.
+
+        It raises `WriteRefused` instead, unless the block itself made that forget.
+        """
+        with self.memory._writing():
+            self._home.mark_writes()
+            yield
+
+    async def write_in_thread(self, work: Callable[[], _T]) -> _T:
+        """Run a function that writes on a worker thread. Its write begins now, and not when a thread is free."""
+        return await write_in_thread(self.memory, work)
+
     def put(self, items: Iterable[Draft]) -> list[Ref]:
         """Store all of these drafts or none. It calls no embedder: the next search supplies missing vectors."""
-        return self.memory._put(_listed(items))
+        with self.memory._writing(reads_first=late_writes.current(self._home.where.data_at) is not None) as this_write:
+            return self.memory._put(_listed(items), this_write, unattributed=self._unattributed)
 
     def admit(self, item: Draft) -> None:
         """Raise `WriteRefused` if a block, or a forget after the draft's mark, would refuse it. Nothing is written."""
@@ -146,6 +190,7 @@ class Extension:
         labels, ticket = names.namespace(namespace), names.optional_name(reference, "The reference")
         asked = mentions.request(texts, namespace=labels or None, everywhere=not labels, max_records=max_records)
         with self.memory._removing() as storage:
+            attribution.catch_up(storage)
             return cast(Receipt, mentions.forget_mentions(storage, replace(asked, exact=True, reference=ticket), False))
 
     def receipt(self, receipt_id: str) -> Receipt | None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from functools import partial
@@ -30,6 +31,7 @@ def mcp(
     subject: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Whom every write is about. Repeatable.")
     ] = None,
+    no_subjects: Annotated[bool, typer.Option("--no-subjects", help="Declare that writes are about nobody.")] = False,
     embed: options.Embed = None,
     max_records: Annotated[
         int, typer.Option(min=0, metavar="N", help="That one memory_forget_mentions may change. 0 leaves it out.")
@@ -63,8 +65,10 @@ def mcp(
 
     if not http and (tokens is not None or allow_host or (host, port) != (_HOST, _PORT)):
         raise InvalidInput("--tokens, --host, --port and --allow-host go with --http.")
-    if tokens is not None and (ns or subject):
+    if tokens is not None and (ns or subject or no_subjects):
         raise InvalidInput("With --tokens, the file gives the namespaces and subjects. Leave out --ns and --subject.")
+    if subject and no_subjects:
+        raise InvalidInput("Give --subject or --no-subjects, not both.")
     opener: _Opener = partial(_own, home, keys, embed, max_records)
     if backend:
         _check_backend(backend, scoped=bool(ns) or tokens is not None)
@@ -73,7 +77,7 @@ def mcp(
         opener = partial(_guarded, Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms))
     elif purge or backup or no_backups:
         raise InvalidInput("--purge, --backup and --no-backups go with --backend.")
-    tenant = tenants.tenant(only(ns), subject)
+    tenant = tenants.tenant(only(ns), subject or ([] if no_subjects else None))
     if http:
         _serve_http(opener, _grants(tokens, tenant), host, port, allow_host or [])
         return
@@ -128,7 +132,13 @@ def _own(
         open_memory(home, keys, create=True, embed=embed) as opened,
         watch.in_background(lambda: watch.Round(opened.sweep()), every=_SWEEP_EVERY),
     ):
-        yield OwnStore(opened, max_records)
+        store = OwnStore(opened, max_records)
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            for tenant in tenants:
+                store.check(tenant)
+        for warning in warned:
+            output.note(f"Warning: {warning.message}")
+        yield store
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from anthropic.lib.tools import BetaFunctionToolResultType, ToolError
@@ -24,7 +25,7 @@ from anthropic.types import beta
 
 from unghost import AsyncMemory, Memory, Receipt, Record, extension
 from unghost.errors import InvalidInput, StorageError, WriteRefused
-from unghost.extension import Draft, Extension, warn_if_incomplete
+from unghost.extension import UNTOLD, Draft, Extension, warn_if_incomplete
 from unghost.rules import names
 from unghost.rules.vocabulary import Status
 
@@ -32,6 +33,7 @@ __all__ = ["AsyncUnghostMemoryTool", "UnghostMemoryTool"]
 
 
 _COMMANDS = ("view", "create", "str_replace", "insert", "delete", "rename")
+_ADVICE = "Give the memory tool subjects=[user_id], or subjects=[] if its files are nobody's."
 _MISSING = "The path does not exist. Please provide a valid path."
 
 MAX_LINES = 999_999
@@ -159,12 +161,14 @@ class UnghostMemoryTool(BetaAbstractMemoryTool):
         memory: Memory | AsyncMemory,
         *,
         namespace: names.NamespaceLike = (),
-        subjects: Iterable[str] = (),
+        subjects: Iterable[str] = UNTOLD,
         cache_control: beta.BetaCacheControlEphemeralParam | None = None,
     ) -> None:
         super().__init__(cache_control=cache_control)
         root = names.namespace((*names.namespace(namespace), LABEL))
         self._files = Files(Extension(memory), root, names.subjects(subjects))
+        if subjects is UNTOLD or subjects is None:
+            self._files.home.without_subjects(_ADVICE)
 
     def execute(self, command: beta.BetaMemoryTool20250818Command) -> BetaFunctionToolResultType:
         _require_known(command)
@@ -186,7 +190,7 @@ class UnghostMemoryTool(BetaAbstractMemoryTool):
         )
 
     def create(self, command: beta.BetaMemoryTool20250818CreateCommand) -> str:
-        with self._turn():
+        with self._files.home.writing(), self._turn():
             path, text = _path(command, "path"), _text(command, "file_text")
             self._files.require_free(path)
             self._files.put(path, text)
@@ -267,10 +271,13 @@ class AsyncUnghostMemoryTool(BetaAsyncAbstractMemoryTool):
         memory: Memory | AsyncMemory,
         *,
         namespace: names.NamespaceLike = (),
-        subjects: Iterable[str] = (),
+        subjects: Iterable[str] = UNTOLD,
         cache_control: beta.BetaCacheControlEphemeralParam | None = None,
     ) -> None:
         super().__init__(cache_control=cache_control)
+        self._home = Extension(memory)
+        if subjects is UNTOLD or subjects is None:  # Here too, so that the warning names the caller's line.
+            self._home.without_subjects(_ADVICE)
         self._tool = UnghostMemoryTool(memory, namespace=namespace, subjects=subjects)
 
     async def execute(self, command: beta.BetaMemoryTool20250818Command) -> BetaFunctionToolResultType:
@@ -281,19 +288,19 @@ class AsyncUnghostMemoryTool(BetaAsyncAbstractMemoryTool):
         return await asyncio.to_thread(self._tool.view, command)
 
     async def create(self, command: beta.BetaMemoryTool20250818CreateCommand) -> str:
-        return await asyncio.to_thread(self._tool.create, command)
+        return await self._home.write_in_thread(partial(self._tool.create, command))
 
     async def str_replace(self, command: beta.BetaMemoryTool20250818StrReplaceCommand) -> str:
-        return await asyncio.to_thread(self._tool.str_replace, command)
+        return await self._home.write_in_thread(partial(self._tool.str_replace, command))
 
     async def insert(self, command: beta.BetaMemoryTool20250818InsertCommand) -> str:
-        return await asyncio.to_thread(self._tool.insert, command)
+        return await self._home.write_in_thread(partial(self._tool.insert, command))
 
     async def delete(self, command: beta.BetaMemoryTool20250818DeleteCommand) -> str:
         return await asyncio.to_thread(self._tool.delete, command)
 
     async def rename(self, command: beta.BetaMemoryTool20250818RenameCommand) -> str:
-        return await asyncio.to_thread(self._tool.rename, command)
+        return await self._home.write_in_thread(partial(self._tool.rename, command))
 
     async def clear_all_memory(self) -> str:
         return await asyncio.to_thread(self._tool.clear_all_memory)

@@ -11,6 +11,7 @@ import re
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -19,13 +20,14 @@ from agents.memory import SessionSettings, await_session_mutation, coerce_sessio
 
 from unghost import AsyncMemory, Memory, Record, extension
 from unghost.errors import DamagedRecord, InvalidInput, StorageError, WriteRefused
-from unghost.extension import Draft, Extension, warn_if_incomplete
+from unghost.extension import UNTOLD, Draft, Extension, warn_if_incomplete
 from unghost.rules import names
 
 __all__ = ["UnghostSession"]
 
 
 _Run = RunContextWrapper[Any] | None
+_ADVICE = "Give UnghostSession subjects=[user_id], or subjects=[] if the conversation is nobody's."
 _STALE = (
     "The session was cleared or forgotten after this object read it, and a compaction may repeat what was "
     "forgotten, so it was not saved. Make a new UnghostSession, and a new compacting session around it."
@@ -206,13 +208,15 @@ class UnghostSession:
         memory: Memory | AsyncMemory,
         *,
         namespace: names.NamespaceLike = (),
-        subjects: Iterable[str] = (),
+        subjects: Iterable[str] = UNTOLD,
         session_settings: SessionSettings | dict[str, Any] | None = None,
     ) -> None:
         own = names.namespace((*names.namespace(namespace), LABEL, label(session_id)))
         self.session_id = session_id
         self.session_settings: SessionSettings | None = coerce_session_settings(session_settings or SessionSettings())
         self._history = History(Extension(memory), own, names.subjects(subjects))
+        if subjects is UNTOLD or subjects is None:
+            self._history.home.without_subjects(_ADVICE)
         self._outside: ReadState | None = None  # The latest read, unless a run made it.
         self._overtaken = False  # Whether such a read ever found that somebody else had cleared or forgotten it.
 
@@ -228,7 +232,7 @@ class UnghostSession:
         if not isinstance(items, list | tuple) or not all(isinstance(item, dict) for item in items):
             raise InvalidInput("The items must be a list of dicts.")
         if items:
-            await await_session_mutation(asyncio.to_thread(self._add, list(items), wrapper))
+            await await_session_mutation(self._history.home.write_in_thread(partial(self._add, list(items), wrapper)))
 
     async def pop_item(self, *, wrapper: _Run = None) -> TResponseInputItem | None:
         """Forget the newest item, and return it."""

@@ -100,6 +100,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # created and signer-changed
     home: str = ""
     signer: str = ""
+    notes: bool = False  # Its namespaces and subjects have had their notes from the start.
     public_key: str = ""  # The new one, in PEM form.
     mirror: int | None = None  # The number of a key mirror.
     lost: int = 0  # keys-lost: how many records

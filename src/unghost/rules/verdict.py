@@ -31,6 +31,7 @@ from unghost.wording import counted
 Places = tuple[str, ...]
 
 _STRONG = ("erased", "purged")
+_UNSEEN = {"replica-unconfirmed", "scan-inconclusive"}
 _FLAGS = ("hearsay", "held", "readable", "tombstone_payload", "ttl_shadow", "restore_pending")
 _PLACES = ("silent_nodes", "plaintext_replicas", "residue", "retained_keys", "retained_backups", "scan_gaps")
 
@@ -74,6 +75,8 @@ class Circumstances(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     empty_home: bool = False
     empty_stores: Places = ()  # Those of several that matched nothing.
+    unsearched_stores: Places = ()  # Where what was deleted or overwritten earlier could not be looked for.
+    in_home: int = 0  # Records of the same name that the home itself has, beside a guarded store.
     unattributed: int = 0  # Records that an integration stored without being told whose they are.
     outside: int = 0  # Conversations that the scope's people have outside it.
     namesakes: int = 0  # Records that bear the name of the namespace, and so lie beside it.
@@ -168,7 +171,7 @@ def _findings(e: Evidence) -> Iterator[tuple[str, bool | Places]]:
 def _status(evidence: Evidence, scope: Scope, codes: set[str]) -> Status:
     reached = {_leads_to(code, evidence) for code in codes}
     # Finding nothing means absent only if no copy shows the record and every copy was asked.
-    if not evidence.matched and reached <= {Status.UNVERIFIED} and "replica-unconfirmed" not in codes:
+    if not evidence.matched and reached <= {Status.UNVERIFIED} and not codes & _UNSEEN:
         return Status.ABSENT
     best = Status.ERASED if scope is Scope.ERASURE else Status.HIDDEN
     return next((status for status in Status if status in reached), best)

@@ -70,7 +70,7 @@ SIGNALS = {
     "readable": (
         Status.GHOST,
         "A read after the forget returned the value",
-        "Keep the key out of use, forget it again, and read every replica once the lag has passed.",
+        "Keep the key out of use, and sweep once the lag has passed. If it still reads, `reconcile` the key.",
     ),
     "residue": (
         Status.GHOST,
@@ -152,6 +152,18 @@ CAUTIONS = {
         "",
         "Nothing matched in {}, where the data may have another name.",
         "Check how that store names the person's records.",
+    ),
+    "unsearched_stores": (
+        "not-searched",
+        "",
+        "Data that was deleted or overwritten earlier could not be looked for in {}, so it may still be there.",
+        "The receipt's checks give the cause. Purge that store, and check its backups yourself.",
+    ),
+    "in_home": (
+        "outside-scope",
+        "record",
+        "This leaves out {} that this memory itself keeps under the same name.",
+        "Forget it here too, without the back end.",
     ),
     "unattributed": (
         "unattributed",

@@ -9,10 +9,12 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from unghost.disk import Location
 from unghost.errors import InvalidInput
 from unghost.store import memory
+from unghost.store.erasure import late_writes
 from unghost.store.memory import Embed, Memory
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_PROMPTLY = 0.001  # Seconds. A write that has no worker by then gets its mark from a thread of its own.
 
 
 def _threaded(
@@ -25,6 +27,40 @@ def _threaded(
         return await asyncio.to_thread(call, self._memory, *arguments, **options)
 
     return twin
+
+
+def _threaded_write(
+    call: Callable[Concatenate[Memory, _P], _T],
+) -> Callable[Concatenate["AsyncMemory", _P], Coroutine[Any, Any, _T]]:
+    @functools.wraps(call)
+    async def twin(self: "AsyncMemory", /, *arguments: _P.args, **options: _P.kwargs) -> _T:
+        return await write_in_thread(self._memory, functools.partial(call, self._memory, *arguments, **options))
+
+    return twin
+
+
+async def write_in_thread(blocking: Memory, work: Callable[[], _T]) -> _T:
+    """Run a write on a worker thread. It begins now, so a forget that comes while it waits for one refuses it."""
+    import asyncio
+
+    home, started = memory.home_of(blocking), False
+
+    def run() -> _T:
+        nonlocal started
+        started = True
+        with late_writes.Writing(write):  # It goes on if the task is cancelled.
+            return work()
+
+    def mark_if_waiting() -> None:
+        if not started:
+            home.mark_writes_soon()
+
+    with late_writes.Writing(late_writes.Write(home.where.data_at, reads_first=True)) as write:
+        timer = asyncio.get_running_loop().call_later(_PROMPTLY, mark_if_waiting)
+        try:
+            return await asyncio.to_thread(run)
+        finally:
+            timer.cancel()
 
 
 def _threaded_forget(call: Callable[..., Any]) -> Callable[..., Coroutine[Any, Any, Any]]:
@@ -48,8 +84,8 @@ class AsyncMemory:
         await self.close()
 
     close = _threaded(Memory.close)
-    write = _threaded(Memory.write)
-    write_many = _threaded(Memory.write_many)
+    write = _threaded_write(Memory.write)
+    write_many = _threaded_write(Memory.write_many)
     import_file = _threaded(Memory.import_file)
     import_backend = _threaded(Memory.import_backend)
     mark = _threaded(Memory.mark)

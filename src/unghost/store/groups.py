@@ -9,7 +9,8 @@ from itertools import pairwise
 from unghost.errors import DamagedRecord
 from unghost.keyring.protocol import Keyring
 from unghost.keyring.slots import KeyRef, Kind, State, key_id
-from unghost.store.crypto import block_tags, name_tag
+from unghost.rules import names
+from unghost.store.crypto import block_tags, name_tag, token_tag
 from unghost.store.sql.tables import GroupRow
 from unghost.store.storage import GroupKey, KeyAllocation, Storage, keep
 
@@ -65,6 +66,8 @@ def ensure(storage: Storage, allocation: KeyAllocation, kind: Kind, labels: tupl
     for label in labels[len(path) :]:
         parent = path[-1].row.slot if path else None
         path = [*path, create(storage, allocation, kind, tag_below(storage, path, kind, label), parent)]
+        if kind is Kind.SUBJECT:
+            note_spelling(storage, allocation, path[-1], label)
     for above, group in pairwise(path):
         if group.row.parent is None:  # It was found in the keyring, which does not record parents.
             storage.tables.set_parent(group.row.slot, above.row.slot)
@@ -88,6 +91,37 @@ def create(storage: Storage, allocation: KeyAllocation, kind: Kind, tag: bytes, 
     row = GroupRow(slot, identity, tag, int(kind), parent, orphan=0)
     storage.tables.add_group(row)
     return GroupKey(row, key)
+
+
+# A note is a group without records that says something about its parent, and that is forgotten with it. Its tag is
+# made from what it says, so one look-up finds all the groups of which that is true.
+
+
+def add_note(storage: Storage, allocation: KeyAllocation, kind: Kind, about: int | None, says: tuple[str, ...]) -> None:
+    """Put a note on a group, or with None on the home, unless it is there."""
+    tag = _note_tag(storage, says)
+    known = storage.tables.groups(tag) if about is None else storage.tables.children(about)
+    if not any(row.tag == tag and row.parent == about and not row.orphan for row in known):
+        create(storage, allocation, kind, tag, about)
+
+
+def noted(storage: Storage, says: tuple[str, ...]) -> set[int | None]:
+    """Return the slots of the groups that have this note. An orphan note is about something that this data lacks."""
+    return {row.parent for row in storage.tables.groups(_note_tag(storage, says)) if not row.orphan}
+
+
+def note_spelling(storage: Storage, allocation: KeyAllocation, subject: GroupKey, name: str) -> None:
+    """Let a forget of another spelling find this subject, unless the name can be guessed from any of them."""
+    if name not in names.usual_spellings(plain := names.plain_spelling(name)):
+        add_note(storage, allocation, Kind.SUBJECT, subject.row.slot, ("spelling", plain))
+
+
+def noted_spellings(storage: Storage, name: str) -> set[int]:
+    return {slot for slot in noted(storage, ("spelling", names.plain_spelling(name))) if slot is not None}
+
+
+def _note_tag(storage: Storage, says: tuple[str, ...]) -> bytes:
+    return token_tag(storage.keyring.root_key, [None, *says])  # No caller's token is None.
 
 
 def _live(storage: Storage, tag: bytes) -> GroupKey | None:

@@ -6,15 +6,17 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 from unghost import disk
-from unghost.errors import StorageError
+from unghost.errors import Error, StorageError
 from unghost.keyring.vault.freshness import Freshness
 from unghost.rules.policy import Policy
 from unghost.store import connections, recovery
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import ConnectionLost
+from unghost.store.erasure import late_writes
 from unghost.store.locations import Locations
 from unghost.store.retention import max_age
 from unghost.store.storage import Storage
@@ -44,6 +46,8 @@ class Home:
         self._policy_seen: Policy | None = None
         self._patient_from = 0.0
         self._pool = None
+        self._lookout: Home | None = None  # A second connection, which reads a mark while the first is busy.
+        self._marking: threading.Thread | None = None
         if isinstance(where.data_at, PostgresAddress):
             self._pool = ConnectionPool(lambda: Home(where, clock, create=False), where.data_at.pool - 1)
         with registered(self):
@@ -68,8 +72,40 @@ class Home:
         with self._mutex:
             self.closed = True
             self._detach()
+        for other in (self._pool, self._lookout):
+            if other:
+                other.close()
+
+    def mark_writes(self) -> None:
+        """Give the writes that are under way their marks, before they wait. This itself waits for no other call."""
+        if not (writes := late_writes.unmarked(self.where.data_at)):
+            return
+        work = partial(late_writes.mark, writes)
         if self._pool:
-            self._pool.close()
+            self.peek(work)
+        elif self._mutex.acquire(blocking=False):
+            try:
+                self.read(work)
+            finally:
+                self._mutex.release()
+        else:
+            with _registry:
+                lookout = self._lookout = self._lookout or Home(self.where, self.clock, create=False)
+            if self.closed:
+                lookout.close()
+            lookout.read(work)
+
+    def mark_writes_soon(self) -> None:
+        """Mark them from another thread, for an event loop, which must not wait for a disk or a server."""
+
+        def work() -> None:
+            with suppress(Error):  # The write will meet the same failure, and report it.
+                while late_writes.unmarked(self.where.data_at):
+                    self.mark_writes()
+
+        if not (self._marking and self._marking.is_alive()):
+            self._marking = threading.Thread(target=work, name="unghost-marks")
+            self._marking.start()
 
     def peek(self, work: Callable[[Storage], _T]) -> _T:
         """Run a `read`, on another connection if this one is busy with another thread."""
@@ -108,20 +144,27 @@ class Home:
         self, *, thorough: bool = False, prefetch: Callable[[Storage], None] | None = None
     ) -> Iterator[Storage]:
         """Take the home's lock for a change, after recovering from any crash or rollback."""
-        with self._mutex:
+        self._take_turn()
+        try:
+            if self._pool and (known := self._storage) and not self._kept_locked:
+                known.journal.prefetch_state()
+                if prefetch:
+                    prefetch(known)
+            storage = self._locked()
             try:
-                if self._pool and (known := self._storage) and not self._kept_locked:
-                    known.journal.prefetch_state()
-                    if prefetch:
-                        prefetch(known)
-                storage = self._locked()
-                try:
-                    self._begin_change(storage, thorough)
-                    yield storage
-                finally:
-                    self._end_change(storage)
-            except OSError as error:
-                raise self._failure(error) from None
+                self._begin_change(storage, thorough)
+                yield storage
+            finally:
+                self._end_change(storage)
+        except OSError as error:
+            raise self._failure(error) from None
+        finally:
+            self._mutex.release()
+
+    def _take_turn(self) -> None:
+        if not self._mutex.acquire(blocking=False):
+            self.mark_writes()
+            self._mutex.acquire()
 
     def release_on_commit(self, storage: Storage) -> None:
         """Let the lock go with the commit of a change's last transaction, which saves a server's round trip."""
@@ -155,17 +198,20 @@ class Home:
     @contextmanager
     def keep_locked(self) -> Iterator[None]:
         """Keep the lock from one call to the next, so that what was read still holds when it is written."""
-        with self._mutex:
-            outer = self._kept_locked
+        self._take_turn()
+        outer = self._kept_locked
+        try:
+            with self.exclusive() as storage:
+                self._kept_locked = True
+            yield
+        finally:
             try:
-                with self.exclusive() as storage:
-                    self._kept_locked = True
-                yield
-            finally:
                 if self._kept_locked and not outer:
                     self._kept_locked = False
                     if self._storage is storage:
                         storage.keyring.lock.release()
+            finally:
+                self._mutex.release()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -212,7 +258,9 @@ class Home:
     def _lock(self) -> Storage:
         while True:
             storage = self._opened()
-            storage.keyring.lock.acquire(wait=True)
+            if not storage.keyring.lock.acquire(wait=False):
+                late_writes.mark(late_writes.unmarked(self.where.data_at), storage)
+                storage.keyring.lock.acquire(wait=True)
             if not storage.was_replaced():  # Asked under the lock, since it may happen while we wait.
                 return storage
             storage.keyring.lock.release()

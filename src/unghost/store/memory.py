@@ -4,7 +4,7 @@ import builtins
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, overload
 
@@ -18,7 +18,7 @@ from unghost.rules import names
 from unghost.rules.durations import Duration, seconds
 from unghost.rules.names import NamespaceLike
 from unghost.store import drafts, export, imports, locations, read, recovery, renewal, write
-from unghost.store.erasure import cases, forget, holds, lineage, redact, select
+from unghost.store.erasure import attribution, cases, forget, holds, late_writes, lineage, redact, select
 from unghost.store.erasure.forget import Request
 from unghost.store.home import Home
 from unghost.store.read import Opened
@@ -98,21 +98,22 @@ class Memory:
         """Store a JSON value durably. It replaces the old one, and keeps its subjects and its expiry.
 
         Forgetting or redacting a record in `derived_from` forgets this one too.
-        `if_version` requires a live record of that version. `since` takes a `mark()`, and refuses
-        the write if its key, namespace or a subject was forgotten after it.
+        `if_version` requires a live record of that version. The write is refused if its key, namespace
+        or a subject is forgotten while it is under way, or was since the `mark()` given as `since`.
         """
-        draft = drafts.draft(
-            key,
-            value,
-            namespace,
-            subjects,
-            ttl,
-            vector=vector,
-            if_version=if_version,
-            since=since,
-            derived_from=derived_from,
-        )
-        return self._put(self._embedded([draft]))[0]
+        with self._writing() as this_write:
+            draft = drafts.draft(
+                key,
+                value,
+                namespace,
+                subjects,
+                ttl,
+                vector=vector,
+                if_version=if_version,
+                since=since,
+                derived_from=derived_from,
+            )
+            return self._put(self._embedded([draft]), this_write)[0]
 
     def write_many(
         self,
@@ -128,12 +129,14 @@ class Memory:
             raise InvalidInput("write_many takes a list of dicts or of (key, value) pairs.")
         shared = {"namespace": namespace, "ttl": ttl, "subjects": names.subjects(subjects), "since": since}
         checked = []
-        for number, item in enumerate(items, 1):
-            try:
-                checked.append(drafts.from_item(item, shared))
-            except InvalidInput as error:
-                raise InvalidInput(f"Item {number}: {error} Nothing was written.") from None
-        return self._put(self._embedded(checked))
+        with self._writing() as this_write:
+            with self._waiting():
+                for number, item in enumerate(items, 1):
+                    try:
+                        checked.append(drafts.from_item(item, shared))
+                    except InvalidInput as error:
+                        raise InvalidInput(f"Item {number}: {error} Nothing was written.") from None
+            return self._put(self._embedded(checked), this_write)
 
     def import_file(self, source: Location | BinaryIO, *, namespace: NamespaceLike = ()) -> ImportResult:
         """Import JSON lines under a namespace, all or none. It skips those that name something forgotten."""
@@ -171,8 +174,22 @@ class Memory:
         with self._home.exclusive() as storage:
             return storage.journal.state().position
 
-    def _put(self, checked: list[drafts.Draft]) -> list[Ref]:
-        """Store drafts in one transaction, unless a block or a later forget refuses one, and record their lineage."""
+    def _writing(self, *, reads_first: bool = False) -> late_writes.Writing:
+        """Begin a write, which will not outlive any forget from now on."""
+        return late_writes.Writing(late_writes.Write(self._home.where.data_at, reads_first=reads_first))
+
+    def _waiting(self) -> AbstractContextManager[None]:
+        """Mark the write, and then run the caller's code, which may take any time."""
+        self._home.mark_writes()
+        return late_writes.callers_code()
+
+    def _put(
+        self, checked: list[drafts.Draft], this_write: late_writes.Write, *, unattributed: bool = False
+    ) -> list[Ref]:
+        """Store drafts in one transaction, unless a block or a later forget refuses one, and record their lineage.
+
+        `unattributed` is for an integration that was not told whose they are.
+        """
         with (
             self._home.exclusive(prefetch=partial(write.prefetch, checked)) as storage,
             storage.transaction() as allocation,
@@ -181,7 +198,10 @@ class Memory:
                 checked = [lineage.inheriting(draft, sources) for draft in checked]
             for batch in write.batches(checked):
                 write.admit(storage, batch)
+            late_writes.refuse_overtaken(storage, this_write, checked)
             refs = write.put_all(storage, allocation, checked)
+            if unattributed:
+                attribution.note(storage, allocation, {draft.namespace for draft in checked if not draft.subjects})
             if sources:
                 lineage.link(storage, allocation, zip(checked, refs, strict=True), sources)
             self._home.release_on_commit(storage)
@@ -189,7 +209,10 @@ class Memory:
 
     def _embedded(self, checked: list[drafts.Draft], texts: Sequence[str] | None = None) -> list[drafts.Draft]:
         """Give each draft a vector, if there is an embedder. This runs before the lock is taken."""
-        return self._embedder.embedded(checked, texts) if self._embedder else checked
+        if self._embedder is None:
+            return checked
+        with self._waiting():
+            return self._embedder.embedded(checked, texts)
 
     # Reading
 
@@ -380,6 +403,7 @@ class Memory:
             token=idempotency_token,
         )
         with self._removing() as storage:
+            attribution.catch_up(storage)
             return mentions.forget_mentions(storage, request, dry_run)
 
     def hold(
@@ -422,7 +446,10 @@ class Memory:
     @contextmanager
     def _removing(self) -> Iterator[Storage]:
         """Lock the home for a forget, and afterwards drop what it removed from this process's search indexes."""
-        with self._home.exclusive() as storage:
+        with (
+            self._home.exclusive() as storage,
+            late_writes.overtaking(storage, self._home.where.data_at) if late_writes.under_way else nullcontext(),
+        ):
             yield storage
             if self._searcher:
                 self._searcher.drop_forgotten(storage)

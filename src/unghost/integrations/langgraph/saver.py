@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -29,6 +30,10 @@ from unghost.integrations.langgraph.thread_format import ROOT, Packer
 from unghost.integrations.langgraph.threads import Thread
 
 _CHECKPOINTER = "__pregel_checkpointer"  # Where LangGraph keeps it in a node's config.
+_ADVICE = (
+    'Give UnghostSaver subjects=lambda config: [config["configurable"]["user_id"]], '
+    "or subjects=[] if its threads are nobody's."
+)
 
 
 class UnghostSaver(BaseCheckpointSaver[str]):
@@ -38,12 +43,14 @@ class UnghostSaver(BaseCheckpointSaver[str]):
     forgets the whole thread, and a run still in flight on it fails with `WriteRefused`.
     """
 
-    def __init__(self, memory: Memory | AsyncMemory, *, subjects: Subjects | None = None) -> None:
+    def __init__(self, memory: Memory | AsyncMemory, *, subjects: Subjects | Sequence[str] | None = None) -> None:
         super().__init__()
-        if subjects is not None and not callable(subjects):
-            raise InvalidInput("'subjects' must be a function from a run's config to a list.")
+        if not (callable(subjects) or subjects in (None, [], ())):
+            raise InvalidInput("'subjects' must be a function from a run's config to a list, or [] for nobody.")
         self._home = Extension(memory)
-        self._subjects = subjects
+        if subjects is None:
+            self._home.without_subjects(_ADVICE)
+        self._subjects = subjects if callable(subjects) else None
         self._runs = Runs()
 
     # Reading
@@ -184,12 +191,12 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await asyncio.to_thread(self.put, config, checkpoint, metadata, new_versions)
+        return await self._home.write_in_thread(partial(self.put, config, checkpoint, metadata, new_versions))
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        await asyncio.to_thread(self.put_writes, config, writes, task_id, task_path)
+        await self._home.write_in_thread(partial(self.put_writes, config, writes, task_id, task_path))
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         await asyncio.to_thread(self.copy_thread, source_thread_id, target_thread_id)

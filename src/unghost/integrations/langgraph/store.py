@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import takewhile
@@ -34,6 +35,10 @@ if TYPE_CHECKING:
     from unghost import AsyncMemory, Memory
 
 
+_ADVICE = (
+    "Give UnghostStore subjects=lambda namespace, key, value: [namespace[1]], if that label is the user, "
+    "or subjects=[] if its items are nobody's."
+)
 _GRACE = timedelta(minutes=1)
 
 _LONGEST_MINUTES = 1000 * 365 * 24 * 60
@@ -52,18 +57,26 @@ class UnghostStore(BaseStore):
         self,
         memory: Memory | AsyncMemory,
         *,
-        subjects: Callable[[Namespace, str, dict[str, Any]], Iterable[str]] | None = None,
+        subjects: Callable[[Namespace, str, dict[str, Any]], Iterable[str]] | Sequence[str] | None = None,
     ) -> None:
-        if subjects is not None and not callable(subjects):
-            raise InvalidInput("'subjects' must be a function from a namespace, a key and a value to a list.")
-        self._home, self._subjects = Extension(memory), subjects
+        if not (callable(subjects) or subjects in (None, [], ())):
+            raise InvalidInput(
+                "'subjects' must be a function from a namespace, a key and a value to a list, or [] for nobody."
+            )
+        self._home, self._subjects = Extension(memory), subjects if callable(subjects) else None
+        if subjects is None:
+            self._home.without_subjects(_ADVICE)
         self._memory = self._home.memory
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
-        return operations.in_order(operations.checked(ops), put=self._put, delete=self._delete, read=self._read)
+        checked = operations.checked(ops)
+        with self._home.writing() if any(map(_is_write, checked)) else nullcontext():
+            return operations.in_order(checked, put=self._put, delete=self._delete, read=self._read)
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
-        return await asyncio.to_thread(self.batch, list(ops))
+        listed = list(ops)
+        run = self._home.write_in_thread if any(map(_is_write, listed)) else asyncio.to_thread
+        return await run(partial(self.batch, listed))
 
     # Writing
 
@@ -137,6 +150,10 @@ class UnghostStore(BaseStore):
         namespaces = {record.namespace for record in _items(records)}
         matching = [each for each in namespaces if all(_matches(each, *condition) for condition in conditions)]
         return operations.listing(op, matching, lambda namespace: True)
+
+
+def _is_write(op: object) -> bool:
+    return isinstance(op, PutOp) and op.value is not None
 
 
 def _name(draft: Draft) -> tuple[Namespace, str]:

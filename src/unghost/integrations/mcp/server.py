@@ -5,6 +5,7 @@ Its `MCPServer` would parse a text value that looks like JSON, drop unknown argu
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -36,7 +37,8 @@ def build(store: Store, tenant_of: Callable[[Context], Tenant]) -> Server[Any]:
         if params.name not in offered:
             raise MCPError(code=types.INVALID_PARAMS, message=f"The tools are: {', '.join(offered)}.")
         # A thread is not cancelled, so a forget runs to its end even if the client goes away.
-        return await anyio.to_thread.run_sync(_call, offered[params.name], store, tenant_of(context), params.arguments)
+        call = partial(_call, tool := offered[params.name], store, tenant_of(context), params.arguments)
+        return await (store.writing(call) if tool.takes is tools.WriteArguments else anyio.to_thread.run_sync(call))
 
     server: Server[Any] = Server(
         "unghost",

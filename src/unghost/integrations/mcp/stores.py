@@ -4,18 +4,24 @@ Each call reaches exactly the tenant's namespace. A key alone could not name a r
 that showed one would show something that the model cannot forget.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import anyio.to_thread
 import msgspec
 
 from unghost import Guard, Memory, Receipt, Record
 from unghost.errors import BackendError, InvalidInput, receipt_of
-from unghost.extension import Extension, GuardExtension, keyword_scores
+from unghost.extension import Extension, GuardExtension, draft, keyword_scores
 from unghost.integrations.mcp.tenants import Tenant, new_reference, own_receipt
 from unghost.rules import names
+
+_T = TypeVar("_T")
+_ADVICE = (
+    'Start the server with --subject ID, or give each token "subjects". For nobody: --no-subjects, or "subjects": [].'
+)
 
 
 class Stored(NamedTuple):
@@ -26,6 +32,9 @@ class Stored(NamedTuple):
 
 class Store(Protocol):
     foreign: bool
+
+    async def writing(self, work: Callable[[], _T]) -> _T:
+        """Run a call of `write` on a worker thread."""
 
     def write(self, tenant: Tenant, key: str, value: Any, ttl: str | None) -> None: ...
 
@@ -48,9 +57,20 @@ class OwnStore:
     def __init__(self, memory: Memory, max_records: int) -> None:
         """`max_records` is how many one forget of mentions may change."""
         self._memory, self._home, self.max_records = memory, Extension(memory), max_records
+        self._unattributed = Extension(memory)
+
+    def check(self, tenant: Tenant) -> None:
+        """Warn of a tenant without subjects, at start-up."""
+        if tenant.untold:
+            self._unattributed.without_subjects(_ADVICE)
+
+    async def writing(self, work: Callable[[], _T]) -> _T:
+        return await self._home.write_in_thread(work)
 
     def write(self, tenant: Tenant, key: str, value: Any, ttl: str | None) -> None:
-        self._memory.write(key, value, namespace=tenant.namespace, subjects=tenant.subjects, ttl=ttl)
+        home = self._unattributed if tenant.untold else self._home
+        with home.writing():
+            home.put(home.embed([draft(key, value, tenant.namespace, subjects=tenant.subjects, ttl=ttl)]))
 
     def read(self, tenant: Tenant, key: str) -> Stored | None:
         record = self._memory.get(key, namespace=tenant.namespace)
@@ -89,6 +109,9 @@ class GuardedStore:
         if tenant.subjects:
             raise InvalidInput("A guarded store cannot keep subjects. Leave them out, and forget by namespace.")
         self._keys.name("key", tenant.namespace)
+
+    async def writing(self, work: Callable[[], _T]) -> _T:
+        return await anyio.to_thread.run_sync(work)
 
     def write(self, tenant: Tenant, key: str, value: Any, ttl: str | None) -> None:
         if ttl is not None:

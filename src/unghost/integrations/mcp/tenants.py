@@ -38,6 +38,7 @@ class Tenant:
 
     namespace: names.Namespace = field(repr=False)
     subjects: tuple[str, ...] = field(default=(), repr=False)
+    untold: bool = False  # Nobody said whose its records are, not even that they are nobody's.
 
 
 def tenant(namespace: object, subjects: object = None) -> Tenant:
@@ -45,7 +46,7 @@ def tenant(namespace: object, subjects: object = None) -> Tenant:
     if any(name != name.strip() for name in labels + about):
         # Nobody would see it in a configuration, and a forget of that person would miss every write.
         raise InvalidInput("A namespace label or a subject starts or ends with a space. Remove it.")
-    return Tenant(labels, about)
+    return Tenant(labels, about, untold=subjects is None)
 
 
 def new_reference(home: Extension, owner: Tenant) -> str:

@@ -1,6 +1,6 @@
 """The tools that the model sees, with their arguments and answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Annotated, Any
@@ -13,7 +13,7 @@ from unghost import Receipt, times
 from unghost.errors import InvalidInput
 from unghost.integrations.mcp.stores import OwnStore, Store, Stored
 from unghost.integrations.mcp.tenants import Tenant
-from unghost.rules.vocabulary import Signal, Status
+from unghost.rules.vocabulary import Caution, Signal, Status
 
 PAGE, PAGE_CHARACTERS = 50, 200
 MATCHES, MATCH_CHARACTERS = 10, 2000
@@ -36,6 +36,11 @@ _GUIDANCE = {
 _MENTIONS_GUIDANCE = {
     Status.ERASED: "Repeat the summary. It covers these exact texts, not paraphrases or this conversation.",
     Status.ABSENT: "No memory has these texts. Use memory_search to see how the detail is worded.",
+}
+_CAUTIONED = "There are cautions: repeat the whole summary, and not only its first sentence."
+_CAUTION_GUIDANCE = {
+    "near-misses": "Near misses remain. Find them with memory_search, and ask the user whether they should go too.",
+    "outside-scope": "The user has data that these tools cannot reach. Do not say that the detail is gone everywhere.",
 }
 
 MAX_QUERY = 10_000
@@ -118,6 +123,10 @@ class Outcome(Struct):
     summary: Annotated[str, Meta(description="The sentence that you may repeat to the user.")]
     guidance: Annotated[str, Meta(description="For you, not for the user.")]
     signals: Annotated[tuple[Signal, ...], Meta(description="What stands in the way. The operator takes these steps.")]
+    cautions: Annotated[
+        tuple[Caution, ...],
+        Meta(description="Why this may be less, or more, than the user meant. The summary has them."),
+    ]
     receipt_id: str
 
 
@@ -225,8 +234,7 @@ def offered(store: Store) -> list[Tool]:
 def _mentions_tool(store: OwnStore) -> Tool:
     def run(_: Store, tenant: Tenant, given: MentionsArguments) -> MentionsOutcome:
         receipt = store.forget_mentions(tenant, given.texts)
-        outcome = msgspec.structs.asdict(_outcome(receipt))
-        outcome["guidance"] = _MENTIONS_GUIDANCE.get(receipt.status, outcome["guidance"])
+        outcome = msgspec.structs.asdict(_outcome(receipt, _GUIDANCE | _MENTIONS_GUIDANCE))
         return MentionsOutcome(**outcome, count=receipt.count, near_misses=len(receipt.near_misses))
 
     return Tool(
@@ -277,9 +285,13 @@ def _status(store: Store, tenant: Tenant, given: StatusArguments) -> Outcome:
     return _outcome(receipt)
 
 
-def _outcome(receipt: Receipt) -> Outcome:
-    guidance = _GUIDANCE.get(receipt.status, _INCOMPLETE)
-    return Outcome(receipt.status, receipt.complete, receipt.summary, guidance, receipt.signals, receipt.id)
+def _outcome(receipt: Receipt, by_status: Mapping[Status, str] = _GUIDANCE) -> Outcome:
+    codes = dict.fromkeys(caution.code for caution in receipt.cautions)
+    cautioned = [_CAUTION_GUIDANCE[code] for code in codes if code in _CAUTION_GUIDANCE]
+    guidance = " ".join([by_status.get(receipt.status, _INCOMPLETE), *([_CAUTIONED] if codes else []), *cautioned])
+    return Outcome(
+        receipt.status, receipt.complete, receipt.summary, guidance, receipt.signals, receipt.cautions, receipt.id
+    )
 
 
 def _item(found: Stored, characters: int) -> Item:

@@ -25,6 +25,7 @@ NOT_COVERED = (
     "unregistered copies of the keyring",
     "the sizes and times of records",
     "confirming a guessed name with the live keyring",
+    "a file or store that the data was imported from",
     "whatever the caller did with values that it read",
 )
 _NOT_MATCHED = (

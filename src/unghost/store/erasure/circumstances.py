@@ -3,24 +3,120 @@
 Nothing here changes anything. It only counts, and `rules.verdict` turns the counts into cautions.
 """
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 
+from msgspec.structs import replace
+
+from unghost.keyring.slots import Kind
+from unghost.ledger import chain
+from unghost.rules import names
+from unghost.rules.names import Namespace
 from unghost.rules.verdict import ORDINARY, Circumstances
+from unghost.store import groups
+from unghost.store.crypto import Row, unpack_refs
+from unghost.store.erasure import attribution, select
 from unghost.store.erasure.select import Area, Selection, Target
 from unghost.store.storage import Storage
 
 
 def of_forget(storage: Storage, target: Target, selection: Selection) -> Circumstances | None:
     """Look around a forget by name, before its rows go. Returns None if all is ordinary."""
-    return None
+    area = None if target.kind is Kind.RECORD else Area(target.kind, (*target.parents, target.name))
+    found = _around(storage, selection, area, selection.rows.values())
+    if target.kind is Kind.NAMESPACE and (tag := groups.record_tag(storage, target.parents, target.name)):
+        found = replace(found, namesakes=len({row.slot for row in storage.tables.tagged(tag)} - selection.rows.keys()))
+    return None if found == ORDINARY else found
 
 
 def of_revision(
     storage: Storage, selection: Selection, searched: Area | None, staying: Collection[int], near_misses: int
 ) -> Circumstances | None:
     """Look around a redaction, in which the rows `staying` get successors. Returns None if all is ordinary."""
-    unmatched = sum(slot in staying for slot in selection.rekeyed)
-    found = Circumstances(
-        near_misses=near_misses, rekeyed=len(staying) if unmatched else 0, earlier_versions=len(selection.rekeyed)
+    going = [row for slot, row in selection.rows.items() if slot not in staying]
+    # That a redacted record has left the backups is what was asked for, unless the home is known to have some.
+    outdated = any(slot in selection.rekeyed for slot in staying)
+    found = replace(
+        _around(storage, selection, searched, going),
+        near_misses=near_misses,
+        rekeyed=len(staying) if outdated else 0,
+        earlier_versions=len(selection.rekeyed),
     )
     return None if found == ORDINARY else found
+
+
+def _around(storage: Storage, selection: Selection, area: Area | None, going: Iterable[Row]) -> Circumstances:
+    if not (selection.found or selection.rekeyed) and _never_held_a_record(storage):
+        return Circumstances(empty_home=True)
+    if area is None:
+        return ORDINARY
+    if area.kind is Kind.SUBJECT:
+        own = {group.row.slot for group in groups.kept(storage, Kind.SUBJECT, area.labels)}
+        return Circumstances(
+            unattributed=attribution.count(storage),
+            similar_names=_similar_subjects(storage, area.labels[0], own),
+            shared=_shared(storage, selection, going, own),
+        )
+    if attribution.integration_labels().intersection(area.labels):  # Whoever names a conversation means just that.
+        return ORDINARY
+    found = Circumstances(shared=_shared(storage, selection, going, None))
+    if not (area.labels or area.exact):
+        return found
+    return replace(
+        found,
+        unattributed=attribution.count(storage, unplaced=True),
+        outside=_conversations_outside(storage, area, selection),
+        similar_names=_similar_namespaces(storage, area.labels),
+    )
+
+
+def _never_held_a_record(storage: Storage) -> bool:
+    """Whether the home has none but unghost's own, such as a guard's, and none was ever forgotten or swept."""
+    reserved = groups.find(storage, Kind.NAMESPACE, ("",))
+    if storage.tables.has_records(outside=reserved[0].row.slot if reserved else None):
+        return False
+    entries = (chain.parse(link) for link in storage.journal.links())
+    return not any(entry is None or entry.matched or entry.lost or entry.keyring_at for entry in entries)
+
+
+def _shared(storage: Storage, selection: Selection, going: Iterable[Row], own: set[int] | None) -> int:
+    """Count the rows that name a subject besides `own`. Where nobody was named, those that name several."""
+    kinds = Counter(row.groups for row in going)
+    slots = {packed: {ref.slot for ref in unpack_refs(packed)} for packed in kinds}
+    people = storage.tables.subjects_among(list(set().union(*slots.values()) - (own or set())))
+    shared = sum(size for packed, size in kinds.items() if len(slots[packed] & people) > (own is None))
+    # The rows of a forget that this one resumes have gone already.
+    return max([shared, *((entry.circumstances or ORDINARY).shared for entry in selection.resumes.values())])
+
+
+def _similar_subjects(storage: Storage, subject: str, own: set[int]) -> int:
+    usual = (groups.find(storage, Kind.SUBJECT, (spelling,)) for spelling in names.usual_spellings(subject) if spelling)
+    slots = {group.row.slot for path in usual for group in path} | groups.noted_spellings(storage, subject)
+    return sum(storage.tables.has_members(slot) for slot in slots - own)
+
+
+def _similar_namespaces(storage: Storage, labels: Namespace) -> int:
+    """Count the namespaces that have records and that differ in the spelling of one label."""
+    spelt = {
+        (*labels[:at], spelling, *labels[at + 1 :])
+        for at, label in enumerate(labels[: len(groups.find(storage, Kind.NAMESPACE, labels)) + 1])
+        for spelling in names.usual_spellings(label) - {label, ""}
+    }
+    paths = (groups.find(storage, Kind.NAMESPACE, other) for other in spelt)
+    return sum(storage.tables.has_members(path[-1].row.slot) for path in paths if len(path) == len(labels))
+
+
+def _conversations_outside(storage: Storage, area: Area, selection: Selection) -> int:
+    """Count the integrations' namespaces outside an area that have records of its people, and that stay."""
+    path = groups.find(storage, Kind.NAMESPACE, area.labels)
+    within = [path[-1].row.slot] if path else None
+    inside = storage.tables.alike(within) if len(path) == len(area.labels) else ()
+    named = {ref.slot for alike in inside for ref in unpack_refs(alike.groups)[len(path) :]}
+    # In `users/alice`, Alice is meant even if no record there has her as its subject.
+    by_label = {group.row.slot for label in area.labels for group in groups.find(storage, Kind.SUBJECT, (label,))}
+    theirs = storage.tables.alike(sorted(storage.tables.subjects_among(list(named)) | by_label))
+    samples = [alike.sample for alike in theirs if alike.sample not in selection.rows]
+    labels = attribution.integration_labels()
+    namespaces = {each.payload.namespace for each in select.opened(storage, samples)}
+    outside = (each for each in namespaces if area.exact or each[: len(area.labels)] != area.labels)
+    return sum(not labels.isdisjoint(each) for each in outside)

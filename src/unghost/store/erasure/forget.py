@@ -26,7 +26,7 @@ from unghost.rules.verdict import Circumstances
 from unghost.rules.vocabulary import Scope
 from unghost.store import groups, replay
 from unghost.store.crypto import block_tags, token_tag
-from unghost.store.erasure import cases, circumstances, holds, lineage, select
+from unghost.store.erasure import attribution, cases, circumstances, holds, lineage, select
 from unghost.store.erasure.cases import ReadBack
 from unghost.store.erasure.select import Selection, Target
 from unghost.store.records import Plan
@@ -98,6 +98,8 @@ def forget(storage: Storage, asked: Request, dry_run: bool = False) -> Receipt |
     token = tagged_token(storage, asked.token, [*asked.target, asked.block])
     if answer := earlier_answer(storage, token, dry_run):
         return answer
+    if asked.target.kind is not Kind.RECORD:
+        attribution.catch_up(storage)
     if dry_run:
         return select.plan(storage, *_look(storage, asked.target))
     with erasing(storage, Intent(asked.target.operation, asked.reference, token, asked.block)) as erasure:

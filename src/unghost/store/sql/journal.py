@@ -57,7 +57,7 @@ class Journal:
 
     def begin_home(self, home: bytes, stamp: bytes) -> None:
         self._engine.rows("INSERT INTO state VALUES (?, ?, 0, 0)", (home, stamp))
-        self.append(Event.CREATED, home=home.hex(), signer=self._signer.fingerprint)
+        self.append(Event.CREATED, home=home.hex(), signer=self._signer.fingerprint, notes=True)
 
     def state(self) -> LedgerState:
         found = self._engine.one(_STATE)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.keyring.slots import KeyRef, Kind
 from unghost.store.crypto import Row
 from unghost.store.engines.protocol import Engine, marks
+
+_T = TypeVar("_T")
 
 _ROW = "slot, id, tag, version, expires_at, scopes, sealed"
 _BARE_ROW = "slot, id, tag, version, expires_at, scopes, NULL"  # Enough to remove a record.
@@ -71,8 +73,8 @@ def _row(values: Sequence[Any]) -> Row:
     raise StorageError(f"A row of the database is damaged. {RESTORE_ADVICE}")
 
 
-def _pages(slots: Sequence[int]) -> Iterator[Sequence[int]]:
-    return (slots[start : start + _PAGE] for start in range(0, len(slots), _PAGE))
+def _pages(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
+    return (items[start : start + _PAGE] for start in range(0, len(items), _PAGE))
 
 
 class Tables:
@@ -233,11 +235,14 @@ class Tables:
     def groups_in(self, slots: range) -> list[GroupRow]:
         return self._groups("slot >= ? AND slot < ?", slots.start, slots.stop)
 
+    def children(self, group: int) -> list[GroupRow]:
+        return self._groups("parent = ?", group)
+
     def with_descendants(self, groups: Iterable[GroupRow]) -> list[GroupRow]:
         found = {group.slot: group for group in groups}
         waiting = list(found)
         while waiting:
-            for child in self._groups("parent = ?", waiting.pop()):
+            for child in self.children(waiting.pop()):
                 if found.setdefault(child.slot, child) is child:
                     waiting.append(child.slot)
         return list(found.values())
@@ -273,7 +278,8 @@ class Tables:
 
     def forgotten_at(self, tags: list[bytes]) -> dict[bytes, int]:
         """Return the ledger position at which each of these names was last forgotten, if it was."""
-        return dict(self._engine.rows(f"SELECT tag, position FROM tombstones WHERE tag IN ({marks(len(tags))})", tags))
+        sql = "SELECT tag, position FROM tombstones WHERE tag IN ({})"
+        return dict(row for page in _pages(tags) for row in self._engine.rows(sql.format(marks(len(page))), page))
 
     def has_tombstones(self) -> bool:
         return self._engine.one("SELECT 1 FROM tombstones LIMIT 1") is not None

@@ -87,10 +87,15 @@ class PostgresEngine:
     def expect(self, sql: str, arguments: Sequence[object] = ()) -> None:
         self._expected[sql] = arguments
 
-    def with_expected(self, query: Query) -> list[Any]:
-        """For the first query under the lock. Each of the others' answers serves once, until anything is changed."""
+    def with_expected(self, lock: Query, query: Query) -> list[Any] | None:
+        """Ask for the lock, and with it for the first queries under it. Returns None if the lock was not granted.
+
+        Each expected answer serves once, until anything is changed.
+        """
+        granted, first, *others = self.answers([lock, query, *self._expected.items()])
+        if granted == [(False,)]:
+            return None
         expected, self._expected = self._expected.items(), {}
-        first, *others = self.answers([query, *expected])
         self._known = {(sql, *arguments): rows for (sql, arguments), rows in zip(expected, others, strict=True)}
         return first
 

@@ -35,13 +35,11 @@ class PostgresLock:
 
     def acquire(self, wait: bool) -> View | None:
         self._leaving = False
-        if wait:
-            self._engine.queue("SELECT pg_advisory_lock(?)::text", (self._engine.lock_number,))
-        elif self._engine.one("SELECT pg_try_advisory_lock(?)", (self._engine.lock_number,)) != (True,):
-            return None
+        lock = "SELECT pg_advisory_lock(?)::text" if wait else "SELECT pg_try_advisory_lock(?)"
         try:
-            # A statement of its own, so that it sees all that the last holder did.
-            return self._view(self._engine.with_expected((_LOOK, ()))[0])
+            # The look is a statement of its own, so that it sees all that the last holder did.
+            found = self._engine.with_expected((lock, (self._engine.lock_number,)), (_LOOK, ()))
+            return None if found is None else self._view(found[0])
         except BaseException:
             self._engine.close()
             raise

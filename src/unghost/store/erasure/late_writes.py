@@ -1,0 +1,106 @@
+"""A write that began before a forget must not outlive it.
+
+A write that gets the home's lock at once needs nothing: it is done before the next forget. One that has to wait, for
+an embedder, a worker thread or the lock, first gets a mark, the ledger's position. So does one that a forget of the
+same process is about to overtake. Under the lock it is refused if one of its names was forgotten after that mark.
+No clock is asked, since two machines' may differ.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from unghost.errors import WriteRefused
+from unghost.keyring.slots import Kind
+from unghost.store import groups
+from unghost.store.drafts import Draft
+from unghost.store.storage import Storage
+
+_OVERTAKEN = "The key, its namespace or a subject was forgotten while this write was under way. Nothing was written."
+
+
+class Write:
+    """A call that will write to the home at `place`."""
+
+    __slots__ = ("mark", "own", "place", "reads_first")
+
+    def __init__(self, place: object, *, reads_first: bool = False) -> None:
+        self.place = place
+        # It picks its keys under the lock, as a session reuses a popped item's. Only its groups can be outdated.
+        self.reads_first = reads_first
+        self.mark: int | None = None
+        self.own: list[range] = []  # The ledger positions of the forgets that the call itself made.
+
+
+class Writing:
+    """A block in which a write is under way. One inside another, or on its worker thread, is part of the same write."""
+
+    __slots__ = ("_token", "_write")
+
+    def __init__(self, write: Write) -> None:
+        self._write = write
+
+    def __enter__(self) -> Write:
+        write = under_way[self] = current(self._write.place) or self._write
+        write.reads_first &= self._write.reads_first
+        self._token = _current.set(self)
+        return write
+
+    def __exit__(self, *error: object) -> None:
+        del under_way[self]
+        _current.reset(self._token)
+
+
+under_way: dict[Writing | None, Write] = {}  # In the whole process, which may have opened one home twice.
+_current: ContextVar[Writing | None] = ContextVar("unghost_writing", default=None)
+
+
+def current(place: object) -> Write | None:
+    """Return the write that this thread or task is making. A task may have inherited one that has ended."""
+    write = under_way.get(_current.get())
+    return write if write and write.place == place else None
+
+
+def unmarked(place: object) -> list[Write]:
+    """List the writes that have no mark yet. Call it before reading the position, which must not be older than they."""
+    return [write for write in under_way.copy().values() if write.mark is None and write.place == place]
+
+
+def mark(writes: list[Write], storage: Storage) -> None:
+    if writes:
+        position = storage.journal.state().position
+        for write in writes:
+            write.mark = position if write.mark is None else min(write.mark, position)
+
+
+@contextmanager
+def callers_code() -> Iterator[None]:
+    """Run an embedder or an iterator. What that asks of the memory is no part of the write that waits for it."""
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
+def overtaking(storage: Storage, place: object) -> Iterator[None]:
+    """Mark every write that is under way, and then let the block forget."""
+    mark(unmarked(place), storage)
+    write = current(place)  # Such as a batch that deletes an item and puts it again.
+    before = storage.journal.tip()[0] if write else 0
+    yield
+    if write:
+        write.own.append(range(before + 1, storage.journal.tip()[0] + 1))
+
+
+def refuse_overtaken(storage: Storage, write: Write, drafts: list[Draft]) -> None:
+    """Raise `WriteRefused` if somebody else forgot a name of these drafts after the write began."""
+    if write.mark is None or write.mark >= storage.journal.state().position:
+        return
+    named = {(Kind.NAMESPACE, draft.namespace) for draft in drafts}
+    named |= {(Kind.SUBJECT, (subject,)) for draft in drafts for subject in draft.subjects}
+    tags = [groups.record_tag(storage, each.namespace, each.key) or b"" for each in drafts if not write.reads_first]
+    positions = [*(groups.forgotten_at(storage, *name) for name in named), *storage.tables.forgotten_at(tags).values()]
+    if any(position > write.mark and not any(position in own for own in write.own) for position in positions):
+        raise WriteRefused(_OVERTAKEN)
