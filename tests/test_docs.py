@@ -14,7 +14,7 @@ import pytest
 
 import unghost
 from unghost import admin, extension
-from unghost.rules.vocabulary import SIGNALS
+from unghost.rules.vocabulary import CAUTIONS, SIGNALS
 
 from support import ROOT
 
@@ -153,4 +153,5 @@ def test_every_public_name_status_and_signal_is_documented():
     text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
     calls = [name for name in dir(unghost.Memory) if not name.startswith("_")]
     names = [*unghost.__all__, *admin.__all__, *extension.__all__, *calls, *unghost.Status, *SIGNALS]
+    names += [code for code, *_ in CAUTIONS.values()]
     assert [name for name in names if not re.search(rf"`(unghost\.)?{name}\b", text)] == []

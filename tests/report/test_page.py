@@ -49,6 +49,16 @@ def shown(chromium, made, tmp_path):
     assert set(seen) == {url}
 
 
+def test_a_caution_shows_beside_its_status(memory, shown):
+    memory.write("lunch", "soup", subjects=["ann", "bob"])
+    memory.forget_subject("ann", reference="T-1")
+    page = shown(width=360)
+    assert page.inner_text(".verdict h2") == "Complete, with cautions"
+    assert re.search(r"T-1.*also named somebody else.*Next:", page.inner_text("#cautions .case"), re.DOTALL)
+    assert page.inner_text("#requests [data-label=Outcome]").split()[-2:] == ["erased", "shared"]
+    assert page.evaluate(OVERFLOW) == 0
+
+
 def test_it_says_everything_without_a_script(lived_in, shown):
     page = shown(java_script_enabled=False)
     assert page.locator(".tile dt").all_inner_texts() == ["Erased", "Hidden", "Held", "Open", "Absent"]

@@ -39,6 +39,10 @@ def codes(judged):
     return sorted(signal.code for signal in judged.signals)
 
 
+def cautions(judged):
+    return {caution.code: caution.count for caution in judged.cautions}
+
+
 def contents(memory, namespace=()):
     return {"/".join((*record.namespace, record.key)): record.value for record in memory.records(namespace)}
 

@@ -17,7 +17,7 @@ from unghost.disk import Location
 from unghost.errors import InvalidInput
 from unghost.report import summary
 from unghost.report.model import KIND, Forget, Outcome, Report
-from unghost.rules.vocabulary import SUMMARIES
+from unghost.rules.vocabulary import SUMMARIES, Caution, Signal
 
 _MARK_WITHIN = 512
 
@@ -42,7 +42,7 @@ _FORGET_COLUMNS = (
     *("reference", "operation", "outcome", "status", "records", "repeated", "near_misses"),
     *("requested_at", "judged_at", "seconds_to_erasure", "owner", "deadline", "overdue"),
 )
-_COLUMNS = ("kind", *_FORGET_COLUMNS, "signals", "detail", "next_step", "id", "position")
+_COLUMNS = ("kind", *_FORGET_COLUMNS, "signals", "detail", "next_step", "id", "position", "cautions")
 
 _Row = dict[str, object]
 
@@ -96,6 +96,7 @@ def _page(report: Report) -> bytes:
         line=_line,
     )
     cases = {outcome.value: _by_urgency(report, outcome) for outcome in (Outcome.OPEN, Outcome.HELD, Outcome.FAILED)}
+    cases["cautioned"] = [each for each in reversed(report.requests) if each.cautions]
     limits = {"table_rows": TABLE_ROWS, "most_cases": CASES, "block_rows": BLOCK_ROWS}
     return environment.get_template("page.html").render(report=report, cases=cases, **limits).encode()
 
@@ -113,7 +114,8 @@ def _operation(forget: Forget) -> str:
 def _line(forget: Forget) -> str:
     """The reference comes last, where its length moves nothing."""
     asked = f"{wording.when(forget.requested_at):16}  {_operation(forget):18}"
-    return f"{asked}  {forget.outcome:7}  {forget.records:7,}  {wording.visible(forget.reference or '')}"
+    outcome = f"{forget.outcome}{'!' if forget.cautions else ''}"
+    return f"{asked}  {outcome:7}  {forget.records:7,}  {wording.visible(forget.reference or '')}"
 
 
 def _sheet(report: Report) -> bytes:
@@ -142,11 +144,13 @@ def _sheet_rows(report: Report) -> Iterator[_Row]:
 
 
 def _forget_row(kind: str, forget: Forget) -> _Row:
+    notes: list[Signal | Caution] = [*forget.signals, *forget.cautions]
     return {name: getattr(forget, name) for name in _FORGET_COLUMNS} | {
         "kind": kind,
         "signals": " ".join(signal.code for signal in forget.signals),
-        "detail": forget.problem or " ".join(signal.reason for signal in forget.signals),
-        "next_step": " ".join(signal.next_step for signal in forget.signals),
+        "detail": forget.problem or " ".join(note.reason for note in notes),
+        "next_step": " ".join(note.next_step for note in notes),
+        "cautions": " ".join(caution.code for caution in forget.cautions),
         "id": forget.receipt,
         "position": forget.position,
     }

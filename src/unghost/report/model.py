@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from unghost.rules.vocabulary import Signal, Status
+from unghost.rules.vocabulary import Caution, Signal, Status
 
 FORMAT = 1
 KIND = "unghost-report"
@@ -40,6 +40,7 @@ class Forget(Struct, frozen=True, kw_only=True, gc=False):
     deadline: datetime | None = None
     overdue: bool = False
     signals: tuple[Signal, ...] = ()
+    cautions: tuple[Caution, ...] = ()
     problem: str | None = None
     receipt: str | None = None
 

@@ -119,6 +119,7 @@ def _with_receipt(asked: Forget, signed: Statement) -> Forget:
         asked,
         status=signed.status,
         signals=signed.signals,
+        cautions=signed.cautions,
         records=signed.count,
         near_misses=len(signed.near_misses),
         judged_at=datetime.fromisoformat(signed.issued_at),

@@ -26,7 +26,7 @@ NOT_COVERED = (
     "the sizes and times of records",
     "confirming a guessed name with the live keyring",
     "a file or store that the data was imported from",
-    "whatever the caller did with values that it read",
+    "whatever the caller did with values that it read, such as an agent's context, its traces, or writing them again",
 )
 _NOT_MATCHED = (
     "paraphrases, translations and misspellings of the text",

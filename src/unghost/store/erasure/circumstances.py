@@ -42,10 +42,13 @@ def of_revision(
         rekeyed=len(staying) if outdated else 0,
         earlier_versions=len(selection.rekeyed),
     )
+    if searched and searched.kind is Kind.NAMESPACE and len(_people(storage, selection.rows.values())) > 1:
+        # Nobody was named, and the text is in several people's records. Those that go whole cannot all be the asker's.
+        found = replace(found, shared=_shared(storage, selection, going, set()))
     return None if found == ORDINARY else found
 
 
-def _around(storage: Storage, selection: Selection, area: Area | None, going: Iterable[Row]) -> Circumstances:
+def _around(storage: Storage, selection: Selection, area: Area | None, going: Collection[Row]) -> Circumstances:
     if not (selection.found or selection.rekeyed) and _never_held_a_record(storage):
         return Circumstances(empty_home=True)
     if area is None:
@@ -79,14 +82,18 @@ def _never_held_a_record(storage: Storage) -> bool:
     return not any(entry is None or entry.matched or entry.lost or entry.keyring_at for entry in entries)
 
 
-def _shared(storage: Storage, selection: Selection, going: Iterable[Row], own: set[int] | None) -> int:
+def _shared(storage: Storage, selection: Selection, going: Collection[Row], own: set[int] | None) -> int:
     """Count the rows that name a subject besides `own`. Where nobody was named, those that name several."""
-    kinds = Counter(row.groups for row in going)
-    slots = {packed: {ref.slot for ref in unpack_refs(packed)} for packed in kinds}
-    people = storage.tables.subjects_among(list(set().union(*slots.values()) - (own or set())))
-    shared = sum(size for packed, size in kinds.items() if len(slots[packed] & people) > (own is None))
+    others, allowed = _people(storage, going) - (own or set()), 1 if own is None else 0
+    kinds = Counter(row.groups for row in going) if others else {}
+    shared = sum(n for packed, n in kinds.items() if sum(ref.slot in others for ref in unpack_refs(packed)) > allowed)
     # The rows of a forget that this one resumes have gone already.
     return max([shared, *((entry.circumstances or ORDINARY).shared for entry in selection.resumes.values())])
+
+
+def _people(storage: Storage, rows: Iterable[Row]) -> set[int]:
+    slots = {ref.slot for packed in {row.groups for row in rows} for ref in unpack_refs(packed)}
+    return storage.tables.subjects_among(list(slots))
 
 
 def _similar_subjects(storage: Storage, subject: str, own: set[int]) -> int:

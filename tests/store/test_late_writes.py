@@ -1,0 +1,141 @@
+"""A write that began before a forget never outlives it, wherever it waited and whoever forgot."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+import unghost
+from unghost.extension import Extension, draft
+from unghost.store.erasure import late_writes
+
+from support import contents
+
+WAIT = 30
+HERS = {"namespace": "users/alice", "subjects": ["alice"]}
+
+each_forget = pytest.mark.parametrize(
+    "forget",
+    [
+        lambda memory: memory.forget_subject("alice"),
+        lambda memory: memory.forget_namespace("users"),
+        lambda memory: memory.forget("note", namespace="users/alice"),
+    ],
+    ids=["subject", "namespace", "key"],
+)
+
+
+@pytest.fixture
+def elsewhere(memory, home, clock, monkeypatch):
+    """Forgets as another process does, which knows nothing of this one's writes."""
+    with unghost.open(home, clock=clock) as other:
+        monkeypatch.setattr(other, "_removing", other._home.exclusive)
+        yield other
+
+
+def until(condition):
+    for _ in range(WAIT * 200):
+        if condition():
+            return
+        threading.Event().wait(0.005)
+    raise TimeoutError
+
+
+def all_marked(count):
+    writes = {id(write): write for write in late_writes.under_way.copy().values()}.values()
+    return sum(write.mark is not None for write in writes) >= count
+
+
+@each_forget
+@pytest.mark.parametrize("by", ["the same memory", "another process"])
+def test_a_slow_embedder(home, elsewhere, forget, by):
+    def embed(texts):
+        forget(memory if by == "the same memory" else elsewhere)
+        return [[1.0, 0.0]] * len(texts)
+
+    with unghost.open(home, embed=embed) as memory:
+        with pytest.raises(unghost.WriteRefused, match="under way"):
+            memory.write("note", "Lives in Denver", **HERS)
+        memory.write("note", "A bystander's", namespace="staff/bob", subjects=["bob"])
+        assert list(contents(memory)) == ["staff/bob/note"]
+
+
+def test_a_slow_list_of_items(memory, elsewhere):
+    def items():
+        yield "note", "Lives in Denver"
+        elsewhere.forget_subject("alice")
+
+    with pytest.raises(unghost.WriteRefused):
+        memory.write_many(items(), **HERS)
+    assert contents(memory) == {}
+
+
+@each_forget
+def test_a_write_after_the_forget_is_a_new_record(home, elsewhere, forget):
+    with unghost.open(home, embed=lambda texts: [[1.0, 0.0]] * len(texts)) as memory:
+        for value in ("before", "after"):
+            forget(elsewhere)
+            memory.write("note", value, **HERS)
+        assert contents(memory) == {"users/alice/note": "after"}
+
+
+@each_forget
+def test_writes_that_wait_for_the_lock(memory, elsewhere, forget):
+    """The first waits for the other process, and the next two for the first."""
+    with ThreadPoolExecutor(3) as pool:
+        with elsewhere._home.keep_locked():
+            writes = []
+            for names in (HERS, HERS, {"subjects": ["bob"]}):
+                writes.append(pool.submit(memory.write, "note", "text", **names))
+                until(lambda: all_marked(len(writes)))
+            forget(elsewhere)
+        assert [type(write.exception()) for write in writes] == [unghost.WriteRefused] * 2 + [type(None)]
+    assert contents(memory) == {"note": "text"}
+
+
+@pytest.mark.parametrize("by", ["the same process", "another process"])
+def test_an_async_write_that_waits_for_a_thread(memory, home, elsewhere, by):
+    async def main():
+        loop, free = asyncio.get_running_loop(), threading.Event()
+        async with unghost.aopen(home) as opened:
+            loop.set_default_executor(ThreadPoolExecutor(1))
+            busy = loop.run_in_executor(None, free.wait, WAIT)
+            hers = asyncio.create_task(opened.write("note", "text", **HERS))
+            his = asyncio.create_task(opened.write_many([("note", "text")], subjects=["bob"]))
+            await asyncio.sleep(0)
+            while by == "another process" and not all_marked(2):
+                await asyncio.sleep(0.005)
+            (memory if by == "the same process" else elsewhere).forget_subject("alice")
+            free.set()
+            return await asyncio.gather(hers, his, busy, return_exceptions=True)
+
+    assert isinstance(asyncio.run(asyncio.wait_for(main(), WAIT))[0], unghost.WriteRefused)
+    assert contents(memory) == {"note": "text"}
+    assert late_writes.under_way == {}
+
+
+def test_an_async_write_that_races_a_forget(memory, home):
+    async def main():
+        async with unghost.aopen(home) as opened:
+            for _ in range(40):
+                write = asyncio.create_task(opened.write("note", "text", **HERS))
+                await asyncio.sleep(0)
+                await opened.forget_subject("alice")
+                with suppress(unghost.WriteRefused):
+                    await write
+                assert await opened.records() == []
+
+    asyncio.run(main())
+
+
+def test_an_integration_may_forget_a_name_and_write_it_again(memory, elsewhere):
+    home, note = Extension(memory), draft("note", "text", "users/alice", subjects=["alice"])
+    with home.writing():
+        memory.forget("note", namespace="users/alice")
+        home.put([note])
+        elsewhere.forget_subject("alice")
+        with pytest.raises(unghost.WriteRefused):
+            home.put([note])
+    assert contents(memory) == {}
