@@ -15,12 +15,14 @@ import unghost
 from support import ROOT, cautions, copy_of
 from support.reader import recoverable
 
-for package in ("agents", "anthropic", "langgraph", "mcp"):
-    pytest.importorskip(package)
+pytest.importorskip("agents")
+pytest.importorskip("anthropic")
+pytest.importorskip("langgraph")
+pytest.importorskip("mcp")
 
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.store.base import GetOp, PutOp
-from mcp import StdioServerParameters
+from mcp import StdioServerParameters, stdio_client
 
 from unghost.integrations.anthropic import AsyncUnghostMemoryTool, UnghostMemoryTool
 from unghost.integrations.langgraph import UnghostSaver, UnghostStore
@@ -87,9 +89,9 @@ def test_one_persons_name_is_refused_for_everybodys_data(memory, make):
 
 
 def served(home, errors, *options):
-    from mcp import stdio_client
-
-    command = StdioServerParameters(command=sys.executable, args=["-m", "unghost", "mcp", "--home", str(home), *options])
+    command = StdioServerParameters(
+        command=sys.executable, args=["-m", "unghost", "mcp", "--home", str(home), *options]
+    )
     command.env = {"PYTHONPATH": str(ROOT / "src")}
     return connected(stdio_client(command, errlog=errors))
 

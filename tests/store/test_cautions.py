@@ -5,7 +5,6 @@ import json
 import pytest
 
 import unghost
-from unghost import admin
 from unghost.extension import Extension, draft
 
 from support import cautions, contents, copy_of, problems, put_back
@@ -183,7 +182,9 @@ def test_records_of_an_integration_without_subjects_count_while_they_exist(peopl
     home = Extension(people)
     with pytest.warns(UserWarning, match="Name them"):
         home.without_subjects("Name them.")
-    home.put([draft("a", 1, "notes/x"), draft("b", 1, "notes/y"), draft("c", 1), draft("d", 1, "notes/x", subjects="d")])
+    home.put(
+        [draft("a", 1, "notes/x"), draft("b", 1, "notes/y"), draft("c", 1), draft("d", 1, "notes/x", subjects="d")]
+    )
     people.write("motd", "nobody's, and not an integration's", namespace="notes")
     assert cautions(people.forget_subject("alice")) == {"unattributed": 3}
     assert cautions(people.forget_mentions("555 0142 998", subject="bob")) == {"unattributed": 3}
