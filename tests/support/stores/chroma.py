@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 
-from support.stores import Store
+from support.stores import Store, copy_of
 
 SIZE = 16
 
@@ -16,10 +16,7 @@ def client(folder, **options):
     return chromadb.PersistentClient(folder, chromadb.Settings(anonymized_telemetry=False), **options)
 
 
-@contextmanager
-def start(folder):
-    chromadb = pytest.importorskip("chromadb")
-    path = folder / "chroma"
+def _fill(path):
     with client(path) as chroma:
         collection = chroma.create_collection(
             "memories", embedding_function=None, configuration={"hnsw": {"space": "cosine"}}
@@ -29,6 +26,12 @@ def start(folder):
             np.random.default_rng(0).normal(size=(200, SIZE)),
             documents=[f"Filler number {number}" for number in range(200)],
         )
+
+
+@contextmanager
+def start(folder):
+    chromadb = pytest.importorskip("chromadb")
+    path = copy_of(_fill, folder / "chroma")
     url = f"chroma://{path}?collection=memories&subject=user"
     yield Store(url, f"Chroma {chromadb.__version__}", lambda canaries: count_left(path, canaries), path)
 

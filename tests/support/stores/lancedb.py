@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from support.stores import Store
+from support.stores import Store, copy_of
 
 SIZE = 16
 
@@ -21,16 +21,20 @@ def schema():
     return pa.schema([*texts, ("vector", pa.list_(pa.float32(), SIZE))], metadata={"made by": "a test"})
 
 
-@contextmanager
-def start(folder):
+def _fill(path):
     lancedb = pytest.importorskip("lancedb")
-    pytest.importorskip("lance")
-    path = folder / "lancedb"
     table = lancedb.connect(path).create_table("memories", schema=schema())
     table.add(fillers(200))
     table.create_index("id", config=lancedb.index.BTree())
     table.create_index("text", config=lancedb.index.FTS(with_position=True, stem=False))
     table.create_index("vector", config=lancedb.index.IvfFlat(distance_type="cosine", num_partitions=1))
+
+
+@contextmanager
+def start(folder):
+    lancedb = pytest.importorskip("lancedb")
+    pytest.importorskip("lance")
+    path = copy_of(_fill, folder / "lancedb")
     url = f"lancedb://{path}?table=memories&key=id&subject=user"
     yield Store(url, f"LanceDB {lancedb.__version__}", lambda canaries: count_left(path, canaries), path)
 

@@ -1,4 +1,7 @@
-"""mem0 on a local Qdrant folder. Its embedder is a loopback server that hashes the text."""
+"""mem0 on a local Qdrant folder. Its embedder hashes the text, and its LLM says what a test tells it to.
+
+The configuration names a loopback server that embeds in the same way, for a back end that reads it.
+"""
 
 import atexit
 import hashlib
@@ -14,11 +17,12 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.metadata import version
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
-from support.stores import Store
+from support.stores import Store, copy_of
 
 # mem0 reads these once, and writes to its folder as soon as it is imported.
 os.environ.update(MEM0_DIR=tempfile.mkdtemp(prefix="mem0-home-"), MEM0_TELEMETRY="False")
@@ -64,7 +68,16 @@ def _embedder(dimensions):
 @contextmanager
 def application(config):
     """mem0 as its users run it. While it is open, nothing else can open a local Qdrant folder."""
-    memory = pytest.importorskip("mem0").Memory.from_config(json.loads(json.dumps(config)))
+    mem0, size = pytest.importorskip("mem0"), config["embedder"]["config"]["embedding_dims"]
+    embedder = SimpleNamespace(
+        embed=lambda text, memory_action=None: embed(text, size),
+        embed_batch=lambda texts, memory_action=None: [embed(text, size) for text in texts],
+    )
+    with (
+        patch("mem0.memory.main.EmbedderFactory.create", return_value=embedder),
+        patch("mem0.memory.main.LlmFactory.create", return_value=SimpleNamespace()),
+    ):
+        memory = mem0.Memory.from_config(json.loads(json.dumps(config)))
     try:
         yield memory
     finally:
@@ -73,24 +86,38 @@ def application(config):
             memory.vector_store.client.close()
 
 
+def converse(app, said, memories=(), user="alice", entities=(), **options):
+    """Run mem0's own `add`, with an LLM that infers these memories from what was said. Returns their ids."""
+    app.llm.generate_response = lambda **_: json.dumps({"memory": [{"text": text} for text in memories]})
+    found = [[("PROPER", entity) for entity in entities]] * len(memories)
+    with patch("mem0.memory.main.extract_entities_batch", return_value=found):  # It would need spaCy's model.
+        added = app.add([{"role": "user", "content": text} for text in said], user_id=user, **options)
+    return [row["id"] for row in added["results"]]
+
+
+def _configuration(data, dimensions, provider, client):
+    vectors = {"path": str(data / provider), "collection_name": "mem0"}
+    vectors |= {"embedding_model_dims": dimensions} if provider == "qdrant" else {}
+    return {
+        "vector_store": {"provider": provider, "config": vectors},
+        "embedder": {"provider": "openai", "config": {**client, "embedding_dims": dimensions}},
+        "llm": {"provider": "openai", "config": client},
+        "history_db_path": str(data / "history.db"),
+    }
+
+
+def _set_up(data, dimensions, provider):
+    with application(_configuration(data, dimensions, provider, {})):
+        pass
+
+
 @contextmanager
 def start(folder, dimensions=32, provider="qdrant"):
-    pytest.importorskip("mem0")
-    data = folder / "data"
-    data.mkdir(parents=True)
+    data = copy_of(_set_up, folder / "data", dimensions, provider)
     with _embedder(dimensions) as server:
         client = {"api_key": API_KEY, "openai_base_url": f"http://127.0.0.1:{server.server_port}/v1"}
-        vectors = {"path": str(data / provider), "collection_name": "mem0"}
-        vectors |= {"embedding_model_dims": dimensions} if provider == "qdrant" else {}
-        config = {
-            "vector_store": {"provider": provider, "config": vectors},
-            "embedder": {"provider": "openai", "config": {**client, "embedding_dims": dimensions}},
-            "llm": {"provider": "openai", "config": client},
-            "history_db_path": str(data / "history.db"),
-        }
+        config = _configuration(data, dimensions, provider, client)
         (path := folder / "mem0.json").write_text(json.dumps(config))
-        with application(config):
-            pass
         yield Store(
             f"mem0://{path}",
             f"mem0 {version('mem0ai')}, on local Qdrant {version('qdrant-client')}",
