@@ -236,3 +236,14 @@ def test_a_wrong_url_is_refused_and_creates_nothing(tmp_path, path, app):
             connect(f"langgraph+sqlite://{rest}")
     assert not (tmp_path / "missing.db").exists()
     assert (tmp_path / "empty.db").read_bytes() == b""
+
+
+def test_a_purge_keeps_the_row_ids_of_the_applications_own_tables(app, backend):
+    app.conn.executescript(
+        """CREATE TABLE "my ""notes" (body); INSERT INTO "my ""notes" VALUES ('one'), ('two'), ('three');
+        CREATE VIRTUAL TABLE words USING fts5(body); DELETE FROM "my ""notes" WHERE body = 'one'"""
+    )
+    schema = set(app.conn.execute("SELECT name, sql FROM sqlite_master"))
+    backend.purge()
+    assert app.conn.execute('SELECT rowid, body FROM "my ""notes"').fetchall() == [(2, "two"), (3, "three")]
+    assert set(app.conn.execute("SELECT name, sql FROM sqlite_master")) == schema
