@@ -248,26 +248,32 @@ def test_it_sees_what_another_engine_wrote(backend, store):
     assert backend.read("new0") == {"embedding": [1.0] * SIZE}
 
 
-def test_it_shares_the_applications_client_but_will_not_purge_under_it(backend, store, forgotten):
+def test_it_shares_the_applications_client_but_will_not_purge_under_it(backend, store, forgotten, monkeypatch):
     with client(store.handles) as application:
         collection = application.get_collection("memories")
         vector = backend.read("filler-1")["embedding"]
         assert collection.query([vector], n_results=1)["ids"] == [["filler-1"]]
         backend.forget("filler-1")
         assert collection.query([vector], n_results=1)["ids"] != [["filler-1"]]
+        monkeypatch.setattr(purge, "_CLOSING_SECONDS", 0)
         with pytest.raises(BackendError, match="this process"):
             backend.purge()
+        monkeypatch.undo()
     backend.purge()
     assert store.count_left(forgotten) == 0
 
 
-def test_it_will_not_purge_under_another_process(backend, store):
+def test_it_will_not_purge_under_another_process(backend, store, monkeypatch):
     code = "import chromadb, sys; client = chromadb.PersistentClient(sys.argv[1]); print(flush=True); sys.stdin.read()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, store.handles], **pipes) as child:
         child.stdout.readline()
         with pytest.raises(BackendError, match=f"process {child.pid}"):
             backend.purge()
+        if sys.platform == "linux":
+            monkeypatch.setattr("psutil.process_iter", list)  # As if it ran in another container.
+            with pytest.raises(BackendError, match="another user or container"):
+                backend.purge()
 
 
 def test_a_write_during_the_purge_is_kept_or_refused(backend, store, monkeypatch):
@@ -316,36 +322,43 @@ def test_a_faulty_copy_replaces_nothing(backend, store, monkeypatch, damage):
 
 
 KILLED = """
-import importlib, os, signal, sys
+import chromadb, os, signal, sys
+from unghost import disk
+from unghost.backends.chroma import purge
 from unghost.backends.urls import connect
-module, name, calls = importlib.import_module(sys.argv[2]), sys.argv[3], [None] * int(sys.argv[4])
-real = getattr(module, name)
-def step(*arguments, **options):
-    real(*arguments, **options)
-    calls.pop()
-    if not calls:
-        os.kill(os.getpid(), signal.SIGKILL)
-setattr(module, name, step)
-connect(sys.argv[1]).purge()
+def purge_until_killed(url, module, name, calls):
+    real = getattr(module, name)
+    def step(*arguments, **options):
+        real(*arguments, **options)
+        calls.pop()
+        if not calls:
+            os.kill(os.getpid(), signal.SIGKILL)
+    setattr(module, name, step)
+    connect(url).purge()
+for url, (module, name, calls) in zip(sys.argv[1:], [(purge, "_fill", 1), (disk, "publish", 1), (disk, "publish", 2)]):
+    if not os.fork():
+        purge_until_killed(url, module, name, [None] * calls)
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
-@pytest.mark.parametrize(
-    ("module", "step", "calls"),
-    [("backends.chroma.purge", "_fill", "1"), ("disk", "publish", "1"), ("disk", "publish", "2")],
-    ids=["while copying", "between the renames", "before the old index goes"],
-)
-def test_a_killed_purge_leaves_a_whole_store(backend, store, forgotten, tmp_path, module, step, calls):
+def test_a_killed_purge_leaves_a_whole_store(backend, store, forgotten, tmp_path):
     backend.close()
-    before = contents(shutil.copytree(store.handles, tmp_path / "before"))
-    child = subprocess.run([sys.executable, "-c", KILLED, store.url, f"unghost.{module}", step, calls])
-    assert child.returncode == -signal.SIGKILL
-    assert_same(before, contents(store.handles))  # Chroma's own client, with no repair.
-    assert backend.files() == [store.handles]
-    backend.purge()
-    assert store.count_left(forgotten) == 0
-    assert len(list(store.handles.iterdir())) == 2
-    assert_same(before, contents(store.handles))
+    steps = ["while copying", "between the renames", "before the old index goes"]
+    folders = [shutil.copytree(store.handles, tmp_path / step) for step in steps]
+    urls = [f"chroma://{folder}?collection=memories" for folder in folders]
+    before = contents(store.handles)
+    killed = subprocess.run([sys.executable, "-c", KILLED, *urls], capture_output=True, text=True)
+    assert killed.stdout.split() == [str(-signal.SIGKILL)] * len(steps)
+    for folder, url in zip(folders, urls, strict=True):
+        assert_same(before, contents(folder))  # Chroma's own client, with no repair.
+        with closing(connect(url)) as again:
+            assert again.files() == [folder]
+            again.purge()
+        assert chroma.count_left(folder, forgotten) == 0
+        assert len(list(folder.iterdir())) == 2
+        assert_same(before, contents(folder))
 
 
 def test_a_database_that_somebody_set_to_wal_mode(backend, store, forgotten):

@@ -17,6 +17,8 @@ from unghost.rules.contract import Contract
 _PAGE = 500
 
 _FLOAT32_MAX = 3.4e38
+_LOGGED = "Chroma's log has some of its records that were deleted or replaced, so purge"
+_NAMELESS = "Chroma's files keep deleted or replaced records, and its log no longer says which or whose, so purge"
 
 
 class Chroma:
@@ -72,8 +74,7 @@ class Chroma:
         spellings = [each for each in (subject, owners.integer(subject, 64, signed=True)) if each is not None]
         tests = [{field: {test: spelling}} for spelling in spellings for test in ("$eq", "$contains")]
         with self._collection() as collection:
-            live, log = collection.ids({"$or": tests}), layout.logged_metadata(self._folder, collection.model.id)
-            theirs = {flat for flat, metadata in log if subject in owners.subjects(metadata.get(field))}
+            live, theirs = collection.ids({"$or": tests}), self._logged_for(collection, subject)
             # An id that is live and not listed has passed to somebody else.
             found = live + sorted(theirs - set(collection.ids()) if theirs else ())
             if not found and (known := layout.fields(self._folder, collection.model.id)) and field not in known:
@@ -87,7 +88,7 @@ class Chroma:
                 page = collection.get(ids[start : start + _PAGE])
             for flat, record in page.items():
                 (labels, key), vector = flat_names.split(flat), record.pop("embedding", None)
-                subjects = owners.subjects(record.get("metadata", {}).get(self._subject))
+                subjects = self._whose(record)
                 yield {"namespace": labels, "key": key, "value": record, "vector": vector, "subjects": subjects}
 
     def replicas(self) -> list[Replica]:
@@ -116,6 +117,29 @@ class Chroma:
     def remains(self, key: str, namespace: Namespace) -> list[str]:
         return [] if self.read(key, namespace=namespace) is None else ["row", "vector"]
 
+    def doubts(self, key: str, namespace: Namespace, subject: str) -> list[str]:
+        """Say where the files may have records of this key, namespace or subject that no listing names.
+
+        The text index and the vector index keep a deleted record without its id, so a scan for names can miss it.
+        """
+        if layout.has_nameless_remains(self._folder, by_owner=bool(subject)):
+            return [_NAMELESS]
+        if key:
+            return []
+        with self._collection() as collection:
+            if subject:
+                now = collection.get(sorted(earlier)) if (earlier := self._logged_for(collection, subject)) else {}
+                gone = earlier - {flat for flat, record in now.items() if subject in self._whose(record)}
+            else:
+                logged = layout.logged_ids(self._folder, collection.model.id) - set(collection.ids())
+                gone = {flat for flat in logged if flat.startswith(flat_names.prefix(namespace))}
+        return [_LOGGED] if gone else []
+
+    def subjects(self) -> list[list[str]]:
+        with self._collection() as collection:
+            found = list(collection.metadata()) if self._subject else []
+        return [[name for name in self._whose({"metadata": each}) if isinstance(name, str)] for each in found]
+
     def purge(self) -> None:
         with self._session.stopped():
             purge.purge(self._folder)
@@ -131,6 +155,13 @@ class Chroma:
 
     def close(self) -> None:
         self._session.stop()
+
+    def _whose(self, record: engine.Record) -> list[Any]:
+        return owners.subjects(record.get("metadata", {}).get(self._subject))
+
+    def _logged_for(self, collection: engine.Collection, subject: str) -> set[str]:
+        log = layout.logged_metadata(self._folder, collection.model.id)
+        return {flat for flat, metadata in log if subject in self._whose({"metadata": metadata})}
 
     @contextmanager
     def _collection(self) -> Iterator[engine.Collection]:

@@ -48,6 +48,10 @@ class Collection:
             for flat, *parts in rows
         }
 
+    def metadata(self) -> Iterator[dict[str, Any]]:
+        for batch in self._batches(self.ids()):
+            yield from filter(None, self.call("_get", ids=batch, include=["metadatas"])["metadatas"])
+
     def pages(self) -> Iterator[dict[str, Record]]:
         return map(self.get, self._batches(self.ids()))
 

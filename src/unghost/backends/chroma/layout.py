@@ -18,6 +18,7 @@ DATABASE = "chroma.sqlite3"
 INDEX_FILES = ("header.bin", "data_level0.bin", "length.bin", "link_lists.bin", "index_metadata.pickle")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _INDEX_HEADER = struct.Struct("=iQQQQ")  # Version, offset of level 0, capacity, elements, bytes for each.
+_UPDATE, _DELETE = 1, 3  # Operations in the log.
 
 
 def reader(folder: Path) -> sqlite3.Connection:
@@ -57,10 +58,31 @@ def logged(folder: Path, collection_id: object, flat: str) -> Traces:
     return Traces(texts, [np.frombuffer(vector, "<f4").tolist() for _, vector in rows if vector])
 
 
+def logged_ids(folder: Path, collection_id: object) -> set[str]:
+    sql = "SELECT id FROM embeddings_queue WHERE topic LIKE ?"
+    return {flat for (flat,) in query(folder, sql, f"%/{collection_id}")}
+
+
 def logged_metadata(folder: Path, collection_id: object) -> list[tuple[str, dict[str, Any]]]:
     """The id and metadata of each write that the log still holds."""
     sql = "SELECT id, metadata FROM embeddings_queue WHERE topic LIKE ? AND metadata IS NOT NULL"
     return [(flat, json.loads(metadata)) for flat, metadata in query(folder, sql, f"%/{collection_id}")]
+
+
+def has_nameless_remains(folder: Path, *, by_owner: bool) -> bool:
+    """Whether a record was deleted or replaced since the last purge, and the log no longer says which or whose.
+
+    Each write takes the next sequence number. A record from before the log's start accounts for one that was trimmed.
+    """
+    sql = f"""WITH oldest AS (SELECT topic, id, operation, min(seq_id) FROM embeddings_queue GROUP BY topic, id)
+        SELECT max((SELECT ifnull(max(seq_id), 0) FROM max_seq_id WHERE typeof(seq_id) = 'integer'),
+                   (SELECT ifnull(max(seq_id), 0) FROM embeddings_queue))
+             - (SELECT count(*) FROM embeddings_queue),
+            (SELECT count(*) FROM embeddings e JOIN segments s ON s.id = e.segment_id
+             WHERE (s.collection, e.embedding_id) NOT IN (SELECT substr(topic, -36), id FROM oldest)),
+            (SELECT count(*) FROM oldest WHERE operation IN ({_UPDATE}, {_DELETE}))"""
+    [(trimmed, untouched, changed)] = query(folder, sql)
+    return bool(trimmed > untouched + (0 if by_owner else changed))
 
 
 def fields(folder: Path, collection_id: object) -> set[str]:

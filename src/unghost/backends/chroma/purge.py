@@ -24,7 +24,7 @@ import numpy as np
 
 from unghost import disk
 from unghost.backends.chroma import engine, layout
-from unghost.backends.holders import holders, refuse_if_held
+from unghost.backends.holders import holders, is_open_anywhere, refuse_if_held
 from unghost.errors import BackendError
 
 WORK = ".unghost-purge-"
@@ -58,6 +58,10 @@ def purge(folder: Path) -> None:
 def _refuse_if_open(folder: Path) -> None:
     _wait_for_closing(folder)
     refuse_if_held(folder / layout.DATABASE, *layout.indexes(folder), extra="chroma", by_this_process_too=True)
+    if is_open_anywhere(folder / layout.DATABASE):  # It would go on reading and writing the old files.
+        raise BackendError(
+            "Cannot purge while a process of another user or container has the store open. Stop it, and purge again."
+        )
 
 
 def _wait_for_closing(folder: Path) -> None:
