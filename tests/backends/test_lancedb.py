@@ -238,6 +238,24 @@ def test_a_shallow_clone_is_neither_scanned_nor_purged(path, tmp_path):
         clone.purge()
 
 
+def test_a_table_is_not_purged_under_its_shallow_clone(backend, store):
+    database = lancedb.connect(store.handles)
+    lance.dataset(store.handles / "memories.lance").shallow_clone(str(store.handles / "clone.lance"), 2)
+    (store.handles / "no table.lance").mkdir()
+    with pytest.raises(BackendError, match="shallow clone of this one"):
+        backend.purge()
+    assert len(database.open_table("clone").to_arrow()) == 200
+    database.drop_table("clone")
+    backend.purge()
+
+
+def test_a_subject_is_refused_whose_key_somebody_else_has_too(tmp_path):
+    backend = make(tmp_path, pa.table({"id": ["tz", "tz"], "of": ["alice", "bob"]}), "key=id&subject=of")
+    with unghost.Guard(backend, home=tmp_path / "home") as guard, pytest.raises(BackendError, match="same key"):
+        guard.forget_subject("alice")
+    assert backend.read("tz") == [{"of": "alice"}, {"of": "bob"}]
+
+
 def test_an_index_that_was_not_rebuilt_fails_the_purge(backend, monkeypatch):
     monkeypatch.setattr(purge, "_rebuild_indexes", lambda *_: None)
     with pytest.raises(BackendError, match="files from before"):

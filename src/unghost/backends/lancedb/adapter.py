@@ -18,6 +18,8 @@ from unghost.rules.durations import seconds
 
 _KEYS_IN_A_DELETE = 5000
 _PAGE = 500
+_OLD_ROWS = "an old version or a branch of the LanceDB table has some of its rows, so purge"
+_NAMELESS_ROWS = "an old version of the LanceDB table has rows that cannot be searched by key or subject, so purge"
 
 
 class LanceDB:
@@ -66,11 +68,14 @@ class LanceDB:
         return flat_names.split(flat_names.join(key, namespace))
 
     def keys(self, namespace: Namespace) -> list[Name]:
-        prefix, stored = flat_names.prefix(namespace), map(str, self._select(reader.latest(self._table), None))
+        """With the rows that only a branch has."""
+        prefix, dataset = flat_names.prefix(namespace), reader.latest(self._table)
+        versions = (dataset, *self._branches(dataset))
+        stored = dict.fromkeys(str(key) for version in versions for key in self._select(version, None))
         return [flat_names.split(flat) for flat in stored if flat.startswith(prefix)]
 
     def keys_of(self, subject: str) -> list[Name]:
-        """With the subject's rows that were deleted, which older versions still show."""
+        """With the subject's rows that were deleted, which older versions still show, and those of branches."""
         if not self._subject:
             raise InvalidInput("To forget a subject, name the column that holds it: add &subject=COLUMN.")
         dataset = reader.latest(self._table)
@@ -111,8 +116,31 @@ class LanceDB:
             yield from (rows.traces([row]) for row in rows.listed(batch))
 
     def remains(self, key: str, namespace: Namespace) -> list[str]:
-        """Of the latest version. The older ones are for the scan, since they stay until the purge."""
-        return [] if self.read(key, namespace=namespace) is None else ["row"]
+        """Of the latest version and the branches. Older ones are for the scan, since they stay until the purge."""
+        found = [] if self.read(key, namespace=namespace) is None else ["row"]
+        for branch in self._branches(reader.latest(self._table)):
+            keys = self._stored(branch, [(namespace, key)])
+            if keys and branch.count_rows(rows.one_of(self._key, keys)):
+                return [*found, "row on a branch"]
+        return found
+
+    def doubts(self, key: str, namespace: Namespace, subject: str) -> list[str]:
+        """Say where old versions may have rows of this key, namespace or subject that no listing names."""
+        dataset, columns = reader.latest(self._table), {self._key}
+        if subject and self._subject:
+            columns.add(self._subject.partition(".")[0])
+            theirs = {name for name, of in reader.live_subjects(dataset, self._key, self._subject) if subject in of}
+            if reader.stored_keys_of(self._table, self._key, self._subject, subject) - theirs:
+                return [_OLD_ROWS]
+        elif namespace and not key:
+            gone = reader.stored_keys(self._table, self._key) - set(self._select(dataset, None))
+            if any(str(name).startswith(flat_names.prefix(namespace)) for name in gone):
+                return [_OLD_ROWS]
+        return [_NAMELESS_ROWS] if reader.has_nameless_rows(self._table, dataset, columns) else []
+
+    def subjects(self) -> Iterator[list[str]]:
+        if self._subject:
+            yield from (of for _, of in reader.live_subjects(reader.latest(self._table), self._key, self._subject))
 
     def purge(self) -> None:
         purge.purge(self._table, self._key, self._abandoned_after)
@@ -124,6 +152,9 @@ class LanceDB:
     def close(self) -> None:
         """Each call opens the latest version, so only the cached keys are left to release."""
         self._live, self._history = reader.Live(self._key), reader.History(self._table, self._key)
+
+    def _branches(self, dataset: Any) -> list[Any]:
+        return [branch for branch in reader.branches(dataset) if self._key in branch.schema.names]
 
     def _stored(self, dataset: Any, names: Sequence[Name]) -> list[str | int]:
         kind = dataset.schema.field(self._key).type

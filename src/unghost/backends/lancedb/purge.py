@@ -31,7 +31,7 @@ _OUTSIDE = 3  # The `kind` in the descriptor of a blob that its row only points 
 
 
 def purge(table: Path, key: str, abandoned_after: float) -> None:
-    _refuse_if_pinned(reader.latest(table))
+    _refuse_if_pinned(table, reader.latest(table))
     if _blobs_outlive_their_rows(table, reader.latest(table)):  # The purge would remove all that says where they are.
         raise BackendError(
             "Cannot purge while a deleted row's blob is a file outside the table. Delete that file, and purge again."
@@ -41,16 +41,31 @@ def purge(table: Path, key: str, abandoned_after: float) -> None:
     time.sleep(GRACE_SECONDS)
     _release_strays(table, files, abandoned_after)
     dataset = reader.latest(table)
-    _refuse_if_pinned(dataset)
+    _refuse_if_pinned(table, dataset)
     dataset.cleanup_old_versions(versions=[v["version"] for v in dataset.versions() if v["version"] < clean])
     _check(table, clean, files)
 
 
-def _refuse_if_pinned(dataset: Any) -> None:
+def _refuse_if_pinned(table: Path, dataset: Any) -> None:
     if dataset.tags.list() or dataset.branches.list():
         raise BackendError("Cannot purge while tags or branches pin old versions. Delete them, and purge again.")
     if reader.stored_elsewhere(dataset):
         raise BackendError("Cannot purge a table that keeps files outside its folder, such as a shallow clone.")
+    if any(_borrows_from(other, table) for other in table.parent.glob("*.lance") if other != table):
+        raise BackendError(
+            "Cannot purge while another table in the folder is a shallow clone of this one, since it would lose its "
+            "rows. Drop the clone, or make it a full copy, and purge again."
+        )
+
+
+def _borrows_from(other: Path, table: Path) -> bool:
+    try:
+        bases = extras.require("lance", "lancedb").dataset(str(other)).base_paths().values()
+    except (OSError, ValueError):  # It is no table.
+        return False
+    paths = (Path(url2pathname(base.path[7:]) if base.path.startswith("file://") else base.path) for base in bases)
+    # A relative path starts wherever the clone's maker ran.
+    return any(p.resolve().is_relative_to(table) if p.is_absolute() else table.name in p.parts for p in paths)
 
 
 def _blobs_outlive_their_rows(table: Path, dataset: Any) -> bool:

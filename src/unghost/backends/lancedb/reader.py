@@ -1,6 +1,7 @@
 """The reader of a Lance table, which finds rows by key or by subject.
 
-It reads the latest version, and also the data files one by one. Unlike a version, they show the rows that were deleted.
+It reads the latest version, and also the data files one by one. Unlike a version, they show the rows that were deleted,
+and those of branches.
 
 `Live` and `History` remember keys, so that the whole table is not read again for each of 1,000 forgets. Whose a row is
 comes from a column, or from a field of a struct, such as `metadata.user`.
@@ -33,8 +34,20 @@ def stored_elsewhere(dataset: Any) -> bool:
 
 
 def data_files(table: Path) -> list[Path]:
-    folder = table / "data"
-    return [path for path in folder.iterdir() if path.suffix == ".lance"] if folder.exists() else []
+    """List those of every version and every branch."""
+    return [*table.glob("data/*.lance"), *filter(Path.is_file, table.glob("tree/**/data/*.lance"))]
+
+
+def branches(dataset: Any) -> list[Any]:
+    """Return the latest version of each branch."""
+    return [dataset.checkout_version((name, None)) for name in dataset.branches.list()]
+
+
+def has_nameless_rows(table: Path, dataset: Any, columns: set[str]) -> bool:
+    """Whether a file with rows that the latest version does not show cannot be searched by these columns."""
+    whole = (fragment for fragment in dataset.get_fragments() if fragment.deletion_file() is None)
+    shown = {file.path for fragment in whole for file in fragment.data_files()}
+    return any(not columns <= set(file_schema(path).names) for path in data_files(table) if path.name not in shown)
 
 
 def read_file(path: Path, columns: Iterable[str]) -> Any:
@@ -133,11 +146,29 @@ def subject_type(schema: Any, path: str) -> Any:
 
 def live_keys_of(dataset: Any, key: str, path: str, subject: str) -> list[str | int]:
     subject_type(dataset.schema, path)
-    batches = dataset.to_batches(columns={"key": rows.quoted(key), "of": ".".join(map(rows.quoted, path.split(".")))})
-    found = dict.fromkeys(each for batch in batches for each in _matching(batch["key"], batch["of"], subject))
+    owned = [(name, subject in whose) for name, whose in live_subjects(dataset, key, path)]
+    found = dict.fromkeys(name for name, theirs in owned if theirs)
     if None in found:
         raise BackendError("A row of this subject has no key, so it cannot be forgotten by one.")
+    if any(name in found for name, theirs in owned if not theirs):
+        raise BackendError(
+            "A row of this subject has the same key as somebody else's, which a forget would remove too. "
+            "Name a key column whose values are unique."
+        )
     return list(found)
+
+
+def live_subjects(dataset: Any, key: str, path: str) -> Iterator[tuple[Any, list[Any]]]:
+    """Yield each row's key and its subjects."""
+    columns = {"key": rows.quoted(key), "of": ".".join(map(rows.quoted, path.split(".")))}
+    for batch in dataset.to_batches(columns=columns):
+        yield from zip(batch["key"].to_pylist(), map(owners.subjects, batch["of"].to_pylist()), strict=True)
+
+
+def stored_keys(table: Path, key: str) -> set[str | int]:
+    """Return the key of every row that is still on disk."""
+    parts = (read_file(file, [key]) for file in data_files(table))
+    return {name for part in parts if part for name in part[key].drop_null().to_pylist()}
 
 
 def stored_keys_of(table: Path, key: str, path: str, subject: str) -> set[str | int]:
