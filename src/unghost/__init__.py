@@ -26,7 +26,7 @@ from unghost.errors import (
 if TYPE_CHECKING:
     from unghost.backends.urls import connect
     from unghost.guard.guard import Guard
-    from unghost.guard.protocol import Backend, ForgetResult, Replica, Traces
+    from unghost.guard.protocol import Backend, ForgetResult, Origin, Replica, Traces
     from unghost.guard.verification import forget_and_verify
     from unghost.ledger.receipts import Case, Check, Receipt, Ref, verify_receipt
     from unghost.rules.claims import assert_lawful_erasure
@@ -41,7 +41,7 @@ else:
     _HOMES = {
         "backends.urls": ("connect",),
         "guard.guard": ("Guard",),
-        "guard.protocol": ("Backend", "ForgetResult", "Replica", "Traces"),
+        "guard.protocol": ("Backend", "ForgetResult", "Origin", "Replica", "Traces"),
         "guard.verification": ("forget_and_verify",),
         "ledger.receipts": ("Case", "Check", "Receipt", "Ref", "verify_receipt"),
         "rules.claims": ("assert_lawful_erasure",),
@@ -96,6 +96,7 @@ __all__ = [
     "KeyringError",
     "Memory",
     "MissingExtra",
+    "Origin",
     "Plan",
     "Quarantined",
     "Receipt",

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 from zlib import crc32
@@ -13,9 +14,11 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from unghost.errors import StorageError
-from unghost.guard.client import BackendClient, Nodes
-from unghost.guard.protocol import Name
+from unghost.errors import BackendError, StorageError
+from unghost.guard import nodes
+from unghost.guard.client import UNLISTED, BackendClient, Nodes
+from unghost.guard.nodes import Node
+from unghost.guard.protocol import Name, Replica
 from unghost.ledger.receipts import Check
 from unghost.rules.verdict import Evidence
 from unghost.rules.vocabulary import Scope
@@ -29,6 +32,7 @@ CASES: Area = ("cases",)
 
 _NOTES: Area = ("sites",)
 _STRIPES = 32
+_HISTORY = 64  # Ids. A Redis makes one at each start.
 
 
 def random_id() -> str:
@@ -137,9 +141,14 @@ class CaseFile(Struct, kw_only=True):
 class Notes(Struct, kw_only=True):
     """About one back end."""
 
-    replicas: list[str] = []
+    replicas: list[str] = []  # Only in an older home. They are read as nodes.
     backups: list[str] = []
     distrusted: bool = False
+    nodes: list[Node] = []
+    # From its `Origin`, if it has one.
+    kind: str = ""
+    part: str = ""
+    history: list[str] = []
 
 
 Sealing = tuple[Item, str, Witness, float]  # A witness or a likeness, with its item, its id and its time to live.
@@ -168,8 +177,7 @@ class CaseStore:
         """Load the open items with these names, or all of them."""
         self.port.require_key_locks()
         if names is None:
-            stored = self.port.read(lambda home: home.everything(items_area(client.identity)))
-            return [item for raw in stored for item in decode(raw, list[Item])]
+            return self.port.read(lambda home: all_items(home, client.identity))
         unique = dict.fromkeys(names)
         return self.port.read(lambda home: [item for name in unique for item in items_of(home, client.identity, name)])
 
@@ -202,11 +210,11 @@ class CaseStore:
         return self.port.read(lambda home: case_file(home, transaction))
 
     def notes(self, client: BackendClient) -> Notes:
-        return self.port.read(lambda home: _notes(home, client))
+        return self.port.read(lambda home: _notes(home, client.identity))
 
     def change_notes(self, client: BackendClient, change: Callable[[Notes], Notes]) -> None:
         with self.port.locked() as home, home.transaction():
-            home.put({(_NOTES, client.identity): encode(change(_notes(home, client)))})
+            put_notes(home, client.identity, change(_notes(home, client.identity)))
 
 
 def items_area(identity: str) -> Area:
@@ -221,6 +229,10 @@ def witness_area(identity: str, name: Name) -> Area:
 def items_of(home: HomeState, identity: str, name: Name) -> list[Item]:
     raw = home.get(items_area(identity), _key(name))
     return decode(raw, list[Item]) if raw else []
+
+
+def all_items(home: HomeState, identity: str) -> list[Item]:
+    return [item for raw in home.everything(items_area(identity)) for item in decode(raw, list[Item])]
 
 
 def put_items(home: HomeState, identity: str, items: list[Item], done: Collection[str] = ()) -> list[Name]:
@@ -265,9 +277,24 @@ def decode(raw: bytes, kind: type[_T]) -> _T:
     return msgspec.convert(json.loads(raw[1:]), kind)
 
 
-def _notes(home: HomeState, client: BackendClient) -> Notes:
-    raw = home.get(_NOTES, client.identity)
-    return decode(raw, Notes) if raw else Notes()
+def all_notes(home: HomeState) -> dict[str, Notes]:
+    """Load the notes on every store, by its identity. An older home may know one only from its open cases."""
+    in_cases = (member.client for case in case_files(home) for member in case.pending)
+    return {identity: _notes(home, identity) for identity in sorted({*home.names(_NOTES), *in_cases})}
+
+
+def put_notes(home: HomeState, identity: str, notes: Notes) -> None:
+    home.put({(_NOTES, identity): encode(notes)})
+
+
+def discard_notes(home: HomeState, identity: str) -> None:
+    home.discard([(_NOTES, identity)])
+
+
+def _notes(home: HomeState, identity: str) -> Notes:
+    raw = home.get(_NOTES, identity)
+    notes = decode(raw, Notes) if raw else Notes()
+    return replace(notes, replicas=[], nodes=[*notes.nodes, *map(Node, notes.replicas)])
 
 
 def _key(name: Name) -> str:
@@ -275,16 +302,20 @@ def _key(name: Name) -> str:
 
 
 def discover(store: CaseStore, client: BackendClient) -> Nodes:
-    """Also remembers each copy: a store stops listing a replica that is down, and a caller can omit a backup."""
-    known = store.notes(client)
-    nodes = client.nodes(known.replicas)
+    """List a store's copies and remember them. It stops listing a node that is down, and a caller can omit a backup."""
+    try:
+        origin, listed = client.origin(), client.nodes()
+    except BackendError:
+        origin, listed = None, Nodes([UNLISTED], balanced=not client.has("replicas"))
+    awaited: list[Replica] = []
+    has_cases = cache(lambda: bool(store.items(client)))
 
     def learn(notes: Notes) -> Notes:
-        replicas = sorted(nodes.names.union(notes.replicas) - {""})
-        return replace(
-            notes, replicas=replicas, backups=[*dict.fromkeys([*notes.backups, *map(str, client.backups or ())])]
-        )
+        known, awaited[:] = nodes.update(notes.nodes, origin, listed.replicas, has_cases)
+        history = [*dict.fromkeys([*notes.history, *(origin.history if origin else ())])][-_HISTORY:]
+        backups = [*dict.fromkeys([*notes.backups, *map(str, client.backups or ())])]
+        return replace(notes, nodes=known, history=history, backups=backups)
 
-    if learn(known) != known:
+    if (learned := learn(known := store.notes(client))) != known:
         store.change_notes(client, learn)
-    return Nodes(nodes.replicas, nodes.balanced, [Path(folder) for folder in learn(known).backups])
+    return Nodes([*listed.replicas, *awaited], listed.balanced, [Path(folder) for folder in learned.backups])

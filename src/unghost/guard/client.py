@@ -8,13 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from unghost import disk
 from unghost.errors import BackendError, Error, InvalidInput, translated
-from unghost.guard.protocol import Name, Namespace, Replica, Traces, refuse_async, texts_in
+from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces, refuse_async, texts_in
 from unghost.guard.verification import MISSES_IN_A_ROW
 from unghost.rules.contract import Contract
 from unghost.scan.model import Source
 
 NOTHING: Name = ((), "")  # Stands for a namespace or subject without records, whose nodes must still answer.
+UNLISTED = Replica("", None)  # Stands for the nodes of a store that did not say which it has.
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,14 @@ class BackendClient:
         self.backups = _folders(backups)
         stated = getattr(backend, "identity", None)
         first = None if stated else next((file for file in self.files() or () if isinstance(file, Path)), None)
+        # What its state is filed under. `identity.recognise` replaces it if the home knows the store by another.
         self.identity = ascii(str(stated or f"{type(backend).__qualname__} {first.resolve() if first else ''}"))[1:-1]
-        # Known by its class alone, so another store may share the identity. Then only the opener can be sure.
+        # While this stays the same, so does the data behind the back end. A store that is known by its class alone
+        # may share its identity with another, so there it holds only for this client. `origin` keeps it current.
         self.opener = "" if stated or first else os.urandom(8).hex()
+        # A wrapper with an identity of its own is not the store whose methods it hands on.
+        inner = getattr(getattr(backend, "origin", None), "__self__", backend)
+        self._has_origin = self.has("origin") and getattr(inner, "identity", None) == stated
 
     def has(self, part: str) -> bool:
         return callable(getattr(self._backend, part, None))
@@ -94,6 +101,8 @@ class BackendClient:
         """Forget these names, and return the answers of the forgets that went through."""
         answers: dict[Name, Any] = {NOTHING: None} if NOTHING in tokens else {}
         names = [name for name in tokens if name != NOTHING]
+        if names and not self._is_unchanged():
+            return answers  # The caller chose these names for the data that was there before.
         for batch in [names] if names and self.has("forget_many") else [[name] for name in names]:
             try:
                 answers |= dict.fromkeys(batch, self._forget(batch, tokens[batch[0]]))
@@ -118,17 +127,25 @@ class BackendClient:
 
     # Nodes
 
-    def nodes(self, known: Iterable[str] = ()) -> Nodes:
-        """List the replicas. One that was seen before and is not listed now is down, not gone."""
+    def origin(self) -> Origin | None:
+        """Ask the primary what it is now, or return None if the back end does not say."""
+        origin = self.ask("origin") if self._has_origin else None
+        if not isinstance(origin, Origin):
+            return None
+        run = origin.run or (origin.folder and disk.file_id(str(origin.folder)), origin.address)
+        self.opener = ascii((run, *origin.history))
+        return origin
+
+    def nodes(self) -> Nodes:
+        """List the replicas that the store has now. If it cannot say, that list counts as one that is down."""
         if not self.has("replicas"):
             return Nodes((), balanced=True)
         try:
             listed = self.listed("replicas")
             self._require(all(isinstance(each, Replica) for each in listed), "a replica that is no Replica")
         except BackendError:
-            listed = [Replica("", None)]
-        lost = sorted(set(known) - {replica.name for replica in listed})
-        return Nodes([*listed, *(Replica(name, None) for name in lost)], balanced=False)
+            listed = [UNLISTED]
+        return Nodes(listed, balanced=False)
 
     def label(self, replica: Replica | None = None) -> str:
         return f"{replica.name or 'the list of replicas'} of {self.name}" if replica else self.name
@@ -146,6 +163,14 @@ class BackendClient:
             case ([*labels], str(key)) if all(isinstance(label, str) for label in labels):
                 return tuple(labels), key
         raise BackendError(f"{self.name} gave a name that is not a namespace and a key, all text.")
+
+    def _is_unchanged(self) -> bool:
+        before = self.opener
+        try:
+            self.origin()
+        except BackendError:
+            return False
+        return self.opener == before
 
     def _answers(self, name: Name) -> bool:
         try:

@@ -168,6 +168,19 @@ def is_kept(store: CaseStore, client: BackendClient, item: Item, value: Witness)
     return bool(item.held and item.quarantined) and _same(value, store.likenesses(client, [item]).get(item.id))
 
 
+def is_witnessed(store: CaseStore, client: BackendClient, item: Item, current: Witness) -> bool:
+    """Whether this is the very record that an item is to forget, by its witness or else by the digest of that."""
+    witness = store.witnesses(client, [item]).get(item.id)
+    return _same(current, _digested(witness) if witness else store.likenesses(client, [item]).get(item.id))
+
+
+def lifetimes(item: Item, limit: float, now: float) -> dict[str, float]:
+    """Return how much longer an item's witness and its digest are kept, by their ids."""
+    only_remains = item.held is not None and not item.held.in_place
+    left = _UNTIL_THE_RELEASE if only_remains else item.opened_at + limit - now
+    return {item.id: left, item.likeness_id: _UNTIL_THE_RELEASE}
+
+
 def _covers(store: CaseStore, client: BackendClient, coverage: Coverage, items: list[Item]) -> dict[str, Cover]:
     """Find each item's holds. A delete takes the whole key, so the items that wait for one share theirs."""
     known = list({item.id: item for item in (*store.items(client, [item.name for item in items]), *items)}.values())

@@ -14,8 +14,9 @@ from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput, receipt_of
 from unghost.guard import case_store, requests
-from unghost.guard.case_store import Witness
+from unghost.guard.case_store import CaseStore, Witness
 from unghost.guard.client import NOTHING, BackendClient
+from unghost.guard.identity import recognise
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.quarantine import Time
 from unghost.guard.witness import is_ghost_of
@@ -147,6 +148,7 @@ def move_in(memory: Memory, source: Source) -> BackendImportResult:
             else:
                 yield entry.draft
 
+    recognise(CaseStore(memory), source.client, remember=False)
     with GuardPort(memory).locked() as home:
         done = home.import_drafts(wanted(OpenCases(home, source.client)))
     return BackendImportResult(done.imported, done.skipped, done.expired + left["missed"], left["guarded"], dict(unfit))
@@ -184,6 +186,7 @@ def compare(memory: Memory, source: Source) -> Comparison:
     # Listed first, so that a record which is written meanwhile is never taken for a remnant.
     # Nor is one that `entries` passes over: a store that lists by prefix can give names outside the namespace.
     listed = set(filter(source.covers, client.names("keys", source.only)))
+    recognise(CaseStore(memory), client, remember=False)
     with GuardPort(memory).locked() as home:
         cases = OpenCases(home, client)
         for entry in source.entries():

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 from typing import Any, Protocol
 
 from unghost.errors import InvalidInput
@@ -31,6 +32,24 @@ class Traces:
     vectors: Sequence[Sequence[float]] = ()
 
 
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What a node says of itself, by which a home knows it and its store again at another address."""
+
+    address: str  # HOST:PORT, or the path of a store that has no server.
+    run: str = ""  # An id that no other server has. It may change at a restart.
+    folder: Path | None = None  # Its data, if that is on this machine. It may be one file.
+    files: Sequence[str] = ()  # The names of its own files and folders there, if it may share `folder`.
+    former_names: Sequence[str] = ()  # What else `replicas` may have called it.
+    # The rest is asked only of the primary.
+    kind: str = ""  # Stores of different kinds are never the same.
+    part: str = ""  # Which of a server's or folder's stores this is, such as a database.
+    history: Sequence[str] = ()  # Ids that a primary hands down to its replicas and its backups.
+    promoted: bool = False  # Whether it may once have been a replica.
+    # The `run` of the primary at an address: any other text if it will not say, and None if no primary answers.
+    occupant: Callable[[str], str | None] | None = None  # A store without a server has none.
+
+
 @dataclass(frozen=True)
 class Replica:
     """A node other than the primary. If the back end's own `read` is balanced, the primary must be one too."""
@@ -41,6 +60,7 @@ class Replica:
     files: Sequence[Source] | None = None  # None if they cannot be read from here.
     # Whether it has now applied all that the primary had when `replicas` was called. This beats a lag.
     applied: Callable[[], bool] | None = None
+    origin: Origin | None = None  # So that it is known again when it is promoted, or under another name.
 
 
 class Backend(Protocol):

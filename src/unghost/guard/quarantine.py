@@ -26,7 +26,7 @@ from unghost.guard.case_store import CaseStore, Item, Phase, Witness, discover
 from unghost.guard.client import BackendClient, Nodes
 from unghost.guard.evidence import ReadCheck, is_behind, look
 from unghost.guard.protocol import latest_claims, read_answer
-from unghost.guard.witness import fingerprint, is_ghost_of
+from unghost.guard.witness import capture, fingerprint, is_ghost_of
 from unghost.rules.contract import Contract, allows_fast_path
 from unghost.rules.verdict import Attestation, Places
 
@@ -129,13 +129,15 @@ class Quarantine:
     def _is_certain(self, item: Item) -> bool:
         """Whether any value on the key must be the forgotten one. If not, only the witness may be forgotten.
 
-        After a restore of the home, the key may have been released and written again. And a back end without
-        an identity may be another store than the one that the item was opened on.
+        After a restore of the home, the key may have been released and written again. And after a failover, a
+        restart or a move, the back end may have other data than the item was opened on.
         """
         return not item.replaced and (item.restored_at, item.opener) == (self._restored_at, self._client.opener)
 
     def _is_old(self, item: Item) -> Callable[[Any], bool]:
-        if not self._is_certain(item) and ((witness := self._witness(item)) or not item.matched):
+        # In other data, another value may be a bystander's or an earlier version. It is neither deleted nor cleared.
+        same_data = item.opener == self._client.opener
+        if same_data and not self._is_certain(item) and ((witness := self._witness(item)) or not item.matched):
             return partial(is_ghost_of, witness)
         return lambda value: value is not None  # With the witness past its limit, no value can be cleared.
 
@@ -145,7 +147,17 @@ class Quarantine:
     def _may_forget(self, item: Item) -> bool:
         if self._is_certain(item):
             return True
-        if look(self._client, self._nodes, item, partial(is_ghost_of, self._witness(item))).readable:
+        is_ghost = partial(is_ghost_of, self._witness(item))
+        if item.opener != self._client.opener:
+            try:  # The delete goes to the primary, so what that has decides.
+                there = capture(self._client, Nodes((), self._nodes.balanced), item.name)
+                if not there or holds.is_witnessed(self._store, self._client, item, there):
+                    return True
+                if is_ghost(self._client.read(item.name)):
+                    return True
+            except BackendError:
+                return False
+        elif look(self._client, self._nodes, item, is_ghost).readable:
             return True
         item.sent_at = self._time.now() if item.sent_at is None else item.sent_at
         return False

@@ -8,6 +8,7 @@ What a legal hold covers is set aside after the first step, and carries on from 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,6 +19,8 @@ from unghost.guard.case_store import CaseStore, Item, Notes, discover
 from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.evidence import Examination, ReadCheck
 from unghost.guard.holds import Coverage, normalised
+from unghost.guard.identity import recognise
+from unghost.guard.nodes import Node
 from unghost.guard.protocol import Name
 from unghost.guard.quarantine import Quarantine, Time, wait_out
 from unghost.guard.reconciliation import plan_repair
@@ -39,11 +42,12 @@ class Workflow:
         time: Time,
         on_case: Callable[[Case], object] | None = None,
     ) -> None:
-        if len({client.identity for client in clients}) < len(clients):
-            raise InvalidInput("The same back end is named twice.")
         self.store, self.clients, self._time, self._on_case = CaseStore(memory), clients, time, on_case
         for client in clients:
+            recognise(self.store, client)
             discover(self.store, client)
+        if len({client.identity for client in clients}) < len(clients):
+            raise InvalidInput("The same back end is named twice.")
 
     @property
     def only_client(self) -> BackendClient:
@@ -138,17 +142,21 @@ class Workflow:
             self.store.save(client, replaced)
 
     def retire(self, copy: str) -> bool:
-        """Strike off a replica by its name, or a backup by its folder."""
+        """Strike off a node by its name, address or folder, or a backup by its folder. The primary in use stays."""
         folder = str(Path(copy).expanduser().absolute())
 
-        def without(notes: Notes) -> Notes:
-            replicas, backups = [n for n in notes.replicas if n != copy], [f for f in notes.backups if f != folder]
-            return replace(notes, replicas=replicas, backups=backups)
+        def without(primary: Node, notes: Notes) -> Notes:
+            nodes = [node for node in notes.nodes if node.is_(primary) or not node.is_called(copy)]
+            return replace(notes, nodes=nodes, backups=[each for each in notes.backups if each != folder])
 
-        knowing = [client for client in self.clients if without(notes := self.store.notes(client)) != notes]
-        for client in knowing:
-            self.store.change_notes(client, without)
-        return bool(knowing)
+        known = False
+        for client in self.clients:
+            discover(self.store, client)
+            change = partial(without, Node.of(client.origin()))
+            if change(notes := self.store.notes(client)) != notes:
+                self.store.change_notes(client, change)
+                known = True
+        return known
 
     @contextmanager
     def _locked(self, names: dict[BackendClient, list[Name]] | None) -> Iterator[None]:

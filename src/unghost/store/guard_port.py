@@ -103,6 +103,9 @@ class HomeState:
     def everything(self, area: Area) -> list[bytes]:
         return reserved.everything(self._storage, area)
 
+    def names(self, area: Area) -> list[str]:
+        return reserved.names(self._storage, area)
+
     def put(self, values: Mapping[tuple[Area, str], bytes], ttl: float | None = None) -> None:
         reserved.put(self._storage, self._allocation, values, ttl)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from unghost.keyring.slots import Cause, Kind
 from unghost.ledger.chain import Event
 from unghost.store import groups, read, write
+from unghost.store.crypto import Payload
 from unghost.store.drafts import Draft
 from unghost.store.sql.journal import logged_groups, logged_records
 from unghost.store.storage import KeyAllocation, Storage
@@ -22,9 +23,18 @@ def get(storage: Storage, area: Area, key: str) -> bytes | None:
 
 
 def everything(storage: Storage, area: Area) -> list[bytes]:
+    return [payload.value for payload in _payloads(storage, area)]
+
+
+def names(storage: Storage, area: Area) -> list[str]:
+    """List the keys of an area's records."""
+    return [payload.key for payload in _payloads(storage, area)]
+
+
+def _payloads(storage: Storage, area: Area) -> list[Payload]:
     with storage.snapshot():
         rows = read.rows_below(storage, ("", *area))
-        return [opened.payload.value for row in rows if (opened := read.live(storage, row, storage.clock()))]
+        return [opened.payload for row in rows if (opened := read.live(storage, row, storage.clock()))]
 
 
 def put(

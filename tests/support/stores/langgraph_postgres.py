@@ -128,6 +128,27 @@ class Cluster:
         upstream.await_follower(name)
         return standby
 
+    def drop_templates(self, *names):
+        """They are most of what a scan has to read."""
+        self.primary.sql("UPDATE pg_database SET datistemplate = false")
+        for name in names:
+            self.primary.sql(f"DROP DATABASE {name}")
+
+    def clone(self, name):
+        """A base backup, started as a server of its own."""
+        clone = Server(self.root / name)
+        _run("pg_basebackup", "-d", self.primary.dsn, "-D", clone.folder, "-N", "-c", "fast")
+        self._launch(clone, {})
+        return clone
+
+    def rewind(self, old, primary):
+        """Make a stopped primary the standby of its successor. Its files stay, but for what has diverged."""
+        primary.sql("CHECKPOINT")
+        _run("pg_rewind", "-D", old.folder, "--source-server", primary.dsn, "-R", "-N")
+        old.configure(port=old.port, primary_slot_name="", cluster_name="rewound")
+        old.start()
+        primary.await_follower("rewound")
+
     def _launch(self, server, settings):
         server.configure(**settings, port=server.port)
         self._stack.callback(server.stop, "immediate")
@@ -195,6 +216,7 @@ def count_left(servers, canaries):
 def start(folder):
     Path(folder).mkdir(parents=True, exist_ok=True)
     with cluster(folder) as made:
+        made.drop_templates("template0")
         made.standby = made.add_standby(recovery_min_apply_delay="240ms")
         ((version,),) = made.primary.sql("SELECT split_part(current_setting('server_version'), ' ', 1)")
         yield Store(

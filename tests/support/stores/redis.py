@@ -33,22 +33,22 @@ def until(done):
 
 
 class Server:
-    def __init__(self, folder, *options, primary=None, password=None, output=subprocess.DEVNULL):
+    def __init__(self, folder, *options, primary=None, password=None, port=None, output=subprocess.DEVNULL):
         self._redis = pytest.importorskip("redis")
         if not shutil.which(PROGRAM):
             missing("redis-server")
-        self.folder, self.port = Path(folder), free_port()
+        self.folder, self.port = Path(folder), port or free_port()
         self.name = f"127.0.0.1:{self.port}"
         self.url = f"redis://{self.name}"
         self.client = self._redis.Redis("127.0.0.1", self.port, password=password, protocol=2, retry=None)
         self._primary, self._output = primary, output
         self._options = [*QUICK, "--save", "", *options]
-        self._options += ["--replicaof", "127.0.0.1", str(primary.port)] if primary else []
         self._options += ["--requirepass", password, "--masterauth", password] if password else []
 
     def __enter__(self):
         self.folder.mkdir(parents=True, exist_ok=True)
         command = [PROGRAM, "--bind", "127.0.0.1", "--port", str(self.port), "--dir", self.folder, *self._options]
+        command += ["--replicaof", "127.0.0.1", str(self._primary.port)] if self._primary else []
         self.process = subprocess.Popen(command, stdout=self._output)
         try:
             until(self._is_ready)
@@ -64,6 +64,12 @@ class Server:
         self.client.close()
         self.process.kill()
         self.process.wait()
+
+    def follow(self, primary):
+        """Start again, as the replica of another server or, with None, of none."""
+        self.stop()
+        self._primary = primary
+        self.__enter__()
 
     def is_idle(self):
         info = self.client.info("persistence")

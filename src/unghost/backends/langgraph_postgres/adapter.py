@@ -7,12 +7,12 @@ from typing import Any
 
 from unghost import extras
 from unghost.backends import langgraph_items as items
-from unghost.backends.langgraph_postgres import purge
-from unghost.backends.langgraph_postgres.node import Node, is_loopback, server_files, spelled
+from unghost.backends.langgraph_postgres import origin, purge
+from unghost.backends.langgraph_postgres.node import Node, server_files
 from unghost.backends.langgraph_postgres.options import EXTRA, Options, driver
 from unghost.backends.langgraph_postgres.standbys import Standby, Standbys
 from unghost.errors import BackendError, InvalidInput
-from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
+from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces, texts_in
 from unghost.rules.contract import Contract
 
 _PAGE = 1000
@@ -38,7 +38,7 @@ class LangGraphPostgres:
 
     def _open(self) -> None:
         try:
-            host, port = self._primary.address()
+            where = origin.address_of(self._primary)
         except driver().OperationalError:
             raise BackendError("Cannot connect to PostgreSQL: it is not running there, or refused the login.") from None
         if self._primary.one("SELECT pg_is_in_recovery()"):
@@ -49,10 +49,10 @@ class LangGraphPostgres:
         )
         if table is None:
             raise InvalidInput("The database has no LangGraph store on its search path.")
-        where = spelled(("localhost" if is_loopback(host) else host.lower(), port))
+        self._table = table
         self.name = f"LangGraph PostgresStore at {where}"
         # A restored copy has the same system identifier, so the address counts too.
-        self.identity = f"langgraph+postgresql:{self._primary.system()}@{where}/{table}"
+        self.identity = f"{origin.kind_of(self._primary)}{where}/{table}"
         self.forms = (*(_FORMS[table] for table in self._tables()), "TOAST", "statistics", "WAL")
         self._standbys = Standbys(self._primary, self._options)
         self._standbys.check_declared()
@@ -169,6 +169,9 @@ class LangGraphPostgres:
                 return
             after = rows[-1][:-1]
 
+    def origin(self) -> Origin:
+        return origin.of_primary(self._primary, self._options.data, self._table)
+
     def replicas(self) -> list[Replica]:
         position = self._primary.flushed()
         return [self._replica(standby, position) for standby in self._find_standbys()]
@@ -176,8 +179,8 @@ class LangGraphPostgres:
     def _replica(self, standby: Standby, position: str) -> Replica:
         if (node := standby.node) is None:
             return Replica(standby.name, None, standby.lag_ms)
-        files = server_files(node, self._options.data)
-        return Replica(standby.name, node.read, standby.lag_ms, files, partial(node.has_replayed, position))
+        files, itself = server_files(node, self._options.data), origin.of_standby(node, self._options.data)
+        return Replica(standby.name, node.read, standby.lag_ms, files, partial(node.has_replayed, position), itself)
 
     def files(self) -> list[Path] | None:
         found = server_files(self._primary, self._options.data)

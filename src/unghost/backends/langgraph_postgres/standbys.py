@@ -112,6 +112,8 @@ class Standbys:
     def _followers(self, node: Node, behind: str, unmatched: dict[str, _Server], met: set[str]) -> Iterator[Standby]:
         ports, names = {node.address()[1], int(node.setting("port"))}, Counter[str]()
         for follower in (_Follower(*row) for row in node.rows(_FOLLOWERS)):
+            if behind and self._is_the_primary_s_old_slot(follower):
+                continue
             names[follower.name] += 1
             name = follower.name + (f" ({names[follower.name]})" if names[follower.name] > 1 else "") + behind
             server = _match(follower, ports, unmatched.values())
@@ -124,6 +126,10 @@ class Standbys:
             met.add(server.started)
             yield Standby(name, server.node, max(server.delay_ms, follower.lag_ms or 0))
             yield from self._followers(server.node, f" behind {name}", unmatched, met)
+
+    def _is_the_primary_s_old_slot(self, follower: _Follower) -> bool:
+        """An old primary that is now a standby can still have the slot through which its successor followed it."""
+        return not follower.connected and follower.slot == self._primary.setting("primary_slot_name")
 
     def _local(self) -> Iterator[_Server]:
         if folder := data_folder(self._primary, self._options.data):
@@ -140,16 +146,22 @@ class Standbys:
             if not rows or node.system() != self._system:
                 return None
             delay_ms = float(node.setting("recovery_min_apply_delay"))
+            started, slot, conninfo, upstream_port, host = rows[0]
+            application = application_name(node, conninfo) if conninfo else None
         except psycopg.OperationalError:
             return None
-        started, slot, conninfo, upstream_port, host = rows[0]
-        link = psycopg.conninfo.conninfo_to_dict(conninfo or "")
-        application = link.get("application_name") or link.get("fallback_application_name")
         return _Server(node, started, slot, application, upstream_port, host, delay_ms)
 
     def close(self) -> None:
         for node in self._nodes.values():
             node.close()
+
+
+def application_name(node: Node, conninfo: str) -> str:
+    """Return the name that a standby gives its upstream. After a change of timeline, `conninfo` omits the default."""
+    link = driver().conninfo.conninfo_to_dict(conninfo)
+    given = link.get("application_name") or link.get("fallback_application_name")
+    return str(given or node.setting("cluster_name") or "walreceiver")
 
 
 def _match(follower: _Follower, ports: set[int], servers: Iterable[_Server]) -> _Server | None:

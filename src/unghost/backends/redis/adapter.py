@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from unghost.backends.redis import residue, values
+from unghost.backends.redis import origin, residue, values
 from unghost.backends.redis.node import PAGE, Node, wait
 from unghost.backends.urls import Location
 from unghost.errors import BackendError, InvalidInput
-from unghost.guard.protocol import Name, Namespace, Replica, Traces
+from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces
 from unghost.rules.contract import Contract
 from unghost.scan.model import Source
 
@@ -79,6 +79,9 @@ class Redis:
                     labels, name = values.name_of(key)
                     expires_at = time.time() + left / 1000 if left >= 0 else None
                     yield {"namespace": labels, "key": name, "expires_at": expires_at, **values.exported(kind, value)}
+
+    def origin(self) -> Origin:
+        return origin.of_primary(self._primary)
 
     def replicas(self) -> list[Replica]:
         history, offset, nodes = self._topology()
@@ -148,7 +151,8 @@ class Redis:
 def _replica(node: Node, history: str, offset: int) -> Replica:
     applied = partial(node.has_applied, history, offset)
     # INFO's own `lag` is the age of the last acknowledgement, in whole seconds. Only offsets say who is behind.
-    return Replica(node.name, node.read, 0 if applied() else None, residue.sources(node), applied)
+    lag_ms, itself = 0 if applied() else None, origin.of_replica(node, node.info("server").get("run_id", ""))
+    return Replica(node.name, node.read, lag_ms, residue.sources(node), applied, itself)
 
 
 def _followers(node: Node, info: dict[str, str]) -> Iterator[Address]:

@@ -42,6 +42,15 @@ def sources(node: Node) -> list[Source] | None:
     return [*files.snapshot, *files.append_only, *files.temporary, *files.log, *commands]
 
 
+def own_folder(node: Node) -> tuple[Path | None, list[str]]:
+    """Return the server's folder if it is on this machine, and the names that its data has or will have there."""
+    settings = _settings(node)
+    if not settings or not settings["dir"] or not _works_in(node, folder := Path(settings["dir"])):
+        return None, []
+    names = (settings["dbfilename"], settings["appenddirname"], settings["appendfilename"] or "appendonly.aof")
+    return folder, list(filter(None, names))
+
+
 def purge(node: Node, deadline: float) -> None:
     """Rewrite what the server keeps, and start no file that it would not have written itself."""
     settings, info = _settings(node), node.info()
