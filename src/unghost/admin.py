@@ -5,19 +5,21 @@ The commands of the same names only parse, call these and print. Only the names 
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from unghost import disk, documents
 from unghost.disk import Location
-from unghost.errors import InvalidInput
+from unghost.errors import Error, InvalidInput
 from unghost.keyring.vault import address as vault
 from unghost.ledger.receipts import Receipt
 from unghost.store import connections, locations, memory, policy_source
 from unghost.store.backups import backup as backups
+from unghost.store.backups import provenance
 from unghost.store.backups import restore as restores
 from unghost.store.backups.backup import Backup
+from unghost.store.backups.provenance import Provenance as Provenance
 from unghost.store.backups.restore import Found, Restore
 from unghost.store.backups.reversion import Counts
 from unghost.store.engines.postgres import address as postgres
@@ -224,6 +226,15 @@ def set_policy(home: Location, keys: Location | None, content: bytes, source: st
 def public_key(home: Location, keys: Location | None) -> str:
     """Read the home's public keys without opening it, so that receipts can be verified while its data is away."""
     return connections.signer_of(locations.locate(home, keys)).pem()
+
+
+def provenance_of(home: Location, keys: Location | None, verified: Sequence[Receipt]) -> list[Provenance]:
+    """Look receipts up in a home's ledger. If the home does not open, their signatures are all that there is."""
+    try:
+        with _open(home, keys) as opened:
+            return home_of(opened).read(lambda storage: [provenance.of(storage, receipt) for receipt in verified])
+    except Error:
+        return [Provenance.UNCHECKED] * len(verified)
 
 
 def key_place(home: Location, keys: Location | None) -> str:

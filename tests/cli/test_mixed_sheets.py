@@ -1,5 +1,7 @@
 """A sheet never erases someone who asked for something else, or who is not verified."""
 
+import csv
+
 import pytest
 
 from unghost import InvalidInput
@@ -155,6 +157,7 @@ def test_where_takes_any_value_named_for_a_column_also_an_empty_one():
     content = with_column("Kérelem", "törlés|hozzáférés|elfeledtetés|")
     assert picked(content, "ke\u0301relem=TÖRLÉS", " Kérelem = elfeledtetés") == [2, 4]
     assert picked(content, "Kérelem=") == [5]
+    assert picked(with_column("type", "Delete.|\uff44elete|access"), "type=delete") == [2, 3]
 
 
 def test_a_row_that_is_left_out_needs_no_subject_but_must_line_up():
@@ -169,3 +172,15 @@ def test_a_column_that_is_there_twice_cannot_hide_a_request():
         picked(content)
     with pytest.raises(InvalidInput, match="Two columns"):
         picked(content, "type=delete")
+
+
+def test_a_rows_cautions_show_in_the_dry_run_the_question_and_the_results(people, memory, cli, tmp_path):
+    memory.write("both", 1, subjects=["ann@example.com", "dee@example.com"])
+    assert "Row 2: caution shared" in cli(*FORGET, *PICKED, "--dry-run").out
+    [row] = cli(*FORGET, *PICKED, "--dry-run", "--json").json["rows"]
+    assert [caution["code"] for caution in row["cautions"]] == ["shared"]
+    assert "Row 2: caution shared" in cli("forget", "--from", "all.csv", "--column", "email", *PICKED).err
+    assert "Row 2: caution shared" in cli(*FORGET, *PICKED).out
+    with open(tmp_path / "all.result.csv", encoding="utf-8-sig") as file:
+        assert "caution shared" in next(csv.DictReader(file))["note"]
+    assert cli(*FORGET, *PICKED, "--json").json["rows"][0]["cautions"] == row["cautions"]

@@ -18,6 +18,22 @@ GOOD = {
     "replica_convergence": "confirmed",
 }
 BARE = {"destruction_receipt": None}
+RETRACTED = [
+    *({"status": status} for status in ("failed", " Pending", "mostly", False, 500)),
+    {"id": "dr-1", "success": False},
+    {"id": "dr-1", "error": "disk busy"},
+    {"id": "dr-1", "dry_run": True},
+    {"id": "dr-1", "nodes": [{"state": "done"}, {"state": "queued"}]},
+    {"id": "dr-1", "destroyed_at": "in progress"},
+    ["dr-1", {"result": "error"}],
+    *("pending", "FAILED: disk busy", "not_available", "N/A", "null"),
+]
+SOUND = [
+    {"status": "Completed", "error": None, "errors": [], "failed": 0, "dry_run": False},
+    {"id": "dr-1", "success": True, "note": "the first try failed"},
+    "dr-2099-notary",
+    4102444800,
+]
 
 
 def signals(response, trail=()):
@@ -47,7 +63,7 @@ def test_reference_cases(case):
         ],
         ({"ID": 1, "id": 2, "tombstone": "t-1"}, []),
         (BARE | {"purge_attestation": "pa-1"}, []),
-        (BARE | {"destroyed_at": "2030-01-01T00:00:00Z"}, []),
+        (BARE | {"destroyed_at": "2020-01-01T00:00:00Z"}, []),
         ({"record_id": None}, ["unbound-attestation"]),
         ({"record_version": ""}, ["unbound-attestation"]),
         ({"record_version": False}, ["unbound-attestation"]),
@@ -74,7 +90,16 @@ def test_reference_cases(case):
         ({"tombstone": b"t-1"}, []),
         ({"destruction_receipt": {"record_version": 3.5}}, ["unbound-attestation"]),
         ({"record_id": "  "}, ["unbound-attestation"]),
-        ({"anything": {"original_value": "ignored"}, "hearsay": False, "matched": False}, []),
+        ({"anything": {"value": "ignored"}, "hearsay": False, "matched": False}, []),
+        ({"original_value": "x"}, ["tombstone-payload"]),
+        ({"original_value": None, "redaction_preimage": False}, []),
+        ({"debug": [{"undo": {"originalValue": 0}}]}, ["tombstone-payload"]),
+        ({"debug": '{"original_value": "x"}'}, ["tombstone-payload"]),
+        ({"destruction_receipt": {"redaction_preimage": "x"}}, ["tombstone-payload"]),
+        *[({"destruction_receipt": retracted}, ["no-attestation"]) for retracted in RETRACTED],
+        *[({"destruction_receipt": sound}, []) for sound in SOUND],
+        ({"backups": [{"name": "a", "purged_at": "pending"}]}, ["backup-retained"]),
+        ({"retention": {"expired_at": "then", "reclaimed_at": "never"}}, ["ttl-shadow"]),
     ],
 )
 def test_response_fields(change, expected):
@@ -98,6 +123,8 @@ def event(kind, transaction="a", **more):
         ([event("redaction"), event("key_destruction"), event("redaction", "b")], ["key-retained"]),
         ([event("redaction"), event("key_destruction", record_id="r2")], ["key-retained"]),
         ([event("redaction", record_id="r2", original_value="x")], []),
+        ([event("redaction"), event("key_destruction", status="failed")], ["key-retained"]),
+        ([event("update", details={"before": {"original_value": "x"}})], ["tombstone-payload"]),
         ([event("update", record_id="r1", record_version=2, original_value=0)], ["tombstone-payload"]),
     ],
 )
@@ -109,6 +136,7 @@ def test_events_against(trail, expected):
     ("names", "expected"),
     [
         ({"record_id": "r1", "record_version": "3"}, []),
+        ({"record_id": "r1", "record_version": 3, "status": "scheduled"}, ["no-attestation"]),
         ({"record_id": "r1"}, ["unbound-attestation"]),
         ({"record_version": 3}, ["unbound-attestation"]),
         ({"record_id": "r1", "record_version": 2}, ["unbound-attestation"]),

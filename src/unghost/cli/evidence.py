@@ -11,6 +11,7 @@ from unghost import documents, times
 from unghost.cli import options, output
 from unghost.cli.options import home_folder, open_memory, read_file
 from unghost.errors import InvalidInput, InvalidReceipt
+from unghost.ledger.answers import judge_answer
 from unghost.ledger.receipts import (
     MAX_BYTES,
     Case,
@@ -20,55 +21,95 @@ from unghost.ledger.receipts import (
     from_pem,
     signer_among,
     statement_of,
-    verify_receipt,
+    verify_all,
 )
-from unghost.rules.claims import claimed_evidence, fields
+from unghost.rules.claims import fields
 from unghost.rules.policy import parse_scope
-from unghost.rules.verdict import judge
 from unghost.rules.vocabulary import Status
+from unghost.wording import counted
 
 _MAX_PEM = 1 << 20
 _MAX_ANSWER = 64 << 20
 
+# By a receipt's provenance.
+_IN_LEDGER = {
+    "listed": "The home's ledger has it.",
+    "lost-in-restore": "The home's ledger lost it in a restore, and none of its records has a live key there.",
+    "unchecked": "Its home is not at hand, so a copy of that home could have signed it.",
+}
+_NOT_IN_LEDGER = (
+    "The signature matches, but this home's ledger does not have the receipt, so the data may still be here. A copy of"
+    " the home signed it, or the data and the keys were both rolled back, or the signing key leaked."
+)
+
 
 def verify(
-    receipt: Annotated[str, typer.Argument(help="A receipt's JSON file, or - for standard input.")],
+    receipt: Annotated[str, typer.Argument(help="A JSON file with a receipt or a list of them, or - for input.")],
     key: Annotated[str | None, typer.Option(metavar="PEM", help="A public key file. Default: the home's key.")] = None,
     require: Annotated[Status | None, typer.Option(case_sensitive=False, help="Fail on any other status.")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on a caution.")] = False,
     home: options.Home = None,
     keys: options.Keys = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check a receipt's signature.
+    """Check a receipt's signature, and show what it covers.
 
-    A valid receipt can still say that the forget is incomplete, so scripts should use --require.
+    If the home that it names is at hand, its ledger must have the receipt. A valid receipt can still say that the
+    forget is incomplete, or less than was meant, so scripts should use --require and --strict. In a list, those
+    two pass over a receipt that another one supersedes.
 
     Examples:
-      unghost verify receipt.json --require erased
+      unghost verify receipt.json --require erased --strict
       unghost verify receipt.json --key public.pem
     """
+    from unghost import admin
+
     pem = _home_key(home, keys) if key is None else read_file(key, _MAX_PEM)
     try:
-        signed = verify_receipt(read_file(receipt, MAX_BYTES), pem)
+        verified, in_a_list = verify_all(read_file(receipt, MAX_BYTES), pem)
+        found = admin.provenance_of(home_folder(home), keys, verified)
+        if admin.Provenance.MISSING in found:
+            raise InvalidReceipt(f"Item {found.index(admin.Provenance.MISSING) + 1}: " * in_a_list + _NOT_IN_LEDGER)
     except InvalidReceipt as error:
         if as_json:
             output.print_json({"valid": False, "ok": False, "error": str(error)})
         else:
             print(f"Invalid. {error}")
         output.finish(ok=False)
-    ok = require in (None, signed.status)
-    trusted = from_pem(pem)
-    signer = signer_among(envelope_of(signed), trusted)
-    if signer != trusted[0]:
-        output.note("An earlier key signed it. If that key leaked, check that `unghost receipts` lists this receipt.")
+    superseded, trusted = {signed.supersedes for signed in verified}, from_pem(pem)
+    results: list[dict[str, Any]] = []
+    for signed, provenance in zip(verified, found, strict=True):
+        lacks = [] if signed.id in superseded else _shortcomings(signed, require, strict)
+        signer = signer_among(envelope_of(signed), trusted)
+        if signer != trusted[0] and provenance is not admin.Provenance.LISTED:
+            output.note(
+                "An earlier key signed it. If that key leaked, check that `unghost receipts` lists this receipt."
+            )
+        if not as_json:
+            print("\n" if results else "", end="")
+            _print_verified(signed, lacks, _IN_LEDGER[provenance])
+        how = {"key_id": fingerprint(signer), "earlier_key": signer != trusted[0], "in_ledger": provenance}
+        results.append(
+            {"valid": True, "ok": not lacks, **how, "cautions": [], **msgspec.to_builtins(statement_of(signed))}
+        )
+    ok = all(result["ok"] for result in results)
     if as_json:
-        by = {"key_id": fingerprint(signer), "earlier_key": signer != trusted[0]}
-        output.print_json({"valid": True, "ok": ok, **by, **msgspec.to_builtins(statement_of(signed))})
-    else:
-        print("The signature is valid." if ok else f"The signature is valid, but the status is not {require}.")
-        output.print_receipt(signed)
-        print("Not covered:", *signed.not_covered, sep="\n  ")
+        output.print_json({"valid": True, "ok": ok, "receipts": results} if in_a_list else results[0])
     output.finish(ok)
+
+
+def _shortcomings(receipt: Receipt, require: Status | None, strict: bool) -> list[str]:
+    wrong_status = [f"the status is not {require}"] if require not in (None, receipt.status) else []
+    return wrong_status + (
+        [f"it has {counted(len(receipt.cautions), 'caution')}"] if strict and receipt.cautions else []
+    )
+
+
+def _print_verified(receipt: Receipt, shortcomings: list[str], in_ledger: str) -> None:
+    print(f"The signature is valid{', but ' * bool(shortcomings)}{' and '.join(shortcomings)}.", in_ledger, sep="\n")
+    output.print_receipt(receipt)
+    print("Checked:", *(f"{check.copy}: {check.how}; {check.result}" for check in receipt.checked), sep="\n  ")
+    print("Not covered:", *receipt.not_covered, sep="\n  ")
 
 
 def pubkey(home: options.Home = None, keys: options.Keys = None, as_json: options.Json = False) -> None:
@@ -148,8 +189,7 @@ def check(
         "audit_trail" not in answer and answer.keys() - {"forget_response", "scope"}
     ):
         raise InvalidInput("The file must have the fields 'forget_response' and 'audit_trail'.")
-    evidence = claimed_evidence(answer["forget_response"], answer.get("audit_trail"))
-    verdict = judge(evidence, parse_scope(answer.get("scope")))
+    verdict = judge_answer(answer["forget_response"], answer.get("audit_trail"), parse_scope(answer.get("scope")))
     if as_json:
         output.print_json(msgspec.to_builtins(verdict) | {"complete": verdict.complete})
     else:
@@ -162,6 +202,7 @@ def case_json(case: Case) -> dict[str, Any]:
         "id": case.id,
         "status": case.status,
         "signals": msgspec.to_builtins(case.signals),
+        "cautions": msgspec.to_builtins(case.receipt.cautions if case.receipt else ()),
         "reference": case.reference,
         "opened_at": times.iso(case.opened_at),
         "deadline": None if case.deadline is None else times.iso(case.deadline),
@@ -187,14 +228,20 @@ def _print_one(receipt: Receipt | None, as_json: bool) -> None:
 
 def _receipt_row(receipt: Receipt) -> tuple[object, ...]:
     issued = times.short(times.parse(receipt.issued_at, "The receipt's time"))
-    return issued, statement_of(receipt).operation, receipt.status, receipt.count, receipt.reference, receipt.id
+    status = _with_cautions(receipt.status, receipt)
+    return issued, statement_of(receipt).operation, status, receipt.count, receipt.reference, receipt.id
+
+
+def _with_cautions(status: Status, receipt: Receipt | None) -> str:
+    codes = dict.fromkeys(caution.code for caution in (receipt.cautions if receipt else ()))
+    return f"{status} (caution: {', '.join(codes)})" if codes else status
 
 
 def _case_row(case: Case) -> tuple[object, ...]:
     codes = ", ".join(signal.code for signal in case.signals)
     deadline = None if case.deadline is None else times.short(case.deadline) + " OVERDUE" * _is_overdue(case)
     opened, step = times.short(case.opened_at), case.signals[0].next_step
-    return opened, deadline, case.status, codes, case.reference, case.owner, step
+    return opened, deadline, _with_cautions(case.status, case.receipt), codes, case.reference, case.owner, step
 
 
 def _is_overdue(case: Case) -> bool:

@@ -259,14 +259,48 @@ def verify_receipt(receipt: Receipt | str | bytes, public_key: str | bytes) -> R
     2. Its payload is a statement in a format that this version knows.
     3. Every field outside the envelope repeats the statement, since those are what people read.
     """
-    keys = from_pem(public_key)
-    text = receipt.to_json() if isinstance(receipt, Receipt) else receipt
-    shown = documents.parse(text, "The receipt", MAX_BYTES)
+    verified = verify_all(receipt.to_json() if isinstance(receipt, Receipt) else receipt, public_key)
+    if verified.in_a_list:
+        raise InvalidReceipt("This is a list of receipts. Verify each of them.")
+    return verified.receipts[0]
+
+
+class Verified(NamedTuple):
+    receipts: list[Receipt]
+    in_a_list: bool
+
+
+def verify_all(text: str | bytes, public_key: str | bytes) -> Verified:
+    """Verify the JSON of one receipt, or of a list of them as `unghost receipts --json` prints it."""
+    keys, document = from_pem(public_key), documents.parse(text, "The receipt", MAX_BYTES)
+    if not isinstance(document, list):
+        return Verified([_verified(document, keys)], in_a_list=False)
+    if not document:
+        raise InvalidReceipt("This is not a receipt: the list is empty.")
+    found = []
+    for number, shown in enumerate(document, 1):
+        try:
+            found.append(_verified(shown, keys))
+        except InvalidReceipt as error:
+            raise InvalidReceipt(f"Item {number}: {error}") from None
+    return Verified(found, in_a_list=True)
+
+
+def _verified(shown: Any, keys: Sequence[Ed25519PublicKey]) -> Receipt:
     envelope = _envelope(shown)
     signer_among(envelope, keys)  # 1
     signed = from_envelope(envelope)  # 2
     _compare(shown, signed)  # 3
     return signed
+
+
+def unverified(shown: object) -> Receipt | None:
+    """Read a receipt's parsed JSON without a key, for what it claims. None if it is no receipt, or was edited."""
+    with suppress(InvalidReceipt, InvalidInput, TypeError, ValueError, RecursionError):
+        if isinstance(shown, dict) and (envelope := _envelope(shown)).payload_type == PAYLOAD_TYPE:
+            _compare(shown, claimed := from_envelope(envelope))
+            return claimed
+    return None
 
 
 def statement_of(receipt: Receipt) -> Statement:
@@ -317,9 +351,20 @@ def _shown(receipt: Receipt) -> dict[str, Any]:
 
 def _envelope(shown: Any) -> Envelope:
     try:
-        return msgspec.convert(shown["envelope"], Envelope)
+        envelope = shown["envelope"]
+        signatures = [each | {"sig": _standard(each["sig"])} for each in envelope["signatures"]]
+        return msgspec.convert(
+            envelope | {"payload": _standard(envelope["payload"]), "signatures": signatures}, Envelope
+        )
     except (msgspec.ValidationError, KeyError, TypeError, UnicodeError):
         raise InvalidReceipt("This is not a receipt: it has no well-formed DSSE envelope.") from None
+
+
+def _standard(encoded: object) -> object:
+    """Respell URL-safe base64, which DSSE allows as well and which often comes without its padding."""
+    if not isinstance(encoded, str):
+        return encoded
+    return encoded.replace("-", "+").replace("_", "/") + "=" * (-len(encoded) % 4)
 
 
 def _statement(payload: bytes) -> Statement:

@@ -130,7 +130,11 @@ def _records(text: str, separator: str, *, strict: bool = True) -> Iterator[tupl
 
 def _comparable(text: str) -> str:
     """Return a header, or a value of `--where`, without what makes no difference to it."""
-    return unicodedata.normalize("NFC", " ".join(trimmed(text).strip('"').split()).casefold())
+    return unicodedata.normalize("NFKC", " ".join(trimmed(text).strip('"').split()).casefold())
+
+
+def _value(text: str) -> str:
+    return _comparable(text).removesuffix(".")
 
 
 def _columns(cells: list[str]) -> list[str]:
@@ -173,12 +177,12 @@ def _conditions(where: Sequence[str], header: _Header) -> dict[int, set[str]]:
         if column not in header.columns:
             refuse([f"--where names a column that row {header.number} lacks: '{output.harmless(column)}'."])
         _require_once(header, [column])
-        wanted.setdefault(header.columns.index(column), set()).add(_comparable(value))
+        wanted.setdefault(header.columns.index(column), set()).add(_value(value))
     return wanted
 
 
 def _is_picked(cells: list[str], wanted: dict[int, set[str]]) -> bool:
-    return all(_comparable(_cell(cells, at)) in values for at, values in wanted.items())
+    return all(_value(_cell(cells, at)) in values for at, values in wanted.items())
 
 
 def _require_one_column(text: str, header: _Header, separators: str) -> None:
