@@ -12,6 +12,7 @@ from pathlib import Path
 from unghost import disk, documents
 from unghost.disk import Location
 from unghost.errors import Error, InvalidInput
+from unghost.keyring import places
 from unghost.keyring.vault import address as vault
 from unghost.ledger.receipts import Receipt
 from unghost.store import connections, locations, memory, policy_source
@@ -23,7 +24,7 @@ from unghost.store.backups.provenance import Provenance as Provenance
 from unghost.store.backups.restore import Found, Restore
 from unghost.store.backups.reversion import Counts
 from unghost.store.engines.postgres import address as postgres
-from unghost.store.key_admin import folder_move, losses, mirrors, places, rotation
+from unghost.store.key_admin import folder_move, losses, mirrors, rotation
 from unghost.store.key_admin.losses import Loss as Loss
 from unghost.store.key_admin.mirrors import KeyFolder
 from unghost.store.locations import Locations
@@ -124,8 +125,8 @@ def mirror(home: Location, folder: Location, *, keys: Location | None = None) ->
         place, warnings = disk.checked_path(folder, "The mirror"), []
         if places.same_disk(home_of(opened).where.keys, place):
             warnings.append("Warning: it is on the same disk as the keys, so one failure can take both.")
-    if found := places.copiers(place):
-        warnings.append(f"Warning: it lies in {' and '.join(found)}. A copy of the keys undoes later forgets.")
+    if risk := places.risk(place, "it"):
+        warnings.append(f"Warning: {risk}")
     return Mirror(added, tuple(issued), tuple(warnings))
 
 
@@ -136,7 +137,10 @@ def key_folders(home: Location, *, keys: Location | None = None) -> list[KeyFold
 
 
 def drop_mirror(home: Location, which: int | Location, *, keys: Location | None = None, gone: bool = False) -> Mirror:
-    """Destroy the keys of a mirror, named by its number or folder. `gone` gives up one that cannot be reached."""
+    """Destroy the keys of a mirror, named by its number or folder. `gone` gives up one that cannot be reached.
+
+    It also destroys a stray keyring, named by its folder.
+    """
     with _open(home, keys) as opened:
         dropped, issued = mirrors.drop(home_of(opened), str(which), gone=gone)
     return Mirror(dropped, tuple(issued))
@@ -167,10 +171,10 @@ def move(
         raise InvalidInput("The keys move to Vault only with the data. Give a postgresql:// URL as the new home.")
     if undo:
         raise InvalidInput("To undo a move to a folder, name the old home as the new one, without --undo.")
-    moved = folder_move.move(where, disk.checked_path(to, "The new home"), time.time)
+    moved = folder_move.move(where, locations.checked_folder(to, "The new home"), time.time)
     key_place, undone = Path(moved.target, "keys") if moved.with_keys else where.keys_at, moved.source == moved.target
-    found = " and ".join(places.copiers(key_place)) if isinstance(key_place, Path) else ""
-    warnings = (f"Warning: the keys lie in {found}. A copy of them undoes later forgets.",) if found else ()
+    risk = places.risk(key_place, "the key folder") if isinstance(key_place, Path) else ""
+    warnings = (f"Warning: {risk}",) if risk else ()
     return Move(moved.target, keys_moved=moved.with_keys and not undone, undone=undone, warnings=warnings)
 
 

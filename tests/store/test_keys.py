@@ -12,8 +12,9 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key, l
 
 import unghost
 from unghost.cli.keys import COMMANDS
+from unghost.keyring import places
 from unghost.store import locations
-from unghost.store.key_admin import places, rotation
+from unghost.store.key_admin import rotation
 
 from support import DAY, ROOT, all_bytes, contents, copy_of, exists, posix_only, problems, put_back, set_policy
 from support.crashes import each_crash

@@ -39,7 +39,7 @@ def mirror(
 def list_folders(home: options.Home = None, keys: options.Keys = None, as_json: options.Json = False) -> None:
     """List the key folder and its mirrors.
 
-    If a mirror is away, it exits with 1.
+    If a mirror is away, or there is a stray keyring, it exits with 1.
 
     Examples:
       unghost keys list
@@ -51,7 +51,9 @@ def list_folders(home: options.Home = None, keys: options.Keys = None, as_json: 
     else:
         rows = [(each.number, (each.problem or each.state).removeprefix("is "), each.path) for each in found]
         output.table(("Number", "State", "Folder"), rows)
-        if away:
+        if any(each.state == "stray" for each in found):
+            output.note("Destroy the stray copy with `unghost keys drop DIR`, or take it up: unghost keys mirror DIR")
+        if any(each.state == "away" for each in found):
             output.note("Bring it back and run `unghost keys mirror DIR`, or give it up: unghost keys drop N --gone")
     output.finish(not away)
 
@@ -66,7 +68,7 @@ def drop(
     """Destroy a mirror's keys, and stop using it.
 
     With --gone, a mirror that is away is given up on your word. Forgets then complete without it, and their
-    receipts say that it was not read.
+    receipts say that it was not read. It also destroys a stray keyring that was left in HOME/keys.
 
     Examples:
       unghost keys drop 1
@@ -75,7 +77,9 @@ def drop(
     with output.working("Checking the keys"):
         change = admin.drop_mirror(home_folder(home), which, keys=keys, gone=gone)
     dropped = change.folder
-    if dropped.state == "destroyed":
+    if dropped.number is None:
+        told = f"The stray keys in {dropped.path} were overwritten, read back and removed."
+    elif dropped.state == "destroyed":
         told = f"Key mirror {dropped.number} is dropped. Its keys were overwritten, read back and removed."
     else:
         told = (

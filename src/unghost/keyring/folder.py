@@ -20,20 +20,21 @@ _MARKS = {
 _CREATION_LOCK = "create.lock"
 
 
-def create_folder(folder: Path) -> None:
-    """Make the keys unless they exist. The keyring comes last, so it marks a finished folder."""
+def create_folder(folder: Path) -> bool:
+    """Make the keys unless they exist, and return whether it did. The keyring comes last, so it marks the end."""
     from filelock import FileLock  # Slow to import, and needed once in a home's life.
 
     disk.make_folder(folder, 0o700)
     refuse_shared(folder)
     with FileLock(folder / _CREATION_LOCK, mode=0o600):
         if (folder / KEYRING).exists():
-            return
+            return False
         if (folder / mirror_list.ID).exists():
             raise StorageError(f"{folder} is or was a key mirror of another home. New keys need an empty folder.")
         mark(folder)
         signing_key.install(folder, Ed25519PrivateKey.generate())
         disk.create(folder / KEYRING, file.new_file(file.Identity(os.urandom(16), os.urandom(32))))
+    return True
 
 
 def mark(folder: Path) -> None:

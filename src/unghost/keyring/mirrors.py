@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from unghost import disk
 from unghost.errors import Error
-from unghost.keyring import merge, mirror_list, signing_key, slots
+from unghost.keyring import merge, mirror_list, signing_key, slots, stray
 from unghost.keyring.file import FileKeyring, Mirroring
 from unghost.keyring.mirror_list import Copy, MirrorState
 from unghost.keyring.protocol import Destruction
@@ -23,11 +24,14 @@ FOREIGN = "holds another home's keyring"
 DIVERGED = "was used apart and holds other keys"
 FAILING = "cannot be written"
 ESTRANGED = "is not in use, because the keys were copied or moved by hand"
+STRAY = "a stray keyring in the home's own key folder"
 
 
 class MirroredKeyring(FileKeyring):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, usual: Path | None = None) -> None:
+        """`usual` is the home's own key folder, if the keys are opened from another."""
         super().__init__(folder)
+        self._usual = usual
         # The same open file without the repeating, for changes that are meant for this copy alone.
         self._plain = FileKeyring(folder, self._file)
         self.lock = self.copies = Mirrors(self._plain, folder)
@@ -91,7 +95,21 @@ class MirroredKeyring(FileKeyring):
                         self.copies.lose(copy.id, AWAY)
                 except (OSError, Error):
                     self.copies.lose(copy.id, AWAY)
+        if refs and (folder := self.stray_folder()):
+            try:
+                with stray.opened(folder) as left:
+                    if any(map(_retains, refs, self.read_back(refs), left.read_back(refs))):
+                        behind.append(f"{STRAY} still holds a key (see `unghost doctor`)")
+            except (OSError, Error):
+                behind.append(f"{STRAY} cannot be read (see `unghost doctor`)")
         return (*(f"key mirror {absent.number} {absent.why}" for absent in self.copies.absences()), *behind)
+
+    def stray_folder(self) -> Path | None:
+        """Return the home's own key folder, if it has a copy of this keyring and is none of its mirrors."""
+        if self._usual is None or not stray.lies_in(self._usual, self):
+            return None
+        listed = {disk.file_id(copy.path) for copy in self.copies.others}
+        return None if disk.file_id(str(self._usual)) in listed else self._usual
 
     def mirrors(self) -> int:
         return len(self.copies.present)

@@ -1,5 +1,6 @@
 """Opening a home's data and keys together, and making a new home."""
 
+import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -9,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 from unghost import disk
 from unghost.errors import NO_HOME, KeyringError, StorageError
-from unghost.keyring import file, folder, signing_key
+from unghost.keyring import file, folder, places, signing_key
 from unghost.keyring.file import FileKeyring
 from unghost.keyring.mirrors import MirroredKeyring
 from unghost.keyring.protocol import Keyring, locked
@@ -42,7 +43,10 @@ def create_if_new(where: Locations, clock: Callable[[], float]) -> None:
         move_markers.refuse_moved(where.home)
     if not _has_keys(where):
         _refuse_leftover_data(where)
-        folder.create_folder(where.keys) if isinstance(where.keys_at, Path) else _create_vault_keys(where.keys_at)
+        if not isinstance(where.keys_at, Path):
+            _create_vault_keys(where.keys_at)
+        elif folder.create_folder(where.keys) and (risk := places.risk(where.keys, "The new home's key folder")):
+            logging.getLogger("unghost").warning("%s Keep the keys elsewhere, with keys= or --keys.", risk)
     with ExitStack() as stack:
         keyring, signer = key_side(where, stack, None)
         if isinstance(where.data_at, Path):
@@ -124,8 +128,8 @@ def key_side(where: Locations, stack: ExitStack, data: DataSide | None) -> tuple
     """Open the keyring and the signer. Without `data`, mirrors are left alone and a cluster cannot be locked."""
     if not isinstance(where.keys_at, Path):
         return _vault_key_side(where, where.keys_at, stack, data)
-    keyring = stack.enter_context(closing((MirroredKeyring if data else FileKeyring)(where.keys)))
-    return keyring, signer_of(where)
+    keyring = MirroredKeyring(where.keys, where.unused_key_folder) if data else FileKeyring(where.keys)
+    return stack.enter_context(closing(keyring)), signer_of(where)
 
 
 def signer_of(where: Locations) -> receipts.Signer:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from unghost import times
 from unghost.errors import RESTORE_ADVICE, DamagedRecord, StorageError
+from unghost.keyring import places
 from unghost.keyring.slots import State
 from unghost.keyring.vault.address import VaultAddress
 from unghost.keyring.vault.keyring import VaultKeyring
@@ -18,7 +19,7 @@ from unghost.store.engines.postgres.schema import STANDBYS
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.erasure import holds, last_backup
-from unghost.store.key_admin import mirrors, places, rotation
+from unghost.store.key_admin import mirrors, rotation
 from unghost.store.key_scan import chunks
 from unghost.store.records import Finding
 from unghost.store.retention import sweep
@@ -186,7 +187,16 @@ def _slots(storage: Storage) -> Finding:
 
 
 def _key_folder(storage: Storage, path: Path) -> list[Finding]:
-    return [_privacy(storage, path), _mirrors(storage, path), _location(storage, path)]
+    return [_privacy(storage, path), _mirrors(storage, path), *_stray(storage), _location(storage, path)]
+
+
+def _stray(storage: Storage) -> list[Finding]:
+    if (folder := mirrors.mirrored(storage).stray_folder()) is None:
+        return []
+    detail = (
+        f"{folder} has a copy of the keys that no forget reaches, so it undoes them. {mirrors.stray_advice(folder)}"
+    )
+    return [Finding("stray keyring", False, detail)]
 
 
 def _privacy(storage: Storage, folder: Path) -> Finding:
@@ -216,12 +226,10 @@ def _mirrors(storage: Storage, folder: Path) -> Finding:
 
 def _location(storage: Storage, folder: Path) -> Finding:
     named = {"The key folder": folder} | {f"Key mirror {n}": each for n, each in _present(storage).items()}
-    risks = [
-        f"{name} lies in {' and '.join(found)}." for name, each in named.items() if (found := places.copiers(each))
-    ]
+    risks = [risk for name, each in named.items() if (risk := places.risk(each, name))]
     if not risks:
         return Finding("key location", True, "No sign of git, a sync tool or snapshots.")
-    step = "A copy of the keys undoes later forgets. Exclude the folder, or move it: unghost move DIR"
+    step = "Exclude the folder, or move it: unghost move DIR"
     return Finding("key location", True, " ".join([*risks, step]), advice=True)
 
 

@@ -161,6 +161,7 @@ def _begin(where: Locations, source: Path, to: Destination, clock: Clock) -> Dep
     to.require_free(plan)
     with closing(Home(where, clock, create=False)) as home, home.exclusive(thorough=True) as storage:
         storage.policy_source.require_sound()
+        mirrors.refuse_move_with_stray(storage)
         folders = _all_folders(mirrors.mirrored(storage)) if to.vault else []
         plan = replace(plan, key_folders=tuple(map(str, folders)), abandoned=storage.keyring.abandoned())
         try:

@@ -25,6 +25,7 @@ from unghost.keyring.file import FileKeyring
 from unghost.store import move_markers, policy_source
 from unghost.store.engines import sqlite
 from unghost.store.home import Home
+from unghost.store.key_admin import mirrors
 from unghost.store.locations import Locations
 from unghost.store.move_markers import ARRIVING, LEFT, LOCK, PARKED, Departure, Move
 
@@ -71,6 +72,7 @@ def _fence(where: Locations, plan: Move, clock: Callable[[], float]) -> None:
     source, target = Path(plan.source), Path(plan.target)
     (source / LEFT).unlink(missing_ok=True)  # From a try that got no further.
     with closing(Home(where, clock, create=False)) as home, home.exclusive() as storage:
+        mirrors.refuse_move_with_stray(storage)
         try:
             disk.make_folder(target)
             move_markers.write(target / ARRIVING, plan)

@@ -1,12 +1,14 @@
 """The owner's side of key mirrors: add one, list them, drop one."""
 
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from unghost import disk
 from unghost.errors import InvalidInput, KeyringError
-from unghost.keyring import enrolment
+from unghost.keyring import enrolment, stray
+from unghost.keyring import folder as key_folder
 from unghost.keyring.mirror_list import Copy, MirrorState
 from unghost.keyring.mirrors import MirroredKeyring
 from unghost.ledger.chain import Event
@@ -21,9 +23,9 @@ _EVENTS = {MirrorState.DESTROYED: Event.MIRROR_DROPPED, MirrorState.ABANDONED: E
 
 @dataclass(frozen=True)
 class KeyFolder:
-    number: int | None  # None for a folder that is open, but not on the list.
+    number: int | None  # None for a folder that is not on the list.
     path: str | None
-    state: str  # open, present, away, abandoned or destroyed
+    state: str  # open, present, away, abandoned, destroyed or stray
     problem: str | None = None
 
 
@@ -42,13 +44,15 @@ def folders(storage: Storage) -> list[KeyFolder]:
             others.append(KeyFolder(copy.number, copy.path, "present"))
         elif copy.state is not MirrorState.ACTIVE:
             others.append(KeyFolder(copy.number, copy.path, copy.state.value))
+    if left := mirrored(storage).stray_folder():
+        others.append(KeyFolder(None, str(left), "stray", "is a stray copy, which no forget reaches"))
     number = mirrors.own.number if mirrors.own else None if mirrors.copies else 0
     return [KeyFolder(number, str(mirrors.folder), "open"), *sorted(others, key=lambda each: each.number or 0)]
 
 
 def add(home: Home, where: disk.Location) -> tuple[KeyFolder, list[Receipt]]:
     """Safe to run again. Also returns the receipts of the cases that waited for this folder."""
-    folder = _checked(home.where, disk.checked_path(where, "The mirror"))
+    folder = _checked(home.where, locations.checked_folder(where, "The mirror"))
     with home.exclusive() as storage:
         keyring = mirrored(storage)
         try:
@@ -71,6 +75,9 @@ def drop(home: Home, which: str, *, gone: bool) -> tuple[KeyFolder, list[Receipt
     with home.exclusive(thorough=True) as storage:
         keyring = mirrored(storage)
         keyring.copies.compare()  # It may have the last whole copy of a slot.
+        if (left := keyring.stray_folder()) and _is_named(left, which) and not _is_abandoned(keyring, left):
+            _destroy_stray(keyring, left, gone)
+            return KeyFolder(None, str(left), MirrorState.DESTROYED.value), forget.judge_open_cases(storage)
         copy = _named(keyring, which)
         reachable = enrolment.can_destroy(keyring, copy)
         if not (gone or copy.id in keyring.copies.present or (reachable and copy.state is MirrorState.ABANDONED)):
@@ -81,6 +88,40 @@ def drop(home: Home, which: str, *, gone: bool) -> tuple[KeyFolder, list[Receipt
         replay.advance(storage)
     with home.exclusive() as storage:  # The other mirrors get the new list.
         return KeyFolder(copy.number, copy.path or None, state.value), forget.judge_open_cases(storage)
+
+
+def stray_advice(folder: Path) -> str:
+    named = shlex.quote(str(folder))
+    return f"To destroy it, run: unghost keys drop {named}  To keep it in step, run: unghost keys mirror {named}"
+
+
+def refuse_move_with_stray(storage: Storage) -> None:
+    """Refuse to move a home away from a stray keyring, which nothing would know of afterwards."""
+    if isinstance(storage.keyring, MirroredKeyring) and (folder := storage.keyring.stray_folder()):
+        raise InvalidInput(f"{folder} has a stray copy of the keys, so nothing was moved. {stray_advice(folder)}")
+
+
+def _is_named(folder: Path, which: str) -> bool:
+    return not which.isdecimal() and disk.file_id(str(disk.checked_path(which, "The mirror"))) == disk.file_id(
+        str(folder)
+    )
+
+
+def _is_abandoned(keyring: MirroredKeyring, folder: Path) -> bool:
+    """Whether it is a mirror that was given up and is back, so that the list must learn of its end."""
+    return any(copy.state is MirrorState.ABANDONED and copy.is_in(folder) for copy in keyring.copies.copies)
+
+
+def _destroy_stray(keyring: MirroredKeyring, folder: Path, gone: bool) -> None:
+    if not gone and stray.may_have_own_keys(folder, keyring):
+        raise InvalidInput(
+            f"{folder} may have keys that the keyring in use lacks, so it may be the one that reads your data. "
+            "To destroy them all the same, add --gone."
+        )
+    try:
+        key_folder.shred_keys(folder)
+    except OSError as error:
+        raise disk.failure(f"destroy the keys in {folder}", error) from None
 
 
 def _strike_off(keyring: MirroredKeyring, copy: Copy, reachable: bool, gone: bool) -> MirrorState:

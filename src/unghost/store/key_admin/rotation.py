@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from unghost.errors import KeyringError
 from unghost.keyring import file, signing_key
 from unghost.keyring.file import FileKeyring
+from unghost.keyring.mirrors import STRAY
 from unghost.keyring.protocol import locked
 from unghost.keyring.vault import signing_key as vault_signing
 from unghost.keyring.vault.keyring import VaultKeyring
@@ -36,7 +37,8 @@ def rotate(where: Locations, clock: Callable[[], float]) -> tuple[str, tuple[str
             storage.journal.append(Event.SIGNER_CHANGED, signer=identity, public_key=receipts.to_pem(key.public_key()))
         replay.advance(storage)  # This also makes the mirrors that are away catch up later.
         _install(where, storage, key)
-        return identity, storage.keyring.unconfirmed([])
+        has_stray = isinstance(where.keys_at, Path) and mirrored(storage).stray_folder()
+        return identity, storage.keyring.unconfirmed([]) + ((f"{STRAY} may have it",) if has_stray else ())
 
 
 def publish(where: Locations, storage: Storage, key: Ed25519PublicKey) -> None:

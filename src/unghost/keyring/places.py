@@ -9,9 +9,11 @@ from pathlib import Path
 MOUNTS = Path("/proc/self/mounts")
 TIME_MACHINE = Path("/Library/Preferences/com.apple.TimeMachine.plist")
 
+_GIT = "a git work tree"
+
 # What each tool keeps at the top of a folder that it covers.
 _MARKERS = {
-    ".git": "a git work tree",
+    ".git": _GIT,
     ".dropbox.cache": "a Dropbox folder",
     ".stfolder": "a Syncthing folder",
     ".sync/ID": "a Resilio Sync folder",
@@ -39,6 +41,14 @@ def copiers(folder: Path) -> list[str]:
     if os.path.exists(TIME_MACHINE):
         found.append("reach of Time Machine, if that is turned on")
     return list(dict.fromkeys(found))
+
+
+def risk(folder: Path, name: str) -> str:
+    """Say in sentences about `name` what can go wrong with keys in this folder. Empty if there is no sign of that."""
+    if not (found := copiers(folder)):
+        return ""
+    cleaned = ", and `git clean -fdx` deletes them" if _GIT in found else ""
+    return f"{name} lies in {' and '.join(found)}. A copy of the keys undoes later forgets{cleaned}."
 
 
 def same_disk(one: Path, other: Path) -> bool:
