@@ -159,7 +159,8 @@ def test_the_rules_import_nothing_that_touches_the_world():
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     pure = {"collections.abc", "dataclasses", "datetime", "difflib", "enum", "msgspec", "re", "typing", "unicodedata"}
-    pure |= {"decimal", "urllib.parse"}
+    pure |= {"decimal", "html", "ipaddress", "json", "urllib.parse"}
+    plumbing = {"unghost.errors", "unghost.wording"}
     pure |= {
         "ahocorasick_rs",
         "base64",
@@ -172,4 +173,4 @@ def test_the_rules_import_nothing_that_touches_the_world():
         "math",
         "uuid",
     }
-    assert {module for module in modules if not module.startswith("unghost.rules")} <= pure | {"unghost.errors"}
+    assert {module for module in modules if not module.startswith("unghost.rules")} <= pure | plumbing
