@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from unghost.guard.guard import Guard
     from unghost.guard.protocol import Backend, ForgetResult, Origin, Replica, Traces
     from unghost.guard.verification import forget_and_verify
+    from unghost.ledger.answers import assert_lawful_erasure
     from unghost.ledger.receipts import Case, Check, Receipt, Ref, verify_receipt
-    from unghost.rules.claims import assert_lawful_erasure
     from unghost.rules.contract import Contract
     from unghost.rules.verdict import Verdict
     from unghost.rules.vocabulary import Caution, Signal, Status
@@ -43,8 +43,8 @@ else:
         "guard.guard": ("Guard",),
         "guard.protocol": ("Backend", "ForgetResult", "Origin", "Replica", "Traces"),
         "guard.verification": ("forget_and_verify",),
+        "ledger.answers": ("assert_lawful_erasure",),
         "ledger.receipts": ("Case", "Check", "Receipt", "Ref", "verify_receipt"),
-        "rules.claims": ("assert_lawful_erasure",),
         "rules.contract": ("Contract",),
         "rules.verdict": ("Verdict",),
         "rules.vocabulary": ("Caution", "Signal", "Status"),

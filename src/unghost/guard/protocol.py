@@ -5,6 +5,7 @@
 
 import inspect
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -120,7 +121,7 @@ def read_answer(returned: object) -> Answer:
     refuse_async(returned)
     try:
         response = fields(returned, "The answer") if isinstance(returned, Mapping) else None
-        claims = claimed_evidence(response, None)
+        claims = claimed_evidence(response, None, time.time())
     except InvalidInput:
         # The forget has been made, so it must still be verified. What we cannot read shows nothing.
         return Answer(Contract(), None, Evidence(hearsay=True))
