@@ -175,10 +175,11 @@ def test_a_part_that_live_records_share_does_not_stand_in_the_way(guarding, stor
 
 
 @pytest.mark.parametrize("value", [0, False, "", "UTC"])
-def test_a_value_too_short_to_look_for(guarding, store, value):
-    store.write("short", value)
-    receipt = guarding(store).forget("short", purge=True)
-    assert (receipt.status, receipt.count, store.read("short")) == ("unverified", 1, None)
+@pytest.mark.parametrize(("key", "status"), [("short", "erased"), ("s", "unverified")])
+def test_a_value_too_short_to_look_for_is_shown_gone_only_by_its_name(guarding, store, value, key, status):
+    store.write(key, value)
+    receipt = guarding(store).forget(key, purge=True)
+    assert (receipt.status, receipt.count, store.read(key)) == (status, 1, None)
 
 
 def test_a_form_that_a_query_still_finds(guarding, store):
@@ -269,7 +270,7 @@ def test_nothing_is_forgotten_before_the_case_is_on_disk(guarding, store):
     assert guard.read("k") == SECRET
 
 
-@pytest.mark.parametrize(("kept_elsewhere", "status"), [(True, "ghost"), (False, "unverified")])
+@pytest.mark.parametrize(("kept_elsewhere", "status"), [(True, "ghost"), (False, "erased")])
 def test_boilerplate_shared_with_a_live_record_does_not_excuse_the_rest(guarding, store, kept_elsewhere, status):
     opening = " ".join(f"clause {number} of the standard intake form applies;" for number in range(8))
     store.write("alice", {"id": "record-000001", "text": f"{opening} Alice's diagnosis"})

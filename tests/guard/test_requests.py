@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import unghost
-from unghost.guard import evidence
+from unghost.guard import inspection
 from unghost.testing import LaggingShard, check_backend
 
 from support import everything_in, set_policy
@@ -45,12 +45,12 @@ def test_one_ghost_among_many_decides(guarding, store):
 
 
 def test_a_thousand_forgets_share_one_wait_one_purge_and_one_scan(guarding, clock, monkeypatch):
-    shard, calls, scan_copy = LaggingShard(clock=clock), [], evidence._scan_copy
+    shard, calls, scan_copy = LaggingShard(clock=clock), [], inspection._scan_copy
     for number in range(1001):
         shard.write(str(number), f"value {number * 7919:09d}.")
     clock.sleep(1)
     shard.purge = lambda: calls.append("purge") or LaggingShard.purge(shard)
-    monkeypatch.setattr(evidence, "_scan_copy", lambda label, *rest: calls.append(label) or scan_copy(label, *rest))
+    monkeypatch.setattr(inspection, "_scan_copy", lambda label, *rest: calls.append(label) or scan_copy(label, *rest))
     began = clock()
     receipt = guarding(shard).forget_many(map(str, range(1000)), purge=True)
     assert (receipt.status, receipt.count, clock() - began < 0.25) == ("erased", 1000, True)

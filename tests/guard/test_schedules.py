@@ -1,4 +1,4 @@
-from unghost.guard.evidence import Inspection
+from unghost.guard.inspection import Inspection
 from unghost.testing import LaggingShard
 
 from support.schedules import play

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from unghost.scan.formats import redis
-from unghost.scan.model import Unreadable
+from unghost.scan.model import Names, Unreadable
 from unghost.scan.scanner import scan
 
 from support.stores.redis import Server, until
@@ -16,7 +16,7 @@ def squeezable(label):
 
 
 def decoded(path):
-    return b"".join(piece.data for piece in redis.decode(path))
+    return b"".join(piece.data for piece in redis.decode(path) if not isinstance(piece, Names))
 
 
 def fill(client):

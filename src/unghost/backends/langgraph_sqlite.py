@@ -16,10 +16,11 @@ import numpy as np
 
 from unghost import extras
 from unghost.backends import langgraph_items as items
+from unghost.backends import langgraph_names
 from unghost.backends.urls import Location
 from unghost.backends.vacuum import rewrite
 from unghost.errors import InvalidInput
-from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
+from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in, words_in
 from unghost.rules.contract import Contract
 
 BUSY_SECONDS = 5.0
@@ -53,6 +54,7 @@ class LangGraphSqlite:
     contract = Contract(sync_tombstone=True, tombstone_aware_sweeper=True)
     forms = ("row", "vector", "free page", "journal")
     canonical = staticmethod(items.canonical)
+    tokens = staticmethod(langgraph_names.tokens)
 
     def __init__(self, path: Path, secure_delete: bool | None = None) -> None:
         self.identity = f"{self.name}://{path}"
@@ -132,7 +134,7 @@ class LangGraphSqlite:
         """Only the store's items. A copy in a checkpointer's tables is no bystander, and must count as residue."""
         with self._open() as db:
             for prefix, key, value in db.execute("SELECT prefix, key, value FROM store"):
-                yield Traces([prefix, key, *texts_in(json.loads(value))], list(_vectors(db, _NAMED, (prefix, key))))
+                yield Traces([prefix, key, *words_in(json.loads(value))], list(_vectors(db, _NAMED, (prefix, key))))
 
     def remains(self, key: str, namespace: Namespace) -> list[str]:
         name = (items.prefix(namespace), key)

@@ -20,7 +20,7 @@ from unghost.guard.client import UNLISTED, BackendClient, Nodes
 from unghost.guard.nodes import Node
 from unghost.guard.protocol import Name, Replica
 from unghost.ledger.receipts import Check
-from unghost.rules.verdict import Evidence
+from unghost.rules.verdict import ORDINARY, Circumstances, Evidence
 from unghost.rules.vocabulary import Scope
 from unghost.store.guard_port import Area, GuardPort, HomeState
 from unghost.store.memory import Memory
@@ -66,7 +66,11 @@ class Held(Struct, frozen=True):
 
 
 class Item(Struct, kw_only=True):
-    """One record of one back end, from its forget until that is complete."""
+    """One record of one back end, from its forget until that is complete.
+
+    One that is named `NOTHING` stands for the namespace or subject that was asked for, and so for whatever the store's
+    files and backups have of its records that the store no longer lists.
+    """
 
     id: str = field(default_factory=random_id)
     name: Name
@@ -94,7 +98,13 @@ class Item(Struct, kw_only=True):
     record_id: str | None = None
     claims: Evidence | None = None
     seen: set[int] = set()  # The witness's needles that a scan found before any purge.
+    names_seen: dict[str, bool] = {}  # Likewise the spellings of its name, with whether they filled a field.
+    searched: bool = False  # That scan read every file of every node, before the forget.
+    by_name: bool = False  # It has no witness, and matched only because a scan found its name.
     purged: bool = False
+    purged_at: float | None = None  # By the system's clock, which is the one that dates a backup's files.
+    name_gone: bool = False  # A scan has shown that the purge took its name from the files.
+    unsearched: str = ""  # Why its name shows nothing about earlier versions and deleted records.
     rewritten: bool = False  # The key has since been given a new record through a guard.
     evidence: Evidence = Evidence(within_lag=True)
 
@@ -136,6 +146,11 @@ class CaseFile(Struct, kw_only=True):
     discards: list[int] = []  # The ledger entries that destroy their witnesses.
     checks: dict[str, list[Check]] = {}  # By back end.
     witnesses_gone_at: float | None = None  # When that was first read back, if the key server has snapshots.
+    request: str = ""  # A keyed hash that recognises the same request when it is made again.
+    circumstances: Circumstances = ORDINARY  # As they were when it was opened.
+    stores: dict[str, str] = {}  # What a caution calls each back end, by its identity.
+    found_in: list[str] = []  # The back ends in which something matched.
+    unsearched: dict[str, str] = {}  # By back end, as in `Item`.
 
 
 class Notes(Struct, kw_only=True):

@@ -1,29 +1,30 @@
 """The evidence on a back end's open items: reads of every node, scans of its files, and its own account."""
 
-import struct
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput, translated
+from unghost.guard import names
 from unghost.guard.case_store import CaseStore, Item, Witness, discover
-from unghost.guard.client import NOTHING, BackendClient, Nodes, sources
+from unghost.guard.client import NOTHING, BackendClient, Nodes
+from unghost.guard.inspection import inspect
+from unghost.guard.names import NameCheck, Sought
 from unghost.guard.protocol import Replica
 from unghost.guard.witness import is_ghost_of, needles, shares_text
 from unghost.ledger.receipts import Check
 from unghost.rules.claims import claimed_evidence
 from unghost.rules.verdict import Attestation, Evidence, Places, combine
 from unghost.rules.vocabulary import Scope
-from unghost.scan.model import Hit, Needle, Source
+from unghost.scan.model import Needle
 
+# Of an item that has nothing to show yet, and leaves its case's status to the others.
+NOT_YET = Evidence(matched=False, converged=True, backups_declared=True)
 # Nothing was deleted, so there is nothing to attest yet.
-_PARKED = Evidence(held=True, matched=False, converged=True, backups_declared=True)
-
-_LIVE_CHUNK = 8 << 20
+_PARKED = replace(NOT_YET, held=True)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,12 @@ class Examination:
         self._witnesses = store.witnesses(client, (item for item in items if not item.parked))
         # A scan shows nothing about a purge that came after it, or about a witness that has since changed.
         self._basis = {item.id: (item.purged, item.token) for item in items}
-        self._scan: Inspection = inspect(client, self._nodes, list(self._witnesses.values()))
+        self._sought = {item.id: names.sought_for(client, item) for item in items if not item.parked}
+        wanted = [needle for witness in self._witnesses.values() for needle in needles(witness)]
+        # Where the first scan found no name, the nodes' files can only have gained the guard's own tombstone.
+        clean = {item.id for item in items if item.searched and not (item.matched or item.names_seen)}
+        wanted += _spellings({item: sought for item, sought in self._sought.items() if item not in clean})
+        self._scan = inspect(client, self._nodes, wanted, in_backups=_spellings(self._sought))
 
     def covers(self, item: Item) -> bool:
         if item.parked:
@@ -95,6 +101,8 @@ class Examination:
         read_check = self._read_check(item, witness)
         claims, remains, unread = self._testimony(item, witness)
         item.matched |= bool(remains)
+        named = self._name_check(item, witness)
+        doubts = self._doubts(item, witness, claims) + unread if item.matched else self._skipped(item)
         return Evidence(
             matched=item.matched,
             held=item.held is not None,
@@ -109,15 +117,20 @@ class Examination:
             silent_nodes=read_check.silent + (() if item.matched else unread),
             plaintext_replicas=tuple(node for node in read_check.readable if node != self.client.label()),
             # Until the lag has passed, a replica's bytes are the forget still on its way.
-            residue=() if item.quarantined else self._scan.places(witness, self._scan.residue) + remains,
-            retained_backups=self._scan.places(witness, self._scan.in_backups) + claims.retained_backups,
-            scan_gaps=self._doubts(item, witness, claims) + unread if item.matched else (),
+            residue=()
+            if item.quarantined
+            else self._scan.places(witness, self._scan.residue) + named.residue + remains,
+            retained_backups=self._scan.places(witness, self._scan.in_backups)
+            + named.in_backups
+            + claims.retained_backups,
+            scan_gaps=doubts + names.doubts(self.client, item),
             tombstone_payload=claims.tombstone_payload,
             retained_keys=claims.retained_keys,
             ttl_shadow=claims.ttl_shadow,
         )
 
     def checks(self, items: Sequence[Item]) -> list[Check]:
+        items = [item for item in items if item.name != NOTHING] or items
         label, count = self.client.label(), len(items)
         nodes = "through its load balancer" if self._nodes.balanced else "on every node"
         forms = f" of {', '.join(self.client.forms)}" if self.client.forms else ""
@@ -131,7 +144,33 @@ class Examination:
             ),
             Check(label, f"purge{forms}", f"ran for {sum(item.purged for item in items):,} of {count:,}"),
             *self._scan.checks,
+            *self._declarations(),
         ]
+
+    def _declarations(self) -> list[Check]:
+        """List what the receipt takes on its caller's word."""
+        if self.client.backups is None:
+            return []
+        scanned = len(self._nodes.backups)
+        claim = f"there are no backups but the {scanned:,} named" if scanned else "there are no backups"
+        return [Check(f"backups of {self.client.label()}", "declared, not observed", claim)]
+
+    def _name_check(self, item: Item, witness: Witness | None) -> NameCheck:
+        """Weigh the finds of an item's names, and note on it what they show."""
+        sought = self._sought[item.id]
+        if not item.purged and (item.matched or not item.searched):
+            names.note_sightings(item, sought, self._scan)
+        rewritten = item.purged and self._scan.shows_rewrite(item, witness)
+        found = names.check(self.client, item, sought, self._scan, rewritten=rewritten)
+        if not item.matched and (found.seen or found.in_backups or (found.residue and not item.searched)):
+            item.matched = item.by_name = True
+        item.name_gone |= item.purged and found.seen and not found.residue
+        item.unsearched = found.unsearched
+        return found if item.matched else NameCheck()
+
+    def _skipped(self, item: Item) -> Places:
+        """List the files that may have what did not match. A node whose files cannot be read at all is a caution."""
+        return tuple(self._scan.skipped) if self._sought[item.id] else ()
 
     def _read_check(self, item: Item, witness: Witness | None) -> ReadCheck:
         known = self._read_checks.get(item.id)
@@ -143,7 +182,8 @@ class Examination:
         return look(self.client, self._nodes, item, partial(is_ghost_of, None if item.rewritten else witness))
 
     def _doubts(self, item: Item, witness: Witness | None, claims: Evidence) -> Places:
-        doubts = self._scan.doubts(item, witness)
+        vouched = any(sought.exact for sought in self._sought[item.id])
+        doubts = self._scan.doubts(item, witness, name_stands_in=vouched)
         if self._refusal and not item.purged:
             return (*doubts, f"the purge did not run ({self._refusal.rstrip('.')})")
         if claims.attestation is Attestation.BOUND and not item.purged:
@@ -184,128 +224,27 @@ class Examination:
 
 def scan_before_forget(store: CaseStore, client: BackendClient, nodes: Nodes, items: list[Item]) -> None:
     """Scan before the forget. A scanner that never saw the value has shown only that it is blind."""
-    witnesses = store.witnesses(client, (item for item in items if item.sent_at is None and not item.seen))
-    scan = inspect(client, nodes, list(witnesses.values()), before=True)
-    if scan.residue:
-        with store.locked(client, (item.name for item in items)):
-            unsent = [item for item in store.reload(client, items) if item.id in witnesses and not item.purged]
-            for item in unsent:
-                item.seen |= scan.needles_seen(witnesses[item.id])
-            store.save(client, unsent)
+    items = [item for item in items if item.sent_at is None and not (item.parked or item.seen or item.searched)]
+    witnesses = store.witnesses(client, items)
+    sought = {item.id: names.sought_for(client, item) for item in items}
+    wanted = [needle for witness in witnesses.values() for needle in needles(witness)] + _spellings(sought)
+    scan = inspect(client, nodes, wanted, before=True)
+    if not scan.ran:
+        return
+    # These must be known to have matched before they are sent, since a legal hold keeps a record's remains too.
+    unlisted = [item for item in items if item.in_progress and not item.matched]
+    scan.compare_with_live_records(client, _spellings({item.id: sought[item.id] for item in unlisted}))
+    remains = {item.id for item in unlisted if names.check(client, item, sought[item.id], scan).certain}
+    with store.locked(client, (item.name for item in items)):
+        unsent = [item for item in store.reload(client, items) if not item.purged]
+        for item in unsent:
+            item.seen |= scan.needles_seen(witnesses.get(item.id, Witness()))
+            names.note_sightings(item, sought[item.id], scan)
+            item.searched = not scan.gaps
+            if item.id in remains and not item.matched:
+                item.matched = item.by_name = True
+        store.save(client, unsent)
 
 
-# Scanning a back end's files and backups for witnesses: one pass, however many there are.
-
-
-class Found(NamedTuple):
-    place: str  # A node and a form, never a file: a path can hold a person's name.
-    whole: bool
-
-
-Findings = dict[Needle, set[Found]]
-
-
-@dataclass
-class Inspection:
-    residue: Findings = field(default_factory=dict)
-    in_backups: Findings = field(default_factory=dict)
-    shared: set[Needle] = field(default_factory=set)  # A live record holds all of it.
-    overlapping: set[Needle] = field(default_factory=set)  # A live record holds a stretch of it.
-    gaps: list[str] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
-    ran: bool = False
-
-    def needles_seen(self, witness: Witness) -> set[int]:
-        return {index for index, needle in enumerate(needles(witness)) if needle in self.residue}
-
-    def places(self, witness: Witness | None, findings: Findings) -> Places:
-        """List where the value was found, leaving out what a live record can explain."""
-        own = [needle for needle in needles(witness or Witness()) if needle not in self.shared]
-        hits = ((needle, found) for needle in own for found in findings.get(needle, ()))
-        return tuple(sorted({found.place for needle, found in hits if found.whole or needle not in self.overlapping}))
-
-    def doubts(self, item: Item, witness: Witness | None) -> Places:
-        """List why finding nothing would not show that this item's value is gone."""
-        if witness is None:
-            return ("there is no witness to look for: it has passed the policy's limit, or could not be read",)
-        if not needles(witness):
-            return ("the value is too short to look for",)
-        doubts = list(self.gaps)
-        seen = {needle for index, needle in enumerate(needles(witness)) if index in item.seen}
-        for kind, parts in (("text", witness.texts), ("vector", witness.vectors)):
-            own = {part for part in parts if part not in self.shared}
-            if parts and not own:
-                doubts.append(f"a live record has the same {kind}")
-            elif own & self.overlapping:  # The fragments that were found may be its, or the rest of the value.
-                doubts.append(f"a live record has a long stretch of the same {kind}")
-            elif own and self.ran and not own & seen:
-                doubts.append(f"it never saw the {kind}, so it may be blind to this store")
-        return tuple(doubts)
-
-
-def inspect(client: BackendClient, nodes: Nodes, witnesses: Sequence[Witness], *, before: bool = False) -> Inspection:
-    """Scan for these witnesses. `before` the forget, backups and live records are left out."""
-    wanted = list(dict.fromkeys(needle for witness in witnesses for needle in needles(witness)))
-    result = Inspection()
-    if not wanted:
-        return result
-    for label, files in _node_files(client, nodes):
-        if files is None:
-            result.gaps.append(f"the files of {label} cannot be read from here, so run the guard where they can")
-        else:
-            _scan_copy(label, files, wanted, result, result.residue)
-            result.ran = True
-    if not before:
-        for number, folder in enumerate(nodes.backups, 1):
-            _scan_copy(f"backup {number} of {client.name}", [folder], wanted, result, result.in_backups)
-        _compare_with_live_records(client, result)
-    return result
-
-
-def _node_files(client: BackendClient, nodes: Nodes) -> Iterator[tuple[str, Sequence[Source] | None]]:
-    try:
-        yield client.label(), client.files()
-    except BackendError:
-        yield client.label(), None
-    for replica in nodes.replicas:
-        yield client.label(replica), None if replica.files is None else sources(replica.files)
-
-
-def _scan_copy(label: str, files: Sequence[Source], wanted: list[Needle], result: Inspection, found: Findings) -> None:
-    from unghost.scan.scanner import scan  # It loads NumPy, which a store alone does not need.
-
-    scanned = scan(files, wanted)
-    for hit in scanned.hits:
-        found.setdefault(wanted[hit.needle], set()).add(Found(f"{hit.form} in {label}", _is_whole(hit)))
-    result.gaps += sorted({f"a file of {label} was skipped ({skip.reason.rstrip('.')})" for skip in scanned.skipped})
-    parts = len({hit.needle for hit in scanned.hits})
-    how = f"scan (files: {scanned.files:,}, bytes: {scanned.size:,}, texts and vectors: {len(wanted):,})"
-    result.checks.append(Check(label, how, f"found: {parts:,}, files skipped: {len(scanned.skipped):,}"))
-
-
-def _is_whole(hit: Hit) -> bool:
-    return not hit.form.endswith("fragment")
-
-
-def _compare_with_live_records(client: BackendClient, result: Inspection) -> None:
-    """Note which finds a live record also has. The same scanner judges, so it matches whatever it would there."""
-    from unghost.scan.scanner import scan
-
-    found = [*result.residue.keys() | result.in_backups.keys()]
-    with suppress(BackendError):  # What could not be compared counts as residue.
-        for chunk in _live_bytes(client) if found else ():
-            for hit in scan([chunk], found).hits:
-                (result.shared if _is_whole(hit) else result.overlapping).add(found[hit.needle])
-
-
-def _live_bytes(client: BackendClient) -> Iterator[bytes]:
-    chunk = bytearray(b"\0")
-    for traces in client.live_traces():
-        for text in traces.texts:
-            chunk += text.encode(errors="replace") + b"\0"
-        for vector in traces.vectors:
-            chunk += struct.pack(f"<{len(vector)}d", *vector) + bytes(8)
-        if len(chunk) > _LIVE_CHUNK:
-            yield bytes(chunk)
-            chunk = bytearray(b"\0")
-    yield bytes(chunk)
+def _spellings(sought: dict[str, list[Sought]]) -> list[Needle]:
+    return [spelling for names_of_item in sought.values() for each in names_of_item for spelling in each.spellings]

@@ -16,6 +16,7 @@ from unghost.errors import BackendError, InvalidInput
 from unghost.guard import requests
 from unghost.guard.case_store import CaseStore, Held, Item, Phase, Sealing, Witness, discover
 from unghost.guard.client import NOTHING, BackendClient
+from unghost.guard.names import named_by
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.witness import capture
 from unghost.rules import names
@@ -54,7 +55,8 @@ class Coverage:
     def of(self, item: Item, witness: Witness | None) -> Cover:
         # A hold does not lapse because the store has stopped listing the record.
         found = {hold.id for hold in self._holds if item.held and hold.id in item.held.holds}
-        found |= self._by_name(item.name)
+        named = named_by(item)
+        found |= self._by_name((named.namespace, named.key)) if named else set()
         doubt = ""
         for hold in (hold for hold in self._holds if not hold.of_a_name and hold.id not in found):
             answer = self._is_about(item, witness, hold.subject) if hold.subject else "restored data lacks whose it is"
@@ -141,7 +143,7 @@ def review(store: CaseStore, client: BackendClient, items: list[Item], *, thorou
 
     Unless `thorough`, those that are already held are left as they are.
     """
-    items = [item for item in items if item.name != NOTHING and (thorough or not item.held)]
+    items = [item for item in items if named_by(item) and (thorough or not item.held)]
     coverage = Coverage(store, client) if items else None
     if coverage is None or not (coverage or any(item.held for item in items)):
         return set()
@@ -187,10 +189,10 @@ def _covers(store: CaseStore, client: BackendClient, coverage: Coverage, items: 
     witnesses = store.witnesses(client, known)
     own = {item.id: coverage.of(item, witnesses.get(item.id)) for item in known}
     shared: dict[Name, Cover] = {}
-    for item in (item for item in known if item.quarantined):
+    for item in (item for item in known if item.quarantined and item.name != NOTHING):
         first, second = shared.get(item.name, Cover()), own[item.id]
         shared[item.name] = Cover(first.holds | second.holds, first.doubt or second.doubt)
-    return {item.id: shared[item.name] if item.quarantined else own[item.id] for item in items}
+    return {item.id: shared.get(item.name, own[item.id]) if item.quarantined else own[item.id] for item in items}
 
 
 class _Changes:

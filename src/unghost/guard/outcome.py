@@ -6,16 +6,17 @@
 """
 
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 
 from msgspec.structs import replace
 
 from unghost.guard import case_store
 from unghost.guard.case_store import CaseFile, Held, Item
+from unghost.guard.client import NOTHING
 from unghost.guard.evidence import Examination
 from unghost.ledger.chain import LoggedKey
-from unghost.ledger.receipts import Case
-from unghost.rules.verdict import Evidence, combine, judge
+from unghost.ledger.receipts import Case, Check
+from unghost.rules.verdict import Circumstances, Evidence, combine, judge
 from unghost.rules.vocabulary import Scope
 from unghost.store.guard_port import Findings, HomeState
 
@@ -23,20 +24,37 @@ NOT_COVERED = (
     "process memory and swap",
     "blocks that a device or a filesystem keeps of rewritten files",
     "replicas, backups and logs that were neither listed nor declared",
-    "keys, namespaces, subjects, field names, and numbers other than long integers",
-    "parts of a value that are very short, or that a live record also has",
-    "records of a namespace or subject that only a diverged replica has",
-    "earlier versions of which the store kept no history",
+    "field names, and numbers other than long integers, where they are kept apart from their record",
+    "parts of a value that are very short or that a live record also has, where they are kept apart from their record",
+    "earlier versions and deleted records, where they are kept apart from their name",
+    "mentions of a name in records that stay",
     "writers that bypass the guard",
     "whatever the caller did with values that it read",
 )
 _NOT_STOPPED = ("the store's own eviction and compaction, and clients that read, change or delete a held record",)
 
 
-def record(home: HomeState, examination: Examination, items: list[Item]) -> set[str]:
+def waiting(items: list[Item]) -> set[str]:
+    """Return the ids of the items for a namespace or subject that still has a record to forget.
+
+    While one is held or on its way, its name is rightly in the files, and would hide those of deleted records.
+    """
+    busy = {
+        target for item in items if item.name != NOTHING and (item.quarantined or item.held) for target in item.asked
+    }
+    return {item.id for item in items if item.name == NOTHING and busy.intersection(item.asked[:1])}
+
+
+def counted(items: list[Item]) -> list[Item]:
+    """Return the items that count as records. A namespace's or subject's does only if none of its records matched."""
+    matched = [item for item in items if item.matched]
+    return [item for item in matched if item.name != NOTHING] or matched
+
+
+def record(home: HomeState, examination: Examination, items: list[Item], waiting: set[str]) -> set[str]:
     """Take steps 1 and 2, under the items' locks. Returns the cases that the items belong to."""
     identity = examination.client.identity
-    free = [item for item in items if not (item.quarantined or item.held)]
+    free = [item for item in items if not (item.quarantined or item.held or item.id in waiting)]
     done = {item.id: item for item in free if judge(item.evidence, item.scope).complete}
     touched = {transaction for item in items for transaction in item.cases}
     cases = [case for transaction in touched if (case := case_store.case_file(home, transaction))]
@@ -49,12 +67,22 @@ def record(home: HomeState, examination: Examination, items: list[Item]) -> set[
         for case in cases:
             own = [by_id[member.item] for member in case.pending if member.item in by_id]
             case.checks[identity] = examination.checks(own)
-            case.matched = list(dict.fromkeys(case.matched + [item.id for item in own if item.matched]))
+            _count(case, identity, own)
+            for item in (item for item in own if item.id in done and item.unsearched):
+                case.unsearched[identity] = item.unsearched
+                case.stores.setdefault(identity, examination.client.name)
             if any(item.id in done for item in own):
                 case.discards.append(home.last_position())
             _pass_on(case, done)
         case_store.put_cases(home, cases)
     return touched
+
+
+def _count(case: CaseFile, identity: str, items: list[Item]) -> None:
+    records = [item for item in counted(items) if item.name != NOTHING or identity not in case.found_in]
+    case.matched = list(dict.fromkeys(case.matched + [item.id for item in records]))
+    if records and identity not in case.found_in:
+        case.found_in.append(identity)
 
 
 def sign(home: HomeState, transactions: Iterable[str]) -> list[Case]:
@@ -109,11 +137,28 @@ def _findings(home: HomeState, case: CaseFile, scope: Scope, witnesses: Evidence
         evidence,
         Scope.ERASURE if evidence.held else scope,  # Other clients can still read a held record, so it is not hidden.
         [LoggedKey(0, item) for item in case.matched],
-        lambda: [check for checks in case.checks.values() for check in checks],
+        partial(_checks, case),
         NOT_COVERED,
         _NOT_STOPPED if evidence.held else (),
         "".join(sorted({f" {note}" for item in items if item and item.held for note in _notes(item.held)})),
+        _circumstances(case),
     )
+
+
+def _circumstances(case: CaseFile) -> Circumstances:
+    # A case from before there were cautions has no `request`, and does not know all its stores.
+    empty = [
+        label for each, label in case.stores.items() if case.request and case.found_in and each not in case.found_in
+    ]
+    unsearched = [case.stores[identity] for identity in case.unsearched]
+    return replace(case.circumstances, empty_stores=tuple(empty), unsearched_stores=tuple(unsearched))
+
+
+def _checks(case: CaseFile) -> list[Check]:
+    missed = [
+        Check(case.stores[each], "search by name", f"not possible: {why}") for each, why in case.unsearched.items()
+    ]
+    return [*(check for checks in case.checks.values() for check in checks), *missed]
 
 
 def _notes(held: Held) -> Iterator[str]:

@@ -76,8 +76,13 @@ class Backend(Protocol):
         """Remove the record from every table that holds it. It may return what `forget_and_verify` reads."""
 
 
-def texts_in(value: Any) -> list[str]:
-    """The texts and long numbers in a value. Field names are left out, since records share them."""
+def words_in(value: Any) -> list[str]:
+    """The texts in a value with its field names. A live record can mention a name in either."""
+    return texts_in(value, field_names=True)
+
+
+def texts_in(value: Any, *, field_names: bool = False) -> list[str]:
+    """The texts and long numbers in a value. Field names are left out unless asked for, since records share them."""
     found, waiting, met = [], [value], set()
     while waiting:
         item = waiting.pop()
@@ -89,7 +94,7 @@ def texts_in(value: Any) -> list[str]:
             found.append(str(item))
         elif isinstance(item, dict | list | tuple | set) and id(item) not in met:
             met.add(id(item))
-            waiting += item.values() if isinstance(item, dict) else item
+            waiting += [*item.values(), *(item if field_names else ())] if isinstance(item, dict) else item
     return found
 
 

@@ -10,14 +10,15 @@ from itertools import groupby
 
 import msgspec
 
-from unghost.guard import case_store, holds
+from unghost.guard import case_store, circumstances, holds
 from unghost.guard.case_store import CaseFile, CaseStore, Item, Member, Phase, Witness
 from unghost.guard.client import NOTHING, BackendClient, Nodes
 from unghost.guard.holds import normalised
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.requests import Request
 from unghost.guard.witness import capture, fingerprint, mentions
-from unghost.ledger.chain import Entry
+from unghost.ledger.chain import Entry, Operation
+from unghost.rules.verdict import Circumstances
 from unghost.rules.vocabulary import Scope
 from unghost.store.guard_port import HomeState, Token
 
@@ -45,32 +46,43 @@ def names_for(store: CaseStore, client: BackendClient, request: Request) -> list
         or mentions(witnesses.get(item.id), request.subject)
         or _will_mention(item, request.subject)
     ]
-    return list(dict.fromkeys(_named(client, request) + earlier)) or [NOTHING]
+    return list(dict.fromkeys([*_named(client, request), *earlier, NOTHING]))
 
 
 def select(
     store: CaseStore, client: BackendClient, nodes: Nodes, names: list[Name], request: Request, now: float
 ) -> Selection:
     """Take the witnesses of a request's records, under the keys' locks. Open items on those keys join it."""
-    selection = Selection(client, store.items(client, names))
+    own = (item for item in store.items(client, names) if item.name != NOTHING or _stands_for(item, request))
+    selection = Selection(client, list(own))
     # Listed again, because a key may have been written for another subject since.
     listed = set() if request.keys else set(_named(client, request))
     current = listed if request.subject else set(names)
-    had, known = {item.name for item in selection.items}, _quarantined_values(store, selection)
+    had, known = {item.name for item in selection.items}, _known_values(store, selection)
     _cancel_write_backs(store, selection, current, request.subject)
+    for item in selection.items:
+        item.searched &= item.matched  # The files may have gained its name since it was asked for.
     held = [item for item in selection.items if item.held]
     waiting = {name: list(group) for name, group in groupby(held, lambda item: item.name)}
     opened = partial(Item, opened_at=now, restored_at=store.restored_at(), opener=client.opener)
-    for name in (name for name in names if name in current or name == NOTHING):
+    for name in (name for name in names if name in current and name != NOTHING):
         witness = capture(client, nodes, name)
         if witness and any(holds.is_kept(store, client, item, witness) for item in waiting.get(name, ())):
             continue
-        if witness and (name not in known or not known[name].issuperset(witness.values + witness.texts)):
+        if witness and not _is_known(client, name, witness, known.get(name, ())):
             selection.items.append(item := opened(name=name, matched=True))
             selection.witnesses[item.id] = witness
         elif name not in had:
             selection.items.append(opened(name=name, matched=name in listed))
+    if NOTHING in names and NOTHING not in had:
+        # Beside records it need not wait for the lag, since they do.
+        phase = Phase.RELEASED if selection.items else Phase.FORGET
+        selection.items.append(opened(name=NOTHING, matched=False, phase=phase))
     return selection
+
+
+def _stands_for(item: Item, request: Request) -> bool:
+    return item.asked[:1] == ([request.target] if request.target else [])
 
 
 def _cancel_write_backs(store: CaseStore, selection: Selection, current: set[Name], subject: str) -> None:
@@ -98,15 +110,23 @@ def _named(client: BackendClient, request: Request) -> list[Name]:
     return client.names("keys_of", request.subject) if request.subject else client.names("keys", request.namespace)
 
 
-def _quarantined_values(store: CaseStore, selection: Selection) -> dict[Name, set[str]]:
+def _known_values(store: CaseStore, selection: Selection) -> dict[Name, list[tuple[Item, Witness]]]:
     """Return what is already being forgotten. Any other value on such a key was written around the guard."""
-    busy = [item for item in selection.items if item.phase in (Phase.OVERWRITE, Phase.FORGET) and item.matched]
+    busy = [item for item in selection.items if item.matched and item.phase is not Phase.WRITE_BACK]
     witnesses = store.witnesses(selection.client, busy)
-    known: dict[Name, set[str]] = {}
+    known: dict[Name, list[tuple[Item, Witness]]] = {}
     for item in busy:
-        witness = witnesses.get(item.id, Witness())
-        known.setdefault(item.name, set()).update(witness.values, witness.texts)
+        known.setdefault(item.name, []).append((item, witnesses.get(item.id, Witness())))
     return known
+
+
+def _is_known(client: BackendClient, name: Name, found: Witness, known: Sequence[tuple[Item, Witness]]) -> bool:
+    """Whether open items already cover this. A released one covers only history, which no delete would reach."""
+    covering = [witness for item, witness in known if item.quarantined]
+    if len(covering) < len(known) and not found.values and not client.remains(name):
+        covering = [witness for _, witness in known]
+    parts = {part for witness in covering for part in (*witness.values, *witness.texts)}
+    return bool(covering) and parts.issuperset(found.values + found.texts)
 
 
 def earlier_intent(home: HomeState, clients: Sequence[BackendClient], request: Request) -> Entry | None:
@@ -114,17 +134,23 @@ def earlier_intent(home: HomeState, clients: Sequence[BackendClient], request: R
     return home.earlier_intent(_token(home, clients, request))
 
 
-def open_case(home: HomeState, request: Request, selections: list[Selection]) -> Entry:
+def open_case(home: HomeState, request: Request, selections: list[Selection], around: Circumstances) -> Entry:
     """Store the case with its items and their witnesses. From here on their keys are quarantined."""
-    token = _token(home, [selection.client for selection in selections], request)
+    clients = [selection.client for selection in selections]
+    token = _token(home, clients, request)
     if earlier := home.earlier_intent(token):
         return earlier
+    same = home.keyed_hash(["request", *_asked(clients, request), request.reference])
     with home.transaction():
-        intent = home.open_case(request.operation, request.reference, token, _namespaces(request, selections))
-        case = CaseFile(transaction=intent.transaction, intent=intent.position, pending=[], matched=[])
+        if case := _repeated(home, request, same, selections):
+            intent = home.intent(case.intent)
+        else:
+            intent = home.open_case(request.operation, request.reference, token, _namespaces(request, selections))
+            case = CaseFile(transaction=intent.transaction, intent=intent.position, pending=[], matched=[])
+            case.request, case.circumstances, case.stores = same, around, circumstances.labels(clients)
         for selection in selections:
             identity = selection.client.identity
-            for item in selection.items:
+            for item in (item for item in selection.items if intent.transaction not in item.cases):
                 _join(item, intent, request.target)
                 case.pending.append(Member(identity, item.name, item.id))
             case_store.put_items(home, identity, selection.items)
@@ -136,6 +162,15 @@ def open_case(home: HomeState, request: Request, selections: list[Selection]) ->
             home.put(sealed, ttl=home.policy.witness_limit)
         case_store.put_cases(home, [case])
     return intent
+
+
+def _repeated(home: HomeState, request: Request, same: str, selections: list[Selection]) -> CaseFile | None:
+    """Find the open case of this very request, unless it has found a record since or brings a token of its own."""
+    shared = [set(item.cases) for selection in selections for item in selection.items if item.matched]
+    if request.token or request.operation is Operation.RECONCILE or not shared:
+        return None
+    cases = (case_store.case_file(home, transaction) for transaction in sorted(set.intersection(*shared)))
+    return next((case for case in cases if case and case.request == same), None)
 
 
 def _namespaces(request: Request, selections: list[Selection]) -> set[Namespace]:
@@ -152,5 +187,9 @@ def _join(item: Item, intent: Entry, target: str) -> None:
 
 
 def _token(home: HomeState, clients: Sequence[BackendClient], request: Request) -> Token:
+    return home.token(request.token, _asked(clients, request))
+
+
+def _asked(clients: Sequence[BackendClient], request: Request) -> list[object]:
     identities = sorted(client.identity for client in clients)
-    return home.token(request.token, [identities, request.operation, request.namespace, request.keys, request.subject])
+    return [identities, request.operation, request.namespace, request.keys, request.subject]

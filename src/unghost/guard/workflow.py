@@ -5,6 +5,7 @@ open the case -> scan -> forget and verify -> purge, if asked -> scan -> destroy
 What a legal hold covers is set aside after the first step, and carries on from there at its release.
 """
 
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,7 +15,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, ErasureRetentionViolation, InvalidInput, Quarantined
-from unghost.guard import case_store, evidence, holds, outcome, webhook
+from unghost.guard import case_store, circumstances, evidence, holds, outcome, webhook
 from unghost.guard.case_store import CaseStore, Item, Notes, discover
 from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.evidence import Examination, ReadCheck
@@ -28,6 +29,7 @@ from unghost.guard.requests import Request
 from unghost.guard.selection import Selection, earlier_intent, names_for, open_case, select
 from unghost.ledger.chain import Entry, Operation
 from unghost.ledger.receipts import Case, Receipt, Ref
+from unghost.rules.verdict import ORDINARY, Circumstances, cautions_in
 from unghost.store.memory import Memory
 from unghost.store.records import Plan, Step
 
@@ -57,18 +59,23 @@ class Workflow:
 
     def plan(self, request: Request) -> Plan:
         steps: list[Step] = []
+        empty = circumstances.labels(self.clients)
         for selection in self.selected(request):
-            items = [item for item in selection.items if item.matched]
+            items = outcome.counted(selection.items)
             held = holds.would_keep(self.store, selection.client, items)
             steps += [_step(item, item.id in held) for item in items]
-        return Plan(len(steps), (), tuple(steps))
+            if items:
+                del empty[selection.client.identity]
+        around = replace(self._survey(request), empty_stores=tuple(empty.values()) if steps else ())
+        return Plan(len(steps), (), tuple(steps), cautions=cautions_in(around))
 
     def forget(self, request: Request, max_wait: float, *, purge: bool) -> Receipt:
         intent = self.store.port.read(lambda home: earlier_intent(home, self.clients, request))
         if intent is None:
             names = {client: names_for(self.store, client, request) for client in self.clients}
+            around = self._survey(request)
             with self._locked(names):
-                intent = self._open(request, self.selected(request, names))
+                intent = self._open(request, self.selected(request, names), around)
         return self._see_through(intent, max_wait, purge)
 
     def clear(self, names: set[Name], max_wait: float) -> Receipt:
@@ -172,9 +179,12 @@ class Workflow:
             select(self.store, client, discover(self.store, client), names[client], request, now) for client in names
         ]
 
-    def _open(self, request: Request, selections: list[Selection]) -> Entry:
+    def _survey(self, request: Request) -> Circumstances:
+        return circumstances.survey(self.store.port, self.clients, request)
+
+    def _open(self, request: Request, selections: list[Selection], around: Circumstances = ORDINARY) -> Entry:
         with self.store.port.locked(under_key_locks=True) as home:
-            return open_case(home, request, selections)
+            return open_case(home, request, selections, around)
 
     def _see_through(self, intent: Entry, max_wait: float, purge: bool) -> Receipt:
         self._run(self._pending(intent), max_wait, purge, [intent.transaction])
@@ -197,9 +207,7 @@ class Workflow:
         self, work: _Work, max_wait: float, purge: bool, cases: Iterable[str]
     ) -> tuple[list[Receipt], dict[BackendClient, str]]:
         work = {client: self._reviewed(client, items) for client, items in work.items()}
-        read_checks = self._verify(
-            {client: [i for i in items if i.in_progress] for client, items in work.items()}, max_wait
-        )
+        read_checks = self._verify(work, max_wait)
         failures = {}
         if due := [client for client, items in work.items() if purge or self._owes_purge(client, items)]:
             failures = {client: reason for client in due if (reason := _run_purge(self.store, client))}
@@ -217,14 +225,16 @@ class Workflow:
 
     def _owes_purge(self, client: BackendClient, items: list[Item]) -> bool:
         owed = self.store.reload(client, (item for item in items if item.purge_owed))
-        return any(item.purge_owed and not (item.held or item.quarantined) for item in owed)
+        waiting = outcome.waiting(items) if owed else set()
+        return any(item.purge_owed and not (item.held or item.quarantined or item.id in waiting) for item in owed)
 
     def _verify(self, work: _Work, max_wait: float) -> dict[str, ReadCheck]:
-        quarantines = {client: Quarantine(self.store, client, self._time) for client, items in work.items() if items}
+        due = {client: [item for item in items if item.in_progress] for client, items in work.items()}
+        quarantines = {client: Quarantine(self.store, client, self._time) for client, items in due.items() if items}
         for client in quarantines:
             evidence.scan_before_forget(self.store, client, discover(self.store, client), work[client])
         for client, quarantine in quarantines.items():
-            quarantine.begin(work[client], max_wait)
+            quarantine.begin(due[client], max_wait)
         wait_out(list(quarantines.values()), self._time, max_wait)
         return {item: read_check for each in quarantines.values() for item, read_check in each.read_checks.items()}
 
@@ -245,11 +255,12 @@ class Workflow:
 
     def _record(self, examination: Examination) -> set[str]:
         with self.store.locked(examination.client, (item.name for item in examination.items)):
-            items = list(filter(examination.covers, self.store.reload(examination.client, examination.items)))
+            current = self.store.reload(examination.client, examination.items)
+            items, waiting = list(filter(examination.covers, current)), outcome.waiting(current)
             for item in items:
-                item.evidence = examination.weigh(item)
+                item.evidence = evidence.NOT_YET if item.id in waiting else examination.weigh(item)
             with self.store.port.locked(under_key_locks=True) as home:
-                return outcome.record(home, examination, items)
+                return outcome.record(home, examination, items, waiting)
 
     def _tell_owner(self, case: Case) -> None:
         if self._on_case:
@@ -269,11 +280,11 @@ def _run_purge(store: CaseStore, client: BackendClient) -> str:
     """Purge once for every released item. Returns why that did not run, if it did not."""
     with store.locked(client, None):  # No guarded call touches the store while its files are rewritten.
         items = store.items(client)
-        holds.review(store, client, items, thorough=True)
-        ready = [item for item in items if item.matched and not (item.quarantined or item.held)]
+        spared = holds.review(store, client, items, thorough=True) | outcome.waiting(items)
+        ready = [item for item in items if not (item.quarantined or item.held or item.id in spared)]
         # A purge takes all that was deleted, so it cannot spare one record's remains.
         blocked = any(item.held and not (item.held.in_place or item.purged) for item in items)
-        put_off = [item for item in items if item.held or (blocked and item.matched)]
+        put_off = [item for item in items if item.held or item.id in spared or (blocked and item.matched)]
         for item in put_off:
             item.purge_owed = True
         store.save(client, put_off)
@@ -295,7 +306,9 @@ def _purge(store: CaseStore, client: BackendClient, ready: list[Item]) -> str:
         client.ask("purge")
     except BackendError as error:
         refusal = str(error)
-    for item in ready:  # It was asked for once, so a failure does not make every sweep lock the store again.
-        item.purged, item.purge_owed = item.purged or not refusal, False
+    for item in ready:
+        item.purge_owed = False  # It was asked for once, so a failure does not make every sweep lock the store again.
+        if not (refusal or item.purged):
+            item.purged, item.purged_at, item.name_gone = True, time.time(), False
     store.save(client, ready)
     return refusal

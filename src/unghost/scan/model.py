@@ -1,11 +1,35 @@
 """What goes into a scan, what comes out, and what a format's decoder provides."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-Needle = str | tuple[float, ...]  # A text, or a vector.
+NameReader = Callable[[bytes, int], Iterable[tuple[bytes, ...]]]
+
+
+@dataclass(frozen=True)
+class Token:
+    """A name, to be found whole and however its parts are joined. With `below`, a separator and more may follow."""
+
+    parts: tuple[str, ...]
+    below: bool = False
+
+
+@dataclass(frozen=True)
+class RecordName:
+    """A name in the place where one format keeps a record's own, so that no mention of it can match.
+
+    Wherever `start` occurs, `read` gets the bytes and the offset, and gives the names of the record that begins there.
+    Without `read`, `start` alone is the match.
+    """
+
+    start: bytes
+    name: tuple[bytes, ...] = ()
+    read: NameReader | None = None
+
+
+Needle = str | tuple[float, ...] | Token | RecordName  # A text, a vector, or a name.
 Source = Path | bytes  # A file, a folder, or the image of a file in memory.
 
 
@@ -41,6 +65,10 @@ class Piece(NamedTuple):
     data: bytes
 
 
+class Names(Piece):
+    """The names of records, marked as a `RecordName` spells them. No text or vector is looked for in them."""
+
+
 class IndexedText(NamedTuple):
     """A text rebuilt from a full-text index, as `spellings.as_indexed` gives it."""
 
@@ -73,7 +101,11 @@ class Unreadable(Exception):
 
 
 class Format(Protocol):
-    """A module in `scan.formats`. A file's raw bytes are searched as well, whatever its format."""
+    """A module in `scan.formats`. A file's raw bytes are searched as well, whatever its format.
+
+    One whose `decode` gives every value sets `DECODES_ALL`. Names are then not looked for in the raw bytes, where
+    compression cuts longer names short.
+    """
 
     def recognises(self, path: Path, head: bytes) -> bool:
         """`head` is the file's first 4,096 bytes. For bytes in memory or in a stream, `path` does not exist."""

@@ -1,4 +1,4 @@
-"""The scanner, which searches files for texts and vectors. No file is changed.
+"""The scanner, which searches files for texts, vectors and names. No file is changed.
 
 Each file is searched in three ways: its raw bytes, what its format hides, and the files that are packed in it.
 """
@@ -17,10 +17,22 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 from unghost.errors import InvalidInput
-from unghost.scan import containers, formats, vectors
+from unghost.scan import containers, formats, tokens, vectors
 from unghost.scan.files import Opener, Stamp, Walk, cannot_read, stamp
 from unghost.scan.formats import sqlite
-from unghost.scan.model import Format, IndexedTerms, IndexedText, Needle, Piece, ScanResult, Skip, Source, Unreadable
+from unghost.scan.model import (
+    Format,
+    IndexedTerms,
+    IndexedText,
+    Needle,
+    Piece,
+    RecordName,
+    ScanResult,
+    Skip,
+    Source,
+    Token,
+    Unreadable,
+)
 from unghost.scan.search import Search, joined
 
 _PASSES = 5
@@ -33,8 +45,10 @@ _IMAGE = _NOWHERE / "image"
 
 def searchable(needle: Needle) -> bool:
     """A text must not be empty. A vector must be finite, with two elements or more that are not zero."""
-    if isinstance(needle, str):
+    if isinstance(needle, str | RecordName):
         return bool(needle)
+    if isinstance(needle, Token):
+        return tokens.searchable(needle)
     return not isinstance(needle, bytes) and vectors.searchable(needle)
 
 
@@ -155,18 +169,20 @@ class Examination:
     def _examine(self, file: BinaryIO, path: Path | None, place: Place) -> None:
         head = file.read(_HEAD)
         file.seek(0)
-        chunks = containers.chunks(file)
-        self._search.stream(chunks if place.depth else self._counted(chunks), place.path, place.within)
+        # Other decoders open a file in this process, so they never get one on which SQLite may hold locks.
+        is_sqlite = sqlite.recognises(path or _NOWHERE, head)
+        decodable = bool(head) and not is_sqlite and not (path and path.name.endswith("-shm"))
+        claimed = [module for module in _formats() if decodable and path and module.recognises(path, head)]
+        chunks, names = containers.chunks(file), not any(hasattr(module, "DECODES_ALL") for module in claimed)
+        self._search.stream(chunks if place.depth else self._counted(chunks), place.path, place.within, names=names)
         self._decoding.grow(file.tell())
         file.seek(0)
-        # Other decoders open a file in this process, so they never get one on which SQLite may hold locks.
-        if sqlite.recognises(path or _NOWHERE, head):
+        if is_sqlite:
             self._pieces(sqlite.read(file, path, self._opener), place)
-        elif head and not (path and path.name.endswith("-shm")):
-            self._decode(file, path, head, place)
+        elif decodable:
+            self._decode(file, path, head, claimed, place)
 
-    def _decode(self, file: BinaryIO, path: Path | None, head: bytes, place: Place) -> None:
-        claimed = [module for module in _formats() if path and module.recognises(path, head)]
+    def _decode(self, file: BinaryIO, path: Path | None, head: bytes, claimed: list[Format], place: Place) -> None:
         if kind := containers.kind(head):
             with self._skipping(place):
                 self._unpack(kind, file, path.stem if path else "image", place)

@@ -1,23 +1,27 @@
 """Searching bytes for all the needles at once, and keeping what was found."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 
-from unghost.scan.model import Hit, IndexedTerms, IndexedText, Match, Needle, Piece
+from unghost.scan.model import Hit, IndexedTerms, IndexedText, Match, Names, Needle, Piece, RecordName, Token
 from unghost.scan.spellings import PLAIN
 from unghost.scan.texts import IndexedTexts, Texts
+from unghost.scan.tokens import Tokens
 from unghost.scan.vectors import Vectors
 
 CHUNK = 1 << 19
+
+_NO_VECTOR = (str, Token, RecordName)
 
 
 class Search:
     def __init__(self, needles: Sequence[Needle], *, thorough: bool = False) -> None:
         self._texts = {index: needle for index, needle in enumerate(needles) if isinstance(needle, str)}
-        vectors = {index: needle for index, needle in enumerate(needles) if not isinstance(needle, str)}
+        vectors = {index: needle for index, needle in enumerate(needles) if not isinstance(needle, _NO_VECTOR)}
+        names = {index: needle for index, needle in enumerate(needles) if isinstance(needle, Token | RecordName)}
         self._finders: list[Texts | Vectors] = [Texts(self._texts, thorough=thorough)] if self._texts else []
         self._finders += [Vectors(vectors)] if vectors else []
-        self._overlap = max((finder.reach for finder in self._finders), default=0)
+        self._tokens = Tokens(names, thorough=thorough) if names else None
+        self._overlap = max((finder.reach for finder in (*self._finders, self._tokens) if finder), default=0)
         self._indexed: dict[bool, IndexedTexts] = {}
         self._thorough = thorough
         # By needle, path and what the bytes were decoded from.
@@ -30,16 +34,15 @@ class Search:
         found += [hit for key, hit in self._parts.items() if key not in self._whole]
         return tuple(sorted({hit[:3]: hit for hit in found}.values()))
 
-    def stream(self, chunks: Iterable[bytes], path: str, within: str) -> None:
+    def stream(self, chunks: Iterable[bytes], path: str, within: str, *, names: bool = True) -> None:
         """Search the bytes of a file. `within` names the containers that it was taken from, if any."""
-        for start, data in self._overlapping(chunks):
-            self._keep(self._find(data), path, within, partial(_byte, start))
+        self._keep(self._find(chunks, self._finders, self._tokens if names else None), path, within, "byte {:,}".format)
 
     def piece(self, piece: Piece | IndexedText | IndexedTerms, path: str, within: str) -> None:
         matches: Iterable[Match]
         if isinstance(piece, Piece):
             chunks = (bytes(piece.data[at : at + CHUNK]) for at in range(0, len(piece.data), CHUNK))
-            matches = (match for _, data in self._overlapping(chunks) for match in self._find(data))
+            matches = self._find(chunks, () if isinstance(piece, Names) else self._finders, self._tokens)
         elif isinstance(piece, IndexedText):
             matches = self._as_indexed(piece.trigrams).in_order.find(piece.data)
         else:
@@ -51,9 +54,19 @@ class Search:
             self._indexed[trigrams] = IndexedTexts(self._texts, trigrams, thorough=self._thorough)
         return self._indexed[trigrams]
 
-    def _find(self, data: bytes) -> Iterator[Match]:
-        for finder in self._finders:
-            yield from finder.find(data)
+    def _find(
+        self, chunks: Iterable[bytes], finders: Sequence[Texts | Vectors], tokens: Tokens | None
+    ) -> Iterator[Match]:
+        """Yield the matches in a stream, each with its offset from the stream's start."""
+        start, data = 0, b""
+        for start, data in self._overlapping(chunks):
+            for finder in finders:
+                yield from _moved(finder.find(data), start)
+            if tokens and len(data) > tokens.reach:
+                yield from _moved(tokens.find(data, first=not start, last=False), start)
+        if tokens:  # Only now is it known that nothing follows a name at the end.
+            skipped = max(len(data) - tokens.reach, 0)
+            yield from _moved(tokens.find(data[skipped:], first=not start + skipped, last=True), start + skipped)
 
     def _overlapping(self, chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
         """Each chunk after the end of the last, so that whatever crosses a border is whole in one."""
@@ -76,8 +89,8 @@ class Search:
                 self._parts[key] = Hit(needle, path, joined(form, "fragment"), where(at))
 
 
-def _byte(start: int, at: int) -> str:
-    return f"byte {start + at:,}"
+def _moved(matches: Iterable[Match], by: int) -> Iterable[Match]:
+    return (Match(needle, form, at + by, whole) for needle, form, at, whole in matches) if by else matches
 
 
 def joined(outer: str, inner: str) -> str:

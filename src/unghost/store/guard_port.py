@@ -19,7 +19,7 @@ from unghost.rules.verdict import Evidence, Verdict
 from unghost.store import groups, imports, read, replay, reserved, write
 from unghost.store.crypto import hold_tags, token_tag
 from unghost.store.drafts import Draft
-from unghost.store.erasure import cases, forget, holds
+from unghost.store.erasure import cases, forget, holds, select
 from unghost.store.erasure.cases import Findings
 from unghost.store.erasure.forget import Intent, Token
 from unghost.store.key_locks import AdvisoryLocks, FileLocks
@@ -207,6 +207,13 @@ class HomeState:
 
     def import_drafts(self, drafts: Iterable[Draft]) -> ImportResult:
         return imports.import_drafts(self._storage, drafts)
+
+    def count_records(self, namespace: Namespace, keys: Sequence[str], subject: str) -> int:
+        """Count those with these keys in the namespace, or else the subject's, or else all at or below it."""
+        targets = [select.key_target(key, namespace) for key in keys]
+        targets = targets or [select.subject_target(subject) if subject else select.namespace_target(namespace)]
+        matches = (select.find_matches(self._storage, target, held_too=False) for target in targets)
+        return len({row.slot for match in matches for row in match.rows})
 
     def stored_value(self, draft: Draft) -> bytes | None:
         opened = read.find(self._storage, draft.key, draft.namespace)

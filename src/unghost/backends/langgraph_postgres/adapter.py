@@ -7,12 +7,13 @@ from typing import Any
 
 from unghost import extras
 from unghost.backends import langgraph_items as items
+from unghost.backends import langgraph_names
 from unghost.backends.langgraph_postgres import origin, purge
 from unghost.backends.langgraph_postgres.node import Node, server_files
 from unghost.backends.langgraph_postgres.options import EXTRA, Options, driver
 from unghost.backends.langgraph_postgres.standbys import Standby, Standbys
 from unghost.errors import BackendError, InvalidInput
-from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces, texts_in
+from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces, texts_in, words_in
 from unghost.rules.contract import Contract
 
 _PAGE = 1000
@@ -25,6 +26,7 @@ _ITS_VECTORS = f"""(SELECT jsonb_agg({_VECTOR}) FROM store_vectors v
 
 class LangGraphPostgres:
     canonical = staticmethod(items.canonical)
+    tokens = staticmethod(langgraph_names.tokens)
     canary = staticmethod(items.canary)
 
     def __init__(self, options: Options) -> None:
@@ -150,7 +152,7 @@ class LangGraphPostgres:
 
     def live_traces(self) -> Iterator[Traces]:
         for prefix, key, value in self._paged("store", ("prefix", "key"), "value"):
-            yield Traces([prefix, key, *texts_in(value)])
+            yield Traces([prefix, key, *words_in(value)])
         if "store_vectors" in self._tables():
             rows = self._paged("store_vectors", ("prefix", "key", "field_name"), _VECTOR)
             yield from (Traces(vectors=[row[-1]]) for row in rows if row[-1])

@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from unghost.backends.redis import origin, residue, values
+from unghost.backends.redis import origin, residue, spellings, values
 from unghost.backends.redis.node import PAGE, Node, wait
 from unghost.backends.urls import Location
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces
 from unghost.rules.contract import Contract
-from unghost.scan.model import Source
+from unghost.scan.model import RecordName, Source, Token
 
 Address = tuple[str, int]
 
@@ -93,6 +93,9 @@ class Redis:
     def traces(self, key: str, namespace: Namespace) -> Traces:
         return values.traces(*self._primary.typed([values.full_key(key, namespace)])[0])
 
+    def tokens(self, key: str, namespace: Namespace, subject: str) -> list[Token | RecordName] | None:
+        return None if subject else spellings.tokens(self._primary.settings["db"], key, namespace)
+
     def live_traces(self) -> Iterator[Traces]:
         """Of every database, since they share the files."""
         for database in self._primary.info("keyspace"):
@@ -100,7 +103,9 @@ class Redis:
             with closing(Node(self._primary.host, self._primary.port, settings)) as node:
                 for keys in node.pages(b"*"):
                     yield Traces([key.decode(errors="replace") for key in keys])
-                    yield from (values.traces(kind, value) for kind, value in node.typed(keys))
+                    for kind, value in node.typed(keys):
+                        yield values.traces(kind, value)
+                        yield Traces(values.field_names(kind, value))
 
     def remains(self, key: str, namespace: Namespace) -> list[str]:
         return ["key"] if self._primary.call("EXISTS", values.full_key(key, namespace)) else []

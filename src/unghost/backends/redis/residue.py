@@ -23,6 +23,9 @@ _TEMPORARY = re.compile(r"temp-(?:rewriteaof-(?:bg-)?|\d+\.)?(\d{1,9})\.(?:rdb|a
 # Opened as it stands, such a name for the server's log would be our own output.
 _DESCRIPTOR = re.compile(r"|/dev/stdout|(?P<error>/dev/stderr)|/(?:dev|proc/self)/fd/(?P<number>\d+)")
 
+# A guard's own checks would put back the name that it looks for. These commands carry no value.
+_OWN_READS = (b"TYPE", b"EXISTS", b"SCAN")
+
 _BACKLOG_SIZE = "repl-backlog-size"
 _SMALLEST_BACKLOG = 16 << 10
 
@@ -160,7 +163,8 @@ def _logged_commands(node: Node) -> list[bytes] | None:
     logs = [node.call_if_allowed(command, "GET", -1, *kind) for command, *kind in _command_logs(node)]
     if None in logs:
         return None
-    return [b"\0".join(argument for entry in log for argument in entry[3]) for log in logs if log]
+    commands = ([entry[3] for entry in log if entry[3][0].upper() not in _OWN_READS] for log in logs)
+    return [b"\0".join(argument for command in log for argument in command) for log in commands if log]
 
 
 def _trim(node: Node, offset: int) -> bool:

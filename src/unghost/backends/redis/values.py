@@ -92,6 +92,11 @@ def traces(kind: bytes, value: Any) -> Traces:
     return Traces(texts, vectors)
 
 
+def field_names(kind: bytes, value: Any) -> list[str]:
+    pairs = [value] if kind == b"hash" else [p for entry in value for p in entry["fields"]] if kind == b"stream" else []
+    return [name for fields in pairs for name in fields if isinstance(name, str)]
+
+
 def _parts(kind: bytes, value: Any) -> Iterator[str | bytes]:
     """Field names are left out, since records share them."""
     if kind == b"string":

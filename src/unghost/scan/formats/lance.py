@@ -14,6 +14,8 @@ from unghost import extras
 from unghost.errors import MissingExtra
 from unghost.scan.model import Piece, Unreadable
 
+DECODES_ALL = True
+
 _FOOTER = struct.Struct("<HH4s")
 _UNCOMPRESSED = {(0, 1), (0, 2)}  # The legacy format, and manifests. A search of their raw bytes misses nothing.
 _ROWS = 1024
@@ -93,4 +95,4 @@ def _leaves(array: Any) -> Iterator[bytes]:
         if kind.bit_width >= 32:  # A customer or phone number is searched for as text.
             yield from _leaves(array.cast(arrow.large_string()))
     elif "string" in str(kind) or "binary" in str(kind):
-        yield _BETWEEN.join(array.drop_null().cast(arrow.large_binary()).to_pylist())
+        yield _BETWEEN.join([b"", *array.drop_null().cast(arrow.large_binary()).to_pylist(), b""])

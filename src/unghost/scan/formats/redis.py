@@ -2,16 +2,17 @@
 
 Two things hide a text in these files: LZF compression, and digits that are stored as a binary integer. The decoder
 walks the serialised objects, as an RDB file and a DUMP payload hold them, and only what the raw bytes hide comes out.
+That includes which strings are keys, and of which database.
 An unknown type stops the walk, since nothing says where it ends.
 """
 
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from unghost.scan.model import Piece, Unreadable
+from unghost.scan.model import Names, Piece, Unreadable
 
 _SNAPSHOT = re.compile(rb"REDIS\d{4}|VALKEY\d{3}")
 _COMMANDS = re.compile(rb"(#TS:\d+\r\n)*\*\d+\r\n\$\d+\r\n")
@@ -19,7 +20,7 @@ _COUNT = re.compile(rb"([*$])(\d{1,10})\r\n")
 _PIECE = 1 << 20
 _SEPARATOR = b"\xff\xff"  # No UTF-8 text holds it, so none is found across two values.
 
-_MODULE_DATA, _END = 247, 255
+_MODULE_DATA, _DATABASE, _END = 247, 254, 255
 # What else can stand between keys, as so many bytes, lengths and strings.
 _OPCODES = {
     244: (0, 3, 0),  # A cluster slot's sizes.
@@ -30,10 +31,18 @@ _OPCODES = {
     251: (0, 2, 0),  # A database's sizes.
     252: (8, 0, 0),  # Expiry in milliseconds.
     253: (4, 0, 0),  # Expiry in seconds.
-    254: (0, 1, 0),  # A database's number.
 }
 
-_COMPRESSED, _INTEGER = "Redis LZF", "Redis integer"
+_COMPRESSED, _INTEGER, _KEY = "Redis LZF", "Redis integer", "Redis key"
+# Which arguments of a command are keys that it writes, where that is not just the first.
+_KEYS_OF = {
+    **dict.fromkeys((b"DEL", b"UNLINK"), range(1, 1 << 40)),
+    **dict.fromkeys((b"MSET", b"MSETNX"), range(1, 1 << 40, 2)),
+    **dict.fromkeys((b"RENAME", b"RENAMENX", b"COPY", b"SMOVE", b"LMOVE", b"RPOPLPUSH"), range(1, 3)),
+    **dict.fromkeys((b"BITOP", b"XGROUP"), range(2, 3)),
+    **dict.fromkeys((b"EVAL", b"SCRIPT", b"FUNCTION", b"SWAPDB", b"FLUSHDB", b"FLUSHALL"), range(0)),
+}
+_LONGEST_KEY = 1 << 16  # Only so much of a key comes out. The raw bytes have the rest.
 
 Found = Iterator[tuple[str, bytes]]  # A form, and what was hidden in it.
 Integers = Callable[[bytes], Iterator[int]]
@@ -57,6 +66,11 @@ class Damaged(Unreadable):
 class CutShort(Unreadable):
     def __init__(self) -> None:
         super().__init__("The Redis file is cut short.")
+
+
+def as_key(database: int, key: bytes, *, whole: bool = True) -> bytes:
+    """Return a key, or the start of one, as the decoder marks it. No text has these bytes."""
+    return b"\xffkey\xfe%d\xfe%s%s" % (database, key[:_LONGEST_KEY], b"\xfe" if whole else b"")
 
 
 def recognises(path: Path, head: bytes) -> bool:
@@ -83,12 +97,16 @@ def _pieces(file: BinaryIO) -> Iterator[Piece]:
             batch += data
             batch += _SEPARATOR
             if len(batch) >= _PIECE:
-                yield Piece(form, f"before byte {file.tell():,}", bytes(batches.pop(form)))
+                yield _piece(form, file.tell(), batches.pop(form))
     except Unreadable as error:
         failure = error
-    yield from (Piece(form, f"before byte {file.tell():,}", bytes(batch)) for form, batch in batches.items())
+    yield from (_piece(form, file.tell(), batch) for form, batch in batches.items())
     if failure:
         raise failure
+
+
+def _piece(form: str, end: int, batch: bytearray) -> Piece:
+    return (Names if form == _KEY else Piece)(form, f"before byte {end:,}", bytes(batch))
 
 
 def _hidden(file: BinaryIO) -> Found:
@@ -98,15 +116,19 @@ def _hidden(file: BinaryIO) -> Found:
     else:
         file.seek(0)
     # This also checks the walk above: only commands may follow a snapshot's end.
+    database = 0
     while (count := _count(file, b"*")) is not None:
-        yield from _command(file, count)
+        database = yield from _command(file, count, database)
 
 
 def _snapshot(reader: "Reader", magic: bytes) -> Found:
     if magic.startswith(b"VALKEY"):
         raise Unreadable("The snapshot is in Valkey's own format, which this version cannot read.")
+    database = 0
     while (kind := reader.byte()) != _END:
-        if kind in _OPCODES:
+        if kind == _DATABASE:
+            database = reader.length()
+        elif kind in _OPCODES:
             size, lengths, strings = _OPCODES[kind]
             reader.skip(size)
             reader.lengths(lengths)
@@ -116,24 +138,29 @@ def _snapshot(reader: "Reader", magic: bytes) -> Found:
             reader.length()
             yield from reader.module_fields()
         else:
-            yield from reader.string()
+            yield from reader.key(database)
             yield from reader.value(kind)
     reader.take(8 if int(magic[5:]) >= 5 else 0)  # The checksum.
 
 
-def _command(file: BinaryIO, count: int) -> Found:
-    """Arguments are plain bytes, except for the serialised object that RESTORE takes."""
-    restores = False
+def _command(file: BinaryIO, count: int, database: int) -> Generator[tuple[str, bytes], None, int]:
+    """Yield a command's keys and what the object in a RESTORE hides. Returns the database that is then selected."""
+    name = b""
     for position in range(count):
         size = _count(file, b"$")
         if size is None:
-            return
+            break
         end = file.tell() + size + 2
         if position == 0:
-            restores = file.read(min(size, 7)).upper() == b"RESTORE"
-        elif position == 3 and restores:
+            name = file.read(min(size, 16)).upper()
+        elif name == b"SELECT":
+            database = int(number) if (number := file.read(min(size, 10))).isdigit() else database
+        elif position in _KEYS_OF.get(name, (1,)):
+            yield _KEY, as_key(database, file.read(min(size, _LONGEST_KEY)))
+        elif position == 3 and name.startswith(b"RESTORE"):
             yield from _payload(file, size)
         file.seek(end)
+    return database
 
 
 def _payload(file: BinaryIO, size: int) -> Found:
@@ -194,9 +221,20 @@ class Reader:
         for _ in range(count):
             self.length()
 
-    def string(self, integers: Integers | None = None) -> Found:
-        """`integers` reads the container that the string holds, if it holds one."""
+    def key(self, database: int) -> Found:
         head = self.byte()
+        if head == _LZF or head in _INTEGER_WIDTHS:
+            for form, key in self.string(head=head):
+                yield form, key
+                yield _KEY, as_key(database, key)
+        else:
+            size = self.length(head)
+            yield _KEY, as_key(database, self.take(min(size, _LONGEST_KEY)))
+            self.skip(max(size - _LONGEST_KEY, 0))
+
+    def string(self, integers: Integers | None = None, *, head: int | None = None) -> Found:
+        """`integers` reads the container that the string holds, if it holds one."""
+        head = self.byte() if head is None else head
         if head in _INTEGER_WIDTHS:
             yield _INTEGER, b"%d" % _signed(self.take(_INTEGER_WIDTHS[head]))
             return

@@ -1,0 +1,187 @@
+"""Names as traces: a record's own, and the namespace or subject that a request asked for.
+
+A witness knows only the value that a record had at its forget. The name also finds its earlier versions, and records
+that were deleted before the guard came. It is kept nowhere but in the sealed item, which goes when its case closes.
+"""
+
+import json
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from unghost.errors import BackendError, InvalidInput
+from unghost.guard.case_store import Item
+from unghost.guard.client import NOTHING, BackendClient
+from unghost.guard.inspection import Found, Inspection
+from unghost.guard.protocol import Namespace
+from unghost.rules.verdict import Places
+from unghost.rules.vocabulary import Scope
+from unghost.scan.model import RecordName, Token
+
+Spelling = Token | RecordName
+
+
+class Named(NamedTuple):
+    """A record, a namespace or a subject, as the arguments of a back end's `tokens` and `doubts`."""
+
+    key: str
+    namespace: Namespace
+    subject: str
+
+
+class Sought(NamedTuple):
+    named: Named
+    spellings: tuple[Spelling, ...]
+    beside: bool = False  # It is the record that bears a namespace's own name, which a forget leaves if it is live.
+
+    @property
+    def exact(self) -> bool:
+        """Whether the back end can tell this name in a record's place from a mention of it."""
+        return any(isinstance(spelling, RecordName) for spelling in self.spellings)
+
+
+def named_by(item: Item) -> Named | None:
+    if item.name != NOTHING:
+        return Named(item.name[1], item.name[0], "")
+    if not item.asked:
+        return None
+    namespace, subject = json.loads(item.asked[0])
+    return Named("", tuple(namespace), subject)
+
+
+def sought_for(client: BackendClient, item: Item) -> list[Sought]:
+    """List the names that a scan should look for on this item's behalf."""
+    if item.scope is not Scope.ERASURE or not (named := named_by(item)):
+        return []
+    found = [Sought(named, _spellings(client, named))]
+    if not named.key and named.namespace:
+        namesake = Named(named.namespace[-1], named.namespace[:-1], "")
+        # A word alone could be anybody's, so in the root only an exact spelling will do.
+        usable = (each for each in _spellings(client, namesake) if namesake.namespace or isinstance(each, RecordName))
+        found.append(Sought(namesake, tuple(usable), beside=True))
+    return found
+
+
+def _spellings(client: BackendClient, named: Named) -> tuple[Spelling, ...]:
+    from unghost.scan.scanner import searchable  # It loads NumPy, which a store alone does not need.
+
+    try:
+        given = client.ask("tokens", *named) if client.has("tokens") else None
+    except (BackendError, InvalidInput):
+        given = None
+    if given is None:
+        last = named.key or named.subject
+        given = [Token((*named.namespace, last)) if last else Token(named.namespace, below=True)]
+    if not isinstance(given, list | tuple) or not all(isinstance(each, Spelling) for each in given):
+        raise BackendError(f"{client.name} gave tokens that are not a list of Token.")
+    return tuple(filter(searchable, given))
+
+
+def is_in_use(client: BackendClient, named: Named) -> bool:
+    """Whether a read returns a record with this name, in this namespace or of this subject."""
+    with suppress(BackendError, InvalidInput):  # What cannot be asked excuses nothing.
+        if named.key:
+            names = [client.name_of(named.key, named.namespace)]
+        else:
+            names = client.names("keys_of", named.subject) if named.subject else client.names("keys", named.namespace)
+        return any(client.read(name) is not None for name in names)
+    return False
+
+
+def doubts(client: BackendClient, item: Item) -> Places:
+    """Ask the back end what may remain of this record, namespace or subject that no scan would know for theirs."""
+    if not (client.has("doubts") and (named := named_by(item))):
+        return ()
+    try:
+        return tuple(map(str, client.listed("doubts", *named)))
+    except (BackendError, InvalidInput):
+        return (f"{client.label()} did not say what may remain",)
+
+
+# What the finds of a name mean.
+
+
+class NameCheck(NamedTuple):
+    """What a scan showed of one item's names, once the finds that a live record explains are set aside."""
+
+    residue: Places = ()
+    in_backups: Places = ()
+    seen: bool = False  # A spelling that is its alone was in the nodes' files before any purge.
+    certain: bool = False  # Some of the residue cannot be one of the store's own words.
+    unsearched: str = ""  # Why earlier versions and deleted records may be there although nothing was found.
+
+
+def note_sightings(item: Item, sought: list[Sought], scan: Inspection) -> None:
+    for spelling in (spelling for each in sought for spelling in each.spellings):
+        if finds := scan.residue.get(spelling):
+            known = _fingerprint(spelling)
+            item.names_seen[known] = item.names_seen.get(known, False) or any(found.whole for found in finds)
+
+
+def check(
+    client: BackendClient, item: Item, sought: list[Sought], scan: Inspection, *, rewritten: bool = False
+) -> NameCheck:
+    """Weigh the finds of an item's names. `rewritten` says that its value is shown to have gone with the purge."""
+    residue: list[Found] = []
+    in_backups: list[Found] = []
+    seen = certain = mentioned = False
+    for each in sought:
+        if _is_taken(client, item, each, scan):
+            in_backups += () if each.beside else _from_before_the_purge(item, each, scan)
+            continue
+        for spelling in each.spellings:
+            on_nodes, copied = scan.residue.get(spelling, ()), scan.in_backups.get(spelling, ())
+            # Such a spelling is a mention or the store's own word if it outlasts a purge that is shown to work.
+            loose = isinstance(spelling, Token) and (each.exact or _is_plain_word(each.named))
+            excused = scan.excused(spelling)
+            if loose and item.purged and (each.exact or rewritten):
+                excused |= {grade for found in on_nodes for grade in (False, found.whole)}
+            residue += (own := [found for found in on_nodes if found.whole not in excused])
+            in_backups += [found for found in copied if found.whole not in excused]
+            seen |= item.names_seen.get(_fingerprint(spelling)) not in (None, *excused)
+            certain |= bool(own) and not loose
+            hidden = bool(copied) or not item.purged
+            mentioned |= True in excused and hidden and not (each.exact or each.beside)
+    why = _why_unsearched(item, sought[0], scan, mentioned) if sought else ""
+    return NameCheck(_places(residue), _places(in_backups), seen, certain, why)
+
+
+def _is_taken(client: BackendClient, item: Item, sought: Sought, scan: Inspection) -> bool:
+    """Whether a record that this forget leaves has the name now, so that the files rightly have it."""
+    if item.quarantined and not (sought.beside or item.rewritten):
+        return False
+    found = any(each in scan.residue or each in scan.in_backups for each in sought.spellings)
+    return (found or sought.beside) and is_in_use(client, sought.named)
+
+
+def _from_before_the_purge(item: Item, sought: Sought, scan: Inspection) -> list[Found]:
+    """Return the finds in backups that a newer record of this name cannot explain."""
+    limit = (item.purged_at or item.opened_at) if item.purged else math.inf
+    return [found for each in sought.spellings for found in scan.in_backups.get(each, ()) if found.written <= limit]
+
+
+def _why_unsearched(item: Item, sought: Sought, scan: Inspection, mentioned: bool) -> str:
+    if scan.unreadable and not item.searched:
+        return "its files cannot be read from here"
+    if mentioned:
+        return "a record that stays has the same name in it"
+    if item.purged and not scan.has_backups:
+        return ""  # The purge took all that was deleted, whatever its name.
+    if not sought.spellings:
+        return "the name is too short to look for"
+    is_blind = item.matched and not (item.names_seen or item.by_name or sought.exact)
+    return "its files do not show the record's name" if is_blind else ""
+
+
+def _is_plain_word(named: Named) -> bool:
+    """Whether this is a key that could as well be the name of a column or a field."""
+    return not named.namespace and named.key.replace("_", "").isalpha()
+
+
+def _fingerprint(spelling: Spelling) -> str:
+    return ascii((spelling.parts, spelling.below) if isinstance(spelling, Token) else (spelling.start, spelling.name))
+
+
+def _places(finds: Iterable[Found]) -> Places:
+    return tuple(sorted({found.place for found in finds}))

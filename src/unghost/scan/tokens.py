@@ -1,0 +1,206 @@
+"""The finder of names. Unlike a text, a name counts only as a whole token: `users/rachel` is not in `users/rachel2`.
+
+A match is *whole* if the name fills a field, as a record's own name does. Otherwise it is a word in a longer text.
+Where fields have no delimiter, a length before the name or a SQLite record's header says where they end.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from enum import IntEnum
+from json.encoder import encode_basestring, encode_basestring_ascii
+
+from unghost.scan.anchors import Anchors
+from unghost.scan.model import Match, NameReader, RecordName, Token
+
+FORM = "name"
+SHORTEST = 3
+
+_CONTEXT = 512  # How many bytes on either side of a name may decide whether it is one.
+_SEPARATORS = (b":", b"/", b".", b"|", b'","', b'", "', b"', '", b"\0")
+_JOINERS = "-@+%#~:/.|"  # Between two letters or digits these continue a name.
+_GAP = re.compile(rb'"\]?, ?"key": ?"|[^\w\x80-\xff@+\-]{0,8}')
+_HEADER_SIZE = re.compile(rb"[\x02-\x20]")
+_HEADER_REACH = 300
+_FIXED_SIZES = (0, 1, 2, 3, 4, 6, 8, 8, 0, 0, 0, 0)  # Of SQLite's first serial types.
+_ESCAPES: tuple[Callable[[str], str], ...] = (
+    str,
+    lambda text: encode_basestring(text)[1:-1],
+    lambda text: encode_basestring_ascii(text)[1:-1],
+    lambda text: text.replace("'", "''"),
+)
+
+
+class Edge(IntEnum):
+    """What stands beside a name."""
+
+    MORE = 0  # More of a longer name.
+    TEXT = 1  # A space or punctuation.
+    FIELD = 2  # A quote, a control character, or a byte that is no text.
+
+
+def searchable(token: Token) -> bool:
+    return all(token.parts) and len(stored("/".join(token.parts))) >= SHORTEST
+
+
+def stored(name: str) -> bytes:
+    """Encode a name. One that was not UTF-8 in its store gets its own bytes back."""
+    try:
+        return name.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return name.encode(errors="surrogatepass")
+
+
+class Tokens:
+    def __init__(self, tokens: Mapping[int, Token | RecordName], *, thorough: bool = False) -> None:
+        """A `thorough` search also takes the matches that could be chance, since it is to explain another's."""
+        self._thorough = thorough
+        # Each table is by anchor. Many keys share a namespace, so there only the namespace is the anchor.
+        self._alone: dict[bytes, set[tuple[int, bytes | None]]] = defaultdict(set)
+        self._keys: dict[bytes, dict[int, dict[bytes, set[int]]]] = defaultdict(dict)
+        self._records: dict[bytes, dict[NameReader | None, dict[tuple[bytes, ...], int]]] = defaultdict(dict)
+        for needle, token in tokens.items():
+            if isinstance(token, RecordName):
+                self._records[token.start].setdefault(token.read, {})[token.name] = needle
+            else:
+                for parts in {tuple(stored(escape(part)) for part in token.parts) for escape in _ESCAPES}:
+                    self._add(needle, parts, token.below)
+        anchors = {*self._alone, *self._keys, *self._records}
+        self._anchors = Anchors(anchors)
+        longest_key = max((size for sizes in self._keys.values() for size in sizes), default=0)
+        self._ahead = max(map(len, anchors)) + longest_key + _CONTEXT
+        self.reach = _CONTEXT + self._ahead
+
+    def _add(self, needle: int, parts: tuple[bytes, ...], below: bool) -> None:
+        if len(parts) == 1:
+            self._alone[parts[0]].add((needle, b":/" if below else None))
+            return
+        for separator in _SEPARATORS:
+            if below:
+                self._alone[separator.join(parts)].add((needle, separator))
+            else:
+                by_size = self._keys[separator.join(parts[:-1])]
+                by_size.setdefault(len(parts[-1]), {}).setdefault(parts[-1], set()).add(needle)
+
+    def find(self, data: bytes, *, first: bool, last: bool) -> Iterator[Match]:
+        """Find the names in one chunk. Those near a border with another chunk are left to the one that overlaps."""
+        low, high = 0 if first else _CONTEXT, len(data) if last else len(data) - self._ahead
+        for anchor, at in self._anchors.find(data):
+            if low <= at < high:
+                for needle, edge in self._at(data, anchor, at):
+                    if edge:
+                        yield Match(needle, FORM, at, whole=edge is Edge.FIELD)
+
+    def _at(self, data: bytes, anchor: bytes, at: int) -> Iterator[tuple[int, Edge]]:
+        end = at + len(anchor)
+        for read, needles in self._records.get(anchor, {}).items():
+            names = read(data, at) if read else needles
+            yield from ((needles[name], Edge.FIELD) for name in names if name in needles)
+        for needle, onward in self._alone.get(anchor, ()):
+            yield needle, self._bounds(data, at, end, onward)
+        if by_size := self._keys.get(anchor):
+            gap = _GAP.match(data, end)
+            for start in range(end, gap.end() + 1 if gap else end):
+                for size, keys in by_size.items():
+                    for needle in keys.get(data[start : start + size], ()):
+                        yield needle, self._pair(data, at, end, start, start + size)
+
+    def _pair(self, data: bytes, at: int, middle: int, start: int, end: int) -> Edge:
+        """Judge a namespace and the key that follows it."""
+        if start == middle:
+            return Edge.FIELD if _sqlite_fields(data, at)[:2] == [middle - at, end - start] else Edge.MORE
+        return self._bounds(data, at, end) if data[middle:start].strip(b" ") else Edge.MORE
+
+    def _bounds(self, data: bytes, at: int, end: int, onward: bytes | None = None) -> Edge:
+        """Judge both ends of a name. It may go on after one of the separators in `onward`, or after its own."""
+        goes_on = onward is not None and (data[end - 1] in b":/.|" or (end < len(data) and data[end] in onward))
+        left, right = _left(data, at), Edge.FIELD if goes_on else _right(data, end)
+        edge = min(left, right)
+        if self._thorough:
+            return edge
+        if _is_slight(data[at:end]):
+            edge = edge if edge is Edge.FIELD and _is_enclosed(data, at, end, goes_on) else Edge.MORE
+        elif _follows_its_length(data, at, end - at):
+            return Edge.FIELD
+        elif left is Edge.FIELD and data[end : end + 1] == b" " and data[at - 1 : at] not in b"\n\t":
+            edge = Edge.MORE  # The field starts with the name and goes on, as "Ann Lee" does after "Ann".
+        if edge is not Edge.FIELD and (sizes := _sqlite_fields(data, at)):
+            return Edge.FIELD if sizes[0] == end - at or (goes_on and sizes[0] > end - at) else edge
+        return edge
+
+
+def _left(data: bytes, at: int) -> Edge:
+    text = data[max(at - 8, 0) : at].decode(errors="replace")
+    return Edge.TEXT if text[-2:] in ("\\n", "\\r", "\\t") else _edge(text[-1:], text[-2:-1])
+
+
+def _right(data: bytes, end: int) -> Edge:
+    text = data[end : end + 8].decode(errors="replace")
+    return Edge.MORE if text[:2] == "\\u" else _edge(text[:1], text[1:2])
+
+
+def _edge(nearest: str, beyond: str) -> Edge:
+    if nearest < " " or nearest in '"\ufffd' or (nearest == "'" and not beyond.isalpha()):
+        return Edge.FIELD
+    is_accent = "\u0300" <= nearest <= "\u036f"
+    if nearest.isalnum() or nearest == "_" or is_accent or (nearest in _JOINERS and beyond.isalnum()):
+        return Edge.MORE
+    return Edge.TEXT
+
+
+def _is_slight(name: bytes) -> bool:
+    """Whether binary data or a counter would spell this name by chance."""
+    return len(name) < (8 if name.isdigit() else 5)
+
+
+def _is_enclosed(data: bytes, at: int, end: int, goes_on: bool) -> bool:
+    """Whether the name is in quotes, is a pickled string, or is a text between a decoder's separators."""
+    before, after = data[max(at - 2, 0) : at], data[end : end + 1]
+    if before[-1:] in (b'"', b"'"):
+        return goes_on or before[-1:] == after
+    return before == bytes([0x8C, end - at]) or (before[-1:] == after == b"\xff" and not data[at:end].isdigit())
+
+
+def _follows_its_length(data: bytes, at: int, size: int) -> bool:
+    before = data[max(at - 4, 0) : at]
+    if before == size.to_bytes(4, "little"):
+        return True
+    # In text, a line break or a character before the name may equal its length.
+    is_binary = len(before) > 1 and not (0x20 <= before[-2] < 0x7F or before[-2] in b"\t\n\r")
+    return is_binary and before[-1] == size and not before[-1:].isspace()
+
+
+def _sqlite_fields(data: bytes, at: int) -> list[int]:
+    """Return the sizes of a SQLite record's fields from this one on, or nothing if no text field starts here."""
+    for found in _HEADER_SIZE.finditer(data, max(at - _HEADER_REACH, 0), at):
+        header = found.start()
+        offset = header + data[header]
+        if offset > at:
+            continue
+        types = varints(data[header + 1 : offset])
+        sizes = [_FIXED_SIZES[kind] if kind < 12 else (kind - 12) // 2 for kind in types]
+        for column, kind in enumerate(types):
+            if offset == at and kind > 13 and _is_cell(data[max(header - 12, 0) : header], data[header] + sum(sizes)):
+                return sizes[column:]
+            if (offset := offset + sizes[column]) > at:
+                break
+    return []
+
+
+def _is_cell(before: bytes, size: int) -> bool:
+    """Whether these bytes end with a record's size, perhaps with a row id after it, or start a freed block of it."""
+    written = bytes(size >> shift & 0x7F | (0x80 if shift else 0) for shift in (28, 21, 14, 7, 0) if size >> shift)
+    if size + 4 == int.from_bytes(before[-2:]):
+        return True
+    return bool(re.search(re.escape(written) + rb"([\x80-\xff]{0,8}[\0-\x7f])?\Z", before))
+
+
+def varints(data: bytes) -> list[int]:
+    """Read SQLite's variable-length integers. One that is cut short is left out."""
+    found, number = [], 0
+    for byte in data:
+        number = number << 7 | byte & 0x7F
+        if byte < 0x80:
+            found.append(number)
+            number = 0
+    return found
