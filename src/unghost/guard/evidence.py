@@ -1,5 +1,6 @@
 """The evidence on a back end's open items: reads of every node, scans of its files, and its own account."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -204,9 +205,9 @@ class Examination:
         namespace, key = item.name
         trail = self.client.listed("audit_trail", key, namespace) if self.client.has("audit_trail") else []
         if self.client.has("forget_status"):
-            return claimed_evidence(self.client.ask("forget_status", key, namespace), trail)
+            return claimed_evidence(self.client.ask("forget_status", key, namespace), trail, time.time())
         # The answer to the forget cannot be had again, so what it admitted stands.
-        admitted = claimed_evidence({"record_id": item.record_id}, trail)
+        admitted = claimed_evidence({"record_id": item.record_id}, trail, time.time())
         return replace(
             combine([stored, admitted]), attestation=stored.attestation, backend_status=stored.backend_status
         )
