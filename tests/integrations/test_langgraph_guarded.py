@@ -178,7 +178,14 @@ def test_deletes_in_a_batch_share_a_receipt_and_keep_their_place(store):
 
 
 @pytest.mark.parametrize(
-    "call", [lambda s: s.delete(BOB, "hobby"), lambda s: s.get(BOB, "hobby"), lambda s: s.put(ALICE, "home", HOME)]
+    "call",
+    [
+        lambda s: s.delete(BOB, "hobby"),
+        lambda s: s.get(BOB, "hobby"),
+        lambda s: s.put(ALICE, "home", HOME),
+        lambda s: s.guard.forget("hobby", namespace=BOB),
+        lambda s: s.guard.forget_namespace("users/bob"),
+    ],
 )
 def test_the_url_of_another_store_is_noticed(inner, home, tmp_path, call):
     other = tmp_path / "other.db"
@@ -188,11 +195,12 @@ def test_the_url_of_another_store_is_noticed(inner, home, tmp_path, call):
         assert store.guard.receipts() == []
 
 
-def test_the_url_of_a_copy_is_noticed(inner, home, tmp_path):
+@pytest.mark.parametrize("call", [lambda s: s.delete(BOB, "hobby"), lambda s: s.guard.forget_namespace(BOB)])
+def test_the_url_of_a_copy_is_noticed(inner, home, tmp_path, call):
     inner.conn.execute("VACUUM INTO ?", [str(tmp_path / "copy.db")])
     backend = unghost.connect(f"langgraph+sqlite://{tmp_path / 'copy.db'}")
     with GuardedStore(inner, home=home, backend=backend) as store, pytest.raises(unghost.BackendError):
-        store.delete(BOB, "hobby")
+        call(store)
 
 
 def test_a_store_without_files_stays_unverified(home):

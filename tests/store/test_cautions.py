@@ -5,6 +5,7 @@ import json
 import pytest
 
 import unghost
+from unghost import admin
 from unghost.extension import Extension, draft
 
 from support import cautions, contents, copy_of, problems, put_back
@@ -217,6 +218,12 @@ def test_overwritten_text_is_not_nothing_to_forget(memory):
     assert "nothing to forget" not in receipt.summary
     assert cautions(receipt) == {"backups-outdated": 1}
     assert memory.read("address") == "7 Birch Road"
+
+
+def test_a_redaction_outdates_a_backup_that_the_home_knows_of(people, home, tmp_path):
+    admin.backup(home, tmp_path / "backup.db")
+    assert cautions(people.forget_mentions("555 0142 998", subject="alice")) == {"backups-outdated": 1}
+    assert cautions(people.forget_mentions("Zelda Nobody", everywhere=True)) == {}
 
 
 # Wherever a status shows

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -26,7 +26,7 @@ from unghost.errors import BackendError, InvalidInput, translated
 from unghost.extension import GuardExtension, Name, warn_if_incomplete
 from unghost.integrations.langgraph import operations, saver
 from unghost.rules.durations import wait_in_seconds
-from unghost.rules.names import Namespace
+from unghost.rules.names import Namespace, NamespaceLike, forgettable
 
 _T = TypeVar("_T", bound=Hashable)
 
@@ -62,8 +62,9 @@ class GuardedStore(BaseStore):
                 backend = stack.enter_context(closing(connect(backend)))
             elif backend is None:
                 backend = backend_for(store)
-            guard = Guard(backend, home=home, backups=backups, keys=keys, on_case=on_case, clock=clock)
-            self.guard = stack.enter_context(guard)
+            guard = _ComparingGuard(backend, home=home, backups=backups, keys=keys, on_case=on_case, clock=clock)
+            guard.compare = self._compare
+            self.guard: Guard = stack.enter_context(guard)
             self._keys = GuardExtension(guard)
             self._closing = stack.pop_all()
         # A thread of ours may wait for an async store, which may need the loop's default threads to answer.
@@ -101,13 +102,17 @@ class GuardedStore(BaseStore):
     def _delete(self, ops: list[PutOp]) -> None:
         for namespace, run in groupby(ops, lambda op: tuple(op.namespace)):
             keys = [op.key for op in run]
-            names = [self._keys.name(key, namespace) for key in keys]
-            self._compare(names)  # Before, since the wrong store would answer `absent`, or lose a bystander.
-            receipt = self.guard.forget_many(keys, namespace=namespace, max_wait_ms=self._max_wait_ms)
-            self._compare(names)  # After, since the back end may be a copy of the store.
-            warn_if_incomplete(receipt)
+            warn_if_incomplete(self.guard.forget_many(keys, namespace=namespace, max_wait_ms=self._max_wait_ms))
 
-    def _compare(self, names: list[Name]) -> None:
+    def _compare(self, namespace: NamespaceLike, keys: list[str] | None) -> None:
+        """Require that the back end has these keys if the store does, or with None the items of the namespace."""
+        if not self._has_own_backend or _blocks_its_loop(self._store):
+            return
+        if keys is None:
+            below = names_below(self._store, forgettable(namespace))
+            names = translated("search the wrapped store", list, islice(below, _FIRST_PAGE))
+        else:
+            names = [self._keys.name(key, namespace) for key in keys]
         with self._keys.reading(names) as free:
             self._require_same_store(free)
 
@@ -176,6 +181,37 @@ class GuardedStore(BaseStore):
 
     def _ask(self, ops: Sequence[Op]) -> list[Any]:
         return translated("use the wrapped store", self._store.batch, ops)
+
+
+class _ComparingGuard(Guard):
+    """A guard whose back end may have been given wrongly, so each forget compares it with the wrapped store.
+
+    Before, since the wrong store would answer `absent` or lose a bystander. After, since it may be a copy.
+    """
+
+    compare: Callable[[NamespaceLike, list[str] | None], None]
+
+    def forget_many(self, keys: Iterable[str], *, namespace: NamespaceLike = (), **options: Any) -> Any:
+        if isinstance(keys, str) or not isinstance(keys, Iterable):
+            return super().forget_many(keys, namespace=namespace, **options)  # It says what is wrong.
+        self.compare(namespace, listed := list(keys))
+        answer = super().forget_many(listed, namespace=namespace, **options)
+        self.compare(namespace, listed)
+        return answer
+
+    def forget_namespace(self, namespace: NamespaceLike, **options: Any) -> Any:
+        self.compare(namespace, None)
+        answer = super().forget_namespace(namespace, **options)
+        self.compare(namespace, None)
+        return answer
+
+
+def _blocks_its_loop(store: BaseStore) -> bool:
+    """Whether this thread runs the loop of an async store, which then cannot answer."""
+    try:
+        return asyncio.get_running_loop() is getattr(store, "_loop", None)
+    except RuntimeError:
+        return False
 
 
 def _name(item: Item) -> Name:

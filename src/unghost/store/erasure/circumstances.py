@@ -15,7 +15,7 @@ from unghost.rules.names import Namespace
 from unghost.rules.verdict import ORDINARY, Circumstances
 from unghost.store import groups
 from unghost.store.crypto import Row, unpack_refs
-from unghost.store.erasure import attribution, select
+from unghost.store.erasure import attribution, last_backup, select
 from unghost.store.erasure.select import Area, Selection, Target
 from unghost.store.storage import Storage
 
@@ -35,7 +35,7 @@ def of_revision(
     """Look around a redaction, in which the rows `staying` get successors. Returns None if all is ordinary."""
     going = [row for slot, row in selection.rows.items() if slot not in staying]
     # That a redacted record has left the backups is what was asked for, unless the home is known to have some.
-    outdated = any(slot in selection.rekeyed for slot in staying)
+    outdated = any(slot in selection.rekeyed for slot in staying) or (staying and last_backup.is_known(storage))
     found = replace(
         _around(storage, selection, searched, going),
         near_misses=near_misses,
