@@ -85,7 +85,7 @@ def test_stdio_and_a_restart(home, cli):
         with pytest.raises(MCPError, match="larger than 1 MiB"):
             agent("write", key="big", value="Denver" * MIB)
         assert agent.keys() == ["drink"]
-    with over_stdio(home, "--ns", "users/alice", mode="legacy") as agent:
+    with over_stdio(home, "--ns", "users/alice", "--no-subjects", mode="legacy") as agent:
         assert agent("forget_status", receipt_id=outcome["receipt_id"]) == outcome
         assert cli("receipts", outcome["receipt_id"], "--json").json["status"] == "erased"
         assert cli("forget", "--subject", "alice").code == 0
@@ -139,7 +139,9 @@ def test_stdio_survives_bad_lines_and_logs_none_of_them(home):
 
 @posix_only
 def test_ctrl_c_ends_a_server_that_waits_for_input(home):
-    with subprocess.Popen(COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as server:
+    with subprocess.Popen(
+        [*COMMAND, "--no-subjects"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as server:
         server.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
         server.stdin.flush()
         server.stdout.readline()

@@ -8,7 +8,7 @@ import unghost
 from unghost import admin
 from unghost.extension import Extension, draft
 
-from support import cautions, contents, copy_of, problems, put_back
+from support import cautions, contents, copy_of, damage_slot, problems, put_back
 
 
 @pytest.fixture
@@ -224,6 +224,18 @@ def test_a_redaction_outdates_a_backup_that_the_home_knows_of(people, home, tmp_
     admin.backup(home, tmp_path / "backup.db")
     assert cautions(people.forget_mentions("555 0142 998", subject="alice")) == {"backups-outdated": 1}
     assert cautions(people.forget_mentions("Zelda Nobody", everywhere=True)) == {}
+
+
+def test_damage_to_what_lies_around_stops_no_forget(memory, home, clock):
+    for name in ("Alice", "alice"):
+        memory.write("tz", "UTC", namespace=f"users/{name}", subjects=[name])
+    memory.write("turn", "Hello", namespace="langgraph/chat", subjects=["alice"])
+    memory.close()
+    for number in (1, 2):  # The keys of `users/Alice` and of Alice.
+        damage_slot(home, number)
+    with unghost.open(home, clock=clock) as damaged:
+        assert cautions(damaged.forget_namespace("users/alice")) == {"outside-scope": 1, "similar-name": 1}
+        assert cautions(damaged.forget_subject("alice")) == {"similar-name": 1}
 
 
 # Wherever a status shows

@@ -83,6 +83,7 @@ def mcp(
         return
     with opener([tenant]) as store:
         server.withhold_foreign_messages()
+        _warn(store, [tenant])
         if sys.stdin.isatty():
             output.note("Waiting for an MCP client on standard input. Stop with Ctrl-C.")
         stdio.serve(store, tenant)
@@ -119,7 +120,15 @@ def _serve_http(opener: _Opener, grants: list["Grant"], host: str, port: int, al
         output.note(f"Serving {http.url(listener)} for {counted(len(grants), 'token')}.")
         if not http.is_loopback(listener):
             output.note("Tokens and values cross the network unencrypted. Put a proxy with TLS in front.")
+        _warn(store, [grant.tenant for grant in grants])  # After the URL, which scripts read from the first line.
         http.serve(store, grants, listener, names)
+
+
+def _warn(store: "Store", tenants: list["Tenant"]) -> None:
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        store.start(tenants)
+    for warning in warned:
+        output.note(f"Warning: {warning.message}")
 
 
 @contextmanager
@@ -132,13 +141,7 @@ def _own(
         open_memory(home, keys, create=True, embed=embed) as opened,
         watch.in_background(lambda: watch.Round(opened.sweep()), every=_SWEEP_EVERY),
     ):
-        store = OwnStore(opened, max_records)
-        with warnings.catch_warnings(record=True, action="always") as warned:
-            for tenant in tenants:
-                store.check(tenant)
-        for warning in warned:
-            output.note(f"Warning: {warning.message}")
-        yield store
+        yield OwnStore(opened, max_records)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ A subject is handled as a path of one label. Each label is tagged under its pare
 the first under the keyring's root key.
 """
 
+from contextlib import suppress
 from itertools import pairwise
 
 from unghost.errors import DamagedRecord
@@ -54,6 +55,14 @@ def kept(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> list[GroupKey
     return [GroupKey(row, key) for row in rows if (key := kept_key(storage.keyring, row.key_ref))]
 
 
+def slots_of(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> set[int]:
+    """Return the slots that a name has, without needing its key. Below a damaged key there are none to be found."""
+    with suppress(DamagedRecord):
+        if len(path := find(storage, kind, labels[:-1])) == len(labels) - 1:
+            return {row.slot for row in storage.tables.groups(tag_below(storage, path, kind, labels[-1]))}
+    return set()
+
+
 def record_tag(storage: Storage, namespace: tuple[str, ...], key: str) -> bytes | None:
     """Return the tag of a record's name, or None if its namespace does not exist."""
     path = find(storage, Kind.NAMESPACE, namespace)
@@ -67,7 +76,7 @@ def ensure(storage: Storage, allocation: KeyAllocation, kind: Kind, labels: tupl
         parent = path[-1].row.slot if path else None
         path = [*path, create(storage, allocation, kind, tag_below(storage, path, kind, label), parent)]
         if kind is Kind.SUBJECT:
-            note_spelling(storage, allocation, path[-1], label)
+            note_spelling(storage, allocation, path[-1].row.slot, label)
     for above, group in pairwise(path):
         if group.row.parent is None:  # It was found in the keyring, which does not record parents.
             storage.tables.set_parent(group.row.slot, above.row.slot)
@@ -110,10 +119,10 @@ def noted(storage: Storage, says: tuple[str, ...]) -> set[int | None]:
     return {row.parent for row in storage.tables.groups(_note_tag(storage, says)) if not row.orphan}
 
 
-def note_spelling(storage: Storage, allocation: KeyAllocation, subject: GroupKey, name: str) -> None:
+def note_spelling(storage: Storage, allocation: KeyAllocation, subject: int, name: str) -> None:
     """Let a forget of another spelling find this subject, unless the name can be guessed from any of them."""
     if name not in names.usual_spellings(plain := names.plain_spelling(name)):
-        add_note(storage, allocation, Kind.SUBJECT, subject.row.slot, ("spelling", plain))
+        add_note(storage, allocation, Kind.SUBJECT, subject, ("spelling", plain))
 
 
 def noted_spellings(storage: Storage, name: str) -> set[int]:

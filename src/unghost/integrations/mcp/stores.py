@@ -33,6 +33,9 @@ class Stored(NamedTuple):
 class Store(Protocol):
     foreign: bool
 
+    def start(self, tenants: list[Tenant]) -> None:
+        """Warn, before the first request, if nobody has said whose records some will be."""
+
     async def writing(self, work: Callable[[], _T]) -> _T:
         """Run a call of `write` on a worker thread."""
 
@@ -59,9 +62,8 @@ class OwnStore:
         self._memory, self._home, self.max_records = memory, Extension(memory), max_records
         self._unattributed = Extension(memory)
 
-    def check(self, tenant: Tenant) -> None:
-        """Warn of a tenant without subjects, at start-up."""
-        if tenant.untold:
+    def start(self, tenants: list[Tenant]) -> None:
+        if any(tenant.untold for tenant in tenants):
             self._unattributed.without_subjects(_ADVICE)
 
     async def writing(self, work: Callable[[], _T]) -> _T:
@@ -109,6 +111,9 @@ class GuardedStore:
         if tenant.subjects:
             raise InvalidInput("A guarded store cannot keep subjects. Leave them out, and forget by namespace.")
         self._keys.name("key", tenant.namespace)
+
+    def start(self, tenants: list[Tenant]) -> None:
+        """Warn of nothing, since a guarded store has no subjects to be told."""
 
     async def writing(self, work: Callable[[], _T]) -> _T:
         return await anyio.to_thread.run_sync(work)

@@ -38,7 +38,9 @@ class Tenant:
 
     namespace: names.Namespace = field(repr=False)
     subjects: tuple[str, ...] = field(default=(), repr=False)
-    untold: bool = False  # Nobody said whose its records are, not even that they are nobody's.
+    untold: bool = field(
+        default=False, compare=False
+    )  # Nobody said whose its records are, not even that they are nobody's.
 
 
 def tenant(namespace: object, subjects: object = None) -> Tenant:

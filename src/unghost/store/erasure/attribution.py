@@ -3,15 +3,17 @@
 No forget of a person reaches those, so each must say that they exist. Their namespace gets a note, which goes with it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from unghost.errors import InvalidInput
+from unghost.errors import InvalidInput, StorageError
 from unghost.keyring.slots import Kind
+from unghost.ledger import chain
 from unghost.rules.names import Namespace
 from unghost.store import groups
 from unghost.store.crypto import unpack_refs
 from unghost.store.erasure import layouts, select
+from unghost.store.sql.tables import Alike
 from unghost.store.storage import KeyAllocation, Storage
 
 _UNATTRIBUTED = ("unattributed",)
@@ -23,9 +25,8 @@ _PAGE = 256
 def note(storage: Storage, allocation: KeyAllocation, namespaces: Iterable[Namespace]) -> None:
     """Note that these namespaces, which exist, have such records."""
     for namespace in namespaces:
-        path = groups.find(storage, Kind.NAMESPACE, namespace)
-        if len(path) == len(namespace):
-            groups.add_note(storage, allocation, Kind.NAMESPACE, path[-1].row.slot if path else None, _UNATTRIBUTED)
+        for slot in groups.slots_of(storage, Kind.NAMESPACE, namespace) if namespace else [None]:
+            groups.add_note(storage, allocation, Kind.NAMESPACE, slot, _UNATTRIBUTED)
 
 
 def count(storage: Storage, *, unplaced: bool = False) -> int:
@@ -55,8 +56,14 @@ def integration_labels() -> set[str]:
 
 
 def _top_level(storage: Storage) -> set[int]:
-    paths = (groups.find(storage, Kind.NAMESPACE, (label,)) for label in integration_labels())
-    return {group.row.slot for path in paths for group in path}
+    return {slot for label in integration_labels() for slot in groups.slots_of(storage, Kind.NAMESPACE, (label,))}
+
+
+def names_of(storage: Storage, kinds: Iterable[Alike]) -> Iterator[tuple[Namespace, tuple[str, ...]]]:
+    """Open one record of each kind for its namespace and subjects. Another's damage must not stop a forget."""
+    with suppress(StorageError):
+        for each in select.opened(storage, [kind.sample for kind in kinds]):
+            yield each.payload.namespace, each.payload.subjects
 
 
 def catch_up(storage: Storage) -> None:
@@ -64,13 +71,13 @@ def catch_up(storage: Storage) -> None:
 
     An item of LangGraph's store or of MCP looks like any record, so only a later write gets its namespace noted.
     """
-    if storage.journal.entry(1).notes or groups.noted(storage, _CAUGHT_UP):
+    created = (link := storage.journal.link(1)) and chain.parse(link)
+    if not created or created.notes or groups.noted(storage, _CAUGHT_UP):
         return
-    labels, samples = integration_labels(), [alike.sample for alike in storage.tables.alike(None)]
-    names = [(each.payload.namespace, each.payload.subjects) for each in select.opened(storage, samples)]
+    labels, names = integration_labels(), list(names_of(storage, storage.tables.alike(None)))
     with storage.transaction() as allocation:
         note(storage, allocation, {path for path, subjects in names if not subjects and labels.intersection(path)})
         for subject in {subject for _, subjects in names for subject in subjects}:
-            for group in groups.find(storage, Kind.SUBJECT, (subject,)):
-                groups.note_spelling(storage, allocation, group, subject)
+            for slot in groups.slots_of(storage, Kind.SUBJECT, (subject,)):
+                groups.note_spelling(storage, allocation, slot, subject)
         groups.add_note(storage, allocation, Kind.NAMESPACE, None, _CAUGHT_UP)

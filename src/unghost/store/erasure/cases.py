@@ -21,18 +21,27 @@ from unghost.store.storage import Storage
 
 NOT_COVERED = (
     "process memory and swap",
-    "blocks that a device or a copy-on-write filesystem keeps",
-    "unregistered copies of the keyring",
+    "blocks that a device or a copy-on-write filesystem keeps, and a sync that a drive ignores",
+    "unregistered copies of the keyring, also one that was lost or that a rollback puts back",
     "the sizes and times of records",
     "confirming a guessed name with the live keyring",
     "a file or store that the data was imported from",
     "whatever the caller did with values that it read, such as an agent's context, its traces, or writing them again",
 )
-_NOT_MATCHED = (
-    "paraphrases, translations and misspellings of the text",
-    "mentions outside the scope that was searched",
+_UNLABELLED = "a record that only a newer copy has, if a crash cost its key's label and the data was then rolled back"
+_NOT_COVERED_BY: dict[Operation | None, tuple[str, ...]] = {
+    Operation.FORGET_KEY: (_UNLABELLED,),
+    Operation.REDACT: (_UNLABELLED,),
+    Operation.FORGET_SUBJECT: ("records that were written without this subject",),
+    Operation.FORGET_MENTIONS: (
+        "paraphrases, translations and misspellings of the text",
+        "mentions outside the scope that was searched",
+        "versions that only a newer copy has, if the data was put back by hand and no restore was reported",
+    ),
+}
+_KEY_SERVER = (
+    "the key server's own log and free pages, which it encrypts, an audit device that logs raw, and lagging nodes"
 )
-_KEY_SERVER = "the key server's own log and free pages, which it encrypts, and any of its nodes that lag"
 _SNAPSHOTS = "snapshots of the key server, until they age out"
 _DATA_COPIES = Check("copies of the data", "not read", "they hold only ciphertext that needs those keys")
 _KEYS_NOT_GONE = {"legal-hold", "key-retained", "no-attestation", "weak-status"}
@@ -135,10 +144,10 @@ def findings(
     )
     if storage.keyring.traits.snapshots != 0:
         evidence = with_snapshots(storage, evidence, _keys_gone_at(storage, earlier) if seen.destroyed else None)
-    mentions = _NOT_MATCHED if intent.operation is Operation.FORGET_MENTIONS else ()
+    besides = _NOT_COVERED_BY.get(intent.operation, ())
     checked = partial(_checks, storage, intent, seen)
     return Findings(
-        evidence, intent.scope, intent.records, checked, NOT_COVERED, mentions, "", intent.circumstances or ORDINARY
+        evidence, intent.scope, intent.records, checked, NOT_COVERED, besides, "", intent.circumstances or ORDINARY
     )
 
 

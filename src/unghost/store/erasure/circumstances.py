@@ -15,7 +15,7 @@ from unghost.rules.names import Namespace
 from unghost.rules.verdict import ORDINARY, Circumstances
 from unghost.store import groups
 from unghost.store.crypto import Row, unpack_refs
-from unghost.store.erasure import attribution, last_backup, select
+from unghost.store.erasure import attribution, last_backup
 from unghost.store.erasure.select import Area, Selection, Target
 from unghost.store.storage import Storage
 
@@ -54,7 +54,7 @@ def _around(storage: Storage, selection: Selection, area: Area | None, going: Co
     if area is None:
         return ORDINARY
     if area.kind is Kind.SUBJECT:
-        own = {group.row.slot for group in groups.kept(storage, Kind.SUBJECT, area.labels)}
+        own = groups.slots_of(storage, Kind.SUBJECT, area.labels)
         return Circumstances(
             unattributed=attribution.count(storage),
             similar_names=_similar_subjects(storage, area.labels[0], own),
@@ -75,8 +75,8 @@ def _around(storage: Storage, selection: Selection, area: Area | None, going: Co
 
 def _never_held_a_record(storage: Storage) -> bool:
     """Whether the home has none but unghost's own, such as a guard's, and none was ever forgotten or swept."""
-    reserved = groups.find(storage, Kind.NAMESPACE, ("",))
-    if storage.tables.has_records(outside=reserved[0].row.slot if reserved else None):
+    reserved = groups.slots_of(storage, Kind.NAMESPACE, ("",))
+    if storage.tables.has_records(outside=min(reserved, default=None)):
         return False
     entries = (chain.parse(link) for link in storage.journal.links())
     return not any(entry is None or entry.matched or entry.lost or entry.keyring_at for entry in entries)
@@ -97,33 +97,32 @@ def _people(storage: Storage, rows: Iterable[Row]) -> set[int]:
 
 
 def _similar_subjects(storage: Storage, subject: str, own: set[int]) -> int:
-    usual = (groups.find(storage, Kind.SUBJECT, (spelling,)) for spelling in names.usual_spellings(subject) if spelling)
-    slots = {group.row.slot for path in usual for group in path} | groups.noted_spellings(storage, subject)
-    return sum(storage.tables.has_members(slot) for slot in slots - own)
+    usual = _slots(storage, Kind.SUBJECT, [(spelling,) for spelling in names.usual_spellings(subject) if spelling])
+    return sum(map(storage.tables.has_members, (usual | groups.noted_spellings(storage, subject)) - own))
 
 
 def _similar_namespaces(storage: Storage, labels: Namespace) -> int:
     """Count the namespaces that have records and that differ in the spelling of one label."""
-    spelt = {
+    spelt = [
         (*labels[:at], spelling, *labels[at + 1 :])
-        for at, label in enumerate(labels[: len(groups.find(storage, Kind.NAMESPACE, labels)) + 1])
+        for at, label in enumerate(labels)
         for spelling in names.usual_spellings(label) - {label, ""}
-    }
-    paths = (groups.find(storage, Kind.NAMESPACE, other) for other in spelt)
-    return sum(storage.tables.has_members(path[-1].row.slot) for path in paths if len(path) == len(labels))
+    ]
+    return sum(map(storage.tables.has_members, _slots(storage, Kind.NAMESPACE, spelt)))
 
 
 def _conversations_outside(storage: Storage, area: Area, selection: Selection) -> int:
     """Count the integrations' namespaces outside an area that have records of its people, and that stay."""
-    path = groups.find(storage, Kind.NAMESPACE, area.labels)
-    within = [path[-1].row.slot] if path else None
-    inside = storage.tables.alike(within) if len(path) == len(area.labels) else ()
-    named = {ref.slot for alike in inside for ref in unpack_refs(alike.groups)[len(path) :]}
+    inside = storage.tables.alike(list(groups.slots_of(storage, Kind.NAMESPACE, area.labels)) if area.labels else None)
+    named = {ref.slot for kind in inside for ref in unpack_refs(kind.groups)[len(area.labels) :]}
     # In `users/alice`, Alice is meant even if no record there has her as its subject.
-    by_label = {group.row.slot for label in area.labels for group in groups.find(storage, Kind.SUBJECT, (label,))}
+    by_label = _slots(storage, Kind.SUBJECT, [(label,) for label in area.labels])
     theirs = storage.tables.alike(sorted(storage.tables.subjects_among(list(named)) | by_label))
-    samples = [alike.sample for alike in theirs if alike.sample not in selection.rows]
-    labels = attribution.integration_labels()
-    namespaces = {each.payload.namespace for each in select.opened(storage, samples)}
-    outside = (each for each in namespaces if area.exact or each[: len(area.labels)] != area.labels)
-    return sum(not labels.isdisjoint(each) for each in outside)
+    staying = [kind for kind in theirs if kind.sample not in selection.rows]
+    namespaces, labels = {path for path, _ in attribution.names_of(storage, staying)}, attribution.integration_labels()
+    outside = (path for path in namespaces if area.exact or path[: len(area.labels)] != area.labels)
+    return sum(not labels.isdisjoint(path) for path in outside)
+
+
+def _slots(storage: Storage, kind: Kind, paths: Iterable[tuple[str, ...]]) -> set[int]:
+    return {slot for labels in paths for slot in groups.slots_of(storage, kind, labels)}

@@ -100,14 +100,12 @@ class Tables:
         return self._rows(f"SELECT {_BARE_ROW} FROM members JOIN records ON slot = record WHERE scope = ?", group)
 
     def alike(self, groups: Sequence[int] | None) -> Iterator[Alike]:
-        """Sort the current records of these groups, or all, by namespace and subjects. A kind may come twice."""
+        """Sort the current records of these groups, or all, by namespace and subjects. Damaged ones are left out."""
         sql = "SELECT scopes, max(slot), count(*) FROM records WHERE current = 1 {} GROUP BY scopes"
-        if groups is None:
-            yield from map(Alike._make, self._engine.rows(sql.format("")))
-            return
-        for page in _pages(groups):
-            among = f"AND slot IN (SELECT record FROM members WHERE scope IN ({marks(len(page))}))"
-            yield from map(Alike._make, self._engine.rows(sql.format(among), page))
+        among = "AND slot IN (SELECT record FROM members WHERE scope IN ({}))"
+        for page in [()] if groups is None else _pages(groups):
+            found = self._engine.rows(sql.format(among.format(marks(len(page))) if page else ""), page)
+            yield from (Alike(*row) for row in found if type(row[0]) is bytes and len(row[0]) % 24 == 0)
 
     def has_records(self, *, outside: int | None) -> bool:
         """Whether there is any record that is not in this group."""
