@@ -20,7 +20,7 @@ from unghost.backends import langgraph_names
 from unghost.backends.urls import Location
 from unghost.backends.vacuum import rewrite
 from unghost.errors import InvalidInput
-from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in, words_in
+from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces, texts_in, words_in
 from unghost.rules.contract import Contract
 
 BUSY_SECONDS = 5.0
@@ -116,6 +116,9 @@ class LangGraphSqlite:
             while rows := db.execute(_EXPORT.format(beyond), start).fetchall():
                 yield from (_exported(db, *row) for row in rows)
                 start["prefix"], start["key"], beyond = rows[-1][0], rows[-1][1], ">"
+
+    def origin(self) -> Origin:
+        return Origin(kind="langgraph+sqlite://", address=str(self._path), folder=self._path)
 
     def replicas(self) -> list[Replica]:
         return []

@@ -11,7 +11,7 @@ from unghost.backends import flat_names, owners
 from unghost.backends.chroma import engine, layout, purge
 from unghost.backends.urls import Location
 from unghost.errors import InvalidInput
-from unghost.guard.protocol import Name, Namespace, Replica, Traces, texts_in
+from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces, texts_in
 from unghost.rules.contract import Contract
 
 _PAGE = 500
@@ -90,6 +90,9 @@ class Chroma:
                 (labels, key), vector = flat_names.split(flat), record.pop("embedding", None)
                 subjects = self._whose(record)
                 yield {"namespace": labels, "key": key, "value": record, "vector": vector, "subjects": subjects}
+
+    def origin(self) -> Origin:
+        return Origin(kind="chroma", address=str(self._folder), part=repr(self._place), folder=self._folder)
 
     def replicas(self) -> list[Replica]:
         return []

@@ -12,7 +12,7 @@ from unghost.backends import flat_names, owners
 from unghost.backends.lancedb import purge, reader, rows
 from unghost.backends.urls import Location
 from unghost.errors import InvalidInput
-from unghost.guard.protocol import Name, Namespace, Replica, Traces
+from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces
 from unghost.rules.contract import Contract
 from unghost.rules.durations import seconds
 
@@ -96,6 +96,9 @@ class LanceDB:
                     vector = row.pop(column) if column else None
                     value = rows.as_json(self._value(row))
                     yield {"namespace": labels, "key": key, "value": value, "vector": vector, "subjects": whose}
+
+    def origin(self) -> Origin:
+        return Origin(kind="lancedb", address=str(self._table), part=self._key, folder=self._table)
 
     def replicas(self) -> list[Replica]:
         return []
