@@ -11,7 +11,7 @@ from unghost.backends import flat_names, owners
 from unghost.backends.chroma import engine, layout, purge
 from unghost.backends.urls import Location
 from unghost.errors import InvalidInput
-from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces, texts_in
+from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces, texts_in, words_in
 from unghost.rules.contract import Contract
 
 _PAGE = 500
@@ -26,6 +26,7 @@ class Chroma:
     forms = ("row", "text index", "vector", "log")
     # Nothing expires, so no sweeper can renew. Nothing is ever purged unasked.
     contract = Contract(sync_tombstone=True, tombstone_aware_sweeper=True)
+    tokens = staticmethod(flat_names.tokens)
 
     def __init__(self, folder: Path, place: tuple[str, str, str], subject: str | None) -> None:
         self.identity = repr(("chroma", str(folder), *place))
@@ -113,7 +114,7 @@ class Chroma:
         for place in layout.collections(self._folder):
             with self._session.api() as api:
                 collection = engine.collection(api, *place)
-                yield Traces(texts_in([place, collection.model.metadata]))
+                yield Traces(words_in([place, collection.model.metadata]))
                 for page in collection.pages():
                     yield from (_traces(record, flat, *record.get("metadata", ())) for flat, record in page.items())
 

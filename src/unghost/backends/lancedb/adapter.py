@@ -27,6 +27,7 @@ class LanceDB:
     forms = ("row", "old version", "index", "vector", "log")
     # Nothing expires, so no sweeper can renew. Old versions stay until somebody cleans them up.
     contract = Contract(sync_tombstone=True, tombstone_aware_sweeper=True)
+    tokens = staticmethod(flat_names.tokens)
 
     def __init__(self, table: Path, key: str, subject: str | None, abandoned_after: float) -> None:
         self.identity = repr(("lancedb", str(table), key))
