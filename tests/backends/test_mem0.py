@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import traceback
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
@@ -15,7 +15,7 @@ from unghost.backends.mem0 import wrap
 from unghost.backends.mem0.vectors import QdrantCollection
 from unghost.errors import BackendError, InvalidInput
 
-from support.stores.mem0 import API_KEY, embed, start
+from support.stores.mem0 import API_KEY, application, converse, embed, start
 
 SECRET = 'Alice is "allergic" to pénicilline'
 OTHER = "Bob keeps bees on the roof"
@@ -32,6 +32,8 @@ def no_secure_delete(monkeypatch):
     def plain(*arguments, **options):
         db = connect(*arguments, **options)
         db.execute("PRAGMA secure_delete=OFF")
+        with suppress(sqlite3.OperationalError):  # Only for speed, and it needs a lock.
+            db.execute("PRAGMA synchronous=OFF")
         return db
 
     monkeypatch.setattr(sqlite3, "connect", plain)
@@ -55,16 +57,6 @@ def guarded(store, options=""):
 
 def add(app, text, user="alice", **options):
     return app.add(text, user_id=user, infer=False, **options)["results"][0]["id"]
-
-
-def inferred(app, said, memories, user="alice", entities=()):
-    """What `add` does once an LLM has answered, in its order: memories, entities, then messages."""
-    ids = [app._create_memory(text, {}, {"user_id": user}) for text in memories]
-    for entity in entities:
-        for memory_id in ids:
-            app._upsert_entity(entity, "PROPER", memory_id, {"user_id": user})
-    app.db.save_messages([{"role": "user", "content": text} for text in said], f"user_id={user}")
-    return ids
 
 
 def on_disk(store, text):
@@ -216,15 +208,15 @@ def test_an_expired_memory_misses_but_is_still_forgotten(store):
 
 def test_its_own_messages_and_entities_go_and_a_bystanders_stay(store):
     with store.handles.app() as app:
-        [before] = inferred(app, ["I work in Denver"], ["Works in Denver"], entities=["Denver"])
-        said = ["penicillin gave me a rash in Denver", "Sorry about the rash"]
-        [key] = inferred(app, said, [SECRET], entities=["Denver", "Pénicilline"])
-        inferred(app, ["I took up rowing"], ["Rows"])
-        inferred(app, ["My bees are well"], [OTHER], "bob")
+        [before] = converse(app, ["I work in Denver"], ["Works in Denver"], entities=["Denver"], run_id="1")
+        said = [f"Since the rash in Denver, {SECRET}", f"Noted: {SECRET.lower()}."]
+        [key] = converse(app, said, [SECRET], entities=["Denver", "Pénicilline"])
+        converse(app, ["I took up rowing"], ["Rows"], run_id="1")
+        converse(app, ["My bees are well"], [OTHER], "bob")
     with guarded(store) as (guard, backend):
         assert backend.remains(key, ()) == ["row", "vector", "history", "entity"]
         assert guard.forget(key, purge=True).status == "erased"
-        assert guard.read("user_id=alice", namespace=MESSAGES) == ["I work in Denver", "I took up rowing"]
+        assert guard.read("run_id=1&user_id=alice", namespace=MESSAGES) == ["I work in Denver", "I took up rowing"]
         assert guard.read("user_id=bob", namespace=MESSAGES) == ["My bees are well"]
     assert not any(on_disk(store, text) for text in ("rash", "nicilline", key))
     with store.handles.app() as app:
@@ -233,24 +225,23 @@ def test_its_own_messages_and_entities_go_and_a_bystanders_stay(store):
 
 def test_one_add_is_divided_when_each_message_quotes_its_memory(store):
     with store.handles.app() as app:
-        key, _ = inferred(app, [f"Note: {SECRET.upper()}.", OTHER], [SECRET, OTHER])
+        key, _ = converse(app, [f"Note: {SECRET.upper()}.", OTHER], [SECRET, OTHER])
         tea = add(app, "tea")
-        inferred(app, ["My team won"], [])
+        converse(app, ["My team won"], [])
     with guarded(store) as (guard, _):
-        assert guard.forget(key, purge=True).status == "erased"
-        guard.forget(tea)
+        assert guard.forget(key, purge=True).status == "unverified"  # The others may say it in other words.
+        assert guard.forget(tea, purge=True).status == "erased"
         assert guard.read("user_id=alice", namespace=MESSAGES) == [OTHER, "My team won"]
 
 
-@pytest.mark.parametrize("said", [f"{SECRET}, and {OTHER}", "No penicillin for me, and my friend has hives"])
+@pytest.mark.parametrize("said", [f"{SECRET}, and {OTHER}", f"{SECRET}, and my friend has hives"])
 def test_a_message_that_a_bystander_needs_stays_and_is_a_ghost(store, said):
     with store.handles.app() as app:
-        key, bystander = inferred(app, [said], [SECRET, OTHER])
+        key, bystander = converse(app, [said], [SECRET, OTHER])
     with guarded(store) as (guard, backend):
         receipt = guard.forget(key, purge=True)
         assert (receipt.status, backend.remains(key, ())) == ("ghost", ["message"])
         assert (guard.read(bystander), guard.read("user_id=alice", namespace=MESSAGES)) == (OTHER, [said])
-        assert not any(said in traces.texts for traces in backend.live_traces())
         assert guard.forget(key, purge=True).status == "ghost"
         assert guard.forget("user_id=alice", namespace=MESSAGES, purge=True).status == "erased"
         assert (guard.cases(), guard.read(bystander)) == ([], OTHER)
@@ -259,7 +250,7 @@ def test_a_message_that_a_bystander_needs_stays_and_is_a_ghost(store, said):
 
 def test_a_shared_entity_that_holds_the_text_is_a_ghost_even_behind_a_live_memory(store):
     with store.handles.app() as app:
-        key, bystander = inferred(app, [], ["Mayo Clinic", "Parks near Mayo Clinic"], entities=["Mayo Clinic"])
+        key, bystander = converse(app, [], ["Mayo Clinic", "Parks near Mayo Clinic"], entities=["Mayo Clinic"])
     with guarded(store) as (guard, backend):
         assert guard.forget(key, purge=True).status == "ghost"
         assert backend.remains(key, ()) == ["entity"]
@@ -273,7 +264,7 @@ def test_a_shared_entity_that_holds_the_text_is_a_ghost_even_behind_a_live_memor
 def test_another_users_message_is_never_deleted(store):
     with store.handles.app() as app:
         key = add(app, SECRET)
-        inferred(app, [f"I heard that {SECRET}"], [], "bob")
+        converse(app, [f"I heard that {SECRET}"], [], "bob")
     with guarded(store) as (guard, _):
         assert guard.forget(key, purge=True).status == "ghost"
         assert guard.read("user_id=bob", namespace=MESSAGES) == [f"I heard that {SECRET}"]
@@ -281,14 +272,14 @@ def test_another_users_message_is_never_deleted(store):
 
 def test_what_mem0s_delete_orphaned_is_found_by_subject(store):
     with store.handles.app() as app:
-        [key] = inferred(app, ["penicillin gave me a rash"], [SECRET], entities=["Pénicilline"])
+        [key] = converse(app, ["penicillin gave me a rash"], [SECRET], entities=["Pénicilline"])
         bystander = add(app, OTHER, "bob")
     with store.handles.app() as app:
         app.delete(key)
         assert entities(app) == {"Pénicilline": [key]}
     with guarded(store) as (guard, backend):
         assert backend.keys_of("alice") == [((), key), (MESSAGES, "user_id=alice")]
-        assert guard.forget(key, purge=True).status == "ghost"  # Nothing says whose the reworded message is.
+        assert guard.forget(key, purge=True).status == "unverified"  # The reworded message stays.
         assert guard.forget_subject("alice", purge=True).status == "erased"
         assert (guard.cases(), guard.read(bystander)) == ([], OTHER)
     assert not any(on_disk(store, text) for text in ("rash", "nicilline"))
@@ -297,7 +288,7 @@ def test_what_mem0s_delete_orphaned_is_found_by_subject(store):
 @pytest.mark.parametrize("failing", ["relink", "delete"])
 def test_a_forget_that_fails_midway_can_be_run_again(store, monkeypatch, failing):
     with store.handles.app() as app:
-        key, bystander = inferred(app, [], [SECRET, OTHER], entities=["Denver"])
+        key, bystander = converse(app, [], [SECRET, OTHER], entities=["Denver"])
     with guarded(store) as (_, backend):
         with monkeypatch.context() as patch:
             patch.setattr(QdrantCollection, failing, lambda *_: 1 / 0)
@@ -358,7 +349,8 @@ sys.stdin.read()
 
 
 @pytest.mark.parametrize("journal", ["DELETE", "WAL"])
-def test_a_purge_refuses_while_another_process_reads_the_history(store, journal):
+def test_a_purge_refuses_while_another_process_reads_the_history(store, journal, monkeypatch):
+    monkeypatch.setattr("unghost.backends.vacuum._WAIT_SECONDS", 0.05)
     history = store.handles.data / "history.db"
     with closing(sqlite3.connect(history)) as db:
         db.execute(f"PRAGMA journal_mode={journal}")
@@ -421,7 +413,7 @@ def test_another_vector_store_is_forgotten_from_but_never_erased(tmp_path):
     pytest.importorskip("chromadb")
     with start(tmp_path, provider="chroma") as store:
         with store.handles.app() as app:
-            key, bystander = inferred(app, [], [SECRET, OTHER], entities=["Denver"])
+            key, bystander = converse(app, [], [SECRET, OTHER], entities=["Denver"])
             many = [f"00000000-0000-4000-8000-{number:012}" for number in range(1001)]
             app.vector_store.insert([embed(each, 32) for each in many], [{"user_id": "carol"}] * 1001, many)
         with guarded(store) as (guard, backend):
@@ -538,3 +530,138 @@ def test_a_provider_that_caps_a_listing_or_swallows_an_error_hides_nobody(tmp_pa
             with pytest.raises(BackendError, match="shows none"):
                 backend.keys_of("alice")
             assert trusting.keys_of("alice") == []
+
+
+def said_by(store, user="alice"):
+    with store.handles.app() as app:
+        return [message["content"] for message in app.db.get_last_messages(f"user_id={user}")]
+
+
+def test_a_memory_is_not_erased_while_a_message_that_it_may_come_from_stays(store):
+    said = ["Was the biopsy malignant?", "Yes"]
+    with store.handles.app() as app:
+        converse(app, said[:1])
+        [key] = converse(app, said[1:], ["Has a cancer diagnosis"])
+        converse(app, ["My bees are well"], [OTHER], "bob")
+    with guarded(store) as (guard, _):
+        receipt = guard.forget(key, purge=True)
+    assert (receipt.status, codes(receipt)) == ("unverified", {"scan-inconclusive"})
+    assert "mem0-messages" in receipt.signals[0].reason
+    assert said_by(store) == said
+    with guarded(store) as (guard, _):
+        assert guard.forget("user_id=alice", namespace=MESSAGES, purge=True).status == "erased"
+        assert guard.cases() == []
+    assert not on_disk(store, "biopsy")
+    assert said_by(store, "bob") == ["My bees are well"]
+
+
+def test_no_message_goes_in_place_of_an_evicted_source_and_eviction_is_no_erasure(store):
+    later = [f"Small talk number {number}" for number in range(10)]
+    with store.handles.app() as app:
+        [key] = converse(app, ["The biopsy was malignant"], ["Has a cancer diagnosis"])
+        for text in later:
+            converse(app, [text])
+    with guarded(store) as (guard, _):
+        assert guard.forget(key, purge=True).status == "unverified"  # mem0 drops a fact that is said again.
+    assert said_by(store) == later
+    with store.handles.app() as app:
+        converse(app, ["More talk"] * 10)
+    with guarded(store) as (guard, _):
+        guard.sweep()
+        assert [case.status for case in guard.cases()] == ["unverified"]
+        assert [receipt.status for receipt in guard.purge()] == ["erased"]
+    assert not on_disk(store, "Small talk")
+
+
+def test_an_ordinary_text_takes_no_message_and_others_may_say_it_too(store):
+    with store.handles.app() as app:
+        word, thanks = add(app, "en"), add(app, "Thank you!")
+        converse(app, ["Je suis en France"])
+        converse(app, ["Thank you! Is it en route?"], user="bob")
+    with guarded(store) as (guard, _):
+        assert guard.forget(thanks, purge=True).status == "erased"
+        assert guard.forget(word, purge=True).status == "unverified"  # Her own message has the word.
+        assert guard.read("user_id=alice", namespace=MESSAGES) == ["Je suis en France"]
+        assert guard.forget_subject("alice", purge=True).status == "erased"
+        assert guard.cases() == []
+    assert said_by(store, "bob") == ["Thank you! Is it en route?"]
+
+
+@pytest.mark.parametrize("everything", [False, True], ids=["delete", "delete_all"])
+def test_a_user_is_not_gone_while_the_history_has_deleted_memories_without_an_owner(store, everything):
+    with store.handles.app() as app:
+        key, _ = add(app, SECRET), add(app, "Alice owes the bank a lot")
+        bystander, dropped = add(app, OTHER, "bob"), add(app, "Bob once kept hens", "bob")
+        app.update(bystander, OTHER + " in Leeds")
+        app.delete(dropped)
+        app.delete_all(user_id="alice") if everything else app.delete(key)
+    with guarded(store) as (guard, _):
+        receipt = guard.forget_subject("alice", purge=True)
+    assert receipt.status == "unverified"
+    assert "mem0-deleted" in receipt.signals[0].reason
+    with store.handles.app() as app:
+        assert len(app.history(dropped)) == 2
+    with guarded(store) as (guard, _):
+        assert guard.forget_namespace("mem0-deleted").count == 2 + everything
+        guard.sweep()
+        assert len(guard.cases()) == 2  # Her text is still in the file's free pages.
+        guard.purge()
+        assert guard.cases() == []
+    assert not on_disk(store, "allergic")
+    with store.handles.app() as app:
+        assert len(app.history(bystander)) == 2
+
+
+def test_a_deleted_memory_that_is_known_to_be_anothers_leaves_no_doubt(store):
+    with store.handles.app() as app:
+        add(app, SECRET)
+        [theirs] = converse(app, ["I keep bees"], [OTHER], "bob", entities=["Bees"])
+    with store.handles.app() as app:
+        app.delete(theirs)  # A new process has not opened the entities, so Bob's still links to it.
+    with guarded(store) as (guard, backend):
+        assert guard.forget_subject("alice", purge=True).status == "erased"
+        assert backend.remains(theirs, ()) == ["history", "entity"]
+
+
+def test_a_namespace_is_not_absent_while_the_history_has_a_named_memory_that_mem0_deleted(store):
+    with guarded(store) as (guard, backend):
+        guard.write("health", backend.canary(SECRET), namespace="users/alice")
+        backend.native_forget("health", ("users", "alice"))
+        assert guard.forget_namespace("users/alice", purge=True).status == "unverified"
+        assert guard.forget("health", namespace="users/alice", purge=True).status == "erased"
+        assert guard.cases() == []
+
+
+def test_a_history_that_other_collections_share_or_that_outlived_its_vectors(store):
+    config = json.loads(json.dumps(store.handles.config))
+    config["vector_store"]["config"]["collection_name"] = "second"
+    with application(config) as app:
+        theirs, lost = add(app, OTHER, "bob"), add(app, SECRET)
+    with guarded(store) as (guard, _):
+        assert guard.forget_subject("carol", purge=True).status == "absent"
+        assert "another collection" in str(guard.forget_subject("alice", purge=True).signals)
+    with application(config) as app:
+        app.vector_store.delete(lost)
+    with guarded(store) as (guard, _):
+        assert "mem0-missing" in str(guard.forget_subject("alice", purge=True).signals)
+        with pytest.raises(BackendError, match="trust_history"):
+            guard.forget_namespace("mem0-missing")
+    with guarded(store, "?trust_history=yes") as (guard, backend):
+        assert guard.forget_namespace("mem0-missing", purge=True).count == 1
+        assert guard.cases() == []
+        assert backend.remains(theirs, ()) == ["history"]
+    assert not on_disk(store, "allergic")
+
+
+def test_a_note_with_a_plain_id_still_keeps_its_forget_a_ghost(store):
+    with store.handles.app() as app:
+        converse(app, [f"I heard that {SECRET}"], user="bob")
+        key = add(app, SECRET)
+    with guarded(store) as (guard, backend):
+        guard.forget(key)
+        with closing(sqlite3.connect(store.handles.data / "history.db")) as db, db:
+            db.execute("UPDATE unghost_kept SET memory_id = ?", (key,))  # As earlier releases wrote it.
+        assert backend.remains(key, ()) == ["message"]
+        guard.forget_subject("bob", purge=True)
+        assert guard.cases() == []
+    assert not on_disk(store, key)

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from unghost import extras
-from unghost.backends.mem0 import erasure, values
+from unghost.backends.mem0 import doubts, erasure, values
 from unghost.backends.mem0.erasure import Parts
-from unghost.backends.mem0.values import CONVERSATIONS
+from unghost.backends.mem0.values import CONVERSATIONS, DELETED, MISSING
 from unghost.backends.mem0.vectors import Point
-from unghost.backends.vacuum import vacuum
 from unghost.errors import BackendError, InvalidInput
-from unghost.guard.protocol import Name, Namespace, Replica, Traces
+from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces, words_in
 from unghost.rules.contract import Contract
+from unghost.scan.model import Token
 
 # Local Qdrant is not safe for threads, and back ends on one folder share its client.
 LOCK = threading.RLock()
@@ -81,7 +81,7 @@ class Mem0:
             stored = {memory_id: {} for memory_id in self._parts.history.deleted_ids()} | stored
             found = [(CONVERSATIONS, scope) for scope in self._parts.history.conversations()]
         listed: list[Name] = [*(values.name_of(*record) for record in stored.items()), *found]
-        return [name for name in listed if name[0][: len(namespace)] == namespace]
+        return [name for name in listed if name[0][: len(namespace)] == namespace] + self._unstored(namespace)
 
     def keys_of(self, subject: str) -> list[Name]:
         """A user's memories and conversations, and deleted memories that an entity of theirs still names."""
@@ -89,8 +89,8 @@ class Mem0:
         with LOCK:
             stored, entities = self._parts.memories.all(), self._parts.entities.all()
             scopes = self._parts.history.conversations()
-        found = [values.name_of(*point) for point in stored if _user(point) == subject]
-        linked = {memory_id for entity in entities if _user(entity) == subject for memory_id in entity.links}
+        found = [values.name_of(*point) for point in stored if values.user_of(point) == subject]
+        linked = {memory_id for entity in entities if values.user_of(entity) == subject for memory_id in entity.links}
         found += [((), memory_id) for memory_id in sorted(linked - {point.id for point in stored})]
         return found + [(CONVERSATIONS, s) for s in scopes if values.parse_scope(s).get("user_id") == subject]
 
@@ -115,14 +115,28 @@ class Mem0:
             return Traces(texts, list(self._parts.memories.vectors([memory_id]).values()))
 
     def live_traces(self) -> list[Traces]:
-        """Memories only. A message or an entity that holds a forgotten text is residue, whoever else needs it."""
+        """The memories, their entities and the sessions. `remains` tells of any that gives a forgotten one away."""
         with LOCK:
             stored = {point.id: point for point in self._parts.memories.all()}
             changes, vectors = self._parts.history.changes(stored), self._parts.memories.vectors(list(stored))
-        return [
-            Traces(values.texts(point, changes[key]), [vectors[key]] if key in vectors else [])
-            for key, point in stored.items()
+            entities = [entity for entity in self._parts.entities.all() if not stored.keys().isdisjoint(entity.links)]
+            vectors |= self._parts.entities.vectors([entity.id for entity in entities]) if entities else {}
+            sessions = self._parts.history.conversations()
+        texts = {
+            key: [key, *values.texts(point, changes[key]), *words_in(point.payload)] for key, point in stored.items()
+        }
+        texts |= {entity.id: [entity.text] for entity in entities}
+        return [Traces(words, [vectors[key]] if key in vectors else []) for key, words in texts.items()] + [
+            Traces([scope, *values.parse_scope(scope).values(), *(str(message.content) for message in said)])
+            for scope, said in sessions.items()
         ]
+
+    def tokens(self, key: str, namespace: Namespace, subject: str) -> list[Token] | None:
+        if subject:
+            return [Token((subject.strip(),)), Token((values.scope_field("user_id", subject.strip()),))]
+        if key:
+            return [Token((key if namespace == CONVERSATIONS else values.id_of(key, namespace),))]
+        return [] if namespace in (CONVERSATIONS, DELETED, MISSING) else None
 
     def remains(self, key: str, namespace: Namespace) -> list[str]:
         if namespace == CONVERSATIONS:
@@ -135,12 +149,26 @@ class Mem0:
             found |= {"entity"} if self._parts.entities.linked_to([memory_id]) else set()
         return [form for form in self.forms if form in found]
 
+    def doubts(self, key: str, namespace: Namespace, subject: str) -> list[str]:
+        with LOCK:
+            if subject:
+                return list(doubts.about_subject(self._parts, subject.strip()))
+            if key:
+                return list(doubts.about_memory(self._parts, values.id_of(key, namespace)))
+            return list(doubts.about_namespace(self._parts, namespace))
+
+    def subjects(self) -> list[list[str]]:
+        with LOCK:
+            users = [values.user_of(point) for point in self._parts.memories.all()]
+            users += (values.parse_scope(scope).get("user_id") for scope in self._parts.history.conversations())
+        return [[user] for user in users if user]
+
     def files(self) -> list[Path] | None:
         return None
 
     def purge(self) -> None:
         with LOCK:
-            vacuum(self._parts.history.path)
+            erasure.purge(self._parts, ())
         raise BackendError("mem0's history was purged, but only a local Qdrant vector store can be purged from here.")
 
     def canary(self, text: str) -> dict[str, Any]:
@@ -151,6 +179,14 @@ class Mem0:
     def close(self) -> None:
         with LOCK:
             self.owned.close()
+
+    def _unstored(self, namespace: Namespace) -> list[Name]:
+        if namespace not in (DELETED, MISSING):
+            return []
+        with LOCK:
+            deleted, missing = erasure.unstored(self._parts)
+            missing -= {point.id for point in self._parts.memories.in_other_collections(missing)}
+        return [((), memory_id) for memory_id in sorted(deleted if namespace == DELETED else missing)]
 
     def _derived(self, memory_id: str) -> list[str]:
         """All that there is to look for once the memory and its history are gone."""
@@ -178,6 +214,10 @@ class LocalMem0(Mem0):
     # mem0 has no sweeper, and keeps a deleted text for ever.
     contract = Contract(sync_tombstone=True, tombstone_aware_sweeper=True)
     folder: Path
+    collection: str
+
+    def origin(self) -> Origin:
+        return Origin(kind="mem0", address=str(self.folder), part=self.collection, folder=self.folder)
 
     def replicas(self) -> list[Replica]:
         return []
@@ -188,10 +228,4 @@ class LocalMem0(Mem0):
 
     def purge(self) -> None:
         with LOCK:
-            erasure.drop_stale_notes(self._parts)  # mem0 may since have evicted a message by itself.
-            for path in (self._parts.history.path, *self.folder.glob("collection/**/storage.sqlite")):
-                vacuum(path)
-
-
-def _user(point: Point) -> str | None:
-    return values.scope_of(point.payload).get("user_id")
+            erasure.purge(self._parts, self.folder.glob("collection/**/storage.sqlite"))

@@ -81,7 +81,7 @@ def _assemble(
         address = [client.init_options.get(option) for option in ("location", "url", "host", "port")]
         return Mem0(parts, _identity("qdrant", [*address, name]), size, embed)
     backend = LocalMem0(parts, _identity("qdrant", [str(Path(path).resolve()), name]), size, embed)
-    backend.folder = Path(path).resolve()
+    backend.folder, backend.collection = Path(path).resolve(), name
     return backend
 
 

@@ -1,23 +1,17 @@
-"""The removal of memories from all four places in which mem0 keeps them, and the account of what stays.
+"""The removal of memories from all four places in which mem0 keeps them, and the account of what stays."""
 
-mem0 records no link from a memory to the messages that it came from, so those are found by text and by time.
-"""
-
-import re
 from collections import defaultdict
 from collections.abc import Collection as Many
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from pathlib import Path
 
-from unghost.backends.mem0 import values
-from unghost.backends.mem0.history import Change, History, Kept, Message
-from unghost.backends.mem0.values import Scope
+from unghost.backends.mem0 import messages, values
+from unghost.backends.mem0.history import ENTITY, MESSAGE, OWNERLESS, SOURCE, Change, History, Kept
+from unghost.backends.mem0.messages import Fate, Provenance
 from unghost.backends.mem0.vectors import Collection, Point
+from unghost.backends.vacuum import vacuum
 from unghost.errors import BackendError
-
-# `add` saves its messages last, after it has stored the memories and embedded their entities.
-_LONGEST_ADD_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -26,15 +20,6 @@ class Parts:
     entities: Collection
     history: History
     trust_history: bool
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What ties one memory to messages."""
-
-    scope: Scope | None  # None after mem0's own delete, since its history does not say whose a memory was.
-    texts: Sequence[str]
-    inferred_at: str | None  # None if no LLM made it from messages.
 
 
 def find(parts: Parts, ids: Many[str]) -> dict[str, tuple[Point | None, list[Change]]]:
@@ -53,35 +38,50 @@ def find(parts: Parts, ids: Many[str]) -> dict[str, tuple[Point | None, list[Cha
     return found
 
 
+def unstored(parts: Parts) -> tuple[set[str], set[str]]:
+    """Return the memories whose texts only the history has: those that mem0 deleted, and those that it did not."""
+    found = parts.history.ids_with_text() - {point.id for point in parts.memories.all()}
+    live = parts.history.live_ids()
+    return found - live, found & live
+
+
 def forget(parts: Parts, ids: Many[str], conversations: Many[str]) -> None:
     """The memory itself goes last: until then it can be listed, so an interrupted forget can be run again."""
-    found = find(parts, ids)
-    origins = {key: _origin(point, changes) for key, (point, changes) in found.items() if point or changes}
-    doomed, kept = _divide_messages(parts, origins, conversations)
-    unlinked = _unlinked(parts, ids)
+    found, unlinked = find(parts, ids), _unlinked(parts, ids)
+    users = {key: values.user_of(entity) for entity, _ in unlinked for key in entity.links}
+    made = {key: messages.provenance(*found[key], users.get(key)) for key in found if any(found[key])}
+    doomed, kept = _divide_messages(parts, made, conversations)
     for entity, others in unlinked:
-        quoted = [key for key in entity.links if key in origins and _quotes(entity.text, origins[key].texts)]
-        kept += [Kept(key, "entity", entity.id) for key in quoted if others]
-    parts.history.begin_forget(origins, doomed, kept)
+        quoted = [key for key in entity.links if key in made and messages.quotes(entity.text, made[key].texts)]
+        kept += [Kept(key, ENTITY, entity.id) for key in quoted if others]
+    ownerless = (key for key, memory in made.items() if memory.texts and memory.scope is None and not memory.user)
+    parts.history.begin_forget(made, doomed, [*kept, *(Kept(key, OWNERLESS, "") for key in ownerless)])
     _relink(parts, unlinked)
     for key, (point, _) in found.items():
         if point:
             parts.memories.delete(key)
-    parts.history.end_forget(origins)
-    drop_stale_notes(parts)
+    parts.history.end_forget(made)
 
 
-def drop_stale_notes(parts: Parts) -> None:
-    parts.history.release([note for note in parts.history.kept() if _held(parts, note) is None])
+def purge(parts: Parts, vector_files: Iterable[Path]) -> None:
+    """Rewrite the files. A note outlives its message or entity until then, since their bytes do."""
+    stale = [note for note in parts.history.kept() if holder_text(parts, note) is None]
+    for path in (*vector_files, parts.history.path):
+        vacuum(path)
+    if stale:
+        parts.history.release(stale)
+        vacuum(parts.history.path)
 
 
 def kept_for_others(parts: Parts, memory_id: str) -> list[tuple[str, str]]:
-    """The form and text of each message and entity that outlived this memory and may give it away."""
-    return [(note.form, text) for note in parts.history.kept(memory_id) if (text := _held(parts, note)) is not None]
+    """The form and text of each message and entity that outlived this memory and has its text."""
+    notes = (note for note in parts.history.kept(memory_id) if note.form in (MESSAGE, ENTITY))
+    return [(note.form, text) for note in notes if (text := holder_text(parts, note)) is not None]
 
 
-def _held(parts: Parts, note: Kept) -> str | None:
-    if note.form == "message":
+def holder_text(parts: Parts, note: Kept) -> str | None:
+    """Return the text of the message or entity that a note is about, or None if it is gone."""
+    if note.form != ENTITY:
         return parts.history.message(note.holder_id)
     entity = parts.entities.get(note.holder_id)
     return entity.text if entity else None
@@ -104,87 +104,29 @@ def _relink(parts: Parts, unlinked: Sequence[tuple[Point, list[str]]]) -> None:
             parts.entities.delete(entity.id)
 
 
-def _divide_messages(parts: Parts, origins: dict[str, Origin], whole: Many[str]) -> tuple[set[str], list[Kept]]:
+def _divide_messages(parts: Parts, made: dict[str, Provenance], whole: Many[str]) -> tuple[set[str], list[Kept]]:
+    """Return the messages that go, and a note for each that stays and may give a memory away."""
     conversations = parts.history.conversations()
     doomed = {message.id for scope in whole for message in conversations.pop(scope, [])}
-    bystanders = _bystanders(parts, origins) if conversations and origins else {}
+    staying = _staying(parts, made) if conversations and made else {}
     kept = []
     for session_scope, said in conversations.items():
         scope = values.parse_scope(session_scope)
-        for key, origin in origins.items():
-            going, staying = _divide(scope, said, origin, bystanders.get(frozenset(scope.items()), []))
-            doomed |= going
-            kept += [Kept(key, "message", message) for message in staying]
+        neighbours = staying.get(frozenset(scope.items()), [])
+        for key, memory in made.items():
+            for message, fate in messages.fates(scope, said, memory, neighbours).items():
+                if fate is Fate.GOES:
+                    doomed.add(message)
+                else:
+                    kept.append(Kept(key, MESSAGE if fate is Fate.QUOTES else SOURCE, message))
     return doomed, [note for note in kept if note.holder_id not in doomed]
 
 
-def _bystanders(parts: Parts, forgotten: Many[str]) -> dict[frozenset[tuple[str, str]], list[Origin]]:
-    staying = {point.id: point for point in parts.memories.all() if point.id not in forgotten}
+def _staying(parts: Parts, forgotten: Many[str]) -> dict[frozenset[tuple[str, str]], list[Provenance]]:
+    points = {point.id: point for point in parts.memories.all() if point.id not in forgotten}
     by_scope = defaultdict(list)
-    for key, changes in parts.history.changes(staying).items():
-        by_scope[frozenset(values.scope_of(staying[key].payload).items())].append(_origin(staying[key], changes))
+    for key, changes in parts.history.changes(points).items():
+        by_scope[frozenset(values.scope_of(points[key].payload).items())].append(
+            messages.provenance(points[key], changes)
+        )
     return by_scope
-
-
-# Which messages a memory came from. Nothing below does I/O.
-
-
-def _origin(point: Point | None, changes: Sequence[Change]) -> Origin:
-    # mem0 notes a role only when it stores a message as it is, and then it saves no messages.
-    inferred_at = changes[0].created_at if changes and changes[0].new and not changes[0].role else None
-    if point and point.payload.get("memory_type") == "procedural_memory":  # Nor does it for one of these.
-        inferred_at = None
-    return Origin(values.scope_of(point.payload) if point else None, values.versions(point, changes), inferred_at)
-
-
-def _divide(
-    scope: Scope, messages: Sequence[Message], forgotten: Origin, bystanders: Sequence[Origin]
-) -> tuple[set[str], set[str]]:
-    """Of one conversation's messages that may give the memory away, the ids that go and those that must stay.
-
-    `bystanders` are the memories of this conversation that stay.
-    """
-    if forgotten.scope is None or not _same_owner(scope, forgotten.scope):
-        batch = _batch(messages, forgotten) if forgotten.scope is None else set()
-        return set(), _quoting(messages, forgotten) | batch
-    if forgotten.scope == scope:
-        sources, batch = _sources(messages, forgotten), _batch(messages, forgotten)
-    else:
-        sources, batch = _quoting(messages, forgotten), set()
-    needed = {source for bystander in bystanders if sources for source in _sources(messages, bystander)}
-    return (sources | batch) - needed, sources & needed
-
-
-def _same_owner(one: Scope, other: Scope) -> bool:
-    return one == other or ("user_id" in one and one["user_id"] == other.get("user_id"))
-
-
-def _sources(messages: Sequence[Message], origin: Origin) -> set[str]:
-    """An LLM usually rewords, and then any message of that `add` may be the source."""
-    quoting, batch = _quoting(messages, origin), _batch(messages, origin)
-    return quoting if quoting & batch else quoting | batch
-
-
-def _quoting(messages: Sequence[Message], origin: Origin) -> set[str]:
-    return {message.id for message in messages if _quotes(message.content, origin.texts)}
-
-
-def _quotes(content: str, texts: Iterable[str]) -> bool:
-    """As whole words and in any case, so that a memory 'tea' does not take a message about a team with it."""
-    content = str(content).casefold()
-    found = (text for text in (text.strip().casefold() for text in texts) if text and text in content)
-    return any(re.search(rf"(?<![a-z0-9]){re.escape(text)}(?![a-z0-9])", content) for text in found)
-
-
-def _batch(messages: Sequence[Message], origin: Origin) -> set[str]:
-    """The first messages that were saved after the memory was made."""
-    delays = {message.id: _seconds(message.created_at) - _seconds(origin.inferred_at) for message in messages}
-    first = min((delay for delay in delays.values() if 0 <= delay <= _LONGEST_ADD_SECONDS), default=None)
-    return {message for message, delay in delays.items() if delay == first}
-
-
-def _seconds(moment: str | None) -> float:
-    try:
-        return datetime.fromisoformat(str(moment)).timestamp()
-    except ValueError:
-        return float("nan")  # Which is in no window.

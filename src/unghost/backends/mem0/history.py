@@ -1,5 +1,6 @@
 """mem0's SQLite file: every version of every memory, and the last messages of each conversation."""
 
+import hashlib
 import json
 import sqlite3
 import uuid
@@ -11,6 +12,10 @@ from typing import Any, NamedTuple
 
 # Once a memory is gone, nothing else could tell that a message or an entity which stays still gives it away.
 _KEPT = "CREATE TABLE IF NOT EXISTS unghost_kept (memory_id, form, holder_id, PRIMARY KEY (memory_id, holder_id))"
+# The forms of a note there.
+MESSAGE, ENTITY = "message", "entity"  # It has the memory's text.
+SOURCE = "source"  # A message that may have it in other words.
+OWNERLESS = "ownerless"  # The memory may have been anybody's, and its history is not yet purged.
 
 
 class Change(NamedTuple):
@@ -54,6 +59,10 @@ class History:
     def deleted_ids(self) -> list[str]:
         return [row[0] for row in self._db.execute("SELECT DISTINCT memory_id FROM history WHERE is_deleted")]
 
+    def ids_with_text(self) -> set[str]:
+        query = "SELECT DISTINCT memory_id FROM history WHERE old_memory <> '' OR new_memory <> ''"
+        return {row[0] for row in self._db.execute(query)}
+
     def live_ids(self) -> set[str]:
         """Those whose last change was not a delete."""
         query = "SELECT memory_id, is_deleted, max(rowid) FROM history GROUP BY memory_id"
@@ -78,10 +87,11 @@ class History:
         return str(row[0]) if row else None
 
     def kept(self, memory_id: str | None = None) -> list[Kept]:
+        """Return the notes on one memory, or all. Older notes have the id itself, and newer ones its digest."""
         if not self.has_table("unghost_kept"):
             return []
-        query = "SELECT * FROM unghost_kept WHERE memory_id = coalesce(?, memory_id)"
-        return [Kept(*row) for row in self._db.execute(query, (memory_id,))]
+        where, ids = ("WHERE memory_id IN (?, ?)", [memory_id, _digest(memory_id)]) if memory_id else ("", [])
+        return [Kept(*row) for row in self._db.execute(f"SELECT * FROM unghost_kept {where}", ids)]
 
     def begin_forget(self, ids: Collection[str], messages: Iterable[str], kept: Collection[Kept]) -> None:
         """One row without text stays for each id, so that an interrupted forget can be listed and run again."""
@@ -93,7 +103,8 @@ class History:
                 self._db.execute("DELETE FROM messages WHERE id = ?", (message,))
             if kept:
                 self._db.execute(_KEPT)
-                self._db.executemany("INSERT OR IGNORE INTO unghost_kept VALUES (?, ?, ?)", kept)
+                notes = (note._replace(memory_id=_digest(note.memory_id)) for note in kept)
+                self._db.executemany("INSERT OR IGNORE INTO unghost_kept VALUES (?, ?, ?)", notes)
 
     def end_forget(self, ids: Collection[str]) -> None:
         with self._db:
@@ -117,3 +128,8 @@ class History:
         self._db.execute(
             f"INSERT INTO history ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", [*row.values()]
         )
+
+
+def _digest(memory_id: str) -> str:
+    """Stand in for an id, which a scan would take for a trace of the memory."""
+    return hashlib.sha256(memory_id.encode()).hexdigest()

@@ -20,13 +20,15 @@ from unghost.guard.protocol import Name, Namespace, texts_in
 
 NAME_FIELD = "unghost_name"
 CONVERSATIONS = ("mem0-messages",)  # The namespace in which a key is a `session_scope` of the messages table.
+# A forget of these namespaces takes the history of memories that are not stored, which names no owner.
+DELETED, MISSING = ("mem0-deleted",), ("mem0-missing",)
+TELLING = 8  # A shorter text turns up by chance.
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _DERIVED = "756e6768"
 _OWNERS = ("user_id", "agent_id", "run_id")
 _BOOKKEEPING = {*_OWNERS, "actor_id", "role", "attributed_to", "memory_type", "expiration_date", NAME_FIELD}
 _BOOKKEEPING |= {"created_at", "updated_at"}
-_TELLING = 8
 _SHAPE = "A mem0 value is a text, or an object with 'memory' and any of: vector, metadata, user_id, agent_id, run_id."
 
 Scope = dict[str, str]
@@ -63,6 +65,15 @@ def name_of(memory_id: str, payload: dict[str, Any]) -> Name:
 
 def scope_of(payload: Mapping[str, Any]) -> Scope:
     return {field: str(payload[field]) for field in ("agent_id", "run_id", "user_id") if payload.get(field)}
+
+
+def user_of(point: Point) -> str | None:
+    return scope_of(point.payload).get("user_id")
+
+
+def scope_field(field: str, value: str) -> str:
+    """Spell one field of a `session_scope`, as mem0 does."""
+    return f"{field}={value.replace('%', '%25').replace('&', '%26').replace('=', '%3D')}"
 
 
 def parse_scope(session_scope: str) -> Scope:
@@ -152,8 +163,8 @@ def texts(point: Point | None, changes: Iterable[Change]) -> list[str]:
     said = versions(point, changes)
     rest = {field: value for field, value in (point.payload if point else {}).items() if field not in _BOOKKEEPING}
     # A hash that is stored nowhere must not take the place of a short text as the thing to look for.
-    hashes = [_md5(text) for text in said if len(text) >= _TELLING]
-    return list(dict.fromkeys([*said, *hashes, *(text for text in texts_in(rest) if len(text) >= _TELLING)]))
+    hashes = [_md5(text) for text in said if len(text) >= TELLING]
+    return list(dict.fromkeys([*said, *hashes, *(text for text in texts_in(rest) if len(text) >= TELLING)]))
 
 
 def conversation_texts(scope: str, conversations: Mapping[str, Sequence[Message]]) -> list[str]:

@@ -1,6 +1,6 @@
 """One collection of mem0's vector store, listed to the end."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple, Protocol
 
 from unghost import extras
@@ -34,6 +34,8 @@ class Collection(Protocol):
     def pages(self) -> Iterator[list[Point]]: ...
 
     def linked_to(self, ids: Sequence[str]) -> list[Point]: ...
+
+    def in_other_collections(self, ids: Set[str]) -> list[Point]: ...
 
     def vectors(self, ids: Sequence[str]) -> dict[str, list[float]]: ...
 
@@ -70,6 +72,12 @@ class QdrantCollection:
             return _linked(self.all(), ids)
         condition = self._models.FieldCondition(key=LINKS, match=self._models.MatchAny(any=list(ids)))
         return self._scroll(self._models.Filter(must=[condition]))
+
+    def in_other_collections(self, ids: Set[str]) -> list[Point]:
+        """Look in the rest of a folder. On a server, other collections may be other people's."""
+        listed = self._client.get_collections().collections if ids and self._local else ()
+        others = (each.name for each in listed if each.name != self._name)
+        return [_point(row) for name in others for row in self._client.retrieve(name, list(ids))]
 
     def vectors(self, ids: Sequence[str]) -> dict[str, list[float]]:
         found = self._client.retrieve(self._name, list(ids), with_payload=False, with_vectors=True)
@@ -119,6 +127,9 @@ class OtherCollection:
 
     def linked_to(self, ids: Sequence[str]) -> list[Point]:
         return _linked(self.all(), ids)
+
+    def in_other_collections(self, ids: Set[str]) -> list[Point]:
+        return []
 
     def vectors(self, ids: Sequence[str]) -> dict[str, list[float]]:
         return {}
