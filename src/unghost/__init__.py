@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from unghost.rules.contract import Contract
     from unghost.rules.verdict import Verdict
     from unghost.rules.vocabulary import Caution, Signal, Status
+    from unghost.scan.model import Token
     from unghost.store.asynchronous import AsyncMemory, aopen
     from unghost.store.memory import Memory, open
     from unghost.store.records import BackendImportResult, Finding, Hold, ImportResult, Plan, Record, Step, SweepResult
@@ -48,6 +49,7 @@ else:
         "rules.contract": ("Contract",),
         "rules.verdict": ("Verdict",),
         "rules.vocabulary": ("Caution", "Signal", "Status"),
+        "scan.model": ("Token",),
         "store.asynchronous": ("AsyncMemory", "aopen"),
         "store.memory": ("Memory", "open"),
         "store.records": (
@@ -108,6 +110,7 @@ __all__ = [
     "Step",
     "StorageError",
     "SweepResult",
+    "Token",
     "Traces",
     "Verdict",
     "VersionConflict",

@@ -104,6 +104,7 @@ class Item(Struct, kw_only=True):
     purged: bool = False
     purged_at: float | None = None  # By the system's clock, which is the one that dates a backup's files.
     name_gone: bool = False  # A scan has shown that the purge took its name from the files.
+    in_backups: set[tuple[int, str]] = set()  # The size and digest of each file of a backup that had its name.
     unsearched: str = ""  # Why its name shows nothing about earlier versions and deleted records.
     rewritten: bool = False  # The key has since been given a new record through a guard.
     evidence: Evidence = Evidence(within_lag=True)

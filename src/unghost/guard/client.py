@@ -61,8 +61,10 @@ class BackendClient:
         inner = getattr(getattr(backend, "origin", None), "__self__", backend)
         self._has_origin = self.has("origin") and getattr(inner, "identity", None) == stated
 
-    def has(self, part: str) -> bool:
-        return callable(getattr(self._backend, part, None))
+    def has(self, part: str, parameter: str = "") -> bool:
+        """Whether it has this part. A `parameter` tells the part from an older adapter's own method of that name."""
+        call = getattr(self._backend, part, None)
+        return callable(call) and (not parameter or _accepts(call, parameter))
 
     def ask(self, part: str, *arguments: Any, **options: Any) -> Any:
         return self._call(part, getattr(self._backend, part), *arguments, **options)

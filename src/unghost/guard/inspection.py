@@ -1,14 +1,13 @@
 """Scanning a back end's files and backups for traces: one pass, however many there are."""
 
-import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 from typing import NamedTuple
 
 from unghost.errors import BackendError, InvalidInput
+from unghost.guard.backup_files import BackupFiles
 from unghost.guard.case_store import Item, Witness
 from unghost.guard.client import BackendClient, Nodes, sources
 from unghost.guard.protocol import Traces, words_in
@@ -24,7 +23,7 @@ _PART = ", fragment"
 class Found(NamedTuple):
     place: str  # A node and a form, never a file: a path can hold a person's name.
     whole: bool
-    written: float = 0.0  # When the file was last changed. It is noted only for a name.
+    file: str = ""  # Only for a name, and never for a receipt.
 
 
 Findings = dict[Needle, set[Found]]
@@ -41,6 +40,7 @@ class Inspection:
     checks: list[Check] = field(default_factory=list)
     ran: bool = False
     has_backups: bool = False
+    files: BackupFiles = field(default_factory=BackupFiles)
 
     @property
     def gaps(self) -> list[str]:
@@ -88,7 +88,7 @@ class Inspection:
         with suppress(BackendError, InvalidInput):  # What could not be compared counts as residue.
             self._compare([each for each in found if not isinstance(each, RecordName)], client.live_traces())
             # An adapter that does not spell names may leave them out of its live traces too.
-            if client.has("keys") and not client.has("tokens"):
+            if client.has("keys") and not client.has("tokens", "subject"):
                 self._compare([each for each in found if isinstance(each, Token)], _live_names(client))
 
     def _compare(self, found: list[Needle], live: Iterator[Traces]) -> None:
@@ -140,10 +140,10 @@ def _node_files(client: BackendClient, nodes: Nodes) -> Iterator[tuple[str, Sequ
 def _scan_copy(label: str, files: Sequence[Source], wanted: list[Needle], result: Inspection, found: Findings) -> None:
     from unghost.scan.scanner import scan  # It loads NumPy, which a store alone does not need.
 
-    scanned, written = scan(files, wanted), cache(_written)
+    scanned = scan(files, wanted)
     for hit in scanned.hits:
         if isinstance(needle := wanted[hit.needle], Token | RecordName):
-            find = Found(f"{hit.form.removesuffix(_PART)} in {label}", _is_whole(hit), written(hit.path))
+            find = Found(f"{hit.form.removesuffix(_PART)} in {label}", _is_whole(hit), hit.path)
         else:
             find = Found(f"{hit.form} in {label}", _is_whole(hit))
         found.setdefault(needle, set()).add(find)
@@ -155,15 +155,6 @@ def _scan_copy(label: str, files: Sequence[Source], wanted: list[Needle], result
 
 def _is_whole(hit: Hit) -> bool:
     return not hit.form.endswith(_PART)
-
-
-def _written(path: str) -> float:
-    """Return when a hit's file was last changed, or the archive that has it. One that has gone counts as old."""
-    while path:
-        with suppress(OSError, ValueError):
-            return os.stat(path).st_mtime
-        path = path.rpartition("!")[0]
-    return 0.0
 
 
 def _live_names(client: BackendClient) -> Iterator[Traces]:

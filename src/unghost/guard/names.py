@@ -57,19 +57,20 @@ def sought_for(client: BackendClient, item: Item) -> list[Sought]:
     found = [Sought(named, _spellings(client, named))]
     if not named.key and named.namespace:
         namesake = Named(named.namespace[-1], named.namespace[:-1], "")
+        beside = Sought(namesake, _spellings(client, namesake), beside=True)
         # A word alone could be anybody's, so in the root only an exact spelling will do.
-        usable = (each for each in _spellings(client, namesake) if namesake.namespace or isinstance(each, RecordName))
-        found.append(Sought(namesake, tuple(usable), beside=True))
+        if beside.exact or not namesake.namespace:
+            beside = beside._replace(spellings=tuple(s for s in beside.spellings if isinstance(s, RecordName)))
+        found.append(beside)
     return found
 
 
 def _spellings(client: BackendClient, named: Named) -> tuple[Spelling, ...]:
     from unghost.scan.scanner import searchable  # It loads NumPy, which a store alone does not need.
 
-    try:
-        given = client.ask("tokens", *named) if client.has("tokens") else None
-    except (BackendError, InvalidInput):
-        given = None
+    given = None
+    with suppress(InvalidInput):  # It has no spelling for a name that it would refuse.
+        given = client.ask("tokens", *named) if client.has("tokens", "subject") else None
     if given is None:
         last = named.key or named.subject
         given = [Token((*named.namespace, last)) if last else Token(named.namespace, below=True)]
@@ -91,7 +92,7 @@ def is_in_use(client: BackendClient, named: Named) -> bool:
 
 def doubts(client: BackendClient, item: Item) -> Places:
     """Ask the back end what may remain of this record, namespace or subject that no scan would know for theirs."""
-    if not (client.has("doubts") and (named := named_by(item))):
+    if not (client.has("doubts", "subject") and (named := named_by(item))):
         return ()
     try:
         return tuple(map(str, client.listed("doubts", *named)))
@@ -122,7 +123,10 @@ def note_sightings(item: Item, sought: list[Sought], scan: Inspection) -> None:
 def check(
     client: BackendClient, item: Item, sought: list[Sought], scan: Inspection, *, rewritten: bool = False
 ) -> NameCheck:
-    """Weigh the finds of an item's names. `rewritten` says that its value is shown to have gone with the purge."""
+    """Weigh the finds of an item's names, and note its backups on it.
+
+    `rewritten` says that a part of its value is shown to have gone with the purge.
+    """
     residue: list[Found] = []
     in_backups: list[Found] = []
     seen = certain = mentioned = False
@@ -143,6 +147,8 @@ def check(
             certain |= bool(own) and not loose
             hidden = bool(copied) or not item.purged
             mentioned |= True in excused and hidden and not (each.exact or each.beside)
+    # Once the name is in use again, only this tells these files from newer backups if they are copied.
+    item.in_backups |= {mark for found in in_backups if (mark := scan.files.mark(found.file))}
     why = _why_unsearched(item, sought[0], scan, mentioned) if sought else ""
     return NameCheck(_places(residue), _places(in_backups), seen, certain, why)
 
@@ -158,7 +164,12 @@ def _is_taken(client: BackendClient, item: Item, sought: Sought, scan: Inspectio
 def _from_before_the_purge(item: Item, sought: Sought, scan: Inspection) -> list[Found]:
     """Return the finds in backups that a newer record of this name cannot explain."""
     limit = (item.purged_at or item.opened_at) if item.purged else math.inf
-    return [found for each in sought.spellings for found in scan.in_backups.get(each, ()) if found.written <= limit]
+    return [
+        found
+        for each in sought.spellings
+        for found in scan.in_backups.get(each, ())
+        if scan.files.is_old(found.file, limit, item.in_backups)
+    ]
 
 
 def _why_unsearched(item: Item, sought: Sought, scan: Inspection, mentioned: bool) -> str:

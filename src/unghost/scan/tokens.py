@@ -56,7 +56,7 @@ class Tokens:
         """A `thorough` search also takes the matches that could be chance, since it is to explain another's."""
         self._thorough = thorough
         # Each table is by anchor. Many keys share a namespace, so there only the namespace is the anchor.
-        self._alone: dict[bytes, set[tuple[int, bytes | None]]] = defaultdict(set)
+        self._alone: dict[bytes, set[tuple[int, tuple[bytes, ...]]]] = defaultdict(set)
         self._keys: dict[bytes, dict[int, dict[bytes, set[int]]]] = defaultdict(dict)
         self._records: dict[bytes, dict[NameReader | None, dict[tuple[bytes, ...], int]]] = defaultdict(dict)
         for needle, token in tokens.items():
@@ -73,11 +73,11 @@ class Tokens:
 
     def _add(self, needle: int, parts: tuple[bytes, ...], below: bool) -> None:
         if len(parts) == 1:
-            self._alone[parts[0]].add((needle, b":/" if below else None))
+            self._alone[parts[0]].add((needle, (b":", b"/") if below else ()))
             return
         for separator in _SEPARATORS:
             if below:
-                self._alone[separator.join(parts)].add((needle, separator))
+                self._alone[separator.join(parts)].add((needle, (separator,)))
             else:
                 by_size = self._keys[separator.join(parts[:-1])]
                 by_size.setdefault(len(parts[-1]), {}).setdefault(parts[-1], set()).add(needle)
@@ -111,9 +111,9 @@ class Tokens:
             return Edge.FIELD if _sqlite_fields(data, at)[:2] == [middle - at, end - start] else Edge.MORE
         return self._bounds(data, at, end) if data[middle:start].strip(b" ") else Edge.MORE
 
-    def _bounds(self, data: bytes, at: int, end: int, onward: bytes | None = None) -> Edge:
+    def _bounds(self, data: bytes, at: int, end: int, onward: tuple[bytes, ...] = ()) -> Edge:
         """Judge both ends of a name. It may go on after one of the separators in `onward`, or after its own."""
-        goes_on = onward is not None and (data[end - 1] in b":/.|" or (end < len(data) and data[end] in onward))
+        goes_on = bool(onward) and (data[end - 1] in b":/.|" or data.startswith(onward, end))
         left, right = _left(data, at), Edge.FIELD if goes_on else _right(data, end)
         edge = min(left, right)
         if self._thorough:
@@ -122,7 +122,12 @@ class Tokens:
             edge = edge if edge is Edge.FIELD and _is_enclosed(data, at, end, goes_on) else Edge.MORE
         elif _follows_its_length(data, at, end - at):
             return Edge.FIELD
-        elif left is Edge.FIELD and data[end : end + 1] == b" " and data[at - 1 : at] not in b"\n\t":
+        elif (
+            left is Edge.FIELD
+            and not goes_on
+            and data[end : end + 1] == b" "
+            and (onward or not _starts_a_line(data, at))
+        ):
             edge = Edge.MORE  # The field starts with the name and goes on, as "Ann Lee" does after "Ann".
         if edge is not Edge.FIELD and (sizes := _sqlite_fields(data, at)):
             return Edge.FIELD if sizes[0] == end - at or (goes_on and sizes[0] > end - at) else edge
@@ -146,6 +151,11 @@ def _edge(nearest: str, beyond: str) -> Edge:
     if nearest.isalnum() or nearest == "_" or is_accent or (nearest in _JOINERS and beyond.isalnum()):
         return Edge.MORE
     return Edge.TEXT
+
+
+def _starts_a_line(data: bytes, at: int) -> bool:
+    """Whether this may be a line of a log, where a space ends a key. Redis ends a length with CR and LF."""
+    return data[at - 1 : at] in b"\n\t" and data[at - 2 : at] != b"\r\n"
 
 
 def _is_slight(name: bytes) -> bool:

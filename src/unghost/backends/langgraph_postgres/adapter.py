@@ -8,8 +8,8 @@ from typing import Any
 from unghost import extras
 from unghost.backends import langgraph_items as items
 from unghost.backends import langgraph_names
-from unghost.backends.langgraph_postgres import origin, purge
-from unghost.backends.langgraph_postgres.node import Node, server_files
+from unghost.backends.langgraph_postgres import catalog, origin, purge
+from unghost.backends.langgraph_postgres.node import Node, data_folder, server_files
 from unghost.backends.langgraph_postgres.options import EXTRA, Options, driver
 from unghost.backends.langgraph_postgres.standbys import Standby, Standbys
 from unghost.errors import BackendError, InvalidInput
@@ -32,6 +32,7 @@ class LangGraphPostgres:
     def __init__(self, options: Options) -> None:
         self._options, self._primary = options, Node(options.libpq)
         self._standbys: Standbys | None = None
+        self._own_words: list[str] = []
         try:
             self._open()
         except BaseException:
@@ -156,6 +157,9 @@ class LangGraphPostgres:
         if "store_vectors" in self._tables():
             rows = self._paged("store_vectors", ("prefix", "key", "field_name"), _VECTOR)
             yield from (Traces(vectors=[row[-1]]) for row in rows if row[-1])
+        if not self._own_words and (data := data_folder(self._primary, self._options.data)):
+            self._own_words = catalog.own_words(self._primary, data)
+        yield Traces(self._own_words)
 
     def _paged(
         self, table: str, order: Sequence[str], column: str, only: str = "true", *values: Any
