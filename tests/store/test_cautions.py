@@ -176,6 +176,21 @@ def test_a_record_that_bears_the_namespaces_name(people):
     assert people.read("alice", namespace="users") == {"plan": "gold"}
 
 
+# still-open
+
+
+def test_a_name_that_an_open_case_took_is_not_simply_absent(memory):
+    source = memory.write("turn", "I live in Denver", namespace="chats/monday")
+    memory.write("summary", "Lives in Denver", namespace="summaries", derived_from=[source])
+    hold = memory.hold(namespace="summaries")
+    assert memory.forget_namespace("chats").status == "held"
+    assert cautions(memory.forget("turn", namespace="chats/monday")) == {"still-open": 1}
+    assert cautions(memory.forget_namespace("chats/monday")) == {"still-open": 1}
+    assert cautions(memory.forget("turn", namespace="calls")) == {}
+    memory.release(hold)
+    assert cautions(memory.forget("turn", namespace="chats/monday")) == {}
+
+
 # unattributed
 
 

@@ -77,6 +77,7 @@ class Circumstances(Struct, frozen=True, kw_only=True, omit_defaults=True):
     empty_stores: Places = ()  # Those of several that matched nothing.
     unsearched_stores: Places = ()  # Where what was deleted or overwritten earlier could not be looked for.
     in_home: int = 0  # Records of the same name that the home itself has, beside a guarded store.
+    still_open: bool = False  # An earlier forget, by another name, may have taken these records and is not complete.
     unattributed: int = 0  # Records that an integration stored without being told whose they are.
     outside: int = 0  # Conversations that the scope's people have outside it.
     namesakes: int = 0  # Records that bear the name of the namespace, and so lie beside it.

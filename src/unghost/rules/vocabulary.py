@@ -100,7 +100,7 @@ SIGNALS = {
     "within-lag": (
         Status.QUARANTINED,
         "The forget may not have reached every node that serves reads",
-        "Verify again when the lag has passed and every node answers.",
+        "Verify again when the lag has passed and every node answers. Retire a node that is gone for good.",
     ),
     "no-attestation": (
         Status.UNVERIFIED,
@@ -164,6 +164,12 @@ CAUTIONS = {
         "record",
         "This leaves out {} that this memory itself keeps under the same name.",
         "Forget it here too, without the back end.",
+    ),
+    "still_open": (
+        "still-open",
+        "",
+        "An earlier forget may have included it and is not complete, so it may still be stored.",
+        "Follow that case with `unghost cases`.",
     ),
     "unattributed": (
         "unattributed",

@@ -24,6 +24,8 @@ def of_forget(storage: Storage, target: Target, selection: Selection) -> Circums
     """Look around a forget by name, before its rows go. Returns None if all is ordinary."""
     area = None if target.kind is Kind.RECORD else Area(target.kind, (*target.parents, target.name))
     found = _around(storage, selection, area, selection.rows.values())
+    if not selection.found and target.kind is not Kind.SUBJECT:
+        found = replace(found, still_open=_is_in_open_case(storage, target))
     if target.kind is Kind.NAMESPACE and (tag := groups.record_tag(storage, target.parents, target.name)):
         found = replace(found, namesakes=len({row.slot for row in storage.tables.tagged(tag)} - selection.rows.keys()))
     return None if found == ORDINARY else found
@@ -71,6 +73,17 @@ def _around(storage: Storage, selection: Selection, area: Area | None, going: Co
         outside=_conversations_outside(storage, area, selection),
         similar_names=_similar_namespaces(storage, area.labels),
     )
+
+
+def _is_in_open_case(storage: Storage, target: Target) -> bool:
+    """Whether a forget that is not complete took this record by another name, or a namespace above this name."""
+    path = groups.find(storage, Kind.NAMESPACE, target.parents)
+    if len(path) < len(target.parents):
+        tag = groups.tag_below(storage, path, Kind.NAMESPACE, target.parents[len(path)])
+    else:
+        tag = groups.tag_below(storage, path, target.kind, target.name)
+    case = storage.journal.case_of_last_forget(tag)
+    return bool(case and case.open and storage.journal.entry(case.intent).matched)
 
 
 def _never_held_a_record(storage: Storage) -> bool:
