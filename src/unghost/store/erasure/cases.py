@@ -35,6 +35,7 @@ _NOT_COVERED_BY: dict[Operation | None, tuple[str, ...]] = {
     Operation.FORGET_SUBJECT: ("records that were written without this subject",),
     Operation.FORGET_MENTIONS: (
         "paraphrases, translations and misspellings of the text",
+        "text that a program encoded, unless its record layout was installed when it was written or searched",
         "mentions outside the scope that was searched",
         "versions that only a newer copy has, if the data was put back by hand and no restore was reported",
     ),

@@ -77,13 +77,14 @@ def _around(storage: Storage, selection: Selection, area: Area | None, going: Co
 
 def _is_in_open_case(storage: Storage, target: Target) -> bool:
     """Whether a forget that is not complete took this record by another name, or a namespace above this name."""
+    if not (open_cases := storage.journal.open_cases()):
+        return False
     path = groups.find(storage, Kind.NAMESPACE, target.parents)
-    if len(path) < len(target.parents):
-        tag = groups.tag_below(storage, path, Kind.NAMESPACE, target.parents[len(path)])
-    else:
-        tag = groups.tag_below(storage, path, target.kind, target.name)
-    case = storage.journal.case_of_last_forget(tag)
-    return bool(case and case.open and storage.journal.entry(case.intent).matched)
+    steps = [*((Kind.NAMESPACE, label) for label in target.parents), (target.kind, target.name)]
+    tags = [groups.tag_below(storage, path[:depth], *step) for depth, step in enumerate(steps[: len(path) + 1])]
+    last = map(storage.journal.entry, storage.tables.forgotten_at(tags).values())
+    # Asking again takes the tombstone over from that forget, and so inherits the doubt.
+    return any(e.position in open_cases if e.matched else (e.circumstances or ORDINARY).still_open for e in last)
 
 
 def _never_held_a_record(storage: Storage) -> bool:
