@@ -1,4 +1,5 @@
 import json
+from datetime import UTC, date, datetime
 from types import SimpleNamespace
 
 import pytest
@@ -6,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unghost
+from unghost.rules.claims import claimed_evidence
+from unghost.rules.verdict import judge
 
 from support import ROOT, codes, everything_in
 
@@ -150,6 +153,56 @@ def test_a_destruction_event_must_name_both_itself(names, expected):
 def test_two_missing_names_do_not_bind_a_destruction_event():
     nameless = GOOD | BARE | {"record_id": None, "record_version": None}
     assert signals(nameless, [event("destruction")]) == ["unbound-attestation"]
+
+
+NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("moment", "ahead"),
+    [
+        *((then, True) for then in ("2030-01-01T12:06:00Z", "2030-01-03", "1 March 2099", "2099/03/01", date.max)),
+        *((then, True) for then in (NOON.timestamp() + 3600, 4102444800000, "4102444800", NOON.replace(hour=13))),
+        *((then, False) for then in ("2030-01-01T12:04:00Z", "2030-01-01T21:00:00+09:00", "2030-01-01 23:00", NOON)),
+        *((then, False) for then in (NOON.timestamp() * 1000, NOON.timestamp() * 10**9, "1 Jan 2030", date.min)),
+    ],
+)
+def test_what_is_dated_ahead_has_not_happened(moment, ahead):
+    answers = [
+        (GOOD | BARE | {"destroyed_at": moment}, []),
+        (GOOD | {"destruction_receipt": {"completedAt": moment, "expires_at": "2099-01-01"}}, []),
+        (GOOD | BARE, [event("destruction", record_id="r1", record_version=3, timestamp=moment)]),
+        (GOOD | {"backups": [{"purged_at": moment}]}, []),
+    ]
+    verdicts = [judge(claimed_evidence(*answer, NOON.timestamp())) for answer in answers]
+    assert [verdict.complete for verdict in verdicts] == [not ahead] * 4
+
+
+def test_the_public_call_knows_the_time():
+    assert signals(GOOD | BARE | {"destroyed_at": "2099-01-01T00:00:00Z"}) == ["no-attestation"]
+
+
+def test_an_answer_that_holds_itself_is_read_to_the_end():
+    response = GOOD | {"parts": [{"original_value": "x"}]}
+    response["parts"].append(response)
+    assert signals(response) == ["tombstone-payload"]
+
+
+@pytest.mark.parametrize("form", [lambda receipt: receipt, lambda receipt: json.loads(receipt.to_json())])
+def test_our_own_receipt_claims_its_status(memory, form):
+    memory.write_many([("gone", 1), ("kept", 2)])
+    memory.hold(key="kept")
+    erased, held, absent = (form(memory.forget(key)) for key in ("gone", "kept", "never"))
+    assert signals(erased) == []
+    assert "key-retained" in signals(erased, [event("redaction")])
+    assert signals(held) == ["legal-hold"]
+    with pytest.raises(unghost.ForgetVerificationError, match=r"absent: .* claims"):
+        unghost.assert_lawful_erasure(absent, [])
+
+
+def test_an_edited_receipt_is_any_other_answer(memory):
+    edited = json.loads(memory.forget("never").to_json()) | {"status": "erased"}
+    assert "no-attestation" in signals(edited)
 
 
 def test_no_answer_at_all():

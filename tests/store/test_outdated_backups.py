@@ -44,7 +44,7 @@ def test_doctor_advises_a_backup_from_a_redaction_until_the_next_one(people, mem
     assert is_known(memory)
     memory.forget_subject("erin")
     assert advice(memory) == []
-    memory.redact("card", ["phone"])
+    assert [caution.code for caution in memory.redact("card", ["phone"]).cautions] == ["backups-outdated"]
     memory.redact("card", ["mail"])
     [detail] = advice(memory)
     assert detail.startswith("1 record got a new key since the last backup.")

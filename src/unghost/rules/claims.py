@@ -10,9 +10,9 @@ from datetime import UTC, date, datetime
 from typing import Any
 from uuid import UUID
 
-from unghost.errors import ForgetVerificationError, InvalidInput
-from unghost.rules.verdict import Attestation, Evidence, Places, judge
-from unghost.rules.vocabulary import Status, word
+from unghost.errors import InvalidInput
+from unghost.rules.verdict import Attestation, Evidence, Places
+from unghost.rules.vocabulary import word
 
 Fields = dict[str, Any]
 
@@ -40,14 +40,6 @@ _MOMENTS = re.compile(r"\w*(edat|edon|edfor|date|time|timestamp)|at|when")
 _DEADLINES = re.compile("expir|until|valid|retain|retention|deadline|due")  # These are rightly in the future.
 _CLOCK_SKEW = 300
 _WIDEST_ZONE = 14 * 3600
-
-
-def assert_lawful_erasure(
-    forget_response: Mapping[str, Any] | None, audit_trail: Iterable[Mapping[str, Any]] | None
-) -> None:
-    verdict = judge(claimed_evidence(forget_response, audit_trail))
-    if verdict.status is not Status.ERASED:
-        raise ForgetVerificationError(verdict)
 
 
 def claimed_evidence(forget_response: object, audit_trail: object, now: float = math.inf) -> Evidence:

@@ -28,7 +28,8 @@ class _Role(Enum):
 
     STOP = auto()  # Such as a legal hold, or the day on which the request was withdrawn.
     VERIFICATION = auto()
-    HARMLESS = auto()
+    HARMLESS = auto()  # A date, a note or a country.
+    DESCRIPTIVE = auto()  # Such as a name or a ticket, unless the cells say otherwise.
     STATUS = auto()
     OTHER_REQUEST = auto()  # A box to tick for one kind of request.
     KIND = auto()
@@ -71,16 +72,20 @@ def _role(header: str) -> _Role:
         return _Role.HARMLESS
     if words.STATUS.search(header):
         return _Role.STATUS
-    if words.OTHER_REQUEST.search(header) and not words.TYPE.search(header):
+    if words.TYPE.search(header):
+        return _Role.KIND
+    if words.OTHER_REQUEST.search(header):
         return _Role.OTHER_REQUEST
-    names_kind = words.TYPE.search(header) or (words.REQUEST.search(header) and not words.ERASURE.search(header))
-    return _Role.KIND if names_kind else _Role.UNKNOWN
+    if words.DESCRIPTIVE.search(header):
+        return _Role.DESCRIPTIVE
+    return _Role.KIND if words.REQUEST.search(header) and not words.ERASURE.search(header) else _Role.UNKNOWN
 
 
 def _barred(role: _Role, header: str, values: list[str]) -> set[str]:
     """Find the values that plainly rule an erasure out, so that not even `--where` picks them."""
     others = _among(values, partial(_says, words.OTHER_REQUEST))
-    if role is _Role.HARMLESS and not (words.REQUEST.search(header) or _among(values, partial(_says, words.ERASURE))):
+    aside = role in (_Role.HARMLESS, _Role.DESCRIPTIVE) and not words.REQUEST.search(header)
+    if others and aside and not _beside_erasures(values):
         others = set(filter(words.PLAINLY_OTHER.search, others))  # A department may well be called Export.
     denied = _among(values, words.NO.fullmatch) if role is _Role.VERIFICATION else set()
     return others | denied | _among(values, words.UNVERIFIED.fullmatch)
@@ -97,6 +102,9 @@ def _doubtful(role: _Role, header: str, values: list[str]) -> set[str]:
             return _among(values, lambda value: not (words.YES.fullmatch(value) or _DATE.fullmatch(value)))
         case _Role.HARMLESS:
             return _among(values, partial(_says, words.STOPPED))
+        case _Role.DESCRIPTIVE:
+            stops = _among(values, lambda value: _says(words.STOPPED, value) or words.UNSETTLED.fullmatch(value))
+            return stops or _beside_erasures(values) or (_beside_yes(values) if len(set(values)) <= 3 else set())
         case _Role.OTHER_REQUEST:
             return _among(values, words.YES.fullmatch) or _told_apart([v for v in values if not words.NO.fullmatch(v)])
         case _Role.STATUS if any(values):
@@ -108,19 +116,30 @@ def _doubtful(role: _Role, header: str, values: list[str]) -> set[str]:
 
 def _told_apart(values: list[str]) -> set[str]:
     """Find the doubtful values under a header that says nothing, as one in a language that is not listed."""
-    distinct = set(values)
-    if any(_says(words.ERASURE, value) for value in distinct):
-        return _among(values, lambda value: not _says(words.ERASURE, value))
     signs = (words.OTHER_REQUEST, words.UNVERIFIED, words.STOPPED)
-    if named := _among(values, lambda value: any(sign.search(value) for sign in signs)):
-        return named
-    answers = _among(values, lambda value: words.YES.fullmatch(value) or words.NO.fullmatch(value))
-    if answers and (answers >= distinct - {""} or not any(map(str.isdigit, answers))):
-        return _among(values, lambda value: not words.YES.fullmatch(value))
+    named = _beside_erasures(values) or _among(values, lambda value: any(sign.search(value) for sign in signs))
+    if found := named or _beside_yes(values):
+        return found
+    if all(_says(words.ERASURE, value) for value in values) or all(map(words.YES.fullmatch, values)):
+        return set()
     filled = [value for value in values if value]
     choices = set(filled)
     is_choice = len(choices) < len(filled) and len(choices) <= _MAX_CHOICES and not re.search(r"\d", "".join(choices))
     return _unless_alike(filled) if is_choice else set()
+
+
+def _beside_erasures(values: list[str]) -> set[str]:
+    """Find the other values in a column in which some cell asks for erasure."""
+    erasures = _among(values, partial(_says, words.ERASURE))
+    return set(values) - erasures if erasures else set()
+
+
+def _beside_yes(values: list[str]) -> set[str]:
+    """Find all but yes in a column of answers. A 1 among other numbers is no answer."""
+    answers = _among(values, lambda value: words.YES.fullmatch(value) or words.NO.fullmatch(value))
+    if answers and (answers >= set(values) - {""} or any(len(answer) > 1 for answer in answers)):
+        return _among(values, lambda value: not words.YES.fullmatch(value))
+    return set()
 
 
 def _says(pattern: re.Pattern[str], value: str) -> bool:

@@ -6,16 +6,22 @@ Each pattern is for text as `plain` gives it. A word that is missing here makes 
 import re
 import unicodedata
 
-_ARTICLE = r"\bart(?:icle|ikel|iculo|icolo|igo)? ?"
+_HUMP = re.compile("(?<=[a-z])(?=[A-Z])")
+_WORD = re.compile(r"[^\W_]+")
+_ARTICLE = re.compile(r"\bart(?:icle|ikel|iculo|icolo|igo)? ?(15|16|17|18|20|21)\b")  # Of the GDPR.
+_SIGNS = (
+    dict.fromkeys(range(0x300, 0x370), "")  # Accents
+    | dict.fromkeys(map(ord, "\u2713\u2714\u2705\u2611"), " yes ")  # Ticks
+    | dict.fromkeys(map(ord, "\u2717\u2718\u274c\u2610"), " no ")  # Crosses, and an empty box
+    | {ord("\u0131"): "i"}
+)
 
 
 def plain(text: str) -> str:
     """Reduce a header or a cell to lower-case words without accents, with one space between them."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold().replace("\u0131", "i")
-    bare = re.sub("[\u0300-\u036f\ufe0f]", "", unicodedata.normalize("NFKD", spaced))
-    marked = re.sub("[\u2713\u2714\u2705\u2611]", " yes ", re.sub("[\u2717\u2718\u274c\u2610]", " no ", bare))
-    words = " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFC", marked)))
-    return re.sub(_ARTICLE + r"(15|16|18|20|21)\b", "access", re.sub(_ARTICLE + r"17\b", "erasure", words))
+    folded = unicodedata.normalize("NFKD", _HUMP.sub(" ", text).casefold()).translate(_SIGNS)
+    words = " ".join(_WORD.findall(unicodedata.normalize("NFC", folded)))
+    return _ARTICLE.sub(lambda found: "erasure" if found[1] == "17" else "access", words)
 
 
 def _any_of(words: str) -> re.Pattern[str]:
@@ -86,13 +92,16 @@ NOTES = _any_of("""
     remarques? notas? comentarios? opmerking* комментарии 備考 备注
 """)
 HARMLESS = _any_of("""
-    *date dates *datum time timestamp at on by day due deadline received created updated submitted fecha frist eingang
-    *name names nom prenom nombre nome naam apellidos? requester requestor person contact company organi[sz]ation
-    id number nr ref ticket link url e_?mail mail phone tel telefon* mobile
-    address city country land pays pais region language lang locale sprache jurisdiction regulation law namespace
-    source channel system app product brand tenant plan tier owner assignee assigned handler agent *bearbeiter* team
-    department priority (?:customer|user|account|subject|document)_(?:type|status)
-    имя дата 氏名 名前 日付 姓名 日期
+    date dates *datum time timestamp day deadline fecha frist eingang country land pays pais region language lang
+    locale sprache jurisdiction (?:customer|user|account|subject|document|id|source|channel)_(?:type|status)
+    дата 日付 日期
+""")
+# These are harmless only as far as the rest of the header and the cells are, as in "Ticket status" or "ID received".
+DESCRIPTIVE = _any_of("""
+    at on by due received created updated submitted *name names nom prenom nombre nome naam apellidos? requester
+    requestor person contact company organi[sz]ation id number nr ref ticket link url e_?mail mail phone tel telefon*
+    mobile address city regulation law namespace source channel system app product brand tenant plan tier owner
+    assignee assigned handler agent *bearbeiter* team department priority имя 氏名 名前 姓名
 """)
 TYPE = _any_of("""
     type kind category action *typ art *anfrageart *antragsart aktion nature tipo soort rodzaj tur turu тип
