@@ -23,7 +23,7 @@ def install(folder, target):
     (folder / "zipchat-1.dist-info").mkdir(exist_ok=True)
     (folder / "zipchat-1.dist-info/METADATA").write_text("Name: zipchat\nVersion: 1\n")
     (folder / "zipchat-1.dist-info/entry_points.txt").write_text(f"[unghost.layouts]\nzipchat = {target}\n")
-    layouts.known.cache_clear()
+    layouts.installed.cache_clear()
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def zipchat(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     yield import_module("zipchat")
     del sys.modules["zipchat"]
-    layouts.known.cache_clear()
+    layouts.installed.cache_clear()
 
 
 @pytest.fixture

@@ -78,10 +78,19 @@ def test_a_session_reads_on_and_its_arguments_stay_json(memory, session):
     assert json.loads(second["arguments"]) == {"to": "[redacted]", "tel": "[redacted]"}
 
 
-def test_an_item_that_no_model_would_accept_goes_whole(memory, session):
-    run(session.add_items([{"role": "developer", "content": "be brief"}, {"role": "user", "content": "a developer"}]))
-    assert memory.forget_mentions("developer", namespace="u").count == 2
-    assert run(session.get_items()) == [{"role": "user", "content": "a [redacted]"}]
+def test_an_items_role_and_model_are_not_what_it_says(memory, session):
+    brief = {"role": "developer", "content": "be brief", "provider_data": {"model": "claude-sonnet"}}
+    run(session.add_items([brief, {"role": "user", "content": "Claude is a developer"}]))
+    receipt = memory.forget_mentions(["developer", "Claude"], namespace="u")
+    assert (receipt.count, len(receipt.near_misses)) == (1, 1)
+    assert run(session.get_items()) == [brief, {"role": "user", "content": "[redacted] is a [redacted]"}]
+
+
+@pytest.mark.parametrize("fields", [{"provider_data": {"user": "ann@example.com"}}, {"ann@example.com": 1}])
+def test_an_item_that_no_model_would_accept_redacted_goes_whole(memory, session, fields):
+    run(session.add_items([{"role": "user", "content": "hello", **fields}, {"role": "user", "content": "kept"}]))
+    assert memory.forget_mentions("ann@example.com", namespace="u").count == 1
+    assert run(session.get_items()) == [{"role": "user", "content": "kept"}]
 
 
 def test_a_stores_item_is_redacted_in_place(memory, langgraph):

@@ -1,13 +1,13 @@
 """Naming the fields of a JSON object, and the object without them. No error repeats a name."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
 from unghost.errors import InvalidInput
+from unghost.rules.unicode import normalize
 
 MAX_FIELDS = 1000
 MAX_STEPS = 100
@@ -35,6 +35,15 @@ def without(value: dict[str, Any], named: Iterable[Field]) -> dict[str, Any] | N
     """None if it has none of them."""
     places = {place for field in named for place in _places_of(value, field)}
     return _pruned(value, (), places) if places else None
+
+
+def needles(named: Iterable[Field]) -> set[str]:
+    """Return for each field the letters of a name that a value with that field must have. They may be none."""
+    from unghost.rules import folding  # Its patterns are slow to load.
+
+    paths = (field.split(".") if isinstance(field, str) else field for field in named)
+    lasts = (next((step for step in reversed(path) if not step.isdecimal()), "") for path in paths)
+    return {folding.squeezed(folding.normal(name)) for name in lasts}
 
 
 def refuse_slips(value: dict[str, Any], rest: dict[str, Any], named: Sequence[Field]) -> None:
@@ -121,4 +130,4 @@ def _pruned(value: Any, here: _Place, places: set[_Place]) -> Any:
 
 
 def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
+    return normalize("NFC", name)

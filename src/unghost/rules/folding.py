@@ -1,5 +1,9 @@
-"""The form in which texts are compared, and the way back from a place in it to the original."""
+"""The form in which texts are compared, and the way back from a place in it to the original.
 
+`earlier_words` stores what `readings`, `normal` and `spaced` make of a text. If they change, so must its format.
+"""
+
+import html
 import re
 import unicodedata
 from bisect import bisect_right
@@ -9,16 +13,31 @@ from urllib.parse import unquote
 
 import msgspec
 
+from unghost.rules.unicode import normalize
+
 Span = tuple[int, int]
 _Change = tuple[int, int, str]  # What takes the place of a span.
 
-SEPARATORS = " .,:+"  # Every other separator folds to a space. These say something about a number.
+# For character classes. A folded text keeps ASCII's punctuation, and has no other.
+SEPARATORS = r"\x00-/:-`{-\x7f"
+# Thai, Lao, Burmese, Khmer, kana and Han have no spaces, and Korean joins particles to a name.
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
+NAME_HYPHEN = "\x1f"  # In a folded text, the hyphen between two capitalised words, as in Mary-Ann.
 
+MAX_NESTING = 24  # Of JSON inside a text. Each level doubles its backslashes, so no value has room for more.
+
+_UNSPACED_RANGES = [(UNSPACED[at], UNSPACED[at + 2]) for at in range(0, len(UNSPACED), 3)]
+_PUNCTUATION = {"\u3002": ".", "\u3001": ",", "\u2019": "'", "\u2212": "-", "\u2044": "/"}
+_PLAIN_LETTERS = {"ø": "o", "ł": "l", "đ": "d", "ð": "d", "ħ": "h", "æ": "ae", "œ": "oe", "þ": "th"}
+# Soft hyphens, zero-width characters and marks of direction.
+_INVISIBLE = re.compile("[\u00ad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff]")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f][^\x00-\x7f]*")  # With a plain `+`, the search is slower.
+_HYPHENATED = re.compile(r"(?<![^\W\d_])([^\W\d_]++)-(?=([^\W\d_]{2}))")
 # JSON inside JSON doubles its backslashes.
 _ESCAPE = re.compile(
     r"\\{1,8}(?:u(?i:d[89ab][0-9a-f]{2})\\{1,8}u(?i:d[c-f][0-9a-f]{2})|u(?!(?i:d[89a-f]))(?i:[0-9a-f]{4})|[bfnrt\"/])"
-    r"|(?i:%[0-7][0-9a-f]|%[c-f][0-9a-f](?:%[89ab][0-9a-f]){1,3})"
+    r"|%(?i:[0-7][0-9a-f]|[c-f][0-9a-f](?:%[89ab][0-9a-f]){1,3})"
+    r"|&(?:amp;){0,3}(?:#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[a-zA-Z][a-zA-Z0-9]{1,31});"
 )
 
 
@@ -32,7 +51,10 @@ class _Table(dict[int, str]):
 
     def applied(self, text: str) -> str:
         """ASCII goes as bytes, which is many times faster than `str.translate` in a text with one accent."""
-        text = text.encode().translate(self._ascii, self._dropped).decode()
+        encoded = text.encode()
+        if len(encoded) > 1.1 * len(text):
+            return text.translate(self)
+        text = encoded.translate(self._ascii, self._dropped).decode()
         return text if text.isascii() else _NOT_ASCII.sub(lambda run: run[0].translate(self), text)
 
     def __missing__(self, code: int) -> str:
@@ -47,43 +69,78 @@ def _is_mark(character: str) -> bool:
 def _simple(character: str) -> str:
     if character.isdecimal():
         return str(int(character))
-    return character if character.isalnum() or character in SEPARATORS or _is_mark(character) else " "
+    if character.isascii() or character.isalnum() or _is_mark(character):
+        return character
+    return "-" if unicodedata.category(character) == "Pd" else _PUNCTUATION.get(character, " ")
 
 
 def _unaccented(character: str) -> str:
-    return "".join(part for part in unicodedata.normalize("NFD", character) if unicodedata.category(part) != "Mn")
+    parts = unicodedata.normalize("NFD", character)
+    return "".join(_PLAIN_LETTERS.get(part, part) for part in parts if unicodedata.category(part) != "Mn")
+
+
+def _letters(character: str) -> str | None:
+    """Return a character without its accents, or None for a separator."""
+    simple = _simple(character)
+    return None if simple.isascii() and not simple.isalnum() else _unaccented(simple)
+
+
+def _spaced(character: str) -> str:
+    if (letters := _letters(character)) is None:
+        return " "
+    return f" {letters} " if any(first <= character <= last for first, last in _UNSPACED_RANGES) else letters
 
 
 _SIMPLE = _Table(_simple)
 _UNACCENTED = _Table(_unaccented)
-_SQUEEZED = _Table(lambda character: "" if character in SEPARATORS else _unaccented(character))
+_SQUEEZED = _Table(lambda character: _letters(character) or "")
+_SPACED = _Table(_spaced)
+
+
+def normal(text: str) -> str:
+    """Return a text in NFKC, without case and without invisible characters. Turkish's four i's become one."""
+    if text.isascii():
+        return text.lower()
+    caseless = normalize("NFKC", normalize("NFKC", text).casefold())
+    return _INVISIBLE.sub("", caseless.replace("i\u0307", "i").replace("\u0131", "i"))
 
 
 def fold(text: str) -> str:
-    return _SIMPLE.applied(_normal(text))
+    """Return the normal form with its digits and punctuation in ASCII. Every place in it stays where it was."""
+    return _SIMPLE.applied(normal(_HYPHENATED.sub(_marked_hyphen, text) if "-" in text else text))
+
+
+def _marked_hyphen(found: re.Match[str]) -> str:
+    return found[1] + NAME_HYPHEN if found[1].istitle() and found[2].istitle() else found[0]
 
 
 def unaccented(folded: str) -> str:
     return _UNACCENTED.applied(folded)
 
 
-def squeezed(folded: str) -> str:
-    """Letters and digits alone. Whatever mentions a text, or nearly does, contains it in this form."""
-    return _SQUEEZED.applied(folded)
+def squeezed(normalized: str) -> str:
+    """Return the letters and digits alone, without accents, of a normal or a folded text."""
+    return _SQUEEZED.applied(normalized)
+
+
+def spaced(normalized: str) -> str:
+    """Return the same letters and digits as `squeezed`, with a space wherever a token ends."""
+    return _SPACED.applied(normalized)
 
 
 def readings(text: str) -> list[str]:
-    """Folded as it stands, and with JSON's and URLs' escapes decoded. `C:\\nancy` shows why both are needed."""
-    decoded = _ESCAPE.sub(_unescaped, text) if "\\" in text or "%" in text else text
-    return [fold(text)] if decoded == text else [fold(text), fold(decoded)]
+    """Return a text as it stands, and with the escapes of JSON, URLs and HTML decoded. `C:\\nancy` needs both."""
+    decoded = _ESCAPE.sub(_unescaped, text) if "\\" in text or "%" in text or "&" in text else text
+    return [text] if decoded == text else [text, decoded]
 
 
 def located(text: str, find: Callable[[str], Iterable[Span]]) -> Iterator[Span]:
-    """What `find` reports in each reading, as places in the text itself."""
+    """Yield what `find` reports in each folded reading, as places in the text itself."""
     yield from _located(text, find)
-    if escapes := [(*each.span(), _unescaped(each)) for each in _ESCAPE.finditer(text)]:
-        decoded = _rewritten(text, escapes)
-        yield from map(decoded.origin, _located(decoded.text, find))
+    escapes = ((each, _unescaped(each)) for each in _ESCAPE.finditer(text))
+    if changes := [(*each.span(), decoded) for each, decoded in escapes if decoded != each[0]]:
+        rewritten = _rewritten(text, changes)
+        yield from map(rewritten.origin, _located(rewritten.text, find))
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,39 +166,35 @@ def _rewritten(text: str, changes: Iterable[_Change]) -> _Rewritten:
 
 
 def _located(text: str, find: Callable[[str], Iterable[Span]]) -> Iterable[Span]:
-    spans = list(find(fold(text)))
-    if not spans or (_normal(text) == text.casefold() and len(text.casefold()) == len(text)):
+    spans = list(find(folded := fold(text)))
+    if not spans or (normal(text) == text.casefold() and len(folded) == len(text)):
         return spans
-    normal = _rewritten(text, _resized(text))
+    pieced = _rewritten(text, _resized(text))
     # Should folding piece by piece ever differ, the places would be wrong and the mention would stay.
-    return map(normal.origin, spans) if len(normal.text) == len(_normal(text)) else [(0, len(text))]
+    return map(pieced.origin, spans) if len(pieced.text) == len(folded) else [(0, len(text))]
 
 
 def _resized(text: str) -> Iterator[_Change]:
-    """Wherever folding does not turn one character into one."""
+    """Yield a change wherever folding does not turn one character into one."""
     for run in _NOT_ASCII.finditer(text):
         start = max(run.start() - 1, 0)  # An accent may belong to the letter before.
         for end in range(start + 1, run.end() + 1):
             if end == run.end() or not _combines(text, start, end):
-                normal = _normal(text[start:end])
-                if end - start > 1 or len(normal) != 1:
-                    yield start, end, normal
+                piece = normal(text[start:end])
+                if end - start > 1 or len(piece) != 1:
+                    yield start, end, piece
                 start = end
 
 
 def _combines(text: str, start: int, at: int) -> bool:
     if unicodedata.combining(unicodedata.normalize("NFKD", text[at])[0]):
         return True
-    return _normal(text[start : at + 1]) != _normal(text[start:at]) + _normal(text[at])  # Korean, for one.
-
-
-def _normal(text: str) -> str:
-    if text.isascii():
-        return text.lower()
-    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    return normal(text[start : at + 1]) != normal(text[start:at]) + normal(text[at])  # Korean, for one.
 
 
 def _unescaped(escape: re.Match[str]) -> str:
     if escape[0].startswith("%"):
         return unquote(escape[0])
+    if escape[0].startswith("&"):
+        return html.unescape(re.sub("^&(?:amp;)+(?=.)", "&", escape[0]))
     return msgspec.json.decode('"' + re.sub(r"\\+", r"\\", escape[0]) + '"', type=str)

@@ -1,124 +1,131 @@
 """What counts as a mention of a text. docs/how-to/redaction.md has the rules, with examples.
 
+Each text is matched by the rules of its kind: an address, a date, a long number, or words. Where those leave a doubt
+it is only a near miss, because a redaction cannot be undone.
+
 One pass over the letters and digits of a text says which of the wanted texts it could hold. Only
 their patterns are then tried, so many wanted texts cost little more than one.
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from ahocorasick_rs import AhoCorasick
 
 from unghost.errors import InvalidInput
-from unghost.rules import folding, phones
-from unghost.rules.folding import SEPARATORS, Span
+from unghost.rules import addresses, dates, folding, numbers
+from unghost.rules.folding import Span
+from unghost.rules.wanted import TOKEN, Wanted, Words
 
 MARKER = "[redacted]"
 WORDLESS_MARKER = "[***]"  # For when the usual one would itself be a mention. Too wide to join two tokens.
 
-# Thai, Lao, Burmese, Khmer, kana and Han have no spaces, and Korean joins particles to a name.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
-_SPACED = f"[^{SEPARATORS}{_UNSPACED}]"
-_TOKEN = re.compile(f"[{_UNSPACED}]|{_SPACED}+")
-_MID_TOKEN = re.compile(f"(?<={_SPACED}){_SPACED}")
-# At the sign inside 8:50, 3.17 or 1,500. A comma between longer runs of digits is that of a list.
-_MID_NUMBER = re.compile(r"(?<=[0-9])[.:][0-9]|(?<=[0-9])(?<![0-9]{4}),[0-9]{1,3}(?![0-9])")
 _MARKER_WORD = MARKER.strip("[]")
 _MAX_PASSES = 10  # Over one text, which then goes whole.
+_SHORT_FIELD = 40  # Characters. A first or a last name fits.
+_SYLLABLE = re.compile("[\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]")  # Two of them make a name.
 
-
-@dataclass(frozen=True, repr=False)
-class _Wanted:
-    tokens: tuple[str, ...]
-    phone: bool = False
-
-    def spans(self, folded: str) -> Iterator[Span]:
-        at = 0
-        while found := self._exact.search(folded, at):
-            start, end = found.span()
-            starts = phones.starts(folded, start, end) if self.phone else [start]
-            whole = [each for each in starts if self._is_whole(folded, each, end)]
-            if whole:
-                yield whole[0], end
-            at = start + 1  # Mentions can overlap, and so can one that failed with one that counts.
-
-    def is_near(self, folded: str) -> bool:
-        plain = folding.unaccented(folded)
-        inside, respaced = self._near
-        return bool(inside.search(plain)) or any(
-            not _MID_TOKEN.match(plain, found.start()) and not _MID_TOKEN.match(plain, found.end(1))
-            for found in respaced.finditer(plain)
-        )
-
-    def _is_whole(self, folded: str, start: int, end: int) -> bool:
-        if _MID_TOKEN.match(folded, start) or _MID_TOKEN.match(folded, end):
-            return False
-        cuts_before = (
-            start and self.tokens[0].isdigit() and folded[start] != "+" and _MID_NUMBER.match(folded, start - 1)
-        )
-        return not (cuts_before or (self.tokens[-1].isdigit() and _MID_NUMBER.match(folded, end)))
-
-    @cached_property
-    def _exact(self) -> re.Pattern[str]:
-        rest = (
-            f"[{SEPARATORS}]{{{0 if self.phone or _may_touch(before, token) else 1},3}}{re.escape(token)}"
-            for before, token in pairwise(self.tokens)
-        )
-        return re.compile(re.escape(self.tokens[0]) + "".join(rest))
-
-    @cached_property
-    def _near(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
-        tokens = [plain for token in self.tokens if (plain := folding.unaccented(token))]
-        gap = f"[{SEPARATORS}]*"
-        letters = gap.join(map(re.escape, "".join(tokens)))
-        return re.compile(gap.join(map(re.escape, tokens))), re.compile(f"(?=({letters}))")
+_UUID = re.compile(numbers.UUID)
+_RANDOM = re.compile(f"{_UUID.pattern}|(?<![0-9a-z])(?=[0-9]*+[a-f])[0-9a-f]{{24,}}")
+_BY_CHANCE = 8  # Some id or digest will hold any text that is shorter.
+# Groups of hexadecimal digits and nothing else, or a token in which letters and digits keep taking turns.
+_ID = re.compile(r"\A[0-9a-f]++(?:[^0-9a-z]++[0-9a-f]++)++\Z|(?:[0-9][a-z]{1,4}+){2}|[0-9]{10}")
 
 
 class Matcher:
-    """Refuses a text that would match far more than was meant. No error repeats a text."""
+    """Finds the mentions of some texts. It refuses one that would match far too much, and no error repeats a text."""
 
     def __init__(self, texts: Sequence[str], *, allow_short: bool = False) -> None:
         which = ["The text"] if len(texts) == 1 else [f"Text {number}" for number in range(1, len(texts) + 1)]
         each = (_wanted(text, name, allow_short) for text, name in zip(texts, which, strict=True))
-        self._wanted = list(dict.fromkeys(wanted for forms in each for wanted in forms))
-        letters = [folding.squeezed("".join(wanted.tokens)) for wanted in self._wanted]
-        self._sieve = AhoCorasick(letters)
-        self._remnants = {pair for wanted in self._wanted for pair in _remnants(wanted.tokens)}
-        self.longest = max(map(len, letters))
-        self.marker = WORDLESS_MARKER if any(map(_touches_marker, self._wanted)) else MARKER
+        every = list(dict.fromkeys(wanted for forms in each for wanted in forms))
+        self.needles = {needle for wanted in every for needle in wanted.needles()}
+        self._mentioned = _Sieve(every, lambda wanted: wanted.needles())
+        self._resembled = _Sieve(every, lambda wanted: wanted.needles() | wanted.hints())
+        self._remnants = {pair for wanted in every for pair in _remnants(wanted.tokens)}
+        self.marker = WORDLESS_MARKER if any(map(_touches_marker, every)) else MARKER
 
     def could_be_in(self, text: str) -> bool:
-        """Quick. If not, then no part of the text is a mention or a near miss."""
-        return any(map(self._candidates, folding.readings(text))) or self._has_remnant(text)
+        """Whether any part of a text could be a mention or a near miss. This is quick."""
+        return any(self._resembled.passes(folding.normal(each)) for each in folding.readings(text)) or (
+            self._has_remnant(text)
+        )
 
     def is_in(self, text: str) -> bool:
-        return any(any(self._spans(folded)) for folded in folding.readings(text))
+        return self._has(text, lambda wanted: True)
+
+    def is_in_metadata(self, text: str) -> bool:
+        """Whether a text that a program wrote has a mention that cannot be chance, such as an email address."""
+        return self._has(text, lambda wanted: wanted.unmistakable)
+
+    def is_in_name(self, name: str) -> bool:
+        """Whether a key or another name has a mention. In one that is an id, a short number is there by chance."""
+        folded = folding.fold(name)
+        if not _ID.search(folded):
+            return self.is_in(name)
+        whole = folding.squeezed(folded)
+        return self._has(name, lambda wanted: not _is_short_number(wanted) or wanted.letters == whole)
 
     def is_near(self, text: str) -> bool:
-        """Whether it is there inside a longer word or number, spaced or accented otherwise, or partly redacted."""
-        near = (wanted.is_near(folded) for folded in folding.readings(text) for wanted in self._candidates(folded))
-        return any(near) or self._has_remnant(text)
+        """Whether a text has a mention, something that may be one, or what a partial redaction left of one."""
+        for folded in map(folding.fold, folding.readings(text)):
+            if candidates := self._resembled.candidates(folded):
+                prose = _RANDOM.sub("id", folded)
+                if any(each.is_near(prose if len(each.letters) < _BY_CHANCE else folded) for each in candidates):
+                    return True
+        return self._has_remnant(text) or self.is_in(text)
+
+    def is_spread_over(self, texts: Iterable[str]) -> bool:
+        """Whether a name's words are among the short texts of one record, as in {"first": ..., "last": ...}."""
+        short = folding.normal(" ".join(text for text in texts if len(text) <= _SHORT_FIELD and text.count(" ") < 3))
+        words = set(folding.spaced(short).split())
+        return any(wanted.is_among(words) for wanted in self._resembled.candidates(short))
 
     def redacted(self, text: str) -> str:
-        """With one marker for each mention, or for several that overlap. The rest is left as it was written."""
+        """Put one marker for each mention, or for several that overlap. The rest is left as it was written."""
         for _ in range(_MAX_PASSES):  # Taking one out can uncover another.
             if not (spans := sorted(folding.located(text, self._spans))):
                 return text
             text = _replaced(text, spans, self.marker)
         return self.marker
 
+    def _has(self, text: str, counts: Callable[[Wanted], bool]) -> bool:
+        readings = (each for each in folding.readings(text) if self._mentioned.passes(folding.normal(each)))
+        return any(any(self._spans(folding.fold(each), counts)) for each in readings)
+
     def _has_remnant(self, text: str) -> bool:
-        return MARKER in text and not self._remnants.isdisjoint(pairwise(_TOKEN.findall(folding.fold(text))))
+        return MARKER in text and not self._remnants.isdisjoint(pairwise(TOKEN.findall(folding.fold(text))))
 
-    def _spans(self, folded: str) -> Iterator[Span]:
-        return (span for wanted in self._candidates(folded) for span in wanted.spans(folded))
+    def _spans(self, folded: str, counts: Callable[[Wanted], bool] = lambda wanted: True) -> Iterator[Span]:
+        """Yield the mentions in a folded text. A part of a UUID is none."""
+        candidates = list(filter(counts, self._mentioned.candidates(folded)))
+        ids = [(0, 0), *(found.span() for found in _UUID.finditer(folded))] if candidates else []
+        for start, end in (span for wanted in candidates for span in wanted.spans(folded)):
+            around = ids[bisect_right(ids, start, key=lambda span: span[0]) - 1]
+            if end > around[1] or (start, end) == around:
+                yield start, end
 
-    def _candidates(self, folded: str) -> list[_Wanted]:
-        found = self._sieve.find_matches_as_indexes(folding.squeezed(folded), overlapping=True)
-        return [self._wanted[index] for index in {index for index, _, _ in found}] if found else []
+
+class _Sieve:
+    """Tells in one pass which of the wanted texts have one of their clues in a text."""
+
+    def __init__(self, every: list[Wanted], clues: Callable[[Wanted], set[str]]) -> None:
+        owners = defaultdict(list)
+        for wanted in every:
+            for clue in clues(wanted):
+                owners[clue].append(wanted)
+        self._search = AhoCorasick(list(owners)).find_matches_as_indexes
+        self._owners = list(owners.values())
+
+    def passes(self, normalized: str) -> bool:
+        return bool(self._search(folding.squeezed(normalized)))
+
+    def candidates(self, normalized: str) -> set[Wanted]:
+        found = self._search(folding.squeezed(normalized), overlapping=True)
+        return {wanted for index in {index for index, _, _ in found} for wanted in self._owners[index]}
 
 
 def _replaced(text: str, spans: list[Span], marker: str) -> str:
@@ -130,36 +137,38 @@ def _replaced(text: str, spans: list[Span], marker: str) -> str:
     return "".join([*parts, text[done:]])
 
 
-def _wanted(text: str, which: str, allow_short: bool) -> list[_Wanted]:
-    folded = folding.fold(text)
-    tokens = tuple(_TOKEN.findall(folded))
-    letters = "".join(tokens)
-    if not folding.squeezed(letters):
+def _wanted(text: str, which: str, allow_short: bool) -> list[Wanted]:
+    """Decide what kind of text this is. One that was copied from a URL or from HTML is also wanted decoded."""
+    given, *decoded = (folding.fold(each).strip() for each in ([text] if "\\" in text else folding.readings(text)))
+    if not folding.squeezed(given):
         raise InvalidInput(f"{which} has no letter or digit, so nothing could mention it.")
-    if len(letters) < (4 if letters.isdigit() else 3) and not allow_short:
+    if _is_short(given) and not allow_short:
         raise InvalidInput(
             f"{which} is too short: under three letters, or under four digits, would match much that was not meant. "
-            "Give more of it, or allow short texts (allow_short, --allow-short) and try a dry run first."
+            "Give more of it. The library and the command can also allow it (allow_short, --allow-short): "
+            "try a dry run first."
         )
-    if letters.isascii() and letters.isdigit() and len(letters) >= phones.MIN_DIGITS:
-        return [_Wanted(tuple(digits), phone=True) for digits in phones.forms(folded, letters)]
-    return [_Wanted(tokens)]
+    return [
+        wanted
+        for each in [given, *(each for each in decoded if folding.squeezed(each) and not _is_short(each))]
+        for wanted in addresses.parsed(each) or dates.parsed(each) or numbers.parsed(each) or [Words(each)]
+    ]
 
 
-def _may_touch(before: str, after: str) -> bool:
-    """With no separator at all: `bridge28` and `#AcmeCorp`, but not 12 for `1 2`, or Anna for `Ann A`."""
-    if not _MID_TOKEN.match(before[-1] + after[0], 1):
-        return True
-    digits = before[-1].isdigit() + after[0].isdigit()
-    return digits == 1 or (digits == 0 and min(len(before), len(after)) >= 3)
+def _is_short(folded: str) -> bool:
+    letters = "".join(TOKEN.findall(folded))
+    return len(letters) + len(_SYLLABLE.findall(letters)) // 2 < (4 if letters.isdigit() else 3)
 
 
-def _touches_marker(wanted: _Wanted) -> bool:
-    letters = "".join(wanted.tokens)
-    return _MARKER_WORD in letters or letters in _MARKER_WORD
+def _is_short_number(wanted: Wanted) -> bool:
+    return isinstance(wanted, Words) and wanted.letters.isdigit()
+
+
+def _touches_marker(wanted: Wanted) -> bool:
+    return _MARKER_WORD in wanted.letters or wanted.letters in _MARKER_WORD
 
 
 def _remnants(tokens: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    """The pairs of tokens that are left where a part of these was replaced earlier."""
+    """Yield the pairs of tokens that are left where a part of these was replaced earlier."""
     yield from ((_MARKER_WORD, token) for token in tokens[1:] if len(token) >= 3)
     yield from ((token, _MARKER_WORD) for token in tokens[:-1] if len(token) >= 3)

@@ -2,28 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from decimal import Decimal
 from itertools import count
 from typing import Any
 
 import msgspec
 
+from unghost.rules.folding import MAX_NESTING
 from unghost.rules.mentions import Matcher
 
-# Decimals, so that the numbers beside a mention keep all their digits.
-_decode = msgspec.json.Decoder(float_hook=Decimal).decode
-_encode = msgspec.json.Encoder(decimal_format="number").encode
+# A fraction stays as it was written, so that the numbers beside a mention keep all their digits.
+_decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
+_encode = msgspec.json.encode
 
 
-def texts_in(value: Any) -> list[str]:
-    """Its texts, field names and numbers, and those of any JSON that one of its texts holds."""
+def texts_in(value: Any, depth: int = 0) -> list[str]:
+    """Return its texts, field names and numbers, and those of any JSON that one of its texts holds."""
     found, waiting = [], [value]
     while waiting:
         item = waiting.pop()
         if isinstance(item, str):
             found.append(item)
-            if (inner := _nested(item)) is not None:
-                waiting.append(inner)
+            if (inner := _nested(item, depth)) is not None:
+                found += texts_in(inner, depth + 1)
         elif isinstance(item, dict):
             waiting += [*item, *item.values()]
         elif isinstance(item, list | tuple):
@@ -35,48 +35,48 @@ def texts_in(value: Any) -> list[str]:
     return found
 
 
-def without_mentions(value: Any, matcher: Matcher) -> Any:
-    """A number that is a mention becomes the marker, which is a text."""
+def without_mentions(value: Any, matcher: Matcher, depth: int = 0) -> Any:
+    """Return a value with a marker for each mention. A number that is one becomes the marker, which is a text."""
     if isinstance(value, str):
-        return _text_without(value, matcher)
+        return _text_without(value, matcher, depth)
     if isinstance(value, dict):
-        fields = zip(_names_without(value, matcher), value.values(), strict=True)
-        return {name: without_mentions(item, matcher) for name, item in fields}
+        fields = zip(_names_without(value, matcher, depth), value.values(), strict=True)
+        return {name: without_mentions(item, matcher, depth) for name, item in fields}
     if isinstance(value, list):
-        return [without_mentions(item, matcher) for item in value]
+        return [without_mentions(item, matcher, depth) for item in value]
     is_number = value is not None and not isinstance(value, bool)
     return matcher.marker if is_number and matcher.is_in(_written(value)) else value
 
 
-def _text_without(text: str, matcher: Matcher) -> str:
+def _text_without(text: str, matcher: Matcher, depth: int) -> str:
     """JSON inside a text, such as a tool call's arguments, stays JSON."""
-    if (inner := _nested(text)) is not None:
+    if (inner := _nested(text, depth)) is not None:
         with suppress(RecursionError):  # It is then redacted as the text that it also is.
-            if (clean := without_mentions(inner, matcher)) != inner:
+            if (clean := without_mentions(inner, matcher, depth + 1)) != inner:
                 text = _encode(clean).decode()
     return matcher.redacted(text)
 
 
-def _names_without(fields: dict[str, Any], matcher: Matcher) -> Iterator[str]:
+def _names_without(fields: dict[str, Any], matcher: Matcher, depth: int) -> Iterator[str]:
     """Numbered where two would become the same, since one field would then replace the other."""
     taken, numbers = set(fields), count(2)
     for name in fields:
-        new = clean = _text_without(name, matcher)
+        new = clean = _text_without(name, matcher, depth)
         while clean != name and (new in taken or matcher.is_in(new)):
             new = f"{clean} {next(numbers)}"
         taken.add(new)
         yield new
 
 
-def _nested(text: str) -> Any:
-    if text.lstrip()[:1] in ("{", "[", '"'):
+def _nested(text: str, depth: int) -> Any:
+    if depth < MAX_NESTING and text.lstrip()[:1] in ("{", "[", '"'):
         try:
             return _decode(text)
-        except (ValueError, ArithmeticError, RecursionError):
+        except (ValueError, RecursionError):
             return None
     return None
 
 
 def _written(number: object) -> str:
-    """A spreadsheet turns a phone number into 3035550142.0."""
-    return str(number).removesuffix(".0")
+    """Return a number as JSON has it. A spreadsheet turns a phone number into 3035550142.0."""
+    return (_encode(number).decode() if isinstance(number, float | msgspec.Raw) else str(number)).removesuffix(".0")

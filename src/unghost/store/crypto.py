@@ -34,6 +34,8 @@ class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
     lifetime: float | None = None  # Seconds from its last use, for an integration whose reads restart a TTL.
     rekeyed_after: int = 0  # The ledger position of the last restore, when it got this key.
     reads: int = 0  # Counted only while the policy promotes after so many.
+    earlier: bytes | None = None  # What its earlier versions said, from `rules/earlier_words.py`. None if unknown.
+    layout: str | None = None  # The name of another package's record layout that owns it, or owned an earlier version.
 
 
 class Row(NamedTuple):

@@ -57,6 +57,7 @@ class Draft(Struct, frozen=True, gc=False):
     held: bool = False  # An exported line that only a hold had kept. Importing it would undo a forget.
     sources: tuple[Ref, ...] = ()
     exact_expiry: bool = False  # No default of the policy applies, as to what remains of a durable record.
+    layout: str | None = None  # The name of another package's record layout that owns it.
 
     def changed(
         self,

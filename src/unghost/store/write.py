@@ -1,5 +1,6 @@
 """Writing records, inside a transaction and under the keyring's lock."""
 
+import re
 from collections.abc import Iterator
 
 from unghost.errors import VersionConflict, WriteRefused
@@ -13,6 +14,9 @@ from unghost.store.read import Opened
 from unghost.store.storage import Gate, KeyAllocation, Placement, Storage, keep
 
 BATCH = 500  # A batch's tags are the arguments of one query.
+
+_CHECKPOINT_ID = rb'"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"'
+_SESSION_HEAD = rb'\{"v":1,"length":[0-9]{1,6},"epoch":[0-9]+\}'
 
 _New = tuple[Draft, Placement, bytes]
 
@@ -69,7 +73,7 @@ def _insert(storage: Storage, allocation: KeyAllocation, items: list[_New], now:
     taken = allocation.take(Kind.RECORD, [tag for _, _, tag in items])
     for (draft, place, tag), (slot, identity, key) in zip(items, taken, strict=True):
         created_at = now if draft.created_at is None else draft.created_at
-        payload = _payload(draft, draft.subjects, created_at, draft.updated_at or now, draft.first_version)
+        payload = _payload(draft, draft.subjects, created_at, draft.updated_at or now)
         expires_at = lifetimes.first_expiry(storage.policy, draft, created_at, now)
         sealed = seal([key, *place.keys], identity, tag, draft.first_version, expires_at, payload)
         rows.append(Row(slot, identity, tag, draft.first_version, expires_at, place.packed, sealed))
@@ -107,24 +111,53 @@ def _update(storage: Storage, allocation: KeyAllocation, old: Opened, draft: Dra
     subjects = old.payload.subjects + joining
     names.require_few_subjects(len(subjects))
     added = [groups.ensure(storage, allocation, Kind.SUBJECT, (subject,))[0] for subject in joining]
-    payload = _payload(draft, subjects, old.payload.created_at, now, old.payload.first_version, old.payload.reads)
+    payload = _payload(draft, subjects, old.payload.created_at, now, old)
     row = old.row._replace(
         version=old.row.version + 1,
         expires_at=lifetimes.next_expiry(storage.policy, draft, old.row, old.payload, now),
         groups=old.row.groups + pack_refs(group.row.key_ref for group in added),
     ).resealed(old.keys + [group.key for group in added], payload)
     storage.tables.update(row)
-    storage.tables.add_members([(group.row.slot, row.slot) for group in added])
-    # Earlier versions are sealed without these keys, so restored data must learn whose they became.
-    allocation.take(Kind.LINK, [link_tag(group.row.slot, row.slot) for group in added])
+    if added:
+        storage.tables.add_members([(group.row.slot, row.slot) for group in added])
+        # Earlier versions are sealed without these keys, so restored data must learn whose they became.
+        allocation.take(Kind.LINK, [link_tag(group.row.slot, row.slot) for group in added])
     return row
 
 
 def _payload(
-    draft: Draft, subjects: tuple[str, ...], created_at: float, now: float, first_version: int, reads: int = 0
+    draft: Draft, subjects: tuple[str, ...], created_at: float, now: float, old: Opened | None = None
 ) -> Payload:
     content = (draft.key, draft.namespace, subjects, draft.value, created_at, now, draft.vector, draft.model)
-    return Payload(*content, first_version, draft.lifetime, draft.rekeyed_after, reads)
+    if old is None:
+        return Payload(*content, draft.first_version, draft.lifetime, draft.rekeyed_after, layout=draft.layout)
+    was = old.payload
+    history = (was.reads, _earlier(old, draft.value), draft.layout or was.layout)
+    return Payload(*content, was.first_version, draft.lifetime, draft.rekeyed_after, *history)
+
+
+def _earlier(old: Opened, value: bytes) -> bytes | None:
+    """Return the filter of what a record's earlier versions said, now that it gets this value."""
+    import unghost.rules.earlier_words as earlier_words  # Only an update pays for loading its patterns.
+
+    was = old.payload
+    if old.reserved:  # No forget of mentions looks at it.
+        return None
+    earlier = earlier_words.UNCHANGED if was.first_version == old.row.version else was.earlier
+    if was.value == value or (not earlier and is_bookkeeping(was)):
+        return earlier
+    return earlier_words.UNKNOWN if earlier is None else earlier_words.after_update(earlier, was.value, value)
+
+
+def is_bookkeeping(payload: Payload) -> bool:
+    """Whether a record is a thread's pointer to its latest checkpoint, or a session's count of its items.
+
+    They change with every turn and say nothing. Without them a backup would lose the conversation.
+    """
+    if payload.key == "head" and payload.namespace[-2:-1] == ("openai-sessions",):
+        return bool(re.fullmatch(_SESSION_HEAD, payload.value))
+    is_pointer = payload.key.startswith("latest/") and payload.namespace[:-1] == ("langgraph",)
+    return is_pointer and bool(re.fullmatch(_CHECKPOINT_ID, payload.value))
 
 
 # Whether a write comes too late: its name is blocked, or was forgotten.

@@ -259,6 +259,8 @@ def _merged(old: Opened, new: Opened | None, unsure: bool) -> Row:
         keys = [keys[0], *within.values()]
     if payload.first_version == row.version and (unsure or not new or new.payload.first_version < new.row.version):
         payload = replace(payload, first_version=_OTHER_VALUES)
+    if unsure or not new or (new.payload.value, new.payload.earlier) != (payload.value, payload.earlier):
+        payload = replace(payload, earlier=None)  # It does not know what the versions that are undone said.
     return row if (row, payload) == (old.row, old.payload) else row.resealed(keys, payload)
 
 

@@ -1,19 +1,25 @@
 """Record layouts: which part of an integration's record is the user's, for a forget of mentions.
 
 An integration's own field names, counters and keys mention nobody, and a marker in their place would leave it
-unable to read its records. Ours are listed here, so that a process without their frameworks searches them alike.
+unable to read its records. What a layout does not understand is searched as the user's.
+
+Ours are listed here, so that a process without their frameworks searches them alike.
 """
 
 import re
-from base64 import b64decode
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from unghost.errors import InvalidInput
 from unghost.rules.names import Namespace
+from unghost.store.drafts import Draft
+from unghost.store.erasure.conversations import Parts, message_with
 
 ENTRY_POINTS = "unghost.layouts"
 
@@ -28,13 +34,19 @@ class Content(NamedTuple):
     opaque: bool = False  # Some of it could not be decoded, which keeps the forget from `erased`.
 
 
+class Metadata(NamedTuple):
+    """A part of a `Content` that a program wrote, such as a model's name. A word in it is only a near miss."""
+
+    value: Any
+
+
 class RecordLayout:
     """How an integration lays out its records. As it stands, it is that of a plain record: all of it is the user's."""
 
     label = ""  # The namespace label that the integration adds, which names nobody.
     own_keys = False  # The integration makes up the keys, so they are not searched.
     indivisible = False  # The records of a namespace refer to each other, so a mention in one forgets them all.
-    random_ids = False  # The content is strewn with UUIDs, in which a short text would match by chance.
+    random_ids = False  # It has no effect, since a part of a UUID is a mention in no record.
     opaque_reason = "an integration's record could not be searched; forget its namespace"  # It goes into receipts.
 
     def owns(self, namespace: Namespace, key: str, value: Any) -> bool:
@@ -53,23 +65,53 @@ PLAIN = RecordLayout()
 
 
 @cache
-def known() -> tuple[RecordLayout, ...]:
-    """Return our layouts and those of installed packages. Without one of them a mention could be missed: refuse."""
+def installed() -> dict[str, RecordLayout | str]:
+    """Return the layouts of installed packages by name. For one that does not load there is the reason."""
     from importlib.metadata import entry_points
 
-    found = [_Thread(), _MemoryFile(), _Session()]
+    found: dict[str, RecordLayout | str] = {}
     for point in entry_points(group=ENTRY_POINTS):
         try:
             layout = point.load()()
         except Exception as error:  # noqa: BLE001 - It is another package's code.
             layout = error
-        if not isinstance(layout, RecordLayout):
-            raise InvalidInput(
-                f"The record layout {point.value} gives a {type(layout).__name__}, so its records cannot be "
-                "searched. Nothing was changed. Mend or uninstall that package."
-            )
-        found.append(layout)
-    return tuple(found)
+        name = point.name if point.name not in found else f"{point.name} {point.value}"
+        found[name] = layout if isinstance(layout, RecordLayout) else f"{point.value} gives a {type(layout).__name__}"
+    return found
+
+
+def known() -> tuple[RecordLayout, ...]:
+    """Return our layouts and those of installed packages. Without one of them a mention could be missed: refuse."""
+    for broken in (each for each in installed().values() if isinstance(each, str)):
+        raise InvalidInput(
+            f"The record layout {broken}, so its records cannot be searched. Nothing was changed. "
+            "Mend or uninstall that package."
+        )
+    return (_Thread(), _MemoryFile(), _Session(), *(each for each in installed().values() if not isinstance(each, str)))
+
+
+def claimed(drafts: list[Draft]) -> list[Draft]:
+    """Name in each draft the installed layout that owns it, so that a process without that layout knows of it.
+
+    Finding the layouts is slow, so it is left out in a program that has not loaded the door for integrations.
+    """
+    if "unghost.extension" not in sys.modules or not installed():
+        return drafts
+    return [replace(draft, layout=_owner(draft)) for draft in drafts]
+
+
+def _owner(draft: Draft) -> str | None:
+    value = msgspec.json.decode(draft.value)
+    for name, layout in installed().items():
+        with suppress(Exception):  # It is another package's code, and must not stop a write.
+            if not isinstance(layout, str) and layout.owns(draft.namespace, draft.key, value):
+                return name
+    return None
+
+
+def is_encoded(layout: RecordLayout) -> bool:
+    """Whether a layout's records may say something that their JSON does not show."""
+    return not (layout is PLAIN or isinstance(layout, _MemoryFile | _Session))
 
 
 class _MemoryFile(RecordLayout):
@@ -78,7 +120,7 @@ class _MemoryFile(RecordLayout):
     label = "anthropic-memory"
 
     def owns(self, namespace: Namespace, key: str, value: Any) -> bool:
-        return self.label in namespace and isinstance(value, dict) and value.keys() == {"v", "text"}
+        return self.label in namespace and isinstance(value, dict) and value.keys() == {"v", "text"} and value["v"] == 1
 
     def content(self, key: str, value: Any) -> Content:
         return Content([value["text"]])
@@ -95,13 +137,18 @@ class _Session(RecordLayout):
     def owns(self, namespace: Namespace, key: str, value: Any) -> bool:
         if namespace[-2:-1] != (self.label,) or not _SESSION_KEY.fullmatch(key):
             return False
-        return isinstance(value, dict) and value.keys() in ({"v", "item"}, {"v", "length", "epoch"})
+        match value:
+            case {"v": 1, "item": _, **rest} | {"v": 1, "length": int(), "epoch": int(), **rest}:
+                return not rest
+        return False
 
     def content(self, key: str, value: Any) -> Content:
-        return Content([value.get("item")])
+        found = Parts()
+        found.add_message(value.get("item"))
+        return Content([*found.said, Metadata(found.about)])
 
     def redacted(self, key: str, value: Any, clean: Callable[[Any], Any]) -> Any:
-        item = clean(value["item"])
+        item = message_with(value["item"], clean, [])
         return value | {"item": item} if _frame(item) == _frame(value["item"]) else None
 
 
@@ -115,66 +162,13 @@ def _frame(item: Any) -> Any:
 class _Thread(RecordLayout):
     """A record of a LangGraph thread, as integrations/langgraph/thread_format.py writes it."""
 
-    label, own_keys, indivisible, random_ids = "langgraph", True, True, True
+    label, own_keys, indivisible = "langgraph", True, True
     opaque_reason = "a LangGraph thread is pickled or encrypted, so it could not be searched; delete the thread"
 
     def owns(self, namespace: Namespace, key: str, value: Any) -> bool:
         return len(namespace) == 2 and namespace[0] == self.label and bool(_THREAD_KEY.fullmatch(key))
 
     def content(self, key: str, value: Any) -> Content:
-        parts, opaque = [], False
-        for part, is_serialized in _thread_parts(key.partition("/")[0], value):
-            try:
-                parts.append(_deserialized(*part) if is_serialized else part)
-            except (ValueError, TypeError, RecursionError):
-                opaque = True
-        return Content(parts, opaque)
-
-
-def _thread_parts(kind: str, value: Any) -> Iterator[tuple[Any, bool]]:
-    """Yield the user's parts of a thread's record, each with whether it is serialized."""
-    match kind, value:
-        case "thread", {"format": 1, "thread_id": thread_id}:
-            yield thread_id, False
-        case "blob", [str(), str()]:
-            yield value, True
-        case "checkpoint", {"ns": ns, "run_id": run_id, "metadata": metadata, "values": dict(values)}:
-            yield [ns, run_id, *values], False
-            yield from _in_place([metadata, *values.values()])
-        case "writes", {"run_id": run_id, "writes": list(writes)}:
-            yield run_id, False
-            yield from _writes(writes)
-        case "past", dict() if all(isinstance(each, dict) and "writes" in each for each in value.values()):
-            for history in value.values():
-                yield from _in_place([history.get("seed")])
-                yield from _writes(history["writes"])
-        case "latest", str():
-            yield value, False
-        case _:
-            yield value, False
-            yield ("a layout that this version does not know", ""), True
-
-
-def _writes(writes: list[Any]) -> Iterator[tuple[Any, bool]]:
-    yield [write[1] for write in writes], False
-    yield from _in_place([write[2] for write in writes])
-
-
-def _in_place(values: list[Any]) -> Iterator[tuple[Any, bool]]:
-    """Yield the values that are stored in place. The others are keys of blobs, which are records of their own."""
-    return ((value, True) for value in values if isinstance(value, list))
-
-
-def _deserialized(kind: str, encoded: str) -> Any:
-    """Decode a serialized value as plain data. Nothing is imported or called, whatever classes it names."""
-    raw = b64decode(encoded)
-    if kind == "msgpack":
-        return _unpacked(raw)
-    if kind in ("json", "bytes", "bytearray", "null"):
-        return raw
-    raise ValueError  # Pickled, encrypted, or from a serializer of the user's.
-
-
-def _unpacked(raw: bytes | memoryview) -> Any:
-    """Decode msgpack in which, as LangGraph writes it, each object is an extension that holds msgpack again."""
-    return msgspec.msgpack.decode(raw, ext_hook=lambda _, inner: _unpacked(inner))
+        found = Parts()
+        found.add_thread_record(key.partition("/")[0], value)
+        return Content([*found.said, Metadata(found.about)], found.opaque)

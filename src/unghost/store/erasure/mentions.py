@@ -1,7 +1,6 @@
 """Forgetting what records say about something: every record in the scope is opened and searched."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -22,7 +21,7 @@ from unghost.store import groups, read
 from unghost.store.crypto import Payload, Row
 from unghost.store.drafts import MAX_VALUE_BYTES
 from unghost.store.erasure import forget, layouts, redact
-from unghost.store.erasure.layouts import RecordLayout
+from unghost.store.erasure.layouts import Metadata, RecordLayout
 from unghost.store.erasure.redact import Change, History, Revision, remainder
 from unghost.store.erasure.select import Area
 from unghost.store.read import Opened
@@ -33,8 +32,10 @@ from unghost.store.storage import Storage, keep
 MAX_TEXTS = 10_000
 
 _DAMAGED = "a damaged record could not be searched"
-_UUID = re.compile("[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_LONGEST_UUID_GROUP = 12
+_NO_LAYOUT = (
+    "an integration's records could not be searched, because its package is not installed here; "
+    "forget the mentions again where it is. This case stays open until their namespace is forgotten"
+)
 _LABEL = "the name of a namespace mentions the text; forget that namespace"
 _SUBJECT = "the name of a subject mentions the text; forget that subject"
 _ORPHANS = "the data was restored, and records that only a newer copy has could not be searched"
@@ -139,6 +140,17 @@ class _Gap(NamedTuple):
     labels: tuple[str, ...]
 
 
+class _Texts(NamedTuple):
+    """What a record says."""
+
+    key: str = ""
+    said: Sequence[str] = ()
+    metadata: Sequence[str] = ()
+
+
+_NOTHING = _Texts()  # Of a record in which nothing could be a mention or a near miss.
+
+
 def rows_in(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> Iterator[Row]:
     return (row for group in groups.kept(storage, kind, labels) for row in storage.tables.sealed_in(group.row.slot))
 
@@ -158,7 +170,7 @@ class _Search:
         self._named: dict[tuple[Namespace, tuple[str, ...]], list[_Gap]] = {}
 
     def through(self, rows: Iterable[Row]) -> Revision:
-        history = History(self.storage)
+        history = History(self.storage, self.matcher.needles)
         for opened in self._opened(rows):
             if not self.asked.exact or opened.payload.namespace == self.asked.labels:
                 self._look_at(opened, history)
@@ -203,15 +215,18 @@ class _Search:
         row, payload = opened.row, opened.payload
         layout, value = self._read(payload)
         suspects, opaque = self._suspects(layout, payload.key, value)
-        if not any(map(self.matcher.is_in, suspects)):
+        if not self._mentions(suspects):
             self._note_near(row, suspects)
-            if history.had_others(opened):  # A backup may hold a version that did mention it.
+            # A backup may hold a version that did mention it.
+            if history.may_have_had(opened, encoded=bool(payload.layout) or layouts.is_encoded(layout)):
                 self._rekey.append(opened)
         elif layout.indivisible:
             self._whole.add((payload.namespace, layout))
         elif not (self.asked.redact and self._redacted(opened, layout, value)):
             self._remove[row.slot] = row
         unsearched = [_Gap(layout.opaque_reason, Kind.NAMESPACE, payload.namespace)] if opaque else []
+        if payload.layout and layout is layouts.PLAIN and payload.layout not in layouts.installed():
+            unsearched.append(_Gap(_NO_LAYOUT, Kind.NAMESPACE, payload.namespace))
         for gap in self._names_that_mention(payload) + unsearched:
             self._gaps.setdefault(gap, []).append(row.slot)
 
@@ -227,26 +242,37 @@ class _Search:
         old = replace(opened, payload=replace(opened.payload, value=encoded, vector=opened.payload.vector and None))
         layout, clean = self._read(old.payload)
         suspects, _ = self._suspects(layout, old.payload.key, clean)
-        if any(map(self.matcher.is_in, suspects)):
+        if self._mentions(suspects):
             return False
         self._note_near(old.row, suspects)
         self._rewrite.append((old, remainder(old, encoded)))
         return True
 
-    def _suspects(self, layout: RecordLayout, key: str, value: Any) -> tuple[list[str], bool]:
+    def _suspects(self, layout: RecordLayout, key: str, value: Any) -> tuple[_Texts, bool]:
         """Return a record's texts if a mention could be among them, and whether a part could not be searched."""
-        (parts, opaque), texts = layout.content(key, value), ["" if layout.own_keys else key]
+        parts, opaque = layout.content(key, value)
+        said: list[str] = []
+        metadata: list[str] = []
         for part in parts:
             try:
-                texts += texts_in(part)
+                (metadata if isinstance(part, Metadata) else said).extend(texts_in(part))
             except (ValueError, TypeError, RecursionError):
                 opaque = True
-        if layout.random_ids and self.matcher.longest <= _LONGEST_UUID_GROUP:  # Some id will hold any four digits.
-            texts = [_UUID.sub("", text) for text in texts]
-        return texts if self.matcher.could_be_in(" ".join(texts)) else [], opaque
+        texts = _Texts("" if layout.own_keys else key, said, metadata)
+        return texts if self.matcher.could_be_in(" ".join([texts.key, *said, *metadata])) else _NOTHING, opaque
 
-    def _note_near(self, row: Row, suspects: list[str]) -> None:
-        if any(map(self.matcher.is_near, suspects)):
+    def _mentions(self, texts: _Texts) -> bool:
+        return texts is not _NOTHING and (
+            self.matcher.is_in_name(texts.key)
+            or any(map(self.matcher.is_in, texts.said))
+            or any(map(self.matcher.is_in_metadata, texts.metadata))
+        )
+
+    def _note_near(self, row: Row, texts: _Texts) -> None:
+        if texts is _NOTHING:
+            return
+        every = [texts.key, *texts.said, *texts.metadata]
+        if any(map(self.matcher.is_near, every)) or self.matcher.is_spread_over([texts.key, *texts.said]):
             self._near.append(row)
 
     def _names_that_mention(self, payload: Payload) -> list[_Gap]:
@@ -257,9 +283,9 @@ class _Search:
         labels = [
             _Gap(_LABEL, Kind.NAMESPACE, path[:depth])
             for depth, label in enumerate(path, 1)
-            if self.matcher.is_in(label) and all(label != layout.label for layout in self.asked.layouts)
+            if self.matcher.is_in_name(label) and all(label != layout.label for layout in self.asked.layouts)
         ]
-        people = [_Gap(_SUBJECT, Kind.SUBJECT, (subject,)) for subject in subjects if self.matcher.is_in(subject)]
+        people = [_Gap(_SUBJECT, Kind.SUBJECT, (subject,)) for subject in subjects if self.matcher.is_in_name(subject)]
         return keep(self._named, address, labels + people)
 
     def _open_gaps(self) -> dict[str, list[Row | GroupRow]]:

@@ -4,7 +4,7 @@ Versions share a key, so an update leaves the old text readable in every backup.
 gets a new key, in the first step of the forget that destroys the old one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -20,7 +20,7 @@ from unghost.rules.verdict import Circumstances
 from unghost.store import read, write
 from unghost.store.crypto import Row
 from unghost.store.drafts import NEVER_EMBEDDED, Draft
-from unghost.store.erasure import circumstances, forget, lineage, select
+from unghost.store.erasure import circumstances, forget, layouts, lineage, select
 from unghost.store.erasure.forget import Intent, Token, erasing
 from unghost.store.erasure.select import Area, Selection, Target, gather, key_target
 from unghost.store.read import Opened
@@ -54,18 +54,33 @@ class Revision:
 
 
 class History:
-    """Tells which records may have had other values under their present key, in some copy of the data."""
+    """Tells which records may have had a text in another version under their present key, in some copy of the data."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, needles: Collection[str]) -> None:
+        """`needles` are squeezed texts, one of which such a version must have had. An empty one is in any."""
+        from unghost.rules.earlier_words import Question  # Its patterns are slow to load.
+
+        self._question = Question(needles) if all(needles) else None
         # `restore FILE` sees what it undoes, and marks those records. A rollback by hand leaves no such trace.
         unseen = [entry for entry in storage.journal.entries(Event.RESTORED) if entry.keyring_at]
         self._rollback = unseen[-1] if unseen else None
 
-    def had_others(self, opened: Opened) -> bool:
-        payload, rollback = opened.payload, self._rollback
-        if payload.first_version < opened.row.version:
+    def may_have_had(self, opened: Opened, *, encoded: bool = False) -> bool:
+        """`encoded` is for a record whose JSON does not show what it says, so that any change may hide a text."""
+        payload = opened.payload
+        if not payload.earlier and write.is_bookkeeping(payload):
+            return False
+        if self._was_rolled_back(opened):
             return True
-        if rollback is None or payload.rekeyed_after >= rollback.position:
+        if payload.earlier is None:
+            return payload.first_version < opened.row.version
+        if encoded or self._question is None:
+            return bool(payload.earlier)
+        return self._question.perhaps(payload.earlier, payload.value)
+
+    def _was_rolled_back(self, opened: Opened) -> bool:
+        rollback = self._rollback
+        if rollback is None or opened.payload.rekeyed_after >= rollback.position:
             return False
         return rollback.slots is None or opened.row.slot < rollback.slots  # Not by time: clocks can be set back.
 
@@ -93,6 +108,7 @@ def _successor(old: Opened, draft: Draft) -> Draft:
         exact_expiry=True,
         lifetime=old.payload.lifetime,
         first_version=old.row.version + 1,
+        layout=draft.layout or old.payload.layout,
     )
 
 
@@ -187,7 +203,8 @@ def _require_free(storage: Storage, changes: list[Change]) -> None:
 
 def revise(storage: Storage, targets: Sequence[Target], rewrite: Sequence[tuple[Record, Draft]]) -> Receipt:
     """Forget and rewrite an integration's records. A draft with another name than its record is a rename."""
-    changes = [(old := _as_read(storage, record), _successor(old, draft)) for record, draft in rewrite]
+    olds, news = [_as_read(storage, record) for record, _ in rewrite], layouts.claimed([new for _, new in rewrite])
+    changes = [(old, _successor(old, new)) for old, new in zip(olds, news, strict=True)]
     for batch in write.batches([draft for _, draft in changes]):
         write.admit(storage, batch)
     edits = [(old, new) for old, new in changes if not _is_rename(old, new)]
@@ -205,7 +222,7 @@ def start_over(storage: Storage, target: Target, drafts: list[Draft]) -> Receipt
     with erasing(storage, Intent(target.operation)) as erasure:
         erasure.remove(gather(storage, [target]))
         storage.cache.clear()  # It has the keys that are about to go.
-        write.put_all(storage, erasure.allocation, drafts)
+        write.put_all(storage, erasure.allocation, layouts.claimed(drafts))
     return erasure.receipt
 
 
@@ -253,11 +270,12 @@ def _revision(storage: Storage, asked: FieldRequest) -> Revision:
     kept = [opened for row in sealed if (opened := read.open_kept(storage, row))]
     values = [(opened, _without(storage, opened, asked.fields)) for opened in kept]
     spared = [opened for opened, value in values if value is None]
+    history = History(storage, paths.needles(asked.fields)) if spared else None
     return Revision(
         Operation.REDACT,
         rewrite=[(opened, remainder(opened, value)) for opened, value in values if value],
-        # Nothing shows what its earlier versions held. It is not counted, or a misspelt field would be `erased`.
-        rekey=[opened for opened in spared if History(storage).had_others(opened)],
+        # An earlier version may have had them. It is not counted, or a misspelt field would be `erased`.
+        rekey=[opened for opened in spared if history and history.may_have_had(opened)],
         names=[] if spared else [asked.target],
         gaps={_ORPHAN: [row for row in rows if row.is_orphan]} if spared else {},
     )

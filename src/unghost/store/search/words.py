@@ -1,11 +1,12 @@
 """From a text to its terms, with no model and no dictionary."""
 
 import re
-import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
 import Stemmer  # type: ignore[import-not-found]
+
+from unghost.rules.unicode import normalize
 
 # Scripts that put no spaces between words: Thai and Lao, Myanmar, Khmer, kana, Han, and Hangul for its particles.
 _UNSPACED = (
@@ -31,9 +32,9 @@ def words(text: str) -> list[str]:
     """Without case or accents. Unspaced scripts give each character and each pair of neighbours."""
     if text.isascii():
         return text.encode().lower().translate(_ASCII_WORDS).decode().split()
-    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold()))
+    bare = _ACCENTS.sub("", normalize("NFKD", normalize("NFKD", text).casefold()))
     found: list[str] = []
-    for run, word in _WORD.findall(unicodedata.normalize("NFC", bare).translate(_PLAIN_LETTERS)):
+    for run, word in _WORD.findall(normalize("NFC", bare).translate(_PLAIN_LETTERS)):
         found += [word] if word else [*run, *map(str.__add__, run, run[1:])]
     return found
 

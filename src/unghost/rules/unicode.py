@@ -1,0 +1,25 @@
+"""Unicode normalization whose cost is linear in the text."""
+
+import re
+import unicodedata
+from typing import Literal
+
+_MOST_MARKS = 30  # In a row. It is the limit of UAX #15's stream-safe format, and no language comes near it.
+# `re` has no class for marks, but none is a word character, except two that only NFKD makes marks of.
+_MAYBE_MARKS = re.compile(rf"[^\w\x00-\x7f]{{{_MOST_MARKS}}}")
+
+
+def normalize(form: Literal["NFC", "NFD", "NFKC", "NFKD"], text: str) -> str:
+    """Normalize a text, taking a long run of combining marks in parts. Python sorts each run in quadratic time."""
+    if len(text) <= _MOST_MARKS or not _MAYBE_MARKS.search(
+        text.replace("\uff9e", "\u3099").replace("\uff9f", "\u309a")
+    ):
+        return unicodedata.normalize(form, text)
+    marks = {each for each in set(text) if unicodedata.combining(unicodedata.normalize("NFKD", each)[0])}
+    parts, start, run = [], 0, 0
+    for at, character in enumerate(text):
+        run = run + 1 if character in marks else 0
+        if run > _MOST_MARKS:
+            parts.append(text[start:at])
+            start, run = at, 1
+    return "".join(unicodedata.normalize(form, part) for part in [*parts, text[start:]])
