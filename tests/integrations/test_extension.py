@@ -60,6 +60,29 @@ def test_the_command_finds_the_layout_too(chat, tmp_path):
     assert PHONE not in chat.turns()[0]
 
 
+@pytest.mark.parametrize("door", ["extension", "write", "redaction"])
+def test_a_process_without_the_package_does_not_answer_absent(chat, zipchat, memory, tmp_path, door):
+    if door == "write":
+        memory.forget_namespace(chat.namespace)
+        memory.write("000000", zipchat.pack(PHONE), namespace=chat.namespace)
+    elif door == "redaction":
+        memory.forget_mentions(["Call", "Thanks"], everywhere=True)
+    memory.write("note", PHONE, namespace="notes")
+    (tmp_path / "zipchat-1.dist-info/entry_points.txt").unlink()
+    layouts.installed.cache_clear()
+    assert memory.forget_mentions(PHONE, namespace="notes").status == "erased"
+    receipt = memory.forget_mentions(PHONE, everywhere=True)
+    assert (receipt.status, codes(receipt)) == ("unverified", ["scan-inconclusive"])
+    memory.forget_namespace(chat.namespace)
+    assert memory.sweep().cases == ()
+
+
+def test_an_encoded_earlier_version_goes(chat, zipchat, memory):
+    ref = memory.write("000000", zipchat.pack("Hello."), namespace=chat.namespace)
+    memory.forget_mentions(PHONE, everywhere=True)
+    assert memory.get("000000", namespace=chat.namespace).ref.id != ref.id
+
+
 def test_the_integrations_own_label_and_keys_mention_nobody(chat, memory):
     assert memory.forget_mentions(["zipchat", "zipped", "000001"], everywhere=True).status == "absent"
     assert len(chat.turns()) == 2
@@ -82,6 +105,7 @@ def test_a_layout_that_does_not_load_is_an_error_and_no_absent(chat, memory, tmp
     with pytest.raises(unghost.InvalidInput, match="cannot be searched"):
         memory.forget_mentions(PHONE, everywhere=True)
     assert memory.receipts() == []
+    chat.append("A write goes on.")
 
 
 def test_a_late_draft_is_refused(memory):

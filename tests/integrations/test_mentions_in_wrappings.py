@@ -18,7 +18,7 @@ def tool(memory):
     pytest.importorskip("anthropic")
     from unghost.integrations.anthropic import UnghostMemoryTool
 
-    return UnghostMemoryTool(memory, namespace="u")
+    return UnghostMemoryTool(memory, namespace="u", subjects=[])
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def session(memory):
     pytest.importorskip("agents")
     from unghost.integrations.openai import UnghostSession
 
-    return UnghostSession("chat", memory, namespace="u")
+    return UnghostSession("chat", memory, namespace="u", subjects=[])
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_an_item_that_no_model_would_accept_redacted_goes_whole(memory, session,
 
 
 def test_a_stores_item_is_redacted_in_place(memory, langgraph):
-    store = langgraph.UnghostStore(memory)
+    store = langgraph.UnghostStore(memory, subjects=[])
     store.put(("u",), "k", {"note": f"met {NAME}"}, ttl=10)
     assert memory.forget_mentions([NAME, "seconds"], everywhere=True).count == 1
     assert [item.value for item in store.search(("u",), query="met")] == [{"note": "met [redacted]"}]
@@ -104,7 +104,7 @@ def test_a_stores_item_is_redacted_in_place(memory, langgraph):
 def test_a_thread_with_a_mention_goes_whole_and_others_go_on(memory, home, langgraph, padding):
     from langchain_core.messages import HumanMessage
 
-    graph = chat(langgraph.UnghostSaver(memory))
+    graph = chat(langgraph.UnghostSaver(memory, subjects=[]))
     graph.invoke({"log": [HumanMessage(f"{NAME} {padding}")]}, thread("one"))
     graph.invoke({"log": [f"bystander{padding}"]}, thread("two"))
     own, copy = list(contents(memory, "langgraph/one").values()), copy_of(home / "data")
@@ -118,11 +118,66 @@ def test_a_thread_with_a_mention_goes_whole_and_others_go_on(memory, home, langg
 
 
 def test_a_threads_bookkeeping_mentions_nobody(memory, langgraph):
-    graph = chat(langgraph.UnghostSaver(memory))
+    graph = chat(langgraph.UnghostSaver(memory, subjects=[]))
     graph.invoke({"log": ["0a0a0a0a-4821-4000-8000-0a0a0a0a0a0a"]}, thread("one"))
     year = graph.get_state(thread("one")).created_at[:4]
     assert memory.forget_mentions(["4821", year, "life", "checkpoint", "msgpack"], everywhere=True).status == "absent"
     assert memory.forget_mentions("0a0a0a0a-4821-4000-8000-0a0a0a0a0a0a", everywhere=True).status == "erased"
+
+
+def test_a_strangers_thread_that_names_its_model_stays(memory, langgraph):
+    from langchain_core.messages import AIMessage, HumanMessage
+
+    graph = chat(langgraph.UnghostSaver(memory, subjects=[]))
+    answer = AIMessage([{"type": "text", "text": "hello"}], response_metadata={"model_name": "claude-sonnet-4"})
+    graph.invoke({"log": [answer]}, {"configurable": {"thread_id": "stranger", "model": "claude-sonnet-4"}})
+    graph.invoke({"log": [HumanMessage("hello", name="Claude")]}, thread("his"))
+    assert memory.forget_mentions(["content", "kwargs"], namespace="langgraph/stranger").near_misses == ()
+    receipt = memory.forget_mentions("Claude", everywhere=True)
+    assert (receipt.status, contents(memory, "langgraph/his")) == ("erased", {})
+    assert graph.get_state(thread("stranger")).values["log"] == [answer, "ok"]
+    assert "near-misses" in [caution.code for caution in receipt.cautions]
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "config"),
+    [
+        ("ann@example.com", {"response_metadata": {"user": "ann@example.com"}}, {}),
+        (NAME, {"additional_kwargs": {"user": NAME}}, {}),
+        (NAME, {"tool_calls": [{"name": "ring", "args": {"id": NAME}, "id": "1"}]}, {}),
+        (NAME, {}, {"user_id": NAME}),
+    ],
+)
+def test_what_a_user_put_beside_a_message_is_a_mention(memory, langgraph, text, fields, config):
+    from langchain_core.messages import AIMessage
+
+    graph = chat(langgraph.UnghostSaver(memory, subjects=[]))
+    graph.invoke({"log": [AIMessage("hello", **fields)]}, {"configurable": {"thread_id": "one", **config}})
+    assert memory.forget_mentions(text, everywhere=True).status == "erased"
+    assert contents(memory) == {}
+
+
+def test_a_bystanders_thread_and_session_keep_their_keys(memory, langgraph, session):
+    graph = chat(langgraph.UnghostSaver(memory, subjects=lambda config: config["configurable"]["people"]))
+    for people in (["bob"], ["bob", "carol"]):
+        graph.invoke({"log": ["hello"]}, {"configurable": {"thread_id": "bob", "people": people}})
+        run(session.add_items([{"role": "user", "content": "hello"}]))
+    before = [record.ref for record in memory.records()]
+    receipt = memory.forget_mentions(["Zelda Nobody", "303 555 0142", "4242"], everywhere=True)
+    assert (receipt.status, receipt.cautions) == ("absent", ())
+    assert [record.ref for record in memory.records()] == before
+
+
+def test_a_name_of_two_chinese_characters_goes_over_mcp(memory):
+    pytest.importorskip("mcp")
+    from unghost.integrations.mcp.stores import OwnStore
+
+    from support.mcp import in_process
+
+    with in_process(OwnStore(memory, max_records=3), "u") as agent:
+        agent("write", key="note", value="请给王伟和王芳打电话")
+        assert agent("forget_mentions", texts=["王伟"])["status"] == "erased"
+        assert agent("read", key="note")["value"] == "请给[redacted]和王芳打电话"
 
 
 def test_a_thread_that_cannot_be_searched_is_not_called_erased(memory, langgraph):
@@ -135,7 +190,7 @@ def test_a_thread_that_cannot_be_searched_is_not_called_erased(memory, langgraph
         def loads_typed(self, data):
             return super().loads_typed(("msgpack", data[1][::-1]))[0]
 
-    saver = langgraph.UnghostSaver(memory)
+    saver = langgraph.UnghostSaver(memory, subjects=[])
     saver.serde = Reversing()
     graph = chat(saver)
     graph.invoke({"log": [NAME]}, thread("one"))

@@ -675,12 +675,15 @@ def test_a_forget_reaches_the_data_as_the_release_left_it(home, clock, tmp_path,
     shutil.copytree(home / "data", tmp_path / "untouched")
     with unghost.open(home, clock=clock) as memory:
         what_is_kept_of(memory, "alice")
+        bobs = what_is_kept_of(memory, "bob")
         FORGETS[forget](memory)
     shutil.rmtree(home / "data")
     shutil.copytree(tmp_path / "untouched", home / "data")
     with unghost.open(home, clock=clock) as memory:
         assert places_with(PHONE, what_is_kept_of(memory, "alice")) == []
         assert history(memory, namespace="users/bob") == BOB_SESSION
+        assert what_is_kept_of(memory, "bob")["thread"] == bobs["thread"]
+        assert "303-555-0199" in repr(conversation(memory, "bob-1"))
 
 
 # The guard

@@ -20,6 +20,8 @@ def searched(memory, namespace, key, value, text=NAME):
         ("notes", "k", {"v": NAME, "text": ""}),
         ("anthropic-memory", "k", {"v": 1, "text": "", "by": NAME}),
         ("anthropic-memory", "k", NAME),
+        ("anthropic-memory", "k", {"v": NAME, "text": ""}),
+        ("openai-sessions/chat", "head", {"v": 1, "length": NAME, "epoch": 1}),
         ("notes/chat", ITEM, {"v": NAME, "item": ""}),
         ("openai-sessions/chat", "k", {"v": NAME, "item": ""}),
         ("openai-sessions/chat", ITEM, {"v": 1, "item": "", "by": NAME}),
@@ -32,6 +34,30 @@ def test_a_look_alike_is_redacted_like_any_record(memory, namespace, key, value)
     receipt = searched(memory, namespace, key, value)
     [rest] = contents(memory).values()
     assert (receipt.status, receipt.count, NAME in str(rest), "[redacted]" in str(rest)) == ("erased", 1, False, True)
+
+
+CHECKPOINT = {"ns": "", "id": ID, "run_id": None, "metadata": ["msgpack", "gA=="], "values": {}}
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("thread", {"format": 1, "thread_id": "one", "life": ID, "by": NAME}),
+        ("thread", {"format": 1, "thread_id": "one", "life": NAME}),
+        (f"checkpoint/{ID}", CHECKPOINT | {NAME: 1}),
+        (f"checkpoint/{ID}", CHECKPOINT | {"rest": ["msgpack", "gaJieaVPZGlsZQ=="]}),  # {"by": NAME}
+        (f"checkpoint/{ID}", CHECKPOINT | {"values": {"log": NAME}}),
+        (f"checkpoint/{ID}", CHECKPOINT | {"values": {"log": {"by": NAME}}}),
+        (f"writes/{ID}/0", {"run_id": None, "writes": [], "by": NAME}),
+        (f"writes/{ID}/0", {"run_id": None, "writes": [[0, "log", ["null", ""], NAME]]}),
+        (f"past/{ID}", {"log": {"seed": None, "writes": [], "by": NAME}}),
+        (f"blob/{ID}", ["bytes", f"met {NAME}!"]),
+    ],
+)
+def test_what_a_threads_layout_does_not_understand_is_searched(memory, key, value):
+    memory.write(key, value, namespace="langgraph/two")
+    assert searched(memory, "langgraph/one", "thread", {"format": 1, "thread_id": "one"}).status == "erased"
+    assert list(contents(memory)) == ["langgraph/one/thread"]
 
 
 def test_a_thread_goes_without_the_other_records_in_its_namespace(memory):

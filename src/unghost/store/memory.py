@@ -18,7 +18,7 @@ from unghost.rules import names
 from unghost.rules.durations import Duration, seconds
 from unghost.rules.names import NamespaceLike
 from unghost.store import drafts, export, imports, locations, read, recovery, renewal, write
-from unghost.store.erasure import attribution, cases, forget, holds, late_writes, lineage, redact, select
+from unghost.store.erasure import attribution, cases, forget, holds, late_writes, layouts, lineage, redact, select
 from unghost.store.erasure.forget import Request
 from unghost.store.home import Home
 from unghost.store.read import Opened
@@ -190,6 +190,7 @@ class Memory:
 
         `unattributed` is for an integration that was not told whose they are.
         """
+        checked = layouts.claimed(checked)
         with (
             self._home.exclusive(prefetch=partial(write.prefetch, checked)) as storage,
             storage.transaction() as allocation,

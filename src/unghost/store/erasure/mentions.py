@@ -1,6 +1,6 @@
 """Forgetting what records say about something: every record in the scope is opened and searched."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -19,7 +19,7 @@ from unghost.rules.names import Namespace, checked_reference
 from unghost.rules.redaction import texts_in, without_mentions
 from unghost.store import groups, read
 from unghost.store.crypto import Payload, Row
-from unghost.store.drafts import MAX_VALUE_BYTES
+from unghost.store.drafts import MAX_VALUE_BYTES, Draft
 from unghost.store.erasure import forget, layouts, redact
 from unghost.store.erasure.layouts import Metadata, RecordLayout
 from unghost.store.erasure.redact import Change, History, Revision, remainder
@@ -143,12 +143,47 @@ class _Gap(NamedTuple):
 class _Texts(NamedTuple):
     """What a record says."""
 
-    key: str = ""
-    said: Sequence[str] = ()
-    metadata: Sequence[str] = ()
+    key: str
+    said: list[str]
+    metadata: list[str]
 
 
-_NOTHING = _Texts()  # Of a record in which nothing could be a mention or a near miss.
+_NOTHING = _Texts("", [], [])  # Of a record in which nothing could be a mention or a near miss.
+
+
+def is_in(asked: Request, draft: Draft) -> bool:
+    """Whether this forget would change or remove the record that a draft makes, were it in the scope."""
+    layout, value = _read(asked, draft)
+    return _mentions(asked.matcher, _suspects(asked.matcher, layout, draft.key, value)[0])
+
+
+def _read(asked: Request, record: Payload | Draft) -> tuple[RecordLayout, Any]:
+    """Decode a record's value, and find the layout that owns it."""
+    value = msgspec.json.decode(record.value)
+    for layout in asked.layouts:
+        if layout.owns(record.namespace, record.key, value):
+            return layout, value
+    return layouts.PLAIN, value
+
+
+def _suspects(matcher: Matcher, layout: RecordLayout, key: str, value: Any) -> tuple[_Texts, bool]:
+    """Return a record's texts if a mention could be among them, and whether a part could not be searched."""
+    parts, opaque = layout.content(key, value)
+    texts = _Texts("" if layout.own_keys else key, [], [])
+    for part in parts:
+        try:
+            (texts.metadata if isinstance(part, Metadata) else texts.said).extend(texts_in(part))
+        except (ValueError, TypeError, RecursionError):
+            opaque = True
+    return texts if matcher.could_be_in(" ".join([texts.key, *texts.said, *texts.metadata])) else _NOTHING, opaque
+
+
+def _mentions(matcher: Matcher, texts: _Texts) -> bool:
+    return texts is not _NOTHING and (
+        matcher.is_in_name(texts.key)
+        or any(map(matcher.is_in, texts.said))
+        or any(map(matcher.is_in_metadata, texts.metadata))
+    )
 
 
 def rows_in(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> Iterator[Row]:
@@ -176,7 +211,9 @@ class _Search:
                 self._look_at(opened, history)
         for namespace, layout in self._whole:
             members = self._opened(rows_in(self.storage, Kind.NAMESPACE, namespace))
-            self._remove |= {each.row.slot: each.row for each in members if self._read(each.payload)[0] is layout}
+            self._remove |= {
+                each.row.slot: each.row for each in members if _read(self.asked, each.payload)[0] is layout
+            }
         return Revision(
             Operation.FORGET_MENTIONS,
             remove=list(self._remove.values()),
@@ -202,20 +239,12 @@ class _Search:
                 if opened and not opened.reserved:
                     yield Opened(bare, [], opened.payload)
 
-    def _read(self, payload: Payload) -> tuple[RecordLayout, Any]:
-        """Decode a record's value, and find the layout that owns it."""
-        value = msgspec.json.decode(payload.value)
-        for layout in self.asked.layouts:
-            if layout.owns(payload.namespace, payload.key, value):
-                return layout, value
-        return layouts.PLAIN, value
-
     def _look_at(self, opened: Opened, history: History) -> None:
         """Decide whether one record stays, gets a new key, is redacted or goes."""
         row, payload = opened.row, opened.payload
-        layout, value = self._read(payload)
-        suspects, opaque = self._suspects(layout, payload.key, value)
-        if not self._mentions(suspects):
+        layout, value = _read(self.asked, payload)
+        suspects, opaque = _suspects(self.matcher, layout, payload.key, value)
+        if not _mentions(self.matcher, suspects):
             self._note_near(row, suspects)
             # A backup may hold a version that did mention it.
             if history.may_have_had(opened, encoded=bool(payload.layout) or layouts.is_encoded(layout)):
@@ -240,33 +269,13 @@ class _Search:
             return False
         # The old value and vector are let go of at once, so that memory does not hold both for every match.
         old = replace(opened, payload=replace(opened.payload, value=encoded, vector=opened.payload.vector and None))
-        layout, clean = self._read(old.payload)
-        suspects, _ = self._suspects(layout, old.payload.key, clean)
-        if self._mentions(suspects):
+        layout, clean = _read(self.asked, old.payload)
+        suspects, _ = _suspects(self.matcher, layout, old.payload.key, clean)
+        if _mentions(self.matcher, suspects):
             return False
         self._note_near(old.row, suspects)
         self._rewrite.append((old, remainder(old, encoded)))
         return True
-
-    def _suspects(self, layout: RecordLayout, key: str, value: Any) -> tuple[_Texts, bool]:
-        """Return a record's texts if a mention could be among them, and whether a part could not be searched."""
-        parts, opaque = layout.content(key, value)
-        said: list[str] = []
-        metadata: list[str] = []
-        for part in parts:
-            try:
-                (metadata if isinstance(part, Metadata) else said).extend(texts_in(part))
-            except (ValueError, TypeError, RecursionError):
-                opaque = True
-        texts = _Texts("" if layout.own_keys else key, said, metadata)
-        return texts if self.matcher.could_be_in(" ".join([texts.key, *said, *metadata])) else _NOTHING, opaque
-
-    def _mentions(self, texts: _Texts) -> bool:
-        return texts is not _NOTHING and (
-            self.matcher.is_in_name(texts.key)
-            or any(map(self.matcher.is_in, texts.said))
-            or any(map(self.matcher.is_in_metadata, texts.metadata))
-        )
 
     def _note_near(self, row: Row, texts: _Texts) -> None:
         if texts is _NOTHING:

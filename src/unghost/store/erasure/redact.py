@@ -159,6 +159,7 @@ def _gather(storage: Storage, revision: Revision) -> Selection:
     rows = [*revision.remove, *(old.row for old, _ in revision.rewrite)]
     rekeyed = [*(old.row for old in revision.rekey), *(old.row for old, _ in revision.rename)]
     selection = gather(storage, revision.names, rows, rekeyed)
+    selection.searched = revision.searched
     selection.found |= bool(revision.rename)  # The old name is erased.
     return selection
 
