@@ -203,7 +203,9 @@ def test_a_deleted_collection_goes_too(backend, store):
         gone.add(["a", "b"], [value["embedding"]] * 2, documents=[SECRET] * 2)
         opened.delete_collection("gone")
     assert store.count_left([(SECRET, value)]) == 1
+    assert backend.doubts("a", (), "")
     backend.purge()
+    assert not backend.doubts("a", (), "")
     assert store.count_left([(SECRET, value)]) == 0
 
 

@@ -6,6 +6,7 @@ import sqlite3
 import struct
 from collections.abc import Iterator
 from contextlib import closing
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -70,9 +71,18 @@ def logged_metadata(folder: Path, collection_id: object) -> list[tuple[str, dict
 
 
 def has_nameless_remains(folder: Path, *, by_owner: bool) -> bool:
-    """Whether a record was deleted or replaced since the last purge, and the log no longer says which or whose.
+    """Whether a record was deleted or replaced since the last purge, and the log no longer says which or whose."""
+    trimmed, untouched, changed, segments = _census(folder, stamp(folder))
+    of_deleted_collection = any(index.name not in segments for index in indexes(folder))
+    return of_deleted_collection or trimmed > untouched + (0 if by_owner else changed)
 
-    Each write takes the next sequence number. A record from before the log's start accounts for one that was trimmed.
+
+@lru_cache(maxsize=8)  # A forget asks once for each of its keys.
+def _census(folder: Path, _stamp: object) -> tuple[int, int, int, set[str]]:
+    """Count the writes that the log has trimmed and the records that account for one each, and list the segments.
+
+    Each write takes the next sequence number. The records are those from before the log's start: the ones that it does
+    not mention, and the ones that it updates or deletes.
     """
     sql = f"""WITH oldest AS (SELECT topic, id, operation, min(seq_id) FROM embeddings_queue GROUP BY topic, id)
         SELECT max((SELECT ifnull(max(seq_id), 0) FROM max_seq_id WHERE typeof(seq_id) = 'integer'),
@@ -82,7 +92,7 @@ def has_nameless_remains(folder: Path, *, by_owner: bool) -> bool:
              WHERE (s.collection, e.embedding_id) NOT IN (SELECT substr(topic, -36), id FROM oldest)),
             (SELECT count(*) FROM oldest WHERE operation IN ({_UPDATE}, {_DELETE}))"""
     [(trimmed, untouched, changed)] = query(folder, sql)
-    return bool(trimmed > untouched + (0 if by_owner else changed))
+    return trimmed, untouched, changed, {segment for (segment,) in query(folder, "SELECT id FROM segments")}
 
 
 def fields(folder: Path, collection_id: object) -> set[str]:

@@ -9,7 +9,7 @@ comes from a column, or from a field of a struct, such as `metadata.user`.
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import reduce
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +43,21 @@ def branches(dataset: Any) -> list[Any]:
     return [dataset.checkout_version((name, None)) for name in dataset.branches.list()]
 
 
-def has_nameless_rows(table: Path, dataset: Any, columns: set[str]) -> bool:
+def _version(dataset: Any) -> object:
+    """Name a version, with its time, since numbers start again when a table is dropped and made anew."""
+    return dataset.version, dataset.get_version()["timestamp"]
+
+
+def has_nameless_rows(table: Path, dataset: Any, columns: Iterable[str]) -> bool:
     """Whether a file with rows that the latest version does not show cannot be searched by these columns."""
-    whole = (fragment for fragment in dataset.get_fragments() if fragment.deletion_file() is None)
+    return _has_nameless_rows(table, frozenset(columns), _version(dataset), frozenset(data_files(table)))
+
+
+@lru_cache(maxsize=4)  # A forget asks once for each of its keys.
+def _has_nameless_rows(table: Path, columns: frozenset[str], _at: object, files: frozenset[Path]) -> bool:
+    whole = (fragment for fragment in latest(table).get_fragments() if fragment.deletion_file() is None)
     shown = {file.path for fragment in whole for file in fragment.data_files()}
-    return any(not columns <= set(file_schema(path).names) for path in data_files(table) if path.name not in shown)
+    return any(not columns <= set(file_schema(path).names) for path in files if path.name not in shown)
 
 
 def read_file(path: Path, columns: Iterable[str]) -> Any:
@@ -97,9 +107,7 @@ class Live:
         return rows.listed(dataset.scanner(filter=where, fragments=fragments, blob_handling="all_binary").to_table())
 
     def _listing(self, dataset: Any) -> Any:
-        # With its time, since numbers start again when a table is dropped and made anew.
-        version = dataset.version, dataset.get_version()["timestamp"]
-        state = self._state
+        version, state = _version(dataset), self._state
         _, reads, listing = state if state[0] == version else (None, 0, None)
         if listing is None and reads >= _READS_BEFORE_LISTING:
             listing = dataset.to_table(columns={"key": rows.quoted(self._column)}, with_row_address=True)
