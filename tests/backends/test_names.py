@@ -220,6 +220,15 @@ def test_on_redis_the_guards_own_reads_in_the_slow_log_are_no_trace(app, backup)
     assert status == "absent"
 
 
+@on(Postgres)
+def test_a_server_whose_files_cannot_be_read(app, cli):
+    app.server.sql("CREATE ROLE app LOGIN; GRANT ALL ON store, store_migrations TO app; GRANT pg_monitor TO app")
+    url = app.url.replace("postgres@", "app@")
+    assert "could not look" in cli("probe", url).out.splitlines()[0]
+    receipt = cli("forget", "--ns", "users/hannah", "--yes", "--backend", url, "--no-backups", "--json").json
+    assert (receipt["status"], [caution["code"] for caution in receipt["cautions"]]) == ("absent", ["not-searched"])
+
+
 @on(Sqlite)
 def test_a_dump_and_a_mention_in_another_table(app, backup):
     app.put(RACHEL, "health", DIAGNOSIS)

@@ -1,6 +1,7 @@
 """Names as traces, on an adapter that knows nothing of them, and the cautions of a guarded forget."""
 
 import os
+import random
 import shutil
 import time
 
@@ -73,6 +74,12 @@ def test_a_purge_that_was_asked_for_runs_when_nothing_matches(guarding, store):
     assert (receipt.status, receipt.count, cautions(receipt), store.purges) == ("absent", 0, [], 1)
 
 
+def test_so_does_the_next_one_after_a_forget_that_matched_nothing(guarding, store):
+    guard = guarding(store)
+    guard.forget_namespace(RACHEL)
+    assert (guard.purge(), guard.purge(), store.purges) == ([], [], 1)
+
+
 def test_the_guards_own_tombstone_is_no_trace(guarding, store):
     assert guarding(store).forget("health", namespace=RACHEL).status == "absent"
     assert "rachel" in store.log.read_text()
@@ -123,8 +130,27 @@ def test_a_name_that_a_live_record_has_as_a_field_leaves_a_caution(guarding, peo
 
 def test_a_key_that_is_also_one_of_the_stores_own_words(guarding, store):
     (store.folder / "schema").write_text('"address" text')
-    store.write("address", "3 Cedar Close, Leeds")
-    assert guarding(store).forget("address", purge=True).status == "erased"
+    for namespace, forget in (((), guarding(store).forget), (("address",), guarding(store).forget_namespace)):
+        store.write("address", "3 Cedar Close, Leeds", namespace=namespace)
+        receipt = forget("address", purge=True)
+        assert (receipt.status, cautions(receipt)) == ("erased", ["not-searched"])
+
+
+def test_a_name_that_is_in_use_again_before_the_purge_shows_nothing(guarding, people):
+    people.forget("health", namespace=RACHEL)
+    guard = guarding(people)
+    guard.forget_namespace(RACHEL)
+    guard.write("tz", "America/Denver", namespace=RACHEL)
+    assert [receipt.status for receipt in guard.purge()] == ["unverified"]
+    guard.forget_namespace(RACHEL, purge=True)
+    assert guard.cases() == []
+
+
+def test_but_then_the_texts_of_her_records_do(guarding, people):
+    guard = guarding(people)
+    guard.forget_namespace(RACHEL)
+    guard.write("health", "a new record", namespace=RACHEL)
+    assert [receipt.status for receipt in guard.purge()] == ["erased"]
 
 
 def test_a_person_who_comes_back_neither_closes_the_case_nor_keeps_it_open(guarding, people, back_up):
@@ -159,6 +185,31 @@ def test_a_backup_that_cannot_be_searched_by_name_leaves_a_caution(guarding, sto
     receipt = guarding(store, backups=[tmp_path / "backup"]).forget(key, purge=True)
     assert (receipt.status, cautions(receipt)) == ("erased", ["not-searched"])
     assert why in receipt.checked[-1].result
+
+
+def test_undeclared_backups_were_not_searched(guarding, store):
+    receipt = guarding(store, backups=None).forget_namespace(RACHEL)
+    assert (receipt.status, cautions(receipt)) == ("absent", ["not-searched"])
+
+
+def test_a_backup_that_is_encrypted_without_a_header_is_not_clean(guarding, people, tmp_path):
+    (tmp_path / "backup").write_bytes(random.Random(1).randbytes(8192))
+    receipt = guarding(people, backups=[tmp_path / "backup"]).forget_namespace(RACHEL, purge=True)
+    assert (receipt.status, codes(receipt)) == ("unverified", ["scan-inconclusive"])
+
+
+def test_nor_is_a_store(guarding, store):
+    store.files = lambda: [random.Random(1).randbytes(8192)]
+    assert cautions(guarding(store).forget_namespace(RACHEL)) == ["not-searched"]
+
+
+def test_a_case_whose_name_no_scan_has_looked_for_gets_one_before_its_purge(guarding, people):
+    people.write("lang", "en", namespace=RACHEL)
+    people.files = lambda: None
+    guard = guarding(people)
+    guard.forget("lang", namespace=RACHEL)
+    del people.files
+    assert [receipt.status for receipt in guard.purge()] == ["erased"]
 
 
 def test_nothing_is_absent_while_a_declared_backup_cannot_be_read(guarding, store, tmp_path):

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
@@ -101,7 +101,7 @@ def _masked(result: ScanResult, needles: Sequence[Needle]) -> ScanResult:
     pattern = re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))), re.IGNORECASE)
     hits = (hit._replace(path=pattern.sub("***", hit.path), where=pattern.sub("***", hit.where)) for hit in result.hits)
     skipped = (skip._replace(path=pattern.sub("***", skip.path)) for skip in result.skipped)
-    return ScanResult(tuple(hits), tuple(skipped), result.files, result.size)
+    return replace(result, hits=tuple(hits), skipped=tuple(skipped))
 
 
 def _print(result: ScanResult, labels: Sequence[str]) -> None:
@@ -110,6 +110,8 @@ def _print(result: ScanResult, labels: Sequence[str]) -> None:
         output.table(("Found", "File", "Form", "Where"), rows)
     for skip in result.skipped:
         print(output.harmless(f"Skipped {skip.path}: {skip.reason}"))
+    if result.opaque:
+        print(f"Searched only as they are: {counted(result.opaque, 'file')} of what looks like encrypted bytes.")
     if result.hits:
         verdict = f"Found in {counted(len({hit.path for hit in result.hits}), 'file')}"
     elif result.skipped:
@@ -151,14 +153,22 @@ def probe(
     with closing(connect(url)) as backend, output.working("Probing"):
         result = run_probe(backend, time.time)
     if as_json:
-        output.print_json({"clean": result.clean, **asdict(result)})
+        output.print_json({"clean": result.clean, "looked": result.looked, **asdict(result)})
     else:
         _print_probe(result)
     output.finish(result.clean)
 
 
+def _headline(result: ProbeResult) -> str:
+    if result.looked:
+        return f"{result.left} of {result.canaries} canaries are left after its own delete."
+    if result.left:
+        return f"at least {result.left} of {result.canaries} canaries are left after its own delete."
+    return "could not look for what its own delete leaves."
+
+
 def _print_probe(result: ProbeResult) -> None:
-    print(f"{result.store}: {result.left} of {result.canaries} canaries are left after its own delete.")
+    print(f"{result.store}: {_headline(result)}")
     print(f"Before the delete, the scan saw {result.seen_before} of them.\n")
     if result.places:
         output.table(("Where", "Canaries"), result.places.items())

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from unghost.errors import BackendError, StorageError
 from unghost.guard import nodes
-from unghost.guard.client import UNLISTED, BackendClient, Nodes
+from unghost.guard.client import NOTHING, UNLISTED, BackendClient, Nodes
 from unghost.guard.nodes import Node
 from unghost.guard.protocol import Name, Replica
 from unghost.ledger.receipts import Check
@@ -123,6 +123,11 @@ class Item(Struct, kw_only=True):
         return self.quarantined and not self.parked
 
     @property
+    def is_beside_records(self) -> bool:
+        """It stands for a namespace or subject whose case also has records, which must be shown gone too."""
+        return self.name == NOTHING and not self.quarantined and self.sent_at is None
+
+    @property
     def likeness_id(self) -> str:
         return f"{self.id} likeness"
 
@@ -160,6 +165,9 @@ class Notes(Struct, kw_only=True):
     replicas: list[str] = []  # Only in an older home. They are read as nodes.
     backups: list[str] = []
     distrusted: bool = False
+    unpurged: bool = (
+        False  # A forget matched nothing and closed without a purge, so the next one that is asked for runs.
+    )
     nodes: list[Node] = []
     # From its `Origin`, if it has one.
     kind: str = ""

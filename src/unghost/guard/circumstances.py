@@ -46,7 +46,7 @@ def _like(name: str, others: Iterable[str]) -> set[str]:
 
 def _siblings(client: BackendClient, namespace: Namespace) -> set[str]:
     parent = namespace[:-1]
-    listed = (tuple(labels) for labels, _ in client.lazily("keys", parent))
+    listed = (labels for labels, _ in client.names("keys", parent))
     return {labels[len(parent)] for labels in listed if len(labels) > len(parent) and labels[: len(parent)] == parent}
 
 

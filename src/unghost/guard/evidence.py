@@ -103,7 +103,7 @@ class Examination:
         claims, remains, unread = self._testimony(item, witness)
         item.matched |= bool(remains)
         named = self._name_check(item, witness)
-        doubts = self._doubts(item, witness, claims) + unread if item.matched else self._skipped(item)
+        doubts = self._doubts(item, witness, claims, named) + unread if item.matched else self._skipped(item)
         return Evidence(
             matched=item.matched,
             held=item.held is not None,
@@ -159,14 +159,15 @@ class Examination:
     def _name_check(self, item: Item, witness: Witness | None) -> NameCheck:
         """Weigh the finds of an item's names, and note on it what they show."""
         sought = self._sought[item.id]
-        if not item.purged and (item.matched or not item.searched):
+        if not item.purged and (witness or not item.searched):
             names.note_sightings(item, sought, self._scan)
-        rewritten = item.purged and self._scan.shows_rewrite(item, witness)
+        rewritten = item.purged and (item.is_beside_records or self._scan.shows_rewrite(item, witness))
         found = names.check(self.client, item, sought, self._scan, rewritten=rewritten)
         if not item.matched and (found.seen or found.in_backups or (found.residue and not item.searched)):
             item.matched = item.by_name = True
         item.name_gone |= item.purged and found.seen and not found.residue
-        item.unsearched = found.unsearched
+        undeclared = sought and not item.matched and self.client.backups is None
+        item.unsearched = found.unsearched or ("nobody declared whether it has backups" if undeclared else "")
         return found if item.matched else NameCheck()
 
     def _skipped(self, item: Item) -> Places:
@@ -182,9 +183,11 @@ class Examination:
         # The key is free again, so another value there is a new record and no concern of this case.
         return look(self.client, self._nodes, item, partial(is_ghost_of, None if item.rewritten else witness))
 
-    def _doubts(self, item: Item, witness: Witness | None, claims: Evidence) -> Places:
+    def _doubts(self, item: Item, witness: Witness | None, claims: Evidence, named: NameCheck) -> Places:
         vouched = any(sought.exact for sought in self._sought[item.id])
         doubts = self._scan.doubts(item, witness, name_stands_in=vouched)
+        if named.taken and item.by_name and item.names_seen and not (item.name_gone or item.is_beside_records):
+            doubts += ("its name is in use again, and it has no other trace to look for",)
         if self._refusal and not item.purged:
             return (*doubts, f"the purge did not run ({self._refusal.rstrip('.')})")
         if claims.attestation is Attestation.BOUND and not item.purged:
@@ -225,7 +228,18 @@ class Examination:
 
 def scan_before_forget(store: CaseStore, client: BackendClient, nodes: Nodes, items: list[Item]) -> None:
     """Scan before the forget. A scanner that never saw the value has shown only that it is blind."""
-    items = [item for item in items if item.sent_at is None and not (item.parked or item.seen or item.searched)]
+    unsent = [item for item in items if item.sent_at is None and not (item.parked or item.seen or item.searched)]
+    _look_first(store, client, nodes, unsent)
+
+
+def scan_before_purge(store: CaseStore, client: BackendClient) -> None:
+    """Look for the names that no scan has yet looked for, as in a case that an earlier release opened."""
+    waiting = (item for item in store.items(client) if item.matched and not (item.quarantined or item.purged))
+    if items := [item for item in waiting if not (item.searched or item.names_seen)]:
+        _look_first(store, client, discover(store, client), items)
+
+
+def _look_first(store: CaseStore, client: BackendClient, nodes: Nodes, items: list[Item]) -> None:
     witnesses = store.witnesses(client, items)
     sought = {item.id: names.sought_for(client, item) for item in items}
     wanted = [needle for witness in witnesses.values() for needle in needles(witness)] + _spellings(sought)
@@ -241,7 +255,7 @@ def scan_before_forget(store: CaseStore, client: BackendClient, nodes: Nodes, it
         for item in unsent:
             item.seen |= scan.needles_seen(witnesses.get(item.id, Witness()))
             names.note_sightings(item, sought[item.id], scan)
-            item.searched = not scan.gaps
+            item.searched = not (scan.gaps or scan.opaque)
             if item.id in remains and not item.matched:
                 item.matched = item.by_name = True
         store.save(client, unsent)

@@ -39,6 +39,7 @@ class Inspection:
     skipped: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     ran: bool = False
+    opaque: bool = False  # A node has a file that looks encrypted.
     has_backups: bool = False
     files: BackupFiles = field(default_factory=BackupFiles)
 
@@ -148,6 +149,10 @@ def _scan_copy(label: str, files: Sequence[Source], wanted: list[Needle], result
             find = Found(f"{hit.form} in {label}", _is_whole(hit))
         found.setdefault(needle, set()).add(find)
     result.skipped += sorted({f"a file of {label} was skipped ({each.reason.rstrip('.')})" for each in scanned.skipped})
+    if scanned.opaque and found is result.residue:
+        result.opaque = True  # A record that matched shows whether the scan is blind. Nothing shows that for a backup.
+    elif scanned.opaque:
+        result.skipped.append(f"a file of {label} looks encrypted, so it may hold anything")
     parts = len({hit.needle for hit in scanned.hits})
     how = f"scan (files: {scanned.files:,}, bytes: {scanned.size:,}, texts, vectors and names: {len(wanted):,})"
     result.checks.append(Check(label, how, f"found: {parts:,}, files skipped: {len(scanned.skipped):,}"))

@@ -110,6 +110,7 @@ class NameCheck(NamedTuple):
     in_backups: Places = ()
     seen: bool = False  # A spelling that is its alone was in the nodes' files before any purge.
     certain: bool = False  # Some of the residue cannot be one of the store's own words.
+    taken: bool = False  # A new record has the name, so the nodes' files say nothing.
     unsearched: str = ""  # Why earlier versions and deleted records may be there although nothing was found.
 
 
@@ -125,13 +126,14 @@ def check(
 ) -> NameCheck:
     """Weigh the finds of an item's names, and note its backups on it.
 
-    `rewritten` says that a part of its value is shown to have gone with the purge.
+    `rewritten` says that another trace shows the purge to have rewritten the files.
     """
     residue: list[Found] = []
     in_backups: list[Found] = []
-    seen = certain = mentioned = False
+    seen = certain = taken = mentioned = False
     for each in sought:
         if _is_taken(client, item, each, scan):
+            taken |= not each.beside
             in_backups += () if each.beside else _from_before_the_purge(item, each, scan)
             continue
         for spelling in each.spellings:
@@ -145,12 +147,12 @@ def check(
             in_backups += [found for found in copied if found.whole not in excused]
             seen |= item.names_seen.get(_fingerprint(spelling)) not in (None, *excused)
             certain |= bool(own) and not loose
-            hidden = bool(copied) or not item.purged
+            hidden = bool(copied) or not item.purged or spelling not in scan.shared
             mentioned |= True in excused and hidden and not (each.exact or each.beside)
     # Once the name is in use again, only this tells these files from newer backups if they are copied.
     item.in_backups |= {mark for found in in_backups if (mark := scan.files.mark(found.file))}
     why = _why_unsearched(item, sought[0], scan, mentioned) if sought else ""
-    return NameCheck(_places(residue), _places(in_backups), seen, certain, why)
+    return NameCheck(_places(residue), _places(in_backups), seen, certain, taken, why)
 
 
 def _is_taken(client: BackendClient, item: Item, sought: Sought, scan: Inspection) -> bool:
@@ -175,8 +177,10 @@ def _from_before_the_purge(item: Item, sought: Sought, scan: Inspection) -> list
 def _why_unsearched(item: Item, sought: Sought, scan: Inspection, mentioned: bool) -> str:
     if scan.unreadable and not item.searched:
         return "its files cannot be read from here"
+    if scan.opaque and not item.matched:
+        return "one of its files looks encrypted"
     if mentioned:
-        return "a record that stays has the same name in it"
+        return "a record that stays, or the store itself, uses the same name"
     if item.purged and not scan.has_backups:
         return ""  # The purge took all that was deleted, whatever its name.
     if not sought.spellings:
@@ -186,8 +190,9 @@ def _why_unsearched(item: Item, sought: Sought, scan: Inspection, mentioned: boo
 
 
 def _is_plain_word(named: Named) -> bool:
-    """Whether this is a key that could as well be the name of a column or a field."""
-    return not named.namespace and named.key.replace("_", "").isalpha()
+    """Whether this is a key or a namespace that could as well be the name of a table, a column or a field."""
+    words = (*named.namespace, named.key) if named.key else named.namespace
+    return len(words) == 1 and words[0].replace("_", "").isalpha()
 
 
 def _fingerprint(spelling: Spelling) -> str:

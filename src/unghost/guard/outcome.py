@@ -27,6 +27,7 @@ NOT_COVERED = (
     "field names, and numbers other than long integers, where they are kept apart from their record",
     "parts of a value that are very short or that a live record also has, where they are kept apart from their record",
     "earlier versions and deleted records, where they are kept apart from their name",
+    "copies in an encoding that the scan does not know, such as hexadecimal or a hash",
     "mentions of a name in records that stay",
     "writers that bypass the guard",
     "whatever the caller did with values that it read",

@@ -35,9 +35,13 @@ class ProbeResult:
     undeleted: int  # Canaries that a query still finds after the clean-up.
 
     @property
+    def looked(self) -> bool:
+        """Whether the scan saw every canary and read every file. If not, `left` is only the least that may be left."""
+        return self.seen_before == self.canaries and not self.gaps
+
+    @property
     def clean(self) -> bool:
-        converged = None not in self.lag_ms.values()
-        return self.left == 0 and self.seen_before == self.canaries and converged and not self.gaps
+        return self.left == 0 and self.looked and None not in self.lag_ms.values()
 
 
 # Random records in a scratch namespace, for seeing what a store does with a delete.
@@ -88,15 +92,16 @@ def probe(backend: Any, clock: Callable[[], float], count: int = 20, max_wait: f
         places = [_places(client, *pair, after) for pair in zip(planted, witnesses, strict=True)]
     finally:
         client.forget({canary.name: f"{namespace[1]}-{number}" for number, canary in enumerate(planted)})
+    seen = sum(bool(before.needles_seen(witness)) for witness in witnesses)
     return ProbeResult(
         store=client.name,
         namespace="/".join(namespace),
         canaries=count,
-        seen_before=sum(bool(before.needles_seen(witness)) for witness in witnesses),
+        seen_before=seen,
         left=sum(map(bool, places)),
         places=dict(Counter(place for found in places for place in found).most_common()),
         lag_ms=lags,
-        contract=_contract(client, read_own_delete, any(places)),
+        contract=_contract(client, read_own_delete, any(places), looked=seen == count and not after.gaps),
         gaps=after.gaps,
         undeleted=sum(bool(_queried(client, canary)) for canary in planted),
     )
@@ -144,10 +149,11 @@ def _queried(client: BackendClient, canary: Canary) -> list[str]:
     return [f"{form} in {client.label()}, by query" for form in (*readable, *forms)]
 
 
-def _contract(client: BackendClient, read_own_delete: bool, residue: bool) -> dict[str, str]:
+def _contract(client: BackendClient, read_own_delete: bool, residue: bool, *, looked: bool) -> dict[str, str]:
     sweeper = "promised" if client.contract and client.contract.tombstone_aware_sweeper else "not promised"
+    unfound = "nothing was found to purge" if looked else "not observed: the scan could not look"
     return {
         "async-tombstone": "met: each read after a delete missed" if read_own_delete else "not met: a read saw it",
         "blind-sweeper": f"not observed; {sweeper}",
-        "slow-purge": "not met by the delete: it left the value" if residue else "nothing was found to purge",
+        "slow-purge": "not met by the delete: it left the value" if residue else unfound,
     }

@@ -210,6 +210,8 @@ class Workflow:
         read_checks = self._verify(work, max_wait)
         failures = {}
         if due := [client for client, items in work.items() if purge or self._owes_purge(client, items)]:
+            for client in due:
+                evidence.scan_before_purge(self.store, client)
             failures = {client: reason for client in due if (reason := _run_purge(self.store, client))}
             # The purge served every open case. It took time, so each released key is read again.
             work |= {client: self.store.items(client) for client in due}
@@ -259,6 +261,9 @@ class Workflow:
             items, waiting = list(filter(examination.covers, current)), outcome.waiting(current)
             for item in items:
                 item.evidence = evidence.NOT_YET if item.id in waiting else examination.weigh(item)
+            unlisted = any(not (item.matched or item.purged or item.id in waiting) for item in items)
+            if unlisted and not self.store.notes(examination.client).unpurged:
+                self.store.change_notes(examination.client, lambda notes: replace(notes, unpurged=True))
             with self.store.port.locked(under_key_locks=True) as home:
                 return outcome.record(home, examination, items, waiting)
 
@@ -288,7 +293,7 @@ def _run_purge(store: CaseStore, client: BackendClient) -> str:
         for item in put_off:
             item.purge_owed = True
         store.save(client, put_off)
-        if not ready:
+        if not ready and (blocked or not (client.has("purge") and store.notes(client).unpurged)):
             return ""
         if blocked:
             return "A legal hold keeps the remains of another record, which it would destroy."
@@ -311,4 +316,6 @@ def _purge(store: CaseStore, client: BackendClient, ready: list[Item]) -> str:
         if not (refusal or item.purged):
             item.purged, item.purged_at, item.name_gone = True, time.time(), False
     store.save(client, ready)
+    if not refusal and store.notes(client).unpurged:
+        store.change_notes(client, lambda notes: replace(notes, unpurged=False))
     return refusal

@@ -19,6 +19,8 @@ from functools import partial
 from itertools import chain
 from typing import IO, Any
 
+import numpy as np
+
 from unghost import extras
 from unghost.errors import MissingExtra
 from unghost.scan.model import Unreadable
@@ -59,6 +61,8 @@ _OPAQUE_NAMES = {
 }
 ARCHIVES = ("zip", "tar")
 
+_ENOUGH_TO_JUDGE = 512
+_EVEN = 400  # Of the chi-squared statistic. Random bytes give 255, with a standard deviation of 23.
 _LZMA_MEMORY = 256 << 20  # A header names the size of its dictionary. `xz -9` needs a quarter of this.
 
 Members = Iterator[tuple[str, Iterator[bytes]]]
@@ -85,6 +89,14 @@ def refuse_opaque(suffix: str, head: bytes) -> None:
     what = list(_OPAQUE)[found.lastindex - 1] if found and found.lastindex else _OPAQUE_NAMES.get(suffix)
     if what:
         raise Unreadable(f"It is {what}, which the scan cannot decode.")
+
+
+def looks_random(head: bytes) -> bool:
+    """Whether every byte is about as frequent as any other, as in a file that is encrypted and has no header."""
+    if len(head) < _ENOUGH_TO_JUDGE:
+        return False
+    expected = len(head) / 256
+    return bool(((np.bincount(np.frombuffer(head, np.uint8), minlength=256) - expected) ** 2).sum() / expected < _EVEN)
 
 
 class Allowance:

@@ -51,6 +51,7 @@ class ScanResult:
     skipped: tuple[Skip, ...]
     files: int
     size: int
+    opaque: int = 0  # Files of no known format that look like random bytes. They were searched as they are.
 
     @property
     def clean(self) -> bool:

@@ -70,7 +70,9 @@ def scan(
                 run.image(source, f"(memory {index})")
         unlisted = run.folders(paths) if paths else []
     skipped = [*unlisted, *(skip for skips in run.skipped.values() for skip in skips)]
-    return ScanResult(run.search.hits(), tuple(sorted(set(skipped))), len(run.sizes), sum(run.sizes.values()))
+    return ScanResult(
+        run.search.hits(), tuple(sorted(set(skipped))), len(run.sizes), sum(run.sizes.values()), len(run.search.opaque)
+    )
 
 
 def _ignore(count: int) -> None:
@@ -187,10 +189,15 @@ class Examination:
             with self._skipping(place):
                 self._unpack(kind, file, path.stem if path else "image", place)
         elif not claimed:
-            containers.refuse_opaque(path.suffix if path else "", head)
+            self._unknown(path.suffix if path else "", head, place)
         for module in claimed:
             with self._skipping(place):
                 self._pieces(module.decode(cast(Path, path)), place)
+
+    def _unknown(self, suffix: str, head: bytes, place: Place) -> None:
+        containers.refuse_opaque(suffix, head)
+        if containers.looks_random(head):
+            self._search.opaque.add(place.path)
 
     def _pieces(self, pieces: Iterable[Piece | IndexedText | IndexedTerms], place: Place) -> None:
         for piece in pieces:
@@ -214,7 +221,7 @@ class Examination:
             self._spool(chain([first], chunks), name, inner)
         else:
             self._search.stream(chain([first], chunks), inner.path, inner.within)
-            containers.refuse_opaque(unpacked.suffix, head)
+            self._unknown(unpacked.suffix, head, inner)
 
     def _spool(self, chunks: Iterable[bytes], name: str, place: Place) -> None:
         """Decoders need a file that they can seek in."""

@@ -24,6 +24,7 @@ class Search:
         self._overlap = max((finder.reach for finder in (*self._finders, self._tokens) if finder), default=0)
         self._indexed: dict[bool, IndexedTexts] = {}
         self._thorough = thorough
+        self.opaque: set[str] = set()  # The paths of files that look like random bytes.
         # By needle, path and what the bytes were decoded from.
         self._whole: dict[tuple[int, str, str], dict[str, Hit]] = {}
         self._parts: dict[tuple[int, str, str], Hit] = {}
