@@ -1,5 +1,6 @@
 """A guard knows a store across a failover, a restart and a move, and takes no other store for it."""
 
+import os
 import shutil
 import socket
 import time
@@ -186,7 +187,7 @@ def hosts(monkeypatch):
 
 def test_an_open_guard_whose_address_moves_to_the_promoted_replica(guarding, hosts, old, new):
     hosts["primary.test"] = old
-    with guarding("redis://primary.test") as guard:
+    with guarding(f"redis://primary.test?replica={new.name}") as guard:
         hold_id = hold(guard)
         fail_over(old, new)
         hosts["primary.test"] = new
@@ -288,6 +289,73 @@ def test_a_released_home_that_knew_a_store_twice_carries_on_with_both_cases(guar
     assert new.client.get("users:bob:home") == KEPT.encode()
 
 
+# A store in a file
+
+
+@pytest.fixture
+def database(tmp_path):
+    return sqlite_store(tmp_path / "app" / "app.db")
+
+
+def sqlite_store(path, carol=HELD):
+    path.parent.mkdir(exist_ok=True)
+    with pytest.importorskip("langgraph.store.sqlite").SqliteStore.from_conn_string(str(path)) as client:
+        client.setup()
+        for namespace, text in ((ALICE, SECRET), (BOB, KEPT), (CAROL, carol)):
+            client.put(namespace, "home", {"text": text})
+    return path
+
+
+def url_of(path):
+    return f"langgraph+sqlite://{path}"
+
+
+def copy_and_delete(source, target):
+    shutil.copy(source, target)
+    source.unlink()
+
+
+@pytest.mark.parametrize("reach", [os.rename, os.link, os.symlink])
+def test_a_file_that_is_moved_or_linked_keeps_its_cases(guarding, tmp_path, database, reach):
+    with guarding(url_of(database)) as guard:
+        hold_id = hold(guard)
+    reach(database, other := tmp_path / "other.db")
+    with guarding(url_of(other)) as guard:
+        assert guard.read("home", namespace=CAROL) is None
+        assert statuses(guard.release(hold_id)) == ["erased"]
+    assert [text.encode() in other.read_bytes() for text in (HELD, KEPT)] == [False, True]
+
+
+def test_a_file_that_came_from_another_disk_keeps_its_cases_and_the_old_one_is_awaited(guarding, tmp_path, database):
+    with guarding(url_of(database)) as guard:
+        hold_id = hold(guard)
+    copy_and_delete(database, other := tmp_path / "other.db")
+    with guarding(url_of(other)) as guard:
+        assert guard.read("home", namespace=CAROL) is None
+        [receipt] = guard.release(hold_id, **BRIEF)
+        assert receipt.status == "quarantined"
+        assert "app.db" not in reasons(receipt)
+        assert guard.retire(database)
+        assert statuses(guard.sweep()) == ["erased"]
+
+
+def test_a_copy_and_a_newcomer_at_the_old_path_are_other_stores(guarding, tmp_path, database):
+    with guarding(url_of(database)) as guard:
+        hold_id = hold(guard)
+    shutil.copy(database, copy := tmp_path / "copy.db")
+    with guarding(url_of(copy)) as guard:
+        assert guard.read("home", namespace=CAROL) == {"text": HELD}
+    database.rename(aside := database.with_name("aside.db"))
+    with guarding(url_of(sqlite_store(database, STRANGER))) as guard:
+        assert guard.release(hold_id) == []
+        assert guard.read("home", namespace=CAROL) == {"text": STRANGER}
+    with guarding(url_of(aside)) as guard:
+        assert statuses(guard.sweep()) == ["ghost"]  # The newcomer has her name, and may be the same store.
+        assert guard.retire(database)
+        assert statuses(guard.sweep()) == ["erased"]
+    assert STRANGER.encode() in database.read_bytes()
+
+
 # PostgreSQL
 
 
@@ -313,7 +381,7 @@ def test_postgres_keeps_its_holds_and_awaits_the_old_primary_until_it_is_purged_
         hold_id = hold(guard)
     old.stop()
     new.sql("SELECT pg_promote()")
-    with guarding(f"{new.url}?replica={old.address}") as guard:
+    with guarding(f"{new.url}?replica={old.address}&replica={new.address}") as guard:
         assert guard.read("home", namespace=CAROL) is None
         assert statuses(guard.release(hold_id, **BRIEF)) == ["quarantined"]
         assert text_in(new, CAROL) is None

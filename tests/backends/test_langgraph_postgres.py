@@ -275,6 +275,13 @@ def test_a_user_without_rights_can_forget_but_not_erase(backend, pair, store, tm
             managed.purge()
 
 
+def test_writes_that_are_logged_where_no_scan_reads_are_a_doubt(backend, pair):
+    with setting(pair.primary, "log_statement", "mod"):
+        assert backend.doubts("note", BOB, "") == [] or sys.platform != "linux"
+        with setting(pair.primary, "log_min_messages", "panic"), setting(pair.primary, "log_destination", "syslog"):
+            wait_for(lambda: backend.doubts("note", BOB, ""))
+
+
 def test_no_setting_stays_on_a_poolers_session(backend, pair):
     backend.write("k", {"text": "secret"}, namespace=ALICE)
     with pgbouncer(pair.root, pair.primary, "transaction") as url, closing(connect(f"langgraph+{url}")) as pooled:

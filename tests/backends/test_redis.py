@@ -185,6 +185,18 @@ def test_a_backlog_that_cannot_be_cleared_is_not_erased(pair, tmp_path):
     assert SECRET.encode() in replayed(pair.handles[0])
 
 
+def test_a_purge_does_not_evict_a_bystander_from_a_full_server(pair):
+    primary, _ = pair.handles
+    primary.client.mset({f"filler:{number}": "x" * 1000 for number in range(100)})
+    with closing(connect(pair.url)) as backend:
+        backend.forget("alice:home-address")
+        primary.client.config_set("maxmemory-policy", "allkeys-random")
+        primary.client.config_set("maxmemory", primary.client.info("memory")["used_memory"] + 60_000)
+        with pytest.raises(BackendError, match="evict"):
+            backend.purge()
+    assert primary.client.dbsize() == 101
+
+
 def test_a_lagging_replica_answers_stale_and_holds_up_the_purge(pair):
     _, replica = pair.handles
     with closing(connect(f"{pair.url}?purge_timeout=0.2")) as hasty, closing(connect(pair.url)) as backend:

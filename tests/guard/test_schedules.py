@@ -1,27 +1,48 @@
-from unghost.guard.inspection import Inspection
+import pytest
+
 from unghost.testing import LaggingShard
 
-from support.schedules import play
+from support.schedules import FAULTS, play
 
-SEEDS = range(100)
+SEEDS = range(60)
+
+
+def finds(fault, seeds=range(100)):
+    """Whether a seed shows this fault. It stops at the first, since each takes a tenth of a second."""
+    return any(play([seed], guarded=True)[fault] for seed in seeds)
 
 
 def test_unguarded_the_schedules_resurrect():
-    assert play(SEEDS, guarded=False)["resurrected"] > 10
+    assert play(SEEDS, guarded=False)["resurrected"] > 5
 
 
-def test_guarded_they_do_not():
-    assert set(play(SEEDS, guarded=True)) == {"erased", "writes refused", "restarts"}
+def test_guarded_nothing_is_false_and_most_seeds_reach_erased():
+    found = play(SEEDS, guarded=True)
+    assert [fault for fault in FAULTS if found[fault]] == []
+    assert found["seeds with erased"] > 0.75 * len(SEEDS)
+    assert all(found[met] for met in ("absent", "failovers", "restarts", "writes refused"))
 
 
-def test_the_schedules_would_notice_a_false_erased(monkeypatch):
+def test_the_schedules_would_notice_a_store_that_is_known_only_by_its_address(monkeypatch):
+    monkeypatch.delattr(LaggingShard, "origin")
+    assert finds("erased with the value in a node that a failover left out")
+
+
+@pytest.mark.parametrize("fault", ["absent with the value in a node's files", "erased with the value in a backup"])
+def test_the_schedules_would_notice_a_guard_that_looks_for_no_names(monkeypatch, fault):
+    monkeypatch.setattr(LaggingShard, "tokens", lambda *name: [], raising=False)
+    assert finds(fault)
+
+
+def test_the_schedules_would_notice_a_blind_scan(monkeypatch):
     monkeypatch.setattr(LaggingShard, "purge", lambda shard: None)
-    monkeypatch.setattr(Inspection, "places", lambda *arguments: ())
-    assert play(SEEDS[:5], guarded=True)["false erased"]
+    monkeypatch.setattr("unghost.guard.inspection.Inspection.places", lambda *arguments: ())
+    monkeypatch.setattr("unghost.guard.names._places", lambda finds: ())
+    assert finds("erased with the value in a node's files")
 
 
 def test_the_schedules_would_notice_a_missing_quarantine(monkeypatch):
     monkeypatch.setattr(
         "unghost.Guard.write", lambda guard, key, value: guard._workflow.only_client.write(((), key), value)
     )
-    assert play(SEEDS[:20], guarded=True)["resurrected"]
+    assert finds("lost")

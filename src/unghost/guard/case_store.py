@@ -169,6 +169,7 @@ class Notes(Struct, kw_only=True):
         False  # A forget matched nothing and closed without a purge, so the next one that is asked for runs.
     )
     nodes: list[Node] = []
+    retired: int = 0
     # From its `Origin`, if it has one.
     kind: str = ""
     part: str = ""
@@ -342,4 +343,4 @@ def discover(store: CaseStore, client: BackendClient) -> Nodes:
 
     if (learned := learn(known := store.notes(client))) != known:
         store.change_notes(client, learn)
-    return Nodes([*listed.replicas, *awaited], listed.balanced, [Path(folder) for folder in learned.backups])
+    return Nodes([*listed.replicas, *awaited], listed.balanced, list(map(Path, learned.backups)), learned.retired)

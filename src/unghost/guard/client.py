@@ -26,6 +26,7 @@ class Nodes:
     replicas: Sequence[Replica]
     balanced: bool
     backups: Sequence[Path] = ()
+    retired: int = 0  # How many times its owner has declared that a copy is gone.
 
     @property
     def reads(self) -> int:
@@ -60,6 +61,7 @@ class BackendClient:
         # A wrapper with an identity of its own is not the store whose methods it hands on.
         inner = getattr(getattr(backend, "origin", None), "__self__", backend)
         self._has_origin = self.has("origin") and getattr(inner, "identity", None) == stated
+        self._origin_asked = False
 
     def has(self, part: str, parameter: str = "") -> bool:
         """Whether it has this part. A `parameter` tells the part from an older adapter's own method of that name."""
@@ -135,7 +137,7 @@ class BackendClient:
         if not isinstance(origin, Origin):
             return None
         run = origin.run or (origin.folder and disk.file_id(str(origin.folder)), origin.address)
-        self.opener = ascii((run, *origin.history))
+        self.opener, self._origin_asked = ascii((run, *origin.history)), True
         return origin
 
     def nodes(self) -> Nodes:
@@ -167,12 +169,12 @@ class BackendClient:
         raise BackendError(f"{self.name} gave a name that is not a namespace and a key, all text.")
 
     def _is_unchanged(self) -> bool:
-        before = self.opener
+        before = self.opener if self._origin_asked else None
         try:
             self.origin()
         except BackendError:
             return False
-        return self.opener == before
+        return before in (None, self.opener)
 
     def _answers(self, name: Name) -> bool:
         try:

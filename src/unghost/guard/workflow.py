@@ -154,7 +154,8 @@ class Workflow:
 
         def without(primary: Node, notes: Notes) -> Notes:
             nodes = [node for node in notes.nodes if node.is_(primary) or not node.is_called(copy)]
-            return replace(notes, nodes=nodes, backups=[each for each in notes.backups if each != folder])
+            left = replace(notes, nodes=nodes, backups=[each for each in notes.backups if each != folder])
+            return replace(left, retired=notes.retired + (left != notes))
 
         known = False
         for client in self.clients:

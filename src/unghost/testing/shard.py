@@ -190,6 +190,7 @@ class LaggingShard:
             self._backups.append(set(records))
         else:
             Path(file).write_bytes(_dump(records.items()))
+            os.utime(file, (self.clock(), self.clock()))
 
     def drop_backups(self) -> None:
         self._backups.clear()

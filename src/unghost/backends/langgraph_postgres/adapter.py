@@ -9,7 +9,7 @@ from unghost import extras
 from unghost.backends import langgraph_items as items
 from unghost.backends import langgraph_names
 from unghost.backends.langgraph_postgres import catalog, origin, purge
-from unghost.backends.langgraph_postgres.node import Node, data_folder, server_files
+from unghost.backends.langgraph_postgres.node import Node, data_folder, logs_values_out_of_sight, server_files
 from unghost.backends.langgraph_postgres.options import EXTRA, Options, driver
 from unghost.backends.langgraph_postgres.standbys import Standby, Standbys
 from unghost.errors import BackendError, InvalidInput
@@ -191,6 +191,10 @@ class LangGraphPostgres:
     def files(self) -> list[Path] | None:
         found = server_files(self._primary, self._options.data)
         return None if found is None else [*found, *(self._options.archives or ())]
+
+    def doubts(self, key: str, namespace: Namespace, subject: str) -> list[str]:
+        unseen = logs_values_out_of_sight(self._primary, self._options.data)
+        return [f"{self.name} logs every write to a place that cannot be scanned, such as syslog"] if unseen else []
 
     def purge(self) -> None:
         purge.purge(self._primary, self._find_standbys(), self._tables(), self._options)

@@ -106,6 +106,10 @@ class Node:
         """The identifier that a primary shares with its standbys."""
         return int(self.one("SELECT system_identifier FROM pg_control_system()")) % 2**64
 
+    def started(self) -> str:
+        """Return the moment of its start, which tells two addresses of one server from two servers."""
+        return str(self.one("SELECT extract(epoch FROM pg_postmaster_start_time())::text"))
+
     def flushed(self) -> str:
         return str(self.one("SELECT pg_current_wal_flush_lsn()::text"))
 
@@ -157,6 +161,17 @@ def server_files(node: Node, declared: Sequence[Path]) -> list[Path] | None:
         return None if outside else [folder]  # Paths in a container mean something else here.
     outside += [log for log in _standard_error(folder) if not log.is_relative_to(folder)]
     return [folder, *outside] if all(part.exists() for part in outside) else None
+
+
+def logs_values_out_of_sight(node: Node, declared: Sequence[Path]) -> bool:
+    """Whether the server logs every write, and to a place that is no file of its own."""
+    if node.setting("log_statement") not in ("mod", "all") and node.setting("log_min_duration_statement") != "0":
+        return False
+    destinations = {name.strip().lower() for name in node.setting("log_destination").split(",")}
+    if destinations & {"syslog", "eventlog"}:
+        return True
+    folder = data_folder(node, declared)
+    return node.setting("logging_collector") != "on" and not (folder and any(_standard_error(folder)))
 
 
 def _standard_error(folder: Path) -> Iterator[Path]:

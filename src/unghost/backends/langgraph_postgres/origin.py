@@ -15,7 +15,6 @@ from unghost.backends.langgraph_postgres.options import driver
 from unghost.backends.langgraph_postgres.standbys import application_name
 from unghost.guard.protocol import Origin
 
-_STARTED = "SELECT extract(epoch FROM pg_postmaster_start_time())::text"
 _TIMELINE = "SELECT left(pg_walfile_name(pg_current_wal_flush_lsn()), 8)"
 _FIRST_TIMELINE = "00000001"
 
@@ -30,7 +29,7 @@ def of_standby(node: Node, declared: Sequence[Path]) -> Origin:
     hosts = ("localhost", "127.0.0.1", "::1") if is_loopback(host) else (host,)
     return Origin(
         address=address_of(node),
-        run=f"{folder.stat().st_ino} {folder}" if folder else node.one(_STARTED),
+        run=f"{folder.stat().st_ino} {folder}" if folder else node.started(),
         folder=folder,
         former_names=[f"standby at {spelled((each, port))}" for each in hosts],
     )
@@ -73,5 +72,5 @@ def _occupant(ours: Node, run: str, address: str) -> str | None:
     host = own_host if host == "localhost" and is_loopback(own_host) else host.strip("[]")
     with closing(ours.at((host, int(port)))) as node, suppress(driver().OperationalError):
         if node.system() == ours.system() and not node.one("SELECT pg_is_in_recovery()"):
-            return run if node.one(_STARTED) == ours.one(_STARTED) else "another"
+            return run if node.started() == ours.started() else "another"
     return None

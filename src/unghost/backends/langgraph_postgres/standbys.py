@@ -94,7 +94,7 @@ class Standbys:
 
     def find(self) -> list[Standby]:
         """Names never depend on whether a standby is up, since the guard takes a vanished name for a lost node."""
-        declared = {address: self._describe(address) for address in self._options.replicas}
+        declared = self._declared()
         unmatched = {server.started: server for server in declared.values() if server}
         found = list(self._followers(self._primary, "", unmatched, set(unmatched)))
         some_are_down = any(standby.node is None for standby in found)
@@ -107,6 +107,17 @@ class Standbys:
                 found.append(Standby(name, server.node, server.delay_ms))
                 if unmatched.pop(server.started, None):
                     found += self._followers(server.node, f" behind {name}", unmatched, set(unmatched))
+        return found
+
+    def _declared(self) -> dict[Address, _Server | None]:
+        """Describe the URL's standbys, but for one that has since become the primary."""
+        found: dict[Address, _Server | None] = {}
+        for address in self._options.replicas:
+            try:
+                if self._node(address).started() != self._primary.started():
+                    found[address] = self._describe(address)
+            except driver().OperationalError:
+                found[address] = None
         return found
 
     def _followers(self, node: Node, behind: str, unmatched: dict[str, _Server], met: set[str]) -> Iterator[Standby]:

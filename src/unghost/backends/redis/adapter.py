@@ -140,6 +140,8 @@ class Redis:
         for address in waiting:
             node = self._node(address)
             info = node.info_if_up()
+            if info and info.get("run_id") == top.get("run_id"):
+                continue  # It was declared as a replica, and has since been promoted.
             # An address that a server reports can lead somewhere else from here.
             up = info.get("role") == "slave" and info.get("master_replid") == top["master_replid"]
             nodes.setdefault(info["run_id"] if up else node.name, (node, up))

@@ -28,6 +28,7 @@ _OWN_READS = (b"TYPE", b"EXISTS", b"SCAN")
 
 _BACKLOG_SIZE = "repl-backlog-size"
 _SMALLEST_BACKLOG = 16 << 10
+_HEADROOM = 512 << 10  # For the filler, which is also in the request, the backlog and the log's buffer.
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,8 @@ def _trim(node: Node, offset: int) -> bool:
 
 def _push_filler(primary: Node, replicas: Sequence[Node], deadline: float) -> None:
     """Even the smallest backlog keeps the newest bytes. No client can ever read this key."""
+    if _would_evict(primary):
+        raise BackendError(f"{primary.name} is so full that the purge would evict keys. Raise maxmemory for it.")
     key = f"unghost-purge:{secrets.token_hex(16)}"
     if not primary.atomically(("SET", key, bytes(3 * _SMALLEST_BACKLOG)), ("DEL", key)):
         raise BackendError(f"{primary.name} refused a write, so its replication backlog cannot be cleared.")
@@ -190,6 +193,12 @@ def _push_filler(primary: Node, replicas: Sequence[Node], deadline: float) -> No
     for node in replicas:
         applied = partial(node.has_applied, info["master_replid"], int(info["master_repl_offset"]))
         wait(applied, deadline, f"the replica {node.name} to catch up")
+
+
+def _would_evict(node: Node) -> bool:
+    info = node.info("memory")
+    limit, used = int(info.get("maxmemory", 0)), int(info.get("used_memory", 0))
+    return bool(limit) and info.get("maxmemory_policy") != "noeviction" and limit - used < _HEADROOM
 
 
 def _first_offset(node: Node) -> int | None:
