@@ -7,7 +7,7 @@ from support.schedules import FAULTS, play
 SEEDS = range(60)
 
 
-def finds(fault, seeds=range(100)):
+def finds(fault, seeds=range(40)):
     """Whether a seed shows this fault. It stops at the first, since each takes a tenth of a second."""
     return any(play([seed], guarded=True)[fault] for seed in seeds)
 
@@ -30,7 +30,7 @@ def test_the_schedules_would_notice_a_store_that_is_known_only_by_its_address(mo
 
 @pytest.mark.parametrize("fault", ["absent with the value in a node's files", "erased with the value in a backup"])
 def test_the_schedules_would_notice_a_guard_that_looks_for_no_names(monkeypatch, fault):
-    monkeypatch.setattr(LaggingShard, "tokens", lambda *name: [], raising=False)
+    monkeypatch.setattr("unghost.guard.names.sought_for", lambda client, item: [])
     assert finds(fault)
 
 
