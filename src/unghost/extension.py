@@ -21,7 +21,7 @@ from unghost.store import drafts, read, write
 from unghost.store.asynchronous import AsyncMemory, write_in_thread
 from unghost.store.crypto import token_tag
 from unghost.store.drafts import MAX_VALUE_BYTES, Draft
-from unghost.store.erasure import attribution, late_writes, redact, select
+from unghost.store.erasure import late_writes, redact, select
 from unghost.store.erasure.layouts import Content, RecordLayout
 from unghost.store.memory import Memory, home_of
 from unghost.store.records import Record
@@ -189,9 +189,7 @@ class Extension:
 
         labels, ticket = names.namespace(namespace), names.optional_name(reference, "The reference")
         asked = mentions.request(texts, namespace=labels or None, everywhere=not labels, max_records=max_records)
-        with self.memory._removing() as storage:
-            attribution.catch_up(storage)
-            return cast(Receipt, mentions.forget_mentions(storage, replace(asked, exact=True, reference=ticket), False))
+        return cast(Receipt, self.memory._forget_mentions(replace(asked, exact=True, reference=ticket), False))
 
     def receipt(self, receipt_id: str) -> Receipt | None:
         """Return the newest receipt of the forget that this one belongs to."""

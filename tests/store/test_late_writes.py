@@ -3,7 +3,8 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,7 +32,12 @@ each_forget = pytest.mark.parametrize(
 def elsewhere(memory, home, clock, monkeypatch):
     """Forgets as another process does, which knows nothing of this one's writes."""
     with unghost.open(home, clock=clock) as other:
-        monkeypatch.setattr(other, "_removing", other._home.exclusive)
+        overtaking = late_writes.overtaking
+
+        def only_in_this_process(storage, *arguments):
+            return nullcontext() if storage is other._home._storage else overtaking(storage, *arguments)
+
+        monkeypatch.setattr(late_writes, "overtaking", only_in_this_process)
         yield other
 
 
@@ -60,6 +66,42 @@ def test_a_slow_embedder(home, elsewhere, forget, by):
             memory.write("note", "Lives in Denver", **HERS)
         memory.write("note", "A bystander's", namespace="staff/bob", subjects=["bob"])
         assert list(contents(memory)) == ["staff/bob/note"]
+
+
+@pytest.mark.parametrize("scope", [{"subject": "alice"}, {"namespace": "users/alice"}, {"everywhere": True}])
+@pytest.mark.parametrize("by", ["the same memory", "another process"])
+def test_a_forget_of_mentions(home, elsewhere, scope, by):
+    """Another process does not know the text, so it spares only the writes outside the scope."""
+
+    def embed(texts):
+        (memory if by == "the same memory" else elsewhere).forget_mentions("Alder Lane", **scope)
+        return [[1.0, 0.0]] * len(texts)
+
+    with unghost.open(home, embed=embed) as memory:
+        with pytest.raises(unghost.WriteRefused, match="may mention"):
+            memory.write("home", "Lives on ALDER lane", **HERS)
+        for names in (HERS, {"namespace": "users/bob", "subjects": ["bob"]}):
+            with suppress(unghost.WriteRefused):
+                memory.write("drink", "Green tea", **names)
+        spared = ["alice", "bob"] if by == "the same memory" else [] if "everywhere" in scope else ["bob"]
+        assert list(contents(memory)) == [f"users/{name}/drink" for name in spared]
+
+
+def test_a_write_that_only_waited_for_another_processs_search(memory, elsewhere, monkeypatch):
+    now, writes = [0.0], []
+    for module in ("memory", "erasure.forget", "erasure.late_writes"):
+        monkeypatch.setattr(f"unghost.store.{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    def while_searching(storage):
+        now[0] += 1
+        writes.append(pool.submit(memory.write, "drink", "Green tea", **HERS))
+        until(lambda: all_marked(1))
+        now[0] += 1
+
+    monkeypatch.setattr("unghost.store.erasure.attribution.catch_up", while_searching)
+    with ThreadPoolExecutor(1) as pool:
+        elsewhere.forget_mentions("Alder Lane", everywhere=True)
+    assert writes[0].result().version == 1
 
 
 def test_a_slow_list_of_items(memory, elsewhere):

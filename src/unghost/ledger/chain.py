@@ -90,7 +90,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     near_misses: tuple[LoggedKey, ...] = ()
     circumstances: Circumstances | None = None  # What its cautions follow from. None if they were ordinary.
     searched: str = ""  # A keyed hash of the area in which it looked for mentions.
-    took: float = 0.0  # Seconds from its getting the lock to this entry, with `searched`.
+    took: float = 0.0  # With `searched`: the seconds from its call to this entry.
     owner: str | None = None  # From the policy, where a namespace has its own.
     deadline: float | None = None  # Likewise, in seconds.
     # held and released

@@ -31,6 +31,7 @@ from unghost.times import checked_clock
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+    from unghost.store.erasure import mentions
     from unghost.store.search.embedder import Embedder
     from unghost.store.search.searcher import Searcher
 
@@ -403,7 +404,12 @@ class Memory:
             reference=reference,
             token=idempotency_token,
         )
-        with self._removing() as storage:
+        return self._forget_mentions(request, dry_run)
+
+    def _forget_mentions(self, request: "mentions.Request", dry_run: bool) -> Receipt | Plan:
+        from unghost.store.erasure import mentions
+
+        with self._removing(partial(mentions.is_in, request)) as storage:
             attribution.catch_up(storage)
             return mentions.forget_mentions(storage, request, dry_run)
 
@@ -445,12 +451,14 @@ class Memory:
             return forget.forget(storage, request, dry_run)
 
     @contextmanager
-    def _removing(self) -> Iterator[Storage]:
+    def _removing(self, mentions: late_writes.Mentions | None = None) -> Iterator[Storage]:
         """Lock the home for a forget, and afterwards drop what it removed from this process's search indexes."""
+        asked_at, place = time.monotonic(), self._home.where.data_at
         with (
             self._home.exclusive() as storage,
-            late_writes.overtaking(storage, self._home.where.data_at) if late_writes.under_way else nullcontext(),
+            late_writes.overtaking(storage, place, mentions) if late_writes.under_way or mentions else nullcontext(),
         ):
+            storage.asked_at = asked_at
             yield storage
             if self._searcher:
                 self._searcher.drop_forgotten(storage)

@@ -143,6 +143,7 @@ class Storage:
         self.engine, self.tables, self.journal = engine, Tables(engine), Journal(engine, clock, signer)
         self.keyring, self.signer, self.cache = keyring, signer, GroupCache()
         self.policy_source, self.clock = policy_source, clock
+        self.asked_at = 0.0  # When the running forget was called, by `time.monotonic`.
 
     def beside(self, engine: Engine) -> "Storage":
         """Pair other data, such as a backup, with the same keys."""

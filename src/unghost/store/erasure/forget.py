@@ -9,6 +9,7 @@ that a crash cut short, and judges an open case again. Everything here runs unde
 """
 
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -26,7 +27,7 @@ from unghost.rules.verdict import Circumstances
 from unghost.rules.vocabulary import Scope
 from unghost.store import groups, replay
 from unghost.store.crypto import block_tags, token_tag
-from unghost.store.erasure import attribution, cases, circumstances, holds, lineage, select
+from unghost.store.erasure import attribution, cases, circumstances, holds, late_writes, lineage, select
 from unghost.store.erasure.cases import ReadBack
 from unghost.store.erasure.select import Selection, Target
 from unghost.store.records import Plan
@@ -72,6 +73,8 @@ class Intent(Struct, gc=False):
     remainders: tuple[LoggedKey, ...] = ()
     gaps: tuple[Gap, ...] = ()
     near_misses: tuple[LoggedKey, ...] = ()
+    searched: str = ""
+    took: float = 0.0
 
     def take_terms(self, policy: Policy, namespaces: Iterable[names.Namespace]) -> None:
         """Copy in the policy's terms, since the ledger keeps no namespace by which to look them up later."""
@@ -169,6 +172,9 @@ class Erasure:
             gone = [row for slot, row in selection.rows.items() if slot not in selection.held]
             lineage.prune(storage, gone)
             lineage.outlive(storage, gone)
+        if selection.searched:
+            self.intent.searched = late_writes.area_tag(storage, selection.searched)
+            self.intent.took = round(time.monotonic() - storage.asked_at, 3)
         logged = self.intent.log(storage)
         if logged.operation is Operation.EXPIRE:  # Nobody asked for it, so it refuses no late write and no import.
             return logged
