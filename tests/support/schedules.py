@@ -67,6 +67,7 @@ class Run(FakeClock):
             backups.mkdir()
         self.current, self.forgotten, self.found = {}, set(), Counter()
         self.open_requests = {}  # The versions that each is to forget, by its reference.
+        self.only_a_name = set()  # The references of forgets that found nothing to read.
         self.written = {key: set() for key in (*KEYS, BYSTANDER)}
         for key in self.written:
             self.write(key, chance.random(), self.shard)
@@ -81,7 +82,7 @@ class Run(FakeClock):
         for key in self.written:
             for value in (self.shard.read(key, replica=n) for n, node in enumerate(self.nodes) if node.up):
                 self.check(value)
-                if self.guard and newest(value) != self.current.get(key):
+                if self.guard and self.current.get(key) not in (None, newest(value)):
                     self.found["lost"] = 1
         self.found["seeds with erased"] += bool(self.found["erased"])
         return self.found
@@ -116,7 +117,10 @@ class Run(FakeClock):
                 self.found["reconciled" if isinstance(value, list) else "forgotten again"] += 1
                 self.patiently(partial(self.guard.reconcile if isinstance(value, list) else self.guard.forget, key))
                 self.patiently(self.guard.purge)
-        self.found["left open"] += len(self.open_requests)
+        for reference in self.open_requests:
+            # Of a record that was already deleted only the name can be looked for, and a new record may have taken it.
+            honest = reference in self.only_a_name and self.status(reference) == "unverified"
+            self.found["left unverified" if honest else "left open"] += 1
         self.guard.close()
 
     def sleep(self, seconds):
@@ -177,6 +181,8 @@ class Run(FakeClock):
             self.shard.forget(key)
             return
         self.open_requests[reference] = set(self.written[key])
+        if all(self.shard.read(key, replica=n) is None for n, node in enumerate(self.nodes) if node.up):
+            self.only_a_name.add(reference)
         options = {"max_wait_ms": 2000 if roll < 0.6 else 100, "purge": roll < 0.4 or roll > 0.9}
         self.patiently(lambda: self.guard.forget(key, reference=reference, **options))
 
@@ -210,12 +216,15 @@ class Run(FakeClock):
     def judge(self):
         """`erased` and `absent` must mean that nothing yields any version that the key had when it was forgotten."""
         for reference, versions in list(self.open_requests.items()):
-            status = self.guard.receipts(reference)[-1].status if self.guard.receipts(reference) else None
-            if status in ("erased", "absent"):
+            if (status := self.status(reference)) in ("erased", "absent"):
                 del self.open_requests[reference]
                 places = {place for place, data in self.copies() if any(old.encode() in data for old in versions)}
                 self.found.update([str(status), *(f"{status} with the value in {place}" for place in places)])
                 self.found[f"false {status}"] += bool(places)
+
+    def status(self, reference):
+        receipts = self.guard.receipts(reference)
+        return receipts[-1].status if receipts else None
 
     def copies(self):
         for number, node in enumerate(self.nodes):
