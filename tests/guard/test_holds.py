@@ -97,7 +97,7 @@ def test_after_years_without_a_witness_it_still_ends_erased(guarding, store, clo
     clock.sleep(3 * YEAR)
     assert (guard.sweep(), witnesses(guard)) == ([], {})
     assert guard.forget("k").count == 1
-    assert [(receipt.status, receipt.count) for receipt in guard.release(hold_id)] == [("erased", 1)]
+    assert [(receipt.status, receipt.count) for receipt in guard.release(hold_id)] == [("erased", 1)] * 2
 
 
 @pytest.mark.parametrize("years", [0, 3])

@@ -53,7 +53,7 @@ def test_what_the_application_deleted_is_found_and_purged(guarding, people, forg
     first = forget(guard)
     assert (first.status, first.count) == ("ghost", 1)
     second = forget(guard, purge=True)
-    assert (second.status, second.count, second.supersedes, cautions(second)) == ("erased", 1, first.id, [])
+    assert (second.status, second.count, cautions(second), guard.cases()) == ("erased", 1, [], [])
     assert DIAGNOSIS.encode() not in all_bytes(people.folder)
     assert forget(guard).status == "absent"
 
@@ -292,6 +292,14 @@ def test_what_was_only_declared_is_marked(guarding, people):
     assert [check for check in silent.checked if "declared" in check.how] == []
 
 
+def test_so_is_a_copy_that_was_retired(guarding, people, back_up):
+    guarding(people, backups=[backup := back_up()]).forget_namespace(RACHEL, purge=True)
+    guard = guarding(people)
+    guard.retire(backup)
+    [receipt] = guard.sweep()
+    assert "1 gone for good" in [check.result for check in receipt.checked if "declared" in check.how]
+
+
 def test_a_repeated_request_is_one_request_unless_it_has_another_reference_or_record(guarding, people):
     guard = guarding(people)
     first = guard.forget_namespace(RACHEL, reference="DSR-1")
@@ -351,7 +359,7 @@ def test_subjects_that_are_similar_or_share_a_record(guarding, store):
 
 def test_the_copy_that_an_import_made_in_the_home(guarding, people, home, clock):
     with unghost.open(home, clock=clock) as memory:
-        memory.import_backend(people)
+        memory.import_backend(people, subjects=lambda namespace, key, value: namespace[1:])
     guard = guarding(people)
     assert [(each.code, each.count) for each in both(guard.forget_namespace, RACHEL)] == [("outside-scope", 1)]
     assert [each.code for each in both(guard.forget, "k")] == ["outside-scope"]

@@ -1,5 +1,6 @@
 import gzip
 import json
+import random
 import struct
 import sys
 
@@ -89,3 +90,9 @@ def test_a_terminal_gets_a_progress_bar(run, data, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     assert "Scanning" in run("scan", data, "--text", "Bob").err
+
+
+def test_a_file_that_looks_encrypted_is_pointed_out(cli, tmp_path):
+    (tmp_path / "cipher.db").write_bytes(random.Random(1).randbytes(4096))
+    assert cli("scan", tmp_path / "cipher.db", "--text", "Denver", "--json").json["opaque"] == 1
+    assert "encrypted" in cli("scan", tmp_path / "cipher.db", "--text", "Denver").out

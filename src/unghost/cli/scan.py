@@ -63,9 +63,8 @@ def scan(
     if as_json:
         hits = [hit._asdict() | {"needle": labels[hit.needle]} for hit in result.hits]
         skipped = [skip._asdict() for skip in result.skipped]
-        output.print_json(
-            {"clean": clean, "files": result.files, "bytes": result.size, "hits": hits, "skipped": skipped}
-        )
+        counts = {"files": result.files, "bytes": result.size, "opaque": result.opaque}
+        output.print_json({"clean": clean, **counts, "hits": hits, "skipped": skipped})
     else:
         _print(result, labels)
     output.finish(clean)
@@ -119,6 +118,8 @@ def _print(result: ScanResult, labels: Sequence[str]) -> None:
     else:
         verdict = "Clean" if result.files else "Not shown to be clean: there was no file to read"
     print(f"{verdict}. Scanned {counted(result.files, 'file')}, {counted(result.size, 'byte')}.")
+    if result.clean and result.files:
+        print("Another case, wording or encoding would not have been found.")
 
 
 @contextmanager

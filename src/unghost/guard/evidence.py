@@ -150,11 +150,11 @@ class Examination:
 
     def _declarations(self) -> list[Check]:
         """List what the receipt takes on its caller's word."""
-        if self.client.backups is None:
-            return []
-        scanned = len(self._nodes.backups)
-        claim = f"there are no backups but the {scanned:,} named" if scanned else "there are no backups"
-        return [Check(f"backups of {self.client.label()}", "declared, not observed", claim)]
+        label, scanned, retired = self.client.label(), len(self._nodes.backups), self._nodes.retired
+        backups = f"there are no backups but the {scanned:,} named" if scanned else "there are no backups"
+        claims = {f"backups of {label}": backups} if self.client.backups is not None else {}
+        claims |= {f"retired nodes and backups of {label}": f"{retired:,} gone for good"} if retired else {}
+        return [Check(copy, "declared, not observed", claim) for copy, claim in claims.items()]
 
     def _name_check(self, item: Item, witness: Witness | None) -> NameCheck:
         """Weigh the finds of an item's names, and note on it what they show."""

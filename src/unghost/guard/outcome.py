@@ -29,6 +29,7 @@ NOT_COVERED = (
     "earlier versions and deleted records, where they are kept apart from their name",
     "copies in an encoding that the scan does not know, such as hexadecimal or a hash",
     "mentions of a name in records that stay",
+    "copies that an import made in this memory",
     "writers that bypass the guard",
     "whatever the caller did with values that it read",
 )

@@ -17,7 +17,7 @@ from unghost.guard.holds import normalised
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.requests import Request
 from unghost.guard.witness import capture, fingerprint, mentions
-from unghost.ledger.chain import Entry, Operation
+from unghost.ledger.chain import Entry
 from unghost.rules.verdict import Circumstances
 from unghost.rules.vocabulary import Scope
 from unghost.store.guard_port import HomeState, Token
@@ -165,9 +165,12 @@ def open_case(home: HomeState, request: Request, selections: list[Selection], ar
 
 
 def _repeated(home: HomeState, request: Request, same: str, selections: list[Selection]) -> CaseFile | None:
-    """Find the open case of this very request, unless it has found a record since or brings a token of its own."""
+    """Find the open case of this very request, unless it has found a record since or brings a token of its own.
+
+    Two forgets of a key need not come from one request, unless their reference says so.
+    """
     shared = [set(item.cases) for selection in selections for item in selection.items if item.matched]
-    if request.token or request.operation is Operation.RECONCILE or not shared:
+    if request.token or not (request.target or request.reference) or not shared:
         return None
     cases = (case_store.case_file(home, transaction) for transaction in sorted(set.intersection(*shared)))
     return next((case for case in cases if case and case.request == same), None)
