@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from enum import IntEnum
+from functools import lru_cache
 from json.encoder import encode_basestring, encode_basestring_ascii
 
 from unghost.scan.anchors import Anchors
@@ -20,7 +21,6 @@ _CONTEXT = 512  # How many bytes on either side of a name may decide whether it 
 _SEPARATORS = (b":", b"/", b".", b"|", b'","', b'", "', b"', '", b"\0")
 _JOINERS = "-@+%#~:/.|"  # Between two letters or digits these continue a name.
 _GAP = re.compile(rb'"\]?, ?"key": ?"|[^\w\x80-\xff@+\-]{0,8}')
-_HEADER_SIZE = re.compile(rb"[\x02-\x20]")
 _HEADER_REACH = 300
 _FIXED_SIZES = (0, 1, 2, 3, 4, 6, 8, 8, 0, 0, 0, 0)  # Of SQLite's first serial types.
 _ESCAPES: tuple[Callable[[str], str], ...] = (
@@ -108,7 +108,7 @@ class Tokens:
     def _pair(self, data: bytes, at: int, middle: int, start: int, end: int) -> Edge:
         """Judge a namespace and the key that follows it."""
         if start == middle:
-            return Edge.FIELD if _sqlite_fields(data, at)[:2] == [middle - at, end - start] else Edge.MORE
+            return Edge.FIELD if _sqlite_fields(data, at, middle - at)[:2] == [middle - at, end - start] else Edge.MORE
         return self._bounds(data, at, end) if data[middle:start].strip(b" ") else Edge.MORE
 
     def _bounds(self, data: bytes, at: int, end: int, onward: tuple[bytes, ...] = ()) -> Edge:
@@ -129,7 +129,7 @@ class Tokens:
             and (onward or not _starts_a_line(data, at))
         ):
             edge = Edge.MORE  # The field starts with the name and goes on, as "Ann Lee" does after "Ann".
-        if edge is not Edge.FIELD and (sizes := _sqlite_fields(data, at)):
+        if edge is not Edge.FIELD and (sizes := _sqlite_fields(data, at, None if goes_on else end - at)):
             return Edge.FIELD if sizes[0] == end - at or (goes_on and sizes[0] > end - at) else edge
         return edge
 
@@ -180,14 +180,17 @@ def _follows_its_length(data: bytes, at: int, size: int) -> bool:
     return is_binary and before[-1] == size and not before[-1:].isspace()
 
 
-def _sqlite_fields(data: bytes, at: int) -> list[int]:
-    """Return the sizes of a SQLite record's fields from this one on, or nothing if no text field starts here."""
-    for found in _HEADER_SIZE.finditer(data, max(at - _HEADER_REACH, 0), at):
+def _sqlite_fields(data: bytes, at: int, size: int | None) -> list[int]:
+    """Return the sizes of a SQLite record's fields from this one on, or nothing if no text field starts here.
+
+    With a `size`, only the headers that have a text of that size are read, which is much faster.
+    """
+    for found in _headers(size).finditer(data, max(at - _HEADER_REACH, 0), at):
         header = found.start()
         offset = header + data[header]
         if offset > at:
             continue
-        types = varints(data[header + 1 : offset])
+        types = _varints(data[header + 1 : offset])
         sizes = [_FIXED_SIZES[kind] if kind < 12 else (kind - 12) // 2 for kind in types]
         for column, kind in enumerate(types):
             if offset == at and kind > 13 and _is_cell(data[max(header - 12, 0) : header], data[header] + sum(sizes)):
@@ -197,15 +200,25 @@ def _sqlite_fields(data: bytes, at: int) -> list[int]:
     return []
 
 
+@lru_cache(maxsize=256)
+def _headers(size: int | None) -> re.Pattern[bytes]:
+    """Return a pattern for the first byte of a record's header, which is the header's own size."""
+    kind = b"" if size is None else re.escape(_varint(2 * size + 13))
+    return re.compile(rb"[\x02-\x1f](?=.{0,29}?%s)" % kind, re.DOTALL)
+
+
 def _is_cell(before: bytes, size: int) -> bool:
     """Whether these bytes end with a record's size, perhaps with a row id after it, or start a freed block of it."""
-    written = bytes(size >> shift & 0x7F | (0x80 if shift else 0) for shift in (28, 21, 14, 7, 0) if size >> shift)
     if size + 4 == int.from_bytes(before[-2:]):
         return True
-    return bool(re.search(re.escape(written) + rb"([\x80-\xff]{0,8}[\0-\x7f])?\Z", before))
+    return bool(re.search(re.escape(_varint(size)) + rb"([\x80-\xff]{0,8}[\0-\x7f])?\Z", before))
 
 
-def varints(data: bytes) -> list[int]:
+def _varint(number: int) -> bytes:
+    return bytes(number >> shift & 0x7F | (0x80 if shift else 0) for shift in (28, 21, 14, 7, 0) if number >> shift)
+
+
+def _varints(data: bytes) -> list[int]:
     """Read SQLite's variable-length integers. One that is cut short is left out."""
     found, number = [], 0
     for byte in data:
