@@ -21,7 +21,7 @@ from pathlib import Path
 
 SOURCE = Path(__file__).parent.parent / "src"
 LATIN, CYRILLIC = "abcdefghijklmnopqrstuvwxyz", "".join(map(chr, range(0x430, 0x450)))
-UPDATES = 100
+UPDATES = 60
 
 
 @cache
@@ -35,6 +35,7 @@ def prose(chance, size, letters=LATIN):
     return " ".join(chance.choices(vocabulary(letters), k=size // len(f"{letters[:5]} ".encode())))
 
 
+@cache
 def workloads():
     """Return by title the records of each workload, and the versions that each of them goes through."""
     chance, document = random.Random(0), prose(random.Random(1), 100_000)
@@ -51,7 +52,8 @@ def workloads():
         "200 bytes, all new": once(lambda: {"text": prose(chance, 200)}),
         "200 bytes, all new, again and again": often(lambda _: {"text": prose(chance, 200)}),
         "200 bytes of Russian, all new": once(lambda: {"text": prose(chance, 200, CYRILLIC)}),
-        "1 kB, all new": once(lambda: {"text": prose(chance, 1000)}),
+        "600 bytes, all new": once(lambda: {"text": prose(chance, 550)}),
+        "2 kB, all new": once(lambda: {"text": prose(chance, 2000)}),
         "2 kB, two fields changed": often(lambda n: {"turn": n, **profile, "at": f"2026-03-04T10:{n % 60:02}:07"}),
         "10 kB, all new": once(lambda: {"text": prose(chance, 10_000)}),
         "100 kB, a line added": often(lambda number: document + " And more." * number),
@@ -106,7 +108,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", help="the src folder of the checkout to compare with")
     parser.add_argument("--rounds", type=int, default=7, help="timed runs of each, in turn; the fastest counts")
-    parser.add_argument("--dir", default=".", help="where to work; use a disk, since a sync on tmpfs is free")
+    parser.add_argument(
+        "--dir", default=".", help="where to work; tmpfs is the hardest test, since a sync is free there"
+    )
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:

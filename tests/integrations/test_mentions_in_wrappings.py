@@ -130,12 +130,13 @@ def test_a_strangers_thread_that_names_its_model_stays(memory, langgraph):
 
     graph = chat(langgraph.UnghostSaver(memory, subjects=[]))
     answer = AIMessage([{"type": "text", "text": "hello"}], response_metadata={"model_name": "claude-sonnet-4"})
-    graph.invoke({"log": [answer]}, {"configurable": {"thread_id": "stranger", "model": "claude-sonnet-4"}})
+    log = [answer, {"role": "assistant", "content": "hello", "model": "claude-sonnet-4"}]
+    graph.invoke({"log": log}, {"configurable": {"thread_id": "stranger", "model": "claude-sonnet-4"}})
     graph.invoke({"log": [HumanMessage("hello", name="Claude")]}, thread("his"))
     assert memory.forget_mentions(["content", "kwargs"], namespace="langgraph/stranger").near_misses == ()
     receipt = memory.forget_mentions("Claude", everywhere=True)
     assert (receipt.status, contents(memory, "langgraph/his")) == ("erased", {})
-    assert graph.get_state(thread("stranger")).values["log"] == [answer, "ok"]
+    assert graph.get_state(thread("stranger")).values["log"] == [*log, "ok"]
     assert "near-misses" in [caution.code for caution in receipt.cautions]
 
 

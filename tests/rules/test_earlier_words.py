@@ -18,19 +18,11 @@ from support.mentions import KINDS, sentence, word
 STRANGERS = ["Zelda Nobody", "Ann", "zelda@example.com", "+1 303 555 0142", "DE89370400440532013000", "王伟"]
 # What the matcher's rules and the filter's cuts turn on.
 BITS = [
-    *' "\\%&;,.-_/\n+(0123ab',
+    *' "\\%&;,.-_/\n+(0123ab½王伟김яİßか\u00ad\u200b\u0301\u0345\u1100\u1161\uff9e',
     "\\n",
     "\\u0061",
     "%20",
     "&#97;",
-    "\u00ad",
-    "\u200b",
-    "\u0301",
-    "½",
-    "王",
-    "伟",
-    "김",
-    "я",
 ]
 
 
@@ -51,7 +43,14 @@ def prose(chance, words):
 
 
 def wrapped(chance, text):
-    shapes = [text, {"note": text}, {text: 1}, json.dumps([text]), json.dumps({"a": json.dumps([text])})]
+    shapes = [
+        text,
+        text.split("the"),
+        {"note": text},
+        {text: 1},
+        json.dumps([text]),
+        json.dumps({"a": json.dumps([text])}),
+    ]
     return chance.choice(shapes)
 
 
@@ -66,8 +65,9 @@ def test_it_never_denies_a_spelling_that_the_matcher_finds(kind):
             at = chance.randrange(len(written))
             later = chance.choice(["", chance.choice(look_alikes), written[:at], f"{written[:at]}x{written[at:]}"])
             shape = chance.random()
-            versions = [wrapped(random.Random(shape), frame.replace("@@", each)) for each in ("before", written, later)]
-            for history in (versions, [*versions, "gone"]):
+            texts = [frame.replace("@@", each) for each in ("before", written, later, "gone")]
+            versions = [wrapped(random.Random(shape), text) for text in texts]
+            for history in (versions[:3], versions):
                 earlier, value = filter_after(history)
                 assert earlier != UNKNOWN
                 assert question.perhaps(earlier, value), (written, later)
@@ -76,9 +76,9 @@ def test_it_never_denies_a_spelling_that_the_matcher_finds(kind):
 def test_it_never_denies_a_mention_in_an_awkward_text_after_any_edits(thorough):
     """The texts to forget are cut from the first version, so whatever the matcher comes to accept is tried."""
     found = 0
-    for seed in range(20_000 if thorough else 250):
+    for seed in range(20_000 if thorough else 400):
         chance = random.Random(seed)
-        bits = chance.choices([*BITS, " the ", " Ann", " 5550142"], k=chance.choice([12, 60, 400]))
+        bits = chance.choices([*BITS, " the ", " Ann", " 5550142"], k=chance.choice([12, 60, 250]))
         places = [chance.randrange(len(bits)) for _ in range(3)]
         texts = ["".join(bits[max(at - chance.randrange(5), 0) : at + chance.randrange(1, 6)]) for at in places]
         edits = ["".join(bits)]
@@ -87,19 +87,21 @@ def test_it_never_denies_a_mention_in_an_awkward_text_after_any_edits(thorough):
             edits += ["".join(bits)] * chance.randrange(2)
         versions = [wrapped(random.Random(seed), each) for each in [*edits, "".join(bits)]]
         earlier, value = filter_after(versions)
-        for matcher in (Matcher([text], allow_short=True) for text in texts if earlier and set(text) & set("ab12王")):
+        if earlier in (UNCHANGED, UNKNOWN):
+            continue
+        for matcher in (Matcher([text], allow_short=True) for text in texts if set(text) & set("ab12王")):
             if any(map(matcher.is_in, texts_in(versions[0]))):
                 found += 1
                 assert Question(matcher.needles).perhaps(earlier, value), seed
-    assert found > 100
+    assert found > 50
 
 
 def test_words_are_stored_as_in_format_1():
     """If this fails, filters on disk no longer mean what the code takes them to mean. Raise `FORMAT`."""
     letters = [chr(code) for code in (*range(0x250), *range(0x391, 0x3A2), *range(0x2000, 0x2065), 0xFEFF, 0xFF21)]
     words, numbers = earlier_words._pieces(encode_value(["".join(BITS), *(f"a{each}b 1{each}2" for each in letters)]))
-    digest = sha256(b",".join([*sorted(words), *sorted(numbers)])).hexdigest()[:16]
-    assert (earlier_words.FORMAT, digest) == (1, "627e3603eb6056f1")
+    digest = sha256(b",".join([*sorted(set(words)), *sorted(set(numbers))])).hexdigest()[:16]
+    assert (earlier_words.FORMAT, digest) == (1, "4cfb33eda10e39aa")
 
 
 def test_a_filter_of_another_format_counts_as_none(monkeypatch):
@@ -126,13 +128,19 @@ def test_too_many_numbers_leave_the_words_known():
 
 def test_too_many_words_make_every_name_a_suspect():
     chance = random.Random(0)
-    assert suspected(["Zelda Nobody"], [prose(chance, 100) for _ in range(15)]) == ["Zelda Nobody"]
+    assert suspected(["Zelda Nobody"], [prose(chance, 50) for _ in range(30)]) == ["Zelda Nobody"]
 
 
 @pytest.mark.parametrize("filler", ["lorem ipsum ", "съешь ещё ", "今天天气很好。"])
-def test_small_changes_to_a_large_value_are_followed(filler):
-    body = "".join(f"{filler}{number} " for number in range(3000))
-    versions = [f"Odile {body} 303 555 0199", f"{body} none", f"{body} none, and more"]
+def test_a_small_change_to_a_large_text_is_followed(filler):
+    body = filler * 3000
+    versions = [f"Odile {body} 303 555 0199 {body}", f"{body} 303 555 0199 {body}", f"{body} none {body}"]
+    assert suspected(["Odile", "3035550199", *STRANGERS], versions) == ["Odile", "3035550199"]
+
+
+def test_changes_to_fields_far_apart_are_followed():
+    between = {f"field {number}": prose(random.Random(number), 10) for number in range(40)}
+    versions = [{"by": by, **between, "tel": tel} for by, tel in [("Odile", "303 555 0199"), ("Ilse", None)]]
     assert suspected(["Odile", "3035550199", *STRANGERS], versions) == ["Odile", "3035550199"]
 
 

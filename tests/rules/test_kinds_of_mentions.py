@@ -1,6 +1,7 @@
 """Each kind of text goes in all of its spellings, and what only looks like it stays."""
 
 import random
+import re
 import unicodedata
 
 import pytest
@@ -10,14 +11,15 @@ from unghost.rules import unicode
 from unghost.rules.mentions import Matcher
 from unghost.rules.redaction import texts_in
 
+from support import ROOT
 from support.mentions import KINDS, sentence
 
 UUID = "779c3c12-f7ae-4242-9b1d-303555014277"
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_spelling_goes_and_no_look_alike_changes(kind):
-    for seed in range(20):
+def test_every_spelling_goes_and_no_look_alike_changes(kind, thorough):
+    for seed in range(500 if thorough else 20):
         chance = random.Random(seed)
         asked, spellings, look_alikes = KINDS[kind](chance)
         for text in asked:
@@ -46,7 +48,7 @@ def test_every_spelling_goes_and_no_look_alike_changes(kind):
         ("ann@example.com", "ann [at] example [dot] com, or 邮箱ann@example.com。", "#, or 邮箱#。"),
         ("ann@bücher.de", "ann@xn--bcher-kva.de", "#"),
         ("example.com", "https://www.example.com/a, ann@Example.com.", "https://#/a, ann@#."),
-        ("alice.smith", "Alice Smith", "#"),
+        ("john.doe", "John Doe", "#"),
         ("192.168.1.11", "192.168.001.011:80, ip-192-168-1-11, 192[.]168[.]1[.]11", "#:80, ip-#, #"),
         ("2001:db8::1", "[2001:0DB8:0:0:0:0:0:0001]:80, from:2001:db8:0::1: no", "[#]:80, from:#: no"),
         ("::ffff:102:304", "::ffff:1.2.3.4", "#"),
@@ -74,6 +76,8 @@ def test_a_spelling_goes(text, written, left):
         ("ann@example.com", "ann+shop@example.com"),
         ("ann@example.com", "ann at example dot com"),
         ("ann@example.com", "ann_example_com"),
+        ('"ann@example.com",', "mary.ann@example.com"),
+        ("192.168.1.11/24", "192.168.11.1/24"),
         ("example.com", "mail.example.com"),
         ("example.com", "my-example.com"),
         ("+44 20 7946 0958", "+1 207-946-0958"),
@@ -123,6 +127,17 @@ def test_chance_is_not_even_a_near_miss(text, written):
     matcher = Matcher([text])
     assert not matcher.is_in(written)
     assert not matcher.is_near(written)
+
+
+def test_the_manuals_table_is_true():
+    page = (ROOT / "docs/how-to/redaction.md").read_text(encoding="utf-8")
+    rows = page.partition("| Kind | Text | Goes | Near miss |")[2].partition("\n\n")[0].splitlines()[2:]
+    assert len(rows) > 10
+    for row in rows:
+        [text], going, near = (re.findall("`(.*?)`", cell) for cell in row.split("|")[2:5])
+        matcher = Matcher([text])
+        assert [each for each in going + near if matcher.is_in(each)] == going
+        assert [each for each in near if matcher.could_be_in(each) and matcher.is_near(each)] == near
 
 
 def test_a_name_in_two_fields_is_a_near_miss():

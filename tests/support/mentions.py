@@ -98,7 +98,7 @@ def birthday(chance):
     look_alikes = [(day + timedelta(1)).isoformat(), f"{day:%B} {d}1, {y}", f"1{d:02} {day:%b} {y}", f"{day}9"]
     if d > 12:
         asked += [f"{d}/{m}/{y}", f"{day:%m/%d/%Y}", f"{day:%d.%m.%Y}"]
-        look_alikes += [f"{str(d)[0]}/{str(d)[1]}{m}/{y}"]
+        look_alikes += [f"{str(d)[0]}/{str(d)[1]}{m}/{y}"] * (d != 22 or m != 2)
     elif d != m:
         look_alikes += [f"{y}-{d:02}-{m:02}", f"{d}/{m}/{y}", f"{m}/{d}/{y}"]
     return asked, spellings, look_alikes

@@ -14,8 +14,8 @@ from unghost.rules.wanted import ENDS_TOKEN, LETTER, STARTS_TOKEN, Wanted, betwe
 _DOMAIN = rf"(?:(?:[^{SEPARATORS}]|-)++\.)+(?:xn--[a-z0-9-]+|[^{SEPARATORS}0-9]{{2,}})"
 _EMAIL = re.compile(rf"<?(?:mailto:)?((?:[^{SEPARATORS}]|[-._+'%=&])++@{_DOMAIN})[>.]?")
 _HOST = re.compile(rf"(?:www\.)?({_DOMAIN})\.?")
-# Two words around a dot are as often a person's name as a host's, unless the second is short or one of these.
-_LONG_ENDINGS = frozenset("cloud example info internal invalid local online shop site tech test".split())  # noqa: SIM905
+# Two words around a dot are as often a person, such as john.doe. A host ends in two letters or in one of these.
+_ENDINGS = "app biz cloud com dev edu example gov info int internal lan local mil net org shop site test xyz"
 _SIGNS = {
     ".": r"(?:\.|\[\.\])",
     "-": f"[-{NAME_HYPHEN}]",
@@ -39,7 +39,7 @@ def parsed(text: str) -> list[Wanted]:
         return [_Email(f"{mailbox}@{each}") for each in _domains(domain)]
     if host := _HOST.fullmatch(text):
         ending = host[1].rpartition(".")[2]
-        if len(ending) <= 3 or ending in _LONG_ENDINGS or ending.startswith("xn--") or text.startswith("www."):
+        if len(ending) == 2 or ending in _ENDINGS.split() or ending.startswith("xn--") or text.startswith("www."):
             return [_Host(each) for each in _domains(host[1])]
     return []
 

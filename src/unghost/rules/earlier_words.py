@@ -9,9 +9,8 @@ its letters cannot be pieced together from those words. docs/design/formats.md h
 """
 
 import re
-import sys
-from array import array
-from collections.abc import Collection, Iterable, Iterator
+import struct
+from collections.abc import Iterable, Iterator
 from functools import cache
 from zlib import crc32
 
@@ -21,21 +20,23 @@ from unghost.rules import folding
 
 FORMAT = 1  # A filter of another format counts as none. Raise it if `_pieces` would make anything else of any text.
 MOST_HASHES = 1024  # Of words, and as many of numbers. Beyond that the filter has to answer "perhaps" for those.
-MOST_CHANGED = 2048  # Bytes that one update takes out. Hashing more would cost too much, so the filter is given up.
+# Bytes of ASCII that one update may take out. Others cost up to three times as much. With more, an update would cost
+# over 1.2 times what it does without a filter, so the filter is given up. bench/update.py measures that.
+MOST_CHANGED = 600
 UNCHANGED = b""  # The filter of a record whose versions all had the same value.
 UNKNOWN = b"?"  # One that was given up.
 
 _HASH_SIZE = 4
 _TAIL = 7  # A number is known by its last digits, so that a phone number is found behind any prefix.
-_SMALL = 256  # A change of up to so many bytes is not worth dividing.
-_PROBE = 32
-_MOST_PROBES = 8
+_SMALL = 256  # Hashing so many bytes costs less than finding out which of them changed.
+_STEP = 16
+_MOST_COMPARED = 8192  # Bytes from the first change to the last, in which fields that stay are passed over.
 
 # A byte of a letter outside ASCII stands for one of ASCII's.
 _LETTERS = bytes(97 + code % 26 if code > 127 else code | 32 if chr(code).isalpha() else 32 for code in range(256))
-_DIGITS = bytes(code if 48 <= code <= 57 else 32 for code in range(256))
+_NOT_DIGITS = bytes(range(48)) + bytes(range(58, 256))
 _DIGITS_APART = bytes(code if 48 <= code <= 57 else 32 if _LETTERS[code] == 32 else 120 for code in range(256))
-_JOINT = re.compile(rb"([0-9]) +(?=([0-9]{1,3}))")
+_NUMBER = re.compile(rb"([0-9][0-9]*)(?= +([0-9]{1,3})|)")  # With the start of one that follows it.
 _RUN = re.compile(rb"[0-9]+|[^0-9]+")
 _INTRICATE = re.compile(rb"\\[\\u]|%[0-9A-Fa-f]{2}|&[#0-9A-Za-z]+;")
 _SIMPLE_ESCAPE = re.compile(rb"\\.")
@@ -59,7 +60,7 @@ _Runs = tuple[bytes, ...]  # A needle, divided where letters and digits meet.
 
 def after_update(earlier: bytes, old: bytes, new: bytes) -> bytes:
     """Return the filter of a record whose JSON value changes."""
-    if (kept := _opened(earlier)) is None or len(lost := _taken_out(old, new)) > MOST_CHANGED:
+    if (kept := _opened(earlier)) is None or (lost := _taken_out(old, new)) is None:
         return UNKNOWN
     words, numbers = _pieces(lost)
     kept.words, kept.numbers = _with(kept.words, words), _with(kept.numbers, numbers)
@@ -128,48 +129,40 @@ def _opened(earlier: bytes) -> _Filter | None:
     return kept if kept.format == FORMAT else None
 
 
-def _with(hashes: bytes | None, pieces: Collection[bytes]) -> bytes | None:
+def _with(hashes: bytes | None, pieces: list[bytes]) -> bytes | None:
     """Add the hashes of some pieces. Repeats are only taken out when it is full, which must leave room to go on."""
     if hashes is None or not pieces:
         return hashes
-    hashes += _packed(map(crc32, pieces))
+    hashes += struct.pack(f"<{len(pieces)}I", *map(crc32, pieces))
     if len(hashes) <= MOST_HASHES * _HASH_SIZE:
         return hashes
     distinct = set(_unpacked(hashes))
-    return _packed(distinct) if len(distinct) <= MOST_HASHES * 3 // 4 else None
+    return struct.pack(f"<{len(distinct)}I", *distinct) if len(distinct) <= MOST_HASHES * 3 // 4 else None
 
 
 def _known(hashes: bytes | None, present: Iterable[bytes]) -> set[int] | None:
     return None if hashes is None else {*_unpacked(hashes), *map(crc32, present)}
 
 
-def _packed(hashes: Iterable[int]) -> bytes:
-    return _little_endian(array("I", hashes)).tobytes()
-
-
-def _unpacked(hashes: bytes) -> "array[int]":
-    return _little_endian(array("I", hashes))
-
-
-def _little_endian(numbers: "array[int]") -> "array[int]":
-    if sys.byteorder == "big":
-        numbers.byteswap()
-    return numbers
+def _unpacked(hashes: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(hashes) // _HASH_SIZE}I", hashes)
 
 
 # From JSON to words and numbers.
 
 
-def _pieces(json: bytes) -> tuple[set[bytes], set[bytes]]:
+def _pieces(json: bytes) -> tuple[list[bytes], list[bytes]]:
     """Return the words of some JSON, and its numbers. Among those are the joints where two stand side by side."""
     if (b"\\" in json or b"%" in json or b"&" in json) and _INTRICATE.search(json):
-        text = " x ".join(folding.spaced(folding.normal(each)) for each in _readings(json.decode())).encode()
+        text = " x ".join(folding.spaced(each) for each in _readings(json.decode())).encode()
     else:  # The only other reading is the same text.
         text = _SIMPLE_ESCAPE.sub(b" ", json) if b"\\" in json else json
-        text = text if text.isascii() else folding.spaced(folding.normal(text.decode())).encode()
-    numbers = text.translate(_DIGITS).split()
-    joints = map(b" ".join, _JOINT.findall(text.translate(_DIGITS_APART))) if len(numbers) > 1 else ()
-    return set(text.translate(_LETTERS).split()), {*[number[-_TAIL:] for number in numbers], *joints}
+        text = text if text.isascii() else folding.spaced(text.decode()).encode()
+    words = text.translate(_LETTERS).split()
+    numbers = _NUMBER.findall(text.translate(_DIGITS_APART)) if text.translate(None, _NOT_DIGITS) else []
+    return words, [digits[-_TAIL:] for digits, _ in numbers] + [
+        b"%c %b" % (one[-1], two) for one, two in numbers if two
+    ]
 
 
 def _readings(json: str) -> Iterator[str]:
@@ -188,53 +181,50 @@ def _unescaped(escape: re.Match[str]) -> str:
 # What an update changed. Only that is hashed, so a small change to a large value costs little.
 
 
-def _taken_out(old: bytes, new: bytes) -> bytes:
-    """Return parts of `old` that have every word and joint which `new` may lack."""
-    parts, waiting, probes = [], [(0, len(old), 0, len(new))], 0
-    while waiting:
-        start, end, new_start, new_end = waiting.pop()
-        if end - start > _PROBE:
-            same = _common(old[start:end], new[new_start:new_end], from_end=False)
-            start, new_start = start + same, new_start + same
-            same = _common(old[start:end], new[new_start:new_end], from_end=True)
-            end, new_end = end - same, new_end - same
-        middle, found = (start + end) // 2, -1
-        if end - start > _SMALL and (probes := probes + 1) <= _MOST_PROBES:
-            found = new.find(old[middle : middle + _PROBE], new_start, new_end)
-        if found < 0:
-            parts.append(old[_cut_before(old, start) : _cut_after(old, end)])
-        else:  # Its middle is still there, so the changes lie on either side.
-            waiting += [(start, middle + _PROBE, new_start, found + _PROBE), (middle, end, found, new_end)]
-    return b" x ".join(parts)
+def _taken_out(old: bytes, new: bytes) -> bytes | None:
+    """Return parts of `old` that have every word and joint which `new` may lack, or None if that is too much."""
+    if len(old) > _SMALL and (old[:_STEP] == new[:_STEP] or old[-_STEP:] == new[-_STEP:]):
+        first = _common(old, memoryview(new)[: len(old)])
+        last = _common(old, memoryview(new)[max(first, len(new) - len(old) + first) :], backwards=True)
+        start, end = _cut_before(old, first), _cut_after(old, len(old) - last)
+        old, new = old[start:end], new[start : len(new) - (len(old) - end)]
+    if len(old) > _SMALL and max(len(old), len(new)) <= _MOST_COMPARED and len(fields := old.split(b',"')) > 1:
+        # No word or joint reaches from one field to the next.
+        old = b' x "'.join(set(fields).difference(new.split(b',"')))
+    if len(old) <= _SMALL:
+        return old
+    return old if len(old) <= MOST_CHANGED and 4 * len(old) - 3 * len(old.decode()) <= MOST_CHANGED else None
 
 
-def _common(one: bytes, other: bytes, *, from_end: bool) -> int:
-    """Count the bytes that two values share at their start or their end, to within a few."""
-    low, high, view = 0, min(len(one), len(other)), memoryview(other)
-    step = _PROBE // 2
+def _common(old: bytes, new: memoryview, *, backwards: bool = False) -> int:
+    """Count, to within a few, the bytes that two values share at their start, or at their end."""
+    low, high, step = 0, len(new), _STEP
     while high - low >= step:
-        if from_end:
-            is_same = one.endswith(view[len(other) - low - step : len(other) - low], 0, len(one) - low)
+        if backwards:
+            is_same = old.endswith(new[len(new) - low - step : len(new) - low], 0, len(old) - low)
         else:
-            is_same = one.startswith(view[low : low + step], low)
+            is_same = old.startswith(new[low : low + step], low)
         low, high = (low + step, high) if is_same else (low, low + step - 1)
-        step = max((high - low) // 2, _PROBE // 2)
+        step = max((high - low) // 2, _STEP)
     return low
 
 
 def _cut_before(json: bytes, at: int) -> int:
-    """Return the start of a word that begins well before this place, or else that of the value."""
-    for reach in (24, _SMALL, MOST_CHANGED):
-        for found in _WORD_START.finditer(json, max(at - reach, 0), at) if at > reach else ():
+    """Return where a word starts shortly before this place, or else 0."""
+    for reach in (2 * _STEP, MOST_CHANGED):
+        for found in _WORD_START.finditer(json, at - reach, at) if at > reach else ():
             if _is_a_letter(found[0]):
                 return found.start()
     return 0
 
 
 def _cut_after(json: bytes, at: int) -> int:
-    found = _WORD_START.finditer(json, at + 1, at + MOST_CHANGED)
-    return next((each.start() for each in found if _is_a_letter(each[0])), len(json))
+    """Return where the next word starts after this place, or else the end."""
+    for found in _WORD_START.finditer(json, at + 1, at + MOST_CHANGED):
+        if _is_a_letter(found[0]):
+            return found.start()
+    return len(json)
 
 
 def _is_a_letter(character: bytes) -> bool:
-    return character.isalpha() or folding.squeezed(folding.normal(character.decode(errors="ignore"))).isalpha()
+    return character.isalpha() or folding.spaced(character.decode(errors="ignore")).replace(" ", "").isalpha()

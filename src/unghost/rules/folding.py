@@ -1,6 +1,6 @@
 """The form in which texts are compared, and the way back from a place in it to the original.
 
-`earlier_words` stores what `readings`, `normal` and `spaced` make of a text. If they change, so must its format.
+`earlier_words` stores what `readings` and `spaced` make of a text. If they change, so must its format.
 """
 
 import html
@@ -26,7 +26,8 @@ NAME_HYPHEN = "\x1f"  # In a folded text, the hyphen between two capitalised wor
 
 MAX_NESTING = 24  # Of JSON inside a text. Each level doubles its backslashes, so no value has room for more.
 
-_UNSPACED_RANGES = [(UNSPACED[at], UNSPACED[at + 2]) for at in range(0, len(UNSPACED), 3)]
+# The characters that are tokens by themselves, and the parts that Korean syllables are composed of.
+_APART = [*((UNSPACED[at], UNSPACED[at + 2]) for at in range(0, len(UNSPACED), 3)), ("\u1100", "\u11ff")]
 _PUNCTUATION = {"\u3002": ".", "\u3001": ",", "\u2019": "'", "\u2212": "-", "\u2044": "/"}
 _PLAIN_LETTERS = {"ø": "o", "ł": "l", "đ": "d", "ð": "d", "ħ": "h", "æ": "ae", "œ": "oe", "þ": "th"}
 # Soft hyphens, zero-width characters and marks of direction.
@@ -74,9 +75,13 @@ def _simple(character: str) -> str:
     return "-" if unicodedata.category(character) == "Pd" else _PUNCTUATION.get(character, " ")
 
 
+def _is_accent(character: str) -> bool:
+    return unicodedata.category(character) == "Mn" or bool(unicodedata.combining(character))
+
+
 def _unaccented(character: str) -> str:
     parts = unicodedata.normalize("NFD", character)
-    return "".join(_PLAIN_LETTERS.get(part, part) for part in parts if unicodedata.category(part) != "Mn")
+    return "".join(_PLAIN_LETTERS.get(part, part) for part in parts if not _is_accent(part))
 
 
 def _letters(character: str) -> str | None:
@@ -88,13 +93,12 @@ def _letters(character: str) -> str | None:
 def _spaced(character: str) -> str:
     if (letters := _letters(character)) is None:
         return " "
-    return f" {letters} " if any(first <= character <= last for first, last in _UNSPACED_RANGES) else letters
+    return f" {letters} " if any(first <= character <= last for first, last in _APART) else letters
 
 
 _SIMPLE = _Table(_simple)
 _UNACCENTED = _Table(_unaccented)
 _SQUEEZED = _Table(lambda character: _letters(character) or "")
-_SPACED = _Table(_spaced)
 
 
 def normal(text: str) -> str:
@@ -103,6 +107,9 @@ def normal(text: str) -> str:
         return text.lower()
     caseless = normalize("NFKC", normalize("NFKC", text).casefold())
     return _INVISIBLE.sub("", caseless.replace("i\u0307", "i").replace("\u0131", "i"))
+
+
+_SPACED = _Table(lambda character: "".join(map(_spaced, normal(character))))
 
 
 def fold(text: str) -> str:
@@ -123,9 +130,12 @@ def squeezed(normalized: str) -> str:
     return _SQUEEZED.applied(normalized)
 
 
-def spaced(normalized: str) -> str:
-    """Return the same letters and digits as `squeezed`, with a space wherever a token ends."""
-    return _SPACED.applied(normalized)
+def spaced(text: str) -> str:
+    """Return the letters and digits that `squeezed` has of a text's normal form, with a space wherever a token ends.
+
+    It goes character by character, which is quick. Without accents, composing and ordering them changes nothing.
+    """
+    return _SPACED.applied(text)
 
 
 def readings(text: str) -> list[str]:

@@ -24,6 +24,7 @@ MARKER = "[redacted]"
 WORDLESS_MARKER = "[***]"  # For when the usual one would itself be a mention. Too wide to join two tokens.
 
 _MARKER_WORD = MARKER.strip("[]")
+_AROUND = " \t\r\n\"',;"  # What comes along when a text is copied.
 _MAX_PASSES = 10  # Over one text, which then goes whole.
 _SHORT_FIELD = 40  # Characters. A first or a last name fits.
 _SYLLABLE = re.compile("[\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]")  # Two of them make a name.
@@ -139,7 +140,9 @@ def _replaced(text: str, spans: list[Span], marker: str) -> str:
 
 def _wanted(text: str, which: str, allow_short: bool) -> list[Wanted]:
     """Decide what kind of text this is. One that was copied from a URL or from HTML is also wanted decoded."""
-    given, *decoded = (folding.fold(each).strip() for each in ([text] if "\\" in text else folding.readings(text)))
+    given, *decoded = (
+        folding.fold(each).strip(_AROUND) for each in ([text] if "\\" in text else folding.readings(text))
+    )
     if not folding.squeezed(given):
         raise InvalidInput(f"{which} has no letter or digit, so nothing could mention it.")
     if _is_short(given) and not allow_short:

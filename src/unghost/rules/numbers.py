@@ -32,7 +32,9 @@ _ANNOUNCED = re.compile(r"\(?(?:\+|00(?=[ (]?[1-9])|011(?=[- (]*[1-9]))")
 _DECIMAL = re.compile(r"[0-9][0-9, ]*\.([0-9]{1,2})|[0-9][0-9. ]*,([0-9]{1,2})|[0-9]{1,2}\.([0-9]{7,})")
 _THOUSANDS = re.compile("[0-9]{1,3}(?:,[0-9]{2,3})*,[0-9]{3}")
 # An IP address, a date, a time or a list.
-_OF_PARTS = re.compile(r"[0-9]{1,3}(?:\.[0-9]{1,3}){3}|[0-9]{1,2}[-./][0-9]{1,2}[-./](?:19|20)[0-9]{2}|.*[:,].*", re.S)
+_OF_PARTS = re.compile(
+    r"[0-9]{1,3}(?:\.[0-9]{1,3}){3}(?:/[0-9]+)?|[0-9]{1,2}[-./][0-9]{1,2}[-./](?:19|20)[0-9]{2}|.*[:,].*", re.S
+)
 
 
 def parsed(text: str) -> list[Wanted]:
@@ -171,8 +173,9 @@ class _Phone(_Account):
 
     @cached_property
     def _local(self) -> re.Pattern[str]:
-        """The number without its area code."""
-        return re.compile(rf"(?<![0-9])(?<![0-9][-. )])(?<![0-9]\) ){self._ending.pattern}")
+        """The number without its area code, which leaves seven digits or eight."""
+        eighth = f"(?:{self.letters[-MIN_DIGITS - 1 : -MIN_DIGITS]}{_PHONE_GAP}?)?"
+        return re.compile(rf"(?<![0-9])(?<![0-9][-. )])(?<![0-9]\) ){eighth}{self._ending.pattern}")
 
 
 def _international(written: str) -> list[PhoneNumber]:

@@ -1,7 +1,6 @@
 """Writing records, inside a transaction and under the keyring's lock."""
 
 import re
-from collections.abc import Iterator
 
 from unghost.errors import VersionConflict, WriteRefused
 from unghost.keyring.slots import Kind, link_tag
@@ -21,14 +20,16 @@ _SESSION_HEAD = rb'\{"v":1,"length":[0-9]{1,6},"epoch":[0-9]+\}'
 _New = tuple[Draft, Placement, bytes]
 
 
-def batches(drafts: list[Draft]) -> Iterator[list[Draft]]:
-    return (drafts[start : start + BATCH] for start in range(0, len(drafts), BATCH))
+def batches(drafts: list[Draft]) -> list[list[Draft]]:
+    if 0 < len(drafts) <= BATCH:
+        return [drafts]
+    return [drafts[start : start + BATCH] for start in range(0, len(drafts), BATCH)]
 
 
 def prefetch(drafts: list[Draft], storage: Storage) -> None:
     """Queue a write's first query before the lock is taken. The cache may be stale, which costs a query."""
     if len(drafts) == 1 and (place := storage.cache.placements.get((drafts[0].namespace, drafts[0].subjects))):
-        storage.tables.prefetch_in_use(name_tag(place.tag_key, Kind.RECORD, drafts[0].key))
+        storage.tables.prefetch_current(name_tag(place.tag_key, Kind.RECORD, drafts[0].key))
 
 
 def put_all(storage: Storage, allocation: KeyAllocation, drafts: list[Draft]) -> list[Ref]:
@@ -39,6 +40,9 @@ def put_all(storage: Storage, allocation: KeyAllocation, drafts: list[Draft]) ->
 def put(storage: Storage, allocation: KeyAllocation, drafts: list[Draft], now: float) -> list[Row]:
     """Write one batch. New names go in together; the rest follow one by one, in their order."""
     vector_spaces.admit(storage, drafts)
+    if len(drafts) == 1:  # One query tells whether it is new, and fetches it if not.
+        place = _placement(storage, allocation, draft := drafts[0])
+        return [_replace(storage, allocation, (draft, place, name_tag(place.tag_key, Kind.RECORD, draft.key)), now)]
     places = [_placement(storage, allocation, draft) for draft in drafts]
     tags = [name_tag(place.tag_key, Kind.RECORD, draft.key) for draft, place in zip(drafts, places, strict=True)]
     items = list(zip(drafts, places, tags, strict=True))
@@ -105,23 +109,23 @@ def _retire(storage: Storage, row: Row, now: float) -> None:
 
 
 def _update(storage: Storage, allocation: KeyAllocation, old: Opened, draft: Draft, now: float) -> Row:
-    # Subjects only accumulate, because earlier versions survive in backups.
-    had = set(old.payload.subjects)
-    joining = tuple(subject for subject in draft.subjects if subject not in had)
-    subjects = old.payload.subjects + joining
-    names.require_few_subjects(len(subjects))
-    added = [groups.ensure(storage, allocation, Kind.SUBJECT, (subject,))[0] for subject in joining]
+    (slot, identity, tag, version, _, within, _), keys, subjects = old.row, old.keys, old.payload.subjects
+    added = []
+    if draft.subjects != subjects:  # They only accumulate, because earlier versions survive in backups.
+        had = set(subjects)
+        joining = tuple(subject for subject in draft.subjects if subject not in had)
+        subjects += joining
+        names.require_few_subjects(len(subjects))
+        added = [groups.ensure(storage, allocation, Kind.SUBJECT, (subject,))[0] for subject in joining]
+        within, keys = within + pack_refs(group.row.key_ref for group in added), keys + [group.key for group in added]
     payload = _payload(draft, subjects, old.payload.created_at, now, old)
-    row = old.row._replace(
-        version=old.row.version + 1,
-        expires_at=lifetimes.next_expiry(storage.policy, draft, old.row, old.payload, now),
-        groups=old.row.groups + pack_refs(group.row.key_ref for group in added),
-    ).resealed(old.keys + [group.key for group in added], payload)
-    storage.tables.update(row)
+    expires_at = lifetimes.next_expiry(storage.policy, draft, old.row, old.payload, now)
+    sealed = seal(keys, identity, tag, version + 1, expires_at, payload)
+    storage.tables.update(row := Row(slot, identity, tag, version + 1, expires_at, within, sealed))
     if added:
-        storage.tables.add_members([(group.row.slot, row.slot) for group in added])
+        storage.tables.add_members([(group.row.slot, slot) for group in added])
         # Earlier versions are sealed without these keys, so restored data must learn whose they became.
-        allocation.take(Kind.LINK, [link_tag(group.row.slot, row.slot) for group in added])
+        allocation.take(Kind.LINK, [link_tag(group.row.slot, slot) for group in added])
     return row
 
 
@@ -165,9 +169,12 @@ def is_bookkeeping(payload: Payload) -> bool:
 
 def admit(storage: Storage, drafts: list[Draft]) -> None:
     """Refuse these drafts if a name is blocked, or was forgotten after its draft's mark."""
-    if any(_gate(storage, draft).blocked for draft in drafts):
-        raise WriteRefused("The namespace or a subject was forgotten and is blocked. Unblock it to write again.")
-    marked = [draft for draft in drafts if draft.since is not None]
+    marked = []
+    for draft in drafts:
+        if _gate(storage, draft).blocked:
+            raise WriteRefused("The namespace or a subject was forgotten and is blocked. Unblock it to write again.")
+        if draft.since is not None:
+            marked.append(draft)
     if not marked:
         return
     state = storage.journal.state()

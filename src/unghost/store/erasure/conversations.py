@@ -143,7 +143,22 @@ class Parts:
     def _value(self, value: Any) -> None:
         """Add a value that is stored in place. The key of a blob is passed over, since that is a record of its own."""
         if not (isinstance(value, str) and _is_bookkeeping(value)):
-            self._say(self._deserialized(value))
+            self._state(self._deserialized(value))
+
+    def _state(self, value: Any) -> None:
+        """Add a graph's own data, in which a message may be a plain dict."""
+        waiting = [value]
+        while waiting:
+            match item := waiting.pop():
+                case {"role": "user" | "assistant" | "system" | "developer" | "tool", "content": _}:
+                    self.add_message(item)
+                case dict():
+                    self._say(list(item))
+                    waiting += item.values()
+                case list():
+                    waiting += item
+                case _:
+                    self._say(item)
 
     def _deserialized(self, value: Any) -> Any:
         """Decode a serialized value as plain data. Nothing is imported or called, whatever classes it names."""

@@ -178,8 +178,8 @@ class Tables:
         """Return those of the tags that have a current record."""
         return {tag for (tag,) in self._engine.rows(f"{_IN_USE} ({marks(len(tags))})", tags)}
 
-    def prefetch_in_use(self, tag: bytes) -> None:
-        self._engine.expect(f"{_IN_USE} (?)", (tag,))
+    def prefetch_current(self, tag: bytes) -> None:
+        self._engine.expect(_CURRENT, (tag,))
 
     def insert(self, rows: Iterable[Row]) -> None:
         sql = f"INSERT INTO records ({_ROW}, current) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
