@@ -22,6 +22,7 @@ from pathlib import Path
 SOURCE = Path(__file__).parent.parent / "src"
 LATIN, CYRILLIC = "abcdefghijklmnopqrstuvwxyz", "".join(map(chr, range(0x430, 0x450)))
 UPDATES = 60
+BATCHED = "200 bytes, all new, in one `write_many`"
 
 
 @cache
@@ -51,6 +52,7 @@ def workloads():
         "a time zone": often(lambda number: ["America/Denver", "Europe/Oslo"][number % 2]),
         "200 bytes, all new": once(lambda: {"text": prose(chance, 200)}),
         "200 bytes, all new, again and again": often(lambda _: {"text": prose(chance, 200)}),
+        BATCHED: once(lambda: {"text": prose(chance, 200)}),
         "200 bytes of Russian, all new": once(lambda: {"text": prose(chance, 200, CYRILLIC)}),
         "600 bytes, all new": once(lambda: {"text": prose(chance, 550)}),
         "2 kB, all new": once(lambda: {"text": prose(chance, 2000)}),
@@ -71,11 +73,12 @@ def run(folder):
         for title, records in json.load(sys.stdin).items():
             where, taken = {"namespace": ("users", title), "subjects": ["alice"]}, []
             memory.write_many([(str(key), versions[0]) for key, versions in enumerate(records)], **where)
+            updates = [(str(key), value) for key, versions in enumerate(records) for value in versions[1:]]
             os.getppid()
-            for key, value in ((str(key), value) for key, versions in enumerate(records) for value in versions[1:]):
+            for batch in [updates] if title == BATCHED else [[update] for update in updates]:
                 began = time.perf_counter()
-                memory.write(key, value, **where)
-                taken.append(time.perf_counter() - began)
+                memory.write_many(batch, **where) if title == BATCHED else memory.write(*batch[0], **where)
+                taken.append((time.perf_counter() - began) / len(batch))
             os.getppid()
             medians[title] = statistics.median(taken)
     print(json.dumps(medians))
