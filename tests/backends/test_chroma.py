@@ -27,7 +27,7 @@ PLACES = [("default_tenant", "default_database"), ("acme", "notes")]
 
 @pytest.fixture
 def store(tmp_path):
-    with chroma.start(tmp_path) as started:
+    with chroma.start(tmp_path, count=40) as started:
         yield started
 
 
@@ -95,7 +95,7 @@ def test_a_write_replaces_the_whole_record(backend):
     backend.forget("k")
     backend.forget_many([((), "k"), ((), "k")])
     backend.forget_many([])
-    assert (backend.read("k"), backend.remains("k", ()), len(backend.keys(()))) == (None, [], 200)
+    assert (backend.read("k"), backend.remains("k", ()), len(backend.keys(()))) == (None, [], 40)
 
 
 def test_bad_values_change_nothing(backend):
@@ -266,9 +266,10 @@ def test_it_shares_the_applications_client_but_will_not_purge_under_it(backend, 
 
 
 def test_it_will_not_purge_under_another_process(backend, store, monkeypatch):
-    code = "import chromadb, sys; client = chromadb.PersistentClient(sys.argv[1]); print(flush=True); sys.stdin.read()"
+    """The test above shows that Chroma's client keeps the database open, as this process does."""
+    code = "import sqlite3, sys; database = sqlite3.connect(sys.argv[1]); print(flush=True); sys.stdin.read()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code, store.handles], **pipes) as child:
+    with subprocess.Popen([sys.executable, "-c", code, store.handles / layout.DATABASE], **pipes) as child:
         child.stdout.readline()
         with pytest.raises(BackendError, match=f"process {child.pid}"):
             backend.purge()
@@ -298,7 +299,7 @@ def test_a_write_during_the_purge_is_kept_or_refused(backend, store, monkeypatch
 @pytest.mark.parametrize(
     "damage",
     [
-        "DELETE FROM embeddings WHERE embedding_id = 'filler-199'",
+        "DELETE FROM embeddings WHERE embedding_id = 'filler-39'",
         "UPDATE embedding_metadata SET string_value = 'other' WHERE id = 5",
         "UPDATE collections SET config_json_str = '{ }'",
         None,

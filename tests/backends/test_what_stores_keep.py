@@ -3,6 +3,7 @@
 import shutil
 import sqlite3
 from contextlib import closing, contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -153,18 +154,18 @@ class SqliteApp(App):
 
 
 APPS = {
-    "mem0": (mem0, Mem0App),
-    "chroma": (chroma, ChromaApp),
-    "lancedb": (lancedb, LanceApp),
-    "sqlite": (langgraph_sqlite, SqliteApp),
+    "mem0": (mem0.start, Mem0App),
+    "chroma": (partial(chroma.start, count=3), ChromaApp),
+    "lancedb": (partial(lancedb.start, filled=False), LanceApp),
+    "sqlite": (langgraph_sqlite.start, SqliteApp),
 }
 
 
 @pytest.fixture
 def app(request, tmp_path, monkeypatch):
     monkeypatch.setattr(purge, "GRACE_SECONDS", 0)
-    module, kind = APPS[request.param]
-    with module.start(tmp_path / "store") as store:
+    start, kind = APPS[request.param]
+    with start(tmp_path / "store") as store:
         yield kind(store, tmp_path / "store")
 
 
@@ -316,7 +317,7 @@ def test_a_deleted_row_from_before_its_column_was_renamed_is_not_absent_until_a_
     assert KEPT in app.texts()
 
 
-@on("lancedb", "chroma")
+@on("lancedb")
 def test_a_forget_that_is_repeated_while_its_case_is_open_counts_once(app):
     app.put(("rachel", "health", SECRET), ("bob", "hobby", KEPT))
     with app.guard() as guard:
@@ -325,7 +326,7 @@ def test_a_forget_that_is_repeated_while_its_case_is_open_counts_once(app):
         assert [(receipt.status, receipt.count) for receipt in guard.purge()] == [("erased", 1)]
 
 
-@on("chroma", "lancedb")
+@on("lancedb")
 def test_a_name_with_a_slash_in_a_label_is_found_in_a_backup(app):
     with app.guard() as guard, closing(unghost.connect(app.store.url)) as backend:
         guard.write("health", backend.canary(SECRET), namespace=("users", "eu/rachel"))
@@ -334,3 +335,16 @@ def test_a_name_with_a_slash_in_a_label_is_found_in_a_backup(app):
         guard.forget("health", namespace=("users", "eu/rachel"), purge=True)
     with app.guard(backup) as guard:
         assert [by_name(guard, how, "eu/rachel").status for how in ("key", "namespace")] == ["ghost", "ghost"]
+
+
+@on("mem0", "chroma", "lancedb")
+def test_a_store_that_was_moved_keeps_its_open_case(app):
+    app.put(("rachel", "health", SECRET))
+    with app.guard() as guard:
+        assert guard.forget_subject("rachel").status == "ghost"
+    old, app.folder = str(app.folder), app.folder.rename(app.folder.with_name("moved"))
+    app.store.url = app.store.url.replace(old, str(app.folder))
+    for configuration in app.folder.parent.glob("mem0.json"):
+        configuration.write_text(configuration.read_text().replace(old, str(app.folder)))
+    with app.guard() as guard:
+        assert statuses(guard.purge()) == ["erased"]

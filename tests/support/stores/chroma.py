@@ -16,22 +16,22 @@ def client(folder, **options):
     return chromadb.PersistentClient(folder, chromadb.Settings(anonymized_telemetry=False), **options)
 
 
-def _fill(path):
+def _fill(path, count):
     with client(path) as chroma:
         collection = chroma.create_collection(
             "memories", embedding_function=None, configuration={"hnsw": {"space": "cosine"}}
         )
         collection.add(
-            [f"filler-{number}" for number in range(200)],
-            np.random.default_rng(0).normal(size=(200, SIZE)),
-            documents=[f"Filler number {number}" for number in range(200)],
+            [f"filler-{number}" for number in range(count)],
+            np.random.default_rng(0).normal(size=(count, SIZE)),
+            documents=[f"Filler number {number}" for number in range(count)],
         )
 
 
 @contextmanager
-def start(folder):
+def start(folder, count=200):
     chromadb = pytest.importorskip("chromadb")
-    path = copy_of(_fill, folder / "chroma")
+    path = copy_of(_fill, folder / "chroma", count)
     url = f"chroma://{path}?collection=memories&subject=user"
     yield Store(url, f"Chroma {chromadb.__version__}", lambda canaries: count_left(path, canaries), path)
 

@@ -21,9 +21,11 @@ def schema():
     return pa.schema([*texts, ("vector", pa.list_(pa.float32(), SIZE))], metadata={"made by": "a test"})
 
 
-def _fill(path):
+def _fill(path, filled):
     lancedb = pytest.importorskip("lancedb")
     table = lancedb.connect(path).create_table("memories", schema=schema())
+    if not filled:
+        return
     table.add(fillers(200))
     table.create_index("id", config=lancedb.index.BTree())
     table.create_index("text", config=lancedb.index.FTS(with_position=True, stem=False))
@@ -31,10 +33,10 @@ def _fill(path):
 
 
 @contextmanager
-def start(folder):
+def start(folder, filled=True):
     lancedb = pytest.importorskip("lancedb")
     pytest.importorskip("lance")
-    path = copy_of(_fill, folder / "lancedb")
+    path = copy_of(_fill, folder / "lancedb", filled)
     url = f"lancedb://{path}?table=memories&key=id&subject=user"
     yield Store(url, f"LanceDB {lancedb.__version__}", lambda canaries: count_left(path, canaries), path)
 
