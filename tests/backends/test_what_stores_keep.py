@@ -341,7 +341,7 @@ def test_a_name_with_a_slash_in_a_label_is_found_in_a_backup(app):
 def test_a_store_that_was_moved_keeps_its_open_case(app):
     app.put(("rachel", "health", SECRET))
     with app.guard() as guard:
-        assert guard.forget_subject("rachel").status == "ghost"
+        assert not guard.forget_subject("rachel").status.complete
     old, app.folder = str(app.folder), app.folder.rename(app.folder.with_name("moved"))
     app.store.url = app.store.url.replace(old, str(app.folder))
     for configuration in app.folder.parent.glob("mem0.json"):
