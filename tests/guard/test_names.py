@@ -97,6 +97,18 @@ def test_a_namespace_that_only_a_diverged_replica_has(guarding, store):
     assert guarding(store).forget_namespace(RACHEL, purge=True).status == "ghost"
 
 
+def test_a_record_that_returns_with_a_node_is_not_taken_for_a_new_one(guarding, store):
+    store.replicas = lambda: [unghost.Replica("old primary", None)]
+    guard = guarding(store)
+    with pytest.raises(unghost.ErasureRetentionViolation):
+        guard.forget_namespace(RACHEL, max_wait_ms=0)
+    store.replicas = lambda: [unghost.Replica("old primary", store.read, 0, [store.folder])]
+    store.write("health", DIAGNOSIS, namespace=RACHEL)
+    assert [receipt.status for receipt in guard.purge()] == ["unverified"]
+    assert guard.forget_namespace(RACHEL, purge=True).status == "erased"
+    assert guard.cases() == []
+
+
 @pytest.mark.parametrize("mention", ["ask users/rachel/health", "users/rachel/health", {"users/rachel/health": 1}])
 def test_a_mention_by_a_live_record_keeps_no_case_open(guarding, people, mention):
     people.write("friend", mention, namespace=("users", "bob"))

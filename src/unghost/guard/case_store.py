@@ -100,6 +100,7 @@ class Item(Struct, kw_only=True):
     seen: set[int] = set()  # The witness's needles that a scan found before any purge.
     names_seen: dict[str, bool] = {}  # Likewise the spellings of its name, with whether they filled a field.
     searched: bool = False  # That scan read every file of every node, before the forget.
+    listed_in_part: bool = False  # A node was down when its namespace or subject was listed, and may have had more.
     by_name: bool = False  # It has no witness, and matched only because a scan found its name.
     purged: bool = False
     purged_at: float | None = None  # By the system's clock, which is the one that dates a backup's files.

@@ -124,7 +124,7 @@ class Examination:
             retained_backups=self._scan.places(witness, self._scan.in_backups)
             + named.in_backups
             + claims.retained_backups,
-            scan_gaps=doubts + names.doubts(self.client, item),
+            scan_gaps=doubts + self._unlisted(item, read_check) + names.doubts(self.client, item),
             tombstone_payload=claims.tombstone_payload,
             retained_keys=claims.retained_keys,
             ttl_shadow=claims.ttl_shadow,
@@ -169,6 +169,14 @@ class Examination:
         undeclared = sought and not item.matched and self.client.backups is None
         item.unsearched = found.unsearched or ("nobody declared whether it has backups" if undeclared else "")
         return found if item.matched else NameCheck()
+
+    def _unlisted(self, item: Item, read_check: ReadCheck) -> Places:
+        """Doubt the records of a namespace or subject that may be older than the request, as after a failback."""
+        if item.listed_in_part and not (item.quarantined or read_check.silent) and (named := names.named_by(item)):
+            if names.is_in_use(self.client, named):
+                return ("it has records that may have come from a node that was down, so forget it again",)
+            item.listed_in_part = False
+        return ()
 
     def _skipped(self, item: Item) -> Places:
         """List the files that may have what did not match. A node whose files cannot be read at all is a caution."""

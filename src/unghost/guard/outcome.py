@@ -29,6 +29,8 @@ NOT_COVERED = (
     "earlier versions and deleted records, where they are kept apart from their name",
     "copies in an encoding that the scan does not know, such as hexadecimal or a hash",
     "mentions of a name in records that stay",
+    "tables, collections and files that the back end does not name, such as a checkpointer's threads",
+    "other records that say the same in other words",
     "copies that an import made in this memory",
     "writers that bypass the guard",
     "whatever the caller did with values that it read",

@@ -59,6 +59,9 @@ def select(
     listed = set() if request.keys else set(_named(client, request))
     current = listed if request.subject else set(names)
     had, known = {item.name for item in selection.items}, _known_values(store, selection)
+    # A released item says nothing of a later record, which a node that is down may have although no read finds it.
+    reachable = all(replica.read for replica in nodes.replicas)
+    awaited = {item.name for item in selection.items if item.quarantined or (reachable and not item.rewritten)}
     _cancel_write_backs(store, selection, current, request.subject)
     for item in selection.items:
         item.searched &= item.matched  # The files may have gained its name since it was asked for.
@@ -72,12 +75,14 @@ def select(
         if witness and not _is_known(client, name, witness, known.get(name, ())):
             selection.items.append(item := opened(name=name, matched=True))
             selection.witnesses[item.id] = witness
-        elif name not in had:
+        elif name not in awaited:
             selection.items.append(opened(name=name, matched=name in listed))
     if NOTHING in names and NOTHING not in had:
         # Beside records it need not wait for the lag, since they do.
         phase = Phase.RELEASED if selection.items else Phase.FORGET
         selection.items.append(opened(name=NOTHING, matched=False, phase=phase))
+    for item in selection.items:
+        item.listed_in_part = item.name == NOTHING and not reachable
     return selection
 
 
