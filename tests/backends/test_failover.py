@@ -133,6 +133,22 @@ def test_redis_keeps_its_holds_and_quarantines_and_the_old_primary_can_be_retire
     assert new.client.get("users:bob:home") == KEPT.encode()
 
 
+def test_servers_whose_folders_cannot_be_seen_are_known_too(guarding, serve):
+    managed = ("--rename-command", "CONFIG", "")
+    old = fill(serve("old", *managed))
+    new = serve("new", *managed, primary=old)
+    with guarding(old.url) as guard:
+        hold_id = hold(guard)
+    fail_over(old, new)
+    new.follow(None)
+    with guarding(new.url) as guard:
+        assert guard.read("home", namespace=CAROL) is None
+        assert statuses(guard.release(hold_id, **BRIEF)) == ["quarantined"]
+        rejoin(old, new)
+        assert statuses(guard.sweep(**PATIENT)) == ["unverified"]
+    assert new.client.keys("users:carol:*") == []
+
+
 def test_a_key_that_is_only_on_the_old_primary_is_not_absent(guarding, old, new):
     with guarding(old.url):
         new.client.replicaof("NO", "ONE")

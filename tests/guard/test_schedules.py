@@ -1,5 +1,6 @@
 import pytest
 
+import unghost
 from unghost.testing import LaggingShard
 
 from support.schedules import FAULTS, play
@@ -46,3 +47,21 @@ def test_the_schedules_would_notice_a_missing_quarantine(monkeypatch):
         "unghost.Guard.write", lambda guard, key, value: guard._workflow.only_client.write(((), key), value)
     )
     assert finds("lost")
+
+
+def test_a_key_that_was_written_again_is_quarantined_anew_although_only_the_old_leader_has_it(guarding, clock):
+    shard = LaggingShard(lag_ms=0, clock=clock)
+    guard = guarding(shard)
+    guard.write("key-a", "the first version")
+    assert guard.forget("key-a").status == "ghost"
+    shard.stop(2)
+    guard.write("key-a", "the second version")
+    shard.fail_over(2)
+    with pytest.raises(unghost.ErasureRetentionViolation):
+        guard.forget("key-a", reference="DSR-2")
+    shard.fail_over(0)
+    shard.start(2)
+    guard.purge()
+    assert shard.read("key-a", replica=0) == "the second version"
+    assert guard.read("key-a") is None
+    assert guard.receipts("DSR-2")[-1].status == "ghost"
