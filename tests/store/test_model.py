@@ -45,7 +45,7 @@ SABOTAGE = {
     "a key that survives in another slot": (FileKeyring, "destroy", keep_a_copy_of_each_key),
     "no cascade": (lineage, "follow", lambda real: lambda *arguments: []),
     "no strays": (key_scan, "_adopt", lambda real: lambda *arguments: None),
-    "no rekeying": (redact.History, "had_others", lambda real: lambda *arguments: False),
+    "no rekeying": (redact.History, "may_have_had", lambda real: lambda *arguments, **options: False),
     "a hold that keeps nothing": (holds.ActiveHolds, "matching", lambda real: lambda *arguments: False),
     "a bystander": (Tables, "tagged", lambda real: lambda self, tag: list(self.all_sealed())[:1] + real(self, tag)),
 }

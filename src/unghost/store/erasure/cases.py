@@ -21,12 +21,14 @@ from unghost.store.storage import Storage
 
 NOT_COVERED = (
     "process memory and swap",
-    "blocks that a device or a copy-on-write filesystem keeps, and a sync that a drive ignores",
-    "unregistered copies of the keyring, also one that was lost or that a rollback puts back",
+    "blocks that a device or a copy-on-write filesystem keeps",
+    "unregistered copies of the keyring",
+    "a sync that a drive ignores, and a keyring that was lost or that a rollback puts back",
     "the sizes and times of records",
     "confirming a guessed name with the live keyring",
     "a file or store that the data was imported from",
-    "whatever the caller did with values that it read, such as an agent's context, its traces, or writing them again",
+    "whatever the caller did with values that it read",
+    "an agent's context and traces, and what it writes again from those",
 )
 _UNLABELLED = "a record that only a newer copy has, if a crash cost its key's label and the data was then rolled back"
 _NOT_COVERED_BY: dict[Operation | None, tuple[str, ...]] = {
