@@ -32,8 +32,17 @@ def test_its_conversations_without_a_subject_are_counted_until_they_go(old):
     assert problems(old) == ["cases"]  # The archive has open ones.
 
 
+def test_its_items_without_a_subject_count_for_whom_their_namespace_names(old):
+    old.write("phone", {"text": "555 0100"}, namespace=("zoe", "memories"))
+    others = cautions(old.forget_subject("nobody"))["unattributed"]
+    assert cautions(old.forget_subject("zoe")) == {"unattributed": others + 1}
+    old.forget_namespace("zoe")
+    assert cautions(old.forget_subject("zoe")) == {"unattributed": others}
+
+
 def test_its_unusual_spellings_are_found(old, monkeypatch):
     with monkeypatch.context() as as_before:
         as_before.setattr("unghost.store.groups.note_spelling", lambda *arguments: None)
-        old.write("tz", "UTC", subjects=["McDonald"])
+        old.write("tz", "UTC", namespace="users/McDonald", subjects=["McDonald"])
+    assert cautions(old.forget_namespace("users/mcdonald"))["similar-name"] == 1
     assert cautions(old.forget_subject("mcdonald"))["similar-name"] == 1

@@ -86,6 +86,12 @@ def test_a_mention_that_takes_several_peoples_records_whole(people):
     assert cautions(people.forget_mentions("555 0142 998", everywhere=True, redact=False)) == {"shared": 2}
 
 
+def test_a_search_of_everybodys_records_that_takes_one_persons_whole(people):
+    people.write("Zelda Nobody", "A friend of his", subjects=["bob"])
+    assert cautions(people.forget_mentions("Zelda Nobody", everywhere=True, dry_run=True)) == {"shared": 1}
+    assert cautions(people.forget_mentions("Zelda Nobody", subject="bob")) == {}
+
+
 # similar-name
 
 
@@ -174,6 +180,13 @@ def test_a_record_that_bears_the_namespaces_name(people):
     people.write("alice", {"plan": "gold"}, namespace="users")
     assert cautions(people.forget_namespace("users/alice")) == {"outside-scope": 1}
     assert people.read("alice", namespace="users") == {"plan": "gold"}
+
+
+@pytest.mark.parametrize(("stored", "asked"), [("Carol@X.com", "carol@x.com"), ("José", "Jose")])
+def test_an_unusual_spelling_of_a_label(memory, stored, asked):
+    memory.write("tz", "UTC", namespace=f"users/{stored}/notes")
+    assert cautions(memory.forget_namespace(f"users/{asked}/notes")) == {"similar-name": 1}
+    assert cautions(memory.forget_namespace(f"staff/{asked}")) == {}
 
 
 # still-open

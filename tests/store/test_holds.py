@@ -295,7 +295,7 @@ def test_a_release_leaves_no_row_waiting(memory, home, forget):
 def test_after_a_release_restored_data_knows_a_forgotten_name_from_one_with_a_new_key(memory, home, redacted):
     memory.write("k", "old"), memory.write("k", "new")
     hold, backup = memory.hold(key="k"), copy_of(home / "data")
-    memory.forget_mentions("nobody says this", everywhere=True) if redacted else memory.forget("k")
+    memory.forget_mentions("old", everywhere=True) if redacted else memory.forget("k")
     memory.release(hold)
     put_back(backup, home / "data")
     assert memory.import_file(io.BytesIO(b'{"key": "k", "value": 1}')).skipped == (not redacted)

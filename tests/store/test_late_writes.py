@@ -87,6 +87,18 @@ def test_a_forget_of_mentions(home, elsewhere, scope, by):
         assert list(contents(memory)) == [f"users/{name}/drink" for name in spared]
 
 
+def test_an_update_without_the_text_follows_the_redaction_of_its_record(home):
+    def embed(texts):
+        if texts == ["Green tea"]:
+            assert memory.forget_mentions("Alder Lane", everywhere=True).count == 1
+        return [[1.0, 0.0]] * len(texts)
+
+    with unghost.open(home, embed=embed) as memory:
+        for value in ("Lives on Alder Lane", "Green tea"):
+            memory.write("note", value)
+        assert memory.read("note") == "Green tea"
+
+
 def test_a_write_that_only_waited_for_another_processs_search(memory, elsewhere, monkeypatch):
     now, writes = [0.0], []
     for module in ("memory", "erasure.forget", "erasure.late_writes"):

@@ -108,9 +108,9 @@ def test_redaction_cascades_and_the_remainder_keeps_its_own_sources(memory, home
 
 def test_a_new_key_alone_does_not_cascade_and_loses_no_edge(memory, refs):
     summarise(memory, refs)
-    memory.write("a", "A2", namespace="chats/one")
-    memory.write("summary", "AB2", namespace="notes")
-    assert memory.forget_mentions("nothing says this", everywhere=True).count == 0
+    memory.write_many([("a", "Odile"), ("a", "A2")], namespace="chats/one")
+    memory.write_many([("summary", "Odile"), ("summary", "AB2")], namespace="notes")
+    assert memory.forget_mentions("Odile", everywhere=True).count == 0
     assert memory.get("summary", namespace="notes").ref.id != refs["summary"].id
     assert memory.forget("a", namespace="chats/one").count == 3
 
@@ -247,15 +247,15 @@ def test_restored_data_knows_that_a_forgotten_source_has_a_summary_on_hold(memor
 
 def test_an_expired_source_that_loses_its_key_to_a_search_still_cascades(memory, clock, refs):
     memory.write("summary", "A", derived_from=[refs["a"]])
-    memory.write("a", "A2", namespace="chats/one", ttl="1d")
+    memory.write_many([("a", "Odile"), ("a", "A2")], namespace="chats/one", ttl="1d")
     clock.advance(DAY)
-    assert memory.forget_mentions("nothing says this", everywhere=True).count == 0
+    assert memory.forget_mentions("Odile", everywhere=True).count == 0
     assert (memory.forget("a", namespace="chats/one").count, memory.read("summary")) == (1, None)
 
 
 @pytest.mark.parametrize("summary", ["about Odile", "about her"])
 def test_what_was_derived_from_a_redacted_record_gets_no_successor(memory, summary):
     source = memory.write("source", "met Odile")
-    memory.write("summary", "first version"), memory.write("summary", summary, derived_from=[source])
+    memory.write("summary", "Odile, at first"), memory.write("summary", summary, derived_from=[source])
     assert memory.forget_mentions("Odile", everywhere=True).count == 2
     assert contents(memory) == {"source": "met [redacted]"}

@@ -34,7 +34,7 @@ def test_an_expired_record_stays_in_a_holds_export_when_a_search_for_mentions_pa
     memory.write("summary", "S", derived_from=[expired_after_an_update(memory, clock)])
     hold, copy = memory.hold(key="note"), copy_of(home / "data")
     for _ in range(2):
-        assert memory.forget_mentions("nothing says this", everywhere=True).status == "held"
+        assert memory.forget_mentions("first", everywhere=True).status == "held"
         assert exported(memory) == [("second", True), ("S", False)]
     memory.release(hold)
     assert (yielded(home, copy), memory.cases()) == (["S"], [])
@@ -45,14 +45,14 @@ def test_a_held_record_that_only_got_new_keys_is_exported_once(memory):
     memory.write_many([("note", "first"), ("note", "second")])
     memory.hold(key="note")
     for _ in range(2):
-        memory.forget_mentions("nothing says this", everywhere=True)
+        memory.forget_mentions("first", everywhere=True)
         assert exported(memory) == [("second", False)]
 
 
 def test_a_restore_does_not_call_an_expired_record_lost(cli, memory, clock):
     expired_after_an_update(memory, clock)
     assert cli("backup", "old.db").code == 0
-    memory.forget_mentions("nothing says this", everywhere=True)
+    memory.forget_mentions("first", everywhere=True)
     restored = cli("restore", "old.db", "--yes")
     assert (restored.code, "1 of the backup still forgotten or swept" in restored.out) == (0, True)
 

@@ -88,6 +88,8 @@ def require_few_subjects(count: int) -> None:
 
 def plain_spelling(text: str) -> str:
     """Return a name without capitals, accents, spaces and invisible characters."""
+    if text.isascii():
+        return "".join(text.lower().split())
     parts = unicodedata.normalize("NFKD", text).casefold().translate(_STRUCK_THROUGH)
     return "".join(char for char in parts if not char.isspace() and unicodedata.category(char) not in ("Mn", "Cf"))
 

@@ -84,6 +84,7 @@ class Circumstances(Struct, frozen=True, kw_only=True, omit_defaults=True):
     similar_names: int = 0
     near_misses: int = 0
     shared: int = 0  # Records that go, and that name somebody else too.
+    anybodys: int = 0  # A person's records that a search of everybody's takes whole.
     rekeyed: int = 0  # Records that stay, and that earlier backups have lost.
     earlier_versions: int = 0  # Records that did not match, and whose earlier versions may have.
 

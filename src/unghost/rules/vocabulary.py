@@ -207,6 +207,12 @@ CAUTIONS = {
         "This includes {} that also named somebody else.",
         "Write again what the others still need, without this person's part.",
     ),
+    "anybodys": (
+        "shared",
+        "record",
+        "This takes {} whole, and not only the mention, from a person who may not be the one who asked.",
+        "Look at a dry run first. To spare other people's records, search one subject's.",
+    ),
     "rekeyed": (
         "backups-outdated",
         "record",

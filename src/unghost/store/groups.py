@@ -4,6 +4,7 @@ A subject is handled as a path of one label. Each label is tagged under its pare
 the first under the keyring's root key.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise
 
@@ -75,8 +76,8 @@ def ensure(storage: Storage, allocation: KeyAllocation, kind: Kind, labels: tupl
     for label in labels[len(path) :]:
         parent = path[-1].row.slot if path else None
         path = [*path, create(storage, allocation, kind, tag_below(storage, path, kind, label), parent)]
-        if kind is Kind.SUBJECT:
-            note_spelling(storage, allocation, path[-1].row.slot, label)
+        if labels[0]:  # Nobody asks for unghost's own records.
+            note_spelling(storage, allocation, kind, parent, path[-1].row.slot, label)
     for above, group in pairwise(path):
         if group.row.parent is None:  # It was found in the keyring, which does not record parents.
             storage.tables.set_parent(group.row.slot, above.row.slot)
@@ -106,7 +107,9 @@ def create(storage: Storage, allocation: KeyAllocation, kind: Kind, tag: bytes, 
 # made from what it says, so one look-up finds all the groups of which that is true.
 
 
-def add_note(storage: Storage, allocation: KeyAllocation, kind: Kind, about: int | None, says: tuple[str, ...]) -> None:
+def add_note(
+    storage: Storage, allocation: KeyAllocation, kind: Kind, about: int | None, says: tuple[object, ...]
+) -> None:
     """Put a note on a group, or with None on the home, unless it is there."""
     tag = _note_tag(storage, says)
     known = storage.tables.groups(tag) if about is None else storage.tables.children(about)
@@ -114,22 +117,30 @@ def add_note(storage: Storage, allocation: KeyAllocation, kind: Kind, about: int
         create(storage, allocation, kind, tag, about)
 
 
-def noted(storage: Storage, says: tuple[str, ...]) -> set[int | None]:
+def noted(storage: Storage, says: tuple[object, ...]) -> set[int | None]:
     """Return the slots of the groups that have this note. An orphan note is about something that this data lacks."""
     return {row.parent for row in storage.tables.groups(_note_tag(storage, says)) if not row.orphan}
 
 
-def note_spelling(storage: Storage, allocation: KeyAllocation, subject: int, name: str) -> None:
-    """Let a forget of another spelling find this subject, unless the name can be guessed from any of them."""
-    if name not in names.usual_spellings(plain := names.plain_spelling(name)):
-        add_note(storage, allocation, Kind.SUBJECT, subject, ("spelling", plain))
+def note_spelling(
+    storage: Storage, allocation: KeyAllocation, kind: Kind, parent: int | None, slot: int, label: str
+) -> None:
+    """Let a forget of another spelling find this group, unless its label can be guessed from any of them."""
+    if (plain := names.plain_spelling(label)) != label and label not in names.usual_spellings(plain):
+        add_note(storage, allocation, kind, slot, ("spelling", int(kind), parent, plain))
 
 
-def noted_spellings(storage: Storage, name: str) -> set[int]:
-    return {slot for slot in noted(storage, ("spelling", names.plain_spelling(name))) if slot is not None}
+def spelt_alike(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> set[int]:
+    """Return the slots of the groups beside this one whose labels differ only in case, accents or spaces."""
+    *above, label = labels
+    parents: Iterable[int | None] = slots_of(storage, kind, tuple(above)) if above else {None}
+    notes = (noted(storage, ("spelling", int(kind), parent, names.plain_spelling(label))) for parent in parents)
+    usual = (slots_of(storage, kind, (*above, each)) for each in names.usual_spellings(label) - {label, ""})
+    found = {slot for slots in notes for slot in slots if slot is not None}.union(*usual)
+    return found - slots_of(storage, kind, labels)
 
 
-def _note_tag(storage: Storage, says: tuple[str, ...]) -> bytes:
+def _note_tag(storage: Storage, says: tuple[object, ...]) -> bytes:
     return token_tag(storage.keyring.root_key, [None, *says])  # No caller's token is None.
 
 

@@ -51,7 +51,7 @@ def objections(columns: Iterable[Column]) -> Iterator[str]:
     for column in columns:
         read = {cell: plain(cell[:_MAX_READ]) for cell in set(column.cells.values())}
         header, values = plain(column.header[:_MAX_READ]), [read[cell] for cell in column.cells.values()]
-        role = _role(header)
+        role = _Role.HARMLESS if _is_background(header, set(values) - {""}) else _role(header)
         if found := _barred(role, header, values):
             problem = "shows another request, or no verification. Such a row is never erased."
         elif not column.picked_by and (found := _doubtful(role, header, values)):
@@ -60,6 +60,15 @@ def objections(columns: Iterable[Column]) -> Iterator[str]:
             continue
         rows = listed([number for number, cell in column.cells.items() if read[cell] in found])
         yield f"{rows}: {_named(column)} {problem} {_advice(column)}"
+
+
+def _is_background(header: str, values: set[str]) -> bool:
+    """Whether the cells show that a doubtful header means something harmless, as `CA` does of `state`."""
+    if header == "state":
+        return all(len(value) == 2 and value.isalpha() and value != "no" for value in values)
+    if words.FINISHED.fullmatch(header):
+        return all(map(words.NO.fullmatch, values))
+    return bool(values) and header in ("type", "kind", "category") and all(map(words.PEOPLE.fullmatch, values))
 
 
 def _role(header: str) -> _Role:
@@ -101,7 +110,7 @@ def _doubtful(role: _Role, header: str, values: list[str]) -> set[str]:
         case _Role.VERIFICATION:
             return _among(values, lambda value: not (words.YES.fullmatch(value) or _DATE.fullmatch(value)))
         case _Role.HARMLESS:
-            return _among(values, partial(_says, words.STOPPED))
+            return _among(values, lambda value: _says(words.STOPPED, value) or words.PROTESTS.search(value))
         case _Role.DESCRIPTIVE:
             stops = _among(values, lambda value: _says(words.STOPPED, value) or words.UNSETTLED.fullmatch(value))
             return stops or _beside_erasures(values) or (_beside_yes(values) if len(set(values)) <= 3 else set())

@@ -46,10 +46,10 @@ OTHER_REQUEST = _any_of("""
     opposizione acesso retificacao correcao inzage correctie bezwaar tillgang registerutdrag innsyn indsigt dostep*
     sprostowanie erisim duzeltme доступ* исправлен* 開示* 訂正* 访问* 查阅* 更正* 열람* 정정*
 """)
-PLAINLY_OTHER = _any_of("access request* do_not *auskunft* portab* rectif*")
+PLAINLY_OTHER = _any_of("access_form access request* do_not *auskunft* portab* rectif*")
 # What stands around those without changing them, as in "Right to be forgotten".
 FILLER = _any_of("""
-    a account all and be customer data full gdpr ccpa cpra lgpd dsgvo rgpd i info information me my of only or
+    a account all and be customer data full gdpr ccpa cpra lgpd dsgvo rgpd form i info information me my of only or
     personal please request* right* send sale share subject the to user wants? antrag auf daten der meiner? recht
     d de des demande donnees droit l datos derecho al solicitud dados dati dei di diritto richiesta pedido verzoek
 """)
@@ -59,7 +59,7 @@ YES = _any_of("""
     はい 是 예
 """)
 NO = _any_of("""
-    no n false f 0 none n_a nein non nao nee nej nei ne nie ei nem hayir нет ні falsch faux falso onwaar
+    no n false f 0 none null nil nan n_a nein non nao nee nej nei ne nie ei nem hayir нет ні falsch faux falso onwaar
     いいえ 否 아니요 아니오
 """)
 UNVERIFIED = _any_of("""
@@ -73,6 +73,11 @@ STOPPED = _any_of("""
     exempt* abgelehnt zuruckgezogen storniert rejetee? refusee? annulee? retiree rechazad[oa] retirad[oa] respint[oa]
     afgewezen ingetrokken
 """)
+# Even in the middle of a note.
+PROTESTS = _any_of(
+    "(?:do_not|don_t|never|not_to)_(?:delete|erase|remove|forget) (?:legal|litigation)_hold nicht_loschen"
+)
+PEOPLE = _any_of("customer client user member subscriber employee staff contractor applicant candidate lead prospect")
 GO_AHEAD = _any_of("""
     open new received ready accepted approved verified confirmed to_?do in_progress offen neu genehmigt freigegeben
     ouverte? approuvee? abiert[oa] aprobad[oa]
@@ -93,7 +98,7 @@ NOTES = _any_of("""
 """)
 HARMLESS = _any_of("""
     date dates *datum time timestamp day deadline fecha frist eingang country land pays pais region language lang
-    locale sprache jurisdiction (?:customer|user|account|subject|document|id|source|channel)_(?:type|status)
+    locale sprache province jurisdiction (?:customer|user|account|subject|document|id|source|channel)_(?:type|status)
     дата 日付 日期
 """)
 # These are harmless only as far as the rest of the header and the cells are, as in "Ticket status" or "ID received".
@@ -111,4 +116,5 @@ REQUEST = _any_of("""
     request requested right rights *anfrage antrag anliegen demande droit solicitud derecho richiesta pedido verzoek
     запрос
 """)
+FINISHED = _any_of("processed done completed? finished handled erledigt")
 STATUS = _any_of("*status stage decision outcome resolution stand statut etat estado stato durum статус 状態 状态")

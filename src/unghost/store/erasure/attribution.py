@@ -29,23 +29,33 @@ def note(storage: Storage, allocation: KeyAllocation, namespaces: Iterable[Names
             groups.add_note(storage, allocation, Kind.NAMESPACE, slot, _UNATTRIBUTED)
 
 
-def count(storage: Storage, *, unplaced: bool = False) -> int:
-    """Count such records. `unplaced` takes only the conversations that are in nobody's namespace either."""
-    noted, total = groups.noted(storage, _UNATTRIBUTED), 0
-    if None in noted and not unplaced:
-        total += sum(alike.size for alike in storage.tables.alike(None) if not alike.groups)
-    slots = sorted(slot for slot in noted if slot is not None)
-    tops = _top_level(storage) if unplaced and slots else None
-    if tops == set():
-        return 0
+def count(storage: Storage, subject: str) -> int:
+    """Count such records, which may be this person's."""
+    noted = groups.noted(storage, _UNATTRIBUTED)
+    found = {kind.groups: kind.size for kind in _without_subjects(storage, noted)}
+    if None in noted:
+        found |= {kind.groups: kind.size for kind in storage.tables.alike(None) if not kind.groups}
+    labelled = groups.noted(storage, (*_UNATTRIBUTED, subject))
+    return sum((found | {kind.groups: kind.size for kind in _without_subjects(storage, labelled, below=True)}).values())
+
+
+def count_unplaced(storage: Storage) -> int:
+    """Count such records of the conversations that are in nobody's namespace either."""
+    tops = {slot for label in integration_labels() for slot in groups.slots_of(storage, Kind.NAMESPACE, (label,))}
+    kinds = _without_subjects(storage, groups.noted(storage, _UNATTRIBUTED)) if tops else ()
+    return sum(kind.size for kind in kinds if unpack_refs(kind.groups)[0].slot in tops)
+
+
+def _without_subjects(storage: Storage, noted: set[int | None], *, below: bool = False) -> Iterator[Alike]:
+    slots, total = sorted(slot for slot in noted if slot is not None), 0
     for start in range(0, len(slots), _PAGE):
-        page = slots[start : start + _PAGE]
-        for alike in storage.tables.alike(page):
-            refs = unpack_refs(alike.groups)  # Its subjects, if it had any, would follow its namespace.
-            total += alike.size if refs[-1].slot in page and (tops is None or refs[0].slot in tops) else 0
-        if total >= _ENOUGH:
-            break
-    return total
+        # A record's subjects, if it has any, follow its namespace.
+        last = {kind: unpack_refs(kind.groups)[-1].slot for kind in storage.tables.alike(slots[start : start + _PAGE])}
+        people = storage.tables.subjects_among(list(last.values()))
+        found = [kind for kind, slot in last.items() if slot not in people and (below or slot in noted)]
+        yield from found
+        if (total := total + sum(kind.size for kind in found)) >= _ENOUGH:
+            return
 
 
 def integration_labels() -> set[str]:
@@ -53,10 +63,6 @@ def integration_labels() -> set[str]:
     with suppress(InvalidInput):
         return {layout.label for layout in layouts.known()} - {""}
     return {"langgraph", "openai-sessions", "anthropic-memory"}
-
-
-def _top_level(storage: Storage) -> set[int]:
-    return {slot for label in integration_labels() for slot in groups.slots_of(storage, Kind.NAMESPACE, (label,))}
 
 
 def names_of(storage: Storage, kinds: Iterable[Alike]) -> Iterator[tuple[Namespace, tuple[str, ...]]]:
@@ -69,7 +75,8 @@ def names_of(storage: Storage, kinds: Iterable[Alike]) -> Iterator[tuple[Namespa
 def catch_up(storage: Storage) -> None:
     """Give a home from before notes its notes, once. This opens one record of each namespace and set of subjects.
 
-    An item of LangGraph's store or of MCP looks like any record, so only a later write gets its namespace noted.
+    An item of LangGraph's store or of MCP looks like any record. So those without a subject count for the people
+    whom their namespace's labels name, as `users/alice` does Alice.
     """
     created = (link := storage.journal.link(1)) and chain.parse(link)
     if not created or created.notes or groups.noted(storage, _CAUGHT_UP):
@@ -77,7 +84,16 @@ def catch_up(storage: Storage) -> None:
     labels, names = integration_labels(), list(names_of(storage, storage.tables.alike(None)))
     with storage.transaction() as allocation:
         note(storage, allocation, {path for path, subjects in names if not subjects and labels.intersection(path)})
-        for subject in {subject for _, subjects in names for subject in subjects}:
-            for slot in groups.slots_of(storage, Kind.SUBJECT, (subject,)):
-                groups.note_spelling(storage, allocation, slot, subject)
+        for path in _prefixes(path for path, subjects in names if not subjects):
+            for slot in groups.slots_of(storage, Kind.NAMESPACE, path):
+                groups.add_note(storage, allocation, Kind.NAMESPACE, slot, (*_UNATTRIBUTED, path[-1]))
+        named = [(Kind.NAMESPACE, path) for path in _prefixes(path for path, _ in names)]
+        for kind, path in named + list({(Kind.SUBJECT, (name,)) for _, subjects in names for name in subjects}):
+            parent = min(groups.slots_of(storage, kind, path[:-1]), default=None) if path[:-1] else None
+            for slot in groups.slots_of(storage, kind, path):
+                groups.note_spelling(storage, allocation, kind, parent, slot, path[-1])
         groups.add_note(storage, allocation, Kind.NAMESPACE, None, _CAUGHT_UP)
+
+
+def _prefixes(paths: Iterable[Namespace]) -> set[Namespace]:
+    return {path[:depth] for path in paths for depth in range(1, len(path) + 1) if path[0]}

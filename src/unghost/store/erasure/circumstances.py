@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from unghost.keyring.slots import Kind
 from unghost.ledger import chain
-from unghost.rules import names
-from unghost.rules.names import Namespace
 from unghost.rules.verdict import ORDINARY, Circumstances
 from unghost.store import groups
 from unghost.store.crypto import Row, unpack_refs
 from unghost.store.erasure import attribution, last_backup
 from unghost.store.erasure.select import Area, Selection, Target
 from unghost.store.storage import Storage
+
+_EVERYWHERE = Area(Kind.NAMESPACE, ())
 
 
 def of_forget(storage: Storage, target: Target, selection: Selection) -> Circumstances | None:
@@ -47,19 +47,21 @@ def of_revision(
     if searched and searched.kind is Kind.NAMESPACE and len(_people(storage, selection.rows.values())) > 1:
         # Nobody was named, and the text is in several people's records. Those that go whole cannot all be the asker's.
         found = replace(found, shared=_shared(storage, selection, going, set()))
+    elif searched == _EVERYWHERE and not found.shared:
+        found = replace(found, anybodys=_shared(storage, selection, going, set()))
     return None if found == ORDINARY else found
 
 
 def _around(storage: Storage, selection: Selection, area: Area | None, going: Collection[Row]) -> Circumstances:
     if not (selection.found or selection.rekeyed) and _never_held_a_record(storage):
         return Circumstances(empty_home=True)
-    if area is None:
+    if area is None or area.kind is Kind.RECORD:
         return ORDINARY
     if area.kind is Kind.SUBJECT:
         own = groups.slots_of(storage, Kind.SUBJECT, area.labels)
         return Circumstances(
-            unattributed=attribution.count(storage),
-            similar_names=_similar_subjects(storage, area.labels[0], own),
+            unattributed=attribution.count(storage, area.labels[0]),
+            similar_names=_similar(storage, area),
             shared=_shared(storage, selection, going, own),
         )
     if attribution.integration_labels().intersection(area.labels):  # Whoever names a conversation means just that.
@@ -69,9 +71,9 @@ def _around(storage: Storage, selection: Selection, area: Area | None, going: Co
         return found
     return replace(
         found,
-        unattributed=attribution.count(storage, unplaced=True),
+        unattributed=attribution.count_unplaced(storage),
         outside=_conversations_outside(storage, area, selection),
-        similar_names=_similar_namespaces(storage, area.labels),
+        similar_names=_similar(storage, area),
     )
 
 
@@ -82,7 +84,8 @@ def _is_in_open_case(storage: Storage, target: Target) -> bool:
     path = groups.find(storage, Kind.NAMESPACE, target.parents)
     steps = [*((Kind.NAMESPACE, label) for label in target.parents), (target.kind, target.name)]
     tags = [groups.tag_below(storage, path[:depth], *step) for depth, step in enumerate(steps[: len(path) + 1])]
-    last = map(storage.journal.entry, storage.tables.forgotten_at(tags).values())
+    links = filter(None, map(storage.journal.link, storage.tables.forgotten_at(tags).values()))
+    last = filter(None, map(chain.parse, links))  # A rollback can have lost the entry of a tombstone.
     # Asking again takes the tombstone over from that forget, and so inherits the doubt.
     return any(e.position in open_cases if e.matched else (e.circumstances or ORDINARY).still_open for e in last)
 
@@ -110,19 +113,15 @@ def _people(storage: Storage, rows: Iterable[Row]) -> set[int]:
     return storage.tables.subjects_among(list(slots))
 
 
-def _similar_subjects(storage: Storage, subject: str, own: set[int]) -> int:
-    usual = _slots(storage, Kind.SUBJECT, [(spelling,) for spelling in names.usual_spellings(subject) if spelling])
-    return sum(map(storage.tables.has_members, (usual | groups.noted_spellings(storage, subject)) - own))
+def _similar(storage: Storage, area: Area) -> int:
+    """Count the names with records that are spelt like this one, or like its first label that has none."""
 
+    def in_use(slots: set[int]) -> int:
+        return sum(map(storage.tables.has_members, slots))
 
-def _similar_namespaces(storage: Storage, labels: Namespace) -> int:
-    """Count the namespaces that have records and that differ in the spelling of one label."""
-    spelt = [
-        (*labels[:at], spelling, *labels[at + 1 :])
-        for at, label in enumerate(labels)
-        for spelling in names.usual_spellings(label) - {label, ""}
-    ]
-    return sum(map(storage.tables.has_members, _slots(storage, Kind.NAMESPACE, spelt)))
+    prefixes = [area.labels[:depth] for depth in range(1, len(area.labels) + 1)]
+    doubtful = next((path for path in prefixes if not in_use(groups.slots_of(storage, area.kind, path))), area.labels)
+    return in_use(groups.spelt_alike(storage, area.kind, doubtful)) if doubtful else 0
 
 
 def _conversations_outside(storage: Storage, area: Area, selection: Selection) -> int:
@@ -130,13 +129,9 @@ def _conversations_outside(storage: Storage, area: Area, selection: Selection) -
     inside = storage.tables.alike(list(groups.slots_of(storage, Kind.NAMESPACE, area.labels)) if area.labels else None)
     named = {ref.slot for kind in inside for ref in unpack_refs(kind.groups)[len(area.labels) :]}
     # In `users/alice`, Alice is meant even if no record there has her as its subject.
-    by_label = _slots(storage, Kind.SUBJECT, [(label,) for label in area.labels])
+    by_label = {slot for label in area.labels for slot in groups.slots_of(storage, Kind.SUBJECT, (label,))}
     theirs = storage.tables.alike(sorted(storage.tables.subjects_among(list(named)) | by_label))
     staying = [kind for kind in theirs if kind.sample not in selection.rows]
     namespaces, labels = {path for path, _ in attribution.names_of(storage, staying)}, attribution.integration_labels()
     outside = (path for path in namespaces if area.exact or path[: len(area.labels)] != area.labels)
     return sum(not labels.isdisjoint(path) for path in outside)
-
-
-def _slots(storage: Storage, kind: Kind, paths: Iterable[tuple[str, ...]]) -> set[int]:
-    return {slot for labels in paths for slot in groups.slots_of(storage, kind, labels)}

@@ -120,21 +120,25 @@ def refuse_overtaken(storage: Storage, write: Write, drafts: list[Draft]) -> Non
     named |= {(Kind.SUBJECT, (subject,)) for draft in drafts for subject in draft.subjects}
     tags = [groups.record_tag(storage, each.namespace, each.key) or b"" for each in drafts if not write.reads_first]
     positions = [*(groups.forgotten_at(storage, *name) for name in named), *storage.tables.forgotten_at(tags).values()]
-    if any(position > write.mark and not _is_own(write, position) for position in positions):
+    excused = write.own + [logged for logged, _ in write.texts]  # A text that is known is looked for below.
+    if any(position > write.mark and not any(position in logged for logged in excused) for position in positions):
         raise WriteRefused(_OVERTAKEN)
     searches = (chain.parse(link) for link in storage.journal.links(write.mark) if b'"searched"' in link.body)
     for search in filter(None, searches):
         mentions = next((mentions for logged, mentions in write.texts if search.position in logged), None)
-        # A write that is younger than the search began after it, and has only waited for the lock.
-        if _is_own(write, search.position) or (not mentions and time.monotonic() - write.began < search.took):
+        if any(search.position in own for own in write.own) or not (mentions or _is_suspect(storage, write, search)):
             continue
         within = (draft for draft in drafts if search.searched in _areas(storage, draft))
         if any(mentions is None or mentions(draft) for draft in within):
             raise WriteRefused(_SEARCHED)
 
 
-def _is_own(write: Write, position: int) -> bool:
-    return any(position in logged for logged in write.own)
+def _is_suspect(storage: Storage, write: Write, search: chain.Entry) -> bool:
+    """Whether a search for an unknown text is reason enough to refuse a write to its area."""
+    if time.monotonic() - write.began < search.took:  # It began after the search, and has only waited for the lock.
+        return False
+    # Refusing a step would fail the run of every stranger who was talking at that moment.
+    return not (write.reads_first and search.searched == area_tag(storage, Area(Kind.NAMESPACE, ())))
 
 
 def _areas(storage: Storage, draft: Draft) -> set[str]:
@@ -142,4 +146,4 @@ def _areas(storage: Storage, draft: Draft) -> set[str]:
     path, old = draft.namespace, read.find(storage, draft.key, draft.namespace)
     areas = [Area(Kind.NAMESPACE, path, exact=True), *(Area(Kind.NAMESPACE, path[:n]) for n in range(len(path) + 1))]
     areas += [Area(Kind.SUBJECT, (name,)) for name in (*draft.subjects, *(old.payload.subjects if old else ()))]
-    return {area_tag(storage, area) for area in areas}
+    return {area_tag(storage, area) for area in (*areas, Area(Kind.RECORD, (*path, draft.key)))}

@@ -46,7 +46,7 @@ class Target(NamedTuple):
 
 
 class Area(NamedTuple):
-    """A subject's records, or those at or below a namespace. No labels mean everywhere."""
+    """A subject's records, those at or below a namespace, or one record. No labels mean everywhere."""
 
     kind: Kind
     labels: tuple[str, ...]
