@@ -70,7 +70,7 @@ def compare(home, count):
     measure(home, "a text in every tenth record", [COMMON], streets)
     with unghost.open(home) as memory:
         memory.write_many([record(number, random.Random(number)) for number in range(5, count, 10)])
-    measure(home, "a name, and a tenth of the records rekeyed", [NAME], names)
+    measure(home, "a name, after a tenth of the records were updated", [NAME], names)
 
 
 def main():

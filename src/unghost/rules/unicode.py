@@ -11,9 +11,8 @@ _MAYBE_MARKS = re.compile(rf"[^\w\x00-\x7f]{{{_MOST_MARKS}}}")
 
 def normalize(form: Literal["NFC", "NFD", "NFKC", "NFKD"], text: str) -> str:
     """Normalize a text, taking a long run of combining marks in parts. Python sorts each run in quadratic time."""
-    if len(text) <= _MOST_MARKS or not _MAYBE_MARKS.search(
-        text.replace("\uff9e", "\u3099").replace("\uff9f", "\u309a")
-    ):
+    is_mostly_ascii = len(text) - len(text.encode("ascii", "ignore")) <= _MOST_MARKS
+    if is_mostly_ascii or not _MAYBE_MARKS.search(text.replace("\uff9e", "\u3099").replace("\uff9f", "\u309a")):
         return unicodedata.normalize(form, text)
     marks = {each for each in set(text) if unicodedata.combining(unicodedata.normalize("NFKD", each)[0])}
     parts, start, run = [], 0, 0
