@@ -1,7 +1,9 @@
 """`forget_mentions` over what each integration stores: the text goes, and the integration reads on."""
 
+import base64
 import json
 import operator
+import random
 from asyncio import run
 from typing import Annotated, TypedDict
 
@@ -156,6 +158,18 @@ def test_what_a_user_put_beside_a_message_is_a_mention(memory, langgraph, text, 
     graph.invoke({"log": [AIMessage("hello", **fields)]}, {"configurable": {"thread_id": "one", **config}})
     assert memory.forget_mentions(text, everywhere=True).status == "erased"
     assert contents(memory) == {}
+
+
+def test_an_image_in_a_strangers_thread_or_session_is_left_alone(memory, langgraph, session):
+    noise = base64.b64encode(random.Random(0).randbytes(3000)).decode()
+    url = f"data:image/png;base64,{noise}AAA+Tom/{noise}"
+    picture = {"role": "user", "content": [{"type": "input_image", "image_url": url}]}
+    chat(langgraph.UnghostSaver(memory, subjects=[])).invoke({"log": [picture]}, thread("stranger"))
+    run(session.add_items([picture]))
+    before = contents(memory)
+    memory.write("note", "met Tom")
+    assert memory.forget_mentions("Tom", everywhere=True).count == 1
+    assert contents(memory) == before | {"note": "met [redacted]"}
 
 
 def test_a_bystanders_thread_and_session_keep_their_keys(memory, langgraph, session):

@@ -1,5 +1,6 @@
 """Each kind of text goes in all of its spellings, and what only looks like it stays."""
 
+import base64
 import random
 import re
 import unicodedata
@@ -39,6 +40,12 @@ def test_every_spelling_goes_and_no_look_alike_changes(kind, thorough):
         ("Marchetti", "Mar\u00adchet\u00adti, March\u200betti", "#, #"),
         ("O'Brien", "O&#39;Brien, O&amp;#x27;Brien, O&rsquo;Brien &co;", "#, #, # &co;"),
         ("O&#39;Brien", "O'Brien", "#"),
+        ("O'Brien", "O\u02bcbrien", "#"),
+        ("Ann Lee", "ann.lee+shop@x.com", "#+shop@x.com"),
+        ("1985-03-04", "March the 4th, 1985", "#"),
+        ("4242", "4242 2024-03-04, 4242-7, 12 4242", "# 2024-03-04, #-7, 12 #"),
+        ("303-555-0142", "+33612345678 303-555-0142", "+33612345678 #"),
+        ("Tom", "/srv/" + "exports/2024q3/" * 5 + "tom/notes", "/srv/" + "exports/2024q3/" * 5 + "#/notes"),
         ("Y\u0131lmaz", "YILMAZ", "#"),
         ("İpek", "IPEK, ipek", "#, #"),
         ("王伟", "请给王伟打电话", "请给#打电话"),
@@ -103,6 +110,16 @@ def test_a_spelling_goes(text, written, left):
         ("Ann", "Ann\u00adual"),
         ("王伟", "他是国王。伟大"),
         ("779c3c12", UUID),
+        ("+44 20 7946 0958", "+33 20 7946 0958"),
+        ("123-45-6789", "+33 1 23 45 67 89"),
+        ("123-45-6789", "12345-6789"),
+        ("4242", "303-555-4242"),
+        ("4242", "4111 4242 1111 1111"),
+        ("Ann Lee", "mary.ann.lee@x.com"),
+        ("1985-03-04", "Mon Mar 04 00:00:00 UTC 1985"),
+        ("12 Main Street", "12 Main St"),
+        ("Иван Петров", "Ивану Петрову"),
+        ("José García", "José García".encode().decode("cp1252")),
     ],
 )
 def test_what_is_in_doubt_stays_and_is_a_near_miss(text, written):
@@ -138,6 +155,20 @@ def test_the_manuals_table_is_true():
         matcher = Matcher([text])
         assert [each for each in going + near if matcher.is_in(each)] == going
         assert [each for each in near if matcher.could_be_in(each) and matcher.is_near(each)] == near
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes, bytes])
+def test_an_image_is_no_prose(encode):
+    noise = random.Random(1).randbytes(60_000)
+    planted = b" Tom " if encode is bytes else base64.b64decode("A+Tom/AA")
+    [plain], [by_chance] = (texts_in(encode(noise[:3000] + each + noise[3000:])) for each in (b"", planted))
+    names = Matcher(["Ann", "Bob", "Eve", "Ian", "Joe", "Kim", "Lee", "Max"])
+    assert not names.is_in(plain)
+    assert encode is bytes or not names.is_near(plain)
+    tom = Matcher(["Tom"])
+    assert tom.redacted(by_chance) == by_chance
+    assert tom.is_near(by_chance)
+    assert encode is bytes or tom.redacted(f"Tom: {by_chance}\nTom") == f"[redacted]: {by_chance}\n[redacted]"
 
 
 def test_a_name_in_two_fields_is_a_near_miss():

@@ -16,7 +16,7 @@ from unghost.rules.wanted import STARTS_TOKEN, Wanted, overlapping
 _MONTHS = [[name.lower() for name in names] for names in parser.parserinfo.MONTHS]
 _MONTH = f"(?:{'|'.join(name for names in _MONTHS for name in names)})"
 _DAY, _YEAR, _GAP = "[0-9]{1,2}(?:st|nd|rd|th)?", "(?:1[89]|2[01])[0-9]{2}", "[-./, ]{0,3}"
-_NAMED = re.compile(f"(?:{_DAY}{_GAP}(?:of )?{_MONTH}{_GAP}|{_MONTH}{_GAP}{_DAY}[-./, ]{{1,3}}){_YEAR}")
+_NAMED = re.compile(f"(?:{_DAY}{_GAP}(?:of )?{_MONTH}{_GAP}|{_MONTH}{_GAP}(?:the )?{_DAY}[-./, ]{{1,3}}){_YEAR}")
 _YEAR_FIRST = re.compile(f"({_YEAR}) ?[-./年] ?([0-9]{{1,2}}) ?[-./月] ?([0-9]{{1,2}})日?")
 _YEAR_LAST = re.compile(rf"([0-9]{{1,2}})([-./]|\. )([0-9]{{1,2}})\2({_YEAR})")
 _SIGNS = ("-", "/", "_", r"\. ", " ", " / ", " - ")
@@ -48,7 +48,7 @@ class _Date(Wanted):
         return _squeezed(self._certain) | {self.letters}
 
     def hints(self) -> set[str]:
-        return _squeezed(self._possible)
+        return _squeezed([*self._possible, *self._in_a_timestamp])
 
     def spans(self, folded: str) -> Iterator[Span]:
         return (found.span() for found in overlapping(self._exact, folded) if STARTS_TOKEN.match(folded, found.start()))
@@ -83,7 +83,16 @@ class _Date(Wanted):
 
     @cached_property
     def _doubtful(self) -> re.Pattern[str]:
-        return _whole(list(map(_pattern, self._possible)))
+        stamps = (
+            rf"{_pattern(form)} [0-9:.]{{5,15}} (?:[-+a-z0-9]{{1,8}} )?{self.days[0].year}"
+            for form in self._in_a_timestamp
+        )
+        return _whole([*map(_pattern, self._possible), *stamps])
+
+    @cached_property
+    def _in_a_timestamp(self) -> list[_Form]:
+        """The month and the day as in Mon Mar 04 00:00:00 UTC 1985."""
+        return [((_MONTHS[day.month - 1][0],), _number(day.day)) for day in self.days]
 
 
 def _number(value: int) -> tuple[str, ...]:
@@ -98,7 +107,12 @@ def _named(day: date, year: str) -> list[_Form]:
     ending = "th" if 10 < day.day < 14 else {1: "st", 2: "nd", 3: "rd"}.get(day.day % 10, "th")
     numbers = tuple(number + each for number in _number(day.day) for each in (ending, ""))
     month = tuple(reversed(_MONTHS[day.month - 1]))
-    return [(numbers, month, (year,)), (numbers, ("of",), month, (year,)), (month, numbers, (year,))]
+    return [
+        (numbers, month, (year,)),
+        (numbers, ("of",), month, (year,)),
+        (month, numbers, (year,)),
+        (month, ("the",), numbers, (year,)),
+    ]
 
 
 def _unambiguous(day: date) -> list[_Form]:

@@ -28,7 +28,7 @@ MAX_NESTING = 24  # Of JSON inside a text. Each level doubles its backslashes, s
 
 # The characters that are tokens by themselves, and the parts that Korean syllables are composed of.
 _APART = [*((UNSPACED[at], UNSPACED[at + 2]) for at in range(0, len(UNSPACED), 3)), ("\u1100", "\u11ff")]
-_PUNCTUATION = {"\u3002": ".", "\u3001": ",", "\u2019": "'", "\u2212": "-", "\u2044": "/"}
+_PUNCTUATION = {"\u3002": ".", "\u3001": ",", "\u2019": "'", "\u02bc": "'", "\u02bb": "'", "\u2212": "-", "\u2044": "/"}
 _PLAIN_LETTERS = {"ø": "o", "ł": "l", "đ": "d", "ð": "d", "ħ": "h", "æ": "ae", "œ": "oe", "þ": "th"}
 # Soft hyphens, zero-width characters and marks of direction.
 _INVISIBLE = re.compile("[\u00ad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff]")
@@ -68,11 +68,13 @@ def _is_mark(character: str) -> bool:
 
 
 def _simple(character: str) -> str:
+    if character in _PUNCTUATION:
+        return _PUNCTUATION[character]
     if character.isdecimal():
         return str(int(character))
     if character.isascii() or character.isalnum() or _is_mark(character):
         return character
-    return "-" if unicodedata.category(character) == "Pd" else _PUNCTUATION.get(character, " ")
+    return "-" if unicodedata.category(character) == "Pd" else " "
 
 
 def _is_accent(character: str) -> bool:

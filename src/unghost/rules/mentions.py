@@ -17,7 +17,7 @@ from ahocorasick_rs import AhoCorasick
 
 from unghost.errors import InvalidInput
 from unghost.rules import addresses, dates, folding, numbers
-from unghost.rules.folding import Span
+from unghost.rules.folding import NAME_HYPHEN, Span
 from unghost.rules.wanted import TOKEN, Wanted, Words
 
 MARKER = "[redacted]"
@@ -31,7 +31,9 @@ _SYLLABLE = re.compile("[\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]")  # T
 
 _UUID = re.compile(numbers.UUID)
 _RANDOM = re.compile(f"{_UUID.pattern}|(?<![0-9a-z])(?=[0-9]*+[a-f])[0-9a-f]{{24,}}")
-_BY_CHANCE = 8  # Some id or digest will hold any text that is shorter.
+_BY_CHANCE = 8  # Some id, digest or image will hold any text that is shorter.
+_BASE64_LIKE = re.compile(f"[-0-9a-z+/_{NAME_HYPHEN}]{{60,}}")  # A line of PEM has 64.
+_CONTROL = re.compile("[\x00-\x08\x0e-\x1a]")
 # Groups of hexadecimal digits and nothing else, or a token in which letters and digits keep taking turns.
 _ID = re.compile(r"\A[0-9a-f]++(?:[^0-9a-z]++[0-9a-f]++)++\Z|(?:[0-9][a-z]{1,4}+){2}|[0-9]{10}")
 
@@ -74,10 +76,12 @@ class Matcher:
         """Whether a text has a mention, something that may be one, or what a partial redaction left of one."""
         for folded in map(folding.fold, folding.readings(text)):
             if candidates := self._resembled.candidates(folded):
-                prose = _RANDOM.sub("id", folded)
+                prose = _RANDOM.sub("id", _replaced(folded, _encoded(folded), "id"))
                 if any(each.is_near(prose if len(each.letters) < _BY_CHANCE else folded) for each in candidates):
                     return True
-        return self._has_remnant(text) or self.is_in(text)
+                if any(self._spans(folded, doubtful=True)):
+                    return True
+        return self._has_remnant(text)
 
     def is_spread_over(self, texts: Iterable[str]) -> bool:
         """Whether a name's words are among the short texts of one record, as in {"first": ..., "last": ...}."""
@@ -100,14 +104,36 @@ class Matcher:
     def _has_remnant(self, text: str) -> bool:
         return MARKER in text and not self._remnants.isdisjoint(pairwise(TOKEN.findall(folding.fold(text))))
 
-    def _spans(self, folded: str, counts: Callable[[Wanted], bool] = lambda wanted: True) -> Iterator[Span]:
-        """Yield the mentions in a folded text. A part of a UUID is none."""
-        candidates = list(filter(counts, self._mentioned.candidates(folded)))
-        ids = [(0, 0), *(found.span() for found in _UUID.finditer(folded))] if candidates else []
-        for start, end in (span for wanted in candidates for span in wanted.spans(folded)):
-            around = ids[bisect_right(ids, start, key=lambda span: span[0]) - 1]
-            if end > around[1] or (start, end) == around:
-                yield start, end
+    def _spans(
+        self, folded: str, counts: Callable[[Wanted], bool] = lambda wanted: True, *, doubtful: bool = False
+    ) -> Iterator[Span]:
+        """Yield the mentions in a folded text. Part of a UUID is none. A short text in encoded data is doubtful."""
+        if not (candidates := list(filter(counts, self._mentioned.candidates(folded)))):
+            return
+        ids, encoded = [found.span() for found in _UUID.finditer(folded)], [] if doubtful else _encoded(folded)
+        for wanted in candidates:
+            for span in wanted.spans(folded):
+                if not (_is_inside(span, ids) or (len(wanted.letters) < _BY_CHANCE and _is_inside(span, encoded))):
+                    yield span
+
+
+def _is_inside(span: Span, others: list[Span]) -> bool:
+    at = bisect_right(others, span[0], key=lambda other: other[0])
+    return at > 0 and span[1] <= others[at - 1][1] and span != others[at - 1]
+
+
+def _encoded(folded: str) -> list[Span]:
+    """Return where a text is no prose: all of it if it is binary, or else its runs of base64.
+
+    Unlike a long path, those have few separators, and digits among their letters.
+    """
+    if len(folded) > 256 and len(_CONTROL.findall(folded)) > len(folded) // 25:
+        return [(0, len(folded))]
+    return [
+        run.span()
+        for run in _BASE64_LIKE.finditer(folded)
+        if len(re.findall("[^0-9a-z]", run[0])) < len(run[0]) / 8 and len(re.findall("[0-9][g-z]", run[0])) > 1
+    ]
 
 
 class _Sieve:

@@ -29,6 +29,7 @@ _PHONE_GAP = r"[-\s./()_]"
 _PHONE_START = re.compile(r"\(?\+ ?\(?[0-9]|(?<![0-9])[0-9]")
 _LEADS_ON = re.compile(rf"\(?\+? ?\(?[0-9]++(?:{_PHONE_GAP}{{1,3}}+[0-9]++)*+")
 _ANNOUNCED = re.compile(r"\(?(?:\+|00(?=[ (]?[1-9])|011(?=[- (]*[1-9]))")
+_TOLD_APART_BY_GROUPS = {"000-00-0000", "00000-0000"}  # A social security number and a ZIP code.
 _DECIMAL = re.compile(r"[0-9][0-9, ]*\.([0-9]{1,2})|[0-9][0-9. ]*,([0-9]{1,2})|[0-9]{1,2}\.([0-9]{7,})")
 _THOUSANDS = re.compile("[0-9]{1,3}(?:,[0-9]{2,3})*,[0-9]{3}")
 # An IP address, a date, a time or a list.
@@ -93,6 +94,8 @@ class _Account(Wanted):
 
     def _means(self, written: str) -> bool:
         given = self.text.strip(" $")
+        if {re.sub("[0-9]", "0", each) for each in (written, given)} == _TOLD_APART_BY_GROUPS:
+            return False
         return not self.letters.isdigit() or _cuts(written) == _cuts(given) or _meaning(written) == _meaning(given)
 
     @cached_property
@@ -130,7 +133,7 @@ class _Phone(_Account):
                 known[written] = self._is(written)
             if known[written]:
                 return None if _runs_on(folded, start, end, leftwards=is_full) else start
-            if "+" in written and is_full and any(map(phonenumbers.is_possible_number, _international(written))):
+            if is_full and _ANNOUNCED.match(written) and any(map(_is_of_a_length, _international(written))):
                 return None  # It says whose it is, and that is another country's.
         return None
 
@@ -190,6 +193,11 @@ def _international(written: str) -> list[PhoneNumber]:
     return []
 
 
+def _is_of_a_length(number: PhoneNumber) -> bool:
+    """Whether it can be one number, and not two that stand side by side."""
+    return len(f"{number.country_code}{_significant(number)}") <= _MOST_DIGITS
+
+
 def _same(number: PhoneNumber, other: PhoneNumber) -> bool:
     return number.country_code == other.country_code and _significant(number) == _significant(other)
 
@@ -214,4 +222,4 @@ def _is_at_home(local: str, number: PhoneNumber, abroad: str) -> bool:
 def _grouped_alike(written: str, other: str, length: int) -> bool:
     """Whether the last digits of two numbers are grouped alike, or those of one of them not at all."""
     ours, theirs = ({cut for cut in _cuts(each) if cut < length} for each in (written, other))
-    return ours <= theirs or theirs <= ours
+    return ours == theirs or not (ours and theirs)

@@ -23,9 +23,17 @@ _MID_TOKEN = re.compile(f"(?<={LETTER}){LETTER}")
 _MID_NUMBER = re.compile(r"(?<=[0-9])[.:][0-9]|(?<=[0-9])(?<![0-9]{4}),[0-9]{1,3}(?![0-9])")
 _UNSPACED_TOKEN = re.compile(f"[{UNSPACED}]")
 _CLAUSE_END = re.compile(r"[.,;!?]\s")
+# The groups of digits before a number and after it, with hyphens or with spaces, and how many make a long number.
+_CHAINS = [
+    (re.compile(r"(?<![0-9a-z])(?:[0-9]+-)+\Z"), re.compile("(?:-[0-9]++)+(?![a-z])"), 2),
+    (re.compile(r"(?<![-0-9a-z.:])(?:[0-9]{2,4}\)? )+\Z"), re.compile("(?: [0-9]{2,4}(?![-0-9a-z:/]))+"), 3),
+]
+_REST_OF_MAILBOX = re.compile("[-._+0-9a-z]{0,40}+@")
 # The words beside which a name has a full stop or a comma in it.
 _ABBREVIATIONS = frozenset("co corp dr ft gmbh inc jr llc llp ltd mr mrs ms mt plc prof rev sr st".split())  # noqa: SIM905
 _SPELT_OUT = str.maketrans({"ä": "ae", "ö": "oe", "ü": "ue", "ø": "oe", "å": "aa"})
+_STREETS = {"avenue": "ave", "boulevard": "blvd", "drive": "dr", "lane": "ln", "road": "rd", "street": "st"}
+_OTHER_FORM = _STREETS | {short: long for long, short in _STREETS.items()}
 _MOST_WORDS_IN_A_NAME = 5
 
 
@@ -105,11 +113,11 @@ class Words(Wanted):
     """A name or any other text: its tokens in their order, with little between them."""
 
     def hints(self) -> set[str]:
-        return self._respellings | set(self._name[-1:])
+        return self._respellings | set(map(_stem, self._name[-1:]))
 
     def spans(self, folded: str) -> Iterator[Span]:
         for found in overlapping(self._exact, folded):
-            if self._is_whole(folded, *found.span()) and not (self._name and self._is_another_name(found)):
+            if self._is_whole(folded, *found.span()) and not self._is_part_of_another(found):
                 yield found.span()
 
     def is_near(self, folded: str) -> bool:
@@ -122,11 +130,20 @@ class Words(Wanted):
     def is_among(self, words: set[str]) -> bool:
         return bool(self._name) and {self._name[0], self._name[-1]} <= words
 
+    def _is_part_of_another(self, found: re.Match[str]) -> bool:
+        if self.letters.isdigit():
+            return _is_a_group(found)
+        return bool(self._name) and self._is_another_name(found)
+
     def _is_another_name(self, found: re.Match[str]) -> bool:
         """Whether a match of Ann Lee may be somebody else: Mary-Ann Lee, Ann Lee-Smith, or Ann, Lee and Bob."""
         folded, (start, end) = found.string, found.span()
         if " " in found[0] and NAME_HYPHEN in (folded[start - 1 : start], folded[end : end + 1]):
             return True
+        if mailbox := _REST_OF_MAILBOX.match(folded, end):  # mary.ann.lee@example.com
+            return bool(
+                re.match("[._-][a-z]", mailbox[0]) or re.fullmatch("[a-z][._-]", folded[max(start - 2, 0) : start])
+            )
         is_plain_pair = len(self.tokens) == 2 and _ABBREVIATIONS.isdisjoint(self.tokens)
         return is_plain_pair and bool(_CLAUSE_END.search(found[0])) and not re.search("[.,;!?]", self.text)
 
@@ -150,23 +167,46 @@ class Words(Wanted):
 
     @cached_property
     def _rearranged(self) -> re.Pattern[str]:
-        """Smith, Alice; Alice J. Smith; A. Smith."""
+        """Smith, Alice; Alice J. Smith; A. Smith; and with other endings, as many languages decline a name."""
         first, last, initial = map(re.escape, (self._name[0], self._name[-1], self._name[0][0]))
         gap = f"{SEPARATOR}{{1,3}}+"
         middle = f"{gap}(?:[^{SEPARATORS}]{{1,30}}+{gap}){{0,2}}?"
-        return re.compile(rf"{first}{middle}{last}|{last}{gap}{first}|{initial}\. ?{last}|{last}, {initial}(?=\.)")
+        declined = gap.join(f"{re.escape(_stem(word))}[^{SEPARATORS}]{{0,4}}+" for word in self._name)
+        return re.compile(
+            rf"{declined}|{first}{middle}{last}|{last}{gap}{first}|{initial}\. ?{last}|{last}, {initial}(?=\.)"
+        )
 
     @cached_property
     def _respellings(self) -> set[str]:
-        """Mueller for Müller, and the other way round."""
-        contracted = re.sub("(?<=[aou])e(?=[a-z])", "", self.letters)
-        return {each for each in (folding.squeezed(self.text.translate(_SPELT_OUT)), contracted) if len(each) > 4} - {
-            self.letters
-        }
+        """Mueller for Müller and St for Street, both ways round, and UTF-8 that was read as Windows-1252."""
+        forms = [
+            self.text.translate(_SPELT_OUT),
+            re.sub("(?<=[aou])e(?=[a-z])", "", self.letters),
+            "".join(_OTHER_FORM.get(token, token) for token in self.tokens) if len(self.tokens) > 1 else "",
+            folding.normal(self.text.encode().decode("cp1252", errors="ignore")),
+        ]
+        return {each for each in map(folding.squeezed, forms) if len(each) > 4} - {self.letters}
 
     @cached_property
     def _respelt(self) -> list[Wanted]:
         return [Wanted(each) for each in self._respellings]
+
+
+def _stem(word: str) -> str:
+    return word[:-1] if len(word) > 3 else word
+
+
+def _is_a_group(found: re.Match[str]) -> bool:
+    """Whether a short number is one group of a long one, as in 303-555-4242 or 4111 4242 1111 1111."""
+    before = found.string[max(found.start() - 16, 0) : found.start()]
+    after = found.string[found.end() : found.end() + 16]
+    for leads, follows, fewest in _CHAINS:
+        groups = re.findall(
+            "[0-9]+", " ".join(each[0] for each in (leads.search(before), found, follows.match(after)) if each)
+        )
+        if len(groups) >= fewest and sum(map(len, groups)) >= 7 and len(groups) > len(re.findall("[0-9]+", found[0])):
+            return True
+    return False
 
 
 def _may_touch(before: str, after: str) -> bool:

@@ -50,7 +50,7 @@ class Revision:
     # By reason: what could not be searched or cleaned. The case stays open until those keys are destroyed.
     gaps: Mapping[str, Sequence[Row | GroupRow]] = field(default_factory=dict)
     near_misses: Sequence[Row] = ()
-    searched: Area | None = None  # By a forget of mentions.
+    searched: Area | None = None  # A write to it that is under way may have what was looked for.
 
 
 class History:
@@ -279,6 +279,7 @@ def _revision(storage: Storage, asked: FieldRequest) -> Revision:
         rekey=[opened for opened in spared if history and history.may_have_had(opened)],
         names=[] if spared else [asked.target],
         gaps={_ORPHAN: [row for row in rows if row.is_orphan]} if spared else {},
+        searched=Area(Kind.RECORD, (*asked.target.parents, asked.target.name)),
     )
 
 
