@@ -169,6 +169,21 @@ def test_a_replica_that_the_guard_never_saw_is_known_by_the_record_that_it_holds
         assert forget(guard, ALICE, BRIEF).status == "quarantined"
 
 
+@pytest.mark.parametrize(("value", "promoted"), [(HELD, False), ("America/Denver", True)])
+def test_an_unrelated_server_with_the_same_record_keeps_it(guarding, serve, old, value, promoted):
+    other = serve("other")
+    for server in (old, other):
+        server.client.set("users:carol:home", value)
+    if promoted:
+        fail_over(other, other := serve("its replica", primary=other))
+    with guarding(old.url) as guard:
+        hold_id = hold(guard)
+    old.stop()
+    with guarding(other.url) as guard:
+        guard.release(hold_id, **BRIEF)
+        assert guard.read("home", namespace=CAROL) == value
+
+
 def test_a_server_that_cannot_be_told_from_a_stopped_one_is_not_erased_on_a_guess(guarding, serve, old):
     with guarding(old.url):
         pass
@@ -426,5 +441,7 @@ def test_a_clone_is_another_store_while_the_primary_serves_and_the_same_one_afte
     after.sql("UPDATE store SET value = jsonb_build_object('text', %s::text) WHERE prefix = 'users.carol'", STRANGER)
     with guarding(after.url) as guard:
         assert guard.retire(primary.address)
-        assert statuses(guard.sweep(**BRIEF)) == ["ghost"]
+        [receipt] = guard.sweep(**BRIEF)
+        assert receipt.status == "ghost"
+        assert f"the possible earlier node localhost:{beside.port}" in reasons(forget(guard, BOB, purge=False))
     assert text_in(after, CAROL) == STRANGER

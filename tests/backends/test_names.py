@@ -1,6 +1,7 @@
 """Earlier versions, deleted records and ordinary values on Redis and both LangGraph stores, with real backups."""
 
 import json
+import random
 import shutil
 import sqlite3
 from contextlib import ExitStack, closing, contextmanager
@@ -8,6 +9,8 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 
 import unghost
+from unghost.backends import langgraph_names
+from unghost.scan.scanner import scan
 
 from support import codes
 from support.stores import langgraph_postgres, redis
@@ -246,3 +249,51 @@ def test_a_dump_and_a_mention_in_another_table(app, backup):
         dump()
         assert [receipt.status for receipt in guard.sweep()] == ["erased"]
     app.store.conn.execute("DROP TABLE visits")
+
+
+@on(Redis, Sqlite)
+def test_a_live_record_that_lists_the_name_does_not_hide_an_export(app, backup):
+    name = "users:rachel:health"
+    app.put(("users", "bob"), "last-seen", name)
+    (backup / "export.json").write_text(json.dumps({name: DIAGNOSIS, "users:bob:last-seen": name}))
+    with guarding(app, backup) as guard:
+        receipt = guard.forget("health", namespace=RACHEL, purge=True)
+    assert [caution.code for caution in receipt.cautions] == ["not-searched"]
+
+
+@on(Postgres)
+def test_an_earlier_version_in_the_servers_log(app, backup):
+    namespace = ("users", "miriam")
+    app.store.conn.execute("SET log_statement = 'all'")
+    app.put(namespace, "health", DIAGNOSIS)
+    app.store.conn.execute("RESET log_statement")
+    app.put(namespace, "health", "Nothing is known of her health.")
+    with guarding(app, backup) as guard:
+        assert DIAGNOSIS in app.server.log.read_text()
+        assert codes(guard.forget("health", namespace=namespace, purge=True)) == ["residue"]
+        app.server.log.write_text("")
+        assert [receipt.status for receipt in guard.sweep()] == ["erased"]
+
+
+@on(Postgres)
+def test_a_namespace_that_is_a_small_number(app, backup):
+    app.put(("1",), "health", DIAGNOSIS)
+    with guarding(app, backup) as guard:
+        assert guard.forget_namespace("1", purge=True).status == "erased"
+
+
+@on(Postgres)
+def test_a_row_is_known_however_its_value_is_stored(app, backup):
+    noise = random.Random(0).randbytes(3000).hex()
+    texts = {
+        "short": "en",
+        "plain": noise[:300],
+        "compressed": "bees " * 1000,
+        "toasted": noise,
+        "k" * 130: noise[:301],
+    }
+    for key, text in texts.items():
+        app.put(("users", "ruth"), key, text)
+    app.back_up(backup)
+    names = [langgraph_names.tokens(key, ("users", "ruth"), "")[0] for key in texts]
+    assert {hit.needle for hit in scan([backup], names).hits} == set(range(len(texts)))

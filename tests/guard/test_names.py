@@ -177,8 +177,16 @@ def test_a_person_who_comes_back_neither_closes_the_case_nor_keeps_it_open(guard
     os.utime(old.name, (later, later))
     assert guard.sweep() == []
     os.utime(back_up() / people.log.name, (later, later))
-    assert [receipt.status for receipt in guard.sweep()] == ["erased"]
+    [receipt] = guard.sweep()
+    assert (receipt.status, cautions(receipt)) == ("erased", ["not-searched"])
+    assert "an old one that was packed again" in receipt.checked[-1].result
     assert guard.read("health", namespace=RACHEL) == "a new record"
+
+
+def test_a_number_need_not_be_in_a_backup_as_text(guarding, store, tmp_path):
+    (tmp_path / "backup").write_bytes((4711).to_bytes(8, "little") + DIAGNOSIS.encode())
+    receipt = guarding(store, backups=[tmp_path / "backup"]).forget_subject("4711", purge=True)
+    assert (receipt.status, cautions(receipt)) == ("absent", ["not-searched"])
 
 
 def test_a_store_without_files_says_that_it_could_not_look(guarding):

@@ -116,3 +116,18 @@ def test_a_langgraph_row_is_known_by_its_name_also_in_a_freed_cell(tmp_path):
     assert hits((namespace, key) for namespace, key, _ in left) == len(left)
     assert hits((namespace, "") for namespace, _, _ in left) == len(left)
     assert hits((("users", label[:-1]), key) for (_, label), own, _ in rows for key in ("", f"x{own}")) == 0
+
+
+@pytest.mark.parametrize("layout", [{}, {"indent": 2}, {"indent": "\t", "sort_keys": True}, {"sort_keys": True}])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("namespace", [("users", "rachel"), ("app", "users", "rachel"), ("rachel",)])
+def test_a_name_in_a_json_export(tmp_path, namespace, layout, newline):
+    def export(labels, key):
+        items = [{"namespace": labels, "key": key, "value": {"text": "en"}}]
+        return json.dumps(items, **layout).replace("\n", newline).encode()
+
+    record, person = Token((*namespace, "health")), Token(namespace, below=True)
+    assert found(record, export(namespace, "health"), tmp_path)
+    assert found(person, export((*namespace, "notes"), "health"), tmp_path)
+    assert not found(record, export(namespace, "health2"), tmp_path)
+    assert not found(person, export((*namespace[:-1], "rachel2"), "health"), tmp_path)

@@ -88,8 +88,8 @@ class BackendClient:
 
     def names(self, part: str, within: object) -> list[Name]:
         if not self.has(part):
-            instead = "a namespace or a key" if part == "keys_of" else "a key"
-            raise InvalidInput(f"{self.name} cannot list its records that way: it has no '{part}'. Name {instead}.")
+            by, instead = ("subject", "a namespace or a key") if part == "keys_of" else ("namespace", "a key")
+            raise InvalidInput(f"{self.name} cannot list its records by {by} (it has no '{part}'). Name {instead}.")
         return [self.name_of(key, labels) for labels, key in map(self._name, self.listed(part, within))]
 
     def read(self, name: Name, replica: Replica | None = None) -> Any:

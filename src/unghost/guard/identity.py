@@ -3,6 +3,7 @@
 1. One of whose nodes it is: the same server's run, or the same folder.
 2. One that had a node at its address, unless that node's folder is still there and this is another.
 3. One that it descends from, and whose primary no longer serves. While that serves, this is a clone.
+   Of several, it is the one with the most open items, and the others' nodes are looked at too.
 4. Otherwise it is new. The nodes of a store from which it cannot be told are then looked at with its own.
 
 Sharing a store's cases harms no bystander: under another `BackendClient.opener`, only what was witnessed is deleted.
@@ -24,6 +25,8 @@ from unghost.guard.protocol import Origin
 from unghost.guard.witness import capture
 from unghost.store.guard_port import HomeState
 
+_TELLING = 24  # Characters. Time zones, plans and greetings are shorter.
+
 
 def recognise(store: CaseStore, client: BackendClient, *, remember: bool = True) -> None:
     """Give the client the identity under which the home files this store, and `remember` one that is new."""
@@ -35,6 +38,9 @@ def recognise(store: CaseStore, client: BackendClient, *, remember: bool = True)
         comparison = _Comparison(store, client, origin, stated, stored)
         known = comparison.find(origin.part)
         client.identity = known or (f"{stated} {case_store.random_id()}" if stated in stored else stated)
+        if remember and known and (rivals := comparison.rivals(known)):
+            store.change_notes(client, lambda notes: replace(notes, nodes=[*notes.nodes, *rivals]))
+            stored = store.port.read(case_store.all_notes)
         if not remember or (known and stored[known].kind):
             return
         twins, notes = comparison.first_notes(known)
@@ -65,6 +71,7 @@ class _Comparison:
             for identity, notes in sorted(stored.items(), key=lambda each: each[0] != stated)
         }
         self._known = {identity: notes for identity, notes in described.items() if notes.kind == origin.kind}
+        self._ancestors: list[str] = []
         self._occupant = cache(self._ask_occupant)
         self._replicas = cache(lambda: [Node.of(each.origin, each.name) for each in client.nodes().replicas])
 
@@ -76,9 +83,17 @@ class _Comparison:
             self._had_this_address,
             self._had_another_address_of_this_node,
             self._handed_over,
-            self._is_an_ancestor,
         ]
-        return next((identity for step in steps for identity in wanted if step(identity)), None)
+        if found := next((identity for step in steps for identity in wanted if step(identity)), None):
+            return found
+        self._ancestors = list(filter(self._is_an_ancestor, wanted))
+        return max(
+            self._ancestors, key=lambda each: len(self._store.items(_known_as(self._client, each))), default=None
+        )
+
+    def rivals(self, found: str) -> list[Node]:
+        """List the nodes of the other stores that it could as well descend from, such as a clone of the one `found`."""
+        return [replace(node, doubtful=True) for each in self._ancestors if each != found for node in self._nodes(each)]
 
     def first_notes(self, known: str | None) -> tuple[list[str], Notes]:
         """Describe a store for the first time. Also returns the other identities that it had in an older home."""
@@ -154,12 +169,19 @@ class _Comparison:
         return (descends or self._has_a_forgotten_record(identity)) and not self._serves(identity)
 
     def _has_a_forgotten_record(self, identity: str) -> bool:
-        """Whether a record that is quarantined or held there is here too, with the same name and value."""
+        """Whether this can be a copy, and has a record that is quarantined or held there, with a telling value.
+
+        Unrelated stores can share a name and a value such as `en`, and a sweep would delete it from the wrong one.
+        """
+        can_be_a_copy = self._origin.promoted or self._origin.occupant is None
+        if not can_be_a_copy or self._known[identity].part != self._origin.part:
+            return False
         other, primary = _known_as(self._client, identity), Nodes((), balanced=False)
-        items = [item for item in self._store.items(other) if item.quarantined]
-        for item in items if self._known[identity].part == self._origin.part else ():
+        for item in (item for item in self._store.items(other) if item.quarantined):
             with suppress(BackendError, InvalidInput):
-                if (here := capture(other, primary, item.name)) and holds.is_witnessed(self._store, other, item, here):
+                here = capture(other, primary, item.name)
+                is_telling = here and any(len(text) >= _TELLING for text in here.texts)
+                if here and is_telling and holds.is_witnessed(self._store, other, item, here):
                     return True
         return False
 

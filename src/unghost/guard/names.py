@@ -21,6 +21,9 @@ from unghost.scan.model import RecordName, Token
 
 Spelling = Token | RecordName
 
+_NAME_SHARED = "a record that stays, or the store itself, uses the same name"
+_NAME_REUSED = "a new record has the name, so a recent backup cannot be told from an old one that was packed again"
+
 
 class Named(NamedTuple):
     """A record, a namespace or a subject, as the arguments of a back end's `tokens` and `doubts`."""
@@ -130,11 +133,14 @@ def check(
     """
     residue: list[Found] = []
     in_backups: list[Found] = []
-    seen = certain = taken = mentioned = False
+    seen = certain = taken = False
+    why = ""
     for each in sought:
         if _is_taken(client, item, each, scan):
             taken |= not each.beside
-            in_backups += () if each.beside else _from_before_the_purge(item, each, scan)
+            older, newer = ([], []) if each.beside else _by_age(item, each, scan)
+            in_backups += older
+            why = _NAME_REUSED if newer else why
             continue
         for spelling in each.spellings:
             on_nodes, copied = scan.residue.get(spelling, ()), scan.in_backups.get(spelling, ())
@@ -147,11 +153,11 @@ def check(
             in_backups += [found for found in copied if found.whole not in excused]
             seen |= item.names_seen.get(_fingerprint(spelling)) not in (None, *excused)
             certain |= bool(own) and not loose
-            hidden = bool(copied) or not item.purged or spelling not in scan.shared
-            mentioned |= True in excused and hidden and not (each.exact or each.beside)
+            if True in excused and not each.beside and _may_hide_a_record(item, each, spelling, scan):
+                why = _NAME_SHARED
     # Once the name is in use again, only this tells these files from newer backups if they are copied.
     item.in_backups |= {mark for found in in_backups if (mark := scan.files.mark(found.file))}
-    why = _why_unsearched(item, sought[0], scan, mentioned) if sought else ""
+    why = _why_unsearched(item, sought[0], scan, why) if sought else ""
     return NameCheck(_places(residue), _places(in_backups), seen, certain, taken, why)
 
 
@@ -163,28 +169,38 @@ def _is_taken(client: BackendClient, item: Item, sought: Sought, scan: Inspectio
     return (found or sought.beside) and is_in_use(client, sought.named)
 
 
-def _from_before_the_purge(item: Item, sought: Sought, scan: Inspection) -> list[Found]:
-    """Return the finds in backups that a newer record of this name cannot explain."""
+def _by_age(item: Item, sought: Sought, scan: Inspection) -> tuple[list[Found], list[Found]]:
+    """Split the finds in backups into those that a newer record of this name cannot explain, and those that it may."""
     limit = (item.purged_at or item.opened_at) if item.purged else math.inf
-    return [
-        found
-        for each in sought.spellings
-        for found in scan.in_backups.get(each, ())
-        if scan.files.is_old(found.file, limit, item.in_backups)
-    ]
+    finds = [found for each in sought.spellings for found in scan.in_backups.get(each, ())]
+    older = [found for found in finds if scan.files.is_old(found.file, limit, item.in_backups)]
+    return older, [found for found in finds if found not in older]
 
 
-def _why_unsearched(item: Item, sought: Sought, scan: Inspection, mentioned: bool) -> str:
+def _may_hide_a_record(item: Item, sought: Sought, spelling: Spelling, scan: Inspection) -> bool:
+    """Whether finds that were set aside as mentions could be an earlier version or a deleted record.
+
+    A back end knows a record's place only in its own formats, and a backup may be an export in any other.
+    """
+    copied, on_nodes = scan.in_backups.get(spelling, ()), scan.residue.get(spelling, ())
+    if sought.exact:
+        return any(found.whole for found in (*copied, *(() if spelling in scan.shared else on_nodes)))
+    return bool(copied) or not item.purged or spelling not in scan.shared
+
+
+def _why_unsearched(item: Item, sought: Sought, scan: Inspection, ambiguity: str) -> str:
     if scan.unreadable and not item.searched:
         return "its files cannot be read from here"
     if scan.opaque and not item.matched:
         return "one of its files looks encrypted"
-    if mentioned:
-        return "a record that stays, or the store itself, uses the same name"
+    if ambiguity:
+        return ambiguity
     if item.purged and not scan.has_backups:
         return ""  # The purge took all that was deleted, whatever its name.
     if not sought.spellings:
         return "the name is too short to look for"
+    if not (item.matched or sought.exact) and (sought.named.key or sought.named.subject).isdigit():
+        return "the name is a number, which files need not keep as text"
     is_blind = item.matched and not (item.names_seen or item.by_name or sought.exact)
     return "its files do not show the record's name" if is_blind else ""
 

@@ -20,7 +20,11 @@ SHORTEST = 3
 _CONTEXT = 512  # How many bytes on either side of a name may decide whether it is one.
 _SEPARATORS = (b":", b"/", b".", b"|", b'","', b'", "', b"', '", b"\0")
 _JOINERS = "-@+%#~:/.|"  # Between two letters or digits these continue a name.
-_GAP = re.compile(rb'"\]?, ?"key": ?"|[^\w\x80-\xff@+\-]{0,8}')
+_GAP = re.compile(rb'"\s*\]?,\s*"key": ?"|[^\w\x80-\xff@+\-]{0,8}')
+# JSON that is indented, or whose fields are sorted.
+_LISTED, _LINE_ENDS = b'", "', (b'",\n', b'",\r')
+_NEXT_LABEL = re.compile(rb'",\s+"((?:[^"\\]|\\.)*)')
+_KEY_BEFORE = re.compile(rb'"key": ?"((?:[^"\\]|\\.)*)",\s*"(?:namespace|prefix)": ?\[?\s*"\Z')
 _HEADER_REACH = 300
 _FIXED_SIZES = (0, 1, 2, 3, 4, 6, 8, 8, 0, 0, 0, 0)  # Of SQLite's first serial types.
 _ESCAPES: tuple[Callable[[str], str], ...] = (
@@ -59,13 +63,14 @@ class Tokens:
         self._alone: dict[bytes, set[tuple[int, tuple[bytes, ...]]]] = defaultdict(set)
         self._keys: dict[bytes, dict[int, dict[bytes, set[int]]]] = defaultdict(dict)
         self._records: dict[bytes, dict[NameReader | None, dict[tuple[bytes, ...], int]]] = defaultdict(dict)
+        self._indented: set[bytes] = set()  # The first labels of names, each with the end of its line.
         for needle, token in tokens.items():
             if isinstance(token, RecordName):
                 self._records[token.start].setdefault(token.read, {})[token.name] = needle
             else:
                 for parts in {tuple(stored(escape(part)) for part in token.parts) for escape in _ESCAPES}:
                     self._add(needle, parts, token.below)
-        anchors = {*self._alone, *self._keys, *self._records}
+        anchors = {*self._alone, *self._keys, *self._records, *self._indented}
         self._anchors = Anchors(anchors)
         longest_key = max((size for sizes in self._keys.values() for size in sizes), default=0)
         self._ahead = max(map(len, anchors)) + longest_key + _CONTEXT
@@ -75,6 +80,7 @@ class Tokens:
         if len(parts) == 1:
             self._alone[parts[0]].add((needle, (b":", b"/") if below else ()))
             return
+        self._indented |= {parts[0] + ending for ending in _LINE_ENDS}
         for separator in _SEPARATORS:
             if below:
                 self._alone[separator.join(parts)].add((needle, (separator,)))
@@ -98,12 +104,29 @@ class Tokens:
             yield from ((needles[name], Edge.FIELD) for name in names if name in needles)
         for needle, onward in self._alone.get(anchor, ()):
             yield needle, self._bounds(data, at, end, onward)
-        if by_size := self._keys.get(anchor):
-            gap = _GAP.match(data, end)
-            for start in range(end, gap.end() + 1 if gap else end):
-                for size, keys in by_size.items():
-                    for needle in keys.get(data[start : start + size], ()):
-                        yield needle, self._pair(data, at, end, start, start + size)
+        yield from self._with_its_key(data, anchor, at, end)
+        if anchor in self._indented and data[at - 1 : at] == b'"':
+            labels, end = anchor[:-3], end - 3
+            while following := _NEXT_LABEL.match(data, end, at + _CONTEXT):
+                yield from self._with_its_key(data, labels, at, end, following.start(1))
+                labels, end = labels + _LISTED + following[1], following.end()
+                yield from ((needle, Edge.FIELD) for needle, _ in self._alone.get(labels, ()))
+            yield from self._with_its_key(data, labels, at, end)
+
+    def _with_its_key(
+        self, data: bytes, namespace: bytes, at: int, end: int, start: int | None = None
+    ) -> Iterator[tuple[int, Edge]]:
+        """Judge the keys that are sought in the namespace which stands here. Without a `start`, try any near it."""
+        if not (by_size := self._keys.get(namespace)):
+            return
+        gap = _GAP.match(data, end)
+        for each in [start] if start else range(end, gap.end() + 1 if gap else end):
+            for size, keys in by_size.items():
+                for needle in keys.get(data[each : each + size], ()):
+                    yield needle, self._pair(data, at, end, each, each + size)
+        is_quoted = data[at - 1 : at] == data[end : end + 1] == b'"' and not (start or data.startswith(_LISTED, end))
+        if is_quoted and (key := _KEY_BEFORE.search(data, max(at - _CONTEXT, 0), at)):
+            yield from ((needle, Edge.FIELD) for needle in by_size.get(len(key[1]), {}).get(key[1], ()))
 
     def _pair(self, data: bytes, at: int, middle: int, start: int, end: int) -> Edge:
         """Judge a namespace and the key that follows it."""
