@@ -87,6 +87,20 @@ def test_a_forget_of_mentions(home, elsewhere, scope, by):
         assert list(contents(memory)) == [f"users/{name}/drink" for name in spared]
 
 
+@pytest.mark.parametrize("by", ["the same memory", "another process"])
+def test_a_redaction_that_found_no_such_field_yet(home, elsewhere, by):
+    def embed(texts):
+        if "0142" in texts[0]:
+            assert (memory if by == "the same memory" else elsewhere).redact("card", "phone").status == "absent"
+        return [[1.0, 0.0]] * len(texts)
+
+    with unghost.open(home, embed=embed) as memory:
+        memory.write("card", {"name": "Odile"})
+        with pytest.raises(unghost.WriteRefused):
+            memory.write("card", {"name": "Odile", "phone": "303-555-0142"})
+        assert memory.read("card") == {"name": "Odile"}
+
+
 def test_an_update_without_the_text_follows_the_redaction_of_its_record(home):
     def embed(texts):
         if texts == ["Green tea"]:

@@ -166,9 +166,7 @@ class Notes(Struct, kw_only=True):
     replicas: list[str] = []  # Only in an older home. They are read as nodes.
     backups: list[str] = []
     distrusted: bool = False
-    unpurged: bool = (
-        False  # A forget matched nothing and closed without a purge, so the next one that is asked for runs.
-    )
+    unpurged: bool = False  # A forget matched nothing and closed without a purge, so the next one asked for runs.
     nodes: list[Node] = []
     retired: int = 0
     # From its `Origin`, if it has one.
