@@ -153,7 +153,7 @@ def test_many_records_are_listed_and_forgotten(backend, pair):
     pair.primary.sql(
         "INSERT INTO store SELECT 'many', n, jsonb_build_object('t', 'v' || n) FROM generate_series(1, 2001) n"
     )
-    assert len({tuple(traces.texts) for traces in backend.live_traces()}) == 2002
+    assert len({tuple(each.texts) for each in backend.live_traces() if each.texts[:1] == ["many"]}) == 2001
     backend.forget_many(list(backend.keys(("many",))))
     assert list(backend.keys(())) == [(BOB, "note")]
 

@@ -242,7 +242,7 @@ def test_no_read_changes_an_expiry_that_the_memory_set(store, memory, clock):
 
 
 def test_an_item_that_got_a_new_key_is_still_refreshed(store, memory, clock):
-    store.put(ALICE, "home", HOME, ttl=10)
+    store.put(ALICE, "home", {"text": "nobody"}, ttl=10)
     store.put(ALICE, "home", HOME, ttl=10)
     ref = memory.get("home", namespace=ALICE).ref
     memory.forget_mentions("nobody", everywhere=True)

@@ -40,6 +40,7 @@ def test_every_spelling_goes_and_no_look_alike_changes(kind, thorough):
         ("Marchetti", "Mar\u00adchet\u00adti, March\u200betti", "#, #"),
         ("O'Brien", "O&#39;Brien, O&amp;#x27;Brien, O&rsquo;Brien &co;", "#, #, # &co;"),
         ("O&#39;Brien", "O'Brien", "#"),
+        ("Lyon --> Oslo", "Lyon --> Oslo, Lyon-Oslo", "#, #"),
         ("O'Brien", "O\u02bcbrien", "#"),
         ("Ann Lee", "ann.lee+shop@x.com", "#+shop@x.com"),
         ("1985-03-04", "March the 4th, 1985", "#"),

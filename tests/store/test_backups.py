@@ -285,7 +285,7 @@ def test_a_hold_loses_nothing(saved, memory, cli, home):
 def test_redacted_and_rekeyed_records_stay_whole(memory, cli):
     memory.write("card", {"name": "Ann", "phone": "1", "mail": "2"}, namespace="a")
     memory.write("note", "Call Carol Jones", namespace="a")
-    memory.write("bystander", "first", namespace="a")
+    memory.write("bystander", "Carol Jones at first", namespace="a")
     memory.write("bystander", "second", namespace="a")
     cli("backup", "saved.db")
     memory.write("late", {"x": 1, "y": 2})
@@ -348,7 +348,8 @@ def test_a_guards_open_case_goes_on(saved, cli, home, tmp_path):
 
 @posix_only
 def test_with_the_data_gone_it_claims_no_more_than_it_can_show(saved, memory, cli, home):
-    memory.write("tz", "Bergen", namespace="users/bob")
+    for value in ("With Carol Jones", "Bergen"):
+        memory.write("tz", value, namespace="users/bob")
     cli("backup", "newer.db")
     memory.forget_mentions(["Carol Jones"], namespace="users/bob")  # It gives Bob's record a new key.
     memory.forget_subject("alice")

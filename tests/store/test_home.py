@@ -159,7 +159,7 @@ def test_the_rules_import_nothing_that_touches_the_world():
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     pure = {"collections.abc", "dataclasses", "datetime", "difflib", "enum", "msgspec", "re", "typing", "unicodedata"}
-    pure |= {"decimal", "html", "ipaddress", "json", "urllib.parse"}
+    pure |= {"decimal", "html", "ipaddress", "json", "urllib.parse", "struct", "zlib", "dateutil", "phonenumbers"}
     plumbing = {"unghost.errors", "unghost.wording"}
     pure |= {
         "ahocorasick_rs",

@@ -157,13 +157,14 @@ class Words(Wanted):
 
     @cached_property
     def _exact(self) -> re.Pattern[str]:
-        rest = (self._gap(before, token) + re.escape(token) for before, token in pairwise(self.tokens))
+        widest = max([3, *map(len, TOKEN.split(self.text)[1:-1])])  # So that the text itself is always a mention.
+        rest = (self._gap(before, token, widest) + re.escape(token) for before, token in pairwise(self.tokens))
         return re.compile(re.escape(self.tokens[0]) + "".join(rest))
 
-    def _gap(self, before: str, after: str) -> str:
+    def _gap(self, before: str, after: str, widest: int) -> str:
         if _UNSPACED_TOKEN.match(before) and _UNSPACED_TOKEN.match(after) and not re.search("[.,;:!?]", self.text):
-            return f"(?:(?![.,;:!?]){SEPARATOR}){{0,3}}"  # One clause may end with 王, and the next begin with 伟.
-        return f"{SEPARATOR}{{{0 if _may_touch(before, after) else 1},3}}"
+            return f"(?:(?![.,;:!?]){SEPARATOR}){{0,{widest}}}"  # A clause may end with 王, and the next begin with 伟.
+        return f"{SEPARATOR}{{{0 if _may_touch(before, after) else 1},{widest}}}"
 
     @cached_property
     def _rearranged(self) -> re.Pattern[str]:
