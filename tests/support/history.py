@@ -56,6 +56,7 @@ def serve(home, keys, log, memory=None):
                 call("forget", [key := chance.choice(three)], lambda k=key: memory.forget(k, namespace=me).status)
             for key in _recent_keys(chance.choice(sorted(log.parent.glob("*.log"))), chance):
                 call("read", [key], lambda k=key: memory.read(k, namespace=k.split("-")[0]))
+            time.sleep(0.05)  # Spinning clients slow the servers' recovery, and every other test.
 
 
 def _recent_keys(log, chance):

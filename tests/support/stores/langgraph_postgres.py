@@ -216,6 +216,7 @@ def count_left(servers, canaries):
 def start(folder):
     Path(folder).mkdir(parents=True, exist_ok=True)
     with cluster(folder) as made:
+        made.drop_templates("template0", "template1")
         made.standby = made.add_standby(recovery_min_apply_delay="240ms")
         ((version,),) = made.primary.sql("SELECT split_part(current_setting('server_version'), ' ', 1)")
         yield Store(
