@@ -27,7 +27,7 @@ STANDBY = "standby on slot standby"
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    with start(tmp_path_factory.mktemp("postgres")) as started:
+    with start(tmp_path_factory.mktemp("postgres"), without=["template0"]) as started:
         yield started
 
 

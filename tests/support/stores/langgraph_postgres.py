@@ -213,10 +213,10 @@ def count_left(servers, canaries):
 
 
 @contextmanager
-def start(folder):
+def start(folder, without=("template0", "template1")):
     Path(folder).mkdir(parents=True, exist_ok=True)
     with cluster(folder) as made:
-        made.drop_templates("template0", "template1")
+        made.drop_templates(*without)
         made.standby = made.add_standby(recovery_min_apply_delay="240ms")
         ((version,),) = made.primary.sql("SELECT split_part(current_setting('server_version'), ' ', 1)")
         yield Store(
