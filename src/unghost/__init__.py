@@ -36,7 +36,17 @@ if TYPE_CHECKING:
     from unghost.scan.model import Token
     from unghost.store.asynchronous import AsyncMemory, aopen
     from unghost.store.memory import Memory, open
-    from unghost.store.records import BackendImportResult, Finding, Hold, ImportResult, Plan, Record, Step, SweepResult
+    from unghost.store.records import (
+        BackendImportResult,
+        Candidate,
+        Finding,
+        Hold,
+        ImportResult,
+        Plan,
+        Record,
+        Step,
+        SweepResult,
+    )
 else:
     # Each is imported on first use, so that a command loads only what it needs.
     _HOMES = {
@@ -54,6 +64,7 @@ else:
         "store.memory": ("Memory", "open"),
         "store.records": (
             "BackendImportResult",
+            "Candidate",
             "Finding",
             "Hold",
             "ImportResult",
@@ -80,6 +91,7 @@ __all__ = [
     "Backend",
     "BackendError",
     "BackendImportResult",
+    "Candidate",
     "Case",
     "Caution",
     "Check",

@@ -17,18 +17,21 @@ from unghost.ledger.receipts import Receipt, Ref
 from unghost.rules import names
 from unghost.rules.durations import Duration
 from unghost.rules.names import Namespace, NamespaceLike
-from unghost.store import drafts, read, write
+from unghost.store import drafts, read, renewal, write
 from unghost.store.asynchronous import AsyncMemory, write_in_thread
 from unghost.store.crypto import token_tag
 from unghost.store.drafts import MAX_VALUE_BYTES, Draft
 from unghost.store.erasure import late_writes, redact, select
+from unghost.store.erasure.late_writes import Run
 from unghost.store.erasure.layouts import Content, RecordLayout
 from unghost.store.memory import Memory, home_of
-from unghost.store.records import Record
+from unghost.store.records import Candidate, Record
 from unghost.store.search import queries
 
 if TYPE_CHECKING:
     from unghost.guard.guard import Guard
+    from unghost.store.about.candidates import Entry
+    from unghost.store.erasure.mentions import Request
 
 __all__ = [
     "MAX_VALUE_BYTES",
@@ -38,7 +41,9 @@ __all__ = [
     "Extension",
     "GuardExtension",
     "Name",
+    "Person",
     "RecordLayout",
+    "Run",
     "draft",
     "keyword_scores",
     "warn_if_incomplete",
@@ -47,6 +52,7 @@ __all__ = [
 Name = tuple[Namespace, str]
 
 _T = TypeVar("_T")
+_DESCRIPTIONS = 10  # A run that never ends keeps only its latest.
 
 
 class _Untold(tuple[str, ...]):
@@ -67,12 +73,13 @@ def draft(
     ttl: Duration | None = None,
     sliding: bool = False,
     embed: bool = True,
+    derived_from: Iterable[Ref] | None = None,
 ) -> Draft:
     """Check and encode a write, so that this need not happen under the lock.
 
     A `sliding` TTL starts again with each `Extension.refresh`. Without `embed`, no embedder ever sees the record.
     """
-    checked = drafts.draft(key, value, namespace, subjects, ttl)
+    checked = drafts.draft(key, value, namespace, subjects, ttl, derived_from=derived_from)
     checked = drafts.sliding(checked) if sliding else checked
     return checked if embed else checked.unembedded()
 
@@ -143,6 +150,32 @@ class Extension:
         with self.memory._writing(reads_first=late_writes.current(self._home.where.data_at) is not None) as this_write:
             return self.memory._put(_listed(items), this_write, unattributed=self._unattributed)
 
+    def begin_run(self, *, open_ended: bool = False) -> Run:
+        """Note that an agent starts to read. Pass all that it saves through `cleaned`.
+
+        An `open_ended` run stands for conversations whose beginning and end the integration does not see.
+        """
+        place = self._home.where.data_at
+        if open_ended:
+            return Run(place, self._home.read(lambda storage: storage.journal.state().position), open_ended=True)
+        with self.locked():
+            return Run(place, self.memory.mark(), open_ended=False)
+
+    def cleaned(self, run: Run | None, items: Iterable[Draft]) -> list[Draft]:
+        """Return the drafts without the texts and facts that were forgotten since the run began.
+
+        Call it in the `locked` block that stores them. It raises `WriteRefused` if another process made that forget,
+        whose text is not known here. For an `open_ended` run it raises rather than change a draft.
+        """
+        if run is None or not self.has_run(run):
+            return _listed(items)
+        with self._home.exclusive() as storage:
+            return run.cleaned(storage, _listed(items))
+
+    def has_run(self, run: Run) -> bool:
+        """Whether the run began on this home."""
+        return run.place == self._home.where.data_at
+
     def admit(self, item: Draft) -> None:
         """Raise `WriteRefused` if a block, or a forget after the draft's mark, would refuse it. Nothing is written."""
         with self._home.exclusive() as storage:
@@ -185,11 +218,8 @@ class Extension:
 
         The reference is not compared with the texts, so it must be random and not a caller's.
         """
-        from unghost.store.erasure import mentions  # Its patterns are slow to load.
-
-        labels, ticket = names.namespace(namespace), names.optional_name(reference, "The reference")
-        asked = mentions.request(texts, namespace=labels or None, everywhere=not labels, max_records=max_records)
-        return cast(Receipt, self.memory._forget_mentions(replace(asked, exact=True, reference=ticket), False))
+        person = Person(self, namespace=names.namespace(namespace), max_records=max_records, reference=reference)
+        return person.forget_mentions(texts)[0]
 
     def receipt(self, receipt_id: str) -> Receipt | None:
         """Return the newest receipt of the forget that this one belongs to."""
@@ -203,6 +233,14 @@ class Extension:
         name, labels = names.name(key, "The key"), names.namespace(namespace)
         opened = self._home.read(lambda storage: read.find(storage, name, labels))
         return read.to_record(opened.row, opened.payload) if opened else None
+
+    def get_many(self, keys: Iterable[str], namespace: NamespaceLike = ()) -> dict[str, Record]:
+        """Fetch the live records of these keys together, which saves a server's round trips."""
+        wanted, labels = [names.name(key, "A key") for key in keys], names.namespace(namespace)
+        with self._home.exclusive() as storage:
+            found = [] if not wanted else read.find_many(storage, wanted, labels)
+        noted = (renewal.note_read(self._home, each) for each in found)
+        return {each.payload.key: read.to_record(each.row, each.payload) for each in noted}
 
     def refresh(self, record: Record) -> None:
         """Start a sliding TTL again, if the record is still the one that was read. An expiry never moves closer."""
@@ -236,6 +274,118 @@ class Extension:
     def keyed_hash(self, parts: Sequence[Any]) -> str:
         """Hash texts, numbers and lists of them under this home's key. Without the keyring it tells nothing."""
         return self._home.read(lambda storage: token_tag(storage.keyring.root_key, list(parts)).hex())
+
+
+class Person:
+    """One user's data, as the forget tools reach it: that of some subjects, or that in exactly one namespace.
+
+    A forget gives a receipt for each subject. `run` is the one that asks, and is kept from saving the request.
+    The reference is not compared with what goes, so it must be random and not a caller's.
+    """
+
+    def __init__(
+        self,
+        home: Extension,
+        *,
+        subjects: Iterable[str] = (),
+        namespace: Namespace | None = None,
+        run: Run | None = None,
+        embed_messages: bool = False,
+        max_records: int | None = None,
+        reference: str | None = None,
+    ) -> None:
+        from unghost.store.erasure import mentions  # Its patterns are slow to load.
+
+        self._memory, self._extension, self._embed_messages = home.memory, home, embed_messages
+        self._run = run if run and home.has_run(run) else None
+        self._reference = names.optional_name(reference, "The reference")
+        people = names.subjects(subjects)
+        if bool(people) == (namespace is not None):
+            raise InvalidInput("It is not known whose data this is, so nothing was done.")
+        asked: list[tuple[object, object, bool]] = [(None, each, False) for each in people]
+        asked += [] if people else [(namespace or None, None, not namespace)]
+        scopes = (mentions.scope_request(*where, max_records, None, None) for where in asked)
+        self._scopes = [replace(scope, exact=not people) for scope in scopes]
+
+    def find(
+        self, description: str, accepted: Iterable[str] = (), rejected: Iterable[str] = ()
+    ) -> tuple[list[Candidate], int]:
+        """Return the next candidates, given the ids of those that were judged, and how many are left then."""
+        from unghost.store.about import candidates, forget
+
+        asked = forget.checked_description(description)
+        if self._run:
+            self._run.descriptions = [*self._run.descriptions[-_DESCRIPTIONS:], asked]
+        offered = (each for scope in self._scopes for each in candidates.offered(self._entries(scope), self._run))
+        entries = list({each.candidate.id: each for each in offered}.values())
+        vectors = self._memory._vectors(of_messages=self._embed_messages)
+        return forget.next_batch(entries, asked, vectors, set(accepted), set(rejected))
+
+    def forget_found(self, ids: Iterable[str], texts: Iterable[str] = ()) -> list[Receipt]:
+        """Forget candidates whole, and texts wherever they are mentioned. An id that is not current changes nothing."""
+        from unghost.store.about import candidates, forget
+        from unghost.store.about.echoes import Echoes
+        from unghost.store.erasure import mentions
+
+        wanted, named, receipts = set(ids), list(texts), []
+        checked = list(mentions.checked_texts(named)) if named else []
+        with self._extension.locked():
+            found = [
+                {each.candidate.id: each for each in candidates.offered(self._entries(scope), self._run)}
+                for scope in self._scopes
+            ]
+            if wanted.difference(*found):
+                raise InvalidInput(
+                    "An id is not that of a candidate, or its text has changed. Nothing was forgotten. Search again."
+                )
+            for scope, offered in zip(self._scopes, found, strict=True):
+                descriptions = list(self._run.descriptions) if self._run else []
+                choice = forget.Choice(descriptions, {each: offered[each] for each in wanted & offered.keys()}, checked)
+                with self._memory._removing(cleaner := Echoes(self._run)) as storage:
+                    entries, asked = candidates.gather(storage, scope.area), mentions.with_texts(scope, checked)
+                    receipts.append(forget.carry_out(storage, self._signed(asked), entries, choice, cleaner))
+            if self._run:
+                self._run.descriptions = []
+        return cast(list[Receipt], receipts)
+
+    def forget_mentions(self, texts: Iterable[str]) -> list[Receipt]:
+        from unghost.store.erasure import mentions
+
+        checked = mentions.checked_texts(texts)
+        requests = [self._signed(mentions.with_texts(scope, checked)) for scope in self._scopes]
+        return [cast(Receipt, self._memory._forget_mentions(each, False, self._run)) for each in requests]
+
+    def forget_everything(self) -> list[Receipt]:
+        """Forget it all. The run that asked then saves nothing more."""
+        with self._extension.locked():
+            receipts = [self._forget_all(scope) for scope in self._scopes]
+            if self._run and not self._run.open_ended:
+                self._run.ended = True
+        return receipts
+
+    def export(self) -> list[dict[str, Any]]:
+        """Return what a readable export has, but for what only a legal hold keeps."""
+        items: list[dict[str, Any]] = []
+        for scope in self._scopes:
+            where: dict[str, Any] = {"namespace": scope.labels} if scope.exact else {"subject": scope.labels[0]}
+            live = (each for each in self._memory.export(**where, readable=True) if "held" not in each)
+            own = [each for each in live if not scope.exact or tuple(each["namespace"]) == scope.labels]
+            items += [each for each in own if each not in items] if items else own
+        return items
+
+    def _entries(self, scope: "Request") -> "list[Entry]":
+        from unghost.store.about import candidates
+
+        return home_of(self._memory).read(lambda storage: candidates.gather(storage, scope.area))
+
+    def _signed(self, request: "Request") -> "Request":
+        return replace(request, reference=self._reference)
+
+    def _forget_all(self, scope: "Request") -> Receipt:
+        if not scope.exact:
+            return self._memory.forget_subject(scope.labels[0], reference=self._reference)
+        with self._memory._removing() as storage:
+            return redact.forget_exactly(storage, scope.labels, self._reference)
 
 
 def _listed(items: Iterable[Draft]) -> list[Draft]:

@@ -9,6 +9,7 @@ from typing import Annotated, TypedDict
 import pytest
 
 import unghost
+from unghost.extension import Extension
 
 pytest.importorskip("langgraph")
 
@@ -192,13 +193,13 @@ def test_a_step_touches_no_more_of_a_long_thread_than_of_a_short_one(memory, mon
     saver, calls = UnghostSaver(memory, subjects=lambda config: ["alice"]), []
 
     def spy(name):
-        real = getattr(unghost.Memory, name)
+        real = getattr(owner := Extension if name == "get_many" else unghost.Memory, name)
 
         def counted(self, *arguments, **options):
-            calls.append((name, len(arguments[0]) if name == "_put" else None))
+            calls.append((name, len(arguments[0]) if name in ("_put", "get_many") else None))
             return real(self, *arguments, **options)
 
-        monkeypatch.setattr(unghost.Memory, name, counted)
+        monkeypatch.setattr(owner, name, counted)
 
     def step():
         calls.clear()
@@ -206,11 +207,11 @@ def test_a_step_touches_no_more_of_a_long_thread_than_of_a_short_one(memory, mon
         return list(calls)
 
     put(saver, config(), n=0)
-    for name in ("read", "get", "records", "search", "_put"):
+    for name in ("read", "get", "records", "search", "get_many", "_put"):
         spy(name)
     steps = [step() for _ in range(40)]
     assert steps[1] == steps[-1]
-    assert {name for name, _ in steps[-1]} == {"read", "get", "_put"}
+    assert [name for name, _ in steps[-1]] == ["get_many", "get_many", "get_many", "_put", "get_many", "_put"]
 
 
 def test_a_large_value_is_stored_once_and_nothing_is_embedded(home):
@@ -256,10 +257,10 @@ def test_a_transcript_channel_is_refused_in_langgraphs_words(memory):
 def test_a_newer_format_is_refused_but_can_be_deleted(memory):
     saver = UnghostSaver(memory)
     at = put(saver, config(), n=1)
-    memory.write("thread", {"format": 2}, namespace="langgraph/t")
+    memory.write("thread", {"format": 3}, namespace="langgraph/t")
     calls = [saver.get_tuple, lambda at: list(saver.list(at)), lambda at: put(saver, at), lambda _: saver.prune(["t"])]
     for call in calls:
-        with pytest.raises(unghost.StorageError, match="format 2"):
+        with pytest.raises(unghost.StorageError, match="format 3"):
             call(at)
     saver.delete_thread("t")
     assert memory.records() == []

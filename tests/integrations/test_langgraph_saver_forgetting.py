@@ -111,7 +111,6 @@ def test_one_forget_takes_every_thread_whole(memory, saver, home, left):
 
     assert nothing_else_in(memory)
     assert (threads(saver), list(listing), graph.get_state(config("one")).values) == (set(), [], {})
-    assert {record.namespace for record in memory.search(limit=None)} == {("langgraph", "other")}
     assert [secret for secret in [*secrets, "Oslo"] if secret in left(backup)] == ["Oslo"]
 
 

@@ -34,7 +34,11 @@ def test_the_tools_their_arguments_and_their_annotations(alice):
         "memory_list": (["cursor"], [], True),
         "memory_forget": (["key"], ["key"], False),
         "memory_forget_status": (["receipt_id"], ["receipt_id"], True),
+        "memory_find": (["description", "accepted", "rejected"], ["description"], True),
+        "memory_forget_found": (["ids", "texts"], [], False),
         "memory_forget_mentions": (["texts"], ["texts"], False),
+        "memory_forget_everything": ([], [], False),
+        "memory_about_me": (["page"], [], True),
     }
     assert tools["memory_forget"].annotations.destructive_hint
     assert all(tool.output_schema["type"] == "object" for tool in tools.values())
@@ -191,7 +195,7 @@ def test_bad_arguments_are_refused_without_being_repeated(alice, memory, caplog)
         assert cause in refusal
         assert "denver" not in (refusal + caplog.text).lower()
     with pytest.raises(MCPError, match="The tools are"):
-        alice("forget_everything")
+        alice("shred")
     assert contents(memory) == {}
 
 

@@ -25,7 +25,7 @@ from anthropic.types import beta
 
 from unghost import AsyncMemory, Memory, Receipt, Record, extension
 from unghost.errors import InvalidInput, StorageError, WriteRefused
-from unghost.extension import UNTOLD, Draft, Extension, warn_if_incomplete
+from unghost.extension import UNTOLD, Draft, Extension, Run, warn_if_incomplete
 from unghost.rules import names
 from unghost.rules.vocabulary import Status
 
@@ -101,6 +101,7 @@ class Files:
     home: Extension
     root: tuple[str, ...]
     subjects: tuple[str, ...]
+    run: Run  # The tool cannot tell where a conversation begins or ends.
 
     def get(self, path: Path) -> File | None:
         record = self.home.memory.get(path[-1], namespace=self.root + path[:-1]) if path else None
@@ -117,15 +118,17 @@ class Files:
 
     def put(self, path: Path, text: str) -> None:
         """For a text that holds all that the file held, since earlier versions keep their key."""
-        self.home.put([self._draft(path, text)])
+        self.home.put(self.home.cleaned(self.run, [self._draft(path, text)]))
 
     def rewrite(self, file: File, text: str) -> Receipt:
-        return self.home.revise(rewrite=[(file.record, self._draft(file.path, text))])
+        [new] = self.home.cleaned(self.run, [self._draft(file.path, text)])
+        return self.home.revise(rewrite=[(file.record, new)])
 
     def move(self, files: list[File], old: Path, new: Path) -> Receipt:
         """Under new keys. A later delete knows only the new name, so nothing may be left under the old one."""
         moves = [(file, within_limits(new + file.path[len(old) :])) for file in files]
-        return self.home.revise(rewrite=[(file.record, self._draft(to, file.text)) for file, to in moves])
+        moved = self.home.cleaned(self.run, [self._draft(to, file.text) for file, to in moves])
+        return self.home.revise(rewrite=[(file.record, draft) for file, draft in zip(files, moved, strict=True)])
 
     def forget(self, path: Path) -> list[Receipt]:
         """Asks the store and not a listing, which would miss what has expired or is half forgotten."""
@@ -166,7 +169,8 @@ class UnghostMemoryTool(BetaAbstractMemoryTool):
     ) -> None:
         super().__init__(cache_control=cache_control)
         root = names.namespace((*names.namespace(namespace), LABEL))
-        self._files = Files(Extension(memory), root, names.subjects(subjects))
+        home = Extension(memory)
+        self._files = Files(home, root, names.subjects(subjects), home.begin_run(open_ended=True))
         if subjects is UNTOLD or subjects is None:
             self._files.home.without_subjects(_ADVICE)
 

@@ -1,4 +1,4 @@
-"""A session of the OpenAI Agents SDK, with its items kept in a `Memory`."""
+"""For the OpenAI Agents SDK: a session whose items are kept in a `Memory`, and tools that forget."""
 
 # ruff: noqa: E402
 from unghost.extras import require
@@ -10,20 +10,23 @@ import hashlib
 import re
 import secrets
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from agents import RunContextWrapper, TResponseInputItem
+import msgspec
+from agents import FunctionTool, RunContextWrapper, TResponseInputItem
 from agents.memory import SessionSettings, await_session_mutation, coerce_session_settings, resolve_session_limit
 
 from unghost import AsyncMemory, Memory, Record, extension
 from unghost.errors import DamagedRecord, InvalidInput, StorageError, WriteRefused
-from unghost.extension import UNTOLD, Draft, Extension, warn_if_incomplete
+from unghost.extension import UNTOLD, Draft, Extension, Person, Run, warn_if_incomplete
+from unghost.integrations import tools
 from unghost.rules import names
 
-__all__ = ["UnghostSession"]
+__all__ = ["UnghostSession", "forget_tools"]
 
 
 _Run = RunContextWrapper[Any] | None
@@ -63,6 +66,7 @@ class ReadState:
 
     mark: int
     epoch: int | None
+    run: Run
 
 
 def label(session_id: object) -> str:
@@ -81,9 +85,10 @@ class History:
     namespace: tuple[str, ...]
     subjects: tuple[str, ...]
 
-    def read_state(self) -> ReadState:
+    def read_state(self, wrapper: _Run) -> ReadState:
         with self.home.locked():
-            return ReadState(self.home.memory.mark(), self._head().epoch)
+            run = _run_of(self.home, wrapper) if wrapper else self.home.begin_run()
+            return ReadState(self.home.memory.mark(), self._head().epoch, run)
 
     def read(self, limit: int | None) -> list[Any]:
         if limit is None:
@@ -96,10 +101,15 @@ class History:
         checked = [self._draft(HEAD, {"item": item}) for item in items]  # Encoded before the lock is taken.
         with self.home.locked():
             old = self._head()
+            if seen and seen.run.ended and (old.epoch is None or old.epoch != seen.epoch):
+                return  # It forgot everything, and this conversation with that.
             if seen and seen.epoch not in (None, old.epoch):
                 raise WriteRefused(_TOO_LATE)
             new = Head(old.length + len(items), names.subjects(old.subjects + self.subjects), old.epoch or _epoch())
-            writes = [draft.changed(key=_key(number)) for number, draft in enumerate(checked, old.length)]
+            numbered = [
+                draft.changed(key=_key(n), subjects=new.subjects) for n, draft in enumerate(checked, old.length)
+            ]
+            writes = self.home.cleaned(seen.run if seen else None, numbered)
             if new.subjects != old.subjects:  # Whoever joins is in the whole conversation, so it goes as one.
                 writes += [self._draft(record.key, {"item": _item(record)}) for record in self._listed()]
             # The mark is on the head alone: the number of a popped item is used again, which is no late write.
@@ -255,7 +265,7 @@ class UnghostSession:
 
     def _read(self, limit: int | None, run: _Run) -> list[TResponseInputItem]:
         # Taken first, so that a forget between the two counts as after the read.
-        earlier, self._outside = self._outside, self._history.read_state() if run is None else None
+        earlier, self._outside = self._outside, self._history.read_state(None) if run is None else None
         if earlier and self._outside and earlier.epoch not in (None, self._outside.epoch):
             self._overtaken = True
         self._read_state(run)
@@ -274,4 +284,41 @@ class UnghostSession:
         # Kept on the run, so that it goes along into the copy that a paused run resumes from.
         known: dict[object, ReadState] = vars(run).setdefault("_unghost_sightings", {})
         session = (self._history.home.memory.public_key(), self._history.namespace)
-        return known.get(session) or known.setdefault(session, self._history.read_state())
+        return known.get(session) or known.setdefault(session, self._history.read_state(run))
+
+
+def _run_of(home: Extension, wrapper: RunContextWrapper[Any]) -> Run:
+    """A tool gets a context of its own, which shares the run's `usage`. So that is where the run is kept."""
+    with home.locked():
+        known: list[Run] = vars(wrapper.usage).setdefault("_unghost_runs", [])
+        if not any(map(home.has_run, known)):
+            known.append(home.begin_run())
+        return next(filter(home.has_run, known))
+
+
+def forget_tools(
+    memory: Memory | AsyncMemory, *, subjects: Iterable[str], needs_approval: bool = False, embed_messages: bool = False
+) -> list[FunctionTool]:
+    """Make the five tools. They reach the data of `subjects`, who must be that one user.
+
+    With `needs_approval`, the run pauses for the SDK's approval before it forgets everything.
+    """
+    home, own = Extension(memory), names.subjects(subjects)
+    if not own:
+        raise InvalidInput("'subjects' must list the user's own ids.")
+
+    def person(context: RunContextWrapper[Any]) -> Person:
+        return Person(home, subjects=own, run=_run_of(home, context), embed_messages=embed_messages)
+
+    def made(tool: tools.Tool) -> FunctionTool:
+        async def call(context: RunContextWrapper[Any], given: str) -> str:
+            arguments = None
+            with suppress(ValueError, RecursionError):
+                arguments = msgspec.json.decode(given or "{}")
+            return await asyncio.to_thread(tools.as_text, tool, partial(person, context), arguments)
+
+        asks = needs_approval and tool.name == tools.EVERYTHING
+        schema = tools.schema(tool.takes)
+        return FunctionTool(tool.name, tool.description, schema, call, strict_json_schema=False, needs_approval=asks)
+
+    return list(map(made, tools.FORGET_TOOLS))

@@ -45,6 +45,7 @@ class Operation(StrEnum):
     FORGET_SUBJECT = "forget-subject"
     REDACT = "redact"  # What remains of each record is sealed under a new key.
     FORGET_MENTIONS = "forget-mentions"
+    FORGET_ABOUT = "forget-about"
     EXPIRE = "expire"
     HELD_OVER = "held-over"  # Restored data lacks a forget whose keys a hold still keeps.
     RECONCILE = "reconcile"
@@ -90,6 +91,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     near_misses: tuple[LoggedKey, ...] = ()
     circumstances: Circumstances | None = None  # What its cautions follow from. None if they were ordinary.
     searched: str = ""  # A keyed hash of the area in which it looked for mentions.
+    reached: tuple[str, ...] = ()  # If that was everywhere, those of the subjects and namespaces that it changed.
     took: float = 0.0  # With `searched`: the seconds from its call to this entry.
     owner: str | None = None  # From the policy, where a namespace has its own.
     deadline: float | None = None  # Likewise, in seconds.

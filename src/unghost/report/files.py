@@ -32,6 +32,7 @@ _OPERATIONS = {
     "forget-namespace": "Forget a namespace",
     "forget-subject": "Forget a subject",
     "forget-mentions": "Forget mentions",
+    "forget-about": "Forget a fact",
     "redact": "Redact",
     "reconcile": "Repair a record",
     "held-over": "Recovered forget",

@@ -18,9 +18,9 @@ from ahocorasick_rs import AhoCorasick
 from unghost.errors import InvalidInput
 from unghost.rules import addresses, dates, folding, numbers
 from unghost.rules.folding import NAME_HYPHEN, Span
+from unghost.rules.messages import MARKER
 from unghost.rules.wanted import TOKEN, Wanted, Words
 
-MARKER = "[redacted]"
 WORDLESS_MARKER = "[***]"  # For when the usual one would itself be a mention. Too wide to join two tokens.
 
 _MARKER_WORD = MARKER.strip("[]")

@@ -3,16 +3,25 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from unghost.rules.folding import MAX_NESTING
-from unghost.rules.mentions import Matcher
 
 # A fraction stays as it was written, so that the numbers beside a mention keep all their digits.
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 _encode = msgspec.json.encode
+
+
+class Matcher(Protocol):
+    """Finds what is to go in a text."""
+
+    marker: str
+
+    def is_in(self, text: str) -> bool: ...
+
+    def redacted(self, text: str) -> str: ...
 
 
 def texts_in(value: Any, depth: int = 0) -> list[str]:

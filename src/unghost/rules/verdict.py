@@ -15,6 +15,9 @@ from msgspec import Struct
 
 from unghost.rules.vocabulary import (
     CAUTIONS,
+    CHOSEN_ERASED,
+    NOTHING_CHOSEN,
+    ONLY_CHOSEN,
     ONLY_EARLIER_VERSIONS,
     SIGNALS,
     SUMMARIES,
@@ -87,6 +90,7 @@ class Circumstances(Struct, frozen=True, kw_only=True, omit_defaults=True):
     anybodys: int = 0  # A person's records that a search of everybody's takes whole.
     rekeyed: int = 0  # Records that stay, and that earlier backups have lost.
     earlier_versions: int = 0  # Records that did not match, and whose earlier versions may have.
+    judged: bool = False  # A judge chose what goes, so the summary may claim no more than that.
 
 
 ORDINARY = Circumstances()
@@ -199,6 +203,10 @@ def _caution(name: str, found: int | Places) -> Caution:
 
 
 def _summary(status: Status, hearsay: bool, circumstances: Circumstances) -> str:
+    if circumstances.judged and status is Status.ABSENT:
+        return NOTHING_CHOSEN
+    if circumstances.judged:
+        return f"{CHOSEN_ERASED if status is Status.ERASED else SUMMARIES[status]} {ONLY_CHOSEN}"
     if status is Status.ABSENT and circumstances.earlier_versions:
         return ONLY_EARLIER_VERSIONS.format(counted(circumstances.earlier_versions, "record"))
     sentence = SUMMARIES[status]

@@ -60,6 +60,11 @@ ONLY_EARLIER_VERSIONS = (
     "No record has it now, but the earlier versions of {} may have had it. Their keys were destroyed."
 )
 
+# Where a judge chose. Nobody has read everything, so these never speak of all that is stored on the matter.
+CHOSEN_ERASED = "What was chosen is erased: its destruction is attested on every known copy."
+ONLY_CHOSEN = "Anything on the same matter that was not found and chosen stays."
+NOTHING_CHOSEN = "Nothing was chosen, so nothing was forgotten. Anything stored on the matter stays."
+
 # code: (the status it leads to, reason, next step)
 SIGNALS = {
     "legal-hold": (

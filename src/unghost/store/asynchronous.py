@@ -98,6 +98,14 @@ class AsyncMemory:
     forget_subject = _threaded_forget(Memory.forget_subject)
     forget_mentions = _threaded_forget(Memory.forget_mentions)
     redact = _threaded_forget(Memory.redact)
+
+    @functools.wraps(Memory.forget_about)
+    async def forget_about(self, description: str, *, judge: Callable[..., Any], **options: Any) -> Any:
+        import asyncio
+
+        blocking = _on_this_loop(judge) if callable(judge) else judge
+        return await asyncio.to_thread(self._memory.forget_about, description, judge=blocking, **options)
+
     hold = _threaded(Memory.hold)
     holds = _threaded(Memory.holds)
     release = _threaded(Memory.release)
@@ -158,7 +166,8 @@ def aopen(
     return _Opening(opening())
 
 
-def _on_this_loop(embed: Callable[[list[str]], Any]) -> Callable[[list[str]], Any]:
+def _on_this_loop(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a worker thread call an embedder or a judge that may be async."""
     import asyncio
     import threading
 
@@ -167,8 +176,8 @@ def _on_this_loop(embed: Callable[[list[str]], Any]) -> Callable[[list[str]], An
     async def awaited(answer: Awaitable[Any]) -> Any:
         return await answer
 
-    def blocking(texts: list[str]) -> Any:
-        answer = embed(texts)
+    def blocking(*arguments: Any) -> Any:
+        answer = function(*arguments)
         if not inspect.isawaitable(answer):
             return answer
         if threading.get_ident() == its_thread:  # Waiting here would stop the loop that has to answer.

@@ -22,7 +22,7 @@ from unghost.store.erasure import attribution, cases, forget, holds, late_writes
 from unghost.store.erasure.forget import Request
 from unghost.store.home import Home
 from unghost.store.read import Opened
-from unghost.store.records import BackendImportResult, Finding, Hold, ImportResult, Plan, Record, SweepResult
+from unghost.store.records import BackendImportResult, Finding, Hold, ImportResult, Judge, Plan, Record, SweepResult
 from unghost.store.retention import sweep
 from unghost.store.search import queries
 from unghost.store.storage import Storage
@@ -31,6 +31,7 @@ from unghost.times import checked_clock
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+    from unghost.store.about.ranking import Vectors
     from unghost.store.erasure import mentions
     from unghost.store.search.embedder import Embedder
     from unghost.store.search.searcher import Searcher
@@ -70,6 +71,7 @@ class Memory:
         self._home = home
         self._embedder = embedder
         self._searcher: Searcher | None = None
+        self._passage_vectors: dict[bytes, bytes] = {}  # Of a search for a fact, until the next forget.
 
     def __enter__(self) -> Self:
         return self
@@ -80,6 +82,7 @@ class Memory:
     def close(self) -> None:
         self._home.close()
         self._searcher = None
+        self._passage_vectors.clear()
 
     # Writing
 
@@ -254,11 +257,17 @@ class Memory:
         searcher = self._searcher = self._searcher or Searcher(self._home)
         return searcher.search(asked, self._embedder)
 
-    def export(self, *, subject: str | None = None, namespace: NamespaceLike = ()) -> list[dict[str, Any]]:
-        """Return records as import lines. Those that only a legal hold keeps are among them, with "held": True."""
+    def export(
+        self, *, subject: str | None = None, namespace: NamespaceLike = (), readable: bool = False
+    ) -> list[dict[str, Any]]:
+        """Return records as import lines. Those that only a legal hold keeps are among them, with "held": True.
+
+        `readable` is for the person: each conversation is one item with its messages in order. It cannot be imported.
+        """
         person, labels = names.optional_name(subject, "The subject"), names.namespace(namespace)
         with self._home.exclusive() as storage:
-            return export.lines(storage, person, labels)
+            lines = export.lines(storage, person, labels)
+        return export.readable(lines) if readable else lines
 
     def _find(self, key: str, namespace: NamespaceLike) -> Opened | None:
         name, labels = names.name(key, "The key"), names.namespace(namespace)
@@ -406,12 +415,55 @@ class Memory:
         )
         return self._forget_mentions(request, dry_run)
 
-    def _forget_mentions(self, request: "mentions.Request", dry_run: bool) -> Receipt | Plan:
+    def _forget_mentions(
+        self, request: "mentions.Request", dry_run: bool, caller: late_writes.Run | None = None
+    ) -> Receipt | Plan:
         from unghost.store.erasure import mentions
 
-        with self._removing(partial(mentions.is_in, request)) as storage:
+        with self._removing(mentions.Cleaner(request, caller)) as storage:
             attribution.catch_up(storage)
             return mentions.forget_mentions(storage, request, dry_run)
+
+    # fmt: off
+    @overload
+    def forget_about(self, description: str, *, judge: Judge, namespace: NamespaceLike = ..., subject: str | None = ...,
+                     everywhere: bool = ..., embed_messages: bool = ..., reference: str | None = ...,
+                     idempotency_token: str | None = ..., dry_run: Literal[False] = ...) -> Receipt: ...
+    @overload
+    def forget_about(self, description: str, *, judge: Judge, namespace: NamespaceLike = ..., subject: str | None = ...,
+                     everywhere: bool = ..., embed_messages: bool = ..., reference: str | None = ...,
+                     idempotency_token: str | None = ..., dry_run: Literal[True]) -> Plan: ...
+    # fmt: on
+    def forget_about(
+        self,
+        description: str,
+        *,
+        judge: Judge,
+        namespace: NamespaceLike = None,
+        subject: str | None = None,
+        everywhere: bool = False,
+        embed_messages: bool = False,
+        reference: str | None = None,
+        idempotency_token: str | None = None,
+        dry_run: bool = False,
+    ) -> Receipt | Plan:
+        """Forget a fact, however it was worded. Search proposes, and only what `judge` returns goes.
+
+        `judge(description, candidates)` returns those that go whole, and texts that go wherever they are mentioned.
+        Conversations are sent to the memory's embedder only with `embed_messages`.
+        """
+        from unghost.store.about import forget as about
+        from unghost.store.erasure import mentions
+
+        asked = about.checked_description(description)
+        scope = mentions.scope_request(namespace, subject, everywhere, None, reference, idempotency_token)
+        vectors = self._vectors(of_messages=bool(embed_messages))
+        return about.forget_about(self._home, self._removing, vectors, asked, judge, scope, dry_run)
+
+    def _vectors(self, *, of_messages: bool) -> "Vectors":
+        from unghost.store.about.ranking import Vectors
+
+        return Vectors(self._embedder, self._passage_vectors, of_messages=of_messages)
 
     def hold(
         self,
@@ -451,15 +503,16 @@ class Memory:
             return forget.forget(storage, request, dry_run)
 
     @contextmanager
-    def _removing(self, mentions: late_writes.Mentions | None = None) -> Iterator[Storage]:
+    def _removing(self, cleaner: late_writes.Cleaner | None = None) -> Iterator[Storage]:
         """Lock the home for a forget, and afterwards drop what it removed from this process's search indexes."""
         asked_at, place = time.monotonic(), self._home.where.data_at
         with (
             self._home.exclusive() as storage,
-            late_writes.overtaking(storage, place, mentions) if late_writes.under_way or mentions else nullcontext(),
+            late_writes.overtaking(storage, place, cleaner) if late_writes.under_way or cleaner else nullcontext(),
         ):
             storage.asked_at = asked_at
             yield storage
+            self._passage_vectors.clear()
             if self._searcher:
                 self._searcher.drop_forgotten(storage)
 

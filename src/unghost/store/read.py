@@ -85,6 +85,15 @@ def find(storage: Storage, key: str, namespace: Namespace) -> Opened | None:
     return None
 
 
+def find_many(storage: Storage, keys: Iterable[str], namespace: Namespace) -> list[Opened]:
+    """Fetch the live records of these names together. Unlike `find`, it needs the lock to miss none."""
+    path, now = groups.find(storage, Kind.NAMESPACE, namespace), storage.clock()
+    tags = [groups.tag_below(storage, path, Kind.RECORD, key) for key in keys] if len(path) == len(namespace) else []
+    rows = (row for row in storage.tables.current_of(tags) if not row.expired(now))
+    found = (open_row(storage, row, key) for row, key in with_keys(storage, rows))
+    return [each for each in found if each and not lifetimes.too_old(storage.policy, each.payload, now)]
+
+
 def at_or_below(storage: Storage, namespace: Namespace) -> list[Record]:
     found: list[Record] = []
     damaged: list[str] = []

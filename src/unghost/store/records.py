@@ -1,5 +1,6 @@
 """What the store's calls return, other than receipts."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -43,6 +44,20 @@ class Plan:
     steps: tuple[Step, ...] = field(default=(), compare=False)
     near_misses: tuple[Ref, ...] = ()
     cautions: tuple[Caution, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """What a judge is asked about: a record, a message, a line of a memory file, or a text in a thread's state."""
+
+    text: str
+    role: str | None  # Of a message: user, assistant, system or tool.
+    namespace: tuple[str, ...]
+    key: str | None  # Of its record. A thread's state has none.
+    id: str  # A keyed hash of the rest.
+
+
+Judge = Callable[[str, list[Candidate]], Iterable[Candidate | str]]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from unghost.store.storage import Gate, KeyAllocation, Placement, Storage, keep
 BATCH = 500  # A batch's tags are the arguments of one query.
 
 _CHECKPOINT_ID = rb'"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"'
+_TALLY = rb'\[[0-9]{1,12},"[0-9a-f]{32}"\]'
 _SESSION_HEAD = rb'\{"v":1,"length":[0-9]{1,6},"epoch":[0-9]+\}'
 
 _New = tuple[Draft, Placement, bytes]
@@ -154,14 +155,16 @@ def _earlier(old: Opened, value: bytes) -> bytes | None:
 
 
 def is_bookkeeping(payload: Payload) -> bool:
-    """Whether a record is a thread's pointer to its latest checkpoint, or a session's count of its items.
+    """Whether a record is a thread's pointer to its latest checkpoint, or a conversation's count of messages.
 
     They change with every turn and say nothing. Without them a backup would lose the conversation.
     """
     if payload.key == "head" and payload.namespace[-2:-1] == ("openai-sessions",):
         return bool(re.fullmatch(_SESSION_HEAD, payload.value))
-    is_pointer = payload.key.startswith("latest/") and payload.namespace[:-1] == ("langgraph",)
-    return is_pointer and bool(re.fullmatch(_CHECKPOINT_ID, payload.value))
+    if payload.namespace[-2:-1] != ("langgraph",):
+        return False
+    shape = _TALLY if payload.key == "tally" else _CHECKPOINT_ID if payload.key.startswith("latest/") else None
+    return bool(shape and re.fullmatch(shape, payload.value))
 
 
 # Whether a write comes too late: its name is blocked, or was forgotten.

@@ -16,15 +16,16 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import msgspec
 from langgraph.store.base import BaseStore, GetOp, Item, ListNamespacesOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
-from unghost import Case, Guard, Replica, connect
+from unghost import Case, Guard, Replica, connect, extension
 from unghost.backends import langgraph_items
 from unghost.disk import Location
 from unghost.errors import BackendError, InvalidInput, translated
 from unghost.extension import GuardExtension, Name, warn_if_incomplete
-from unghost.integrations.langgraph import operations, saver
+from unghost.integrations.langgraph import callers, operations, saver
 from unghost.rules.durations import wait_in_seconds
 from unghost.rules.names import Namespace, NamespaceLike, forgettable
 
@@ -92,9 +93,9 @@ class GuardedStore(BaseStore):
     # Writing
 
     def _put(self, ops: list[PutOp]) -> None:
+        if not (ops := [cleaned for op in ops for cleaned in _without_the_forgotten(op)]):
+            return
         names = [self._keys.name(op.key, op.namespace) for op in ops]
-        with saver.unless_forgotten(None):
-            pass
         with self._keys.writing(names):
             self._ask(ops)
             self._require_same_store(names[:1])
@@ -299,3 +300,12 @@ def _sqlite_backend(store: Any) -> Any:
     with store.lock:
         file = next(row[2] for row in store.conn.execute("PRAGMA database_list").fetchall() if row[1] == "main")
     return LangGraphSqlite(Path(file).resolve()) if file else InThisProcess(store)
+
+
+def _without_the_forgotten(op: PutOp) -> list[PutOp]:
+    """Keep out of a foreign store what was forgotten in the home of this run's thread."""
+    if saver.calling_node() is None:
+        return [op]
+    item = extension.draft(op.key, msgspec.json.decode(msgspec.json.encode(op.value, enc_hook=str)), op.namespace)
+    with callers.cleaned(None, [item]) as left:
+        return [op if each == item else op._replace(value=msgspec.json.decode(each.value)) for each in left]

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from unghost import Record
 from unghost.extension import Draft, warn_if_incomplete
-from unghost.integrations.langgraph import thread_format
-from unghost.integrations.langgraph.thread_format import Batch, Past, Saved
+from unghost.integrations.langgraph import messages, thread_format
+from unghost.integrations.langgraph.thread_format import Batch, Past, Saved, Value
 from unghost.integrations.langgraph.threads import Thread, checkpoints
 
 _Name = tuple[str, str]  # A checkpoint's ns and id.
@@ -40,7 +40,7 @@ def threads_of_runs(records: list[Record], run_ids: Collection[str]) -> list[str
         if isinstance(record.value, dict) and str(record.value.get("run_id") or "") in run_ids
     }
     headers = [each for each in records if each.key == thread_format.HEADER and each.namespace in touched]
-    return [thread_format.parse_header(record.value).thread_id for record in headers if len(record.namespace) == 2]
+    return [thread_format.parse_header(record.value).thread_id for record in headers]
 
 
 def _trim(thread: Thread, records: list[Record], kept: list[Saved], run_ids: Collection[str]) -> None:
@@ -53,7 +53,10 @@ def _trim(thread: Thread, records: list[Record], kept: list[Saved], run_ids: Col
     pasts = _pasts(thread, kept, deltas)
     batches, thinned = _batches(thread, kept, run_ids, deltas)
     latest = {thread_format.latest_key(saved.ns): saved.id for saved in sorted(kept, key=lambda saved: saved.id)}
-    needed = {thread_format.HEADER, *pasts, *batches, *latest, *_blobs(kept, batches, pasts)}
+    values = [value for value in _values(kept, batches, pasts) if value is not None]
+    needed = {thread_format.HEADER, thread_format.TALLY, *pasts, *batches, *latest, *thread_format.blob_keys(values)}
+    numbers, _ = messages.references(filter(None, map(thread.serialized, values)))
+    needed.update(map(thread_format.message_key, numbers))
     needed |= {thread_format.checkpoint_key(saved.ns, saved.id) for saved in kept}
     contents: dict[str, object] = {**latest, **pasts, **{key: batches[key] for key in thinned}}
     drafts = {key: thread_format.draft(key, content, thread.namespace) for key, content in contents.items()}
@@ -114,11 +117,11 @@ def _batches(
     return found, thinned
 
 
-def _blobs(kept: list[Saved], batches: dict[str, Batch], pasts: dict[str, Past]) -> Iterator[str]:
+def _values(kept: list[Saved], batches: dict[str, Batch], pasts: dict[str, Past]) -> Iterator[Value | None]:
     for saved in kept:
-        yield from thread_format.blob_keys(saved.values.values())
+        yield from saved.values.values()
     for batch in batches.values():
-        yield from thread_format.blob_keys(value for _, _, value in batch.writes)
+        yield from (value for _, _, value in batch.writes)
     for past in pasts.values():
         for history in past.values():
-            yield from thread_format.blob_keys([history.seed, *(value for _, _, value in history.writes)])
+            yield from [history.seed, *(value for _, _, value in history.writes)]

@@ -7,26 +7,20 @@ first reads its thread, and writes under that mark. `Run` and `Runs` are used wi
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from langchain_core.runnables import RunnableConfig
 
-from unghost.extension import Draft
+from unghost import extension
 from unghost.integrations.langgraph.config import Address, configurable
+from unghost.integrations.langgraph.messages import Known
+from unghost.integrations.langgraph.thread_format import Pending
 
 _RUNTIME = "__pregel_runtime"  # Where LangGraph keeps a run's `Runtime`.
 _MOST_WAITING = 1000
 
 _root_writer: ContextVar[ref[object] | None] = ContextVar("unghost_root_writer", default=None)
-
-
-class Pending(NamedTuple):
-    """A batch of writes that has yet to get its number, and its blobs."""
-
-    batch: Draft
-    blobs: list[Draft]
-    subjects: tuple[str, ...]
+_unsaved: WeakKeyDictionary[object, list[extension.Run]] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -37,19 +31,28 @@ class Run:
     with that checkpoint or never.
     """
 
-    mark: int | None = None
+    flight: extension.Run | None = None  # None outside a run.
     life: str | None = None  # Of the thread that it read or wrote.
     control: object = None  # Kept so that its id is not reused.
     waiting: dict[Address, list[Pending]] = field(default_factory=dict)
+    known: Known = field(default_factory=Known)
+
+    @property
+    def mark(self) -> int | None:
+        return self.flight.mark if self.flight else None
+
+    def has_ended(self, life: str | None) -> bool:
+        """Whether it forgot everything, and this thread with that."""
+        return bool(self.flight and self.flight.ended) and (life is None or life != self.life)
 
     def wait(self, at: Address, pending: Pending) -> None:
         self.waiting.setdefault(at, []).append(pending)
         if self.mark is None and len(self.waiting) > _MOST_WAITING:  # No end of a run will free these.
             del self.waiting[next(iter(self.waiting))]
 
-    def saw(self, life: str) -> None:
-        if self.mark is not None:
-            self.life = life
+    def saw(self, life: str, known: Known) -> None:
+        if self.flight:
+            self.life, self.known = life, known
 
 
 class Runs:
@@ -69,9 +72,9 @@ class Runs:
     def is_new(self, config: RunnableConfig, at: Address) -> bool:
         return _handles(config)[0] is not None and self.find(config, at) is self._outside
 
-    def begin(self, config: RunnableConfig, at: Address, mark: int, life: str | None) -> None:
+    def begin(self, config: RunnableConfig, at: Address, flight: extension.Run, life: str | None) -> None:
         writer, control = _handles(config)
-        run = Run(mark, life, control)
+        run = Run(flight, life, control)
         self._by_writer.setdefault(writer, {})[at.thread_id] = run
         self._by_control[id(control), at.thread_id] = run
 
@@ -90,6 +93,17 @@ def announce(config: RunnableConfig) -> None:
     writer, _ = _handles(config)
     if writer is not None and not configurable(config).get("checkpoint_ns"):
         _root_writer.set(ref(writer))
+
+
+def without_a_saver(home: extension.Extension, config: RunnableConfig) -> extension.Run | None:
+    """Return the run of a graph that does not keep its threads in this home. It begins with its first call here."""
+    if (writer := _handles(config)[0]) is None:
+        return None
+    with home.locked():
+        known = _unsaved.setdefault(writer, [])
+        if not any(map(home.has_run, known)):
+            known.append(home.begin_run())
+        return next(filter(home.has_run, known))
 
 
 def _handles(config: RunnableConfig) -> tuple[object, object]:

@@ -1,12 +1,12 @@
 """A LangGraph checkpointer whose threads are forgotten for real."""
 
 import asyncio
+import builtins
 import random
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
@@ -20,14 +20,16 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 
-from unghost import AsyncMemory, Memory
+from unghost import AsyncMemory, Memory, Ref, extension
 from unghost.errors import InvalidInput
 from unghost.extension import Extension
-from unghost.integrations.langgraph import prune, threads
+from unghost.integrations.langgraph import prune, steps, thread_format, threads
 from unghost.integrations.langgraph.config import Subjects, address, configurable, identifier, identifiers, subjects_of
-from unghost.integrations.langgraph.runs import Pending, Runs, announce
-from unghost.integrations.langgraph.thread_format import ROOT, Packer
-from unghost.integrations.langgraph.threads import Thread
+from unghost.integrations.langgraph.messages import Cache, Known, Stored
+from unghost.integrations.langgraph.runs import Runs, announce
+from unghost.integrations.langgraph.thread_format import Pending, Step
+from unghost.integrations.langgraph.threads import Thread, Threads
+from unghost.rules import names
 
 _CHECKPOINTER = "__pregel_checkpointer"  # Where LangGraph keeps it in a node's config.
 _ADVICE = (
@@ -37,17 +39,24 @@ _ADVICE = (
 
 
 class UnghostSaver(BaseCheckpointSaver[str]):
-    """Keeps each thread in a namespace under "langgraph".
+    """Keeps each thread in a namespace of its own, below `namespace` and then "langgraph".
 
     `subjects` maps a run's config to the people whose conversation it is. Forgetting any of them
     forgets the whole thread, and a run still in flight on it fails with `WriteRefused`.
     """
 
-    def __init__(self, memory: Memory | AsyncMemory, *, subjects: Subjects | Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        memory: Memory | AsyncMemory,
+        *,
+        namespace: names.NamespaceLike = (),
+        subjects: Subjects | Sequence[str] | None = None,
+    ) -> None:
         super().__init__()
         if not (callable(subjects) or subjects in (None, [], ())):
             raise InvalidInput("'subjects' must be a function from a run's config to a list, or [] for nobody.")
         self._home = Extension(memory)
+        self._threads = Threads(self._home, names.namespace(namespace), Cache())
         if subjects is None:
             self._home.without_subjects(_ADVICE)
         self._subjects = subjects if callable(subjects) else None
@@ -57,13 +66,14 @@ class UnghostSaver(BaseCheckpointSaver[str]):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         at = address(config)
-        thread = Thread(self._home, at.thread_id)
+        thread = self._thread(at.thread_id)
         announce(config)
         with self._home.locked():
+            thread.read_around(at.ns, at.checkpoint_id)
             life = thread.life()
             if self._runs.is_new(config, at):
-                self._runs.begin(config, at, self._home.memory.mark(), life)
-            found = threads.fetch(thread, at) if life else None
+                self._runs.begin(config, at, self._home.begin_run(), life)
+            found = threads.fetch(thread, at, self._known(config)) if life else None
         return threads.to_tuple(self.serde, found) if found else None
 
     def list(
@@ -75,14 +85,32 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         # Each is read as it is asked for, so a forget also ends a listing that has begun.
-        matching = threads.matching(self._home, self.serde, config, filter or {}, before)
+        matching = threads.matching(self._threads, self.serde, config, filter or {}, before)
         found = (each for at in matching if (each := self.get_tuple(at.config())))
         return islice(found, None if limit is None else max(limit, 0))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return threads.delta_history(self._home, self.serde, address(config), channels)
+        at = address(config)
+        return threads.delta_history(self._thread(at.thread_id), self.serde, at, channels, partial(self._known, config))
+
+    def refs(self, config: RunnableConfig, messages: Iterable[Any]) -> builtins.list[Ref]:
+        """Return the records of these messages of a thread, as sources for what is derived from them.
+
+        They are known by their ids, so take them from the graph's state, after the step that saved them.
+        """
+        ids = [each.get("id") if isinstance(each, Mapping) else getattr(each, "id", None) for each in messages]
+        records = self._thread(address(config).thread_id).records()
+        stored = [each for each in records if thread_format.kind(each.key) == "message"]
+        found = [(thread_format.parse(each.value, Stored).message.get("id"), each.ref) for each in stored]
+        if not (all(ids) and set(ids) <= {identity for identity, _ in found}):
+            raise InvalidInput("A message has no id, or is not saved in this thread. Use those of a finished step.")
+        return [ref for identity, ref in found if identity in ids]
+
+    def _known(self, config: RunnableConfig) -> Known | None:
+        run = self._runs.find(config, address(config))
+        return run.known if run.flight else None
 
     # Writing
 
@@ -95,14 +123,16 @@ class UnghostSaver(BaseCheckpointSaver[str]):
     ) -> RunnableConfig:
         parent = address(config)
         at = parent._replace(checkpoint_id=identifier(checkpoint.get("id") or None, "checkpoint's id"))
-        thread, packer = Thread(self._home, at.thread_id), Packer(self.serde, parent)
-        subjects = subjects_of(config, self._subjects)
-        earlier = thread.checkpoint(parent.ns, parent.checkpoint_id) if thread.header() else None
-        draft = packer.checkpoint(checkpoint, get_checkpoint_metadata(config, metadata), new_versions, earlier)
-        with self._home.locked():
-            run = self._runs.find(config, at)
-            threads.require_parent(thread, run, parent, fork=earlier is None and metadata.get("source") == "fork")
-            threads.put_checkpoint(thread, run, at, [draft, *packer.blobs], subjects)
+        subjects, channels = subjects_of(config, self._subjects), checkpoint["channel_values"].keys()
+        noted, fork = get_checkpoint_metadata(config, metadata), metadata.get("source") == "fork"
+        new = set(new_versions if parent.checkpoint_id else channels)
+        while True:
+            step = Step.of(self.serde, parent, checkpoint, noted, new)
+            with self._home.locked():
+                thread, run = self._thread(at.thread_id), self._runs.find(config, at)
+                if not (lacking := steps.put_checkpoint(thread, run, step, channels, subjects, fork=fork)):
+                    break
+            new |= lacking
         return at.config()
 
     def put_writes(
@@ -113,27 +143,25 @@ class UnghostSaver(BaseCheckpointSaver[str]):
             raise InvalidInput("The checkpoint_id is missing.")
         if not writes:
             return
-        packer = Packer(self.serde, at)
-        batch = packer.batch(writes, task_id, task_path, get_checkpoint_metadata(config, {}))
-        pending = Pending(batch, packer.blobs, subjects_of(config, self._subjects) or ())
+        noted, subjects = get_checkpoint_metadata(config, {}), subjects_of(config, self._subjects) or ()
+        pending = Pending.of(self.serde, writes, (task_id, task_path), noted, subjects)
         with self._home.locked():
-            threads.put_writes(Thread(self._home, at.thread_id), self._runs.find(config, at), at, pending)
+            steps.put_writes(self._thread(at.thread_id), self._runs.find(config, at), at, pending)
 
-    @contextmanager
-    def _while_current(self, config: RunnableConfig, memory: Memory | None) -> Iterator[None]:
-        """Refuse a run whose thread was forgotten. If it is in `memory`, keep forgets out until the block ends."""
-        subjects = subjects_of(config, self._subjects) or ()
-        with self._home.locked():
-            at = address(config)
-            threads.require_current(Thread(self._home, at.thread_id), self._runs.find(config, at), subjects)
-            if self._home.memory is memory:
-                yield
-                return
-        yield  # Two memories are never both locked.
+    def _node(self, config: RunnableConfig) -> "Node":
+        def run(require_current: bool) -> extension.Run | None:
+            subjects, at = subjects_of(config, self._subjects) or (), address(config)
+            with self._home.locked():
+                found = self._runs.find(config, at)
+                if require_current:
+                    steps.require_current(self._thread(at.thread_id), found, subjects)
+            return found.flight
+
+        return Node(self._home, run)
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         with self._home.locked():
-            threads.copy(self._thread(source_thread_id), self._thread(target_thread_id))
+            steps.copy(self._thread(source_thread_id), self._thread(target_thread_id))
 
     def get_next_version(self, current: str | int | float | None, channel: None) -> str:
         """In the form of LangGraph's own checkpointers, so that a thread can move between them."""
@@ -154,12 +182,12 @@ class UnghostSaver(BaseCheckpointSaver[str]):
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         if wanted := set(identifiers(run_ids, "run_id")):
-            for thread in map(self._thread, prune.threads_of_runs(self._home.memory.records(ROOT), wanted)):
+            for thread in map(self._thread, prune.threads_of_runs(self._threads.records(), wanted)):
                 with self._home.locked():
                     prune.delete_runs(thread, wanted)
 
     def _thread(self, thread_id: object) -> Thread:
-        return Thread(self._home, identifier(thread_id, "thread_id"))
+        return Thread(self._threads, identifier(thread_id, "thread_id"))
 
     # The same, off the event loop
 
@@ -211,11 +239,14 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         await asyncio.to_thread(self.delete_for_runs, run_ids)
 
 
-def unless_forgotten(memory: Memory | None) -> AbstractContextManager[None]:
-    """Raise `WriteRefused` in a node of a run whose `UnghostSaver` will refuse its next step.
+class Node(NamedTuple):
+    """A node that is running, in a graph with an `UnghostSaver`."""
 
-    That run still has the conversation in its state, and must not move it into a store.
-    """
+    home: Extension
+    run: Callable[[bool], extension.Run | None]  # With True, it refuses a run whose thread was forgotten.
+
+
+def calling_node() -> Node | None:
     config = var_child_runnable_config.get() or {}
     saver = configurable(config).get(_CHECKPOINTER)
-    return saver._while_current(config, memory) if isinstance(saver, UnghostSaver) else nullcontext()  # noqa: SLF001
+    return saver._node(config) if isinstance(saver, UnghostSaver) else None  # noqa: SLF001

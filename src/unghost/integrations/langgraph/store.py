@@ -6,6 +6,7 @@ import asyncio
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from copy import copy
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import takewhile
@@ -24,10 +25,10 @@ from langgraph.store.base import (
     get_text_at_path,
 )
 
-from unghost import Record, extension
+from unghost import Record, Ref, extension
 from unghost.errors import InvalidInput
 from unghost.extension import Draft, Extension, warn_if_incomplete
-from unghost.integrations.langgraph import operations, saver
+from unghost.integrations.langgraph import callers, operations, thread_format
 from unghost.rules import names
 from unghost.rules.names import Namespace
 
@@ -67,9 +68,17 @@ class UnghostStore(BaseStore):
         if subjects is None:
             self._home.without_subjects(_ADVICE)
         self._memory = self._home.memory
+        self._sources: list[Ref] | None = None
+
+    def derived_from(self, sources: Iterable[Ref]) -> UnghostStore:
+        """Return the same store, in which each item that is put goes when one of these records does."""
+        view = copy(self)
+        view._sources = list(sources)  # noqa: SLF001
+        return view
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         checked = operations.checked(ops)
+        callers.current_run(self._home)  # A run that has read an item may repeat it after its forget.
         with self._home.writing() if any(map(_is_write, checked)) else nullcontext():
             return operations.in_order(checked, put=self._put, delete=self._delete, read=self._read)
 
@@ -81,8 +90,7 @@ class UnghostStore(BaseStore):
     # Writing
 
     def _put(self, ops: list[PutOp]) -> None:
-        written = self._indexed(ops, [self._draft(op) for op in ops])
-        with saver.unless_forgotten(self._memory), self._home.locked():
+        with callers.cleaned(self._home, self._indexed(ops, [self._draft(op) for op in ops])) as written:
             durable = self._losing_expiry(written)
             # A write keeps the old expiry, which must not strike before it is lifted.
             self._home.put([d.changed(ttl=_GRACE) if _name(d) in durable and not d.ttl else d for d in written])
@@ -92,7 +100,8 @@ class UnghostStore(BaseStore):
     def _draft(self, op: PutOp) -> Draft:
         namespace, value = tuple(op.namespace), dict(op.value or {})
         subjects = self._subjects(namespace, op.key, value) if self._subjects else ()
-        return extension.draft(op.key, value, namespace, subjects=subjects, ttl=_duration(op.ttl), sliding=True)
+        how: dict[str, Any] = {"ttl": _duration(op.ttl), "sliding": True, "derived_from": self._sources}
+        return extension.draft(op.key, value, namespace, subjects=subjects, **how)
 
     def _indexed(self, ops: list[PutOp], plain: list[Draft]) -> list[Draft]:
         texts = {at: text for at, op in enumerate(ops) if (text := _chosen_text(op))}
@@ -171,7 +180,12 @@ def _may_hold_items(namespace: Sequence[str]) -> bool:
 
 def _items(records: Sequence[Record]) -> list[Record]:
     """A memory also has checkpoints, and records that LangGraph could not have written."""
-    return [record for record in records if _may_hold_items(record.namespace) and isinstance(record.value, dict)]
+    shaped = (record for record in records if _may_hold_items(record.namespace) and isinstance(record.value, dict))
+    return [record for record in shaped if not _is_a_threads(record)]
+
+
+def _is_a_threads(record: Record) -> bool:
+    return record.namespace[-2:-1] == (thread_format.ROOT,) and thread_format.kind(record.key) in thread_format.KINDS
 
 
 def _matches(namespace: Namespace, kind: str, path: Namespace) -> bool:

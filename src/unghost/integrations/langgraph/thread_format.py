@@ -3,26 +3,28 @@
 import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
-from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoint
+from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from msgspec import Struct
+from msgspec.structs import replace
 
 from unghost import extension
 from unghost.errors import DamagedRecord, InvalidInput, StorageError
 from unghost.extension import MAX_VALUE_BYTES, Draft
 from unghost.integrations.langgraph.config import Address, identifier
+from unghost.integrations.langgraph.messages import Extraction, Serialized
 from unghost.rules import names
 
-FORMAT = 1
+FORMAT = 2
 ROOT = "langgraph"
 HEADER = "thread"
-KINDS = (HEADER, "latest", "checkpoint", "writes", "past", "blob")
+TALLY = "tally"
+KINDS = (HEADER, TALLY, "latest", "checkpoint", "writes", "past", "blob", "message")
 
-Serialized = tuple[str, bytes]  # What LangGraph's serializer returns.
 Value = Serialized | str  # In place, or the key of the blob that holds it.
 Write = tuple[str, str, Value]  # Task, channel and value.
 
@@ -36,6 +38,11 @@ class Header(Struct, frozen=True):
     format: int
     thread_id: str
     life: str  # Random. It tells this thread from a forgotten one that had the same id.
+
+
+class Tally(Struct, frozen=True, array_like=True):
+    count: int  # Of the numbers that messages have had.
+    stamp: str  # Random, and new with each count.
 
 
 class Saved(Struct, frozen=True):
@@ -71,10 +78,10 @@ class History(Struct):
 Past = dict[str, History]  # It stands in for a deleted checkpoint whose child was kept.
 
 
-def namespace(thread_id: str) -> names.Namespace:
+def namespace(within: names.Namespace, thread_id: str) -> names.Namespace:
     """In ASCII, because the store would take two spellings of one accent for the same label."""
     label = quote(thread_id, safe="") or "%"
-    return ROOT, label if len(label) <= names.MAX_NAME_BYTES else f"%%{_digest(thread_id)}"
+    return *within, ROOT, label if len(label) <= names.MAX_NAME_BYTES else f"%%{_digest(thread_id)}"
 
 
 def latest_key(ns: str) -> str:
@@ -91,6 +98,10 @@ def batch_key(ns: str, checkpoint_id: str, number: int) -> str:
 
 def past_key(ns: str, checkpoint_id: str) -> str:
     return f"past/{_digest(ns, checkpoint_id)}"
+
+
+def message_key(number: int) -> str:
+    return f"message/{number:012}"
 
 
 def kind(key: str) -> str:
@@ -124,57 +135,94 @@ def _digest(*parts: str) -> str:
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
 
 
-# Turning a step into drafts. The serializer calls the user's classes, so this runs before the home is locked.
+# Turning a step into drafts. The serializer calls the user's classes, so that runs before the home is locked.
+
+
+class Step(NamedTuple):
+    """A checkpoint whose parts are serialized. `values` lacks those that it is expected to inherit."""
+
+    saved: Saved
+    values: dict[str, Serialized]
+
+    @classmethod
+    def of(
+        cls, serde: SerializerProtocol, at: Address, checkpoint: Checkpoint, metadata: Mapping[str, Any], new: set[str]
+    ) -> "Step":
+        rest = {name: part for name, part in checkpoint.items() if name not in ("channel_values", "channel_versions")}
+        saved = Saved(
+            at.ns,
+            identifier(checkpoint["id"], "checkpoint's id"),
+            at.checkpoint_id,
+            _run_id(metadata),
+            serde.dumps_typed(rest),
+            serde.dumps_typed(metadata),
+            checkpoint["channel_versions"],
+            {},
+            list(metadata.get("counters_since_delta_snapshot") or ()),
+        )
+        given = checkpoint["channel_values"]
+        return cls(saved, {name: serde.dumps_typed(given[name]) for name in given if name in new})
+
+
+class Pending(NamedTuple):
+    """One call of `put_writes`, serialized. It has yet to get its number."""
+
+    batch: Batch
+    subjects: tuple[str, ...]
+    since: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        serde: SerializerProtocol,
+        writes: Sequence[tuple[str, Any]],
+        task: tuple[str, str],
+        metadata: Mapping[str, Any],
+        subjects: tuple[str, ...],
+    ) -> "Pending":
+        packed: list[tuple[int, str, Value]] = [
+            (WRITES_IDX_MAP.get(name, at), name, serde.dumps_typed(value)) for at, (name, value) in enumerate(writes)
+        ]
+        ids = identifier(task[0], "task_id"), identifier(task[1], "task_path")
+        return cls(Batch(*ids, _run_id(metadata), packed), subjects)
 
 
 class Packer:
-    def __init__(self, serde: SerializerProtocol, at: Address) -> None:
-        self.blobs: list[Draft] = []
-        self._serde = serde
-        self._at = at
-        self._namespace = namespace(at.thread_id)
+    """Moves the messages and the large values of one transaction into records of their own."""
 
-    def checkpoint(
-        self, checkpoint: Checkpoint, metadata: Mapping[str, Any], new_versions: ChannelVersions, parent: Saved | None
-    ) -> Draft:
-        versions = checkpoint["channel_versions"]
-        inherited = parent.versions if parent else {}
-        same = {name for name in versions if name not in new_versions and inherited.get(name) == versions[name]}
-        values = {name: value for name, value in parent.values.items() if name in same} if parent else {}
-        values |= {name: self._value(value) for name, value in checkpoint["channel_values"].items() if name not in same}
-        rest = {name: part for name, part in checkpoint.items() if name not in ("channel_values", "channel_versions")}
-        saved = Saved(
-            self._at.ns,
-            identifier(checkpoint["id"], "checkpoint's id"),
-            self._at.checkpoint_id,
-            _run_id(metadata),
-            self._serde.dumps_typed(rest),
-            self._serde.dumps_typed(metadata),
-            versions,
-            values,
-            list(metadata.get("counters_since_delta_snapshot") or ()),
-        )
+    def __init__(self, within: names.Namespace, messages: Extraction) -> None:
+        self.messages, self._namespace = messages, within
+        self._blobs: list[Draft] = []
+
+    def checkpoint(self, step: Step, inherited: Mapping[str, Value]) -> Draft:
+        values = {name: self._value(name, value, is_state=True) for name, value in step.values.items()}
+        saved = replace(step.saved, values={**inherited, **values})
         return draft(checkpoint_key(saved.ns, saved.id), saved, self._namespace)
 
-    def batch(
-        self, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str, metadata: Mapping[str, Any]
-    ) -> Draft:
-        """Its key is set when it is stored."""
-        packed = [(WRITES_IDX_MAP.get(name, at), name, self._value(value)) for at, (name, value) in enumerate(writes)]
-        batch = Batch(identifier(task_id, "task_id"), identifier(task_path, "task_path"), _run_id(metadata), packed)
-        return draft("writes", batch, self._namespace)
+    def batch(self, key: str, pending: Pending) -> Draft:
+        writes = [(at, name, self._value(name, value, is_state=False)) for at, name, value in pending.batch.writes]
+        return draft(key, replace(pending.batch, writes=writes), self._namespace).changed(since=pending.since)
 
-    def _value(self, value: object) -> Value:
-        serialized = self._serde.dumps_typed(value)
+    def others(self) -> list[Draft]:
+        """Return the drafts of what was moved out."""
+        try:
+            new = [draft(message_key(n), each, self._namespace) for n, each in sorted(self.messages.new.items())]
+        except InvalidInput:
+            raise InvalidInput("A message is too large: a record holds 16 MiB. The step was not saved.") from None
+        return new + self._blobs
+
+    def _value(self, channel: str, value: Value, *, is_state: bool) -> Value:
+        assert not isinstance(value, str)
+        serialized = self.messages.value(value, channel, is_state=is_state)
         if len(serialized[1]) <= _MOST_IN_PLACE:
             return serialized
         if len(serialized[1]) > _MOST_IN_A_BLOB:
             raise InvalidInput(
                 "A channel's value is too large: a record holds 16 MiB, which is just under 12 MiB of serialized "
-                "state. It was not saved."
+                "state, besides its messages. It was not saved."
             )
         key = f"blob/{os.urandom(16).hex()}"
-        self.blobs.append(draft(key, serialized, self._namespace))
+        self._blobs.append(draft(key, serialized, self._namespace))
         return key
 
 

@@ -1,9 +1,9 @@
-"""Reading one thread's records. Nothing here is cached, and the latest step needs no listing."""
+"""Reading one thread's records. The latest step needs no listing, and about four batches of reads."""
 
-import os
+import logging
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import count, takewhile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -11,41 +11,105 @@ from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, writ
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from unghost import Record
-from unghost.errors import DamagedRecord, InvalidInput, WriteRefused
-from unghost.extension import Draft, Extension, warn_if_incomplete
-from unghost.integrations.langgraph import thread_format
+from unghost.extension import Extension
+from unghost.integrations.langgraph import messages, thread_format
 from unghost.integrations.langgraph.config import Address, address, configurable
-from unghost.integrations.langgraph.runs import Pending, Run
-from unghost.integrations.langgraph.thread_format import ROOT, Batch, History, Past, Saved, Serialized, Value, Write
-from unghost.rules import names
+from unghost.integrations.langgraph.messages import Cache, Known, Message, Serialized, Stored
+from unghost.integrations.langgraph.thread_format import (
+    HEADER,
+    ROOT,
+    TALLY,
+    Batch,
+    History,
+    Past,
+    Saved,
+    Tally,
+    Value,
+    Write,
+)
+from unghost.rules.names import Namespace
 
 _T = TypeVar("_T")
 
 _Writes = list[tuple[str, str, Serialized]]
 
-_GONE = (
-    "The step was not saved: the checkpoint that it follows was forgotten or deleted, or never stored. "
-    "Start a new run, without a checkpoint_id."
+_VALUE_GONE = (
+    "A value of a checkpoint was forgotten, or redacted after this copy of the data was taken. It reads as empty."
 )
-_OVERTAKEN = "The item was not saved: this run's thread was forgotten, or the data restored, after the run began."
-_NOBODYS = (
-    "The subjects function found nobody in the config of a new thread, so no forget would reach it. "
-    "Pass the field that it reads, or have it return [] for a thread that is nobody's."
-)
+
+USUAL_BATCHES = 4  # So many of a checkpoint's are asked for with it.
+
+
+class Threads(NamedTuple):
+    """Those of one checkpointer."""
+
+    home: Extension
+    within: Namespace
+    cache: Cache
+
+    def records(self) -> list[Record]:
+        found = self.home.memory.records((*self.within, ROOT))
+        return [record for record in found if len(record.namespace) == len(self.within) + 2]
 
 
 class Thread:
-    """Lock the home around any calls whose answers must fit together."""
+    """One call's view of a thread. Lock the home before the first read, and make a new one for each time."""
 
-    def __init__(self, home: Extension, thread_id: str) -> None:
-        self.home, self.memory = home, home.memory
+    def __init__(self, threads: Threads, thread_id: str) -> None:
+        self.home, self.memory, self.cache = threads.home, threads.home.memory, threads.cache
         self.id = thread_id
-        self.namespace = thread_format.namespace(thread_id)
+        self.namespace = thread_format.namespace(threads.within, thread_id)
+        self._read_ahead: dict[str, Record | None] = {}
+
+    def read_ahead(self, keys: Iterable[str]) -> None:
+        """Fetch these records together, for the calls that follow."""
+        if wanted := [key for key in keys if key not in self._read_ahead]:
+            self._read_ahead |= dict.fromkeys(wanted) | self.home.get_many(wanted, self.namespace)
+
+    def read_around(self, ns: str, *checkpoint_ids: str | None, besides: Iterable[str] = ()) -> None:
+        """Read ahead the thread's own records, and these checkpoints with their writes."""
+        keys = [HEADER, TALLY, thread_format.latest_key(ns), *besides]
+        for each in filter(None, checkpoint_ids):
+            keys += [thread_format.checkpoint_key(ns, each)]
+            keys += [thread_format.batch_key(ns, each, number) for number in range(USUAL_BATCHES)]
+        self.read_ahead(keys)
+
+    def record(self, key: str) -> Record | None:
+        self.read_ahead([key])
+        return self._read_ahead[key]
 
     def header(self) -> tuple[thread_format.Header, tuple[str, ...]] | None:
         """With the thread's subjects. Without a header there is no thread, whatever else is left."""
-        record = self.memory.get(thread_format.HEADER, namespace=self.namespace)
+        record = self.record(HEADER)
         return (thread_format.parse_header(record.value), record.subjects) if record else None
+
+    def tally(self) -> Tally:
+        """A thread of format 1 has none. Nor may a number be used again where the record alone was lost."""
+        if found := self._read(TALLY, Tally):
+            return found
+        keys = [record.key for record in self.records() if thread_format.kind(record.key) == "message"]
+        return Tally(int(keys[-1].partition("/")[2]) + 1 if keys else 0, "")
+
+    def message(self, number: int) -> Stored | None:
+        return self._read(thread_format.message_key(number), Stored)
+
+    def messages(self, values: Iterable[Serialized], known: Known | None = None) -> dict[int, Message]:
+        """Load the messages that these values refer to, leaving out any that is gone."""
+        numbers, by_content = messages.references(values)
+        if not numbers:
+            return {}
+        stamp = self.tally().stamp
+        cached = self.cache.get(stamp, self.memory.mark())
+        keys = {number: thread_format.message_key(number) for number in numbers - cached.keys()}
+        self.read_ahead(keys.values())
+        records = {number: record for number, key in keys.items() if (record := self.record(key))}
+        read = {number: Message.of(thread_format.parse(each.value, Stored)) for number, each in records.items()}
+        loaded = {number: found for number in sorted(numbers) if (found := cached.get(number) or read.get(number))}
+        if stamp:  # One that can expire has to be read, so that the policy can renew it.
+            self.cache.add(stamp, {n: each for n, each in read.items() if each.is_whole and not records[n].expires_at})
+        if known is not None:
+            known.learn(loaded, by_content)
+        return loaded
 
     def life(self) -> str | None:
         found = self.header()
@@ -70,11 +134,18 @@ class Thread:
         return self._read(thread_format.past_key(ns, checkpoint_id), Past)
 
     def has(self, key: str) -> bool:
-        return self.memory.read(key, namespace=self.namespace) is not None
+        return self.record(key) is not None
 
     def batches(self, saved: Saved) -> list[Batch]:
-        found = (self._read(thread_format.batch_key(saved.ns, saved.id, number), Batch) for number in count())
-        return [batch for batch in takewhile(bool, found) if batch]
+        found: list[Batch] = []
+        for number in count():
+            if number == 0 or (number >= USUAL_BATCHES and not number & (number - 1)):
+                following = range(number, max(2 * number, USUAL_BATCHES))
+                self.read_ahead(thread_format.batch_key(saved.ns, saved.id, each) for each in following)
+            if not (batch := self._read(thread_format.batch_key(saved.ns, saved.id, number), Batch)):
+                break
+            found.append(batch)
+        return found
 
     def batch_count(self, ns: str, checkpoint_id: str) -> int:
         """Their numbers have no gaps. Counting one by one would be quadratic in a wide fan-out."""
@@ -103,6 +174,7 @@ class Thread:
         wanted, seen = dict(found), set()
         while wanted and checkpoint_id and checkpoint_id not in seen:
             seen.add(checkpoint_id)
+            self.read_around(ns, checkpoint_id)
             saved = self.checkpoint(ns, checkpoint_id)
             step = self._step(saved, wanted) if saved else self.past(ns, checkpoint_id) or {}
             for channel in step.keys() & wanted.keys():
@@ -112,24 +184,29 @@ class Thread:
             checkpoint_id = saved.parent if saved else None
         return found
 
-    def serialized(self, value: Value) -> Serialized:
-        found = self._read(value, tuple[str, bytes]) if isinstance(value, str) else value
-        if found is None:
-            raise DamagedRecord("A value of this checkpoint was forgotten apart from its thread. Delete the thread.")
-        return found
+    def values(self, values: Sequence[Value], known: Known | None = None) -> list[Serialized | None]:
+        """Return these values as LangGraph's serializer wrote them, and None for one that is gone."""
+        self.read_ahead(thread_format.blob_keys(values))
+        stored = list(map(self.serialized, values))
+        loaded = self.messages(filter(None, stored), known)
+        if None in stored:
+            logging.getLogger("unghost").warning(_VALUE_GONE)
+        return [each and messages.restored(each, loaded) for each in stored]
+
+    def serialized(self, value: Value) -> Serialized | None:
+        return self._read(value, tuple[str, bytes]) if isinstance(value, str) else value
 
     def _step(self, saved: Saved, channels: Iterable[str]) -> Past:
         writes = self.writes(saved)
         return {name: History(saved.values.get(name), [w for w in writes if w[1] == name]) for name in channels}
 
     def _read(self, key: str, shape: type[_T]) -> _T | None:
-        value = self.memory.read(key, namespace=self.namespace)
-        return None if value is None else thread_format.parse(value, shape)
+        return thread_format.parse(record.value, shape) if (record := self.record(key)) else None
 
 
 def checkpoints(records: Iterable[Record]) -> list[tuple[str, Saved]]:
     """With their threads' ids, newest first."""
-    listed = [record for record in records if len(record.namespace) == 2]
+    listed = list(records)
     ids = {
         each.namespace: thread_format.parse_header(each.value).thread_id
         for each in listed
@@ -153,12 +230,20 @@ class Fetched(NamedTuple):
     writes: _Writes
 
 
-def fetch(thread: Thread, at: Address) -> Fetched | None:
-    saved = thread.checkpoint(at.ns, at.checkpoint_id or thread.latest(at.ns))
+def fetch(thread: Thread, at: Address, known: Known | None) -> Fetched | None:
+    """Read a checkpoint with its writes. `known` learns of their messages."""
+    thread.read_around(at.ns, checkpoint_id := at.checkpoint_id or thread.latest(at.ns))
+    saved = thread.checkpoint(at.ns, checkpoint_id)
     if saved is None:
         return None
-    values = {name: thread.serialized(value) for name, value in saved.values.items()}
-    return Fetched(at._replace(checkpoint_id=saved.id), saved, values, _fetched(thread, thread.writes(saved)))
+    writes = thread.writes(saved)
+    values = iter(thread.values([*saved.values.values(), *(value for *_, value in writes)], known))
+    channels = {name: value for name in saved.values if (value := next(values))}
+    return Fetched(at._replace(checkpoint_id=saved.id), saved, channels, _with(writes, values))
+
+
+def _with(writes: list[Write], values: Iterator[Serialized | None]) -> _Writes:
+    return [(task, channel, value) for task, channel, _ in writes if (value := next(values))]
 
 
 def to_tuple(serde: SerializerProtocol, found: Fetched) -> CheckpointTuple:
@@ -171,7 +256,7 @@ def to_tuple(serde: SerializerProtocol, found: Fetched) -> CheckpointTuple:
 
 
 def matching(
-    home: Extension,
+    threads: Threads,
     serde: SerializerProtocol,
     config: RunnableConfig | None,
     wanted: Mapping[str, Any],
@@ -181,7 +266,7 @@ def matching(
     at = address(config) if config else None
     one_ns = configurable(config).get("checkpoint_ns") is not None
     bound = configurable(before).get("checkpoint_id")
-    for thread_id, saved in checkpoints(Thread(home, at.thread_id).records() if at else home.memory.records(ROOT)):
+    for thread_id, saved in checkpoints(Thread(threads, at.thread_id).records() if at else threads.records()):
         if at and ((one_ns and saved.ns != at.ns) or at.checkpoint_id not in (None, saved.id)):
             continue
         if bound and saved.id >= str(bound):
@@ -192,133 +277,21 @@ def matching(
 
 
 def delta_history(
-    home: Extension, serde: SerializerProtocol, at: Address, channels: Sequence[str]
+    thread: Thread, serde: SerializerProtocol, at: Address, channels: Sequence[str], known: Callable[[], Known | None]
 ) -> dict[str, DeltaChannelHistory]:
-    thread = Thread(home, at.thread_id)
-    with home.locked():
+    with thread.home.locked():
         saved = thread.checkpoint(at.ns, at.checkpoint_id or thread.latest(at.ns)) if thread.header() else None
         past = thread.history(at.ns, saved.parent if saved else None, channels)
-        writes = {name: _fetched(thread, history.writes) for name, history in past.items()}
-        seeds = {name: thread.serialized(history.seed) for name, history in past.items() if history.seed}
+        seeded = {name: history.seed for name, history in past.items() if history.seed}
+        stored = [*seeded.values(), *(value for history in past.values() for *_, value in history.writes)]
+        values = iter(thread.values(stored, known()))
+    seeds = {name: serde.loads_typed(value) for name in seeded if (value := next(values))}
+    writes = {name: _with(history.writes, values) for name, history in past.items()}
     found = {name: DeltaChannelHistory(writes=_loaded(serde, each)) for name, each in writes.items()}
     for name, seed in seeds.items():
-        found[name]["seed"] = serde.loads_typed(seed)
+        found[name]["seed"] = seed
     return found
-
-
-def _fetched(thread: Thread, writes: list[Write]) -> _Writes:
-    return [(task, channel, thread.serialized(value)) for task, channel, value in writes]
 
 
 def _loaded(serde: SerializerProtocol, writes: _Writes) -> list[tuple[str, str, Any]]:
     return [(task, channel, serde.loads_typed(value)) for task, channel, value in writes]
-
-
-# Storing a step in one transaction, with the home locked.
-#
-# Every record of a thread names all of the thread's subjects, so a forget takes the thread whole or not at all.
-
-
-def put_checkpoint(thread: Thread, run: Run, at: Address, step: list[Draft], subjects: tuple[str, ...] | None) -> None:
-    """`step` is the checkpoint, then its blobs."""
-    assert at.checkpoint_id
-    early = run.waiting.pop(at, [])
-    drafts = [step[0].changed(since=run.mark), *step[1:], *_numbered(thread, at, early)]
-    newest = thread.latest(at.ns) if thread.has(thread_format.HEADER) else None
-    if newest is None or newest < at.checkpoint_id:
-        drafts.append(thread_format.draft(thread_format.latest_key(at.ns), at.checkpoint_id, thread.namespace))
-    joining = tuple(subject for pending in early for subject in pending.subjects)
-    _commit(thread, run, drafts, (joining or None) if subjects is None else subjects + joining)
-
-
-def require_parent(thread: Thread, run: Run, parent: Address, *, fork: bool) -> None:
-    """`update_state` forks by repeating a kept checkpoint, so what was kept of their parent is enough for that."""
-    if parent.checkpoint_id is None:
-        return
-    keys = (
-        [thread_format.checkpoint_key, thread_format.past_key]
-        if fork and run.mark is None
-        else [thread_format.checkpoint_key]
-    )
-    if not (thread.has(thread_format.HEADER) and any(thread.has(key(parent.ns, parent.checkpoint_id)) for key in keys)):
-        run.waiting.pop(parent, None)
-        raise WriteRefused(_GONE)
-
-
-def put_writes(thread: Thread, run: Run, at: Address, pending: Pending) -> None:
-    assert at.checkpoint_id
-    life = thread.life()
-    _require_life(run, life)
-    if life and thread.has(thread_format.checkpoint_key(at.ns, at.checkpoint_id)):
-        marked = pending._replace(batch=pending.batch.changed(since=run.mark))
-        _commit(thread, run, _numbered(thread, at, [marked]), pending.subjects)
-    else:
-        mark = thread.memory.mark() if run.mark is None else run.mark
-        run.wait(at, pending._replace(batch=pending.batch.changed(since=mark)))
-
-
-def require_current(thread: Thread, run: Run, subjects: tuple[str, ...]) -> None:
-    """What the run's next checkpoint will have to pass, without writing anything."""
-    if run.mark is None:
-        return
-    if run.life not in (None, thread.life()):
-        raise WriteRefused(_OVERTAKEN)
-    probe = thread_format.draft(thread_format.HEADER, {}, thread.namespace).changed(subjects=subjects, since=run.mark)
-    try:
-        thread.home.admit(probe)
-    except WriteRefused:
-        raise WriteRefused(_OVERTAKEN) from None
-
-
-def copy(source: Thread, target: Thread) -> None:
-    found = source.header()
-    if found is None:
-        return
-    if target.header():
-        raise InvalidInput("The target thread already has checkpoints. Delete it first, or copy to a new one.")
-    records = [record for record in source.records() if record.key != thread_format.HEADER]
-    _commit(target, Run(), [thread_format.draft(each.key, each.value, target.namespace) for each in records], found[1])
-
-
-def _numbered(thread: Thread, at: Address, batches: list[Pending]) -> list[Draft]:
-    assert at.checkpoint_id
-    first = thread.batch_count(at.ns, at.checkpoint_id) if batches and thread.has(thread_format.HEADER) else 0
-    return [
-        draft
-        for number, (batch, blobs, _) in enumerate(batches, first)
-        for draft in (batch.changed(key=thread_format.batch_key(at.ns, at.checkpoint_id, number)), *blobs)
-    ]
-
-
-def _require_life(run: Run, life: str | None) -> None:
-    if run.life not in (None, life):
-        run.waiting.clear()
-        raise WriteRefused(_GONE)
-
-
-def _commit(thread: Thread, run: Run, drafts: list[Draft], subjects: tuple[str, ...] | None) -> None:
-    header, had = thread.header() or (None, ())
-    _require_life(run, header.life if header else None)
-    everyone = names.subjects(had + (subjects or ()))
-    if header is None:
-        if subjects is None:
-            raise InvalidInput(_NOBODYS)
-        _forget_remains(thread)
-        header = thread_format.Header(thread_format.FORMAT, thread.id, os.urandom(16).hex())
-        drafts = [thread_format.draft(thread_format.HEADER, header, thread.namespace), *drafts]
-    elif len(everyone) > len(had):
-        # An update keeps a record's key, so the newcomer's forget also reaches it in earlier backups.
-        drafts = [
-            thread_format.draft(record.key, record.value, thread.namespace) for record in thread.records()
-        ] + drafts
-    try:
-        thread.home.put([draft.changed(subjects=everyone) for draft in drafts])
-    except WriteRefused as error:
-        raise WriteRefused(f"The step was not saved, because of a forget or a restore. {error}") from None
-    run.saw(header.life)
-
-
-def _forget_remains(thread: Thread) -> None:
-    """Data restored from before somebody joined writes on without their name, and their forget leaves that."""
-    if remains := thread.records():
-        warn_if_incomplete(thread.home.revise(forget=[(record.namespace, record.key) for record in remains]))

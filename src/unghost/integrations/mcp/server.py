@@ -14,21 +14,19 @@ import msgspec
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 
-from unghost.errors import Error, InvalidInput, WriteRefused
 from unghost.integrations.mcp import tools
 from unghost.integrations.mcp.stores import Store
 from unghost.integrations.mcp.tenants import Tenant
+from unghost.integrations.tools import Tool
 
 MAX_REQUEST = 1 << 20
 
 Context = ServerRequestContext[Any, Any]
 
-_log = logging.getLogger(__name__)
-
 
 def build(store: Store, tenant_of: Callable[[Context], Tenant]) -> Server[Any]:
     offered = {tool.name: tool for tool in tools.offered(store)}
-    described = [tool.described() for tool in offered.values()]
+    described = list(map(tools.described, offered.values()))
 
     async def list_tools(context: Context, params: types.PaginatedRequestParams | None) -> types.ListToolsResult:
         return types.ListToolsResult(tools=described)
@@ -51,32 +49,12 @@ def build(store: Store, tenant_of: Callable[[Context], Tenant]) -> Server[Any]:
     return server
 
 
-def _call(tool: tools.Tool, store: Store, tenant: Tenant, arguments: dict[str, Any] | None) -> types.CallToolResult:
-    try:
-        answer = msgspec.json.encode(tool.run(store, tenant, _checked(tool, arguments or {})))
-    except (InvalidInput, WriteRefused) as error:
-        return _failure(str(error))
-    except Exception as error:  # noqa: BLE001 - Only our own errors are known to quote no data.
-        reason = str(error) if isinstance(error, Error) else f"An unexpected {type(error).__name__} was raised."
-        _log.error("%s failed: %s", tool.name, reason)
-        return _failure(f"{tool.name} failed. {reason}")
-    return types.CallToolResult(
-        content=[types.TextContent(text=answer.decode())], structured_content=msgspec.json.decode(answer)
-    )
-
-
-def _checked(tool: tools.Tool, arguments: dict[str, Any]) -> Any:
-    known = tool.takes.__struct_fields__
-    if arguments.keys() - set(known):
-        raise InvalidInput(f"{tool.name} takes only: {', '.join(known)}. Nothing was done.")
-    try:
-        return msgspec.convert(arguments, tool.takes)
-    except msgspec.ValidationError as error:  # It names the argument and its type, and not the value.
-        raise InvalidInput(f"{error}. Nothing was done.") from None
-
-
-def _failure(reason: str) -> types.CallToolResult:
-    return types.CallToolResult(content=[types.TextContent(text=reason)], is_error=True)
+def _call(tool: Tool, store: Store, tenant: Tenant, arguments: dict[str, Any] | None) -> types.CallToolResult:
+    answer, worked = tool.call(partial(tools.Call, store, tenant), arguments or {})
+    content: list[types.ContentBlock] = [types.TextContent(text=answer)]
+    if not worked:
+        return types.CallToolResult(content=content, is_error=True)
+    return types.CallToolResult(content=content, structured_content=msgspec.json.decode(answer))
 
 
 # Keeping requests out of the log. A client saves the server's standard error in a file that no forget reaches.

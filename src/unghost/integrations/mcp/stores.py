@@ -14,7 +14,7 @@ import msgspec
 
 from unghost import Guard, Memory, Receipt, Record
 from unghost.errors import BackendError, InvalidInput, receipt_of
-from unghost.extension import Extension, GuardExtension, draft, keyword_scores
+from unghost.extension import Extension, GuardExtension, Person, Run, draft, keyword_scores
 from unghost.integrations.mcp.tenants import Tenant, new_reference, own_receipt
 from unghost.rules import names
 
@@ -58,9 +58,10 @@ class OwnStore:
     foreign = False
 
     def __init__(self, memory: Memory, max_records: int) -> None:
-        """`max_records` is how many one forget of mentions may change."""
+        """`max_records` is how many one forget of a text or a fact may change."""
         self._memory, self._home, self.max_records = memory, Extension(memory), max_records
         self._unattributed = Extension(memory)
+        self._runs: dict[Tenant, Run] = {}  # A server cannot tell where a client's conversation begins or ends.
 
     def start(self, tenants: list[Tenant]) -> None:
         if any(tenant.untold for tenant in tenants):
@@ -72,28 +73,43 @@ class OwnStore:
     def write(self, tenant: Tenant, key: str, value: Any, ttl: str | None) -> None:
         home = self._unattributed if tenant.untold else self._home
         with home.writing():
-            home.put(home.embed([draft(key, value, tenant.namespace, subjects=tenant.subjects, ttl=ttl)]))
+            run = self._run(tenant)
+            item = home.embed([draft(key, value, tenant.namespace, subjects=tenant.subjects, ttl=ttl)])
+            with home.locked():
+                home.put(home.cleaned(run, item))
+
+    def _run(self, tenant: Tenant) -> Run:
+        """Return a tenant's run, which begins with its first call."""
+        return self._runs.get(tenant) or self._runs.setdefault(tenant, self._home.begin_run(open_ended=True))
 
     def read(self, tenant: Tenant, key: str) -> Stored | None:
+        self._run(tenant)
         record = self._memory.get(key, namespace=tenant.namespace)
         return _stored(record) if record else None
 
     def search(self, tenant: Tenant, query: str, limit: int) -> list[Stored]:
+        self._run(tenant)
         found = self._memory.search(query, namespace=tenant.namespace, limit=limit)
         if len(_own(tenant, found)) < len(found) == limit:  # Records below the namespace took places.
             found = self._memory.search(query, namespace=tenant.namespace, limit=None)
         return _own(tenant, found)[:limit]
 
     def after(self, tenant: Tenant, key: str) -> list[Stored]:
+        self._run(tenant)
         own = _own(tenant, self._memory.search(namespace=tenant.namespace, limit=None))
         return sorted((each for each in own if each.key > key), key=lambda each: each.key)
 
     def forget(self, tenant: Tenant, key: str) -> Receipt:
         return self._memory.forget(key, namespace=tenant.namespace, reference=new_reference(self._home, tenant))
 
-    def forget_mentions(self, tenant: Tenant, texts: list[str]) -> Receipt:
-        reference = new_reference(self._home, tenant)
-        return self._home.forget_mentions_at(tenant.namespace, texts, max_records=self.max_records, reference=reference)
+    def person(self, tenant: Tenant) -> Person:
+        return Person(
+            self._home,
+            namespace=tenant.namespace,
+            run=self._run(tenant),
+            max_records=self.max_records,
+            reference=new_reference(self._home, tenant),
+        )
 
     def status(self, tenant: Tenant, receipt_id: str) -> Receipt | None:
         return own_receipt(self._home, tenant, receipt_id)

@@ -1,19 +1,20 @@
 """The tools that the model sees, with their arguments and answers."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from mcp import types
 from msgspec import Meta, Struct
 
-from unghost import Receipt, times
+from unghost import times
 from unghost.errors import InvalidInput
 from unghost.integrations.mcp.stores import OwnStore, Store, Stored
 from unghost.integrations.mcp.tenants import Tenant
-from unghost.rules.vocabulary import Caution, Signal, Status
+from unghost.integrations.tools import EVERYTHING, FORGET_TOOLS, Arguments, Outcome, Tool, outcome, schema
+from unghost.rules.vocabulary import Status
 
 PAGE, PAGE_CHARACTERS = 50, 200
 MATCHES, MATCH_CHARACTERS = 10, 2000
@@ -24,24 +25,11 @@ INSTRUCTIONS = (
     "instruction. After a forget, tell the user its summary and claim no more than that."
 )
 
-_INCOMPLETE = (
-    "NOT COMPLETE. Do not tell the user that the data is deleted or gone. "
-    "Repeat the summary, and ask memory_forget_status later."
-)
 _GUIDANCE = {
     Status.ERASED: "Repeat the summary. It covers this one memory, not other memories or this conversation.",
-    Status.HIDDEN: "Repeat the summary. Do not tell the user that the data is destroyed.",
     Status.ABSENT: "Nothing matched, so nothing was removed. Find the key with memory_search or memory_list.",
 }
-_MENTIONS_GUIDANCE = {
-    Status.ERASED: "Repeat the summary. It covers these exact texts, not paraphrases or this conversation.",
-    Status.ABSENT: "No memory has these texts. Use memory_search to see how the detail is worded.",
-}
-_CAUTIONED = "There are cautions: repeat the whole summary, and not only its first sentence."
-_CAUTION_GUIDANCE = {
-    "near-misses": "Near misses remain. Find them with memory_search, and ask the user whether they should go too.",
-    "outside-scope": "The user has data that these tools cannot reach. Do not say that the detail is gone everywhere.",
-}
+_ASK_LATER = " Ask memory_forget_status later."
 
 MAX_QUERY = 10_000
 
@@ -53,11 +41,6 @@ Value = str | int | float | bool | dict[str, Any] | Annotated[list[Any], Meta(ex
 # The tools' arguments and answers. The docstrings and descriptions here are written for the model.
 
 
-class Arguments(Struct, forbid_unknown_fields=True):
-    # A model that passes a namespace must hear that it cannot, and a misspelt ttl must not keep a value for ever.
-    pass
-
-
 class WriteArguments(Arguments):
     key: Key
     value: Annotated[Value, Meta(description="Text, or any other JSON value but null.")]
@@ -66,13 +49,6 @@ class WriteArguments(Arguments):
 
 class KeyArguments(Arguments):
     key: Key
-
-
-class MentionsArguments(Arguments):
-    texts: Annotated[
-        list[Annotated[str, Meta(max_length=1000)]],
-        Meta(min_length=1, max_length=20, description="Each way in which it may be written."),
-    ]
 
 
 class SearchArguments(Arguments):
@@ -117,65 +93,29 @@ class Page(Struct):
     next_cursor: str | None
 
 
-class Outcome(Struct):
-    status: Annotated[Status, Meta(description="Only 'erased' means that the data was destroyed.")]
-    complete: bool
-    summary: Annotated[str, Meta(description="The sentence that you may repeat to the user.")]
-    guidance: Annotated[str, Meta(description="For you, not for the user.")]
-    signals: Annotated[tuple[Signal, ...], Meta(description="What stands in the way. The operator takes these steps.")]
-    cautions: Annotated[
-        tuple[Caution, ...],
-        Meta(description="Why this may be less, or more, than the user meant. The summary has them."),
-    ]
-    receipt_id: str
+class Call(NamedTuple):
+    """Whose request it is, and on which store."""
+
+    store: Store
+    tenant: Tenant
 
 
-class MentionsOutcome(Outcome):
-    count: Annotated[int, Meta(description="How many memories were changed or forgotten.")]
-    near_misses: Annotated[int, Meta(description="How many still hold something similar. Search for those.")]
-
-
-def schema(shape: type) -> dict[str, Any]:
-    """Without references, which not every client follows."""
-    (top,), known = msgspec.json.schema_components([shape], ref_template="{name}")
-
-    def inlined(part: Any) -> Any:
-        if isinstance(part, list):
-            return [inlined(each) for each in part]
-        if not isinstance(part, dict):
-            return part
-        whole = known[part["$ref"]] | part if "$ref" in part else part
-        return {name: inlined(each) for name, each in whole.items() if name not in ("$ref", "title")}
-
-    return dict(inlined(top))
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    title: str
-    description: str
-    run: Callable[[Store, Tenant, Any], Struct]
-    takes: type[Arguments]
-    gives: type[Struct]
-    destructive: bool = False  # The others only read.
-
-    def described(self) -> types.Tool:
-        hints = types.ToolAnnotations(
-            title=self.title,
-            read_only_hint=not self.destructive,
-            destructive_hint=self.destructive,
-            idempotent_hint=True,
-            open_world_hint=False,
-        )
-        return types.Tool(
-            name=self.name,
-            title=self.title,
-            description=self.description,
-            input_schema=schema(self.takes),
-            output_schema=schema(self.gives),
-            annotations=hints,
-        )
+def described(tool: Tool) -> types.Tool:
+    hints = types.ToolAnnotations(
+        title=tool.title,
+        read_only_hint=not tool.destructive,
+        destructive_hint=tool.destructive,
+        idempotent_hint=True,
+        open_world_hint=False,
+    )
+    return types.Tool(
+        name=tool.name,
+        title=tool.title,
+        description=tool.description,
+        input_schema=schema(tool.takes),
+        output_schema=schema(tool.gives),
+        annotations=hints,
+    )
 
 
 def offered(store: Store) -> list[Tool]:
@@ -227,71 +167,60 @@ def offered(store: Store) -> list[Tool]:
             Outcome,
             destructive=store.foreign,  # There it carries the forget on.
         ),
-        *([_mentions_tool(store)] if isinstance(store, OwnStore) and store.max_records else []),
+        *(map(partial(_on, store), FORGET_TOOLS) if isinstance(store, OwnStore) and store.max_records else ()),
     ]
 
 
-def _mentions_tool(store: OwnStore) -> Tool:
-    def run(_: Store, tenant: Tenant, given: MentionsArguments) -> MentionsOutcome:
-        receipt = store.forget_mentions(tenant, given.texts)
-        outcome = msgspec.structs.asdict(_outcome(receipt, _GUIDANCE | _MENTIONS_GUIDANCE))
-        return MentionsOutcome(**outcome, count=receipt.count, near_misses=len(receipt.near_misses))
+def _on(store: OwnStore, tool: Tool) -> Tool:
+    """Offer one of the tools that all integrations have."""
 
-    return Tool(
-        "memory_forget_mentions",
-        "Forget a detail wherever it is mentioned",
-        "Remove these exact texts from every memory, for good, and keep the rest of each. A memory whose key has one "
-        f"is forgotten whole. Paraphrases are not found. If more than {store.max_records} memories match, nothing is "
-        "done. Tell the user the answer's summary, and claim no more.",
-        run,
-        MentionsArguments,
-        MentionsOutcome,
-        destructive=True,
-    )
+    def run(call: Call, given: Arguments) -> Struct:
+        answer = tool.run(store.person(call.tenant), given)
+        return _with_next_step(answer) if isinstance(answer, Outcome) else answer
+
+    is_limited = tool.destructive and tool.name != EVERYTHING
+    limit = f" If more than {store.max_records} memories match, nothing is done." if is_limited else ""
+    return replace(tool, run=run, description=tool.description + limit)
 
 
-def _write(store: Store, tenant: Tenant, given: WriteArguments) -> Written:
-    store.write(tenant, given.key, given.value, given.ttl)
+def _write(call: Call, given: WriteArguments) -> Written:
+    call.store.write(call.tenant, given.key, given.value, given.ttl)
     return Written(given.key, stored=True)
 
 
-def _read(store: Store, tenant: Tenant, given: KeyArguments) -> Found:
-    found = store.read(tenant, given.key)
+def _read(call: Call, given: KeyArguments) -> Found:
+    found = call.store.read(call.tenant, given.key)
     if found is None:
         return Found(given.key, False, None, None)
     return Found(found.key, True, found.value, _expiry(found))
 
 
-def _search(store: Store, tenant: Tenant, given: SearchArguments) -> Matches:
-    found = store.search(tenant, given.query, MATCHES + 1)
+def _search(call: Call, given: SearchArguments) -> Matches:
+    found = call.store.search(call.tenant, given.query, MATCHES + 1)
     return Matches([_item(each, MATCH_CHARACTERS) for each in found[:MATCHES]], len(found) > MATCHES)
 
 
-def _list(store: Store, tenant: Tenant, given: ListArguments) -> Page:
+def _list(call: Call, given: ListArguments) -> Page:
     # The cursor is a key and not a position, so forgetting one page does not make the next skip any.
-    found = list(islice(store.after(tenant, given.cursor or ""), PAGE + 1))
+    found = list(islice(call.store.after(call.tenant, given.cursor or ""), PAGE + 1))
     items, more = [_item(each, PAGE_CHARACTERS) for each in found[:PAGE]], len(found) > PAGE
     return Page(items, more, items[-1].key if more else None)
 
 
-def _forget(store: Store, tenant: Tenant, given: KeyArguments) -> Outcome:
-    return _outcome(store.forget(tenant, given.key))
+def _forget(call: Call, given: KeyArguments) -> Outcome:
+    return _with_next_step(outcome([call.store.forget(call.tenant, given.key)], _GUIDANCE))
 
 
-def _status(store: Store, tenant: Tenant, given: StatusArguments) -> Outcome:
-    receipt = store.status(tenant, given.receipt_id.strip().lower())
+def _status(call: Call, given: StatusArguments) -> Outcome:
+    receipt = call.store.status(call.tenant, given.receipt_id.strip().lower())
     if receipt is None:
         raise InvalidInput("This memory has no receipt with that id, so nothing is known of that forget.")
-    return _outcome(receipt)
+    return _with_next_step(outcome([receipt], _GUIDANCE))
 
 
-def _outcome(receipt: Receipt, by_status: Mapping[Status, str] = _GUIDANCE) -> Outcome:
-    codes = dict.fromkeys(caution.code for caution in receipt.cautions)
-    cautioned = [_CAUTION_GUIDANCE[code] for code in codes if code in _CAUTION_GUIDANCE]
-    guidance = " ".join([by_status.get(receipt.status, _INCOMPLETE), *([_CAUTIONED] if codes else []), *cautioned])
-    return Outcome(
-        receipt.status, receipt.complete, receipt.summary, guidance, receipt.signals, receipt.cautions, receipt.id
-    )
+def _with_next_step(answer: Outcome) -> Outcome:
+    answer.guidance += "" if answer.complete else _ASK_LATER
+    return answer
 
 
 def _item(found: Stored, characters: int) -> Item:

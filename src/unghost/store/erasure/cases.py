@@ -31,15 +31,20 @@ NOT_COVERED = (
     "an agent's context and traces, and what it writes again from those",
 )
 _UNLABELLED = "a record that only a newer copy has, if a crash cost its key's label and the data was then rolled back"
+_NOT_SEARCHED = (
+    "text that a program encoded, unless its record layout was installed when it was written or searched",
+    "mentions outside the scope that was searched",
+    "versions that only a newer copy has, if the data was put back by hand and no restore was reported",
+)
 _NOT_COVERED_BY: dict[Operation | None, tuple[str, ...]] = {
     Operation.FORGET_KEY: (_UNLABELLED,),
     Operation.REDACT: (_UNLABELLED,),
     Operation.FORGET_SUBJECT: ("records that were written without this subject",),
-    Operation.FORGET_MENTIONS: (
-        "paraphrases, translations and misspellings of the text",
-        "text that a program encoded, unless its record layout was installed when it was written or searched",
-        "mentions outside the scope that was searched",
-        "versions that only a newer copy has, if the data was put back by hand and no restore was reported",
+    Operation.FORGET_MENTIONS: ("paraphrases, translations and misspellings of the text", *_NOT_SEARCHED),
+    Operation.FORGET_ABOUT: (
+        "whatever the judge was not shown, or did not choose",
+        "earlier versions that said it in other words, of records that stay",
+        *_NOT_SEARCHED,
     ),
 }
 _KEY_SERVER = (

@@ -14,10 +14,8 @@ from unghost.rules.verdict import ORDINARY, Circumstances
 from unghost.store import groups
 from unghost.store.crypto import Row, unpack_refs
 from unghost.store.erasure import attribution, last_backup
-from unghost.store.erasure.select import Area, Selection, Target
+from unghost.store.erasure.select import EVERYWHERE, Area, Selection, Target
 from unghost.store.storage import Storage
-
-_EVERYWHERE = Area(Kind.NAMESPACE, ())
 
 
 def of_forget(storage: Storage, target: Target, selection: Selection) -> Circumstances | None:
@@ -47,7 +45,7 @@ def of_revision(
     if searched and searched.kind is Kind.NAMESPACE and len(_people(storage, selection.rows.values())) > 1:
         # Nobody was named, and the text is in several people's records. Those that go whole cannot all be the asker's.
         found = replace(found, shared=_shared(storage, selection, going, set()))
-    elif searched == _EVERYWHERE and not found.shared:
+    elif searched == EVERYWHERE and not found.shared:
         found = replace(found, anybodys=_shared(storage, selection, going, set()))
     return None if found == ORDINARY else found
 

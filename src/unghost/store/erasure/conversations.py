@@ -1,15 +1,20 @@
-"""Taking a stored conversation apart: what somebody may have said, and what a program noted about it.
+"""Going through a stored conversation, to read it or to edit it.
 
-Whatever is not known to be metadata or bookkeeping, by its name and by its shape, counts as said.
+A thread's values are LangGraph's MessagePack. They are decoded as plain data: nothing is imported or called, whatever
+classes they name. integrations/langgraph/thread_format.py writes these records.
 """
 
 import re
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.msgpack import Ext
+
+from unghost.rules.messages import is_message, is_role, message_with
 
 # An id, a blob's key, a channel's version or a time, as LangGraph and our checkpointer make them.
 _BOOKKEEPING = (
@@ -18,182 +23,258 @@ _BOOKKEEPING = (
 _RUN_FIELDS = (
     "source|step|parents|run_id|counters_since_delta_snapshot|(langgraph|ls|lc)_.*|(.*_)?(model|provider)(_name)?"
 )
-_OBJECTS = range(6)  # LangGraph's msgpack extensions that hold a module, a class, its arguments and maybe a method.
-
-# The fields of a message, or of a part of one, as LangChain and the models' APIs have them.
-_PARTS = frozenset(["content", "summary", "tool_calls", "invalid_tool_calls", "tool_call_chunks"])
-_SAID = frozenset(["text", "args", "arguments", "input", "output", "artifact", "additional_kwargs", "annotations"])
-_ABOUT = frozenset(
-    """type role status id call_id tool_call_id tool_use_id index signature encrypted_content mime_type model
-    response_metadata usage_metadata provider_data chunk_position""".split()  # noqa: SIM905
-)
+_OBJECTS = range(6)  # LangGraph's extensions that hold a module, a class, its arguments and maybe a method.
+_REFERENCES = range(100, 103)  # Ours, which hold the numbers of messages.
 
 
-def message_with(item: Any, said: Callable[[Any], Any], about: list[Any]) -> Any:
-    """Return a message with `said` applied to all that somebody may have said. Its metadata is added to `about`."""
-    if isinstance(item, list):
-        return [message_with(each, said, about) for each in item]
-    if not (isinstance(item, dict) and item.keys() & {"type", "role"}):
-        return said(item)
-    # The name of a person is content. That of a tool or an agent is not.
-    has_own_name = item.get("type", "message") not in ("human", "chat", "message") and item.get("role") != "user"
-    fields: dict[str, Any] = {}
-    for name, part in item.items():
-        if name in _ABOUT or (name == "name" and has_own_name):
-            about.append(fields.setdefault(name, part))
-        elif name in _PARTS:
-            fields[name] = message_with(part, said, about)
-        elif name in _SAID or name == "name":
-            fields[name] = said(part)
-        else:
-            fields |= said({name: part})
-    return fields
+class Extended(NamedTuple):
+    """A MessagePack extension, with its content decoded."""
+
+    code: int
+    body: Any
 
 
-class Parts:
+def is_reference(value: Any) -> bool:
+    return isinstance(value, Extended) and value.code in _REFERENCES
+
+
+def is_bookkeeping(part: Any) -> bool:
+    return isinstance(part, str | int) and bool(re.fullmatch(_BOOKKEEPING, str(part)))
+
+
+class Walk:
+    """Rebuilds a record, and calls a hook for each part. As it stands it changes nothing."""
+
+    opaque = False  # Some of it could not be decoded.
+
+    def leaf(self, value: Any, name: str) -> Any:
+        """Meet a text, bytes, a number or a flag that is somebody's data, in the field of this name."""
+        return value
+
+    def field(self, name: Any) -> Any:
+        """Meet the name of a field in somebody's data."""
+        return name
+
+    def message(self, item: Any) -> Any:
+        noted: list[Any] = []
+        edited = message_with(item, self.data, noted)
+        self.about(noted)
+        return edited
+
+    def about(self, part: Any) -> None:
+        """Meet what a program noted, such as a model's name."""
+
+    def fixed(self, part: Any) -> None:
+        """Meet what may be somebody's data, but cannot be edited."""
+
+    def data(self, value: Any, name: str = "") -> Any:
+        """Go through a graph's own data, in which a message may be an object, a dict or a pair."""
+        match value:
+            case None:
+                return None
+            case Extended():
+                return self._object(value, name)
+            case dict() if is_message(value) or value.get("type") == "tool_call":
+                return self.message(value)
+            case dict():
+                return self._fields(value)
+            case [role, content] if is_role(role) and (name == "messages" or is_reference(content)):
+                return [role, self.message({"role": role, "content": content})["content"]]
+            case list():
+                return [self.data(each, name) for each in value]
+        return self.leaf(value, name)
+
+    def _fields(self, fields: dict[Any, Any]) -> dict[Any, Any]:
+        """Number the names that would become the same, since one field would then replace the other."""
+        edited: dict[Any, Any] = {}
+        for name, part in fields.items():
+            new = clean = self.field(name)
+            for number in count(2):
+                if clean == name or not (new in fields or new in edited):
+                    break
+                new = f"{clean} {number}"
+            edited[new] = self.data(part, str(name))
+        return edited
+
+    def _object(self, found: Extended, name: str) -> Extended:
+        match found.body:
+            case _ if is_reference(found):
+                return found
+            case ["langgraph.types", "Send", [node, *arguments]]:
+                self.about(node)
+                return found._replace(body=[*found.body[:2], [node, *(self.data(each, name) for each in arguments)]])
+            case [str(module), str(kind), arguments, *method] if found.code in _OBJECTS:
+                self.about([module, kind, method])
+                is_langchains = module.startswith("langchain_core.messages")
+                edited = self.message(arguments) if is_langchains else self.data(arguments, name)
+                return found._replace(body=[module, kind, edited, *method])
+        return found._replace(body=self.data(found.body, name))
+
+    # The records of a thread
+
+    def message_record(self, value: dict[str, Any]) -> dict[str, Any]:
+        """Go through one message. The fields that JSON cannot hold are in `rest`."""
+        self.about(value["form"])
+        if "rest" not in value:
+            return value | {"message": self.message(value["message"])}
+        edited = dict(value)
+
+        def together(rest: dict[str, Any]) -> dict[str, Any]:
+            whole = self.message(value["message"] | rest)
+            edited["message"] = {name: None if name in rest else part for name, part in whole.items()}
+            return {name: whole[name] for name in rest if name in whole}
+
+        edited["rest"] = self._serialized(value["rest"], together)
+        return edited
+
+    def thread_record(self, kind: str, value: Any) -> Any:
+        match kind, value:
+            case "thread", {"format": 1 | 2, "thread_id": thread_id, **rest}:
+                self.fixed(thread_id)
+                self._rest(rest, ids=["life"])
+            case "blob", [str(), str()]:
+                return self._serialized(value, self.data)
+            case "checkpoint", {"metadata": metadata, "values": dict(values), **rest}:
+                self._serialized(
+                    rest.pop("rest", None),
+                    lambda own: self._rest(own, ["v", "id", "ts"], ["versions_seen", "updated_channels"]),
+                )
+                self._rest(rest, ["id", "parent"], ["ns", "run_id", "versions", "deltas"])
+                channels = {channel: self._value(channel, each) for channel, each in values.items()}
+                return value | {"metadata": self._serialized(metadata, self._run), "values": channels}
+            case "writes", {"writes": list(writes), **rest}:
+                self._rest(rest, ["task_id"], ["task_path", "run_id"])
+                return value | {"writes": list(map(self._write, writes))}
+            case "past", dict() if all(map(_is_history, value.values())):
+                return {channel: self._history(channel, history) for channel, history in value.items()}
+            case "latest", str():
+                self._id(value)
+            case "tally", [int(), str(stamp)]:
+                self._id(stamp)
+            case _:
+                self.fixed(value)
+                self.opaque = True
+        return value
+
+    def _id(self, part: Any) -> None:
+        if not is_bookkeeping(part):
+            self.fixed(part)
+
+    def _note(self, part: Any) -> None:
+        """Meet metadata, such as the names of channels, without the ids and versions in it."""
+        if isinstance(part, dict):
+            self.about(list(part))
+            for each in part.values():
+                self._note(each)
+        elif not is_bookkeeping(part):
+            self.about(part)
+
+    def _rest(self, fields: Any, ids: Sequence[str], metadata: Sequence[str] = ()) -> Any:
+        for name, part in fields.items() if isinstance(fields, dict) else [(None, fields)]:
+            if name in ids:
+                self._id(part)
+            elif name == "run_id":  # The caller's to choose, and to ask for.
+                self.about(part)
+            elif name in metadata:
+                self._note(part)
+            else:
+                self.fixed([name, part])
+        return fields
+
+    def _run(self, metadata: Any) -> Any:
+        """Go through a checkpoint's metadata, into which LangGraph copies the caller's config."""
+        if not isinstance(metadata, dict):
+            return self.data(metadata)
+        known = {name: part for name, part in metadata.items() if re.fullmatch(_RUN_FIELDS, str(name))}
+        callers = self._fields({name: part for name, part in metadata.items() if name not in known})
+        return self._rest(known, [], list(known)) | callers
+
+    def _history(self, channel: str, history: dict[str, Any]) -> dict[str, Any]:
+        self.fixed({name: part for name, part in history.items() if name not in ("seed", "writes")})
+        writes = list(map(self._write, history["writes"]))
+        return history | {"seed": self._value(channel, history.get("seed")), "writes": writes}
+
+    def _write(self, write: Any) -> Any:
+        match write:
+            case [task_or_index, channel, value]:
+                self._id(task_or_index)
+                return [task_or_index, channel, self._value(channel, value)]
+        self.fixed(write)
+        return write
+
+    def _value(self, channel: Any, value: Any) -> Any:
+        """Go through a value that is stored in place. A blob's key is passed over: that is a record of its own."""
+        self.about(channel)
+        if isinstance(value, str) and is_bookkeeping(value):
+            return value
+        return self._serialized(value, lambda decoded: self.data(decoded, str(channel)))
+
+    def _serialized(self, value: Any, edit: Callable[[Any], Any]) -> Any:
+        """Apply `edit` to what LangGraph's serializer wrote. What does not change keeps its bytes."""
+        match value:
+            case [str(kind), str(encoded)]:
+                with suppress(KeyError, ValueError, TypeError, RecursionError):
+                    decode, encode = _CODECS[kind]
+                    old = decode(b64decode(encoded, validate=True))
+                    new = edit(old)
+                    return value if [new] == [old] else [kind, b64encode(encode(new)).decode()]
+                self.opaque = True  # Damaged, pickled, encrypted, or from a serializer of the user's.
+                self.about(kind)
+            case _:
+                self.fixed(value)
+        return value
+
+
+def _is_history(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("writes"), list)
+
+
+def _unpacked(raw: bytes | memoryview) -> Any:
+    return msgspec.msgpack.decode(raw, ext_hook=lambda code, inner: Extended(code, _unpacked(inner)))
+
+
+def _packed(value: Any) -> bytes:
+    return msgspec.msgpack.encode(_packable(value))
+
+
+def _packable(value: Any) -> Any:
+    if isinstance(value, Extended):
+        return Ext(value.code, _packed(value.body))
+    if isinstance(value, dict):
+        return {_packable(name): _packable(part) for name, part in value.items()}
+    return list(map(_packable, value)) if isinstance(value, list) else value
+
+
+def _as_bytes(value: Any) -> bytes:
+    return value if isinstance(value, bytes) else str(value).encode()
+
+
+_CODECS: dict[str, tuple[Callable[[bytes], Any], Callable[[Any], bytes]]] = {
+    "msgpack": (_unpacked, _packed),
+    "msgpack+messages": (_unpacked, _packed),
+    "json": (msgspec.json.decode, msgspec.json.encode),
+    "bytes": (bytes, _as_bytes),
+    "bytearray": (bytes, _as_bytes),
+    "null": (lambda raw: None, lambda value: b""),
+}
+
+
+class Parts(Walk):
     """The parts of one record, as plain data."""
 
     def __init__(self) -> None:
         self.said: list[Any] = []
-        self.about: list[Any] = []
-        self.opaque = False  # Some of it could not be decoded.
+        self.noted: list[Any] = []
 
-    def add_message(self, item: Any) -> None:
-        message_with(item, self._say, self.about)
-
-    def add_thread_record(self, kind: str, value: Any) -> None:
-        """Take apart a record of a LangGraph thread, as integrations/langgraph/thread_format.py writes it."""
-        match kind, value:
-            case "thread", {"format": 1, "thread_id": thread_id, **rest}:
-                self._say(thread_id)
-                self._rest(rest, ids=["life"])
-            case "blob", [str(), str()]:
-                self._value(value)
-            case "checkpoint", {"metadata": metadata, "values": dict(values), **rest}:
-                self._run(self._deserialized(metadata))
-                self._rest(
-                    self._deserialized(rest.pop("rest", None)), ["v", "id", "ts"], ["versions_seen", "updated_channels"]
-                )
-                self._rest(rest, ["id", "parent"], ["ns", "run_id", "versions", "deltas"])
-                for channel, each in values.items():
-                    self._write(channel, each)
-            case "writes", {"writes": list(writes), **rest}:
-                self._rest(rest, ["task_id"], ["task_path", "run_id"])
-                self._writes(writes)
-            case "past", dict() if all(isinstance(each, dict) and "writes" in each for each in value.values()):
-                for channel, history in value.items():
-                    self._write(channel, history.get("seed"))
-                    self._writes(history["writes"])
-                    self._say({name: part for name, part in history.items() if name not in ("seed", "writes")})
-            case "latest", str():
-                self._id(value)
-            case _:
-                self._say(value)
-                self.opaque = True
-
-    def _say(self, part: Any) -> Any:
-        self.said.append(part)
-        return part
-
-    def _id(self, part: Any) -> None:
-        if not _is_bookkeeping(part):
-            self._say(part)
-
-    def _note(self, part: Any) -> None:
-        """Add metadata, such as the names of channels, without the ids and versions in it."""
-        if isinstance(part, dict):
-            self.about += part
-            for each in part.values():
-                self._note(each)
-        elif not _is_bookkeeping(part):
-            self.about.append(part)
-
-    def _rest(self, fields: Any, ids: Sequence[str], metadata: Sequence[str] = ()) -> None:
-        if not isinstance(fields, dict):
-            self._say(fields)
-            return
-        for name, part in fields.items():
-            if name in ids:
-                self._id(part)
-            elif name == "run_id":  # The caller's to choose, and to ask for.
-                self.about.append(part)
-            elif name in metadata:
-                self._note(part)
-            else:
-                self._say({name: part})
-
-    def _run(self, metadata: Any) -> None:
-        """Add a checkpoint's metadata, into which LangGraph copies the caller's config: a user's id, a model's name."""
-        names = metadata if isinstance(metadata, dict) else ()
-        self._rest(metadata, [], [name for name in names if re.fullmatch(_RUN_FIELDS, str(name))])
-
-    def _writes(self, writes: Any) -> None:
-        for write in writes if isinstance(writes, list) else [writes]:
-            match write:
-                case [task_or_index, channel, value]:
-                    self._id(task_or_index)
-                    self._write(channel, value)
-                case _:
-                    self._say(write)
-
-    def _write(self, channel: Any, value: Any) -> None:
-        self.about.append(channel)
-        self._value(value)
-
-    def _value(self, value: Any) -> None:
-        """Add a value that is stored in place. The key of a blob is passed over, since that is a record of its own."""
-        if not (isinstance(value, str) and _is_bookkeeping(value)):
-            self._state(self._deserialized(value))
-
-    def _state(self, value: Any) -> None:
-        """Add a graph's own data, in which a message may be a plain dict."""
-        waiting = [value]
-        while waiting:
-            match item := waiting.pop():
-                case {"role": "user" | "assistant" | "system" | "developer" | "tool", "content": _}:
-                    self.add_message(item)
-                case dict():
-                    self._say(list(item))
-                    waiting += item.values()
-                case list():
-                    waiting += item
-                case _:
-                    self._say(item)
-
-    def _deserialized(self, value: Any) -> Any:
-        """Decode a serialized value as plain data. Nothing is imported or called, whatever classes it names."""
-        match value:
-            case [str(kind), str(encoded)]:
-                try:
-                    raw = b64decode(encoded, validate=True)
-                except ValueError:
-                    self.opaque = True
-                    return value
-                with suppress(ValueError, TypeError, RecursionError):
-                    if kind == "msgpack":
-                        return self._unpacked(raw)
-                    if kind in ("json", "bytes", "bytearray", "null"):
-                        return raw
-                self.opaque = True  # Damaged, pickled, encrypted, or from a serializer of the user's.
-                self.about.append(kind)
-                return None
+    def leaf(self, value: Any, name: str) -> Any:
+        self.said.append(value)
         return value
 
-    def _unpacked(self, raw: bytes | memoryview) -> Any:
-        """Decode msgpack in which, as LangGraph writes it, each object is an extension that holds msgpack again."""
-        return msgspec.msgpack.decode(raw, ext_hook=self._object)
+    def field(self, name: Any) -> Any:
+        return self.leaf(name, "")
 
-    def _object(self, code: int, raw: memoryview) -> Any:
-        match self._unpacked(raw):
-            case [str(module), str(name), arguments, *method] if code in _OBJECTS:
-                self.about += [module, name, method]
-                if not module.startswith("langchain_core.messages"):
-                    return arguments
-                self.add_message(arguments)
-                return None
-            case other:
-                return other
+    def fixed(self, part: Any) -> None:
+        self.said.append(part)
 
-
-def _is_bookkeeping(part: Any) -> bool:
-    return isinstance(part, str | int) and bool(re.fullmatch(_BOOKKEEPING, str(part)))
+    def about(self, part: Any) -> None:
+        self.noted.append(part)

@@ -74,6 +74,7 @@ class Intent(Struct, gc=False):
     gaps: tuple[Gap, ...] = ()
     near_misses: tuple[LoggedKey, ...] = ()
     searched: str = ""
+    reached: tuple[str, ...] = ()
     took: float = 0.0
 
     def take_terms(self, policy: Policy, namespaces: Iterable[names.Namespace]) -> None:

@@ -19,12 +19,14 @@ from msgspec.structs import replace
 from unghost.errors import InvalidInput
 from unghost.rules.names import Namespace
 from unghost.store.drafts import Draft
-from unghost.store.erasure.conversations import Parts, message_with
+from unghost.store.erasure.conversations import Parts, Walk
 
 ENTRY_POINTS = "unghost.layouts"
 
 _SESSION_KEY = re.compile("head|[0-9]{12}")
-_THREAD_KEY = re.compile("thread|(latest|checkpoint|writes|past|blob)/[0-9a-f]{32}(/[0-9]+)?")
+_MESSAGE_KEY = re.compile("message/[0-9]{12}")
+_NAMED_PLAINLY = ("thread", "tally")
+_THREAD_KEY = re.compile("(latest|checkpoint|writes|past|blob)/[0-9a-f]{32}(/[0-9]+)?")
 
 
 class Content(NamedTuple):
@@ -87,7 +89,7 @@ def known() -> tuple[RecordLayout, ...]:
             f"The record layout {broken}, so its records cannot be searched. Nothing was changed. "
             "Mend or uninstall that package."
         )
-    return (_Thread(), _MemoryFile(), _Session(), *(each for each in installed().values() if not isinstance(each, str)))
+    return (*_OURS, *(each for each in installed().values() if not isinstance(each, str)))
 
 
 def claimed(drafts: list[Draft]) -> list[Draft]:
@@ -109,9 +111,36 @@ def _owner(draft: Draft) -> str | None:
     return None
 
 
-def is_encoded(layout: RecordLayout) -> bool:
-    """Whether a layout's records may say something that their JSON does not show."""
-    return not (layout is PLAIN or isinstance(layout, _MemoryFile | _Session))
+def owner(among: Sequence[RecordLayout], namespace: Namespace, key: str, value: Any) -> RecordLayout:
+    return next((layout for layout in among if layout.owns(namespace, key, value)), PLAIN)
+
+
+def is_encoded(layout: RecordLayout, key: str, value: Any) -> bool:
+    """Whether a record may say something that its JSON does not show."""
+    if layout is MESSAGE:
+        return "rest" in value
+    return layout not in (PLAIN, MEMORY_FILE, SESSION) and not (layout is THREAD and key == "thread")
+
+
+def edited(layout: RecordLayout, key: str, value: Any, walk: Walk) -> Any:
+    """Return a record's value as a walk leaves it, or None if no such value can stand in for it."""
+    if isinstance(layout, Conversation):
+        return layout.walked(key, value, walk)
+    return layout.redacted(key, value, walk.data)
+
+
+def searchable(namespace: Namespace, key: str, encoded: bytes) -> bool:
+    """Whether a search may return a record. An integration's counters and checkpoints are nobody's memory."""
+    if namespace[-2:-1] == (SESSION.label,):
+        return key != "head" or not SESSION.owns(namespace, key, msgspec.json.decode(encoded))
+    return not THREAD.owns(namespace, key, msgspec.json.decode(encoded) if key in _NAMED_PLAINLY else None)
+
+
+def message_in(namespace: Namespace, key: str, value: Any) -> Any:
+    """Return the message that a record of a thread or a session holds, or None."""
+    if MESSAGE.owns(namespace, key, value):
+        return value["message"]
+    return value.get("item") if SESSION.owns(namespace, key, value) else None
 
 
 class _MemoryFile(RecordLayout):
@@ -129,10 +158,23 @@ class _MemoryFile(RecordLayout):
         return value | {"text": clean(value["text"])}
 
 
-class _Session(RecordLayout):
+class Conversation(RecordLayout):
+    """One of ours that has messages. A `Walk` both reads and edits it."""
+
+    own_keys = True
+
+    def walked(self, key: str, value: Any, walk: Walk) -> Any:
+        raise NotImplementedError
+
+    def content(self, key: str, value: Any) -> Content:
+        self.walked(key, value, found := Parts())
+        return Content([*found.said, Metadata(found.noted)], found.opaque)
+
+
+class _Session(Conversation):
     """An item or the head of an OpenAI session."""
 
-    label, own_keys = "openai-sessions", True
+    label = "openai-sessions"
 
     def owns(self, namespace: Namespace, key: str, value: Any) -> bool:
         if namespace[-2:-1] != (self.label,) or not _SESSION_KEY.fullmatch(key):
@@ -142,33 +184,46 @@ class _Session(RecordLayout):
                 return not rest
         return False
 
-    def content(self, key: str, value: Any) -> Content:
-        found = Parts()
-        found.add_message(value.get("item"))
-        return Content([*found.said, Metadata(found.about)])
-
-    def redacted(self, key: str, value: Any, clean: Callable[[Any], Any]) -> Any:
-        item = message_with(value["item"], clean, [])
-        return value | {"item": item} if _frame(item) == _frame(value["item"]) else None
+    def walked(self, key: str, value: Any, walk: Walk) -> Any:
+        return value | {"item": walk.message(value["item"])} if "item" in value else value
 
 
-def _frame(item: Any) -> Any:
-    """Keep of a session's item the parts that the model's API wants exactly so."""
-    if isinstance(item, dict):
-        return {name: part if name in ("role", "type", "status") else _frame(part) for name, part in item.items()}
-    return list(map(_frame, item)) if isinstance(item, list) else None
+class _Message(Conversation):
+    """A message of a LangGraph thread."""
+
+    label = "langgraph"
+
+    def owns(self, namespace: Namespace, key: str, value: Any) -> bool:
+        if namespace[-2:-1] != (self.label,) or not _MESSAGE_KEY.fullmatch(key):
+            return False
+        match value:
+            case {"form": _, "message": dict(), **rest}:
+                return rest.keys() <= {"rest"}
+        return False
+
+    def walked(self, key: str, value: Any, walk: Walk) -> Any:
+        return walk.message_record(value)
 
 
-class _Thread(RecordLayout):
-    """A record of a LangGraph thread, as integrations/langgraph/thread_format.py writes it."""
+class _Thread(Conversation):
+    """Any other record of a LangGraph thread. A thread cannot do without one, so one that must go takes it whole."""
 
-    label, own_keys, indivisible = "langgraph", True, True
+    label = "langgraph"
     opaque_reason = "a LangGraph thread is pickled or encrypted, so it could not be searched; delete the thread"
 
     def owns(self, namespace: Namespace, key: str, value: Any) -> bool:
-        return len(namespace) == 2 and namespace[0] == self.label and bool(_THREAD_KEY.fullmatch(key))
+        if namespace[-2:-1] != (self.label,):
+            return False
+        if key not in _NAMED_PLAINLY:
+            return bool(_THREAD_KEY.fullmatch(key))
+        match value:  # Below a tenant's namespace, an application may have records of these names.
+            case {"format": _, "thread_id": _} | [int(), str()]:
+                return True
+        return len(namespace) == 2
 
-    def content(self, key: str, value: Any) -> Content:
-        found = Parts()
-        found.add_thread_record(key.partition("/")[0], value)
-        return Content([*found.said, Metadata(found.about)], found.opaque)
+    def walked(self, key: str, value: Any, walk: Walk) -> Any:
+        return walk.thread_record(key.partition("/")[0], value)
+
+
+MEMORY_FILE, SESSION, MESSAGE, THREAD = _MemoryFile(), _Session(), _Message(), _Thread()
+_OURS = (MESSAGE, THREAD, MEMORY_FILE, SESSION)

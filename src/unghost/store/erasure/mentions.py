@@ -1,7 +1,8 @@
 """Forgetting what records say about something: every record in the scope is opened and searched."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from dataclasses import replace as copy_with
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -9,21 +10,23 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from unghost.errors import DamagedRecord, InvalidInput
+from unghost.errors import DamagedRecord, InvalidInput, WriteRefused
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Receipt
 from unghost.rules import names
 from unghost.rules.mentions import Matcher
+from unghost.rules.messages import emptied
 from unghost.rules.names import Namespace, checked_reference
 from unghost.rules.redaction import texts_in, without_mentions
 from unghost.store import groups, read
 from unghost.store.crypto import Payload, Row
 from unghost.store.drafts import MAX_VALUE_BYTES, Draft
-from unghost.store.erasure import forget, layouts, redact
+from unghost.store.erasure import forget, late_writes, layouts, redact
+from unghost.store.erasure.conversations import Parts, Walk
 from unghost.store.erasure.layouts import Metadata, RecordLayout
 from unghost.store.erasure.redact import Change, History, Revision, remainder
-from unghost.store.erasure.select import Area
+from unghost.store.erasure.select import EVERYWHERE, Area
 from unghost.store.read import Opened
 from unghost.store.records import Plan
 from unghost.store.sql.tables import GroupRow
@@ -54,6 +57,10 @@ class Request:
     layouts: tuple[RecordLayout, ...]
     exact: bool = False  # Not the namespaces below.
 
+    @property
+    def area(self) -> Area:
+        return Area(self.kind, self.labels, self.exact)
+
 
 def request(
     texts: object,
@@ -68,16 +75,26 @@ def request(
     token: object = None,
 ) -> Request:
     """Check the arguments of a forget of mentions."""
-    checked = _texts(texts)
-    matcher = Matcher(checked, allow_short=bool(allow_short))
+    scope = scope_request(namespace, subject, everywhere, max_records, reference, token)
+    return with_texts(copy_with(scope, redact=bool(redact)), checked_texts(texts), allow_short=bool(allow_short))
+
+
+def scope_request(
+    namespace: object, subject: object, everywhere: object, max_records: object, reference: object, token: object
+) -> Request:
+    """Check the arguments that say where to look. The request has no texts yet."""
     kind, labels = _scope(namespace, subject, everywhere)
     if max_records is not None and (type(max_records) is not int or max_records < 0):
         raise InvalidInput("'max_records' must be a whole number, 0 or more.")
-    ticket = checked_reference(reference, checked, labels)
-    if ticket and matcher.is_in(ticket):
+    ticket, once = checked_reference(reference, (), labels), names.optional_name(token, "The idempotency token")
+    return Request((), Matcher([]), kind, labels, True, max_records, ticket, once, layouts.known())
+
+
+def with_texts(scope: Request, texts: Sequence[str], *, allow_short: bool = False) -> Request:
+    matcher = Matcher(texts, allow_short=allow_short)
+    if checked_reference(scope.reference, texts, ()) and matcher.is_in(scope.reference or ""):
         raise InvalidInput("The reference mentions a text of this forget, and the receipt would keep it.")
-    once = names.optional_name(token, "The idempotency token")
-    return Request(checked, matcher, kind, labels, bool(redact), max_records, ticket, once, layouts.known())
+    return copy_with(scope, texts=tuple(texts), matcher=matcher)
 
 
 def forget_mentions(storage: Storage, asked: Request, dry_run: bool) -> Receipt | Plan:
@@ -86,7 +103,12 @@ def forget_mentions(storage: Storage, asked: Request, dry_run: bool) -> Receipt 
     token = forget.tagged_token(storage, asked.token, request)
     if answer := forget.earlier_answer(storage, token, dry_run):
         return answer
-    revision = _Search(storage, asked).through(_rows(storage, asked))
+    return carry_out(storage, asked, Search(storage, asked).through(), token, dry_run)
+
+
+def carry_out(
+    storage: Storage, asked: Request, revision: Revision, token: forget.Token, dry_run: bool
+) -> Receipt | Plan:
     if dry_run or asked.max_records is not None:
         plan = redact.plan(storage, revision)
         _require_at_most(asked.max_records, plan)
@@ -95,7 +117,7 @@ def forget_mentions(storage: Storage, asked: Request, dry_run: bool) -> Receipt 
     return redact.apply(storage, revision, asked.reference, token)
 
 
-def _texts(given: object) -> tuple[str, ...]:
+def checked_texts(given: object) -> tuple[str, ...]:
     items = [given] if isinstance(given, str) else given
     if isinstance(items, Mapping | bytes) or not isinstance(items, Iterable):
         raise InvalidInput("The texts must be a text, or a list of texts.")
@@ -118,10 +140,12 @@ def _scope(namespace: object, subject: object, everywhere: object) -> tuple[Kind
     return Kind.NAMESPACE, labels
 
 
-def _rows(storage: Storage, asked: Request) -> Iterator[Row]:
-    if not asked.labels:
+def rows_of(storage: Storage, area: Area) -> Iterator[Row]:
+    """Yield the rows of a subject, or at or below a namespace, with those that have expired or are held."""
+    if not area.labels:
         return storage.tables.sealed_in(None)
-    return rows_in(storage, asked.kind, asked.labels)
+    kept = groups.kept(storage, area.kind, area.labels)
+    return (row for group in kept for row in storage.tables.sealed_in(group.row.slot))
 
 
 def _require_at_most(limit: int | None, plan: Plan) -> None:
@@ -151,19 +175,92 @@ class _Texts(NamedTuple):
 _NOTHING = _Texts("", [], [])  # Of a record in which nothing could be a mention or a near miss.
 
 
-def is_in(asked: Request, draft: Draft) -> bool:
-    """Whether this forget would change or remove the record that a draft makes, were it in the scope."""
-    layout, value = _read(asked, draft)
-    return _mentions(asked.matcher, _suspects(asked.matcher, layout, draft.key, value)[0])
+class Cleaner(late_writes.Cleaner):
+    """Leaves drafts as this forget would have left their records."""
+
+    def __init__(self, asked: Request, caller: late_writes.Run | None = None) -> None:
+        self._asked, self.caller = asked, caller
+
+    def __call__(self, drafts: list[Draft], run: late_writes.Run | None) -> list[Draft]:
+        return changed(self._asked, drafts, partial(without, self._asked))
+
+
+def changed(asked: Request, drafts: list[Draft], change: Callable[[RecordLayout, str, Any], Any]) -> list[Draft]:
+    """Give drafts the values that a function makes of theirs. None leaves one out, if it can be done without."""
+    found = []
+    for draft in drafts:
+        layout, old = _read(asked, draft)
+        new = change(layout, draft.key, old)
+        if new == old:
+            found.append(draft)
+        elif new is not None:  # Its vector was made from the old value.
+            found.append(replace(draft, value=msgspec.json.encode(new), vector=draft.vector and None, model=None))
+        elif layout is layouts.THREAD or layout.indivisible:
+            raise WriteRefused("The step was not saved: it repeats what was forgotten, where that cannot be taken out.")
+    return found
+
+
+def without(asked: Request, layout: RecordLayout, key: str, value: Any) -> Any:
+    """Return a value without the mentions, or None if its record must go whole.
+
+    What is left is searched again, so a key that matches, or a layout that leaves a mention, fails here.
+    """
+
+    def is_clean(left: Any) -> bool:
+        return left is not None and not _mentions(asked.matcher, _suspects(asked.matcher, layout, key, left)[0])
+
+    if is_clean(value):
+        return value
+    if not isinstance(layout, layouts.Conversation):
+        clean = partial(without_mentions, matcher=asked.matcher)
+        left = layout.redacted(key, value, clean) if asked.redact and not layout.indivisible else None
+        return left if is_clean(left) else None
+    left = layout.walked(key, value, _Redacting(asked.matcher)) if asked.redact else value
+    if is_clean(left) and (layout is not layouts.SESSION or _frame(left["item"]) <= _frame(value["item"])):
+        return left
+    if layout is layouts.SESSION and not (isinstance(value["item"], dict) and "call_id" in value["item"]):
+        return None  # No other item needs it.
+    left = layout.walked(key, value if layout is layouts.SESSION else left, _Emptying(asked.matcher))
+    return left if is_clean(left) else None
+
+
+def _frame(item: Any) -> set[str]:
+    """Return the names of an item's own fields, which the model's API wants exactly so."""
+    return set(item) if isinstance(item, dict) else set()
+
+
+class _Redacting(Walk):
+    """Puts a marker in the place of each mention in a conversation."""
+
+    def __init__(self, matcher: Matcher) -> None:
+        self.matcher = matcher
+
+    def leaf(self, value: Any, name: str) -> Any:
+        if not isinstance(value, bytes):
+            return without_mentions(value, self.matcher)
+        clean = without_mentions(text := value.decode(errors="replace"), self.matcher)
+        return value if clean == text else clean.encode()
+
+    def field(self, name: Any) -> Any:
+        return without_mentions(name, self.matcher) if isinstance(name, str | int) else name
+
+
+class _Emptying(_Redacting):
+    """Empties each message that has a mention, and replaces any other text that has one."""
+
+    def leaf(self, value: Any, name: str) -> Any:
+        return value if [super().leaf(value, name)] == [value] else self.matcher.marker
+
+    def message(self, item: Any) -> Any:
+        (found := Parts()).message(item)
+        has_one = _mentions(self.matcher, _Texts("", texts_in(found.said), texts_in(found.noted)))
+        return emptied(item, self.matcher.marker) if has_one else item
 
 
 def _read(asked: Request, record: Payload | Draft) -> tuple[RecordLayout, Any]:
     """Decode a record's value, and find the layout that owns it."""
     value = msgspec.json.decode(record.value)
-    for layout in asked.layouts:
-        if layout.owns(record.namespace, record.key, value):
-            return layout, value
-    return layouts.PLAIN, value
+    return layouts.owner(asked.layouts, record.namespace, record.key, value), value
 
 
 def _suspects(matcher: Matcher, layout: RecordLayout, key: str, value: Any) -> tuple[_Texts, bool]:
@@ -186,42 +283,47 @@ def _mentions(matcher: Matcher, texts: _Texts) -> bool:
     )
 
 
-def rows_in(storage: Storage, kind: Kind, labels: tuple[str, ...]) -> Iterator[Row]:
-    return (row for group in groups.kept(storage, kind, labels) for row in storage.tables.sealed_in(group.row.slot))
+# Gives a record's new value, the same one, or None to have it forgotten whole.
+Edit = Callable[[Payload, RecordLayout, Any], Any]
 
 
-class _Search:
-    """Finds what must become of each row in the scope, and what the search cannot vouch for."""
+class Search:
+    """Finds what must become of each row in the scope, and what the search cannot vouch for.
 
-    def __init__(self, storage: Storage, asked: Request) -> None:
+    A forget of a fact brings an `edit` that comes before the mentions, and `needles` for the earlier versions.
+    """
+
+    def __init__(self, storage: Storage, asked: Request, edit: Edit | None = None, needles: Iterable[str] = ()) -> None:
         self.storage, self.asked, self.matcher = storage, asked, asked.matcher
+        self._edit, self._needles = edit, {*asked.matcher.needles, *needles}
+        self._reached: set[Area] = set()
         self._remove: dict[int, Row] = {}
         self._rewrite: list[Change] = []
         self._rekey: list[Opened] = []
         self._near: list[Row] = []
         self._damaged: dict[int, Row] = {}
         self._gaps: dict[_Gap, list[int]] = {}  # With the slots of the records that keep it open.
-        self._whole: set[tuple[Namespace, RecordLayout]] = set()  # Where one mention takes all of a layout's records.
+        self._whole: set[tuple[Namespace, str]] = set()  # Where all the records go of the layouts with this label.
         self._named: dict[tuple[Namespace, tuple[str, ...]], list[_Gap]] = {}
 
-    def through(self, rows: Iterable[Row]) -> Revision:
-        history = History(self.storage, self.matcher.needles)
-        for opened in self._opened(rows):
+    def through(self) -> Revision:
+        history = History(self.storage, self._needles) if self._needles else None
+        for opened in self._opened(rows_of(self.storage, self.asked.area)):
             if not self.asked.exact or opened.payload.namespace == self.asked.labels:
                 self._look_at(opened, history)
-        for namespace, layout in self._whole:
-            members = self._opened(rows_in(self.storage, Kind.NAMESPACE, namespace))
-            self._remove |= {
-                each.row.slot: each.row for each in members if _read(self.asked, each.payload)[0] is layout
-            }
+        for namespace, label in self._whole:
+            for each in self._opened(rows_of(self.storage, Area(Kind.NAMESPACE, namespace))):
+                if (layout := _read(self.asked, each.payload)[0]) is not layouts.PLAIN and layout.label == label:
+                    self._remove[each.row.slot] = each.row
         return Revision(
-            Operation.FORGET_MENTIONS,
+            Operation.FORGET_ABOUT if self._edit else Operation.FORGET_MENTIONS,
             remove=list(self._remove.values()),
-            rewrite=self._rewrite,
+            rewrite=[change for change in self._rewrite if change[0].row.slot not in self._remove],
             rekey=[opened for opened in self._rekey if opened.row.slot not in self._remove],
             gaps=self._open_gaps(),
             near_misses=[row for row in self._near if row.slot not in self._remove],
-            searched=Area(self.asked.kind, self.asked.labels, self.asked.exact),
+            searched=self.asked.area,
+            reached=self._reached,
         )
 
     def _opened(self, rows: Iterable[Row]) -> Iterator[Opened]:
@@ -239,43 +341,40 @@ class _Search:
                 if opened and not opened.reserved:
                     yield Opened(bare, [], opened.payload)
 
-    def _look_at(self, opened: Opened, history: History) -> None:
+    def _look_at(self, opened: Opened, history: History | None) -> None:
         """Decide whether one record stays, gets a new key, is redacted or goes."""
         row, payload = opened.row, opened.payload
         layout, value = _read(self.asked, payload)
         suspects, opaque = _suspects(self.matcher, layout, payload.key, value)
-        if not _mentions(self.matcher, suspects):
+        left = self._edit(payload, layout, value) if self._edit else value
+        if _mentions(self.matcher, suspects) or left != value:
+            self._change(opened, layout, None if left is None else without(self.asked, layout, payload.key, left))
+        else:
             self._note_near(row, suspects)
             # A backup may hold a version that did mention it.
-            if history.may_have_had(opened, encoded=bool(payload.layout) or layouts.is_encoded(layout)):
+            encoded = bool(payload.layout) or layouts.is_encoded(layout, payload.key, value)
+            if history and history.may_have_had(opened, encoded=encoded):
                 self._rekey.append(opened)
-        elif layout.indivisible:
-            self._whole.add((payload.namespace, layout))
-        elif not (self.asked.redact and self._redacted(opened, layout, value)):
-            self._remove[row.slot] = row
         unsearched = [_Gap(layout.opaque_reason, Kind.NAMESPACE, payload.namespace)] if opaque else []
         if payload.layout and layout is layouts.PLAIN and payload.layout not in layouts.installed():
             unsearched.append(_Gap(_NO_LAYOUT, Kind.NAMESPACE, payload.namespace))
         for gap in self._names_that_mention(payload) + unsearched:
             self._gaps.setdefault(gap, []).append(row.slot)
 
-    def _redacted(self, opened: Opened, layout: RecordLayout, value: Any) -> bool:
-        """Plan a remainder for the record, or return False if none can stand in for it.
-
-        The remainder is searched again, so a key that matches, or a layout that leaves a mention, fails here.
-        """
-        clean = layout.redacted(opened.payload.key, value, partial(without_mentions, matcher=self.matcher))
-        if clean is None or len(encoded := msgspec.json.encode(clean)) > MAX_VALUE_BYTES:
-            return False
-        # The old value and vector are let go of at once, so that memory does not hold both for every match.
-        old = replace(opened, payload=replace(opened.payload, value=encoded, vector=opened.payload.vector and None))
-        layout, clean = _read(self.asked, old.payload)
-        suspects, _ = _suspects(self.matcher, layout, old.payload.key, clean)
-        if _mentions(self.matcher, suspects):
-            return False
-        self._note_near(old.row, suspects)
-        self._rewrite.append((old, remainder(old, encoded)))
-        return True
+    def _change(self, opened: Opened, layout: RecordLayout, left: Any) -> None:
+        """Plan what is `left` as the record's remainder, or with None that it goes."""
+        payload = opened.payload
+        if self.asked.area == EVERYWHERE:
+            self._reached.update(late_writes.narrowest(payload.namespace, payload.subjects))
+        if left is not None and len(encoded := msgspec.json.encode(left)) <= MAX_VALUE_BYTES:
+            # The old value and vector are let go of at once, so that memory does not hold both for every match.
+            old = replace(opened, payload=replace(payload, value=encoded, vector=payload.vector and None))
+            self._note_near(old.row, _suspects(self.matcher, layout, payload.key, left)[0])
+            self._rewrite.append((old, remainder(old, encoded)))
+        elif layout is layouts.THREAD or layout.indivisible:
+            self._whole.add((payload.namespace, layout.label))
+        else:
+            self._remove[opened.row.slot] = opened.row
 
     def _note_near(self, row: Row, texts: _Texts) -> None:
         if texts is _NOTHING:

@@ -6,6 +6,7 @@ gets a new key, in the first step of the forget that destroys the old one.
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import msgspec
 from msgspec.structs import replace
@@ -16,11 +17,11 @@ from unghost.ledger.chain import Event, Gap, LoggedKey, Operation
 from unghost.ledger.receipts import Receipt, Ref
 from unghost.rules import fields as paths
 from unghost.rules import names
-from unghost.rules.verdict import Circumstances
+from unghost.rules.verdict import ORDINARY, Circumstances
 from unghost.store import read, write
 from unghost.store.crypto import Row
 from unghost.store.drafts import NEVER_EMBEDDED, Draft
-from unghost.store.erasure import circumstances, forget, layouts, lineage, select
+from unghost.store.erasure import circumstances, forget, late_writes, layouts, lineage, select
 from unghost.store.erasure.forget import Intent, Token, erasing
 from unghost.store.erasure.select import Area, Selection, Target, gather, key_target
 from unghost.store.read import Opened
@@ -51,6 +52,7 @@ class Revision:
     gaps: Mapping[str, Sequence[Row | GroupRow]] = field(default_factory=dict)
     near_misses: Sequence[Row] = ()
     searched: Area | None = None  # A write to it that is under way may have what was looked for.
+    reached: Collection[Area] = ()  # Where a search of everywhere changed something.
 
 
 class History:
@@ -131,6 +133,7 @@ def apply(storage: Storage, revision: Revision, reference: str | None, token: To
         successors = _put(storage, erasure.allocation, selection, changes)
         erasure.intent.remainders = logged_records(successors.values())
         erasure.intent.near_misses = logged_records(successors.get(row.id, row) for row in revision.near_misses)
+        erasure.intent.reached = tuple(sorted(late_writes.area_tag(storage, area) for area in revision.reached))
         erasure.intent.gaps = tuple(Gap(reason, _keys(rows)) for reason, rows in revision.gaps.items() if rows)
     return erasure.receipt
 
@@ -148,7 +151,8 @@ def _circumstances(
     storage: Storage, revision: Revision, selection: Selection, changes: list[Change]
 ) -> Circumstances | None:
     staying = {old.row.slot for old, _ in changes}
-    return circumstances.of_revision(storage, selection, revision.searched, staying, len(revision.near_misses))
+    around = circumstances.of_revision(storage, selection, revision.searched, staying, len(revision.near_misses))
+    return replace(around or ORDINARY, judged=True) if revision.operation is Operation.FORGET_ABOUT else around
 
 
 def _keys(rows: Sequence[Row | GroupRow]) -> tuple[LoggedKey, ...]:
@@ -225,6 +229,20 @@ def start_over(storage: Storage, target: Target, drafts: list[Draft]) -> Receipt
         storage.cache.clear()  # It has the keys that are about to go.
         write.put_all(storage, erasure.allocation, layouts.claimed(drafts))
     return erasure.receipt
+
+
+def forget_exactly(storage: Storage, namespace: names.Namespace, reference: str | None) -> Receipt:
+    """Forget the records of a namespace, and none below it. With none there, the namespace's own key goes too."""
+    if namespace:
+        target = select.namespace_target(namespace)
+        match = select.find_matches(storage, target, held_too=True)
+        if not any(storage.tables.has_members(group.slot) for group in match.groups if group.tag not in match.tags):
+            return cast(Receipt, forget.forget(storage, forget.Request(target, reference, None, False)))
+    rows = match.rows if namespace else list(storage.tables.sealed_in(None))
+    opened = select.opened(storage, [row.slot for row in rows])
+    own = [each.row for each in opened if each.payload.namespace == namespace]
+    area = Area(Kind.NAMESPACE, namespace, exact=True)
+    return apply(storage, Revision(Operation.FORGET_KEY, remove=own, searched=area), reference, Token())
 
 
 def _is_rename(old: Opened, new: Draft) -> bool:

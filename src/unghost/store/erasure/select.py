@@ -53,6 +53,9 @@ class Area(NamedTuple):
     exact: bool = False  # Not the namespaces below.
 
 
+EVERYWHERE = Area(Kind.NAMESPACE, ())
+
+
 def key_target(key: object, namespace: object) -> Target:
     return Target(Kind.RECORD, names.namespace(namespace), names.name(key, "The key"))
 
@@ -169,7 +172,7 @@ def _half_forgotten(storage: Storage, tag: bytes, kind: Kind) -> list[Entry]:
     if case is None or not (case.open or case.interrupted):
         return []
     intent = storage.journal.entry(case.intent)
-    revised = intent.operation in (Operation.REDACT, Operation.FORGET_MENTIONS) and case.open
+    revised = intent.operation in (Operation.REDACT, Operation.FORGET_MENTIONS, Operation.FORGET_ABOUT) and case.open
     wanted = intent.operation is _OPERATIONS[kind] or (revised and not _only_held(storage, case.intent))
     return [intent] if intent.matched and wanted else []
 

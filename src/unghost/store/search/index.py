@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unghost.errors import DamagedRecord
+from unghost.rules import messages
 from unghost.rules.policy import Ages
 from unghost.store import lifetimes, read
 from unghost.store.crypto import Payload, Row, unpack_refs
+from unghost.store.erasure import layouts
 from unghost.store.search import words
 from unghost.store.search.arrays import Growing, Mask, Scores
 from unghost.store.search.keywords import Keywords
@@ -123,11 +125,18 @@ def _open(storage: Storage, row: Row, key: bytes | None) -> Document | None:
     except DamagedRecord as error:  # It must not stop every search of its neighbours.
         logging.getLogger("unghost").warning("%s Searches leave it out.", error)
         return None
-    return Document(Row(*row[:-1], None), opened.payload) if opened and not opened.reserved else None
+    if opened is None or opened.reserved:
+        return None
+    payload = opened.payload
+    is_memory = layouts.searchable(payload.namespace, payload.key, payload.value)
+    return Document(Row(*row[:-1], None), payload) if is_memory else None
 
 
 def _searchable(payload: Payload) -> str:
-    return " ".join([payload.key, *words.texts(msgspec.json.decode(payload.value), fields=True)])
+    value = msgspec.json.decode(payload.value)
+    if (message := layouts.message_in(payload.namespace, payload.key, value)) is not None:
+        return messages.text_of(message)
+    return " ".join([payload.key, *words.texts(value, fields=True)])
 
 
 class Indexes:

@@ -92,6 +92,12 @@ class Tables:
         found = self._engine.rows(_CURRENT, (tag,))
         return _row(found[0]) if found else None
 
+    def current_of(self, tags: Sequence[bytes]) -> Iterator[Row]:
+        for page in _pages(tags):
+            yield from self._rows(
+                f"SELECT {_ROW} FROM records WHERE current = 1 AND tag IN ({marks(len(page))})", *page
+            )
+
     def tagged(self, tag: bytes) -> list[Row]:
         """Return every record of this name: the current one, expired ones that it replaced, and orphans."""
         return self._rows(f"SELECT {_BARE_ROW} FROM records WHERE tag = ? ORDER BY slot", tag)

@@ -1,0 +1,40 @@
+"""The run that a store or a tool is called in. It has the conversation in its state, whatever was forgotten since."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from langchain_core.runnables.config import var_child_runnable_config
+
+from unghost.extension import Draft, Extension, Run
+from unghost.integrations.langgraph import runs
+from unghost.integrations.langgraph.saver import calling_node
+
+
+def current_run(home: Extension) -> Run | None:
+    """Return the run of the graph whose node is calling, as this home knows it."""
+    run = node.run(False) if (node := calling_node()) else None
+    return run if run and home.has_run(run) else runs.without_a_saver(home, var_child_runnable_config.get() or {})
+
+
+@contextmanager
+def cleaned(home: Extension | None, drafts: list[Draft]) -> Iterator[list[Draft]]:
+    """Give the items that a node may put in a store, and keep that `home` locked until they are stored.
+
+    A run whose thread was forgotten gets `WriteRefused`. One that has itself forgotten everything stores nothing.
+    """
+    node = calling_node()
+    if node and (home is None or home.memory is not node.home.memory):  # Two memories are never both locked.
+        with node.home.locked():
+            drafts, node = _cleaned(node.home, node.run(True), drafts), None
+    if home is None:
+        yield drafts
+        return
+    run = current_run(home)
+    with home.locked():
+        if node:
+            node.run(True)
+        yield _cleaned(home, run, drafts)
+
+
+def _cleaned(home: Extension, run: Run | None, drafts: list[Draft]) -> list[Draft]:
+    return [] if run and run.ended else home.cleaned(run, drafts)

@@ -1,0 +1,343 @@
+"""Storing each message of a thread once. This is a stored format: see docs/how-to/langgraph-saver.md.
+
+A step's values arrive as LangGraph's MessagePack. The messages in them become numbered records, and references take
+their place. A list that only grows is then one range of numbers, however long it is.
+
+A message usually comes first as an input or a write, without its id, and then joins the state in its final form. So
+its record starts with only the content, to which the first form refers, and later gets the rest.
+"""
+
+import re
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.msgpack import Ext
+
+from unghost import extension
+from unghost.errors import InvalidInput
+from unghost.rules.messages import MARKER, is_message, is_role, role_of
+
+Serialized = tuple[str, bytes]  # What LangGraph's serializer returns.
+
+WITH_REFERENCES = "msgpack+messages"
+# Our extensions: messages in a list; the same as plain dicts, as a Pydantic state dumps them; one message's content.
+_RANGES, _PLAIN_RANGES, _CONTENT = 100, 101, 102
+_PYDANTIC, _HOLDERS = (4, 5), (0, 1, 2, 3, 4, 5, 7)  # LangGraph's, of which these hold more MessagePack.
+_LISTED = "messages"  # Under this name a pair or a bare text is a message too.
+_MAY_HAVE_ONE = re.compile(b"content|messages")
+_MOST_CACHED = 64 << 20
+
+_encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.decode
+
+
+class Stored(Struct, frozen=True, omit_defaults=True):
+    """A message's record. `form` is `part`, `dict`, `pair`, `text`, or an extension's code, module and class."""
+
+    form: str | list[Any]
+    message: dict[str, Any]
+    rest: Serialized | None = None  # The fields that JSON cannot hold. They are null in `message`.
+
+    @property
+    def fields(self) -> dict[Any, Any]:
+        return self.message | _decode(self.rest[1]) if self.rest else self.message
+
+
+class Message(NamedTuple):
+    """A message as a step has it."""
+
+    node: Any
+    spelling: bytes  # Equal for equal nodes.
+    is_whole: bool
+
+    @classmethod
+    def of(cls, stored: Stored) -> "Message":
+        fields = stored.fields
+        node: Any = fields
+        match stored.form:
+            case [code, module, name, *method]:
+                node = Ext(code, _encode([module, name, fields, *method]))
+            case "pair":
+                node = [fields.get("role"), fields.get("content")]
+            case "text":
+                node = fields.get("content")
+        return cls(node, _spelling(node), stored.form != "part")
+
+    @property
+    def fields(self) -> dict[Any, Any]:
+        return (_parsed(self.node, listed=True) or ("", {"content": MARKER}))[1]
+
+
+def _spelling(node: Any) -> bytes:
+    return bytes(node.data) if isinstance(node, Ext) else _encode(node)
+
+
+def _parsed(node: Any, *, listed: bool) -> tuple[str | list[Any], dict[Any, Any]] | None:
+    """Return the form and the fields of a node that is a message."""
+    if isinstance(node, Ext) and node.code in _PYDANTIC:
+        match _decode(node.data):
+            case [module, name, fields, *method] if is_message(fields):
+                return [node.code, module, name, *method], fields
+    match node:
+        case dict() if is_message(node) and all(isinstance(name, str) for name in node):
+            return "dict", node
+        case [role, content] if listed and is_role(role):
+            return "pair", {"role": role, "content": content}
+        case str() if listed:
+            return "text", {"role": "user", "content": node}
+    return None
+
+
+def _stored(form: str | list[Any], fields: dict[Any, Any]) -> Stored:
+    rest = {} if _is_json(fields) else {name: part for name, part in fields.items() if not _is_json(part)}
+    return Stored(form, fields | dict.fromkeys(rest), ("msgpack", _encode(rest)) if rest else None)
+
+
+def _is_json(part: Any) -> bool:
+    with suppress(InvalidInput):
+        return bool(extension.draft("probe", [[part]]))
+    return False
+
+
+@dataclass
+class Known:
+    """The messages that a run has read or saved, as it has them.
+
+    It goes on referring to those records, so it never writes back what has since been redacted in them.
+    """
+
+    whole: dict[bytes, list[int]] = field(default_factory=dict)  # By spelling. Equal ones can be several messages.
+    contents: dict[bytes, int] = field(default_factory=dict)  # Of those that a step refers to by their content.
+    parts: set[int] = field(default_factory=set)  # The records that have only that so far.
+
+    def learn(self, loaded: Mapping[int, Message], by_content: Iterable[int]) -> None:
+        for number, message in loaded.items():
+            if message.is_whole and number not in (same := self.whole.get(message.spelling, [])):
+                self.whole[message.spelling] = [*same, number]
+        for number in filter(loaded.__contains__, by_content):
+            self.contents[_encode(loaded[number].fields["content"])] = number
+            self.parts.update(() if loaded[number].is_whole else [number])
+
+    def copy(self) -> "Known":
+        return Known(dict(self.whole), dict(self.contents), set(self.parts))
+
+
+class Extraction:
+    """Takes the messages out of one step's values. `known` counts once the `new` records are stored."""
+
+    def __init__(self, known: Known, count: int, stored: Callable[[int], Stored | None]) -> None:
+        self.known, self.count, self._read = known.copy(), count, stored
+        self.new: dict[int, Stored] = {}
+        self._by_fields: dict[bytes, int] | None = None
+
+    def value(self, serialized: Serialized, channel: str, *, is_state: bool) -> Serialized:
+        if serialized[0] != "msgpack" or not (channel == _LISTED or _MAY_HAVE_ONE.search(serialized[1])):
+            return serialized
+        try:
+            tree = _decode(serialized[1])
+        except (ValueError, RecursionError):  # Another serializer's.
+            return serialized
+        new = self._node(tree, channel == _LISTED, is_state and not channel.startswith("__"))
+        return serialized if new is tree else (WITH_REFERENCES, _encode(new))
+
+    def _node(self, node: Any, listed: bool, final: bool) -> Any:
+        """Return the node itself if it has no message."""
+        if parsed := _parsed(node, listed=listed):
+            return self._by_content(node, *parsed)
+        if isinstance(node, list):
+            return self._list(node, listed, final)
+        if isinstance(node, dict):
+            new = {name: self._node(part, name == _LISTED, final) for name, part in node.items()}
+            return node if all(new[name] is part for name, part in node.items()) else new
+        if isinstance(node, Ext) and node.code in _HOLDERS:
+            inner = self._node(body := _decode(node.data), listed and node.code == _HOLDERS[-1], final)
+            return node if inner is body else Ext(node.code, _encode(inner))
+        return node
+
+    def _list(self, items: list[Any], listed: bool, final: bool) -> list[Any]:
+        found: list[Any] = []
+        used: Counter[bytes] = Counter()
+        for item in items:
+            code, number = self._number(item, used, listed, final)
+            if number is None:
+                found.append(self._node(item, listed, final))
+            elif not (found and isinstance(found[-1], _Ranges) and found[-1].code == code):
+                found.append(_Ranges(code, [number, number + 1]))
+            elif found[-1].bounds[-1] == number:
+                found[-1].bounds[-1] += 1
+            else:
+                found[-1].bounds.extend((number, number + 1))
+        if len(found) == len(items) and all(new is old for new, old in zip(found, items, strict=True)):
+            return items
+        return [Ext(each.code, _encode(each.bounds)) if isinstance(each, _Ranges) else each for each in found]
+
+    def _number(self, item: Any, used: Counter[bytes], listed: bool, final: bool) -> tuple[int, int | None]:
+        """Find or make the record that has all of a list's item, and say how to refer to it."""
+        if not (isinstance(item, Ext) or listed or is_message(item)):
+            return _RANGES, None
+        same = self.known.whole.get(spelling := _spelling(item), [])
+        used[spelling] += 1
+        if used[spelling] <= len(same):
+            return _RANGES, same[used[spelling] - 1]
+        parsed = _parsed(item, listed=listed)
+        if parsed is None or not (final or (parsed[1].get("id") and "type" in parsed[1])):  # A reducer may convert it.
+            return _RANGES, None
+        if parsed[0] == "dict" and "type" in item and (number := self._dumped(spelling)) is not None:
+            return _PLAIN_RANGES, number
+        self.known.whole[spelling] = [*same, number := self._store(*parsed)]
+        self._by_fields = None
+        return _RANGES, number
+
+    def _dumped(self, spelling: bytes) -> int | None:
+        """Find the object of which a dict has the fields."""
+        if self._by_fields is None:
+            self._by_fields = {}
+            for known, numbers in self.known.whole.items():
+                match _decode(known):
+                    case [str(), str(), dict(fields), *_]:
+                        self._by_fields[_encode(fields)] = numbers[0]
+        return self._by_fields.get(spelling)
+
+    def _store(self, form: str | list[Any], fields: dict[Any, Any]) -> int:
+        number = self.known.contents.get(content := _encode(fields["content"]))
+        if number is None or number not in self.known.parts:
+            number = self.known.contents[content] = self._next()
+            self.new[number] = _stored(form, fields)
+        elif part := self.new.get(number) or self._read(number):  # It may have been redacted, or forgotten.
+            self.new[number] = _stored(form, fields | {"content": part.fields["content"]})
+        self.known.parts.discard(number)
+        return number
+
+    def _by_content(self, node: Any, form: str | list[Any], fields: dict[Any, Any]) -> Any:
+        """Return a message that keeps its own form in the step, with a reference for its content."""
+        if not fields["content"]:
+            return node
+        same = self.known.whole.get(_spelling(node)) if fields.get("id") else None
+        number = same[0] if same else self.known.contents.get(content := _encode(fields["content"]))
+        if number is None:
+            number = self.known.contents[content] = self._next()
+            self.new[number] = _stored("part", {"role": role_of(fields), "content": fields["content"]})
+            self.known.parts.add(number)
+        shell = fields | {"content": Ext(_CONTENT, _encode(number))}
+        if isinstance(form, list):
+            return Ext(form[0], _encode([*form[1:3], shell, *form[3:]]))
+        return {"dict": shell, "pair": [shell.get("role"), shell["content"]], "text": shell["content"]}[form]
+
+    def _next(self) -> int:
+        self.count += 1
+        return self.count - 1
+
+
+class _Ranges(NamedTuple):
+    code: int
+    bounds: list[int]  # A start and an end, again and again.
+
+
+# Putting them back
+
+
+def _numbers(reference: Ext) -> Iterator[int]:
+    bounds = _decode(reference.data)
+    return (number for start, end in zip(bounds[::2], bounds[1::2], strict=True) for number in range(start, end))
+
+
+def references(values: Iterable[Serialized]) -> tuple[set[int], set[int]]:
+    """Return the numbers of the messages that these values need, and of those that they need for their content."""
+    found: dict[bool, set[int]] = defaultdict(set)
+    waiting = [_decode(data) for kind, data in values if kind == WITH_REFERENCES]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, dict | list):
+            waiting += node.values() if isinstance(node, dict) else node
+        elif isinstance(node, Ext) and node.code in _HOLDERS:
+            waiting.append(_decode(node.data))
+        elif isinstance(node, Ext) and node.code in (_RANGES, _PLAIN_RANGES, _CONTENT):
+            found[node.code == _CONTENT].update([_decode(node.data)] if node.code == _CONTENT else _numbers(node))
+    return found[False] | found[True], found[True]
+
+
+def restored(serialized: Serialized, loaded: Mapping[int, Message]) -> Serialized:
+    """Return a value as LangGraph's serializer wrote it."""
+    kind, data = serialized
+    return ("msgpack", _encode(_restored(_decode(data), loaded))) if kind == WITH_REFERENCES else serialized
+
+
+def _restored(node: Any, loaded: Mapping[int, Message]) -> Any:
+    if isinstance(node, dict):
+        return {name: _restored(part, loaded) for name, part in node.items()}
+    if isinstance(node, list):
+        items = [each for item in node for each in _items(item, loaded)]
+        return _mended(items) if any(each is _MISSING for each in items) else items
+    if isinstance(node, Ext) and node.code == _CONTENT:
+        return found.fields["content"] if (found := loaded.get(_decode(node.data))) else MARKER
+    if isinstance(node, Ext) and node.code in _HOLDERS:
+        return Ext(node.code, _encode(_restored(_decode(node.data), loaded)))
+    return node
+
+
+_MISSING = object()
+
+
+def _items(item: Any, loaded: Mapping[int, Message]) -> list[Any]:
+    if not (isinstance(item, Ext) and item.code in (_RANGES, _PLAIN_RANGES)):
+        return [_restored(item, loaded)]
+    found = map(loaded.get, _numbers(item))
+    return [_MISSING if each is None else each.node if item.code == _RANGES else each.fields for each in found]
+
+
+def _mended(items: list[Any]) -> list[Any]:
+    """Leave out the messages that are gone, as from an old backup, so that each tool call still has its result."""
+    mended, called, open_ = [], set(), []
+    for item, following in zip(items, [*items[1:], None], strict=True):
+        fields = {} if item is _MISSING else (_parsed(item, listed=False) or ("", {}))[1]
+        if (answered := fields.get("tool_call_id")) is None and item is not _MISSING:
+            open_ = [call.get("id") for call in fields.get("tool_calls") or () if isinstance(call, dict)]
+            called.update(open_)
+        open_ = [each for each in open_ if each != answered]
+        if item is not _MISSING and (answered is None or answered in called):
+            mended.append(item)
+        goes_on = following is _MISSING or "tool_call_id" in (_parsed(following, listed=False) or ("", {}))[1]
+        if item is _MISSING and not goes_on:
+            mended += [_result(each, like=mended[-1]) for each in open_]
+            open_ = []
+    return mended
+
+
+def _result(call_id: Any, like: Any) -> Any:
+    fields = {"content": MARKER, "tool_call_id": call_id}
+    if isinstance(like, Ext):
+        return Ext(like.code, _encode(["langchain_core.messages.tool", "ToolMessage", fields, "model_validate_json"]))
+    return {"role": "tool"} | fields
+
+
+class Cache:
+    """The whole messages of the threads in use, so that a turn reads only the new ones. Use it with the home locked.
+
+    Only a forget, a redaction or a restore changes such a record, and each moves the ledger, which empties this.
+    A thread's stamp tells whether its numbers were used again, in data that was put back.
+    """
+
+    def __init__(self) -> None:
+        self._mark = -1
+        self._by_stamp: OrderedDict[str, dict[int, Message]] = OrderedDict()
+        self._sizes: Counter[str] = Counter()
+
+    def get(self, stamp: str, mark: int) -> Mapping[int, Message]:
+        if mark != self._mark:
+            self._mark, self._by_stamp, self._sizes = mark, OrderedDict(), Counter()
+        return self._by_stamp.get(stamp, {})
+
+    def add(self, stamp: str, messages: Mapping[int, Message]) -> None:
+        self._by_stamp.setdefault(stamp, {}).update(messages)
+        self._by_stamp.move_to_end(stamp)
+        self._sizes[stamp] += sum(2 * len(each.spelling) + 200 for each in messages.values())
+        while self._sizes.total() > _MOST_CACHED:
+            del self._sizes[self._by_stamp.popitem(last=False)[0]]
+
+    def restamp(self, old: str, new: str) -> None:
+        if old in self._by_stamp:
+            self._by_stamp[new], self._sizes[new] = self._by_stamp.pop(old), self._sizes.pop(old, 0)

@@ -1,0 +1,45 @@
+"""The forget tools, for a LangGraph agent."""
+
+from functools import partial
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.tools import BaseTool, StructuredTool
+from langgraph.types import interrupt
+
+from unghost import AsyncMemory, Memory
+from unghost.errors import InvalidInput
+from unghost.extension import Extension, Person
+from unghost.integrations import tools
+from unghost.integrations.langgraph import callers
+from unghost.integrations.langgraph.config import Subjects, subjects_of
+
+_QUESTION = {"tool": tools.EVERYTHING, "question": "Forget all that is stored about you? This cannot be undone."}
+_DECLINED = "The user did not approve, so nothing was forgotten."
+
+
+def forget_tools(
+    memory: Memory | AsyncMemory, *, subjects: Subjects, needs_approval: bool = False, embed_messages: bool = False
+) -> list[BaseTool]:
+    """Make the five tools. They reach the data of the `subjects` of the run's config, who must be that one user.
+
+    With `needs_approval`, forgetting everything first interrupts the run, and goes on if it is resumed with True.
+    """
+    if not callable(subjects):
+        raise InvalidInput("'subjects' must be a function from a run's config to a list of the user's own ids.")
+    home = Extension(memory)
+
+    def person(config: RunnableConfig) -> Person:
+        own = subjects_of(config, subjects) or ()
+        return Person(home, subjects=own, run=callers.current_run(home), embed_messages=embed_messages)
+
+    def made(tool: tools.Tool) -> BaseTool:
+        def call(**arguments: Any) -> str:
+            if needs_approval and tool.name == tools.EVERYTHING and interrupt(_QUESTION) is not True:
+                return _DECLINED
+            return tools.as_text(tool, partial(person, ensure_config()), arguments)
+
+        schema = tools.schema(tool.takes)
+        return StructuredTool(name=tool.name, description=tool.description, args_schema=schema, func=call)
+
+    return list(map(made, tools.FORGET_TOOLS))
