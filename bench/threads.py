@@ -46,20 +46,17 @@ def compare(folder, turns):
     ours, theirs = folder / "unghost", folder / "sqlite"
     theirs.mkdir()
     with unghost.open(ours) as memory, SqliteSaver.from_conn_string(str(theirs / "threads.db")) as peer:
-
-        def fresh():
-            return chat(UnghostSaver(memory, subjects=lambda config: ["alice"]))
-
-        graphs, times = (fresh(), chat(peer)), ([], [])
+        graphs, times = (chat(UnghostSaver(memory, subjects=lambda config: ["alice"])), chat(peer)), ([], [])
         for turn in range(1, turns + 1):
             for graph, taken in zip(graphs, times, strict=True):
                 taken.append(timed(graph.invoke, {"messages": [("user", said(-turn))]}, CONFIG)[0])
             if turn in (LAST, turns // 4, turns // 2, turns):
                 show(f"{turn}", size(ours), size(theirs), times)
         for turn in range(LAST):
-            for graph, taken in zip((fresh(), graphs[1]), times, strict=True):
+            memory.forget("anything")  # The saver then reads every message again.
+            for graph, taken in zip(graphs, times, strict=True):
                 taken.append(timed(graph.invoke, {"messages": [("user", said(turn))]}, CONFIG)[0])
-        show(f"{turns + LAST}, each by a new saver", size(ours), size(theirs), times)
+        show(f"{turns + LAST}, each after a forget", size(ours), size(theirs), times)
 
 
 def show(title, ours, theirs, times):
@@ -71,7 +68,7 @@ def show(title, ours, theirs, times):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=400)
-    parser.add_argument("--dir", default=".", help="where to work; use a disk, since a sync on tmpfs is free")
+    parser.add_argument("--dir", help="where to work; use a disk, since a sync on tmpfs is free")
     options = parser.parse_args()
     print("| turns | size | SqliteSaver | ratio | a turn | SqliteSaver | ratio |\n" + "|---" * 7 + "|")
     with tempfile.TemporaryDirectory(dir=options.dir, prefix="bench-") as folder:

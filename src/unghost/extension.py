@@ -158,8 +158,8 @@ class Extension:
         place = self._home.where.data_at
         if open_ended:
             return Run(place, self._home.read(lambda storage: storage.journal.state().position), open_ended=True)
-        with self.locked():
-            return Run(place, self.memory.mark(), open_ended=False)
+        with self._home.still() as storage:
+            return Run(place, storage.journal.state().position, open_ended=False)
 
     def cleaned(self, run: Run | None, items: Iterable[Draft]) -> list[Draft]:
         """Return the drafts without the texts and facts that were forgotten since the run began.
@@ -169,7 +169,7 @@ class Extension:
         """
         if run is None or not self.has_run(run):
             return _listed(items)
-        with self._home.exclusive() as storage:
+        with self._home.still() as storage:
             return run.cleaned(storage, _listed(items))
 
     def has_run(self, run: Run) -> bool:
@@ -237,7 +237,7 @@ class Extension:
     def get_many(self, keys: Iterable[str], namespace: NamespaceLike = ()) -> dict[str, Record]:
         """Fetch the live records of these keys together, which saves a server's round trips."""
         wanted, labels = [names.name(key, "A key") for key in keys], names.namespace(namespace)
-        with self._home.exclusive() as storage:
+        with self._home.still() as storage:
             found = [] if not wanted else read.find_many(storage, wanted, labels)
         noted = (renewal.note_read(self._home, each) for each in found)
         return {each.payload.key: read.to_record(each.row, each.payload) for each in noted}

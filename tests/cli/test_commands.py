@@ -211,6 +211,7 @@ def test_the_help_lists_each_command_once_under_a_heading(cli):
 def test_the_demo(cli, home):
     ran = cli("demo")
     assert (ran.code, ran.out.count("found in memory.db"), "signed: erased" in ran.out) == (0, 2, True)
+    assert "2 of 3 chosen: erased" in ran.out
     assert not home.exists()
 
 

@@ -136,6 +136,20 @@ def test_a_history_reads_as_it_does_from_langgraphs_own_checkpointer(memory):
     assert history(UnghostSaver(memory, subjects=user_of)) == history(InMemorySaver())
 
 
+@pytest.mark.parametrize("field", ["content", "additional_kwargs", "mood"])
+def test_a_message_that_a_node_changes_in_place_is_saved_so(memory, field):
+    def edit(state):
+        first = state["messages"][0]
+        if len(state["messages"]) > 1:
+            first.additional_kwargs.update(seen=True) if field == "additional_kwargs" else setattr(first, field, "new")
+        return answer(state)
+
+    graph = chain(MessagesState, edit, saver=UnghostSaver(memory, subjects=user_of))
+    first, second = (graph.invoke({"messages": "hello"}, config(), durability="sync") for _ in range(2))
+    assert graph.get_state(config()).values == second
+    assert first["messages"][0] != second["messages"][0]
+
+
 def test_five_large_images_fit_and_are_stored_once(memory, agent):
     def image(seed):
         return {"type": "image", "base64": base64.b64encode(random.Random(seed).randbytes(2 << 20)).decode()}

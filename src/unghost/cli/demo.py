@@ -1,4 +1,4 @@
-"""The demo: one delete in plain SQLite and in unghost, then a lagging shard. Every result is observed as printed."""
+"""The demo: a fact is forgotten, a delete is compared with a forget, and a shard lags. Every result is observed."""
 
 import shutil
 import sqlite3
@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 
 import unghost
-from unghost import Guard, verify_receipt
+from unghost import Candidate, Guard, verify_receipt
 from unghost.cli import options, output
 from unghost.errors import ErasureRetentionViolation, InvalidReceipt, Quarantined
 from unghost.rules.vocabulary import Status
@@ -20,6 +20,7 @@ from unghost.wording import counted
 
 ALICE, BOB = "12 Alder Lane, Denver", "7 Birch Road, Oslo"
 
+_FACT, _REFUND = ("Is diabetic", "Takes insulin"), "Gets a refund"
 _KEY, _OLD, _NEW = "user_pref:tz", "America/Denver", "UTC"
 _DAY = 86400
 
@@ -41,6 +42,7 @@ def demo(as_json: options.Json = False) -> None:
     """
     with tempfile.TemporaryDirectory(prefix="unghost-demo-") as folder:
         acts = {
+            '"Forget that I\'m diabetic"': list(_fact(Path(folder))),
             f"SQLite {sqlite3.sqlite_version}, with secure_delete off as upstream ships it": list(_plain(Path(folder))),
             "unghost": list(_sealed(Path(folder))),
             "A simulated shard whose slowest replica lags 240 ms": list(unguarded(Path(folder, "guard"))),
@@ -59,6 +61,37 @@ def _print_act(title: str, steps: list[Step]) -> None:
     for step in steps:
         print(f"  {step.action:<40}{step.observed}{'' if step.as_expected else '   <- not as expected'}")
     print()
+
+
+def _fact(folder: Path) -> Iterator[Step]:
+    home, backup = folder / "fact", folder / "fact-backup"
+    shown_to_judge: list[Candidate] = []
+
+    def judge(description: str, candidates: list[Candidate]) -> list[Candidate]:
+        shown_to_judge.extend(candidates)
+        return [each for each in candidates if each.text in _FACT]  # A person or a model does this.
+
+    def known() -> list[str]:
+        with unghost.open(home) as store:
+            return [record.value for record in store.records()]
+
+    with unghost.open(home) as store:
+        store.write_many(zip("abc", [*_FACT, _REFUND], strict=True), namespace="users/alice", subjects=["alice"])
+    yield Step("The agent knows", _listed(known()), known() == [*_FACT, _REFUND])
+    shutil.copytree(home / "data", backup)
+    with unghost.open(home) as store:
+        by_word = store.forget_mentions("diabetic", subject="alice", dry_run=True).count
+        yield Step("A search for the word would reach", counted(by_word, "record"), by_word == 1)
+        receipt = store.forget_about("that I am diabetic", subject="alice", judge=judge)
+    chosen = f"{receipt.count} of {len(shown_to_judge)} chosen: {receipt.status}"
+    yield Step("Back up, then let a judge choose", chosen, (receipt.count, receipt.status) == (2, Status.ERASED))
+    yield Step("The agent knows", _listed(known()), known() == [_REFUND])
+    _put_back(backup, home / "data")
+    yield Step("Put the backup back; it knows", _listed(known()), known() == [_REFUND])
+
+
+def _listed(texts: list[str]) -> str:
+    return ", ".join(map(repr, texts))
 
 
 def _plain(folder: Path) -> Iterator[Step]:

@@ -32,7 +32,15 @@ _Where = Annotated[
 _Mentions = Annotated[
     list[str] | None, typer.Option(metavar="TEXT", help="Redact this text. Repeatable. With -, a line of input each.")
 ]
-_Everywhere = Annotated[bool, typer.Option("--everywhere", help="Look for --mentions in every record.")]
+_About = Annotated[
+    list[str] | None,
+    typer.Option(metavar="TEXT", callback=given_once, help="Describe a fact, and choose among what may reveal it."),
+]
+_Embed = Annotated[
+    str | None,
+    typer.Option(metavar="local|DIR", help="With --about: rank by meaning too, with a model on this machine."),
+]
+_Everywhere = Annotated[bool, typer.Option("--everywhere", help="Look for --mentions or --about in every record.")]
 _Whole = Annotated[bool, typer.Option("--whole", help="Forget the whole of each record with a mention.")]
 _MaxRecords = Annotated[int | None, typer.Option(min=1, metavar="N", help="Refuse if --mentions reaches more.")]
 _AllowShort = Annotated[bool, typer.Option("--allow-short", help="Accept --mentions that may match by chance.")]
@@ -50,6 +58,8 @@ def forget(
     column: _Column = None,
     where: _Where = None,
     mentions: _Mentions = None,
+    about: _About = None,
+    embed: _Embed = None,
     everywhere: _Everywhere = False,
     whole: _Whole = False,
     max_records: _MaxRecords = None,
@@ -68,7 +78,7 @@ def forget(
     keys: options.Keys = None,
     as_json: options.Json = False,
 ) -> None:
-    """Forget a record, a namespace, people or a text, for good.
+    """Forget a record, a namespace, people, a text or a fact, for good.
 
     What was derived from them goes too. --from takes a CSV file with a `subject` column and optionally a `reference`
     column, and is safe to run again. A file that also lists other or unverified requests is refused until --where
@@ -79,6 +89,7 @@ def forget(
       unghost forget --ns users/alice --dry-run
       unghost forget --subject alice --reference DSR-1042 --yes --json > receipt.json
       unghost forget --mentions '555 0142 998' --subject alice
+      unghost forget --about 'her diabetes' --subject alice
       unghost forget --from requests.csv
       unghost forget --from all.csv --column email --where type=delete --where verified=yes
       unghost forget --ns users/alice --backend redis://localhost:6379 --purge --no-backups
@@ -86,6 +97,15 @@ def forget(
     target, file = Target(key, only(ns), only(subject)), only(source)
     asking = plans.Asking(dry_run, yes, as_json)
     stores = Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms)
+    if about:
+        from unghost.cli.about import About  # It loads the patterns of mentions, which are slow.
+
+        if _given(key, file, result, column, where, mentions, whole, max_records, allow_short, block, backend):
+            raise InvalidInput("--about takes one of --ns, --subject and --everywhere, and nothing else to forget.")
+        fact = About(about[0], target.ns, target.subject, everywhere, embed)
+        output.finish(fact.forget(stores, reference, idempotency_token, asking).complete)
+    if embed is not None:
+        raise InvalidInput("--embed goes with --about.")
     if not mentions and _given(everywhere, whole, max_records, allow_short):
         raise InvalidInput("--everywhere, --whole, --max-records and --allow-short go with --mentions.")
     if file is not None:
@@ -157,7 +177,7 @@ class Target(NamedTuple):
 
     def _check(self, block: bool, foreign: bool) -> None:
         if self == (None, None, None):
-            raise InvalidInput("Name what to forget: a KEY, --ns, --subject, --mentions or --from.")
+            raise InvalidInput("Name what to forget: a KEY, --ns, --subject, --mentions, --about or --from.")
         if self.subject is not None and (self.key, self.ns) != (None, None):
             raise InvalidInput("--subject forgets that subject everywhere, so it takes no KEY and no --ns.")
         if block and (foreign or self.key is not None):

@@ -30,16 +30,20 @@ def carry_out(
         with output.working("Looking"):
             planned = plan()
         if dry_run:
-            _print_plan(planned, as_json)
+            show(planned, as_json)
             show_near_misses(planned.near_misses)
             output.finish(ok=True)
-        cautions = "".join(f" {caution.reason}" for caution in planned.cautions)
-        confirm(planned.count, f"This {_doing(planned, 'forgets', 'redacts')} for good.{_waiting(planned)}{cautions}")
+        confirm(planned.count, question(planned))
     with output.working("Forgetting"):
         receipt = run()
     output.print_receipt(receipt, as_json)
     show_near_misses(receipt.near_misses)
     return receipt
+
+
+def question(plan: Plan) -> str:
+    cautions = "".join(f" {caution.reason}" for caution in plan.cautions)
+    return f"This {_doing(plan, 'forgets', 'redacts')} for good.{_waiting(plan)}{cautions}"
 
 
 def confirm(count: int, question: str) -> None:
@@ -56,7 +60,7 @@ def ask(question: str, declined: str = "Nothing was forgotten.") -> None:
         output.finish(ok=False)
 
 
-def _print_plan(plan: Plan, as_json: bool) -> None:
+def show(plan: Plan, as_json: bool) -> None:
     if as_json:
         lists = {"records": plan.records, "steps": list(map(_step_json, plan.steps)), "near_misses": plan.near_misses}
         lists["cautions"] = plan.cautions

@@ -189,9 +189,10 @@ def _as_text(value: object) -> str:
 def export(
     subject: options.Subject = None,
     ns: options.Namespace = None,
+    readable: Annotated[bool, typer.Option("--readable", help="As text for the person, messages in order.")] = False,
     home: options.Home = None,
     keys: options.Keys = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Changes nothing: the output is always JSON lines.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines with --readable too.")] = False,
 ) -> None:
     """Print records in plaintext, as JSON lines.
 
@@ -200,15 +201,42 @@ def export(
 
     Examples:
       unghost export --subject alice > alice.jsonl
+      unghost export --subject alice --readable > alice.txt
       unghost export --ns users/alice
     """
     with open_memory(home, keys) as memory, output.working("Reading"):
-        lines = memory.export(subject=only(subject), namespace=only(ns))
+        lines = memory.export(subject=only(subject), namespace=only(ns), readable=readable)
     escaped = sys.stdout.isatty()  # Stored text must not be able to steer the terminal.
-    sys.stdout.buffer.writelines(f"{json.dumps(line, ensure_ascii=escaped)}\n".encode() for line in lines)
+    printed = (
+        map(_laid_out, lines)
+        if readable and not as_json
+        else (json.dumps(line, ensure_ascii=escaped) for line in lines)
+    )
+    sys.stdout.buffer.writelines(f"{each}\n".encode() for each in printed)
     sys.stdout.buffer.flush()
     held = sum(bool(line.get("held")) for line in lines)
-    output.note(f"Exported {counted(len(lines), 'record')}{f', {held:,} of them held' if held else ''}.")
+    output.note(
+        f"Exported {counted(len(lines), 'item' if readable else 'record')}{f', {held:,} of them held' if held else ''}."
+    )
     if lines:
         output.note("Warning: the output is plaintext, and no forget reaches it.")
     output.finish(bool(lines))
+
+
+def _laid_out(item: dict[str, Any]) -> str:
+    """Lay out a record or a conversation. Every line of a text is indented, so none can pass for a heading."""
+
+    def block(text: str, indent: str) -> list[str]:
+        return [f"{indent}{output.harmless(line)}" for line in text.splitlines()]
+
+    held = " (kept only for a legal hold)" if "held" in item else ""
+    if "conversation" not in item:
+        title = f"{'/'.join([*item['namespace'], item['key']])}, stored {item['created_at']}{held}"
+        value = item["value"]
+        body = block(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2), "  ")
+        return "\n".join([output.harmless(title), *body, ""])
+    lines = [output.harmless(f"Conversation {item['conversation']}{held}"), *block(item.get("unreadable", ""), "  ")]
+    for each in item["messages"]:
+        lines += [f"  {each['role']}, {each['at']}", *block(each["text"], "    ")]
+    lines += ["  Also kept with it", *block("\n".join(item["state"]), "    ")] if item["state"] else []
+    return "\n".join([*lines, ""])

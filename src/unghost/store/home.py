@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
@@ -156,6 +156,19 @@ class Home:
                 yield storage
             finally:
                 self._end_change(storage)
+        except OSError as error:
+            raise self._failure(error) from None
+        finally:
+            self._mutex.release()
+
+    @contextmanager
+    def still(self) -> Iterator[Storage]:
+        """Keep changes out during a read. Inside `keep_locked` that needs no further check, and so no round trip."""
+        self._take_turn()
+        try:
+            kept = self._storage if self._kept_locked and not self._changing else None
+            with nullcontext(kept) if kept else self.exclusive() as storage:
+                yield storage
         except OSError as error:
             raise self._failure(error) from None
         finally:

@@ -175,7 +175,7 @@ class Memory:
 
     def mark(self) -> int:
         """Return a mark of the present, to pass as `since` to a write that may land late."""
-        with self._home.exclusive() as storage:
+        with self._home.still() as storage:
             return storage.journal.state().position
 
     def _writing(self, *, reads_first: bool = False) -> late_writes.Writing:

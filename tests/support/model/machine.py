@@ -266,6 +266,24 @@ class Machine(RuleBasedStateMachine):
             lambda value: word in value["text"],
         )
 
+    @rule(name=names.filter(lambda name: name.kind != "key"), word=words)
+    def forget_about(self, name, word):
+        within = self.model.named(name).intersection(self.model.visible().values())
+        values = [self.model.here[record].value for record in within]
+        shown = []
+
+        def judge(description, batch):
+            shown.extend(batch)
+            return [each for each in batch if word in each.text]
+
+        self._revise(
+            name,
+            lambda: self.memory.forget_about(f"the {word}", judge=judge, **name.arguments),
+            lambda value: None,
+            lambda value: value in values and word in value["text"],
+        )
+        assert {(each.namespace, each.key) for each in shown} == {(each.namespace, each.key) for each in within}
+
     # Holds
 
     @precondition(lambda self: len(self.model.holds) < 2)

@@ -12,9 +12,12 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 import msgspec
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from msgspec import Struct
 from msgspec.msgpack import Ext
 
@@ -53,19 +56,23 @@ class Message(NamedTuple):
     node: Any
     spelling: bytes  # Equal for equal nodes.
     is_whole: bool
+    attributes: tuple[str, str, dict[str, Any]] | None = None  # The module, class and fields of one of LangChain's.
 
     @classmethod
     def of(cls, stored: Stored) -> "Message":
         fields = stored.fields
         node: Any = fields
+        attributes = None
         match stored.form:
             case [code, module, name, *method]:
                 node = Ext(code, _encode([module, name, fields, *method]))
+                if str(module).startswith("langchain_core.messages.") and not stored.rest:
+                    attributes = module, name, fields
             case "pair":
                 node = [fields.get("role"), fields.get("content")]
             case "text":
                 node = fields.get("content")
-        return cls(node, _spelling(node), stored.form != "part")
+        return cls(node, _spelling(node), stored.form != "part", attributes)
 
     @property
     def fields(self) -> dict[Any, Any]:
@@ -110,20 +117,49 @@ class Known:
     It goes on referring to those records, so it never writes back what has since been redacted in them.
     """
 
-    whole: dict[bytes, list[int]] = field(default_factory=dict)  # By spelling. Equal ones can be several messages.
+    whole: dict[bytes, tuple[int, ...]] = field(default_factory=dict)  # By spelling. Several can be equal.
+    spellings: dict[int, bytes] = field(default_factory=dict)  # The same, by number.
     contents: dict[bytes, int] = field(default_factory=dict)  # Of those that a step refers to by their content.
     parts: set[int] = field(default_factory=set)  # The records that have only that so far.
+    read_first: list[Message] = field(default_factory=list)
 
     def learn(self, loaded: Mapping[int, Message], by_content: Iterable[int]) -> None:
-        for number, message in loaded.items():
-            if message.is_whole and number not in (same := self.whole.get(message.spelling, [])):
-                self.whole[message.spelling] = [*same, number]
+        new = {
+            n: each.spelling for n, each in loaded.items() if each.is_whole and self.spellings.get(n) != each.spelling
+        }
+        self.spellings |= new
+        self.read_first = self.read_first or list(loaded.values())
+        for number, spelling in new.items():
+            self.whole[spelling] = (*self.whole[spelling], number) if spelling in self.whole else (number,)
         for number in filter(loaded.__contains__, by_content):
             self.contents[_encode(loaded[number].fields["content"])] = number
             self.parts.update(() if loaded[number].is_whole else [number])
 
     def copy(self) -> "Known":
-        return Known(dict(self.whole), dict(self.contents), set(self.parts))
+        return Known(dict(self.whole), dict(self.spellings), dict(self.contents), set(self.parts), self.read_first)
+
+    def serialized(self, serde: SerializerProtocol, value: Any) -> Serialized:
+        """Serialize a value. The messages at the start of a list that are just as they were read need no work."""
+        is_usual = type(value) is list and type(serde) is JsonPlusSerializer
+        same = (
+            [each.node for _, each in takewhile(_is_unchanged, zip(value, self.read_first, strict=False))]
+            if is_usual
+            else []
+        )
+        if same and (rest := serde.dumps_typed(value[len(same) :]))[0] == "msgpack":
+            return "msgpack", _encode([*same, *_decode(rest[1])])
+        return serde.dumps_typed(value)
+
+
+def _is_unchanged(pair: tuple[Any, Message]) -> bool:
+    item, kind = pair[0], type(pair[0])
+    try:
+        return (
+            pair[1].attributes == (kind.__module__, kind.__name__, getattr(item, "__dict__", None))
+            and not item.__pydantic_extra__
+        )
+    except ValueError:  # A field now holds an array, which compares item by item.
+        return False
 
 
 class Extraction:
@@ -161,25 +197,38 @@ class Extraction:
     def _list(self, items: list[Any], listed: bool, final: bool) -> list[Any]:
         found: list[Any] = []
         used: Counter[bytes] = Counter()
-        for item in items:
-            code, number = self._number(item, used, listed, final)
+        at = 0
+        while at < len(items):
+            code, number = self._number(item := items[at], used, listed, final)
+            end = 0 if number is None else number + 1 + self._following(items, at + 1, number + 1, used)
+            at += 1 if number is None else end - number
             if number is None:
                 found.append(self._node(item, listed, final))
             elif not (found and isinstance(found[-1], _Ranges) and found[-1].code == code):
-                found.append(_Ranges(code, [number, number + 1]))
+                found.append(_Ranges(code, [number, end]))
             elif found[-1].bounds[-1] == number:
-                found[-1].bounds[-1] += 1
+                found[-1].bounds[-1] = end
             else:
-                found[-1].bounds.extend((number, number + 1))
+                found[-1].bounds.extend((number, end))
         if len(found) == len(items) and all(new is old for new, old in zip(found, items, strict=True)):
             return items
         return [Ext(each.code, _encode(each.bounds)) if isinstance(each, _Ranges) else each for each in found]
+
+    def _following(self, items: list[Any], start: int, number: int, used: Counter[bytes]) -> int:
+        """Count the items from here on that are the next messages in turn. Most of a conversation passes here."""
+        spellings, passed = self.known.spellings, []
+        for at in range(start, len(items)):
+            if type(item := items[at]) is not Ext or item.data != (spelling := spellings.get(number + at - start)):
+                break
+            passed.append(spelling)
+        used.update(passed)
+        return len(passed)
 
     def _number(self, item: Any, used: Counter[bytes], listed: bool, final: bool) -> tuple[int, int | None]:
         """Find or make the record that has all of a list's item, and say how to refer to it."""
         if not (isinstance(item, Ext) or listed or is_message(item)):
             return _RANGES, None
-        same = self.known.whole.get(spelling := _spelling(item), [])
+        same = self.known.whole.get(spelling := _spelling(item), ())
         used[spelling] += 1
         if used[spelling] <= len(same):
             return _RANGES, same[used[spelling] - 1]
@@ -188,7 +237,8 @@ class Extraction:
             return _RANGES, None
         if parsed[0] == "dict" and "type" in item and (number := self._dumped(spelling)) is not None:
             return _PLAIN_RANGES, number
-        self.known.whole[spelling] = [*same, number := self._store(*parsed)]
+        self.known.whole[spelling] = (*same, number := self._store(*parsed))
+        self.known.spellings[number] = spelling
         self._by_fields = None
         return _RANGES, number
 
@@ -242,7 +292,7 @@ class _Ranges(NamedTuple):
 
 def _numbers(reference: Ext) -> Iterator[int]:
     bounds = _decode(reference.data)
-    return (number for start, end in zip(bounds[::2], bounds[1::2], strict=True) for number in range(start, end))
+    return chain.from_iterable(map(range, bounds[::2], bounds[1::2]))
 
 
 def references(values: Iterable[Serialized]) -> tuple[set[int], set[int]]:
@@ -260,18 +310,47 @@ def references(values: Iterable[Serialized]) -> tuple[set[int], set[int]]:
     return found[False] | found[True], found[True]
 
 
-def restored(serialized: Serialized, loaded: Mapping[int, Message]) -> Serialized:
-    """Return a value as LangGraph's serializer wrote it."""
-    kind, data = serialized
-    return ("msgpack", _encode(_restored(_decode(data), loaded))) if kind == WITH_REFERENCES else serialized
+Restored = Serialized | list[Message]
+
+
+def restored(serialized: Serialized, loaded: Mapping[int, Message]) -> Restored:
+    """Return a value as LangGraph's serializer wrote it, or its messages if it is a list of nothing else."""
+    if serialized[0] != WITH_REFERENCES:
+        return serialized
+    match tree := _decode(serialized[1]):
+        case [Ext() as only] if only.code == _RANGES and loaded.keys() >= set(_numbers(only)):
+            return list(map(loaded.__getitem__, _numbers(only)))
+    return "msgpack", _encode(_restored(tree, loaded))
+
+
+def deserialized(serde: SerializerProtocol, value: Restored) -> Any:
+    """Make a value's objects. Validating a long conversation again would be most of a turn's time.
+
+    So of each of LangChain's classes the serializer makes the first message, and the others are copies of that one.
+    """
+    if not isinstance(value, list):
+        return serde.loads_typed(value)
+    if type(serde) is not JsonPlusSerializer:
+        return serde.loads_typed(("msgpack", _encode([each.node for each in value])))
+    made: list[Any] = []
+    first: dict[object, Any] = {}
+    for each in value:
+        kind = each.attributes and (*each.attributes[:2], *each.attributes[2])
+        if each.attributes and kind in first:
+            made.append(item := first[kind].__copy__())
+            item.__dict__.update(_decode(each.spelling)[2])
+        else:
+            made.append(item := serde.loads_typed(("msgpack", _encode(each.node))))
+            first |= {kind: item} if _is_unchanged((item, each)) else {}
+    return made
 
 
 def _restored(node: Any, loaded: Mapping[int, Message]) -> Any:
     if isinstance(node, dict):
         return {name: _restored(part, loaded) for name, part in node.items()}
     if isinstance(node, list):
-        items = [each for item in node for each in _items(item, loaded)]
-        return _mended(items) if any(each is _MISSING for each in items) else items
+        items = list(chain.from_iterable(_items(item, loaded) for item in node))
+        return _mended(items) if _Missing in set(map(type, items)) else items
     if isinstance(node, Ext) and node.code == _CONTENT:
         return found.fields["content"] if (found := loaded.get(_decode(node.data))) else MARKER
     if isinstance(node, Ext) and node.code in _HOLDERS:
@@ -279,7 +358,11 @@ def _restored(node: Any, loaded: Mapping[int, Message]) -> Any:
     return node
 
 
-_MISSING = object()
+class _Missing:
+    """In the place of a message that is gone."""
+
+
+_MISSING = _Missing()
 
 
 def _items(item: Any, loaded: Mapping[int, Message]) -> list[Any]:
@@ -334,7 +417,7 @@ class Cache:
     def add(self, stamp: str, messages: Mapping[int, Message]) -> None:
         self._by_stamp.setdefault(stamp, {}).update(messages)
         self._by_stamp.move_to_end(stamp)
-        self._sizes[stamp] += sum(2 * len(each.spelling) + 200 for each in messages.values())
+        self._sizes[stamp] += sum(3 * len(each.spelling) + 1000 for each in messages.values())
         while self._sizes.total() > _MOST_CACHED:
             del self._sizes[self._by_stamp.popitem(last=False)[0]]
 

@@ -2,9 +2,11 @@
 
 Most late steps give themselves away by a parent that is gone. A subgraph's first checkpoint has no
 parent, nor has the only one of a new thread with `durability="exit"`. So a run takes a mark when it
-first reads its thread, and writes under that mark. `Run` and `Runs` are used with the home locked.
+first reads its thread, and writes under that mark. `Run` and `Runs` change only with the home locked.
 """
 
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
@@ -36,6 +38,8 @@ class Run:
     control: object = None  # Kept so that its id is not reused.
     waiting: dict[Address, list[Pending]] = field(default_factory=dict)
     known: Known = field(default_factory=Known)
+    # Its steps queue here. A write that waits for the home first reads a mark, and a run has one already.
+    turn: AbstractContextManager[object] = field(default_factory=nullcontext)
 
     @property
     def mark(self) -> int | None:
@@ -74,7 +78,7 @@ class Runs:
 
     def begin(self, config: RunnableConfig, at: Address, flight: extension.Run, life: str | None) -> None:
         writer, control = _handles(config)
-        run = Run(flight, life, control)
+        run = Run(flight, life, control, turn=threading.RLock())
         self._by_writer.setdefault(writer, {})[at.thread_id] = run
         self._by_control[id(control), at.thread_id] = run
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
@@ -37,6 +38,8 @@ _ADVICE = (
     "or subjects=[] if its threads are nobody's."
 )
 
+_caches: WeakKeyDictionary[Memory, Cache] = WeakKeyDictionary()  # Shared, since a saver may be made for each request.
+
 
 class UnghostSaver(BaseCheckpointSaver[str]):
     """Keeps each thread in a namespace of its own, below `namespace` and then "langgraph".
@@ -56,7 +59,7 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         if not (callable(subjects) or subjects in (None, [], ())):
             raise InvalidInput("'subjects' must be a function from a run's config to a list, or [] for nobody.")
         self._home = Extension(memory)
-        self._threads = Threads(self._home, names.namespace(namespace), Cache())
+        self._threads = Threads(self._home, names.namespace(namespace), _caches.setdefault(self._home.memory, Cache()))
         if subjects is None:
             self._home.without_subjects(_ADVICE)
         self._subjects = subjects if callable(subjects) else None
@@ -127,9 +130,9 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         noted, fork = get_checkpoint_metadata(config, metadata), metadata.get("source") == "fork"
         new = set(new_versions if parent.checkpoint_id else channels)
         while True:
-            step = Step.of(self.serde, parent, checkpoint, noted, new)
-            with self._home.locked():
-                thread, run = self._thread(at.thread_id), self._runs.find(config, at)
+            thread, run = self._thread(at.thread_id), self._runs.find(config, at)
+            step = Step.of(self.serde, parent, checkpoint, noted, new, run.known)
+            with run.turn, self._home.locked():
                 if not (lacking := steps.put_checkpoint(thread, run, step, channels, subjects, fork=fork)):
                     break
             new |= lacking
@@ -145,8 +148,9 @@ class UnghostSaver(BaseCheckpointSaver[str]):
             return
         noted, subjects = get_checkpoint_metadata(config, {}), subjects_of(config, self._subjects) or ()
         pending = Pending.of(self.serde, writes, (task_id, task_path), noted, subjects)
-        with self._home.locked():
-            steps.put_writes(self._thread(at.thread_id), self._runs.find(config, at), at, pending)
+        run = self._runs.find(config, at)
+        with run.turn, self._home.locked():
+            steps.put_writes(self._thread(at.thread_id), run, at, pending)
 
     def _node(self, config: RunnableConfig) -> "Node":
         def run(require_current: bool) -> extension.Run | None:

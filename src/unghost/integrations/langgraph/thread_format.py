@@ -16,7 +16,7 @@ from unghost import extension
 from unghost.errors import DamagedRecord, InvalidInput, StorageError
 from unghost.extension import MAX_VALUE_BYTES, Draft
 from unghost.integrations.langgraph.config import Address, identifier
-from unghost.integrations.langgraph.messages import Extraction, Serialized
+from unghost.integrations.langgraph.messages import Extraction, Known, Serialized
 from unghost.rules import names
 
 FORMAT = 2
@@ -146,7 +146,13 @@ class Step(NamedTuple):
 
     @classmethod
     def of(
-        cls, serde: SerializerProtocol, at: Address, checkpoint: Checkpoint, metadata: Mapping[str, Any], new: set[str]
+        cls,
+        serde: SerializerProtocol,
+        at: Address,
+        checkpoint: Checkpoint,
+        metadata: Mapping[str, Any],
+        new: set[str],
+        known: Known,
     ) -> "Step":
         rest = {name: part for name, part in checkpoint.items() if name not in ("channel_values", "channel_versions")}
         saved = Saved(
@@ -161,7 +167,7 @@ class Step(NamedTuple):
             list(metadata.get("counters_since_delta_snapshot") or ()),
         )
         given = checkpoint["channel_values"]
-        return cls(saved, {name: serde.dumps_typed(given[name]) for name in given if name in new})
+        return cls(saved, {name: known.serialized(serde, given[name]) for name in given if name in new})
 
 
 class Pending(NamedTuple):

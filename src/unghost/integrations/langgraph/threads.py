@@ -14,7 +14,7 @@ from unghost import Record
 from unghost.extension import Extension
 from unghost.integrations.langgraph import messages, thread_format
 from unghost.integrations.langgraph.config import Address, address, configurable
-from unghost.integrations.langgraph.messages import Cache, Known, Message, Serialized, Stored
+from unghost.integrations.langgraph.messages import Cache, Known, Message, Restored, Serialized, Stored
 from unghost.integrations.langgraph.thread_format import (
     HEADER,
     ROOT,
@@ -31,7 +31,7 @@ from unghost.rules.names import Namespace
 
 _T = TypeVar("_T")
 
-_Writes = list[tuple[str, str, Serialized]]
+_Writes = list[tuple[str, str, Restored]]
 
 _VALUE_GONE = (
     "A value of a checkpoint was forgotten, or redacted after this copy of the data was taken. It reads as empty."
@@ -104,7 +104,8 @@ class Thread:
         self.read_ahead(keys.values())
         records = {number: record for number, key in keys.items() if (record := self.record(key))}
         read = {number: Message.of(thread_format.parse(each.value, Stored)) for number, each in records.items()}
-        loaded = {number: found for number in sorted(numbers) if (found := cached.get(number) or read.get(number))}
+        every = {**cached, **read}
+        loaded = {number: every[number] for number in sorted(numbers & every.keys())}
         if stamp:  # One that can expire has to be read, so that the policy can renew it.
             self.cache.add(stamp, {n: each for n, each in read.items() if each.is_whole and not records[n].expires_at})
         if known is not None:
@@ -184,8 +185,8 @@ class Thread:
             checkpoint_id = saved.parent if saved else None
         return found
 
-    def values(self, values: Sequence[Value], known: Known | None = None) -> list[Serialized | None]:
-        """Return these values as LangGraph's serializer wrote them, and None for one that is gone."""
+    def values(self, values: Sequence[Value], known: Known | None = None) -> list[Restored | None]:
+        """Return these values with their messages put back, and None for one that is gone."""
         self.read_ahead(thread_format.blob_keys(values))
         stored = list(map(self.serialized, values))
         loaded = self.messages(filter(None, stored), known)
@@ -226,7 +227,7 @@ def checkpoints(records: Iterable[Record]) -> list[tuple[str, Saved]]:
 class Fetched(NamedTuple):
     at: Address
     saved: Saved
-    values: dict[str, Serialized]
+    values: dict[str, Restored]
     writes: _Writes
 
 
@@ -242,7 +243,7 @@ def fetch(thread: Thread, at: Address, known: Known | None) -> Fetched | None:
     return Fetched(at._replace(checkpoint_id=saved.id), saved, channels, _with(writes, values))
 
 
-def _with(writes: list[Write], values: Iterator[Serialized | None]) -> _Writes:
+def _with(writes: list[Write], values: Iterator[Restored | None]) -> _Writes:
     return [(task, channel, value) for task, channel, _ in writes if (value := next(values))]
 
 
@@ -250,7 +251,7 @@ def to_tuple(serde: SerializerProtocol, found: Fetched) -> CheckpointTuple:
     at, saved, values, writes = found
     checkpoint = serde.loads_typed(saved.rest)
     checkpoint["channel_versions"] = saved.versions
-    checkpoint["channel_values"] = {name: serde.loads_typed(value) for name, value in values.items()}
+    checkpoint["channel_values"] = {name: messages.deserialized(serde, value) for name, value in values.items()}
     parent = at._replace(checkpoint_id=saved.parent).config() if saved.parent else None
     return CheckpointTuple(at.config(), checkpoint, serde.loads_typed(saved.metadata), parent, _loaded(serde, writes))
 
@@ -285,7 +286,7 @@ def delta_history(
         seeded = {name: history.seed for name, history in past.items() if history.seed}
         stored = [*seeded.values(), *(value for history in past.values() for *_, value in history.writes)]
         values = iter(thread.values(stored, known()))
-    seeds = {name: serde.loads_typed(value) for name in seeded if (value := next(values))}
+    seeds = {name: messages.deserialized(serde, value) for name in seeded if (value := next(values))}
     writes = {name: _with(history.writes, values) for name, history in past.items()}
     found = {name: DeltaChannelHistory(writes=_loaded(serde, each)) for name, each in writes.items()}
     for name, seed in seeds.items():
@@ -294,4 +295,4 @@ def delta_history(
 
 
 def _loaded(serde: SerializerProtocol, writes: _Writes) -> list[tuple[str, str, Any]]:
-    return [(task, channel, serde.loads_typed(value)) for task, channel, value in writes]
+    return [(task, channel, messages.deserialized(serde, value)) for task, channel, value in writes]

@@ -1,10 +1,11 @@
 """The forget tools, for a LangGraph agent."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig, ensure_config
-from langchain_core.tools import BaseTool, StructuredTool
+from langchain_core.tools import BaseTool
 from langgraph.types import interrupt
 
 from unghost import AsyncMemory, Memory
@@ -16,6 +17,15 @@ from unghost.integrations.langgraph.config import Subjects, subjects_of
 
 _QUESTION = {"tool": tools.EVERYTHING, "question": "Forget all that is stored about you? This cannot be undone."}
 _DECLINED = "The user did not approve, so nothing was forgotten."
+
+
+class _Tool(BaseTool):
+    """Passes on every argument. A `StructuredTool` would drop one that the model named `config`, and then run."""
+
+    call: Callable[[dict[str, Any]], str]
+
+    def _run(self, /, **arguments: Any) -> str:
+        return self.call(arguments)
 
 
 def forget_tools(
@@ -34,12 +44,11 @@ def forget_tools(
         return Person(home, subjects=own, run=callers.current_run(home), embed_messages=embed_messages)
 
     def made(tool: tools.Tool) -> BaseTool:
-        def call(**arguments: Any) -> str:
+        def call(arguments: dict[str, Any]) -> str:
             if needs_approval and tool.name == tools.EVERYTHING and interrupt(_QUESTION) is not True:
                 return _DECLINED
             return tools.as_text(tool, partial(person, ensure_config()), arguments)
 
-        schema = tools.schema(tool.takes)
-        return StructuredTool(name=tool.name, description=tool.description, args_schema=schema, func=call)
+        return _Tool(name=tool.name, description=tool.description, args_schema=tools.schema(tool.takes), call=call)
 
     return list(map(made, tools.FORGET_TOOLS))
