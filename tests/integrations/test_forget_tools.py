@@ -3,15 +3,17 @@
 import asyncio
 import json
 import re
+import runpy
 import threading
 from contextlib import nullcontext
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 import unghost
 from unghost.store.erasure import late_writes
 
-from support import contents, copy_of, problems
+from support import ROOT, contents, copy_of, problems
 
 pytest.importorskip("langgraph")
 pytest.importorskip("agents")
@@ -21,7 +23,7 @@ pytest.importorskip("anthropic")
 import agents
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from anthropic.lib.tools import ToolError
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, convert_to_messages, convert_to_openai_messages
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState
@@ -284,6 +286,38 @@ def test_the_store_is_kept_clean_under_another_checkpointer_and_so_is_a_guarded_
     with GuardedStore(InMemoryStore(), home=home.with_name("guard")) as guarded:
         Agent(memory, tools).say(REQUEST, *finding(), note(guarded))
         assert guarded.get(("users", "alice"), "note").value == {"text": "[redacted]"}
+
+
+def test_the_example_runs_on_a_providers_client(monkeypatch, capsys):
+    """The provider is a server on loopback, which answers as the example's script does."""
+    pytest.importorskip("langchain_openai")
+    example = ROOT / "examples/support_agent.py"
+    script, offered = runpy.run_path(str(example))["script"], set()
+
+    class Provider(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            offered.update(each["function"]["name"] for each in asked["tools"])
+            *earlier, last = messages = convert_to_messages(asked["messages"])
+            last.name = earlier[-1].tool_calls[0]["name"] if last.type == "tool" else None
+            choices = [{"index": 0, "message": convert_to_openai_messages(script(messages))}]
+            self.send_response(200 if is_paired(messages) else 400)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": choices}).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Provider) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("OPENAI_API_BASE", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("OPENAI_API_KEY", "none")
+        monkeypatch.setattr("sys.argv", ["support_agent.py", "openai:scripted"])
+        try:
+            runpy.run_path(str(example), run_name="__main__")
+        finally:
+            server.shutdown()
+    assert re.findall(r"condition\? (\w+)", capsys.readouterr().out) == ["Yes", "No", "No"]
+    assert len(offered) == 6
 
 
 # OpenAI Agents

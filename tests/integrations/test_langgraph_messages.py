@@ -308,6 +308,17 @@ def test_a_fact_goes_with_the_message_that_it_came_from(memory, agent):
         agent.saver.refs(config(), [HumanMessage("new", id="new")])
 
 
+@pytest.mark.parametrize("redact", [True, False])
+def test_nothing_is_derived_from_a_message_that_was_read_before_its_redaction(memory, agent, redact):
+    agent.say([{"type": "text", "text": "Hello"}], call("find_order", phone=PHONE), "Found it.")
+    read = agent.messages()
+    assert len(agent.saver.refs(config(), read)) == 4
+    memory.forget_mentions(PHONE, subject="alice", redact=redact)
+    assert len(agent.saver.refs(config(), agent.messages())) == 4
+    with pytest.raises(unghost.WriteRefused, match="Read the thread again"):
+        agent.saver.refs(config(), read[:2])
+
+
 def test_an_export_has_the_messages_in_order(memory, agent):
     agent.say([{"type": "text", "text": "My parcel"}, {"type": "image", "base64": "QUJD" * 100}])
     agent.say("Where is it?", call("find_order", phone=PHONE), "Noted.")

@@ -507,6 +507,41 @@ def test_a_thread_can_be_deleted(memory):
     assert checkpoints(memory, "visitor-1") == []
 
 
+def test_a_mention_goes_from_a_thread_and_the_thread_goes_on(memory, home):
+    before = checkpoints(memory, ALICE_THREAD)
+    assert memory.forget_mentions(PHONE, subject="alice").status == "erased"
+    assert checkpoints(memory, ALICE_THREAD) == [each.replace(PHONE, "[redacted]") for each in before]
+    assert said(resume(memory))[-1] == ("ai", "The refund is approved.")
+    assert PHONE not in all_that_is_left(home)
+
+
+def test_a_fact_goes_from_a_thread_and_the_thread_goes_on(memory, home):
+    def judge(description, batch):
+        return [each for each in batch if PHONE in each.text]
+
+    assert memory.forget_about("her phone number", subject="alice", judge=judge).status == "erased"
+    messages = resume(memory)["messages"]
+    assert [each.content for each in messages[:3]] == [MESSAGES[0][1], "Noted.", "[redacted]"]
+    assert messages[3].tool_calls[0]["id"] == messages[4].tool_call_id
+    assert PHONE not in all_that_is_left(home)
+
+
+def all_that_is_left(home):
+    from support.graphs import left_in
+
+    return left_in(home)
+
+
+def test_a_thread_is_exported_in_order(memory):
+    def exported(subject, name):
+        [found] = (each for each in memory.export(subject=subject, readable=True) if each.get("conversation") == name)
+        return [(each["role"], each["text"]) for each in found["messages"]]
+
+    assert [role for role, _ in exported("alice", ALICE_THREAD)] == ["user", "assistant"] * 2 + ["tool", "assistant"]
+    agent(memory).invoke({"messages": [("user", "Thanks")]}, thread("bob-1"))
+    assert [text for _, text in exported("bob", "bob-1")] == [BOB_MESSAGES[0][1], "Noted.", "Thanks", "Noted."]
+
+
 def test_a_pruned_delta_channel_is_rebuilt_and_goes_on(memory):
     checkpointer = saver(memory)
     from .graphs import diary

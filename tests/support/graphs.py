@@ -11,7 +11,7 @@ from langgraph.prebuilt import ToolNode, tools_condition
 
 from unghost.integrations.langgraph import UnghostSaver
 
-from .reader import recoverable
+from .reader import payloads
 
 
 def user_of(config):
@@ -73,5 +73,11 @@ def decoded(value):
 
 def left_in(home, *copies):
     """Return all that the live keys yield from the data and from these copies of it, base64 too."""
-    found = [recoverable(data, home / "keys", try_every_key=False) for data in (home / "data", *copies)]
-    return decoded(found).decode(errors="replace")
+    found = [each for data in (home / "data", *copies) for each in payloads(data, home / "keys", try_every_key=False)]
+    return decoded([[each["key"], _parsed(each["value"])] for each in found]).decode(errors="replace")
+
+
+def _parsed(value):
+    with suppress(ValueError):
+        return json.loads(value)
+    return value  # A guard's own record.

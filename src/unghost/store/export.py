@@ -96,7 +96,8 @@ def _conversation(namespace: Namespace, owned: list[tuple[RecordLayout, _Line]])
         for passage in passages.of(layout, line["key"], line["value"])
     ]
     said, ids, texts = [], set(), set()
-    for passage, in_step, at in sorted(found, key=lambda each: each[1] and not _id_of(each[0])):
+    # An old thread that goes on stores its messages again, as records. The steps know when they were first said.
+    for passage, in_step, at in sorted(found, key=lambda each: (0 if _id_of(each[0]) else 2) if each[1] else 1):
         identity = _id_of(passage)
         is_repeat = (identity, passage.text) in ids if identity else in_step and passage.text in texts
         if passage.message is not None and passage.text and not is_repeat:

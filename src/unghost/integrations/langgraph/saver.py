@@ -24,9 +24,9 @@ from langgraph.checkpoint.base import (
 from unghost import AsyncMemory, Memory, Ref, extension
 from unghost.errors import InvalidInput
 from unghost.extension import Extension
-from unghost.integrations.langgraph import prune, steps, thread_format, threads
+from unghost.integrations.langgraph import prune, steps, threads
 from unghost.integrations.langgraph.config import Subjects, address, configurable, identifier, identifiers, subjects_of
-from unghost.integrations.langgraph.messages import Cache, Known, Stored
+from unghost.integrations.langgraph.messages import Cache, Known
 from unghost.integrations.langgraph.runs import Runs, announce
 from unghost.integrations.langgraph.thread_format import Pending, Step
 from unghost.integrations.langgraph.threads import Thread, Threads
@@ -102,14 +102,9 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         """Return the records of these messages of a thread, as sources for what is derived from them.
 
         They are known by their ids, so take them from the graph's state, after the step that saved them.
+        `WriteRefused` means that one was redacted since, so that what you would derive from it is forgotten already.
         """
-        ids = [each.get("id") if isinstance(each, Mapping) else getattr(each, "id", None) for each in messages]
-        records = self._thread(address(config).thread_id).records()
-        stored = [each for each in records if thread_format.kind(each.key) == "message"]
-        found = [(thread_format.parse(each.value, Stored).message.get("id"), each.ref) for each in stored]
-        if not (all(ids) and set(ids) <= {identity for identity, _ in found}):
-            raise InvalidInput("A message has no id, or is not saved in this thread. Use those of a finished step.")
-        return [ref for identity, ref in found if identity in ids]
+        return threads.refs(self._thread(address(config).thread_id), messages)
 
     def _known(self, config: RunnableConfig) -> Known | None:
         run = self._runs.find(config, address(config))

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, writes_sort_key
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from unghost import Record
+from unghost import Record, Ref
+from unghost.errors import InvalidInput, WriteRefused
 from unghost.extension import Extension
 from unghost.integrations.langgraph import messages, thread_format
 from unghost.integrations.langgraph.config import Address, address, configurable
@@ -27,6 +29,7 @@ from unghost.integrations.langgraph.thread_format import (
     Value,
     Write,
 )
+from unghost.rules.messages import text_of
 from unghost.rules.names import Namespace
 
 _T = TypeVar("_T")
@@ -296,3 +299,17 @@ def delta_history(
 
 def _loaded(serde: SerializerProtocol, writes: _Writes) -> list[tuple[str, str, Any]]:
     return [(task, channel, messages.deserialized(serde, value)) for task, channel, value in writes]
+
+
+def refs(thread: Thread, wanted: Iterable[Any]) -> list[Ref]:
+    """Find the records of messages, which must still say what the caller has read."""
+    given = [dict(each) if isinstance(each, Mapping | BaseMessage) else {} for each in wanted]
+    records = [each for each in thread.records() if thread_format.kind(each.key) == "message"]
+    stored = [(thread_format.parse(each.value, Stored).fields, each.ref) for each in records]
+    ids = [each.get("id") for each in given]
+    found = [(fields["id"], text_of(fields), ref) for fields, ref in stored if fields.get("id") in ids]
+    if not (all(ids) and set(ids) <= {identity for identity, *_ in found}):
+        raise InvalidInput("A message has no id, or is not saved in this thread. Use those of a finished step.")
+    if not {(each["id"], text_of(each)) for each in given} <= {each[:2] for each in found}:
+        raise WriteRefused("A message was redacted or changed after you read it. Read the thread again.")
+    return [ref for *_, ref in found]
