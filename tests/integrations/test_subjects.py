@@ -118,6 +118,7 @@ def wirings():
 @pytest.mark.parametrize(("kind", "line"), list(wirings()))
 def test_after_each_line_of_the_docs_forgetting_the_person_leaves_nothing(memory, home, kind, line):
     known = {"user_of": lambda config: by_user(config)[0], "whose": lambda namespace, key, value: [namespace[1]]}
+    known |= {"tenant": "acme", "user": by_user}
     INTEGRATIONS[kind][1](eval(line, globals() | known | {"memory": memory}))
     backup = copy_of(home / "data")
     receipt = memory.forget_subject("bob" if '"bob"' in line else "alice")

@@ -12,7 +12,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, takewhile
+from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -56,23 +56,24 @@ class Message(NamedTuple):
     node: Any
     spelling: bytes  # Equal for equal nodes.
     is_whole: bool
-    attributes: tuple[str, str, dict[str, Any]] | None = None  # The module, class and fields of one of LangChain's.
+    kind: str = ""  # Of one of LangChain's: its module, its class and the names of its fields.
+    attributes: dict[str, Any] | None = None  # Likewise.
 
     @classmethod
     def of(cls, stored: Stored) -> "Message":
         fields = stored.fields
         node: Any = fields
-        attributes = None
+        kind, attributes = "", None
         match stored.form:
             case [code, module, name, *method]:
                 node = Ext(code, _encode([module, name, fields, *method]))
                 if str(module).startswith("langchain_core.messages.") and not stored.rest:
-                    attributes = module, name, fields
+                    kind, attributes = " ".join([module, name, *fields]), fields
             case "pair":
                 node = [fields.get("role"), fields.get("content")]
             case "text":
                 node = fields.get("content")
-        return cls(node, _spelling(node), stored.form != "part", attributes)
+        return cls(node, _spelling(node), stored.form != "part", kind, attributes)
 
     @property
     def fields(self) -> dict[Any, Any]:
@@ -141,25 +142,24 @@ class Known:
     def serialized(self, serde: SerializerProtocol, value: Any) -> Serialized:
         """Serialize a value. The messages at the start of a list that are just as they were read need no work."""
         is_usual = type(value) is list and type(serde) is JsonPlusSerializer
-        same = (
-            [each.node for _, each in takewhile(_is_unchanged, zip(value, self.read_first, strict=False))]
-            if is_usual
-            else []
-        )
+        same = _unchanged(value, self.read_first) if is_usual else []
         if same and (rest := serde.dumps_typed(value[len(same) :]))[0] == "msgpack":
             return "msgpack", _encode([*same, *_decode(rest[1])])
         return serde.dumps_typed(value)
 
 
-def _is_unchanged(pair: tuple[Any, Message]) -> bool:
-    item, kind = pair[0], type(pair[0])
-    try:
-        return (
-            pair[1].attributes == (kind.__module__, kind.__name__, getattr(item, "__dict__", None))
-            and not item.__pydantic_extra__
-        )
-    except ValueError:  # A field now holds an array, which compares item by item.
-        return False
+def _unchanged(items: list[Any], read: list[Message]) -> list[Any]:
+    """Return the nodes of the messages at the start of a list whose objects still have their class and fields."""
+    nodes, classes = [], {}
+    with suppress(AttributeError, ValueError):  # It is no model, or a field now holds an array.
+        for item, (node, _, _, kind, attributes) in zip(items, read, strict=False):
+            own = type(item)
+            if kind not in classes and kind.startswith(f"{own.__module__} {own.__name__} "):
+                classes[kind] = own
+            if classes.get(kind) is not own or item.__dict__ != attributes or item.__pydantic_extra__:
+                break
+            nodes.append(node)
+    return nodes
 
 
 class Extraction:
@@ -216,9 +216,11 @@ class Extraction:
 
     def _following(self, items: list[Any], start: int, number: int, used: Counter[bytes]) -> int:
         """Count the items from here on that are the next messages in turn. Most of a conversation passes here."""
-        spellings, passed = self.known.spellings, []
-        for at in range(start, len(items)):
-            if type(item := items[at]) is not Ext or item.data != (spelling := spellings.get(number + at - start)):
+        passed = []
+        for item, spelling in zip(
+            islice(items, start, None), map(self.known.spellings.get, count(number)), strict=False
+        ):
+            if spelling is None or type(item) is not Ext or item.data != spelling:
                 break
             passed.append(spelling)
         used.update(passed)
@@ -326,22 +328,30 @@ def restored(serialized: Serialized, loaded: Mapping[int, Message]) -> Restored:
 def deserialized(serde: SerializerProtocol, value: Restored) -> Any:
     """Make a value's objects. Validating a long conversation again would be most of a turn's time.
 
-    So of each of LangChain's classes the serializer makes the first message, and the others are copies of that one.
+    So of each of LangChain's classes the serializer makes the first message, and the others are made as pickle would.
     """
     if not isinstance(value, list):
         return serde.loads_typed(value)
     if type(serde) is not JsonPlusSerializer:
         return serde.loads_typed(("msgpack", _encode([each.node for each in value])))
     made: list[Any] = []
-    first: dict[object, Any] = {}
+    first: dict[str, tuple[Any, set[str]]] = {}
     for each in value:
-        kind = each.attributes and (*each.attributes[:2], *each.attributes[2])
-        if each.attributes and kind in first:
-            made.append(item := first[kind].__copy__())
-            item.__dict__.update(_decode(each.spelling)[2])
+        if each.kind in first:
+            own, given = first[each.kind]
+            made.append(item := own.__new__(own))
+            item.__setstate__(
+                {
+                    "__dict__": _decode(each.spelling)[2],
+                    "__pydantic_fields_set__": given.copy(),
+                    "__pydantic_extra__": {},
+                    "__pydantic_private__": None,
+                }
+            )
         else:
             made.append(item := serde.loads_typed(("msgpack", _encode(each.node))))
-            first |= {kind: item} if _is_unchanged((item, each)) else {}
+            if _unchanged([item], [each]) and (item.__pydantic_extra__, item.__pydantic_private__) == ({}, None):
+                first[each.kind] = type(item), item.model_fields_set
     return made
 
 
