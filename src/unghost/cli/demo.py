@@ -67,7 +67,7 @@ def _fact(folder: Path) -> Iterator[Step]:
     home, backup = folder / "fact", folder / "fact-backup"
     shown_to_judge: list[Candidate] = []
 
-    def judge(description: str, candidates: list[Candidate]) -> list[Candidate]:
+    def choose(description: str, candidates: list[Candidate]) -> list[Candidate]:
         shown_to_judge.extend(candidates)
         return [each for each in candidates if each.text in _FACT]  # A person or a model does this.
 
@@ -82,7 +82,7 @@ def _fact(folder: Path) -> Iterator[Step]:
     with unghost.open(home) as store:
         by_word = store.forget_mentions("diabetic", subject="alice", dry_run=True).count
         yield Step("A search for the word would reach", counted(by_word, "record"), by_word == 1)
-        receipt = store.forget_about("that I am diabetic", subject="alice", judge=judge)
+        receipt = store.forget_about("that I am diabetic", subject="alice", judge=choose)
     chosen = f"{receipt.count} of {len(shown_to_judge)} chosen: {receipt.status}"
     yield Step("Back up, then let a judge choose", chosen, (receipt.count, receipt.status) == (2, Status.ERASED))
     yield Step("The agent knows", _listed(known()), known() == [_REFUND])
