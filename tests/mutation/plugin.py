@@ -20,6 +20,7 @@ SOURCE = ROOT / "src/unghost"
 FILES = [
     "rules/*.py",
     "keyring/**/*.py",
+    "store/about/*.py",
     "store/erasure/*.py",
     "store/guard_port.py",
     "store/key_scan.py",

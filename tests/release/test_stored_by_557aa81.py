@@ -510,7 +510,8 @@ def test_a_thread_can_be_deleted(memory):
 def test_a_mention_goes_from_a_thread_and_the_thread_goes_on(memory, home):
     before = checkpoints(memory, ALICE_THREAD)
     assert memory.forget_mentions(PHONE, subject="alice").status == "erased"
-    assert checkpoints(memory, ALICE_THREAD) == [each.replace(PHONE, "[redacted]") for each in before]
+    after = [each.replace("{'edited_calls': True}", "{}") for each in checkpoints(memory, ALICE_THREAD)]
+    assert after == [each.replace(PHONE, "[redacted]") for each in before]
     assert said(resume(memory))[-1] == ("ai", "The refund is approved.")
     assert PHONE not in all_that_is_left(home)
 

@@ -12,7 +12,9 @@ import msgspec
 
 MARKER = "[redacted]"
 ATTACHMENT = "[attachment]"
-OUR_TOOLS = ("memory_find", "memory_forget_found", "memory_forget_mentions")  # Their arguments repeat the fact.
+EDITED_CALLS = "edited_calls"  # In the `response_metadata` of a message whose tool calls a forget has changed.
+FIND = "memory_find"
+OUR_TOOLS = (FIND, "memory_forget_found", "memory_forget_mentions")  # Their arguments repeat the fact.
 COPIES = ('{"candidates":', '{"memories":')  # How the results begin in which our tools repeat what is stored.
 
 _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "ai": "assistant", "chat": "user"}
@@ -42,9 +44,26 @@ def is_message(item: object) -> bool:
 def role_of(item: Any) -> str:
     """Return `user`, `assistant`, `system` or `tool`. A session's tool calls and reasoning are the assistant's."""
     fields = item if isinstance(item, dict) else {}
+    if _is_a_summary(fields):
+        return "system"
     for name in filter(is_role, (fields.get("role"), fields.get("type"))):
         return _ROLES[str(name).removesuffix("MessageChunk").lower()]
     return "tool" if str(fields.get("type")).endswith("_output") else "assistant" if "type" in fields else "user"
+
+
+def _is_a_summary(item: dict[Any, Any]) -> bool:
+    """LangChain gives its summary of earlier turns to the model as a message of the user's."""
+    return bool(item.get("additional_kwargs") == {"lc_source": "summarization"})
+
+
+def is_prose(value: Any) -> bool:
+    """Whether it is a text of three words or more. A shorter one may be a label that a program compares."""
+    return isinstance(value, str) and len(value.split(maxsplit=3)) >= 3
+
+
+def asides(item: Any) -> list[str]:
+    """Return the prose in a message's metadata, where some providers put the model's reasoning."""
+    return list(filter(is_prose, leaves(item.get("response_metadata")))) if isinstance(item, dict) else []
 
 
 def message_with(item: Any, said: Callable[[Any], Any], about: list[Any]) -> Any:
@@ -75,7 +94,7 @@ def _is_metadata(item: dict[Any, Any], name: Any) -> bool:
     """The name of a person is content. That of a tool or an agent is not."""
     if name == "name":
         return item.get("type", "message") not in ("human", "chat", "message") and item.get("role") != "user"
-    return name in _ABOUT
+    return name in _ABOUT or (name == "additional_kwargs" and _is_a_summary(item))
 
 
 def text_of(item: Any) -> str:
@@ -88,7 +107,7 @@ def text_of(item: Any) -> str:
 
     message_with(item, noted, [])
     lines = (rendered(part) for part in parts if any(each not in (None, "", False) for each in leaves(part)))
-    return "\n".join(dict.fromkeys(lines))
+    return "\n".join(dict.fromkeys([*lines, *asides(item)]))
 
 
 def rendered(value: Any) -> str:
@@ -128,6 +147,15 @@ def calls_in(item: Any) -> list[tuple[Any, Any]]:
     calls = [item] if str(item.get("type")).endswith("_call") else [each for each in listed if isinstance(each, dict)]
     inner = [call["function"] if isinstance(call.get("function"), dict) else call for call in calls]
     return [(call.get("name"), _decoded(call.get("args", call.get("arguments")))) for call in inner]
+
+
+def with_edits_noted(old: Any, new: Any) -> Any:
+    """Flag one of LangChain's messages whose tool calls no longer have the arguments that they were made with."""
+    if new is old or not (isinstance(old, dict) and isinstance(noted := old.get("response_metadata"), dict)):
+        return new
+    if EDITED_CALLS in noted or calls_in(new) != calls_in(old):
+        return new | {"response_metadata": new["response_metadata"] | {EDITED_CALLS: True}}
+    return new
 
 
 def _decoded(arguments: Any) -> Any:

@@ -24,7 +24,7 @@ from langgraph.checkpoint.base import (
 from unghost import AsyncMemory, Memory, Ref, extension
 from unghost.errors import InvalidInput
 from unghost.extension import Extension
-from unghost.integrations.langgraph import prune, steps, threads
+from unghost.integrations.langgraph import paused_calls, prune, steps, threads
 from unghost.integrations.langgraph.config import Subjects, address, configurable, identifier, identifiers, subjects_of
 from unghost.integrations.langgraph.messages import Cache, Known
 from unghost.integrations.langgraph.runs import Runs, announce
@@ -76,8 +76,13 @@ class UnghostSaver(BaseCheckpointSaver[str]):
             life = thread.life()
             if self._runs.is_new(config, at):
                 self._runs.begin(config, at, self._home.begin_run(), life)
-            found = threads.fetch(thread, at, self._known(config)) if life else None
-        return threads.to_tuple(self.serde, found) if found else None
+            known = self._known(config)
+            found = threads.fetch(thread, at, known) if life else None
+        step = threads.to_tuple(self.serde, found) if found else None
+        if step and known is not None:
+            written = (value for *_, value in step.pending_writes or ())
+            paused_calls.cancel_edited([*step.checkpoint["channel_values"].values(), *written])
+        return step
 
     def list(
         self,
@@ -96,7 +101,10 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         at = address(config)
-        return threads.delta_history(self._thread(at.thread_id), self.serde, at, channels, partial(self._known, config))
+        known = partial(self._known, config)
+        found = threads.delta_history(self._thread(at.thread_id), self.serde, at, channels, known)
+        paused_calls.cancel_edited([value for each in found.values() for *_, value in each["writes"][-1:]])
+        return found
 
     def refs(self, config: RunnableConfig, messages: Iterable[Any]) -> builtins.list[Ref]:
         """Return the records of these messages of a thread, as sources for what is derived from them.

@@ -16,8 +16,8 @@ from unghost.rules import folding, messages
 from unghost.rules.messages import MARKER
 from unghost.rules.redaction import without_mentions
 from unghost.store.drafts import Draft
-from unghost.store.erasure import layouts, mentions
-from unghost.store.erasure.conversations import Walk
+from unghost.store.erasure import layouts, mentions, passages
+from unghost.store.erasure.conversations import GONE, Walk
 from unghost.store.erasure.late_writes import Cleaner, Run
 from unghost.store.erasure.layouts import RecordLayout
 from unghost.store.search import words
@@ -30,13 +30,27 @@ _ASKING = frozenset(
 )
 _RARE = 2  # A word of the description that a chosen passage has is telling, if no more than so many others have it.
 _LONG = 5  # Any other word of a chosen passage needs so many letters. Most of the common words have fewer.
+_ROOT = 5  # So many letters stand for the stem of a word that is not English, and whose ending may vary.
+_FORGETTING = frozenset(words.stems(["delete", "erase", "forget", "remove", "wipe"]))
+_CLAUSES = re.compile(r"[.!?,;]\s|[\n\u3002\uff01\uff0c\uff1f]|\b(?:also|and|but|then)\b", re.IGNORECASE)
 _SENTENCES = re.compile(r"((?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\s*\n\s*)")
 
 
 def stems_of(text: str) -> dict[str, str]:
     """Return a text's words with their stems, but for those that any request to forget has."""
     own = [word for word in set(words.words(text)) - words.STOP_WORDS if len(word.encode()) > 2 and len(word) > 1]
-    return {word: stem for word, stem in zip(own, words.stems(own), strict=True) if stem not in _ASKING}
+    pairs = zip(own, words.stems(own), strict=True)
+    return {word: stem if stem.isascii() else word[:_ROOT] for word, stem in pairs if stem not in _ASKING}
+
+
+def _on_the_fact(requests: Iterable[str], known: set[str]) -> list[str]:
+    """Return the clauses that ask to forget, or that have a word of the fact. The others ask for something else."""
+    return [
+        clause
+        for request in requests
+        for clause in _CLAUSES.split(request)
+        if _FORGETTING.intersection(words.stems(words.words(clause))) or known.intersection(stems_of(clause).values())
+    ]
 
 
 class Fact:
@@ -44,13 +58,23 @@ class Fact:
 
     marker = MARKER
 
-    def __init__(self, descriptions: Collection[str], gone: Collection[str], staying: Iterable[str]) -> None:
+    def __init__(
+        self,
+        descriptions: Collection[str],
+        requests: Collection[str],
+        gone: Collection[str],
+        staying: Iterable[str],
+        values: Collection[str],
+    ) -> None:
+        """`values` are the passages that went from a thread's state."""
+        self.values = values
         described, said = stems_of("\n".join(descriptions)), stems_of("\n".join(gone))
+        said |= stems_of("\n".join(_on_the_fact(requests, {*described.values(), *said.values()})))
         kept = Counter(stem for text in staying for stem in set(stems_of(text).values()))
         both = set(described.values()) & set(said.values())
         self._stems = {stem for stem in described.values() if kept[stem] <= (_RARE if stem in both else 0)}
         self._stems |= {stem for stem in said.values() if len(stem) >= _LONG and not kept[stem]}
-        self._quotes = {text for text in (*descriptions, *gone) if len(text.split(maxsplit=3)) >= 3}
+        self._quotes = set(filter(messages.is_prose, (*descriptions, *requests, *gone)))
         telling = (word for word, stem in (described | said).items() if stem in self._stems)
         self.needles = {folding.squeezed(folding.fold(word)) for word in telling} - {""}
 
@@ -95,16 +119,23 @@ def without(fact: Fact, layout: RecordLayout, key: str, value: Any) -> Any:
     return layout.redacted(key, value, partial(without_mentions, matcher=fact))
 
 
-class _Cleaning(Walk):
-    """It leaves the names of fields, since those of a graph's state are the program's."""
-
+class _Cleaning(passages.Removing):
     def __init__(self, fact: Fact) -> None:
+        super().__init__(fact.values)
         self._fact = fact
 
+    def message(self, item: Any) -> Any:
+        if isinstance(item, dict) and item.get("type") == "tool_call" and item.get("name") == messages.FIND:
+            return messages.emptied(item)
+        if any(map(self._fact.is_in, messages.asides(item))):
+            item = item | {"response_metadata": {}}
+        return super().message(item)
+
     def leaf(self, value: Any, name: str) -> Any:
-        if isinstance(value, str):
-            return without_mentions(value, self._fact)
-        return None if self._fact.is_in(name) else value
+        if super().leaf(value, name) is GONE or self._fact.is_in(name):
+            return GONE
+        clean = without_mentions(value, self._fact) if isinstance(value, str) else value
+        return GONE if clean == MARKER != value and not messages.is_prose(value) else clean
 
 
 def _as_a_request(asked: mentions.Request, drafts: list[Draft]) -> list[Draft]:

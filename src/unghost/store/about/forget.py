@@ -9,7 +9,7 @@ The description is personal too. It goes into no record, receipt, token or error
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -187,12 +187,16 @@ class _Removal:
         self._request = candidates.turns(entries, run, choice.accepted)
         is_empty = not (choice.accepted or choice.texts or run)
         request = [each for each in entries if each.name in self._request]
-        going = [*choice.accepted.values(), *(each for each in request if each.candidate.role == "user")]
+        self._own = run.wrote if run else set()  # It is cleaned as if it had been saved a moment later.
+        asking = _strings([each for each in request if each.candidate.role == "user"])
+        values = {each.passage.text for each in chosen if each.layout is layouts.THREAD}
         descriptions = {*choice.descriptions, *(text for each in request for text in _descriptions(each))}
         kept = (each for each in candidates.offered(entries, run) if each.name not in self._request)
         staying = (matcher.redacted(each.passage.text) for each in kept if each.candidate.id not in choice.accepted)
         # The other words of a passage in which a text was named stay, and so say nothing of the fact.
-        self.fact = None if is_empty else Fact(descriptions, _strings(going), staying)
+        self.fact = (
+            None if is_empty else Fact(descriptions, asking, _strings(choice.accepted.values()), staying, values)
+        )
         self._texts: dict[tuple[Namespace, str | None], set[str]] = defaultdict(set)
         self._copies: dict[Namespace, set[str]] = defaultdict(set)
         for each in [*chosen, *(each for each in entries if candidates.is_copy(each) and not is_empty)]:
@@ -211,11 +215,13 @@ class _Removal:
         if texts or (is_step and self._copies.get(namespace)):
             value = passages.without(layout, key, value, texts, self._copies[namespace] if is_step else ())
         if self.fact and name in self._request:
-            value = echoes.without(self.fact, layout, key, echoes.silenced(layout, key, value))
+            value = echoes.silenced(layout, key, value)
+        if self.fact and (name in self._request or (name in self._own and isinstance(layout, layouts.Conversation))):
+            value = echoes.without(self.fact, layout, key, value)
         return value
 
 
-def _strings(entries: Sequence[Entry]) -> Collection[str]:
+def _strings(entries: Collection[Entry]) -> Collection[str]:
     own = ([each.payload.key] if each.layout is layouts.PLAIN else [] for each in entries)
     return {*(text for keys in own for text in keys), *(text for each in entries for text in each.passage.strings)}
 

@@ -30,10 +30,15 @@ def of_forget(storage: Storage, target: Target, selection: Selection) -> Circums
 
 
 def of_revision(
-    storage: Storage, selection: Selection, searched: Area | None, staying: Collection[int], near_misses: int
+    storage: Storage,
+    selection: Selection,
+    searched: Area | None,
+    staying: Collection[int],
+    emptied: Collection[int],
+    near_misses: int,
 ) -> Circumstances | None:
     """Look around a redaction, in which the rows `staying` get successors. Returns None if all is ordinary."""
-    going = [row for slot, row in selection.rows.items() if slot not in staying]
+    going = [row for slot, row in selection.rows.items() if slot not in staying or slot in emptied]
     # That a redacted record has left the backups is what was asked for, unless the home is known to have some.
     outdated = any(slot in selection.rekeyed for slot in staying) or (staying and last_backup.is_known(storage))
     found = replace(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.msgpack import Ext
 
-from unghost.rules.messages import is_message, is_role, message_with
+from unghost.rules.messages import MARKER, is_message, is_prose, is_role, message_with, with_edits_noted
 
 # An id, a blob's key, a channel's version or a time, as LangGraph and our checkpointer make them.
 _BOOKKEEPING = (
@@ -25,6 +25,10 @@ _RUN_FIELDS = (
 )
 _OBJECTS = range(6)  # LangGraph's extensions that hold a module, a class, its arguments and maybe a method.
 _REFERENCES = range(100, 103)  # Ours, which hold the numbers of messages.
+_BARE: tuple[Any, ...] = (None, "", MARKER, [], {})  # With such a value, a field's name is all that it says.
+
+BELOW = " > "  # Between the names of the fields on the way to a value.
+GONE: Any = object()  # A hook's answer for a value that goes together with its field.
 
 
 class Extended(NamedTuple):
@@ -38,8 +42,26 @@ def is_reference(value: Any) -> bool:
     return isinstance(value, Extended) and value.code in _REFERENCES
 
 
+def _is_object(value: Any) -> bool:
+    return isinstance(value, Extended) and value.code in _OBJECTS and isinstance(value.body, list)
+
+
 def is_bookkeeping(part: Any) -> bool:
     return isinstance(part, str | int) and bool(re.fullmatch(_BOOKKEEPING, str(part)))
+
+
+def _kept(old: Any, new: Any) -> Any:
+    """Return an edited value, or what stands in for it where a place cannot be left empty."""
+    if new is not GONE:
+        return new
+    if isinstance(old, list):
+        return [_kept(each, GONE) for each in old]
+    return MARKER if isinstance(old, str) else {} if isinstance(old, dict) else None
+
+
+def _below(name: str, field: Any) -> str:
+    """LangGraph's own channels, such as `__start__`, only carry the state's fields."""
+    return f"{name}{BELOW}{field}" if name and not name.startswith("__") else str(field)
 
 
 class Walk:
@@ -48,7 +70,7 @@ class Walk:
     opaque = False  # Some of it could not be decoded.
 
     def leaf(self, value: Any, name: str) -> Any:
-        """Meet a text, bytes, a number or a flag that is somebody's data, in the field of this name."""
+        """Meet a text, bytes, a number or a flag that is somebody's data. `name` has the fields on the way to it."""
         return value
 
     def field(self, name: Any) -> Any:
@@ -57,7 +79,7 @@ class Walk:
 
     def message(self, item: Any) -> Any:
         noted: list[Any] = []
-        edited = message_with(item, self.data, noted)
+        edited = message_with(item, self._whole, noted)
         self.about(noted)
         return edited
 
@@ -77,14 +99,18 @@ class Walk:
             case dict() if is_message(value) or value.get("type") == "tool_call":
                 return self.message(value)
             case dict():
-                return self._fields(value)
-            case [role, content] if is_role(role) and (name == "messages" or is_reference(content)):
+                return self._fields(value, name) or (GONE if value else {})
+            case [role, content] if is_role(role) and (name.endswith("messages") or is_reference(content)):
                 return [role, self.message({"role": role, "content": content})["content"]]
             case list():
-                return [self.data(each, name) for each in value]
+                items = [self.data(each, name) for each in value]
+                return GONE if items and all(each is GONE for each in items) else list(map(_kept, value, items))
         return self.leaf(value, name)
 
-    def _fields(self, fields: dict[Any, Any]) -> dict[Any, Any]:
+    def _whole(self, value: Any, name: str = "") -> Any:
+        return _kept(value, self.data(value, name))
+
+    def _fields(self, fields: dict[Any, Any], within: str = "", *, of_a_class: bool = False) -> dict[Any, Any]:
         """Number the names that would become the same, since one field would then replace the other."""
         edited: dict[Any, Any] = {}
         for name, part in fields.items():
@@ -93,22 +119,32 @@ class Walk:
                 if clean == name or not (new in fields or new in edited):
                     break
                 new = f"{clean} {number}"
-            edited[new] = self.data(part, str(name))
+            path = _below(within, name)
+            is_bare = not (of_a_class or within.startswith("__")) and part in _BARE
+            left = GONE if is_bare and self.leaf(None, path) is GONE else self.data(part, path)
+            if left is not GONE or of_a_class:
+                edited[new] = _kept(part, left)
         return edited
 
-    def _object(self, found: Extended, name: str) -> Extended:
+    def _object(self, found: Extended, name: str) -> Any:
         match found.body:
             case _ if is_reference(found):
                 return found
             case ["langgraph.types", "Send", [node, *arguments]]:
                 self.about(node)
-                return found._replace(body=[*found.body[:2], [node, *(self.data(each, name) for each in arguments)]])
+                return found._replace(
+                    body=[*found.body[:2], [node, *(self._whole(each, "__send__") for each in arguments)]]
+                )
             case [str(module), str(kind), arguments, *method] if found.code in _OBJECTS:
                 self.about([module, kind, method])
-                is_langchains = module.startswith("langchain_core.messages")
-                edited = self.message(arguments) if is_langchains else self.data(arguments, name)
-                return found._replace(body=[module, kind, edited, *method])
-        return found._replace(body=self.data(found.body, name))
+                if module.startswith("langchain_core.messages"):
+                    edited = with_edits_noted(arguments, self.message(arguments))
+                elif isinstance(arguments, dict) and not is_message(arguments):
+                    edited = self._fields(arguments, name, of_a_class=True)
+                else:
+                    edited = self.data(arguments, name)
+                return GONE if edited is GONE else found._replace(body=[module, kind, edited, *method])
+        return found._replace(body=self._whole(found.body, name))
 
     # The records of a thread
 
@@ -116,11 +152,11 @@ class Walk:
         """Go through one message. The fields that JSON cannot hold are in `rest`."""
         self.about(value["form"])
         if "rest" not in value:
-            return value | {"message": self.message(value["message"])}
+            return value | {"message": with_edits_noted(value["message"], self.message(value["message"]))}
         edited = dict(value)
 
         def together(rest: dict[str, Any]) -> dict[str, Any]:
-            whole = self.message(value["message"] | rest)
+            whole = with_edits_noted(old := value["message"] | rest, self.message(old))
             edited["message"] = {name: None if name in rest else part for name, part in whole.items()}
             return {name: whole[name] for name in rest if name in whole}
 
@@ -133,18 +169,19 @@ class Walk:
                 self.fixed(thread_id)
                 self._rest(rest, ids=["life"])
             case "blob", [str(), str()]:
-                return self._serialized(value, self.data)
+                return self._serialized(value, self._whole)
             case "checkpoint", {"metadata": metadata, "values": dict(values), **rest}:
                 self._serialized(
                     rest.pop("rest", None),
                     lambda own: self._rest(own, ["v", "id", "ts"], ["versions_seen", "updated_channels"]),
                 )
                 self._rest(rest, ["id", "parent"], ["ns", "run_id", "versions", "deltas"])
-                channels = {channel: self._value(channel, each) for channel, each in values.items()}
+                edited = ((channel, self._value(channel, each)) for channel, each in values.items())
+                channels = {channel: each for channel, each in edited if each is not GONE}
                 return value | {"metadata": self._serialized(metadata, self._run), "values": channels}
             case "writes", {"writes": list(writes), **rest}:
                 self._rest(rest, ["task_id"], ["task_path", "run_id"])
-                return value | {"writes": list(map(self._write, writes))}
+                return value | {"writes": self._writes(writes)}
             case "past", dict() if all(map(_is_history, value.values())):
                 return {channel: self._history(channel, history) for channel, history in value.items()}
             case "latest", str():
@@ -184,30 +221,39 @@ class Walk:
     def _run(self, metadata: Any) -> Any:
         """Go through a checkpoint's metadata, into which LangGraph copies the caller's config."""
         if not isinstance(metadata, dict):
-            return self.data(metadata)
+            return self._whole(metadata)
         known = {name: part for name, part in metadata.items() if re.fullmatch(_RUN_FIELDS, str(name))}
         callers = self._fields({name: part for name, part in metadata.items() if name not in known})
         return self._rest(known, [], list(known)) | callers
 
     def _history(self, channel: str, history: dict[str, Any]) -> dict[str, Any]:
         self.fixed({name: part for name, part in history.items() if name not in ("seed", "writes")})
-        writes = list(map(self._write, history["writes"]))
-        return history | {"seed": self._value(channel, history.get("seed")), "writes": writes}
+        seed = self._value(channel, history.get("seed"))
+        return history | {"seed": None if seed is GONE else seed, "writes": self._writes(history["writes"])}
+
+    def _writes(self, writes: list[Any]) -> list[Any]:
+        return [each for each in map(self._write, writes) if each is not GONE]
 
     def _write(self, write: Any) -> Any:
         match write:
             case [task_or_index, channel, value]:
                 self._id(task_or_index)
-                return [task_or_index, channel, self._value(channel, value)]
+                return GONE if (left := self._value(channel, value)) is GONE else [task_or_index, channel, left]
         self.fixed(write)
         return write
 
     def _value(self, channel: Any, value: Any) -> Any:
         """Go through a value that is stored in place. A blob's key is passed over: that is a record of its own."""
+
+        def edit(old: Any) -> Any:
+            # No marker fits a flag, a number or a label. Without a value, the channel has its default again.
+            is_scalar = not (isinstance(old, dict | list) or is_prose(old) or str(channel).startswith("__"))
+            new = (self.data if is_scalar else self._whole)(old, str(channel))
+            is_mistyped = not isinstance(old, str) and MARKER in (new.body[2:3] if _is_object(new) else [new])
+            return GONE if is_scalar and is_mistyped else new
+
         self.about(channel)
-        if isinstance(value, str) and is_bookkeeping(value):
-            return value
-        return self._serialized(value, lambda decoded: self.data(decoded, str(channel)))
+        return value if isinstance(value, str) and is_bookkeeping(value) else self._serialized(value, edit)
 
     def _serialized(self, value: Any, edit: Callable[[Any], Any]) -> Any:
         """Apply `edit` to what LangGraph's serializer wrote. What does not change keeps its bytes."""
@@ -216,7 +262,8 @@ class Walk:
                 with suppress(KeyError, ValueError, TypeError, RecursionError):
                     decode, encode = _CODECS[kind]
                     old = decode(b64decode(encoded, validate=True))
-                    new = edit(old)
+                    if (new := edit(old)) is GONE:
+                        return GONE
                     return value if [new] == [old] else [kind, b64encode(encode(new)).decode()]
                 self.opaque = True  # Damaged, pickled, encrypted, or from a serializer of the user's.
                 self.about(kind)

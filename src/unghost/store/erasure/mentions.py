@@ -299,6 +299,7 @@ class Search:
         self._reached: set[Area] = set()
         self._remove: dict[int, Row] = {}
         self._rewrite: list[Change] = []
+        self._emptied: set[int] = set()
         self._rekey: list[Opened] = []
         self._near: list[Row] = []
         self._damaged: dict[int, Row] = {}
@@ -319,6 +320,7 @@ class Search:
             Operation.FORGET_ABOUT if self._edit else Operation.FORGET_MENTIONS,
             remove=list(self._remove.values()),
             rewrite=[change for change in self._rewrite if change[0].row.slot not in self._remove],
+            emptied=self._emptied,
             rekey=[opened for opened in self._rekey if opened.row.slot not in self._remove],
             gaps=self._open_gaps(),
             near_misses=[row for row in self._near if row.slot not in self._remove],
@@ -349,6 +351,7 @@ class Search:
         left = self._edit(payload, layout, value) if self._edit else value
         if _mentions(self.matcher, suspects) or left != value:
             self._change(opened, layout, None if left is None else without(self.asked, layout, payload.key, left))
+            self._emptied.update([row.slot] if left != value or not self.asked.redact else [])
         else:
             self._note_near(row, suspects)
             # A backup may hold a version that did mention it.

@@ -1,6 +1,6 @@
 """A record as a person would read it: in passages, each of which can be forgotten without the others.
 
-A passage is a plain record, a message, a line of a memory file, or one text in a thread's state.
+A passage is a plain record, a message, a line of a memory file, or one value in a thread's state.
 """
 
 from collections.abc import Collection
@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 from unghost.rules import messages
 from unghost.rules.messages import MARKER
 from unghost.store.erasure import layouts
-from unghost.store.erasure.conversations import Parts, Walk, is_bookkeeping, is_reference
+from unghost.store.erasure.conversations import BELOW, GONE, Parts, Walk, is_bookkeeping, is_reference
 from unghost.store.erasure.layouts import Metadata, RecordLayout
-
-_SENTENCE = 3  # Words. A shorter text in a thread's state means little without the name of its field.
 
 
 class Passage(NamedTuple):
@@ -46,7 +44,7 @@ def without(layout: RecordLayout, key: str, value: Any, texts: Collection[str], 
     A thread's steps repeat parts of its messages, such as a tool's arguments. Those that are `copies` go too.
     """
     if isinstance(layout, layouts.Conversation):
-        return layout.walked(key, value, _Removing(texts, copies))
+        return layout.walked(key, value, Removing(texts, copies))
     if layout is layouts.MEMORY_FILE:
         kept = "".join(line for line in str(value["text"]).splitlines(keepends=True) if line.strip() not in texts)
         return value | {"text": kept} if kept.strip() else None
@@ -63,14 +61,19 @@ def _is_whole(item: Any) -> bool:
 
 
 def _text_of_leaf(value: Any, name: str) -> str:
-    if (
-        name == "__type"
-        or value in ("", MARKER)
-        or (isinstance(value, str) and is_bookkeeping(value) and len(value) > 6)
-    ):
+    """Show a value with the names of its fields, which may say more than it does."""
+    is_an_id = isinstance(value, str) and is_bookkeeping(value) and len(value) > 6
+    if name.endswith("__type") or value in ("", MARKER) or is_an_id:
         return ""
     text = messages.rendered(value)
-    return f"{name}: {text}" if name and len(text.split(maxsplit=_SENTENCE)) < _SENTENCE else text
+    return f"{name}: {text}" if name and not name.startswith("__") else text
+
+
+def _tails(text: str) -> set[str]:
+    """Return the text of a value as it reads further in. A step may wrap the state, or lack the name of a channel."""
+    path, colon, value = text.partition(": ")
+    names = path.split(BELOW) if colon else [path]
+    return {BELOW.join(names[at:]) + colon + value for at in range(len(names))}
 
 
 class _Reading(Walk):
@@ -79,9 +82,9 @@ class _Reading(Walk):
 
     def message(self, item: Any) -> Any:
         if not _is_whole(item):
-            return super().message(item)
+            return item if item.get("name") in messages.OUR_TOOLS else super().message(item)
         (parts := Parts()).message(item)
-        self.found.append(Passage(messages.text_of(item), _strings(parts.said), item))
+        self.found.append(Passage(messages.text_of(item), _strings(parts.said + messages.asides(item)), item))
         return item
 
     def leaf(self, value: Any, name: str) -> Any:
@@ -89,9 +92,12 @@ class _Reading(Walk):
         return value
 
 
-class _Removing(Walk):
-    def __init__(self, texts: Collection[str], copies: Collection[str]) -> None:
+class Removing(Walk):
+    """Empties the messages that have these texts, and takes out each value that has one, with its field."""
+
+    def __init__(self, texts: Collection[str], copies: Collection[str] = ()) -> None:
         self._texts, self._copies = texts, copies
+        self._tails = {tail for text in texts for tail in _tails(text)}
 
     def message(self, item: Any) -> Any:
         if _is_whole(item) and messages.text_of(item) in self._texts:
@@ -99,6 +105,6 @@ class _Removing(Walk):
         return super().message(item)
 
     def leaf(self, value: Any, name: str) -> Any:
-        if (isinstance(value, str) and value in self._copies) or (_text_of_leaf(value, name) or None) in self._texts:
-            return MARKER if isinstance(value, str) else None
-        return value
+        text = _text_of_leaf(value, name)
+        is_chosen = text and (text in self._tails or any(tail in self._texts for tail in _tails(text)))
+        return GONE if is_chosen or (isinstance(value, str) and value in self._copies) else value

@@ -45,6 +45,7 @@ class Revision:
     operation: Operation
     remove: Sequence[Row] = ()
     rewrite: Sequence[Change] = ()
+    emptied: Collection[int] = ()  # The slots of those that are rewritten without a whole message or passage.
     rekey: Sequence[Opened] = ()  # Not counted, and nothing cascades from them.
     rename: Sequence[Change] = ()  # Likewise.
     names: Sequence[Target] = ()  # Everything of these names goes too.
@@ -151,7 +152,9 @@ def _circumstances(
     storage: Storage, revision: Revision, selection: Selection, changes: list[Change]
 ) -> Circumstances | None:
     staying = {old.row.slot for old, _ in changes}
-    around = circumstances.of_revision(storage, selection, revision.searched, staying, len(revision.near_misses))
+    around = circumstances.of_revision(
+        storage, selection, revision.searched, staying, revision.emptied, len(revision.near_misses)
+    )
     return replace(around or ORDINARY, judged=True) if revision.operation is Operation.FORGET_ABOUT else around
 
 
