@@ -25,6 +25,7 @@ _RUN_FIELDS = (
 )
 _OBJECTS = range(6)  # LangGraph's extensions that hold a module, a class, its arguments and maybe a method.
 _REFERENCES = range(100, 103)  # Ours, which hold the numbers of messages.
+_BASE64 = re.compile("[A-Za-z0-9+/]*={0,2}")
 _BARE: tuple[Any, ...] = (None, "", MARKER, [], {})  # With such a value, a field's name is all that it says.
 
 BELOW = " > "  # Between the names of the fields on the way to a value.
@@ -258,7 +259,7 @@ class Walk:
     def _serialized(self, value: Any, edit: Callable[[Any], Any]) -> Any:
         """Apply `edit` to what LangGraph's serializer wrote. What does not change keeps its bytes."""
         match value:
-            case [str(kind), str(encoded)]:
+            case [str(kind), str(encoded)] if _BASE64.fullmatch(encoded):
                 with suppress(KeyError, ValueError, TypeError, RecursionError):
                     decode, encode = _CODECS[kind]
                     old = decode(b64decode(encoded, validate=True))

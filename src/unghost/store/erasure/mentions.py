@@ -225,8 +225,11 @@ def without(asked: Request, layout: RecordLayout, key: str, value: Any) -> Any:
 
 
 def _frame(item: Any) -> set[str]:
-    """Return the names of an item's own fields, which the model's API wants exactly so."""
-    return set(item) if isinstance(item, dict) else set()
+    """Return the names of an item's own fields and the types of its blocks, which the model's API wants exactly so."""
+    if not isinstance(item, dict):
+        return set()
+    blocks = (block for part in item.values() if isinstance(part, list) for block in part if isinstance(block, dict))
+    return {*item, *(f"type {block.get('type')}" for block in blocks)}
 
 
 class _Redacting(Walk):
