@@ -4,7 +4,7 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # Many tests wait for a server, so workers may outnumber cores. In the files' own order the long ones start early.
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
-SLOW_ON_SERVERS := backups crashes policy_in_force search_following
+SLOW_ON_SERVERS := backups crashes holds lineage policy_in_force search_following
 
 .PHONY: demo test soak fuzz mutate lint bench residue schedules cluster cluster-stop test-all-sides clean
 

@@ -22,6 +22,12 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="Every fault at every step, as `make soak` does.")
 
 
+@pytest.hookimpl(specname="pytest_collection_modifyitems")
+def pytest_longest_first(items):
+    """The docs take longest and are collected last, when the other workers would only wait for them."""
+    items.sort(key=lambda item: item.path.name != "test_docs.py")
+
+
 os.environ.update(LANGSMITH_TRACING="false", MEM0_TELEMETRY="False", ANONYMIZED_TELEMETRY="False")
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", OPENAI_AGENTS_DISABLE_TRACING="1")
 

@@ -201,8 +201,8 @@ def test_what_has_expired_is_not_shown_and_a_damaged_record_keeps_it_from_erased
     clock.advance(3600)
     [(slot,)] = sql(home, "SELECT slot FROM records WHERE id = ?", bytes.fromhex(memory.write("x", 1, **ALICE).id))
     damage_slot(home, slot)
-    memory.forget("anything")  # A cluster's clients then read the page again.
-    receipt = memory.forget_about(ABOUT, subject="alice", judge=HEALTH)
+    with unghost.open(home, clock=clock) as other:  # A cluster's client that wrote the key still has it.
+        receipt = other.forget_about(ABOUT, subject="alice", judge=HEALTH)
     assert (receipt.status, receipt.count, codes(receipt)) == ("unverified", 2, ["scan-inconclusive"])
 
 
