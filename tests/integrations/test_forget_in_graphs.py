@@ -108,6 +108,23 @@ def test_a_run_in_flight_does_not_save_such_a_field_again(memory, home):
     assert graph.get_state(config()).values["profile"] == {"city": "Lyon"}
 
 
+class Addressed(MessagesState):
+    address: str
+
+
+@pytest.mark.parametrize(("written", "kept"), [("12 Baker Street", "12 Baker Street"), ("Lyon", None)])
+def test_a_channel_takes_a_new_value_and_not_the_forgotten_one(memory, written, kept):
+    def node(state):
+        memory.forget_about(
+            "her address", subject="alice", judge=lambda _, shown: [c for c in shown if "Lyon" in c.text]
+        )
+        return {"address": written}
+
+    graph = one_node(memory, Addressed, node)
+    graph.invoke({"messages": [], "address": "Lyon"}, config(), durability="sync")
+    assert graph.get_state(config()).values.get("address") == kept
+
+
 class Diet(enum.Enum):
     ANY, DIABETIC = "any", "diabetic"
 

@@ -17,7 +17,7 @@ from unghost.rules.messages import MARKER
 from unghost.rules.redaction import without_mentions
 from unghost.store.drafts import Draft
 from unghost.store.erasure import layouts, mentions, passages
-from unghost.store.erasure.conversations import GONE, Walk
+from unghost.store.erasure.conversations import BELOW, GONE, Walk
 from unghost.store.erasure.late_writes import Cleaner, Run
 from unghost.store.erasure.layouts import RecordLayout
 from unghost.store.search import words
@@ -132,7 +132,9 @@ class _Cleaning(passages.Removing):
         return super().message(item)
 
     def leaf(self, value: Any, name: str) -> Any:
-        if super().leaf(value, name) is GONE or self._fact.is_in(name):
+        # A channel's name is the program's: after the old `address` is forgotten, a new one is still saved there.
+        said = name.partition(BELOW)[2] if isinstance(value, str) else name
+        if super().leaf(value, name) is GONE or self._fact.is_in(said):
             return GONE
         clean = without_mentions(value, self._fact) if isinstance(value, str) else value
         return GONE if clean == MARKER != value and not messages.is_prose(value) else clean
