@@ -3,6 +3,7 @@
 import base64
 import operator
 import random
+import threading
 from datetime import date
 from typing import Annotated, Any, TypedDict
 
@@ -104,6 +105,27 @@ def test_each_message_is_stored_once_and_a_turn_adds_as_much_as_the_one_before(m
     texts = [f"question-{number}." for number in range(12)] + [f"answer-{2 * number + 1}." for number in range(12)]
     assert {stored(memory).count(text) for text in texts} == {1}
     assert sizes[11] - sizes[7] < 1.15 * (sizes[7] - sizes[3])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_subgraphs_input_may_be_saved_before_its_parents_state(memory, form):
+    subgraph_saved = threading.Event()
+
+    class Overtaken(UnghostSaver):
+        def put(self, config, checkpoint, metadata, new_versions):
+            if not (within := config["configurable"]["checkpoint_ns"]):
+                assert subgraph_saved.wait(30)
+            saved = super().put(config, checkpoint, metadata, new_versions)
+            if within:
+                subgraph_saved.set()
+            return saved
+
+        def put_writes(self, *arguments, **named):
+            assert subgraph_saved.wait(30)
+            super().put_writes(*arguments, **named)
+
+    GRAPHS["a Pydantic subgraph"](Overtaken(memory, subjects=user_of)).invoke({"messages": [form("Hello.")]}, config())
+    assert stored(memory).count("Hello.") == 1
 
 
 def test_a_history_reads_as_it_does_from_langgraphs_own_checkpointer(memory):

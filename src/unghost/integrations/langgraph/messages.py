@@ -239,6 +239,8 @@ class Extraction:
             return _RANGES, None
         if parsed[0] == "dict" and "type" in item and (number := self._dumped(spelling)) is not None:
             return _PLAIN_RANGES, number
+        if parsed[0] == "dict" and not final:  # A subgraph's input can be saved before the object that it dumps.
+            return _RANGES, None
         self.known.whole[spelling] = (*same, number := self._store(*parsed))
         self.known.spellings[number] = spelling
         self._by_fields = None
