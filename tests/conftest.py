@@ -1,9 +1,11 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import unghost
+from unghost.store.erasure import late_writes
 
 from support import Clock, sides
 from support.cli import runner
@@ -62,6 +64,19 @@ def clock():
 def memory(home, clock):
     with unghost.open(home, clock=clock) as opened:
         yield opened
+
+
+@pytest.fixture
+def elsewhere(memory, home, clock, monkeypatch):
+    """Forgets as another process does, which knows nothing of this one's writes and runs."""
+    with unghost.open(home, clock=clock) as other:
+        overtaking = late_writes.overtaking
+
+        def only_in_this_process(storage, *arguments):
+            return nullcontext() if storage is other._home._storage else overtaking(storage, *arguments)
+
+        monkeypatch.setattr(late_writes, "overtaking", only_in_this_process)
+        yield other
 
 
 @pytest.fixture

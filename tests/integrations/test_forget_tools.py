@@ -5,13 +5,11 @@ import json
 import re
 import runpy
 import threading
-from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 import unghost
-from unghost.store.erasure import late_writes
 
 from support import ROOT, contents, copy_of, problems
 
@@ -64,19 +62,6 @@ def people(memory, home):
     yield left
     assert memory.read("health", namespace="users/bob") == "Bob's diabetes"
     assert problems(memory) == []
-
-
-@pytest.fixture
-def elsewhere(memory, home, clock, monkeypatch):
-    """Forgets as another process does, which knows nothing of this one's runs."""
-    with unghost.open(home, clock=clock) as other:
-        real = late_writes.overtaking
-
-        def only_here(storage, *arguments):
-            return nullcontext() if storage is other._home._storage else real(storage, *arguments)
-
-        monkeypatch.setattr(late_writes, "overtaking", only_here)
-        yield other
 
 
 def forget_it(memory, **scope):

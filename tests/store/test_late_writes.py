@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -26,19 +26,6 @@ each_forget = pytest.mark.parametrize(
     ],
     ids=["subject", "namespace", "key"],
 )
-
-
-@pytest.fixture
-def elsewhere(memory, home, clock, monkeypatch):
-    """Forgets as another process does, which knows nothing of this one's writes."""
-    with unghost.open(home, clock=clock) as other:
-        overtaking = late_writes.overtaking
-
-        def only_in_this_process(storage, *arguments):
-            return nullcontext() if storage is other._home._storage else overtaking(storage, *arguments)
-
-        monkeypatch.setattr(late_writes, "overtaking", only_in_this_process)
-        yield other
 
 
 def until(condition):

@@ -24,6 +24,7 @@ from unghost import AsyncMemory, Memory, Record, extension
 from unghost.errors import DamagedRecord, InvalidInput, StorageError, WriteRefused
 from unghost.extension import UNTOLD, Draft, Extension, Person, Run, warn_if_incomplete
 from unghost.integrations import tools
+from unghost.integrations.runs import run_in
 from unghost.rules import names
 
 __all__ = ["UnghostSession", "forget_tools"]
@@ -289,11 +290,7 @@ class UnghostSession:
 
 def _run_of(home: Extension, wrapper: RunContextWrapper[Any]) -> Run:
     """A tool gets a context of its own, which shares the run's `usage`. So that is where the run is kept."""
-    with home.locked():
-        known: list[Run] = vars(wrapper.usage).setdefault("_unghost_runs", [])
-        if not any(map(home.has_run, known)):
-            known.append(home.begin_run())
-        return next(filter(home.has_run, known))
+    return run_in(home, vars(wrapper.usage).setdefault("_unghost_runs", []))
 
 
 def forget_tools(

@@ -17,6 +17,7 @@ from unghost import extension
 from unghost.integrations.langgraph.config import Address, configurable
 from unghost.integrations.langgraph.messages import Known
 from unghost.integrations.langgraph.thread_format import Pending
+from unghost.integrations.runs import run_in
 
 _RUNTIME = "__pregel_runtime"  # Where LangGraph keeps a run's `Runtime`.
 _MOST_WAITING = 1000
@@ -101,13 +102,8 @@ def announce(config: RunnableConfig) -> None:
 
 def without_a_saver(home: extension.Extension, config: RunnableConfig) -> extension.Run | None:
     """Return the run of a graph that does not keep its threads in this home. It begins with its first call here."""
-    if (writer := _handles(config)[0]) is None:
-        return None
-    with home.locked():
-        known = _unsaved.setdefault(writer, [])
-        if not any(map(home.has_run, known)):
-            known.append(home.begin_run())
-        return next(filter(home.has_run, known))
+    writer = _handles(config)[0]
+    return None if writer is None else run_in(home, _unsaved.setdefault(writer, []))
 
 
 def _handles(config: RunnableConfig) -> tuple[object, object]:
