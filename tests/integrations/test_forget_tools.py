@@ -399,6 +399,17 @@ def test_a_tool_call_that_goes_whole_keeps_its_result(memory, session):
     assert [each["type"] for each in session.items() if "call_id" in each] == ["function_call", "function_call_output"]
 
 
+@pytest.mark.parametrize("name", ["memory_forget_everything", "memory_forget_found"])
+@pytest.mark.parametrize("ours", [True, False])
+def test_the_answer_says_when_the_conversation_is_kept_elsewhere(memory, name, ours):
+    script = [call(name), lambda outcome: outcome["summary"]]
+    graph = Agent(memory, forget_tools(memory, subjects=user_of), saver=None if ours else InMemorySaver())
+    session = Session(memory)
+    session.session = session.session if ours else agents.SQLiteSession("chat")
+    summaries = [graph.say(REQUEST, *script), session.say(REQUEST, *script).final_output]
+    assert ["any saved copy of it stays" in each for each in summaries] == [not ours] * 2
+
+
 # MCP and Anthropic's memory tool
 
 
@@ -408,6 +419,7 @@ def test_over_mcp(memory, clock, people):
         found = client("find", description="that the user is diabetic")
         assert ([each["source"] for each in found["candidates"]], found["unseen"]) == (["health", "drink"], 0)
         outcome = client("forget_found", ids=revealing(found))
+        assert "any saved copy of it stays" in outcome["summary"]
         assert client("forget_status", receipt_id=outcome["receipt_id"])["status"] == "erased"
         assert "forgotten a short while ago" in client.refusal("write", key="again", value="Is diabetic")
         client("write", key="bus", value="Takes the bus")

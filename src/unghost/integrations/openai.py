@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote
+from weakref import WeakSet
 
 import msgspec
 from agents import FunctionTool, RunContextWrapper, TResponseInputItem
@@ -28,6 +29,8 @@ from unghost.integrations.runs import run_in
 from unghost.rules import names
 
 __all__ = ["UnghostSession", "forget_tools"]
+
+_sessions_runs: WeakSet[Run] = WeakSet()  # Those whose conversation an `UnghostSession` keeps.
 
 
 _Run = RunContextWrapper[Any] | None
@@ -88,7 +91,8 @@ class History:
 
     def read_state(self, wrapper: _Run) -> ReadState:
         with self.home.locked():
-            run = _run_of(self.home, wrapper) if wrapper else self.home.begin_run()
+            run = run_in(self.home, _runs(wrapper) if wrapper else [])
+            _sessions_runs.add(run)
             return ReadState(self.home.memory.mark(), self._head().epoch, run)
 
     def read(self, limit: int | None) -> list[Any]:
@@ -288,9 +292,10 @@ class UnghostSession:
         return known.get(session) or known.setdefault(session, self._history.read_state(run))
 
 
-def _run_of(home: Extension, wrapper: RunContextWrapper[Any]) -> Run:
+def _runs(wrapper: RunContextWrapper[Any]) -> list[Run]:
     """A tool gets a context of its own, which shares the run's `usage`. So that is where the run is kept."""
-    return run_in(home, vars(wrapper.usage).setdefault("_unghost_runs", []))
+    begun: list[Run] = vars(wrapper.usage).setdefault("_unghost_runs", [])
+    return begun
 
 
 def forget_tools(
@@ -305,14 +310,16 @@ def forget_tools(
         raise InvalidInput("'subjects' must list the user's own ids.")
 
     def person(context: RunContextWrapper[Any]) -> Person:
-        return Person(home, subjects=own, run=_run_of(home, context), embed_messages=embed_messages)
+        return Person(home, subjects=own, run=run_in(home, _runs(context)), embed_messages=embed_messages)
 
     def made(tool: tools.Tool) -> FunctionTool:
         async def call(context: RunContextWrapper[Any], given: str) -> str:
             arguments = None
             with suppress(ValueError, RecursionError):
                 arguments = msgspec.json.decode(given or "{}")
-            return await asyncio.to_thread(tools.as_text, tool, partial(person, context), arguments)
+            is_saved = any(home.has_run(run) and run in _sessions_runs for run in _runs(context))
+            called = tool if is_saved else tools.outside_the_conversation(tool)
+            return await asyncio.to_thread(tools.as_text, called, partial(person, context), arguments)
 
         asks = needs_approval and tool.name == tools.EVERYTHING
         schema = tools.schema(tool.takes)

@@ -6,7 +6,7 @@ Each works on a `Person`, whom no argument can change. The descriptions here are
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -31,6 +31,7 @@ _CAUTION_GUIDANCE = {
     "near-misses": "Near misses remain. Find them with memory_find, and ask the user whether they should go too.",
     "outside-scope": "The user has data that these tools cannot reach. Do not say that the detail is gone everywhere.",
 }
+_CONVERSATION_STAYS = " This conversation is not kept in this memory, so any saved copy of it stays."
 _CUT = (
     " A text with [...] is shown only around a word of the description. Search with other words to see other parts, "
     "and tell the user if you have not read it all."
@@ -270,6 +271,18 @@ FORGET_TOOLS = (
         Memories,
     ),
 )
+
+
+def outside_the_conversation(tool: Tool) -> Tool:
+    """Return the tool for a conversation that another program keeps. The user may have said the fact there."""
+
+    def run(person: Person, given: Arguments) -> Struct:
+        answer = tool.run(person, given)
+        if isinstance(answer, Outcome):
+            answer.summary += _CONVERSATION_STAYS
+        return answer
+
+    return replace(tool, run=run)
 
 
 def as_text(tool: Tool, bound: Callable[[], Person], arguments: object) -> str:

@@ -12,8 +12,13 @@ from unghost.integrations.langgraph.saver import calling_node
 
 def current_run(home: Extension) -> Run | None:
     """Return the run of the graph whose node is calling, as this home knows it."""
+    return saved_run(home) or runs.without_a_saver(home, var_child_runnable_config.get() or {})
+
+
+def saved_run(home: Extension) -> Run | None:
+    """The same, if this home keeps its thread."""
     run = node.run(False) if (node := calling_node()) else None
-    return run if run and home.has_run(run) else runs.without_a_saver(home, var_child_runnable_config.get() or {})
+    return run if run and home.has_run(run) else None
 
 
 @contextmanager

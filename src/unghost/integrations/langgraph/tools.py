@@ -47,7 +47,8 @@ def forget_tools(
         def call(arguments: dict[str, Any]) -> str:
             if needs_approval and tool.name == tools.EVERYTHING and interrupt(_QUESTION) is not True:
                 return _DECLINED
-            return tools.as_text(tool, partial(person, ensure_config()), arguments)
+            own = tool if callers.saved_run(home) else tools.outside_the_conversation(tool)
+            return tools.as_text(own, partial(person, ensure_config()), arguments)
 
         return _Tool(name=tool.name, description=tool.description, args_schema=tools.schema(tool.takes), call=call)
 

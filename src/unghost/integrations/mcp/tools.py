@@ -13,7 +13,16 @@ from unghost import times
 from unghost.errors import InvalidInput
 from unghost.integrations.mcp.stores import OwnStore, Store, Stored
 from unghost.integrations.mcp.tenants import Tenant
-from unghost.integrations.tools import EVERYTHING, FORGET_TOOLS, Arguments, Outcome, Tool, outcome, schema
+from unghost.integrations.tools import (
+    EVERYTHING,
+    FORGET_TOOLS,
+    Arguments,
+    Outcome,
+    Tool,
+    outcome,
+    outside_the_conversation,
+    schema,
+)
 from unghost.rules.vocabulary import Status
 
 PAGE, PAGE_CHARACTERS = 50, 200
@@ -175,7 +184,7 @@ def _on(store: OwnStore, tool: Tool) -> Tool:
     """Offer one of the tools that all integrations have."""
 
     def run(call: Call, given: Arguments) -> Struct:
-        answer = tool.run(store.person(call.tenant), given)
+        answer = outside_the_conversation(tool).run(store.person(call.tenant), given)
         return _with_next_step(answer) if isinstance(answer, Outcome) else answer
 
     is_limited = tool.destructive and tool.name != EVERYTHING
