@@ -28,8 +28,9 @@ if TYPE_CHECKING:
     from unghost.guard.guard import Guard
     from unghost.guard.protocol import Backend, ForgetResult, Origin, Replica, Traces
     from unghost.guard.verification import forget_and_verify
+    from unghost.inventory.stores import Stores
     from unghost.ledger.answers import assert_lawful_erasure
-    from unghost.ledger.receipts import Case, Check, Receipt, Ref, verify_receipt
+    from unghost.ledger.receipts import Case, Check, Receipt, Ref, StoreResult, verify_receipt
     from unghost.rules.contract import Contract
     from unghost.rules.verdict import Verdict
     from unghost.rules.vocabulary import Caution, Signal, Status
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
         Plan,
         Record,
         Step,
+        StorePlan,
         SweepResult,
     )
 else:
@@ -54,8 +56,9 @@ else:
         "guard.guard": ("Guard",),
         "guard.protocol": ("Backend", "ForgetResult", "Origin", "Replica", "Traces"),
         "guard.verification": ("forget_and_verify",),
+        "inventory.stores": ("Stores",),
         "ledger.answers": ("assert_lawful_erasure",),
-        "ledger.receipts": ("Case", "Check", "Receipt", "Ref", "verify_receipt"),
+        "ledger.receipts": ("Case", "Check", "Receipt", "Ref", "StoreResult", "verify_receipt"),
         "rules.contract": ("Contract",),
         "rules.verdict": ("Verdict",),
         "rules.vocabulary": ("Caution", "Signal", "Status"),
@@ -71,6 +74,7 @@ else:
             "Plan",
             "Record",
             "Step",
+            "StorePlan",
             "SweepResult",
         ),
     }
@@ -121,6 +125,9 @@ __all__ = [
     "Status",
     "Step",
     "StorageError",
+    "StorePlan",
+    "StoreResult",
+    "Stores",
     "SweepResult",
     "Token",
     "Traces",

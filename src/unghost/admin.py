@@ -1,4 +1,4 @@
-"""Looking after a home: back up, restore, mirror the keys, rotate the signing key, and move.
+"""Looking after a home: back up, restore, mirror the keys, rotate the signing key, move, and waive a case.
 
 Each call takes the home and its `keys` as `unghost.open` does, since some must work on a home that does not open.
 The commands of the same names only parse, call these and print. Only the names in `__all__` are public.
@@ -49,6 +49,7 @@ __all__ = [
     "move",
     "restore",
     "rotate",
+    "waive",
 ]
 
 MAX_POLICY_BYTES = policy_source.MAX_BYTES
@@ -255,3 +256,11 @@ def orphans(opened: Memory) -> int:
     """Count the keys whose records only a newer copy of the data has."""
     with home_of(opened).exclusive() as storage:
         return len(storage.tables.orphans())
+
+
+def waive(home: Location, case: str, *, reason: str, keys: Location | None = None) -> Receipt:
+    """Close an `unverified` case, named by its id or its reference, with a reason that is signed into its receipt."""
+    from unghost.guard import waivers
+
+    with memory.open(home, keys=keys, create=False) as opened:
+        return waivers.waive(opened, case, reason)

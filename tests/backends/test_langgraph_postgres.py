@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import unghost
-from unghost.backends.langgraph_postgres import standbys
-from unghost.backends.langgraph_postgres.purge import _SESSION as PURGE_SESSION
+from unghost.backends.postgres import standbys
+from unghost.backends.postgres.purge import _SESSION as PURGE_SESSION
 from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
 from unghost.scan.scanner import scan

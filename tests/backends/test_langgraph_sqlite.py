@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from unghost.backends import langgraph_sqlite
+from unghost.backends import sqlite_file
 from unghost.backends.urls import connect
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard.guard import Guard
@@ -151,7 +151,7 @@ def test_a_purge_leaves_no_text_version_vector_or_key(path, journal, indexed):
 
 @pytest.mark.parametrize("journal", ["WAL", "DELETE"])
 def test_a_purge_refuses_while_a_reader_holds_a_snapshot(path, journal, monkeypatch):
-    monkeypatch.setattr(langgraph_sqlite, "BUSY_SECONDS", 0.05)
+    monkeypatch.setattr(sqlite_file, "BUSY_SECONDS", 0.05)
     with application(path, journal=journal) as app:
         app.put(ALICE, "k", {"text": SECRET})
         backend = backend_of(path)

@@ -139,7 +139,7 @@ def test_one_records_lag_does_not_excuse_another_that_was_read_after_its_own(rea
 
 def test_only_erased_is_called_erasure():
     assert [status for status, sentence in SUMMARIES.items() if "eras" in sentence] == ["erased"]
-    assert [status for status in unghost.Status if status.complete] == ["absent", "hidden", "erased"]
+    assert [status for status in unghost.Status if status.complete] == ["absent", "waived", "hidden", "erased"]
 
 
 @pytest.mark.parametrize("kind", [unghost.ForgetVerificationError, unghost.ErasureRetentionViolation])

@@ -116,7 +116,7 @@ def test_members_with_odd_or_repeated_names_are_read_and_stay_inside(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("head", [b"7z\xbc\xaf\x27\x1c", b"PAR1\x15", b"Salted__", b"\x04\x22\x4d\x18", b"PGDMP\x01"])
+@pytest.mark.parametrize("head", [b"7z\xbc\xaf\x27\x1c", b"PAR1\x15", b"Salted__", b"\x04\x22\x4d\x18"])
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, zipped])
 def test_a_container_that_cannot_be_decoded_is_never_clean(head, pack):
     assert "cannot decode" in scan([pack(head + bytes(99))], [TEXT]).skipped[0].reason

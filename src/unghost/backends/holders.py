@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from unghost import disk, extras
 from unghost.errors import BackendError
@@ -43,26 +44,48 @@ def is_open_anywhere(file: Path) -> bool:
 
     False where the system cannot tell. This opens and closes the file, which drops this process's locks on it.
     """
-    if not _lease_is_refused(file):
-        return False
-    with tempfile.NamedTemporaryFile(dir=file.parent) as control:  # Some network filesystems refuse every lease.
+    return _lease_is_refused(file) and _grants_leases(file.parent)
+
+
+def is_open(file: Path, *, extra: str) -> bool:
+    """Whether any process has this file open. Where Linux does not say, the processes are gone through."""
+    with file.open("rb") as opened:
+        if _lease_failure(opened) is None:
+            return False
+    return is_open_anywhere(file) or bool(holders(file, extra=extra))
+
+
+def has_other_opener(opened: IO[bytes]) -> bool:
+    """Whether Linux says that a file which the caller has open is also open elsewhere."""
+    return _lease_failure(opened) == errno.EAGAIN and _grants_leases(Path(str(opened.name)).parent)
+
+
+def _grants_leases(folder: Path) -> bool:
+    """Some network filesystems refuse every lease."""
+    with tempfile.NamedTemporaryFile(dir=folder) as control:
         control.file.close()
         return not _lease_is_refused(Path(control.name))
 
 
 def _lease_is_refused(file: Path) -> bool:
+    with suppress(OSError), file.open("rb") as opened:
+        return _lease_failure(opened) == errno.EAGAIN
+    return False
+
+
+def _lease_failure(opened: IO[bytes]) -> int | None:
     """Try for a write lease, which only the file's sole opener gets, and give it up at once."""
     if sys.platform != "linux":
-        return False
+        return errno.ENOSYS
     import fcntl
 
     try:
-        with file.open("rb") as opened:
-            fcntl.fcntl(opened, fcntl.F_SETSIG, signal.SIGURG)  # Or an opener meanwhile would kill us with SIGIO.
-            fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        fcntl.fcntl(opened, fcntl.F_SETSIG, signal.SIGURG)  # Or an opener meanwhile would kill us with SIGIO.
+        fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except OSError as error:
-        return error.errno == errno.EAGAIN
-    return False
+        return error.errno
+    return None
 
 
 def _files(path: Path) -> Iterator[Path]:

@@ -8,7 +8,6 @@ import hashlib
 import json
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,14 @@ import numpy as np
 
 from unghost import extras
 from unghost.backends import langgraph_items as items
-from unghost.backends import langgraph_names
+from unghost.backends import langgraph_names, sqlite_file
+from unghost.backends.sql.sqlite import Sqlite
+from unghost.backends.sqlite_file import SqliteFile
 from unghost.backends.urls import Location
 from unghost.backends.vacuum import rewrite
 from unghost.errors import InvalidInput
-from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces, texts_in, words_in
+from unghost.guard.protocol import Name, Namespace, Origin, OtherTable, Replica, Traces, texts_in, words_in
 from unghost.rules.contract import Contract
-
-BUSY_SECONDS = 5.0
 
 _EXTRA = "langgraph-sqlite"
 _FORMS = {"store": "row", "store_vectors": "vector"}
@@ -56,17 +55,15 @@ class LangGraphSqlite:
     canonical = staticmethod(items.canonical)
     tokens = staticmethod(langgraph_names.tokens)
 
-    def __init__(self, path: Path, secure_delete: bool | None = None) -> None:
-        self.identity = f"{self.name}://{path}"
-        self._path = path
-        self._secure_delete = secure_delete
-        with self._open() as db:
+    def __init__(self, file: SqliteFile) -> None:
+        self.identity, self._file = f"{self.name}://{file.path}", file
+        with self._file.open() as db:
             columns = {row[1] for row in db.execute("PRAGMA table_info(store)")}
         if not columns >= _COLUMNS:
             raise InvalidInput("The database holds no LangGraph store. Call the store's setup() first.")
 
     def read(self, key: str, *, namespace: Namespace = ()) -> Any:
-        with self._open() as db:
+        with self._file.open() as db:
             query = f"SELECT value FROM store WHERE {_NAMED} AND NOT {_EXPIRED}"
             row = db.execute(query, (items.prefix(namespace), key)).fetchone()
         return json.loads(row[0]) if row else None
@@ -74,7 +71,7 @@ class LangGraphSqlite:
     def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
         """A live item keeps its expiry. Its vectors go, since they describe the old value."""
         name, encoded = (items.prefix(namespace), key), _encode(items.writable(value, namespace))
-        with self._transaction() as db:
+        with self._file.transaction() as db:
             db.execute(f"DELETE FROM store WHERE {_NAMED} AND {_EXPIRED}", name)
             db.execute(_UPSERT, (*name, encoded))
             if _has_vectors(db):
@@ -88,72 +85,74 @@ class LangGraphSqlite:
 
     def forget_many(self, names: Sequence[Name]) -> None:
         rows = [(items.prefix(namespace), key) for namespace, key in names]
-        with self._transaction() as db:
+        with self._file.transaction() as db:
             for table in _tables(db):
                 db.executemany(f"DELETE FROM {table} WHERE {_NAMED}", rows)
 
     def native_forget(self, key: str, namespace: Namespace) -> None:
-        with self._open() as db:
+        with self._file.open() as db:
             store = extras.require("langgraph.store.sqlite", _EXTRA).SqliteStore(db)
             store.is_setup = True  # Migrations are the application's business.
             store.delete(namespace, key)
 
     def stop_expiry(self, key: str, namespace: Namespace) -> None:
         name = (items.prefix(namespace), key)
-        with self._transaction() as db:
+        with self._file.transaction() as db:
             db.execute(f"UPDATE store SET expires_at = NULL, ttl_minutes = NULL WHERE {_NAMED}", name)
 
     def keys(self, namespace: Namespace) -> list[Name]:
         """Also those of which only a vector is left."""
-        with self._open() as db:
+        with self._file.open() as db:
             query = " UNION ".join(f"SELECT prefix, key FROM {table} WHERE {_AT_OR_BELOW}" for table in _tables(db))
             return [(items.namespace_of(at), key) for at, key in db.execute(query, {"top": items.prefix(namespace)})]
 
     def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
         """Page by page, so that the application's writes need not wait."""
         start, beyond = {"top": items.prefix(namespace), "prefix": "", "key": ""}, ">="
-        with self._open() as db:
+        with self._file.open() as db:
             while rows := db.execute(_EXPORT.format(beyond), start).fetchall():
                 yield from (_exported(db, *row) for row in rows)
                 start["prefix"], start["key"], beyond = rows[-1][0], rows[-1][1], ">"
 
     def origin(self) -> Origin:
-        return Origin(kind="langgraph+sqlite://", address=str(self._path), folder=self._path)
+        return self._file.origin("langgraph+sqlite://")
 
     def replicas(self) -> list[Replica]:
         return []
 
     def files(self) -> list[Path]:
-        """Not the `-shm` file, which holds only page numbers."""
-        return [path for suffix in ("", "-wal", "-journal") if (path := Path(f"{self._path}{suffix}")).exists()]
+        return self._file.files()
 
     def traces(self, key: str, namespace: Namespace) -> Traces:
         name = (items.prefix(namespace), key)
-        with self._open() as db:
+        with self._file.open() as db:
             values = [json.loads(value) for (value,) in db.execute(f"SELECT value FROM store WHERE {_NAMED}", name)]
             return Traces(texts_in(values), list(_vectors(db, _NAMED, name)))
 
     def live_traces(self) -> Iterator[Traces]:
         """Only the store's items. A copy in a checkpointer's tables is no bystander, and must count as residue."""
-        with self._open() as db:
+        with self._file.open() as db:
             for prefix, key, value in db.execute("SELECT prefix, key, value FROM store"):
                 yield Traces([prefix, key, *words_in(json.loads(value))], list(_vectors(db, _NAMED, (prefix, key))))
 
+    def other_tables(self) -> Iterator[OtherTable]:
+        return Sqlite(self._file).other_tables(list(_FORMS))
+
     def remains(self, key: str, namespace: Namespace) -> list[str]:
         name = (items.prefix(namespace), key)
-        with self._open() as db:
+        with self._file.open() as db:
             found = (t for t in _tables(db) if db.execute(f"SELECT 1 FROM {t} WHERE {_NAMED}", name).fetchone())
             return [_FORMS[table] for table in found]
 
     def purge(self) -> None:
         """Each step is a transaction of SQLite's own, so an interruption loses nothing."""
-        with self._open() as db:
+        with self._file.open() as db:
             orphans = [f"DELETE FROM store_vectors WHERE {_ORPHAN}"] if _has_vectors(db) else []
             rewrite(db, *orphans)
 
     def canary(self, text: str) -> Canary:
         value = Canary(items.canary(text))
-        with self._open() as db:
+        with self._file.open() as db:
             # A vector of any other size would make the application's searches fail.
             if model := next(_vectors(db, "1 LIMIT 1", ()), None):
                 random = np.random.default_rng(list(hashlib.sha256(text.encode()).digest()))
@@ -162,21 +161,6 @@ class LangGraphSqlite:
 
     def close(self) -> None:
         """No connection outlives a call."""
-
-    @contextmanager
-    def _open(self) -> Iterator[sqlite3.Connection]:
-        # One for each call, so that threads share nothing and no snapshot of ours can hold up a purge.
-        uri = f"{self._path.as_uri()}?mode=rw"
-        with closing(sqlite3.connect(uri, BUSY_SECONDS, uri=True, isolation_level=None)) as db:
-            if self._secure_delete is not None:
-                db.execute(f"PRAGMA secure_delete = {int(self._secure_delete)}")
-            yield db
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._open() as db, db:
-            db.execute("BEGIN IMMEDIATE")
-            yield db
 
 
 def _has_vectors(db: sqlite3.Connection) -> bool:
@@ -217,8 +201,5 @@ def _encode(value: dict[str, Any]) -> bytes:
 
 
 def connect(location: Location) -> LangGraphSqlite:
-    location.allow_only(["secure_delete"])
-    choices, chosen = {None: None, "on": True, "off": False}, location.option("secure_delete")
-    if chosen not in choices:
-        raise InvalidInput("The option 'secure_delete' is 'on' or 'off'.")
-    return LangGraphSqlite(location.existing_path(), choices[chosen])
+    location.allow_only(sqlite_file.OPTIONS)
+    return LangGraphSqlite(SqliteFile.at(location))

@@ -30,6 +30,7 @@ HEADINGS = {
         "redact": "forget.redact",
         "unblock": "forget.unblock",
         "sweep": "sweep.sweep",
+        "waive": "evidence.waive",
         "purge-source": "imports.purge_source",
     },
     "Keep for a legal hold": {"hold": "holds.hold", "holds": "holds.holds", "release": "holds.release"},

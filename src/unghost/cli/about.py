@@ -30,7 +30,7 @@ class About:
     everywhere: bool
     embed: str | None
 
-    def forget(self, stores: options.Stores, reference: str | None, token: str | None, asking: plans.Asking) -> Receipt:
+    def forget(self, stores: options.Setup, reference: str | None, token: str | None, asking: plans.Asking) -> Receipt:
         if [self.ns is not None, self.subject is not None, self.everywhere].count(True) != 1:
             raise InvalidInput("Say where to look for --about, with one of --ns, --subject and --everywhere.")
         output.note(_HELP)

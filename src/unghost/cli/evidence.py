@@ -165,11 +165,32 @@ def cases(home: options.Home = None, keys: options.Keys = None, as_json: options
     if as_json:
         output.print_json([case_json(case) for case in found])
     elif found:
-        headings = ("Opened", "Deadline", "Status", "Signals", "Reference", "Owner", "Next step")
+        headings = ("Opened", "Deadline", "Status", "Signals", "Reference", "Owner", "Next step", "Case")
         output.table(headings, map(_case_row, found))
     else:
         print("No open cases.")
     output.finish(not found)
+
+
+def waive(
+    case: Annotated[str, typer.Argument(help="Its id from `unghost cases`, or its reference.")],
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why it cannot be verified. It must hold no name.")],
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
+) -> None:
+    """Close an unverified case, with a signed reason.
+
+    It is never counted as erased. A case with any other status is refused, and records that come back reopen it.
+
+    Examples:
+      unghost waive DSR-1042 --reason 'The provider gives no access to its files. Its contract covers them.'
+    """
+    from unghost import admin
+
+    receipt = admin.waive(home_folder(home), case, reason=reason, keys=keys)
+    output.print_receipt(receipt, as_json)
+    output.finish(receipt.complete)
 
 
 def check(
@@ -209,6 +230,7 @@ def case_json(case: Case) -> dict[str, Any]:
         "overdue": _is_overdue(case),
         "owner": case.owner,
         "receipt": case.receipt.id if case.receipt else None,
+        **({"stores": msgspec.to_builtins(case.receipt.stores)} if case.receipt and case.receipt.stores else {}),
     }
 
 
@@ -241,7 +263,7 @@ def _case_row(case: Case) -> tuple[object, ...]:
     codes = ", ".join(signal.code for signal in case.signals)
     deadline = None if case.deadline is None else times.short(case.deadline) + " OVERDUE" * _is_overdue(case)
     opened, step = times.short(case.opened_at), case.signals[0].next_step
-    return opened, deadline, _with_cautions(case.status, case.receipt), codes, case.reference, case.owner, step
+    return opened, deadline, _with_cautions(case.status, case.receipt), codes, case.reference, case.owner, step, case.id
 
 
 def _is_overdue(case: Case) -> bool:

@@ -8,10 +8,10 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from unghost import Guard, Memory, Receipt, Ref, documents
-from unghost.cli import options, output, plans
+from unghost.cli import options, output, people, plans
 from unghost.cli.bulk.run import forget_from
 from unghost.cli.bulk.sheet import Choice
-from unghost.cli.options import Stores, given_once, only, open_memory, read_file
+from unghost.cli.options import Setup, given_once, only, open_memory, read_file
 from unghost.errors import DamagedRecord, InvalidInput, receipt_of
 from unghost.guard import requests
 from unghost.rules.vocabulary import Status
@@ -70,6 +70,10 @@ def forget(
     dry_run: options.DryRun = False,
     yes: options.Yes = False,
     backend: options.Backend = None,
+    stores_file: options.StoresFile = None,
+    ids: people.Ids = None,
+    also: people.Also = None,
+    theirs: people.Theirs = None,
     purge: options.Purge = False,
     backup: options.Backup = None,
     no_backups: options.NoBackups = False,
@@ -90,13 +94,35 @@ def forget(
       unghost forget --subject alice --reference DSR-1042 --yes --json > receipt.json
       unghost forget --mentions '555 0142 998' --subject alice
       unghost forget --about 'her diabetes' --subject alice
+      unghost forget --subject u1041 --stores stores.toml --id email=ann@example.com --reference DSR-7 --purge
       unghost forget --from requests.csv
       unghost forget --from all.csv --column email --where type=delete --where verified=yes
       unghost forget --ns users/alice --backend redis://localhost:6379 --purge --no-backups
     """
     target, file = Target(key, only(ns), only(subject)), only(source)
     asking = plans.Asking(dry_run, yes, as_json)
-    stores = Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms)
+    stores = Setup(home, keys, backend, purge, backup, no_backups, max_wait_ms, only(stores_file))
+    if (stores.file is None or file is not None) and _given(ids, also, theirs):
+        raise InvalidInput("--id, --also and --theirs go with --subject and --stores. A sheet has columns for them.")
+    if stores.file is not None:
+        others = (
+            key,
+            ns,
+            mentions,
+            about,
+            embed,
+            everywhere,
+            whole,
+            max_records,
+            allow_short,
+            idempotency_token,
+            block,
+        )
+        if _given(*others) or (file is None) == (subject is None):
+            raise InvalidInput("--stores takes either --subject or --from, and nothing else to forget.")
+        if file is None and not _given(result, column, where):
+            request = {"subject": target.subject, "ids": people.ids_in(ids), "also": also, "theirs": theirs}
+            output.finish(people.forget(stores, request | {"reference": reference}, asking).complete)
     if about:
         from unghost.cli.about import About  # It loads the patterns of mentions, which are slow.
 
@@ -161,7 +187,7 @@ class Target(NamedTuple):
     subject: str | None
 
     def forget(
-        self, stores: Stores, reference: str | None, token: str | None, block: bool, asking: plans.Asking
+        self, stores: Setup, reference: str | None, token: str | None, block: bool, asking: plans.Asking
     ) -> Receipt:
         self._check(block, foreign=bool(stores.backends))
         how: dict[str, object] = {"block": True} if block else {}
@@ -206,7 +232,7 @@ class Mentions:
     max_records: int | None
     allow_short: bool
 
-    def forget(self, stores: Stores, reference: str | None, token: str | None, asking: plans.Asking) -> Receipt:
+    def forget(self, stores: Setup, reference: str | None, token: str | None, asking: plans.Asking) -> Receipt:
         if [self.ns is not None, self.subject is not None, self.everywhere].count(True) != 1:
             raise InvalidInput("Say where to look for --mentions, with one of --ns, --subject and --everywhere.")
         texts = [text for text in self.texts if text != "-"] + (_input_lines() if "-" in self.texts else [])

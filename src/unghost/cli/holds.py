@@ -9,7 +9,7 @@ from unghost import Case, Hold, Receipt, times
 from unghost.cli import options, output
 from unghost.cli.evidence import evidence_json
 from unghost.cli.forget import Target
-from unghost.cli.options import Stores, only, open_memory
+from unghost.cli.options import Setup, only, open_memory
 from unghost.errors import BackendError, InvalidInput
 from unghost.ledger.receipts import statement_of
 from unghost.rules.vocabulary import Status
@@ -41,7 +41,7 @@ def hold(
     target = Target(key, only(ns), only(subject))
     if target == (None, None, None) or (subject and (key, ns) != (None, None)):
         raise InvalidInput("Name what to hold: a KEY with or without --ns, or --ns alone, or --subject alone.")
-    stores = Stores(home, keys, backend, purge=False, backup=None, no_backups=False, max_wait_ms=0)
+    stores = Setup(home, keys, backend, purge=False, backup=None, no_backups=False, max_wait_ms=0)
     with stores.opened() as (memory, guard):
         covered = target.call(memory)(dry_run=True).count
         hold_id = (guard or memory).hold(subject=target.subject, namespace=target.ns, key=key, reference=reference)
@@ -88,7 +88,7 @@ def release(
       unghost release 6f1c0e5b9a7d4c38b2e1f0a9d8c7b6a5
       unghost release 6f1c0e5b9a7d4c38b2e1f0a9d8c7b6a5 --backend redis://localhost:6379 --purge --no-backups
     """
-    stores = Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms)
+    stores = Setup(home, keys, backend, purge, backup, no_backups, max_wait_ms)
     with stores.opened() as (memory, guard), output.working("Releasing"):
         receipts = memory.release(hold_id)
         try:
@@ -101,7 +101,9 @@ def release(
     stranded = not others and any(case.status is Status.HELD for case in cases)
     _print_release(newest, cases, as_json)
     if stranded:
-        output.note("A guarded store still has what the hold kept. Finish with: unghost sweep --backend URL")
+        output.note(
+            "A guarded store still has what the hold kept. Finish with: unghost sweep --backend URL, or --stores FILE"
+        )
     output.finish(all(receipt.complete for receipt in newest) and not stranded)
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from unghost.cli import options, output, watch
-from unghost.cli.options import Stores, only, open_memory, read_file
+from unghost.cli.options import Setup, only, open_memory, read_file
 from unghost.errors import InvalidInput
 from unghost.wording import counted
 
@@ -74,7 +74,7 @@ def mcp(
         _check_backend(backend, scoped=bool(ns) or tokens is not None)
         if embed is not None and embed != os.environ.get("UNGHOST_EMBED"):
             raise InvalidInput("A guarded store is searched by keywords only, so --embed does not go with --backend.")
-        opener = partial(_guarded, Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms))
+        opener = partial(_guarded, Setup(home, keys, backend, purge, backup, no_backups, max_wait_ms))
     elif purge or backup or no_backups:
         raise InvalidInput("--purge, --backup and --no-backups go with --backend.")
     tenant = tenants.tenant(only(ns), subject or ([] if no_subjects else None))
@@ -145,7 +145,7 @@ def _own(
 
 
 @contextmanager
-def _guarded(stores: Stores, tenants: list["Tenant"]) -> Iterator["Store"]:
+def _guarded(stores: Setup, tenants: list["Tenant"]) -> Iterator["Store"]:
     from unghost.integrations.mcp.stores import GuardedStore
 
     with ExitStack() as stack:

@@ -31,6 +31,10 @@ def given_once(values: list[str] | None) -> list[str] | None:
     return values
 
 
+StoresFile = Annotated[
+    list[str] | None,
+    typer.Option("--stores", metavar="FILE", callback=given_once, help="Cover every store in this file, and the home."),
+]
 Home = Annotated[
     str | None,
     typer.Option(
@@ -101,11 +105,11 @@ def declared_backups(backup: list[str] | None, no_backups: bool) -> list[str] | 
 
 def require_backend(*given: object) -> None:
     if any(given):
-        raise InvalidInput("--purge, --backup, --no-backups and --retire go with --backend.")
+        raise InvalidInput("--purge, --backup, --no-backups and --retire go with --backend or --stores.")
 
 
-class Stores(NamedTuple):
-    """The options that say where: in the home, or through its guard in back ends."""
+class Setup(NamedTuple):
+    """The options that say where: in the home, or through its guard in back ends or in the stores of a file."""
 
     home: str | None
     keys: str | None
@@ -114,6 +118,14 @@ class Stores(NamedTuple):
     backup: list[str] | None
     no_backups: bool
     max_wait_ms: int
+    file: str | None = None  # A stores file.
+
+    def stores(self) -> "unghost.Stores":
+        if self.backends or self.backup or self.no_backups or self.file is None:
+            raise InvalidInput(
+                "A stores file names the stores and their backups, so it takes no --backend or --backup."
+            )
+        return unghost.Stores(self.file, home=home_folder(self.home), keys=self.keys)
 
     @contextmanager
     def opened(self) -> Iterator[tuple[Memory, "unghost.Guard | None"]]:

@@ -84,6 +84,13 @@ def print_receipt(receipt: Receipt, as_json: bool = False) -> None:
         print(receipt.to_json())
         return
     print_verdict(receipt.verdict)
+    if receipt.stores:
+        print()
+        rows = [(each.name, each.status, f"{each.count:,}", "; ".join(each.declared)) for each in receipt.stores]
+        table(("Store", "Status", "Count", "Only declared"), rows)
+        print()
+    for reason in (receipt.waiver or "").splitlines():
+        print(f"Waiver: {harmless(reason)}")
     reference = f", reference {harmless(receipt.reference)}" if receipt.reference else ""
     print(f"{counted(receipt.count, 'record')}, receipt {receipt.id}{reference}")
 

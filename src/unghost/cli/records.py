@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from unghost import Memory, Record, Ref, documents, times
-from unghost.cli import options, output
+from unghost import Memory, Record, Ref, Stores, documents, times
+from unghost.cli import options, output, people
 from unghost.cli.options import given_once, only, open_memory, read_file
 from unghost.documents import MAX_LINE
 from unghost.errors import DamagedRecord, InvalidInput
@@ -189,6 +189,8 @@ def _as_text(value: object) -> str:
 def export(
     subject: options.Subject = None,
     ns: options.Namespace = None,
+    stores_file: options.StoresFile = None,
+    ids: people.Ids = None,
     readable: Annotated[bool, typer.Option("--readable", help="As text for the person, messages in order.")] = False,
     home: options.Home = None,
     keys: options.Keys = None,
@@ -203,9 +205,18 @@ def export(
       unghost export --subject alice > alice.jsonl
       unghost export --subject alice --readable > alice.txt
       unghost export --ns users/alice
+      unghost export --subject u1041 --stores stores.toml --readable
     """
-    with open_memory(home, keys) as memory, output.working("Reading"):
-        lines = memory.export(subject=only(subject), namespace=only(ns), readable=readable)
+    if (file := only(stores_file)) is None:
+        if ids:
+            raise InvalidInput("--id goes with --stores.")
+        with open_memory(home, keys) as memory, output.working("Reading"):
+            lines = memory.export(subject=only(subject), namespace=only(ns), readable=readable)
+    elif ns or not subject:
+        raise InvalidInput("--stores takes a --subject, and no --ns.")
+    else:
+        with Stores(file, home=options.home_folder(home), keys=keys) as stores, output.working("Reading"):
+            lines = stores.export(subject[0], ids=people.ids_in(ids), readable=readable)
     escaped = sys.stdout.isatty()  # Stored text must not be able to steer the terminal.
     printed = (
         map(_laid_out, lines)
@@ -223,6 +234,15 @@ def export(
     output.finish(bool(lines))
 
 
+def _is_conversation(value: dict[str, Any]) -> bool:
+    """Whether a back end made this of a thread or a session. An application's own value may have the same fields."""
+    said, state = value.get("messages"), value.get("state")
+    if value.keys() - {"unreadable"} != {"conversation", "messages", "state"} or not isinstance(said, list):
+        return False
+    shaped = all(isinstance(each, dict) and each.keys() == {"role", "text", "at"} for each in said)
+    return shaped and isinstance(state, list) and all(isinstance(each, str) for each in state)
+
+
 def _laid_out(item: dict[str, Any]) -> str:
     """Lay out a record or a conversation. Every line of a text is indented, so none can pass for a heading."""
 
@@ -230,13 +250,20 @@ def _laid_out(item: dict[str, Any]) -> str:
         return [f"{indent}{output.harmless(line)}" for line in text.splitlines()]
 
     held = " (kept only for a legal hold)" if "held" in item else ""
+    store = f"{item['store']}: " if "store" in item else ""
+    if item.get("store", "home") != "home" and isinstance(item["value"], dict) and _is_conversation(item["value"]):
+        item = item["value"]
     if "conversation" not in item:
-        title = f"{'/'.join([*item['namespace'], item['key']])}, stored {item['created_at']}{held}"
+        stored = f", stored {item['created_at']}" if "created_at" in item else ""
+        title = f"{store}{'/'.join([*item['namespace'], item['key']])}{stored}{held}"
         value = item["value"]
         body = block(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2), "  ")
         return "\n".join([output.harmless(title), *body, ""])
-    lines = [output.harmless(f"Conversation {item['conversation']}{held}"), *block(item.get("unreadable", ""), "  ")]
+    lines = [
+        output.harmless(f"{store}Conversation {item['conversation']}{held}"),
+        *block(item.get("unreadable", ""), "  "),
+    ]
     for each in item["messages"]:
-        lines += [f"  {each['role']}, {each['at']}", *block(each["text"], "    ")]
+        lines += [f"  {', '.join(filter(None, (each['role'], each['at'])))}", *block(each["text"], "    ")]
     lines += ["  Also kept with it", *block("\n".join(item["state"]), "    ")] if item["state"] else []
     return "\n".join([*lines, ""])

@@ -17,7 +17,7 @@ from unghost import Case, Memory, Receipt, SweepResult, admin, times
 from unghost.cli import options, output
 from unghost.cli import watch as watcher
 from unghost.cli.evidence import evidence_json
-from unghost.cli.options import Stores, open_memory, require_backend
+from unghost.cli.options import Setup, open_memory, require_backend
 from unghost.cli.watch import Round
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import webhook
@@ -33,44 +33,63 @@ def sweep(
     watch: Annotated[bool, typer.Option("--watch", help="Go on sweeping until stopped.")] = False,
     every: Annotated[str | None, typer.Option(metavar="DURATION", help="The pause of --watch. Default: 1m.")] = None,
     backend: options.Backend = None,
+    stores_file: options.StoresFile = None,
+    erase_restored: Annotated[
+        bool, typer.Option("--erase-restored", help="With --stores: forget again the erased records that are back.")
+    ] = False,
     purge: options.Purge = False,
     backup: options.Backup = None,
     no_backups: options.NoBackups = False,
     max_wait_ms: options.Wait = 2000,
-    retire: Annotated[list[str] | None, typer.Option(metavar="COPY", help="A replica or backup that is gone.")] = None,
+    retire: Annotated[
+        list[str] | None, typer.Option(metavar="COPY", help="A replica, backup or store that is gone.")
+    ] = None,
     home: options.Home = None,
     keys: options.Keys = None,
     as_json: options.Json = False,
 ) -> None:
     """Destroy expired records, and judge open cases again.
 
-    A back end's cases are judged only when it is named. If work is left over, it exits with 1. With --watch it
-    prints only what is new, carries on after a failure, and exits with 0 on Ctrl-C or SIGTERM.
+    A back end's cases are judged only when it is named. With --stores it also reopens each request whose records
+    are back. If work is left over, it exits with 1. With --watch it prints only what is new, carries on after a
+    failure, and exits with 0 on Ctrl-C or SIGTERM.
 
     Examples:
       unghost sweep --dry-run
       unghost sweep
       unghost sweep --watch --every 5m
       unghost sweep --backend redis://localhost:6379 --purge --no-backups
+      unghost sweep --stores stores.toml --purge
     """
-    if not backend:
+    if not (backend or stores_file):
         require_backend(purge, backup, no_backups, retire)
-    if dry_run and (watch or backend):
-        raise InvalidInput("--dry-run counts the home's expired records once. Leave out --watch and --backend.")
+    if erase_restored and not stores_file:
+        raise InvalidInput("--erase-restored goes with --stores.")
+    if dry_run and (watch or backend or stores_file):
+        raise InvalidInput(
+            "--dry-run counts the home's expired records once. Leave out --watch, --backend and --stores."
+        )
     if watch and retire:
         raise InvalidInput("--retire is needed only once. Run it without --watch.")
     if every is not None and not watch:
         raise InvalidInput("--every goes with --watch.")
     pause = seconds("1m" if every is None else every, "--every")
-    stores = Stores(home, keys, backend, purge, backup, no_backups, max_wait_ms)
+    stores = Setup(home, keys, backend, purge, backup, no_backups, max_wait_ms, options.only(stores_file))
+    if stores_file:
+        with stores.stores() as every_store:
+            sweep_all = partial(every_store.sweep, purge=purge, erase_restored=erase_restored, max_wait_ms=max_wait_ms)
+            _retire(every_store.retire, retire)
+            if not watch:
+                _once(partial(_with_undelivered, every_store.memory, sweep_all), as_json, erase_restored)
+            _watch(lambda: _as_round(*_with_undelivered(every_store.memory, sweep_all)), pause, as_json)
+        return
 
     def sweep_backends() -> list[Receipt]:
         if not backend:
             return []
         with stores.opened() as (_, guard):  # Anew each round, so that a back end may restart.
             assert guard
-            if not all([guard.retire(replica) for replica in retire or ()]):  # noqa: C419 - Each is retired.
-                raise InvalidInput("No back end has such a replica or backup. `unghost cases --json` has the names.")
+            _retire(guard.retire, retire)
             return stores.sweep(guard)
 
     if watch:
@@ -85,18 +104,26 @@ def sweep(
     with open_memory(home, keys) as memory:
         if dry_run:
             _show_shadows(memory, as_json)
-        _once(memory, changed, as_json)
+        _once(partial(_sweep_home, memory, changed), as_json)
+
+
+def _retire(retire: Callable[[str], bool], copies: list[str] | None) -> None:
+    if not all([retire(copy) for copy in copies or ()]):  # noqa: C419 - Each is retired.
+        raise InvalidInput("No back end has such a replica or backup. `unghost cases --json` has the names.")
+
+
+def _with_undelivered(memory: Memory, sweep: Callable[[], SweepResult]) -> tuple[SweepResult, int]:
+    return sweep(), webhook.deliver(memory, time.sleep, insist=True)
 
 
 def _sweep_home(memory: Memory, changed: list[Receipt]) -> tuple[SweepResult, int]:
-    result = memory.sweep()
-    undelivered = webhook.deliver(memory, time.sleep, insist=True)
+    result, undelivered = _with_undelivered(memory, memory.sweep)
     return replace(result, receipts=(*changed, *result.receipts)), undelivered
 
 
-def _once(memory: Memory, changed: list[Receipt], as_json: bool) -> NoReturn:
+def _once(sweep: Callable[[], tuple[SweepResult, int]], as_json: bool, erased_again: bool = False) -> NoReturn:
     with output.working("Sweeping"):
-        result, undelivered = _sweep_home(memory, changed)
+        result, undelivered = sweep()
     overdue = watcher.overdue(result, time.time())
     if as_json:
         output.print_json({"undelivered": undelivered} | result_json(result, overdue))
@@ -104,7 +131,16 @@ def _once(memory: Memory, changed: list[Receipt], as_json: bool) -> NoReturn:
         print_result(result, overdue)
         if undelivered:
             print(not_taken(undelivered))
-    output.finish(not (result.cases or result.waiting or result.held or undelivered))
+        if result.restored:
+            todo = (
+                "They were forgotten again." if erased_again else "To forget them again, add --erase-restored --purge."
+            )
+            print(f"Found {counted(result.restored, 'erased record')} back. {todo}")
+        if result.newer:
+            print(f"Left {counted(result.newer, 'record')} alone that people have stored since their erasure.")
+        for problem in result.problems:
+            print(output.harmless(problem))
+    output.finish(not (result.cases or result.waiting or result.held or result.problems or undelivered))
 
 
 def _show_shadows(memory: Memory, as_json: bool) -> NoReturn:
@@ -120,8 +156,11 @@ def _round(memory: Memory, sweep_backends: Callable[[], list[Receipt]]) -> Round
         changed = sweep_backends()
     except Exception as error:  # noqa: BLE001 - A back end's failure must not keep the home's records alive.
         problems.append(watcher.explain(error))
-    result, undelivered = _sweep_home(memory, changed)
-    return Round(result, (*problems, *([not_taken(undelivered)] if undelivered else [])))
+    return _as_round(*_sweep_home(memory, changed), *problems)
+
+
+def _as_round(result: SweepResult, undelivered: int, *problems: str) -> Round:
+    return Round(result, (*problems, *result.problems, *([not_taken(undelivered)] if undelivered else [])))
 
 
 def _watch(one_round: Callable[[], Round], pause: float, as_json: bool) -> None:
@@ -161,7 +200,7 @@ def print_round(happened: Round, as_json: bool) -> None:
     now, result = times.iso(time.time()), happened.result
     if as_json:
         fields = result_json(result, happened.overdue) if result else {}
-        print(json.dumps({"at": now, "problems": happened.problems} | fields))
+        print(json.dumps({"at": now} | fields | {"problems": happened.problems}))
         return
     for problem in happened.problems:
         output.note(f"{now} {problem}")
@@ -170,7 +209,9 @@ def print_round(happened: Round, as_json: bool) -> None:
 
 
 def result_json(result: SweepResult, overdue: tuple[Case, ...]) -> dict[str, Any]:
-    counts = {"expired": result.expired, "waiting": result.waiting, "held": result.held}
+    counts: dict[str, Any] = {"expired": result.expired, "waiting": result.waiting, "held": result.held}
+    of_stores = {"restored": result.restored, "newer": result.newer, "problems": result.problems}
+    counts |= {name: found for name, found in of_stores.items() if found}
     return counts | {"overdue": [case.id for case in overdue]} | evidence_json(result.receipts, result.cases)
 
 

@@ -5,26 +5,39 @@ from typing import Annotated
 
 import typer
 
+import unghost
 from unghost import Finding, admin
 from unghost.cli import options, output
 from unghost.cli.options import home_folder, is_url, open_memory, read_file
 from unghost.wording import counted
 
 
-def doctor(home: options.Home = None, keys: options.Keys = None, as_json: options.Json = False) -> None:
+def doctor(
+    stores_file: options.StoresFile = None,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
+) -> None:
     """Check every key, record, ledger entry and receipt.
 
     It also destroys again any key that the ledger calls destroyed, and heals a damaged slot from a key mirror.
+    With --stores it checks each entry of that file instead, and says what status a request can reach there.
     A problem exits with 1; advice does not.
 
     Examples:
       unghost doctor
+      unghost doctor --stores stores.toml
     """
-    with open_memory(home, keys) as memory, output.working("Checking"):
-        findings = memory.doctor()
+    file = options.only(stores_file)
+    checked = open_memory(home, keys) if file is None else unghost.Stores(file, home=home_folder(home), keys=keys)
+    with checked, output.working("Checking"):
+        findings = checked.doctor()
     ok = all(finding.ok for finding in findings)
     if as_json:
-        output.print_json({"ok": ok, "findings": [asdict(finding) for finding in findings]})
+        fields = ({name: value for name, value in asdict(each).items() if value is not None} for each in findings)
+        output.print_json({"ok": ok, "findings": list(fields)})
+    elif file is not None:
+        output.table(("Store", "Result", "At best", "Why"), [(f.check, _result(f), f.best, f.detail) for f in findings])
     else:
         rows = [(finding.check, _result(finding), finding.detail) for finding in findings]
         output.table(("Check", "Result", "Detail"), rows)

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from functools import cache
 from pathlib import Path
@@ -17,9 +17,11 @@ from msgspec.structs import replace
 from unghost.errors import BackendError, StorageError
 from unghost.guard import nodes
 from unghost.guard.client import NOTHING, UNLISTED, BackendClient, Nodes
+from unghost.guard.entry import SUBJECT
 from unghost.guard.nodes import Node
-from unghost.guard.protocol import Name, Replica
+from unghost.guard.protocol import Name, Named, PartialPurge, Replica
 from unghost.ledger.receipts import Check
+from unghost.rules.identifiers import is_identifying
 from unghost.rules.verdict import ORDINARY, Circumstances, Evidence
 from unghost.rules.vocabulary import Scope
 from unghost.store.guard_port import Area, GuardPort, HomeState
@@ -30,6 +32,9 @@ _T = TypeVar("_T")
 FORMAT = b"\x01"
 CASES: Area = ("cases",)
 
+HOME = "home"  # The row of the home's own records, and its identity.
+
+_CLOSED: Area = ("closed",)
 _NOTES: Area = ("sites",)
 _STRIPES = 32
 _HISTORY = 64  # Ids. A Redis makes one at each start.
@@ -94,6 +99,13 @@ class Item(Struct, kw_only=True):
     held: Held | None = None
     purge_owed: bool = False  # A purge was asked for, and a hold stood in its way.
     replaced: bool = False  # While it was held, another client gave the key a different value.
+    # A request across stores
+    places: list[Named] | None = None  # Where the person is, if this stands for one.
+    identifiers: list[str] = []  # The person's ids and other texts, to look for as names.
+    mentioned: list[str] | None = None  # Other people's records that have one. None until they are searched.
+    returned: bool = False  # It was erased before, and has come back.
+    within: Name | None = None  # Its record, if it is only one of that record's rows.
+    clean_since: float | None = None  # When the nodes were first seen without it.
     # Evidence
     record_id: str | None = None
     claims: Evidence | None = None
@@ -104,6 +116,7 @@ class Item(Struct, kw_only=True):
     by_name: bool = False  # It has no witness, and matched only because a scan found its name.
     purged: bool = False
     purged_at: float | None = None  # By the system's clock, which is the one that dates a backup's files.
+    partial_purge: PartialPurge | None = None
     name_gone: bool = False  # A scan has shown that the purge took its name from the files.
     in_backups: set[tuple[int, str]] = set()  # The size and digest of each file of a backup that had its name.
     unsearched: str = ""  # Why its name shows nothing about earlier versions and deleted records.
@@ -142,6 +155,55 @@ class Member(Struct, frozen=True):
     item: str
 
 
+class Person(Struct, kw_only=True):
+    """Whom a request across stores is about."""
+
+    subject: str
+    ids: dict[str, list[str]] = {}
+    also: list[str] = []
+    copied: list[str] = []  # Texts of the person's records that were found in those of others.
+
+    @property
+    def all_ids(self) -> dict[str, list[str]]:
+        return self.ids | {SUBJECT: [self.subject]}
+
+    @property
+    def identifiers(self) -> list[str]:
+        return list(dict.fromkeys([self.subject, *(value for values in self.ids.values() for value in values)]))
+
+    @property
+    def subjects_in_home(self) -> list[str]:
+        """An id of another kind may be somebody else's subject, unless it is an address or a phone number."""
+        return list(dict.fromkeys([self.subject, *filter(is_identifying, self.identifiers)]))
+
+    def joined(self, later: "Person") -> "Person":
+        also = list(dict.fromkeys([*self.also, *later.also]))
+        return Person(subject=self.subject, ids=self.ids | later.ids, also=also, copied=self.copied)
+
+
+class Row(Struct, kw_only=True):
+    """One store of a request across stores. It names no record, so it outlives the case."""
+
+    name: str
+    client: str = ""  # Its identity, once it has answered.
+    problem: str = ""  # Why the person's records there could not be listed.
+    doubt: str = ""
+    sizes: dict[str, int] = {}  # The rows or lines of each record, by a keyed hash.
+    finished: Evidence | None = None
+    clean_since: float | None = None  # The latest of its finished items'.
+    kept_for: float = 0.0
+    declared: list[str] = []
+    waiver: str = ""  # The entry's standing reason, if that was needed.
+    searched: int | None = None  # How many records, rows or lines were read for mentions.
+    theirs: int = 0
+    redacted: bool = False  # A mention was taken out of somebody else's record.
+    restored: bool = False
+
+    @property
+    def count(self) -> int:
+        return sum(self.sizes.values())
+
+
 class CaseFile(Struct, kw_only=True):
     """One request. Several can share an item."""
 
@@ -158,6 +220,14 @@ class CaseFile(Struct, kw_only=True):
     stores: dict[str, str] = {}  # What a caution calls each back end, by its identity.
     found_in: list[str] = []  # The back ends in which something matched.
     unsearched: dict[str, str] = {}  # By back end, as in `Item`.
+    waiver: str = ""
+    watched: bool = False  # It has left tags, so it is kept when it closes, without its person, to be opened again.
+    # A request across stores
+    person: Person | None = None
+    rows: list[Row] = []
+    parts: list[int] = []  # The intents of its forgets in the home.
+    mentioned_in_home: list[str] | None = None
+    excused: dict[str, bool] = {}  # Keyed hashes of mentions that were declared to be another's, or else waived.
 
 
 class Notes(Struct, kw_only=True):
@@ -189,7 +259,20 @@ class CaseStore:
     def locked(self, client: BackendClient, names: Iterable[Name] | None) -> Iterator[None]:
         """Lock these keys, or with None all, against every thread, process and machine. Keys share a few locks."""
         stripes = range(_STRIPES) if names is None else sorted({crc32(_key(n).encode()) % _STRIPES for n in names})
-        if (identity := client.identity) not in self._lock_names:  # Keyed, since a path in it can name somebody.
+        with self._taken(client.identity, stripes):
+            yield
+
+    @contextmanager
+    def all_locked(self, identities: Iterable[str]) -> Iterator[None]:
+        """Lock every key of these stores, which need not be at hand."""
+        with ExitStack() as locks:
+            for identity in sorted(identities):
+                locks.enter_context(self._taken(identity, range(_STRIPES)))
+            yield
+
+    @contextmanager
+    def _taken(self, identity: str, stripes: Sequence[int]) -> Iterator[None]:
+        if identity not in self._lock_names:  # Keyed, since a path in it can name somebody.
             self._lock_names[identity] = self.port.read(lambda home: home.keyed_hash(["lock", identity]))
         with self.port.key_locks.taken(self._lock_names[identity], stripes):
             yield
@@ -280,6 +363,16 @@ def discard(home: HomeState, identity: str, names: list[Name], items: list[Item]
 def case_file(home: HomeState, transaction: str) -> CaseFile | None:
     raw = home.get(CASES, transaction)
     return decode(raw, CaseFile) if raw else None
+
+
+def any_case_file(home: HomeState, transaction: str) -> CaseFile | None:
+    """Load a case that is open, or else one that was kept when it closed."""
+    raw = home.get(CASES, transaction) or home.get(_CLOSED, transaction)
+    return decode(raw, CaseFile) if raw else None
+
+
+def put_closed(home: HomeState, case: CaseFile) -> None:
+    home.put({(_CLOSED, case.transaction): encode(replace(case, person=None, mentioned_in_home=[]))})
 
 
 def case_files(home: HomeState) -> list[CaseFile]:

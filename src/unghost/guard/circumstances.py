@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard.client import BackendClient
-from unghost.guard.names import Named, is_in_use
-from unghost.guard.protocol import Namespace
+from unghost.guard.names import is_in_use
+from unghost.guard.protocol import Named, Namespace
 from unghost.guard.requests import Request
 from unghost.rules.names import plain_spelling
 from unghost.rules.verdict import Circumstances

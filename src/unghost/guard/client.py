@@ -2,15 +2,31 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from unghost import disk
+import msgspec
+
+from unghost import disk, times
 from unghost.errors import BackendError, Error, InvalidInput, translated
-from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces, refuse_async, texts_in
+from unghost.guard.entry import Entry
+from unghost.guard.protocol import (
+    Name,
+    Named,
+    Namespace,
+    Origin,
+    Part,
+    Refused,
+    Replica,
+    Traces,
+    refuse_async,
+    strings_in,
+    texts_in,
+)
 from unghost.guard.verification import MISSES_IN_A_ROW
 from unghost.rules.contract import Contract
 from unghost.scan.model import Source
@@ -39,13 +55,23 @@ class Nodes:
 
 
 class BackendClient:
-    def __init__(self, backend: Any, contract: Contract | None = None, backups: Iterable[Any] | None = None) -> None:
+    def __init__(
+        self,
+        backend: Any,
+        contract: Contract | None = None,
+        backups: Iterable[Any] | None = None,
+        entry: Entry | None = None,
+    ) -> None:
         if not all(callable(getattr(backend, call, None)) for call in ("read", "write", "forget")):
             raise InvalidInput("A back end needs the methods read, write and forget. For a URL, use unghost.connect.")
         self._backend = backend
         self._takes_token = _accepts(backend.forget, "idempotency_token")
         self.has_namespaces = _accepts(backend.forget, "namespace")
-        self.name = str(getattr(backend, "name", None) or type(backend).__name__)
+        self.name = entry.name if entry else str(getattr(backend, "name", None) or type(backend).__name__)
+        self.entry = entry
+        self.siblings: Sequence[BackendClient] = ()  # The other stores of its stores file, which may share its files.
+        self.refusals: dict[Name, str] = {}  # Why the last forget of each of these did not go through.
+        self.hides_subjects = getattr(backend, "hides_subjects", False) is True
         self.forms = tuple(getattr(backend, "forms", None) or ())
         self.contract: Contract | None = contract or getattr(backend, "contract", None)
         if not isinstance(self.contract, Contract | None):
@@ -92,6 +118,67 @@ class BackendClient:
             raise InvalidInput(f"{self.name} cannot list its records by {by} (it has no '{part}'). Name {instead}.")
         return [self.name_of(key, labels) for labels, key in map(self._name, self.listed(part, within))]
 
+    def places(self, given: Iterable[Named]) -> list[Named]:
+        """Turn each pattern that is all of a namespace into that, which the back end can also spell for a scan."""
+
+        def plainest(place: Named) -> Named:
+            if len(place.pieces) == 2 and not place.pieces[1] and self.has("flat_key"):
+                labels, key = self.name_of(f"{place.pieces[0]}key", ())
+                return Named("", labels, "") if labels and key == "key" else place
+            return place
+
+        return list(map(plainest, given))
+
+    def listing(self, place: Named) -> list[Name]:
+        """List the records of a subject, of a namespace, or with a pattern's keys."""
+        if not place.pieces:
+            return self.names("keys_of", place.subject) if place.subject else self.names("keys", place.namespace)
+        found = self.ask("keys_matching", place.pieces) if self.has("keys_matching") else None
+        if found is not None:
+            return [self.name_of(key, labels) for labels, key in map(self._name, found)]
+        return [name for name in self.names("keys", ()) if _fits(self.flat_key(name), place.pieces)]
+
+    def flat_key(self, name: Name) -> str:
+        """Spell a name as one text, as a pattern does."""
+        return str(self.ask("flat_key", name[1], name[0])) if self.has("flat_key") else "/".join((*name[0], name[1]))
+
+    def records_of(self, subject: str) -> list[Name]:
+        """List a subject's records. An entry says where those are, also in a store that knows no subjects."""
+        if self.entry is None:
+            return self.names("keys_of", subject)
+        found = []
+        for place in self.entry.places_of(subject):
+            with suppress(InvalidInput):  # It has nothing under a name that it cannot spell.
+                found += self.listing(self.places([place])[0])
+        return found
+
+    @property
+    def is_listable(self) -> bool:
+        return self.has("parts", "name") or self.has("export_records") or self.has("keys")
+
+    def parts(self) -> Iterator[Part]:
+        """Yield all that the store holds: each record, or each of its rows."""
+        if self.has("parts", "name"):
+            yield from self.lazily("parts", None)
+        elif self.has("export_records"):
+            yield from filter(None, map(self._exported, self.lazily("export_records", ())))
+        else:
+            values = ((name, self.read(name)) for name in self.names("keys", ()))
+            yield from (Part(name, name, value, strings_in(value)) for name, value in values if value is not None)
+
+    def exported(self, places: Iterable[Named]) -> Iterator[dict[str, Any]]:
+        """Yield the records in these places, for the person whose they are."""
+        for name in dict.fromkeys(name for place in places for name in self.listing(place)):
+            if (value := self.read(name)) is not None:
+                yield {"store": self.name, "namespace": list(name[0]), "key": name[1], "value": _as_json(value)}
+
+    def side_effects(self, names: Iterable[Name]) -> list[str]:
+        if not self.has("side_effects"):
+            return []
+        return list(
+            dict.fromkeys(str(each) for name in names for each in self.listed("side_effects", name[1], name[0]))
+        )
+
     def read(self, name: Name, replica: Replica | None = None) -> Any:
         read = replica.read if replica else self._backend.read
         if read is None:
@@ -107,9 +194,13 @@ class BackendClient:
         names = [name for name in tokens if name != NOTHING]
         if names and not self._is_unchanged():
             return answers  # The caller chose these names for the data that was there before.
-        for batch in [names] if names and self.has("forget_many") else [[name] for name in names]:
+        batches = [names] if names and self.has("forget_many") else [[name] for name in names]
+        for batch in batches:
             try:
                 answers |= dict.fromkeys(batch, self._forget(batch, tokens[batch[0]]))
+            except Refused as refusal:
+                self.refusals |= dict.fromkeys(batch, str(refusal))
+                batches += [[name] for name in batch] if len(batch) > 1 else []
             except Error:
                 if not self._answers(batch[0]):
                     break  # The rest would each wait for the same time-out. They stay quarantined.
@@ -176,6 +267,31 @@ class BackendClient:
             return False
         return before in (None, self.opener)
 
+    def _exported(self, line: Any) -> Part | None:
+        self._require(isinstance(line, Mapping) and "key" in line, "a record that is not a dict with a key")
+        labels, value, created = line.get("namespace") or (), line.get("value"), None
+        with suppress(InvalidInput):
+            created = times.parse(line.get("created_at"), "")
+        with suppress(InvalidInput, BackendError):  # No forget can name it either.
+            labels, key = self._name((labels.split("/") if isinstance(labels, str) else labels, line["key"]))
+            name, subjects = self.name_of(key, labels), [str(each) for each in line.get("subjects") or ()]
+            return Part(
+                name,
+                name,
+                value,
+                strings_in(list(value) if isinstance(value, set) else value),
+                subjects,
+                created_at=created,
+            )
+        return None
+
+    def answers(self) -> bool:
+        try:
+            self.origin()
+        except BackendError:
+            return False
+        return self._has_origin
+
     def _answers(self, name: Name) -> bool:
         try:
             self.read(name)
@@ -199,6 +315,27 @@ def sources(files: Iterable[Any]) -> list[Source]:
     # One path in place of a list would be taken letter by letter, and "/" is a folder.
     listed = [files] if isinstance(files, str | bytes | os.PathLike) else files
     return translated("list a back end's files", lambda: [f if isinstance(f, bytes) else Path(f) for f in listed])
+
+
+def _as_json(value: Any) -> Any:
+    """Return a value as JSON can hold it. Bytes become base64."""
+    if isinstance(value, dict):
+        return {name if isinstance(name, str) else str(_as_json(name)): _as_json(part) for name, part in value.items()}
+    if isinstance(value, list | tuple | set):
+        return list(map(_as_json, sorted(value, key=str) if isinstance(value, set) else value))
+    return msgspec.to_builtins(value, enc_hook=str)
+
+
+def _fits(key: str, pieces: Sequence[str]) -> bool:
+    """Whether a key is these pieces, with anything between them."""
+    if len(pieces) == 1:
+        return key == pieces[0]
+    at = len(pieces[0])
+    for piece in pieces[1:-1]:
+        if (at := key.find(piece, at)) < 0:
+            return False
+        at += len(piece)
+    return key.startswith(pieces[0]) and key[at:].endswith(pieces[-1])
 
 
 def _within(name: Name) -> dict[str, Any]:

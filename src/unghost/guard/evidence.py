@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput, translated
-from unghost.guard import names
+from unghost.guard import mentions, names
 from unghost.guard.case_store import CaseStore, Item, Witness, discover
 from unghost.guard.client import NOTHING, BackendClient, Nodes
 from unghost.guard.inspection import inspect
@@ -21,11 +21,13 @@ from unghost.rules.claims import claimed_evidence
 from unghost.rules.verdict import Attestation, Evidence, Places, combine
 from unghost.rules.vocabulary import Scope
 from unghost.scan.model import Needle
+from unghost.wording import span
 
 # Of an item that has nothing to show yet, and leaves its case's status to the others.
 NOT_YET = Evidence(matched=False, converged=True, backups_declared=True)
 # Nothing was deleted, so there is nothing to attest yet.
 _PARKED = replace(NOT_YET, held=True)
+_MOST_PLACES = 20  # A folder of backups can have thousands of files.
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ class Examination:
         # Where the first scan found no name, the nodes' files can only have gained the guard's own tombstone.
         clean = {item.id for item in items if item.searched and not (item.matched or item.names_seen)}
         wanted += _spellings({item: sought for item, sought in self._sought.items() if item not in clean})
-        self._scan = inspect(client, self._nodes, wanted, in_backups=_spellings(self._sought))
+        self._scan = inspect(client, self._nodes, wanted, in_backups=_spellings(self._sought), unsaid=_names_of(items))
+        self._now = store.port.clock()
 
     def covers(self, item: Item) -> bool:
         if item.parked:
@@ -104,7 +107,9 @@ class Examination:
         item.matched |= bool(remains)
         named = self._name_check(item, witness)
         doubts = self._doubts(item, witness, claims, named) + unread if item.matched else self._skipped(item)
-        return Evidence(
+        item.purged &= not (item.returned and read_check.readable)  # No purge takes a record that is live.
+        mentioned = self._mentioned(item)
+        evidence = Evidence(
             matched=item.matched,
             held=item.held is not None,
             # Our attestation is the purge. The scan signals say whether it can be believed.
@@ -124,11 +129,23 @@ class Examination:
             retained_backups=self._scan.places(witness, self._scan.in_backups)
             + named.in_backups
             + claims.retained_backups,
-            scan_gaps=doubts + self._unlisted(item, read_check) + names.doubts(self.client, item),
+            scan_gaps=doubts + mentioned + self._unlisted(item, read_check) + names.doubts(self.client, item),
             tombstone_payload=claims.tombstone_payload,
             retained_keys=claims.retained_keys,
             ttl_shadow=claims.ttl_shadow,
+            # A standing reason is for what the store cannot show, once all that can be done has been.
+            waived=bool(self.client.entry and self.client.entry.waiver)
+            and (item.purged or not self.client.has("purge"))
+            and not mentioned,
         )
+        is_there = item.quarantined or item.held or evidence.readable or evidence.residue
+        item.clean_since = None if is_there else item.clean_since or self._now
+        return replace(evidence, residue=_few(evidence.residue), retained_backups=_few(evidence.retained_backups))
+
+    def _mentioned(self, item: Item) -> Places:
+        if item.places is not None and item.mentioned is None:
+            return (f"the records of other people in {self.client.label()} could not be searched",)
+        return (mentions.describe(self.client.label(), len(item.mentioned)),) if item.mentioned else ()
 
     def checks(self, items: Sequence[Item]) -> list[Check]:
         items = [item for item in items if item.name != NOTHING] or items
@@ -144,6 +161,7 @@ class Examination:
                 label, f"read after the lag, {nodes}", f"{sum(not i.quarantined for i in items):,} of {count:,} missed"
             ),
             Check(label, f"purge{forms}", f"ran for {sum(item.purged for item in items):,} of {count:,}"),
+            *{Check(label, "purge, in part", item.partial_purge.done) for item in items if item.partial_purge},
             *self._scan.checks,
             *self._declarations(),
         ]
@@ -152,6 +170,8 @@ class Examination:
         """List what the receipt takes on its caller's word."""
         label, scanned, retired = self.client.label(), len(self._nodes.backups), self._nodes.retired
         backups = f"there are no backups but the {scanned:,} named" if scanned else "there are no backups"
+        if self.client.entry and self.client.entry.kept_for:
+            backups = f"those that were not scanned are kept for {span(self.client.entry.kept_for)}"
         claims = {f"backups of {label}": backups} if self.client.backups is not None else {}
         claims |= {f"retired nodes and backups of {label}": f"{retired:,} gone for good"} if retired else {}
         return [Check(copy, "declared, not observed", claim) for copy, claim in claims.items()]
@@ -196,6 +216,8 @@ class Examination:
         doubts = self._scan.doubts(item, witness, name_stands_in=vouched)
         if named.taken and item.by_name and item.names_seen and not (item.name_gone or item.is_beside_records):
             doubts += ("its name is in use again, and it has no other trace to look for",)
+        if item.purged and item.partial_purge:
+            doubts += (f"in {self.client.label()}, {item.partial_purge.left}",)
         if self._refusal and not item.purged:
             return (*doubts, f"the purge did not run ({self._refusal.rstrip('.')})")
         if claims.attestation is Attestation.BOUND and not item.purged:
@@ -267,6 +289,18 @@ def _look_first(store: CaseStore, client: BackendClient, nodes: Nodes, items: li
             if item.id in remains and not item.matched:
                 item.matched = item.by_name = True
         store.save(client, unsent)
+
+
+def _few(places: Places) -> Places:
+    more = len(places) - _MOST_PLACES
+    return (*places[:_MOST_PLACES], f"{more:,} more places") if more > 0 else places
+
+
+def _names_of(items: list[Item]) -> set[str]:
+    """Collect what no receipt may say, not even in the name of a file."""
+    named = [each for item in items for each in (names.named_by(item), *(item.places or ())) if each]
+    found = {text for each in named for text in (each.key, each.subject, *each.namespace[-1:])}
+    return {*found, *(text for item in items for text in item.identifiers)} - {""}
 
 
 def _spellings(sought: dict[str, list[Sought]]) -> list[Needle]:

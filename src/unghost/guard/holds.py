@@ -56,7 +56,9 @@ class Coverage:
         # A hold does not lapse because the store has stopped listing the record.
         found = {hold.id for hold in self._holds if item.held and hold.id in item.held.holds}
         named = named_by(item)
-        found |= self._by_name((named.namespace, named.key)) if named else set()
+        for each in (*([named] if named else ()), *(place for place in item.places or () if not place.pieces)):
+            found |= self._by_name((each.namespace, each.key))
+        found |= self._by_name(item.within) if item.within else set()
         doubt = ""
         for hold in (hold for hold in self._holds if not hold.of_a_name and hold.id not in found):
             answer = self._is_about(item, witness, hold.subject) if hold.subject else "restored data lacks whose it is"
@@ -90,7 +92,7 @@ class Coverage:
             self._listings[subject] = self._list(spellings)
         if isinstance(listing := self._listings[subject], str):
             return listing
-        if item.name in listing and not item.rewritten:
+        if (item.within or item.name) in listing and not item.rewritten:
             return True
         # Once it is deleted the store no longer lists it, and only its name and fields can say whose it was.
         deleted = item.sent_at is not None or not item.quarantined
@@ -98,7 +100,7 @@ class Coverage:
 
     def _list(self, spellings: set[str]) -> set[Name] | str:
         try:
-            return {name for spelling in spellings for name in self._client.names("keys_of", spelling)}
+            return {name for spelling in spellings for name in self._client.records_of(spelling)}
         except InvalidInput:
             return f"{self._client.name} knows no subjects"
         except BackendError:

@@ -23,9 +23,8 @@ from unghost.guard.client import BackendClient, Nodes
 from unghost.guard.nodes import Node, plain, update
 from unghost.guard.protocol import Origin
 from unghost.guard.witness import capture
+from unghost.rules.identifiers import TELLING
 from unghost.store.guard_port import HomeState
-
-_TELLING = 24  # Characters. Time zones, plans and greetings are shorter.
 
 
 def recognise(store: CaseStore, client: BackendClient, *, remember: bool = True) -> None:
@@ -180,7 +179,7 @@ class _Comparison:
         for item in (item for item in self._store.items(other) if item.quarantined):
             with suppress(BackendError, InvalidInput):
                 here = capture(other, primary, item.name)
-                is_telling = here and any(len(text) >= _TELLING for text in here.texts)
+                is_telling = here and any(len(text) >= TELLING for text in here.texts)
                 if here and is_telling and holds.is_witnessed(self._store, other, item, here):
                     return True
         return False

@@ -1,27 +1,34 @@
 """Scanning a back end's files and backups for traces: one pass, however many there are."""
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
-from unghost.errors import BackendError, InvalidInput
+from unghost.errors import BackendError, InvalidInput, translated
 from unghost.guard.backup_files import BackupFiles
 from unghost.guard.case_store import Item, Witness
 from unghost.guard.client import BackendClient, Nodes, sources
+from unghost.guard.entry import Entry
 from unghost.guard.protocol import Traces, words_in
 from unghost.guard.witness import needles
 from unghost.ledger.receipts import Check
+from unghost.rules.identifiers import TELLING, is_identifying, is_slight
+from unghost.rules.names import contains, plain_spelling
 from unghost.rules.verdict import Places
 from unghost.scan.model import Hit, Needle, RecordName, Source, Token
+from unghost.wording import visible
 
 _LIVE_CHUNK = 8 << 20
 _PART = ", fragment"
 
 
 class Found(NamedTuple):
-    place: str  # A node and a form, never a file: a path can hold a person's name.
+    place: str  # A node and a form. With a stores file also a table or a file, unless that bears the person's name.
     whole: bool
     file: str = ""  # Only for a name, and never for a receipt.
 
@@ -86,6 +93,54 @@ class Inspection:
     def compare_with_live_records(self, client: BackendClient, wanted: Iterable[Needle]) -> None:
         """Note which finds a live record also has. The same scanner judges, so it matches whatever it would there."""
         found = [each for each in dict.fromkeys(wanted) if each in self.residue or each in self.in_backups]
+        self._compare_with(client, found)
+        for sibling in client.siblings:  # They may share its files or its backups.
+            self._compare_with(sibling, list(filter(self._is_unexplained, found)))
+
+    def search_other_tables(self, client: BackendClient, wanted: Iterable[Needle]) -> None:
+        """Name the tables beside a store that have what was found. Without its files, they are all that can be seen."""
+        if not (client.entry and client.has("other_tables")):
+            return
+        asked = [
+            each for each in wanted if isinstance(each, str | Token) and (self.unreadable or self._is_unexplained(each))
+        ]
+        found: list[tuple[Needle, Found]] = []
+        try:
+            for table, traces in client.lazily("other_tables") if asked else ():
+                if traces is None:
+                    self.checks.append(
+                        Check(client.label(), f"search of the table {table}", "not made: too large, or not readable")
+                    )
+                    continue
+                here = Inspection()
+                translated("read another table", here._compare, list(asked), iter(traces))
+                for needle in here.shared | here.overlapping:
+                    if isinstance(needle, str) and (
+                        needle not in here.shared or _is_ordinary(needle, table, client.entry)
+                    ):
+                        (self.shared if needle in here.shared else self.overlapping).add(needle)
+                    else:
+                        found.append(
+                            (
+                                needle,
+                                Found(
+                                    f"{client.label()} (rows of the table {table}, which no entry covers)",
+                                    needle in here.shared,
+                                ),
+                            )
+                        )
+        except BackendError:
+            self.skipped.append(f"the tables beside {client.label()} could not be searched")
+        for needle, find in found:
+            self.residue.setdefault(needle, set()).add(find)
+        if self.unreadable:
+            self.compare_with_live_records(client, [needle for needle, _ in found])
+
+    def _is_unexplained(self, needle: Needle) -> bool:
+        finds = (*self.residue.get(needle, ()), *self.in_backups.get(needle, ()))
+        return any(found.whole not in self.excused(needle) for found in finds)
+
+    def _compare_with(self, client: BackendClient, found: list[Needle]) -> None:
         with suppress(BackendError, InvalidInput):  # What could not be compared counts as residue.
             self._compare([each for each in found if not isinstance(each, RecordName)], client.live_traces())
             # An adapter that does not spell names may leave them out of its live traces too.
@@ -108,21 +163,55 @@ def inspect(
     *,
     in_backups: Iterable[Needle] = (),
     before: bool = False,
+    unsaid: Collection[str] = (),
 ) -> Inspection:
-    """Scan for these needles, and the backups for some more. `before` the forget, only the nodes' files are read."""
+    """Scan for these needles, and the backups for some more. `before` the forget, only the nodes' files are read.
+
+    No place is named by a file whose name has one of `unsaid`.
+    """
     result = Inspection(has_backups=bool(nodes.backups))
     wanted = list(dict.fromkeys(wanted))
     for label, files in _node_files(client, nodes) if wanted else ():
         if files is None:
             result.unreadable.append(f"the files of {label} cannot be read from here, so run the guard where they can")
         else:
-            _scan_copy(label, files, wanted, result, result.residue)
+            detail = cache(partial(_detail, client, files, unsaid)) if client.entry and not before else None
+            _scan_copy(label, files, wanted, result, result.residue, detail)
             result.ran = True
     if not before and (wanted := list(dict.fromkeys([*wanted, *in_backups]))):
         for number, folder in enumerate(nodes.backups, 1):
-            _scan_copy(f"backup {number} of {client.name}", [folder], wanted, result, result.in_backups)
+            detail = cache(partial(_file, [folder], unsaid)) if client.entry else None
+            _scan_copy(f"backup {number} of {client.name}", [folder], wanted, result, result.in_backups, detail)
         result.compare_with_live_records(client, wanted)
+        result.search_other_tables(client, wanted)
     return result
+
+
+def _is_ordinary(text: str, table: str, entry: Entry) -> bool:
+    """Whether another table may have this text without having copied it, as a list of products or time zones does."""
+    return table in entry.ordinary_tables or not (len(text) >= TELLING or is_identifying(text))
+
+
+def _detail(client: BackendClient, files: Sequence[Source], unsaid: Collection[str], hit: str) -> str:
+    """Say which of a node's tables a hit is in, or for a store without tables which of its files."""
+    if not client.has("table_at"):
+        return _file(files, unsaid, hit)
+    with suppress(BackendError):
+        return f"the table {table}" if (table := client.ask("table_at", hit)) else ""
+    return ""
+
+
+def _file(tops: Sequence[Source], unsaid: Collection[str], hit: str) -> str:
+    path = Path(hit)
+    top = next((top for top in tops if isinstance(top, Path) and path != top and path.is_relative_to(top)), path.parent)
+    name = visible(path.relative_to(top).as_posix())
+    if any(contains(name, text) or (not is_slight(text) and _bare(text) in _bare(name)) for text in unsaid):
+        return "a file that is named after the person"
+    return f"the file {name}"
+
+
+def _bare(text: str) -> str:
+    return "".join(filter(str.isalnum, plain_spelling(unquote(text))))
 
 
 def _seen(item: Item, witness: Witness | None) -> set[Needle]:
@@ -138,17 +227,26 @@ def _node_files(client: BackendClient, nodes: Nodes) -> Iterator[tuple[str, Sequ
         yield client.label(replica), None if replica.files is None else sources(replica.files)
 
 
-def _scan_copy(label: str, files: Sequence[Source], wanted: list[Needle], result: Inspection, found: Findings) -> None:
+def _scan_copy(
+    label: str,
+    files: Sequence[Source],
+    wanted: list[Needle],
+    result: Inspection,
+    found: Findings,
+    detail: Callable[[str], str] | None,
+) -> None:
     from unghost.scan.scanner import scan  # It loads NumPy, which a store alone does not need.
 
     scanned = scan(files, wanted)
     for hit in scanned.hits:
-        if isinstance(needle := wanted[hit.needle], Token | RecordName):
-            find = Found(f"{hit.form.removesuffix(_PART)} in {label}", _is_whole(hit), hit.path)
-        else:
-            find = Found(f"{hit.form} in {label}", _is_whole(hit))
-        found.setdefault(needle, set()).add(find)
-    result.skipped += sorted({f"a file of {label} was skipped ({each.reason.rstrip('.')})" for each in scanned.skipped})
+        is_name = isinstance(needle := wanted[hit.needle], Token | RecordName)
+        place = f"{hit.form.removesuffix(_PART) if is_name else hit.form} in {label}"
+        if detail:  # Among many stores, where it is says more than how it is spelled.
+            forms = [form for form in hit.form.split(", ") if "table" in form or "WAL" in form]
+            place = label + _within(detail(hit.path), *forms)
+        found.setdefault(needle, set()).add(Found(place, _is_whole(hit), hit.path if is_name else ""))
+    skipped = ((_within(detail(each.path)) if detail else "", each.reason.rstrip(".")) for each in scanned.skipped)
+    result.skipped += sorted({f"a file of {label}{which} was skipped ({why})" for which, why in skipped})
     if scanned.opaque and found is result.residue:
         result.opaque = True  # A record that matched shows whether the scan is blind. Nothing shows that for a backup.
     elif scanned.opaque:
@@ -156,6 +254,10 @@ def _scan_copy(label: str, files: Sequence[Source], wanted: list[Needle], result
     parts = len({hit.needle for hit in scanned.hits})
     how = f"scan (files: {scanned.files:,}, bytes: {scanned.size:,}, texts, vectors and names: {len(wanted):,})"
     result.checks.append(Check(label, how, f"found: {parts:,}, files skipped: {len(scanned.skipped):,}"))
+
+
+def _within(*details: str) -> str:
+    return f" ({', '.join(filter(None, details))})" if any(details) else ""
 
 
 def _is_whole(hit: Hit) -> bool:

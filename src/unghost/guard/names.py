@@ -14,7 +14,7 @@ from unghost.errors import BackendError, InvalidInput
 from unghost.guard.case_store import Item
 from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.inspection import Found, Inspection
-from unghost.guard.protocol import Namespace
+from unghost.guard.protocol import Named
 from unghost.rules.verdict import Places
 from unghost.rules.vocabulary import Scope
 from unghost.scan.model import RecordName, Token
@@ -25,18 +25,11 @@ _NAME_SHARED = "a record that stays, or the store itself, uses the same name"
 _NAME_REUSED = "a new record has the name, so a recent backup cannot be told from an old one that was packed again"
 
 
-class Named(NamedTuple):
-    """A record, a namespace or a subject, as the arguments of a back end's `tokens` and `doubts`."""
-
-    key: str
-    namespace: Namespace
-    subject: str
-
-
 class Sought(NamedTuple):
     named: Named
     spellings: tuple[Spelling, ...]
     beside: bool = False  # It is the record that bears a namespace's own name, which a forget leaves if it is live.
+    identifier: bool = False  # It is one of a person's ids or texts, which may stand anywhere in the files.
 
     @property
     def exact(self) -> bool:
@@ -57,6 +50,15 @@ def sought_for(client: BackendClient, item: Item) -> list[Sought]:
     """List the names that a scan should look for on this item's behalf."""
     if item.scope is not Scope.ERASURE or not (named := named_by(item)):
         return []
+    if item.places is None:
+        return _sought_at(client, named)
+    found = [each for place in item.places for each in _sought_at(client, place)]
+    known = {spelling for each in found for spelling in each.spellings}
+    tokens = tuple(filter(_searchable, (token for text in item.identifiers if (token := Token((text,))) not in known)))
+    return [*found, Sought(named, tokens, identifier=True)] if tokens else found
+
+
+def _sought_at(client: BackendClient, named: Named) -> list[Sought]:
     found = [Sought(named, _spellings(client, named))]
     if not named.key and named.namespace:
         namesake = Named(named.namespace[-1], named.namespace[:-1], "")
@@ -68,27 +70,34 @@ def sought_for(client: BackendClient, item: Item) -> list[Sought]:
     return found
 
 
-def _spellings(client: BackendClient, named: Named) -> tuple[Spelling, ...]:
+def _searchable(spelling: Spelling) -> bool:
     from unghost.scan.scanner import searchable  # It loads NumPy, which a store alone does not need.
 
+    return searchable(spelling)
+
+
+def _spellings(client: BackendClient, named: Named) -> tuple[Spelling, ...]:
+    if len(named.pieces) > 1:
+        return tuple(filter(_searchable, [Token((named.key,), below=named.key != named.pieces[-1])]))
     given = None
     with suppress(InvalidInput):  # It has no spelling for a name that it would refuse.
-        given = client.ask("tokens", *named) if client.has("tokens", "subject") else None
+        if named.pieces:
+            labels, key = client.name_of(named.key, ())
+            named = Named(key, labels, "")
+        given = client.ask("tokens", *named[:3]) if client.has("tokens", "subject") else None
     if given is None:
         last = named.key or named.subject
         given = [Token((*named.namespace, last)) if last else Token(named.namespace, below=True)]
     if not isinstance(given, list | tuple) or not all(isinstance(each, Spelling) for each in given):
         raise BackendError(f"{client.name} gave tokens that are not a list of Token.")
-    return tuple(filter(searchable, given))
+    return tuple(filter(_searchable, given))
 
 
 def is_in_use(client: BackendClient, named: Named) -> bool:
     """Whether a read returns a record with this name, in this namespace or of this subject."""
     with suppress(BackendError, InvalidInput):  # What cannot be asked excuses nothing.
-        if named.key:
-            names = [client.name_of(named.key, named.namespace)]
-        else:
-            names = client.names("keys_of", named.subject) if named.subject else client.names("keys", named.namespace)
+        is_one = named.key and not named.pieces
+        names = [client.name_of(named.key, named.namespace)] if is_one else client.listing(named)
         return any(client.read(name) is not None for name in names)
     return False
 
@@ -98,7 +107,8 @@ def doubts(client: BackendClient, item: Item) -> Places:
     if not (client.has("doubts", "subject") and (named := named_by(item))):
         return ()
     try:
-        return tuple(map(str, client.listed("doubts", *named)))
+        asked = [named] if item.places is None else [place for place in item.places if len(place.pieces) < 2] or [named]
+        return tuple(dict.fromkeys(str(doubt) for each in asked for doubt in client.listed("doubts", *each[:3])))
     except (BackendError, InvalidInput):
         return (f"{client.label()} did not say what may remain",)
 
@@ -145,7 +155,7 @@ def check(
         for spelling in each.spellings:
             on_nodes, copied = scan.residue.get(spelling, ()), scan.in_backups.get(spelling, ())
             # Such a spelling is a mention or the store's own word if it outlasts a purge that is shown to work.
-            loose = isinstance(spelling, Token) and (each.exact or _is_plain_word(each.named))
+            loose = isinstance(spelling, Token) and not each.identifier and (each.exact or _is_plain_word(each.named))
             excused = scan.excused(spelling)
             if loose and item.purged and (each.exact or rewritten):
                 excused |= {grade for found in on_nodes for grade in (False, found.whole)}
@@ -153,11 +163,15 @@ def check(
             in_backups += [found for found in copied if found.whole not in excused]
             seen |= item.names_seen.get(_fingerprint(spelling)) not in (None, *excused)
             certain |= bool(own) and not loose
-            if True in excused and not each.beside and _may_hide_a_record(item, each, spelling, scan):
+            if (
+                True in excused
+                and not (each.beside or each.identifier)
+                and _may_hide_a_record(item, each, spelling, scan)
+            ):
                 why = _NAME_SHARED
     # Once the name is in use again, only this tells these files from newer backups if they are copied.
     item.in_backups |= {mark for found in in_backups if (mark := scan.files.mark(found.file))}
-    why = _why_unsearched(item, sought[0], scan, why) if sought else ""
+    why = _why_unsearched(client, item, sought[0], scan, why) if sought else ""
     return NameCheck(_places(residue), _places(in_backups), seen, certain, taken, why)
 
 
@@ -166,7 +180,8 @@ def _is_taken(client: BackendClient, item: Item, sought: Sought, scan: Inspectio
     if item.quarantined and not (sought.beside or item.rewritten):
         return False
     found = any(each in scan.residue or each in scan.in_backups for each in sought.spellings)
-    return (found or sought.beside) and is_in_use(client, sought.named)
+    places = item.places or () if sought.identifier else [sought.named]
+    return (found or sought.beside) and any(is_in_use(client, place) for place in places)
 
 
 def _by_age(item: Item, sought: Sought, scan: Inspection) -> tuple[list[Found], list[Found]]:
@@ -188,7 +203,7 @@ def _may_hide_a_record(item: Item, sought: Sought, spelling: Spelling, scan: Ins
     return bool(copied) or not item.purged or spelling not in scan.shared
 
 
-def _why_unsearched(item: Item, sought: Sought, scan: Inspection, ambiguity: str) -> str:
+def _why_unsearched(client: BackendClient, item: Item, sought: Sought, scan: Inspection, ambiguity: str) -> str:
     if scan.unreadable and not item.searched:
         return "its files cannot be read from here"
     if scan.opaque and not item.matched:
@@ -201,6 +216,8 @@ def _why_unsearched(item: Item, sought: Sought, scan: Inspection, ambiguity: str
         return "the name is too short to look for"
     if not (item.matched or sought.exact) and (sought.named.key or sought.named.subject).isdigit():
         return "the name is a number, which files need not keep as text"
+    if client.hides_subjects and sought.named.subject and not (item.matched or item.is_beside_records):
+        return "its files do not keep the id apart from what follows it"
     is_blind = item.matched and not (item.names_seen or item.by_name or sought.exact)
     return "its files do not show the record's name" if is_blind else ""
 

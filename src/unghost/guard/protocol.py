@@ -5,16 +5,20 @@
 
 import inspect
 import math
+import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from unghost.errors import InvalidInput
+import msgspec
+
+from unghost.errors import BackendError, InvalidInput
 from unghost.rules.claims import claimed_evidence, fields, identifier
 from unghost.rules.contract import Contract
+from unghost.rules.messages import leaves
 from unghost.rules.verdict import Evidence, judge
 from unghost.rules.vocabulary import Status
 from unghost.scan.model import Source
@@ -22,6 +26,7 @@ from unghost.scan.model import Source
 Namespace = tuple[str, ...]
 Name = tuple[Namespace, str]
 
+_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.,]* ?(Z|UTC|[-+][\d:]+)?")
 _SILENCE = claimed_evidence(None, None)
 
 
@@ -31,6 +36,58 @@ class Traces:
 
     texts: Sequence[str] = ()
     vectors: Sequence[Sequence[float]] = ()
+
+
+class Named(NamedTuple):
+    """A record, a namespace or a subject. Those three fields are the arguments of a back end's `tokens` and `doubts`.
+
+    With `pieces` it is every key that has those, with anything between them. `key` is then the one with an id in it.
+    """
+
+    key: str
+    namespace: Namespace
+    subject: str
+    pieces: tuple[str, ...] = ()
+
+
+class Part(NamedTuple):
+    """A record, or one of the rows or lines that it consists of."""
+
+    name: Name  # The narrowest by which it can be read and forgotten.
+    record: Name
+    value: Any
+    texts: Sequence[str]
+    subjects: Sequence[str] = ()
+    ownerless: bool = False  # The store says whose its records are, but not of this one.
+    created_at: float | None = None
+    serial: str = ""  # It keeps this through every update, and no later one is given it.
+    place: str = ""  # It keeps this too, but a later one may take it.
+
+
+class OtherTable(NamedTuple):
+    """A table that shares a store's files. Its traces are None if they cannot be read."""
+
+    name: str
+    traces: Iterable[Traces] | None
+
+
+class PartialPurge(NamedTuple):
+    """What a purge returns if it could do only some of its work."""
+
+    done: str
+    left: str
+
+
+class Refused(BackendError):
+    """A store answers, and will not forget some record. The others of its batch may still go."""
+
+
+class UnknownField(InvalidInput):
+    """A store has no such column or field, or it cannot hold an id."""
+
+
+class Missing(InvalidInput):
+    """The path of a store does not exist. It may be mistyped, or on a disk that is not there now."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +136,17 @@ class Backend(Protocol):
 def words_in(value: Any) -> list[str]:
     """The texts in a value with its field names. A live record can mention a name in either."""
     return texts_in(value, field_names=True)
+
+
+def strings_in(value: Any) -> list[str]:
+    """Return the texts in a value, with those of any JSON that one of them holds in its place, and without times."""
+    found = []
+    for text in (leaf for leaf in leaves(value) if isinstance(leaf, str)):
+        try:
+            found += strings_in(msgspec.json.decode(text)) if text[:1] in ("{", "[") else [text]
+        except (ValueError, RecursionError):
+            found.append(text)
+    return [text for text in found if text and not _TIME.fullmatch(text)]
 
 
 def texts_in(value: Any, *, field_names: bool = False) -> list[str]:

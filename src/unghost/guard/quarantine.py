@@ -105,9 +105,9 @@ class Quarantine:
     def _check(self, item: Item, behind: Places, last: bool) -> bool:
         """Read one item on every node. Returns whether it moved on, or needs sending again."""
         if item.sent_at is None:
-            self.read_checks[item.id] = ReadCheck(
-                silent=(f"{self._client.label()} did not take the forget",), within_lag=True
-            )
+            why = f" ({refusal.rstrip('.')})" if (refusal := self._client.refusals.get(item.name)) else ""
+            silent = (f"{self._client.label()} did not take the forget{why}",)
+            self.read_checks[item.id] = ReadCheck(silent=silent, within_lag=True)
             return True
         early = bool(behind) or self._time.now() < self._settles_at(item)
         if early and not last:

@@ -31,7 +31,7 @@ def for_keys(keys: object, namespace: object, operation: Operation = Operation.F
     listed = [] if isinstance(keys, str | bytes | Mapping) or not isinstance(keys, Iterable) else list(keys)
     if not listed:
         raise InvalidInput("The keys must be a list with at least one key.")
-    return Request(operation, _labels(namespace), tuple(_exact(key, "The key") for key in listed))
+    return Request(operation, _labels(namespace), tuple(exact(key, "The key") for key in listed))
 
 
 def for_namespace(namespace: object) -> Request:
@@ -40,7 +40,7 @@ def for_namespace(namespace: object) -> Request:
 
 
 def for_subject(subject: object) -> Request:
-    return Request(Operation.FORGET_SUBJECT, subject=_exact(subject, "The subject"))
+    return Request(Operation.FORGET_SUBJECT, subject=exact(subject, "The subject"))
 
 
 def name_in(client: BackendClient, key: object, namespace: object) -> Name:
@@ -58,7 +58,7 @@ def signed_as(request: Request, reference: object, token: object) -> Request:
     )
 
 
-def _exact(name: object, what: str) -> str:
+def exact(name: object, what: str) -> str:
     names.name(name, what)
     return str.__str__(name)
 
@@ -66,4 +66,4 @@ def _exact(name: object, what: str) -> str:
 def _labels(namespace: object) -> Namespace:
     names.namespace(namespace)
     given = namespace.split("/") if isinstance(namespace, str) else namespace
-    return tuple(_exact(label, "A namespace label") for label in given) if isinstance(given, list | tuple) else ()
+    return tuple(exact(label, "A namespace label") for label in given) if isinstance(given, list | tuple) else ()

@@ -50,13 +50,22 @@ def names_for(store: CaseStore, client: BackendClient, request: Request) -> list
 
 
 def select(
-    store: CaseStore, client: BackendClient, nodes: Nodes, names: list[Name], request: Request, now: float
+    store: CaseStore,
+    client: BackendClient,
+    nodes: Nodes,
+    names: list[Name],
+    request: Request,
+    now: float,
+    listed: set[Name] | None = None,
 ) -> Selection:
-    """Take the witnesses of a request's records, under the keys' locks. Open items on those keys join it."""
+    """Take the witnesses of a request's records, under the keys' locks. Open items on those keys join it.
+
+    A caller that listed the records under those locks gives them as `listed`.
+    """
     own = (item for item in store.items(client, names) if item.name != NOTHING or _stands_for(item, request))
     selection = Selection(client, list(own))
-    # Listed again, because a key may have been written for another subject since.
-    listed = set() if request.keys else set(_named(client, request))
+    if listed is None:  # Listed again, because a key may have been written for another subject since.
+        listed = set() if request.keys else set(_named(client, request))
     current = listed if request.subject else set(names)
     had, known = {item.name for item in selection.items}, _known_values(store, selection)
     # A released item says nothing of a later record, which a node that is down may have although no read finds it.
@@ -87,7 +96,7 @@ def select(
 
 
 def _stands_for(item: Item, request: Request) -> bool:
-    return item.asked[:1] == ([request.target] if request.target else [])
+    return item.places is None and item.asked[:1] == ([request.target] if request.target else [])
 
 
 def _cancel_write_backs(store: CaseStore, selection: Selection, current: set[Name], subject: str) -> None:
@@ -154,19 +163,26 @@ def open_case(home: HomeState, request: Request, selections: list[Selection], ar
             case = CaseFile(transaction=intent.transaction, intent=intent.position, pending=[], matched=[])
             case.request, case.circumstances, case.stores = same, around, circumstances.labels(clients)
         for selection in selections:
-            identity = selection.client.identity
-            for item in (item for item in selection.items if intent.transaction not in item.cases):
-                _join(item, intent, request.target)
-                case.pending.append(Member(identity, item.name, item.id))
-            case_store.put_items(home, identity, selection.items)
-            sealed = {
-                (case_store.witness_area(identity, item.name), item.id): case_store.encode(witness)
-                for item in selection.items
-                if (witness := selection.witnesses.get(item.id))
-            }
-            home.put(sealed, ttl=home.policy.witness_limit)
+            add_to_case(home, intent, case, selection, request.target)
         case_store.put_cases(home, [case])
     return intent
+
+
+def add_to_case(home: HomeState, intent: Entry, case: CaseFile, selection: Selection, target: str) -> None:
+    """Store one back end's items with their witnesses, inside a transaction. The caller stores the case."""
+    identity = selection.client.identity
+    for item in (item for item in selection.items if intent.transaction not in item.cases):
+        _join(item, intent, target)
+        case.pending.append(Member(identity, item.name, item.id))
+    case_store.put_items(home, identity, selection.items)
+    sealed = {
+        (case_store.witness_area(identity, item.name), item.id): case_store.encode(witness)
+        for item in selection.items
+        if (witness := selection.witnesses.get(item.id))
+    }
+    home.put(sealed, ttl=home.policy.witness_limit)
+    if sealed:
+        case.witnesses_gone_at = None
 
 
 def _repeated(home: HomeState, request: Request, same: str, selections: list[Selection]) -> CaseFile | None:

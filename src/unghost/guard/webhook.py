@@ -1,4 +1,4 @@
-"""Posting receipts to the policy's webhook: those of open cases, and those that close one.
+"""Posting receipts to the policy's webhook: those of open cases and those that close one, or all.
 
 The body is the receipt's JSON, so the receiver verifies it with the home's public key. A cursor
 in the home says how far delivery got, so every receipt arrives in order and at least once.
@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from unghost.guard import case_store
-from unghost.ledger.receipts import Receipt, statement_of
+from unghost.ledger.chain import Operation
+from unghost.ledger.receipts import Receipt, statement_of, without_parts
 from unghost.store.guard_port import GuardPort, HomeState
 from unghost.store.memory import Memory
 
@@ -30,12 +31,14 @@ def deliver(memory: Memory, sleep: Callable[[float], None], *, insist: bool) -> 
     """Post what is due. Returns how many are still undelivered, or 1 without counting while it rests."""
     port = GuardPort(memory)
     url, now, cursor = port.read(lambda home: (home.policy.webhook, home.clock(), _cursor(home)))
+    wants_all = port.policy.webhook_all
     if url is None:
         return 0
     if not insist and cursor.failed_at <= now < cursor.failed_at + _REST:
         return 1
     after = port.read(lambda home: home.receipts_after(cursor.position))
-    due = [receipt for receipt in after if not receipt.complete or receipt.supersedes]
+    requests = {receipt.id for receipt in after if wants_all and statement_of(receipt).operation != Operation.EXPIRE}
+    due = [each for each in without_parts(after) if not each.complete or each.supersedes or each.id in requests]
     while due and _post(url, due[0], sleep):
         due.pop(0)
     if after:

@@ -12,7 +12,7 @@ from unghost.guard.protocol import Name, Traces, texts_in
 from unghost.scan.model import Needle
 
 # Shorter texts turn up in files by chance, or in a store's own words. They are a last resort.
-_TELLING, _SHORTEST = 8, 4
+_LONG_ENOUGH, _SHORTEST = 8, 4
 
 
 def values_everywhere(client: BackendClient, nodes: Nodes, name: Name) -> list[Any]:
@@ -37,7 +37,7 @@ def witness_of(values: Sequence[Any], traces: Traces) -> Witness:
     from unghost.scan.scanner import searchable
 
     sizes = {text: len(text.encode()) for text in map(_encodable, traces.texts) if searchable(text)}
-    least = _TELLING if any(size >= _TELLING for size in sizes.values()) else _SHORTEST
+    least = _LONG_ENOUGH if any(size >= _LONG_ENOUGH for size in sizes.values()) else _SHORTEST
     texts = [text for text, size in sizes.items() if size >= least]
     vectors = dict.fromkeys(tuple(map(float, vector)) for vector in traces.vectors)
     return Witness(tuple(map(fingerprint, values)), tuple(texts), tuple(filter(searchable, vectors)))

@@ -7,7 +7,7 @@ What a legal hold covers is set aside after the first step, and carries on from 
 
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -15,16 +15,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, ErasureRetentionViolation, InvalidInput, Quarantined
-from unghost.guard import case_store, circumstances, evidence, holds, outcome, webhook
+from unghost.guard import case_store, circumstances, evidence, holds, mentions, outcome, reopening, webhook
 from unghost.guard.case_store import CaseStore, Item, Notes, discover
 from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.evidence import Examination, ReadCheck
 from unghost.guard.holds import Coverage, normalised
 from unghost.guard.identity import recognise
 from unghost.guard.nodes import Node
-from unghost.guard.protocol import Name
+from unghost.guard.protocol import Name, PartialPurge
 from unghost.guard.quarantine import Quarantine, Time, wait_out
 from unghost.guard.reconciliation import plan_repair
+from unghost.guard.reopening import Watch
 from unghost.guard.requests import Request
 from unghost.guard.selection import Selection, earlier_intent, names_for, open_case, select
 from unghost.ledger.chain import Entry, Operation
@@ -44,12 +45,17 @@ class Workflow:
         time: Time,
         on_case: Callable[[Case], object] | None = None,
     ) -> None:
-        self.store, self.clients, self._time, self._on_case = CaseStore(memory), clients, time, on_case
+        self.store, self.time, self._on_case = CaseStore(memory), time, on_case
+        self.clients: list[BackendClient] = []
         for client in clients:
-            recognise(self.store, client)
-            discover(self.store, client)
-        if len({client.identity for client in clients}) < len(clients):
+            self.add(client)
+
+    def add(self, client: BackendClient) -> None:
+        recognise(self.store, client)
+        discover(self.store, client)
+        if any(other.identity == client.identity for other in self.clients):
             raise InvalidInput("The same back end is named twice.")
+        self.clients.append(client)
 
     @property
     def only_client(self) -> BackendClient:
@@ -63,7 +69,7 @@ class Workflow:
         for selection in self.selected(request):
             items = outcome.counted(selection.items)
             held = holds.would_keep(self.store, selection.client, items)
-            steps += [_step(item, item.id in held) for item in items]
+            steps += [step_of(item, item.id in held) for item in items]
             if items:
                 del empty[selection.client.identity]
         around = replace(self._survey(request), empty_stores=tuple(empty.values()) if steps else ())
@@ -74,7 +80,7 @@ class Workflow:
         if intent is None:
             names = {client: names_for(self.store, client, request) for client in self.clients}
             around = self._survey(request)
-            with self._locked(names):
+            with self.locked(names):
                 intent = self._open(request, self.selected(request, names), around)
         return self._see_through(intent, max_wait, purge)
 
@@ -90,7 +96,7 @@ class Workflow:
         client = self.only_client
         [name] = names_for(self.store, client, request)
         with self.store.locked(client, [name]):
-            repair = plan_repair(self.store, client, discover(self.store, client), name, keep, self._time.now())
+            repair = plan_repair(self.store, client, discover(self.store, client), name, keep, self.time.now())
             intent = self._open(request, [repair]) if repair else None
         if intent:
             return self._see_through(intent, max_wait, purge)
@@ -103,20 +109,30 @@ class Workflow:
 
     def sweep(self, max_wait: float, *, purge: bool) -> list[Receipt]:
         """Take every open case as far as it can go. Raises if a purge that was asked for did not run."""
-        with self.store.port.locked() as home:
-            outcome.close_finished(home)
-        work = {client: self.store.items(client) for client in self.clients}
-        # A case without items is waiting only for its receipt, or for a restore to be accepted.
-        idle = [case.transaction for case in self.store.port.read(case_store.case_files) if not case.pending]
-        issued, failures = self._run(work, max_wait, purge, idle)
-        webhook.deliver(self.store.port.memory, self._time.sleep, insist=True)
+        self.watch(erase=False)
+        issued, failures = self.carry_on(max_wait, purge=purge)
         for client, reason in failures.items() if purge else ():
             raise BackendError(f"{client.name} was not purged, and its cases stay open: {reason}")
         return issued
 
+    def watch(self, *, erase: bool) -> dict[str, Watch]:
+        """Look in each store for records that are back, and reopen their cases."""
+        with self.store.port.locked() as home:
+            outcome.close_finished(home)
+        return {client.name: reopening.watch(self.store, client, self.time.now, erase=erase) for client in self.clients}
+
+    def carry_on(self, max_wait: float, *, purge: bool) -> tuple[list[Receipt], dict[BackendClient, str]]:
+        """Return the new receipts, and why each store that was not purged was not."""
+        work = {client: self.store.items(client) for client in self.clients}
+        # A case without items waits only for its receipt or for a restore to be accepted, and a row also for time.
+        cases = self.store.port.read(case_store.case_files)
+        done = self.run(work, max_wait, purge, [case.transaction for case in cases if case.rows or not case.pending])
+        webhook.deliver(self.store.port.memory, self.time.sleep, insist=True)
+        return done
+
     def hold(self, place: Callable[[], str]) -> str:
         """Place a hold under every key's lock, so that no delete is under way. Open cases that it covers are held."""
-        with self._locked(None):
+        with self.locked(None):
             hold_id, work = place(), {client: self.store.items(client) for client in self.clients}
             for client, items in work.items():
                 covered = holds.review(self.store, client, items)
@@ -167,7 +183,7 @@ class Workflow:
         return known
 
     @contextmanager
-    def _locked(self, names: dict[BackendClient, list[Name]] | None) -> Iterator[None]:
+    def locked(self, names: dict[BackendClient, list[Name]] | None) -> Iterator[None]:
         with ExitStack() as locks:
             for client in sorted(self.clients, key=lambda client: client.identity):
                 locks.enter_context(self.store.locked(client, None if names is None else names[client]))
@@ -175,7 +191,7 @@ class Workflow:
 
     def selected(self, request: Request, names: dict[BackendClient, list[Name]] | None = None) -> list[Selection]:
         names = names or {client: names_for(self.store, client, request) for client in self.clients}
-        now = self._time.now()
+        now = self.time.now()
         return [
             select(self.store, client, discover(self.store, client), names[client], request, now) for client in names
         ]
@@ -188,27 +204,29 @@ class Workflow:
             return open_case(home, request, selections, around)
 
     def _see_through(self, intent: Entry, max_wait: float, purge: bool) -> Receipt:
-        self._run(self._pending(intent), max_wait, purge, [intent.transaction])
-        webhook.deliver(self.store.port.memory, self._time.sleep, insist=False)
+        self.run(self.pending({intent.transaction}), max_wait, purge, [intent.transaction])
+        webhook.deliver(self.store.port.memory, self.time.sleep, insist=False)
         receipt = self.store.port.read(lambda home: home.receipt_for(intent.position))
-        if any(item.in_progress for items in self._pending(intent).values() for item in items):
+        if any(item.in_progress for items in self.pending({intent.transaction}).values() for item in items):
             raise ErasureRetentionViolation(receipt.verdict, receipt)
         return receipt
 
-    def _pending(self, intent: Entry) -> _Work:
-        case = self.store.case_file(intent.transaction)
-        members = case.pending if case else []
+    def pending(self, transactions: set[str]) -> _Work:
+        members = [member for each in transactions if (case := self.store.case_file(each)) for member in case.pending]
         found = {
             client: self.store.items(client, [m.name for m in members if m.client == client.identity])
             for client in self.clients
         }
-        return {client: [item for item in items if intent.transaction in item.cases] for client, items in found.items()}
+        return {
+            client: [item for item in items if transactions.intersection(item.cases)] for client, items in found.items()
+        }
 
-    def _run(
-        self, work: _Work, max_wait: float, purge: bool, cases: Iterable[str]
+    def run(
+        self, work: _Work, max_wait: float, purge: bool, cases: Collection[str]
     ) -> tuple[list[Receipt], dict[BackendClient, str]]:
         work = {client: self._reviewed(client, items) for client, items in work.items()}
         read_checks = self._verify(work, max_wait)
+        mentions.review(self.store, self.clients, cases)  # Before the purge, which must also take what was redacted.
         failures = {}
         if due := [client for client, items in work.items() if purge or self._owes_purge(client, items)]:
             for client in due:
@@ -233,12 +251,12 @@ class Workflow:
 
     def _verify(self, work: _Work, max_wait: float) -> dict[str, ReadCheck]:
         due = {client: [item for item in items if item.in_progress] for client, items in work.items()}
-        quarantines = {client: Quarantine(self.store, client, self._time) for client, items in due.items() if items}
+        quarantines = {client: Quarantine(self.store, client, self.time) for client, items in due.items() if items}
         for client in quarantines:
             evidence.scan_before_forget(self.store, client, discover(self.store, client), work[client])
         for client, quarantine in quarantines.items():
             quarantine.begin(due[client], max_wait)
-        wait_out(list(quarantines.values()), self._time, max_wait)
+        wait_out(list(quarantines.values()), self.time, max_wait)
         return {item: read_check for each in quarantines.values() for item, read_check in each.read_checks.items()}
 
     def _judge(
@@ -276,10 +294,12 @@ class Workflow:
             warnings.warn("The on_case callback raised an exception. The case is still listed.", stacklevel=1)
 
 
-def _step(item: Item, held: bool) -> Step:
+def step_of(item: Item, held: bool, store: str | None = None) -> Step:
     namespace, key = item.name
     printable = len(normalised((*namespace, key))) > len(namespace)  # A foreign name need not be Unicode.
-    return Step(Ref(item.id, 0), "forget", None, held, key if printable else None, namespace if printable else None)
+    return Step(
+        Ref(item.id, 0), "forget", None, held, key if printable else None, namespace if printable else None, store
+    )
 
 
 def _run_purge(store: CaseStore, client: BackendClient) -> str:
@@ -306,16 +326,18 @@ def _run_purge(store: CaseStore, client: BackendClient) -> str:
 
 
 def _purge(store: CaseStore, client: BackendClient, ready: list[Item]) -> str:
-    refusal = ""
+    refusal, answer = "", None
     store.port.require_key_locks()
     try:
-        client.ask("purge")
+        answer = client.ask("purge")
     except BackendError as error:
         refusal = str(error)
+    in_part = answer if isinstance(answer, PartialPurge) else None
     for item in ready:
         item.purge_owed = False  # It was asked for once, so a failure does not make every sweep lock the store again.
-        if not (refusal or item.purged):
+        if not refusal and (not item.purged or (item.partial_purge and not in_part)):
             item.purged, item.purged_at, item.name_gone = True, time.time(), False
+            item.partial_purge, item.clean_since = in_part, None
     store.save(client, ready)
     if not refusal and store.notes(client).unpurged:
         store.change_notes(client, lambda notes: replace(notes, unpurged=False))

@@ -86,6 +86,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reference: str | None = None
     request: str = ""
     resumes: int = 0
+    part_of: str = ""  # The transaction of a request across stores, whose receipt speaks for this forget too.
     remainders: tuple[LoggedKey, ...] = ()  # The new records that take the place of redacted and rekeyed ones.
     gaps: tuple[Gap, ...] = ()
     near_misses: tuple[LoggedKey, ...] = ()

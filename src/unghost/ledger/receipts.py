@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -40,6 +40,15 @@ class Check(Struct, frozen=True):
     result: str
 
 
+class StoreResult(Struct, frozen=True, omit_defaults=True):
+    """How far a request across stores got in one of them."""
+
+    name: str
+    status: Status
+    count: int
+    declared: tuple[str, ...] = ()  # What the status takes on the owner's word.
+
+
 class LedgerPosition(Struct, frozen=True):
     position: int
     hash: str
@@ -71,6 +80,9 @@ class Statement(Struct, frozen=True, kw_only=True, omit_defaults=True):
     not_covered: tuple[str, ...]
     near_misses: tuple[Ref, ...] = ()
     cautions: tuple[Caution, ...] = ()
+    stores: tuple[StoreResult, ...] = ()
+    waiver: str = ""
+    part_of: str = ""
 
 
 # DSSE envelopes (v1), signed with Ed25519.
@@ -225,6 +237,16 @@ class Receipt:
         return self._statement.cautions
 
     @property
+    def stores(self) -> tuple[StoreResult, ...]:
+        """A row for each store, if the request was made with a stores file."""
+        return self._statement.stores
+
+    @property
+    def waiver(self) -> str | None:
+        """The owner's reason for closing what could not be verified."""
+        return self._statement.waiver or None
+
+    @property
     def verdict(self) -> Verdict:
         return Verdict(self.status, self.signals, self.summary, self.cautions)
 
@@ -308,6 +330,11 @@ def statement_of(receipt: Receipt) -> Statement:
     return receipt._statement  # noqa: SLF001
 
 
+def without_parts(receipts: Iterable[Receipt]) -> list[Receipt]:
+    """Leave out those for the home's own share of a request across stores. The request has one receipt for all."""
+    return [receipt for receipt in receipts if not statement_of(receipt).part_of]
+
+
 def envelope_of(receipt: Receipt) -> Envelope:
     return receipt._envelope  # noqa: SLF001
 
@@ -332,8 +359,8 @@ def _receipt(s: Statement, envelope: Envelope) -> Receipt:
 
 
 def _shown(receipt: Receipt) -> dict[str, Any]:
-    # Left out if there are none, so that a verifier from before cautions refuses only what it cannot show.
-    cautions = {"cautions": msgspec.to_builtins(receipt.cautions)} if receipt.cautions else {}
+    # Each is left out if it is empty, so that an earlier verifier refuses only what it cannot show.
+    optional = {name: getattr(statement_of(receipt), name) for name in ("cautions", "stores", "waiver", "part_of")}
     return {
         "format": statement_of(receipt).format,
         "id": receipt.id,
@@ -341,7 +368,7 @@ def _shown(receipt: Receipt) -> dict[str, Any]:
         "complete": receipt.complete,
         "count": receipt.count,
         "signals": msgspec.to_builtins(receipt.signals),
-        **cautions,
+        **{name: msgspec.to_builtins(value) for name, value in optional.items() if value},
         "summary": receipt.summary,
         "reference": receipt.reference,
         "supersedes": receipt.supersedes,

@@ -16,6 +16,7 @@ class Outcome(StrEnum):
 
     ERASED = "erased"
     HIDDEN = "hidden"
+    WAIVED = "waived"
     HELD = "held"
     OPEN = "open"
     ABSENT = "absent"

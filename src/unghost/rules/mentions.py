@@ -89,6 +89,10 @@ class Matcher:
         words = set(folding.spaced(short).split())
         return any(wanted.is_among(words) for wanted in self._resembled.candidates(short))
 
+    def mentions_in(self, text: str) -> list[str]:
+        """Return each mention as the text spells it."""
+        return [text[start:end] for start, end in folding.located(text, self._spans)] if self.is_in(text) else []
+
     def redacted(self, text: str) -> str:
         """Put one marker for each mention, or for several that overlap. The rest is left as it was written."""
         for _ in range(_MAX_PASSES):  # Taking one out can uncover another.

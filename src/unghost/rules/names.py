@@ -112,15 +112,15 @@ def checked_reference(reference: object, forgotten: Sequence[str], parents: Name
     return checked
 
 
-def refuse_names_in(reference: str, names: Iterable[str]) -> None:
-    if any(_contains(reference, name) for name in names):
-        raise InvalidInput(
-            "The reference contains a name from this forget, and the receipt would keep it. "
-            "Use a ticket number instead."
-        )
+def refuse_names_in(
+    text: str, names: Iterable[str], what: str = "The reference", advice: str = "Use a ticket number instead."
+) -> None:
+    if any(contains(text, name) for name in names):
+        raise InvalidInput(f"{what} contains a name from this forget, and the receipt would keep it. {advice}")
 
 
-def _contains(text: str, name: str) -> bool:
+def contains(text: str, name: str) -> bool:
+    """Whether a text has a name's words, whole and in their order."""
     text, name = (unicodedata.normalize("NFKC", each).casefold() for each in (text, name))
     words = _WORD.findall(name)
     if not words:

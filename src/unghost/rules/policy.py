@@ -99,6 +99,7 @@ class Policy:
     promote_after_reads: int | None = None
     max_age: float | None = None
     namespaces: Mapping[Labels, Table] = field(default_factory=dict, repr=False)
+    webhook_all: bool = False  # It is also sent the receipts of requests that were complete at once.
 
     def settings(self, namespace: Labels) -> Settings:
         """Return what holds in a namespace. No setting reaches the records that unghost keeps for itself."""
@@ -138,6 +139,8 @@ class Policy:
 
 def parse_policy(settings: Mapping[str, object]) -> Policy:
     policy = Policy(**_table(settings, _ANYWHERE | _AT_THE_TOP))
+    if policy.webhook_all and policy.webhook is None:
+        raise InvalidInput("'webhook_all' is set, but there is no 'webhook'.")
     tables = {(): policy.settings(())._asdict(), **policy.namespaces}
     timed = {pattern for pattern, table in tables.items() if table.get("ttl")}
     for pattern, table in tables.items():
@@ -215,10 +218,13 @@ def _duration(name: str) -> Callable[[object], float | None]:
     return lambda value: None if _is_off(value) else seconds(value, f"'{name}'")
 
 
-def _renews(value: object) -> bool:
-    if value is True or _is_off(value):
-        return value is True
-    raise InvalidInput("'renew_on_read' must be true or false, without quotes.")
+def _switch(name: str) -> Callable[[object], bool]:
+    def parse(value: object) -> bool:
+        if value is True or _is_off(value):
+            return value is True
+        raise InvalidInput(f"'{name}' must be true or false, without quotes.")
+
+    return parse
 
 
 def _reads(value: object) -> int | None:
@@ -243,7 +249,7 @@ def _webhook(url: object) -> str | None:
 
 _ANYWHERE: dict[str, Callable[[Any], object]] = {
     "ttl": _duration("ttl"),
-    "renew_on_read": _renews,
+    "renew_on_read": _switch("renew_on_read"),
     "promote_after_reads": _reads,
     "max_age": _duration("max_age"),
     "scope": parse_scope,
@@ -252,6 +258,7 @@ _ANYWHERE: dict[str, Callable[[Any], object]] = {
 }
 _AT_THE_TOP: dict[str, Callable[[Any], object]] = {
     "webhook": _webhook,
+    "webhook_all": _switch("webhook_all"),
     "witness_limit": lambda value: seconds(value, "'witness_limit'"),
     "namespaces": _namespaces,
 }

@@ -6,12 +6,13 @@
 4. A caution follows from the circumstances. It changes no status, and the summary repeats it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from unghost.rules.vocabulary import (
     CAUTIONS,
@@ -72,6 +73,8 @@ class Evidence(Struct, frozen=True, kw_only=True):
     retained_backups: Places = ()
     scan_gaps: Places = ()
 
+    waived: bool = False  # The owner has accepted what this leaves unverified. That changes no other status.
+
 
 class Circumstances(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What lay around the records that a forget matched. The ledger stores it, so it has counts and nobody's name."""
@@ -79,6 +82,7 @@ class Circumstances(Struct, frozen=True, kw_only=True, omit_defaults=True):
     empty_home: bool = False
     empty_stores: Places = ()  # Those of several that matched nothing.
     unsearched_stores: Places = ()  # Where what was deleted or overwritten earlier could not be looked for.
+    restored_stores: Places = ()  # Where records were back after their erasure.
     in_home: int = 0  # Records of the same name that the home itself has, beside a guarded store.
     still_open: bool = False  # An earlier forget, by another name, may have taken these records and is not complete.
     unattributed: int = 0  # Records that an integration stored without being told whose they are.
@@ -147,9 +151,22 @@ def combine(parts: Sequence[Evidence]) -> Evidence:
         converged=all(part.converged or part.reads_pinned for part in parts),
         backups_declared=all(part.backups_declared for part in parts),
         within_lag=lagging and not late,
+        waived=any(part.waived for part in parts) and all(part.waived or not _has_doubts(part) for part in parts),
         **flags,
         **places,
     )
+
+
+def together(circumstances: Iterable[Circumstances]) -> Circumstances:
+    """Join the circumstances of one request's forgets in several stores."""
+    fields = asdict(ORDINARY)
+    for name, found in (pair for each in circumstances for pair in asdict(each).items()):
+        fields[name] = fields[name] or found if isinstance(found, bool) else fields[name] + found
+    return Circumstances(**fields)
+
+
+def _has_doubts(evidence: Evidence) -> bool:
+    return any(found and SIGNALS[code][0] is Status.UNVERIFIED for code, found in _findings(evidence))
 
 
 def _all_places(parts: Sequence[Evidence], name: str) -> Places:
@@ -180,7 +197,8 @@ def _status(evidence: Evidence, scope: Scope, codes: set[str]) -> Status:
     if not evidence.matched and reached <= {Status.UNVERIFIED} and not codes & _UNSEEN:
         return Status.ABSENT
     best = Status.ERASED if scope is Scope.ERASURE else Status.HIDDEN
-    return next((status for status in Status if status in reached), best)
+    status = next((status for status in Status if status in reached), best)
+    return Status.WAIVED if status is Status.UNVERIFIED and evidence.waived else status
 
 
 def _leads_to(code: str, evidence: Evidence) -> Status:

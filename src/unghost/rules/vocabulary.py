@@ -13,12 +13,13 @@ class Status(StrEnum):
     GHOST = "ghost"
     QUARANTINED = "quarantined"
     UNVERIFIED = "unverified"
+    WAIVED = "waived"
     HIDDEN = "hidden"
     ERASED = "erased"
 
     @property
     def complete(self) -> bool:
-        return self in (Status.ABSENT, Status.HIDDEN, Status.ERASED)
+        return self in (Status.ABSENT, Status.WAIVED, Status.HIDDEN, Status.ERASED)
 
 
 class Scope(StrEnum):
@@ -52,6 +53,7 @@ SUMMARIES = {
     Status.GHOST: "The forget is not complete: there is evidence that the data still exists.",
     Status.QUARANTINED: "The forget is not complete yet: it may still be on its way to other copies.",
     Status.UNVERIFIED: "The forget was accepted, but the data has not been shown to be gone from storage.",
+    Status.WAIVED: "The data has not been shown to be gone from storage, and the owner closed the case with a reason.",
     Status.HIDDEN: "The data can no longer be read, but it may still be stored.",
     Status.ERASED: "The data is erased: its destruction is attested on every known copy.",
 }
@@ -217,6 +219,12 @@ CAUTIONS = {
         "record",
         "This takes {} whole, and not only the mention, from a person who may not be the one who asked.",
         "Look at a dry run first. To spare other people's records, search one subject's.",
+    ),
+    "restored_stores": (
+        "restored",
+        "",
+        "The data came back once in {}, from a copy that may still exist.",
+        "Find the copy that was restored, and list it among that store's backups.",
     ),
     "rekeyed": (
         "backups-outdated",

@@ -48,7 +48,6 @@ _OPAQUE = {
     "an Arrow file": rb"ARROW1\x00\x00",
     "a DuckDB database": rb".{8}DUCK.\x00\x00\x00",
     "an HDF5 file": rb"\x89HDF\r\n",
-    "a pg_dump archive": rb"PGDMP\x01",
     "a PDF": rb"%PDF-\d",
     "encrypted": rb"age-encryption\.org/|-----BEGIN (?:PGP MESSAGE|AGE ENCRYPTED)|Salted__|LUKS\xba\xbe",
 }

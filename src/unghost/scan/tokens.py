@@ -20,11 +20,13 @@ SHORTEST = 3
 _CONTEXT = 512  # How many bytes on either side of a name may decide whether it is one.
 _SEPARATORS = (b":", b"/", b".", b"|", b'","', b'", "', b"', '", b"\0")
 _JOINERS = "-@+%#~:/.|"  # Between two letters or digits these continue a name.
+_OPEN_ENDS = b":/.|-_#"  # A name that starts or ends with one of these is a piece of a longer one.
 _GAP = re.compile(rb'"\s*\]?,\s*"key": ?"|[^\w\x80-\xff@+\-]{0,8}')
 # JSON that is indented, or whose fields are sorted.
 _LISTED, _LINE_ENDS = b'", "', (b'",\n', b'",\r')
 _NEXT_LABEL = re.compile(rb'",\s+"((?:[^"\\]|\\.)*)')
 _KEY_BEFORE = re.compile(rb'"key": ?"((?:[^"\\]|\\.)*)",\s*"(?:namespace|prefix)": ?\[?\s*"\Z')
+_UNMISTAKABLE = 24  # Bytes. No longer name has one of this size in it by chance.
 _HEADER_REACH = 300
 _FIXED_SIZES = (0, 1, 2, 3, 4, 6, 8, 8, 0, 0, 0, 0)  # Of SQLite's first serial types.
 _ESCAPES: tuple[Callable[[str], str], ...] = (
@@ -136,8 +138,9 @@ class Tokens:
 
     def _bounds(self, data: bytes, at: int, end: int, onward: tuple[bytes, ...] = ()) -> Edge:
         """Judge both ends of a name. It may go on after one of the separators in `onward`, or after its own."""
-        goes_on = bool(onward) and (data[end - 1] in b":/.|" or data.startswith(onward, end))
-        left, right = _left(data, at), Edge.FIELD if goes_on else _right(data, end)
+        goes_on = bool(onward) and (data[end - 1] in _OPEN_ENDS or data.startswith(onward, end))
+        left = Edge.FIELD if data[at] in _OPEN_ENDS and not _is_slight(data[at:end]) else _left(data, at)
+        right = Edge.FIELD if goes_on else _right(data, end)
         edge = min(left, right)
         if self._thorough:
             return edge
@@ -200,6 +203,8 @@ def _follows_its_length(data: bytes, at: int, size: int) -> bool:
         return True
     # In text, a line break or a character before the name may equal its length.
     is_binary = len(before) > 1 and not (0x20 <= before[-2] < 0x7F or before[-2] in b"\t\n\r")
+    if before[-1:] and before[-1] == 2 * size + 3 and (is_binary or size >= _UNMISTAKABLE):  # As PostgreSQL writes it.
+        return True
     return is_binary and before[-1] == size and not before[-1:].isspace()
 
 

@@ -6,11 +6,15 @@ The guard gathers evidence. Destroying its witnesses, waiting out snapshots, jud
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from hashlib import sha256
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from unghost.keyring.slots import Kind
+from unghost.ledger import chain
 from unghost.ledger.chain import Entry, Event, Operation
 from unghost.ledger.receipts import Case, Receipt
 from unghost.rules.names import Namespace
@@ -61,6 +65,24 @@ class GuardPort:
     def read(self, work: Callable[["HomeState"], _T]) -> _T:
         """Run a function that changes nothing. It waits for no other process."""
         return self._home.read(lambda storage: work(HomeState(storage)))
+
+    def forget_subject(self, subject: str, token: str, part_of: str) -> int:
+        """Forget a subject in the home, for the request that this is part of. Returns the position of its intent."""
+        target = select.subject_target(subject)
+        with self.memory._removing() as storage:  # noqa: SLF001 - It also drops the records from the search indexes.
+            forget.forget(storage, forget.Request(target, None, self._part_token(subject, token), False, part_of))
+            intent = self._part(storage, subject, token)
+            assert intent
+            return intent.position
+
+    def has_forgotten(self, subject: str, token: str) -> bool:
+        return self._home.read(lambda storage: self._part(storage, subject, token)) is not None
+
+    def _part_token(self, subject: str, token: str) -> str:
+        return f"{token} {sha256(subject.encode()).hexdigest()}"  # The ledger keeps only a keyed hash of this.
+
+    def _part(self, storage: Storage, subject: str, token: str) -> Entry | None:
+        return storage.journal.intent_of(forget.tagged_token(storage, self._part_token(subject, token), ()).tag or b"")
 
     @contextmanager
     def locked(self, *, under_key_locks: bool = False) -> Iterator["HomeState"]:
@@ -160,9 +182,30 @@ class HomeState:
         self._storage.journal.append(Event.REWRITTEN)
         self._logged = True
 
-    def open_intents(self) -> list[Entry]:
+    def open_intents(self, *, guarded: bool = True) -> list[Entry]:
+        """List those of the guard's open cases, or else of all."""
         journal = self._storage.journal
-        return [intent for intent in map(journal.entry, journal.open_cases()) if intent.event is Event.GUARDED]
+        return [each for each in map(journal.entry, journal.open_cases()) if each.event is Event.GUARDED or not guarded]
+
+    def restore_pending(self) -> bool:
+        return bool(self._storage.journal.state().restore_pending)
+
+    def findings_of(self, position: int) -> Findings:
+        """Gather the evidence on one of the home's own forgets."""
+        return forget.findings_now(self._storage, self.intent(position))
+
+    def records_of(self, position: int) -> int:
+        return chain.count(self.intent(position).records)
+
+    def waive(self, intent: Entry, reason: str) -> None:
+        """Sign one of the home's own forgets with a waiver. Keys that are not confirmed gone are still tried again."""
+        found, journal = self.findings_of(intent.position), self._storage.journal
+        found = replace(found, evidence=replace(found.evidence, waived=True), waiver=reason)
+        with self.transaction():
+            verdict, _ = self.conclude(intent, found)
+            journal.put_case(
+                CaseRow(intent.position, not verdict.complete, intent.position in journal.retries(), False)
+            )
 
     def intent(self, position: int) -> Entry:
         return self._storage.journal.entry(position)
@@ -182,6 +225,9 @@ class HomeState:
 
     def close_case(self, position: int) -> None:
         self._storage.journal.put_case(CaseRow(position, open=False, retry=False, interrupted=False))
+
+    def reopen_case(self, position: int) -> None:
+        self._storage.journal.put_case(CaseRow(position, open=True, retry=False, interrupted=False))
 
     def newest_receipt(self, intent: int) -> Receipt | None:
         return self._storage.journal.newest_receipt(intent)

@@ -13,7 +13,7 @@ import msgspec
 from unghost import disk
 from unghost.disk import Location
 from unghost.errors import InvalidInput
-from unghost.ledger.receipts import Case, Receipt, Ref
+from unghost.ledger.receipts import Case, Receipt, Ref, without_parts
 from unghost.rules import names
 from unghost.rules.durations import Duration, seconds
 from unghost.rules.names import NamespaceLike
@@ -541,7 +541,7 @@ class Memory:
         """List every receipt, or those with one reference, oldest first."""
         wanted = names.optional_name(reference, "The reference")
         with self._home.exclusive() as storage:
-            return list(storage.journal.receipts(wanted))
+            return without_parts(storage.journal.receipts(wanted))
 
     def public_key(self) -> str:
         """Return the PEM key that verifies this home's receipts."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from unghost.ledger.receipts import Case, Receipt, Ref
-from unghost.rules.vocabulary import Caution
+from unghost.rules.vocabulary import Caution, Status
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,18 @@ class Step:
     held: bool
     key: str | None
     namespace: tuple[str, ...] | None
+    store: str | None = None  # Its name in a stores file.
+
+
+@dataclass(frozen=True)
+class StorePlan:
+    """What one store of a stores file has of a person."""
+
+    name: str
+    count: int
+    problem: str | None  # Why it could not be asked.
+    notes: tuple[str, ...]  # What else the forget would reach there, such as rows that cascade.
+    mentions: tuple[str, ...]  # Other people's records with one of the person's texts, as `theirs` takes them.
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,7 @@ class Plan:
     steps: tuple[Step, ...] = field(default=(), compare=False)
     near_misses: tuple[Ref, ...] = ()
     cautions: tuple[Caution, ...] = ()
+    stores: tuple[StorePlan, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +90,10 @@ class SweepResult:
     receipts: tuple[Receipt, ...]  # For the expiries, and for each case that changed.
     cases: tuple[Case, ...]  # Those still open.
     held: int = 0  # Expired, and kept by a legal hold.
+    # From a sweep with a stores file.
+    restored: int = 0  # Erased records that were found back.
+    newer: int = 0  # Records in an erased person's place that were taken for new ones.
+    problems: tuple[str, ...] = ()  # Each store that could not be asked or purged.
 
 
 @dataclass(frozen=True)
@@ -92,6 +109,7 @@ class Finding:
     ok: bool
     detail: str
     advice: bool = False  # Worth doing something about, though nothing is wrong yet.
+    best: Status | None = None  # For a store of a stores file: the best status that a request can reach there.
 
 
 @dataclass(frozen=True)

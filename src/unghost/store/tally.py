@@ -65,7 +65,8 @@ class Erasures:
             for row in page:
                 self._position, self._hash = row[:2]
                 outcome = _entry(row[:3])
-                if outcome.status is Status.ERASED and (asked := _entry(row[3:])).operation not in _UNTIMED:
+                asked = _entry(row[3:]) if outcome.status is Status.ERASED else None
+                if asked and asked.operation not in _UNTIMED and not asked.part_of:
                     yield max(outcome.at - asked.at, 0.0)  # Clients' clocks differ.
 
     def _step_back_if_restored(self, storage: Storage) -> None:

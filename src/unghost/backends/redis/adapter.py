@@ -68,6 +68,16 @@ class Redis:
         found = {key for page in self._primary.pages(values.pattern(namespace)) for key in page}  # SCAN can repeat.
         return [values.name_of(key) for key in sorted(found)]
 
+    def keys_matching(self, pieces: Sequence[str]) -> list[Name]:
+        """List the keys that are these pieces with anything between them."""
+        if len(pieces) == 1:
+            return [self.canonical(pieces[0], ())] if self.remains(pieces[0], ()) else []
+        found = {key for page in self._primary.pages(values.glob(pieces)) for key in page}
+        return [values.name_of(key) for key in sorted(found)]
+
+    def flat_key(self, key: str, namespace: Namespace) -> str:
+        return ":".join((*namespace, key))
+
     def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
         seen: set[bytes] = set()  # SCAN can repeat.
         for page in self._primary.pages(values.pattern(namespace)):

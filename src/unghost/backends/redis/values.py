@@ -1,7 +1,7 @@
 """Redis's keys and types as names and Python values."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,15 @@ def name_of(stored: bytes) -> Name:
 
 
 def pattern(namespace: Namespace) -> bytes:
-    return re.sub(rb"[\\*?\[\]]", rb"\\\g<0>", full_key("", namespace)) + b"*"
+    return _literal(full_key("", namespace)) + b"*"
+
+
+def glob(pieces: Sequence[str]) -> bytes:
+    return b"*".join(_literal(full_key(piece, ())) for piece in pieces)
+
+
+def _literal(key: bytes) -> bytes:
+    return re.sub(rb"[\\*?\[\]]", rb"\\\g<0>", key)
 
 
 def _text(data: bytes) -> str | bytes:

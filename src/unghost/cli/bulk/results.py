@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from unghost import Receipt, disk, documents
+from unghost import Receipt, StorePlan, disk, documents
 from unghost.cli import output
 from unghost.cli.bulk.columns import listed
 from unghost.cli.bulk.sheet import Row
@@ -22,7 +22,7 @@ from unghost.wording import counted
 FORMAT = 1
 
 _COLUMNS = ("row", "reference", "status", "count", "note", "earlier", "issued_at", "receipt", "format")
-_GROUPS = ("erased", "hidden", "held", "open", "absent")
+_GROUPS = ("erased", "hidden", "waived", "held", "open", "absent")
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Outcome:
     earlier: bool
     receipt: Receipt | None = None
     foreseen: tuple[Caution, ...] = ()  # By a dry run.
+    stores: tuple[StorePlan, ...] = ()  # Likewise.
 
     @property
     def cautions(self) -> tuple[Caution, ...]:
@@ -50,8 +51,11 @@ class Outcome:
             return "Not done. Run the same command again."
         if self.receipt.status is Status.ABSENT:
             remarks = [self.note or "Its records went with an earlier row."]
+        elif self.receipt.status is Status.WAIVED:
+            remarks = [f"Not shown to be erased. {' '.join((self.receipt.waiver or '').splitlines())}"]
         else:
-            remarks = [f"{signal.code}: {signal.next_step}" for signal in self.receipt.signals]
+            remarks = [f"{each.name}: {each.status}." for each in self.receipt.stores if not each.status.complete]
+            remarks += [f"{signal.code}: {signal.next_step}" for signal in self.receipt.signals]
         return " ".join([*remarks, *(f"caution {caution.code}: {caution.reason}" for caution in self.cautions)])
 
 
@@ -87,7 +91,10 @@ def print_json(outcomes: list[Outcome], left_out: list[int], path: Path | None) 
         for each in outcomes
     ]
     groups = Counter(each.group for each in outcomes)
-    totals = {"count": _records(outcomes), "statuses": {group: groups[group] for group in _GROUPS}}
+    totals = {
+        "count": _records(outcomes),
+        "statuses": {group: groups[group] for group in _GROUPS if groups[group] or group != "waived"},
+    }
     where = {"result": path and str(path), "rows": rows, "left_out": left_out}
     output.print_json({"format": FORMAT, "complete": complete(outcomes), **totals, **where})
 
@@ -97,7 +104,7 @@ def print_words(outcomes: list[Outcome], path: Path | None) -> None:
     rows = [(each.row.number, each.row.reference, _fields(each)["status"], each.remark) for each in unusual]
     output.short_table(("Row", "Reference", "Status", "Note"), rows)
     groups = Counter(each.group for each in outcomes)
-    parts = [f"{groups[group]:,} {group}" for group in _GROUPS if groups[group] or group != "hidden"]
+    parts = [f"{groups[group]:,} {group}" for group in _GROUPS if groups[group] or group not in ("hidden", "waived")]
     print(f"{counted(len(outcomes), 'row')}, {counted(_records(outcomes), 'record')}: {', '.join(parts)}.")
     for line in cautions_in_words(outcomes):
         print(line)
@@ -154,6 +161,7 @@ def _line(outcome: Outcome) -> dict[str, Any]:
     receipt, reference = outcome.receipt, outcome.row.reference or ""
     return _fields(outcome) | {
         "reference": documents.inert(reference),
+        "note": documents.inert(outcome.remark),
         "earlier": "yes" if outcome.earlier else "no",
         "issued_at": receipt and receipt.issued_at,
         "receipt": receipt and receipt.id,

@@ -1,37 +1,52 @@
 """The order of a run: check every row, ask, forget row by row, purge once, and report."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from unghost import Guard, Memory
+from unghost import Guard, Memory, Stores
 from unghost.cli import output, plans
 from unghost.cli.bulk import results
 from unghost.cli.bulk.columns import listed
 from unghost.cli.bulk.results import Outcome
 from unghost.cli.bulk.sheet import MAX_BYTES, Choice, Row, Sheet, parse, refuse, respellings
-from unghost.cli.options import Stores, read_file
+from unghost.cli.options import Setup, read_file
 from unghost.errors import BackendError, InvalidInput
 from unghost.extension import Extension
 from unghost.guard.bulk import GuardedRequests, HomeRequests, Requests
 from unghost.rules.names import MAX_NAME_BYTES
 from unghost.wording import counted
 
+_NOTHING = "MATCHED NOTHING."
+
 
 def forget_from(
-    file: str, result: str | None, choice: Choice, block: bool, stores: Stores, asking: plans.Asking
+    file: str, result: str | None, choice: Choice, block: bool, stores: Setup, asking: plans.Asking
 ) -> bool:
     """Returns whether every row is complete."""
     if block and stores.backends:
         raise InvalidInput("--block does not go with --backend.")
-    sheet, path = parse(read_file(file, MAX_BYTES), choice), results.result_path(file, result)
-    _say_what_was_ignored(sheet)
-    with stores.opened() as (memory, guard):
-        requests = GuardedRequests(guard, stores.max_wait_ms) if guard else HomeRequests(memory, block)
-        outcomes, total = _check(requests, sheet.rows)
-        if asking.dry_run or not asking.yes:
-            _foresee_cautions(guard or memory, outcomes)
+    content, path = read_file(file, MAX_BYTES), results.result_path(file, result)
+    with ExitStack() as stack:
+        all_stores = None if stores.file is None else stack.enter_context(stores.stores())
+        sheet = parse(content, replace(choice, ids=all_stores.ids) if all_stores else choice)
+        _say_what_was_ignored(sheet)
+        if all_stores:
+            outcomes = [Outcome(row, 0, False, "", False) for row in sheet.rows]
+            total = _plan_across(all_stores, outcomes, asking.as_json) if asking.dry_run or not asking.yes else 0
+            forget = partial(_forget_across, all_stores, outcomes, stores)
+        else:
+            memory, guard = stack.enter_context(stores.opened())
+            requests = GuardedRequests(guard, stores.max_wait_ms) if guard else HomeRequests(memory, block)
+            outcomes, total = _check(requests, sheet.rows)
+            if asking.dry_run or not asking.yes:
+                _foresee_cautions(guard or memory, outcomes)
+            forget = partial(_forget_in_turn, requests, outcomes, stores.purge)
         if asking.dry_run:
             _print_plan(outcomes, total, sheet.left_out, asking.as_json)
             return True
@@ -39,7 +54,7 @@ def forget_from(
             for line in results.cautions_in_words(outcomes):
                 output.note(line)
             plans.confirm(total, f"This forgets {counted(total, 'record')} for good, for {_rows(outcomes)}.")
-        _forget_all(requests, outcomes, path, stores.purge)
+        _keeping_the_result(forget, outcomes, path)
     if asking.as_json:
         results.print_json(outcomes, sheet.left_out, path)
     else:
@@ -92,19 +107,14 @@ def _hint(requests: Requests, row: Row) -> str:
     how = next(
         (how for other, how in dict(respellings(row.subject)).items() if _also_known(requests, other, row)), None
     )
-    return f"MATCHED NOTHING, but the store has this subject {how}." if how else "MATCHED NOTHING."
+    return f"MATCHED NOTHING, but the store has this subject {how}." if how else _NOTHING
 
 
-def _forget_all(requests: Requests, outcomes: list[Outcome], result: Path | None, purge: bool) -> None:
+def _keeping_the_result(forget: Callable[[], None], outcomes: list[Outcome], result: Path | None) -> None:
     if result:  # An unwritable file is found out now, and a killed run leaves no older result standing.
         results.write(result, outcomes)
     try:
-        _forget_each(requests, outcomes)
-        if purge and isinstance(requests, GuardedRequests):
-            _purge(requests)
-        for outcome in outcomes:  # A later row or the purge may have moved a case on.
-            if outcome.receipt and not outcome.receipt.complete:
-                outcome.receipt = Extension(requests.memory).receipt(outcome.receipt.id)
+        forget()
     except BaseException:
         done = sum(each.receipt is not None for each in outcomes)
         output.note(f"Stopped after {done:,} of {counted(len(outcomes), 'row')}. Run the same command again to go on.")
@@ -114,13 +124,55 @@ def _forget_all(requests: Requests, outcomes: list[Outcome], result: Path | None
             results.write(result, outcomes)
 
 
-def _forget_each(requests: Requests, outcomes: list[Outcome]) -> None:
+def _forget_in_turn(requests: Requests, outcomes: list[Outcome], purge: bool) -> None:
     with output.progress("Forgetting", len(outcomes)) as advance:
         for outcome in outcomes:
             turn = requests.turn(outcome.row.subject, outcome.row.reference)  # Again, since the check may be long ago.
             outcome.earlier &= turn.earlier
             outcome.receipt = requests.forget(outcome.row.subject, outcome.row.reference, turn.token)
             advance()
+    if purge and isinstance(requests, GuardedRequests):
+        _purge(requests)
+    for outcome in outcomes:  # A later row or the purge may have moved a case on.
+        if outcome.receipt and not outcome.receipt.complete:
+            outcome.receipt = Extension(requests.memory).receipt(outcome.receipt.id)
+
+
+def _across(stores: Stores, outcomes: list[Outcome], then: str, **how: Any) -> list[Any]:
+    """Hand every row to the stores at once. The bar counts the people who are listed, and then shows the rest."""
+    rows = [outcome.row for outcome in outcomes]
+    asked = [{"subject": row.subject, "reference": row.reference, "ids": row.ids, "also": row.also} for row in rows]
+    with ExitStack() as bar:
+        advance, left = bar.enter_context(output.progress("Listing", len(rows))), iter(reversed(range(len(rows))))
+
+        def progress() -> None:
+            advance()
+            if not next(left):
+                bar.close()
+                bar.enter_context(output.working(then))
+
+        return stores.forget_subjects(asked, progress=progress, **how)
+
+
+def _plan_across(stores: Stores, outcomes: list[Outcome], as_json: bool) -> int:
+    """Fill in what a dry run shows of each row, and return how many records would go."""
+    remarks: dict[str, list[int]] = {}
+    for outcome, plan in zip(outcomes, _across(stores, outcomes, "Searching", dry_run=True), strict=True):
+        outcome.matched, outcome.foreseen, outcome.stores = plan.count, plan.cautions, plan.stores
+        outcome.unmatched, outcome.note = not plan.count, "" if plan.count else _NOTHING
+        for remark in plans.remarks(plan):
+            remarks.setdefault(remark, []).append(outcome.row.number)
+    for remark, numbers in remarks.items() if not as_json else ():
+        output.note(output.harmless(f"{listed(numbers)}: {remark}"))
+    return sum({outcome.row.subject: outcome.matched for outcome in outcomes}.values())
+
+
+def _forget_across(stores: Stores, outcomes: list[Outcome], setup: Setup) -> None:
+    earlier = {receipt.id for receipt in stores.memory.receipts()}
+    receipts = _across(stores, outcomes, "Forgetting", purge=setup.purge, max_wait_ms=setup.max_wait_ms)
+    for outcome, receipt in zip(outcomes, receipts, strict=True):
+        outcome.receipt, outcome.earlier, outcome.unmatched = receipt, receipt.id in earlier, not receipt.count
+        outcome.note = "" if receipt.count else _NOTHING
 
 
 def _purge(requests: GuardedRequests) -> None:
@@ -151,6 +203,7 @@ def _print_plan(outcomes: list[Outcome], total: int, left_out: list[int], as_jso
                 "note": o.note,
                 "earlier": o.earlier,
                 "cautions": msgspec.to_builtins(o.cautions),
+                **({"stores": msgspec.to_builtins(o.stores)} if o.stores else {}),
             }
             for o in outcomes
         ]

@@ -9,8 +9,8 @@ import io
 import re
 import string
 import unicodedata
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 
 from unghost import documents
@@ -49,6 +49,8 @@ class Row:
     subject: str
     reference: str | None
     cell: str  # The subject before it was trimmed.
+    ids: Mapping[str, list[str]] = field(default_factory=dict)  # An empty cell says that the person has none.
+    also: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Choice:
     column: str = "subject"
     where: Sequence[str] = ()  # Each as COLUMN=VALUE.
     reference: str | None = None  # For the rows that have none.
+    ids: Sequence[str] | None = None  # With a stores file: the columns that give the person's other ids.
 
 
 _AS_IT_IS = Choice()
@@ -91,11 +94,13 @@ def parse(content: bytes, choice: Choice = _AS_IT_IS) -> Sheet:
         _require_one_column(text, header, separators.removesuffix("|"))  # Ids such as auth0|17 are common.
     wanted, lines = _conditions(choice.where, header), _lines(text, header)
     picked = {number: cells for number, cells in lines.items() if _is_picked(cells, wanted)}
-    rows = _rows(lines, picked, header, choice.reference)
+    own = [] if choice.ids is None else [name for name in (*choice.ids, "also") if name in header.columns]
+    _require_once(header, own)
+    rows = _rows(lines, picked, header, choice.reference, own)
     others = [
         Column(at + 1, header.written[at], {n: trimmed(_cell(cells, at)) for n, cells in picked.items()}, at in wanted)
         for at, name in enumerate(header.columns)
-        if name not in (header.subject, "reference")
+        if name not in (header.subject, "reference", *own)
     ]
     refuse(list(objections(others)))
     ignored = [column.header.casefold() for column in others if column.header and not column.picked_by]
@@ -211,7 +216,7 @@ def _lines(text: str, header: _Header) -> dict[int, list[str]]:
 
 
 def _rows(
-    lines: dict[int, list[str]], picked: Container[int], header: _Header, default_reference: str | None
+    lines: dict[int, list[str]], picked: Container[int], header: _Header, default_reference: str | None, own: list[str]
 ) -> list[Row]:
     rows: list[Row] = []
     problems: list[str] = []
@@ -219,7 +224,7 @@ def _rows(
         try:
             _require_aligned(cells, header)  # Also in a row that is left out, which may be so by that fault.
             if number in picked:
-                rows.append(_row(number, cells, header, default_reference))
+                rows.append(_row(number, cells, header, default_reference, own))
         except InvalidInput as error:
             problems.append(f"Row {number}: {error}")
     refuse(problems or ([] if rows else ["No row has what --where asks for."]))
@@ -233,7 +238,7 @@ def _require_aligned(cells: list[str], header: _Header) -> None:
         raise InvalidInput("It seems to use another separator than the header.")
 
 
-def _row(number: int, cells: list[str], header: _Header, default_reference: str | None) -> Row:
+def _row(number: int, cells: list[str], header: _Header, default_reference: str | None, own: list[str]) -> Row:
     named = dict(zip(header.columns, cells, strict=False))
     subject = checked_subject(named.get(header.subject, ""))
     reference = trimmed(named.get("reference", "")) or default_reference
@@ -241,7 +246,11 @@ def _row(number: int, cells: list[str], header: _Header, default_reference: str 
         reference and len(reference.splitlines()) > 1
     ):  # An orphan pair of quotes would swallow the requests between them.
         raise InvalidInput("The reference has a line break. Look for a stray quotation mark.")
-    return Row(number, subject, names.checked_reference(reference, [subject], ()), named[header.subject])
+    cells_of = {name: named.get(name, "") for name in own}
+    ids = {name: [checked_subject(cell, f"Its '{name}'")] if trimmed(cell) else [] for name, cell in cells_of.items()}
+    checked = names.checked_reference(reference, [subject, *(value for values in ids.values() for value in values)], ())
+    also = ids.pop("also", [])
+    return Row(number, subject, checked, named[header.subject], ids, also)
 
 
 # What spreadsheets do to a subject. Subjects compare exactly, so each of these would give a false `absent`.
@@ -252,12 +261,12 @@ def trimmed(cell: str) -> str:
     return found[1] if (found := _AS_TEXT.fullmatch(text)) else text
 
 
-def checked_subject(cell: str) -> str:
+def checked_subject(cell: str, what: str = "The subject") -> str:
     subject = trimmed(cell).replace("\u00a0", " ")
-    names.name(subject, "The subject")
+    names.name(subject, what)
     for pattern, problem in _DAMAGE.items():
         if re.search(pattern, subject):
-            raise InvalidInput(f"The subject {problem} If it is right as it stands, use `forget --subject`.")
+            raise InvalidInput(f"{what} {problem} If it is right as it stands, use `forget --subject`.")
     return subject
 
 

@@ -295,11 +295,12 @@ def every(fetch: Callable[[int, int], Sequence[_T]]) -> Iterator[_T]:
 
 def _sqlite_backend(store: Any) -> Any:
     from unghost.backends.langgraph_sqlite import LangGraphSqlite  # It loads NumPy.
+    from unghost.backends.sqlite_file import SqliteFile
 
     store.setup()
     with store.lock:
         file = next(row[2] for row in store.conn.execute("PRAGMA database_list").fetchall() if row[1] == "main")
-    return LangGraphSqlite(Path(file).resolve()) if file else InThisProcess(store)
+    return LangGraphSqlite(SqliteFile(Path(file).resolve())) if file else InThisProcess(store)
 
 
 def _without_the_forgotten(op: PutOp) -> list[PutOp]:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from unghost import times
 from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, Gap, LoggedKey, Operation
-from unghost.ledger.receipts import Case, Check, LedgerPosition, Receipt, Statement
+from unghost.ledger.receipts import Case, Check, LedgerPosition, Receipt, Statement, StoreResult
 from unghost.rules.verdict import ORDINARY, Attestation, Circumstances, Evidence, Verdict, judge
 from unghost.rules.vocabulary import Scope
 from unghost.store.sql.journal import key_ref, refs_of
@@ -83,18 +83,21 @@ class Findings(Struct, frozen=True):
     not_covered_here: tuple[str, ...] = ()
     hold_note: str = ""  # It follows the reason of the `legal-hold` signal.
     circumstances: Circumstances = ORDINARY
+    stores: tuple[StoreResult, ...] = ()
+    waiver: str = ""
+    count: int | None = None  # Where a record stands for several rows or lines.
 
 
 def conclude(
     storage: Storage, intent: Entry, found: Findings, earlier: Receipt | None, restore_pending: bool
 ) -> tuple[Verdict, Receipt | None]:
     """Judge a case, inside a transaction. If the verdict is new, log the outcome and sign a receipt."""
-    evidence = replace(found.evidence, restore_pending=True) if restore_pending else found.evidence
+    evidence = replace(found.evidence, restore_pending=True, waived=False) if restore_pending else found.evidence
     verdict = judge(evidence, found.scope, found.circumstances)
     if note := found.hold_note:
         signals = [replace(s, reason=s.reason + note) if s.code == "legal-hold" else s for s in verdict.signals]
         verdict = replace(verdict, signals=tuple(signals))
-    if earlier and earlier.verdict == verdict:
+    if earlier and earlier.verdict == verdict and earlier.stores == found.stores:
         return verdict, None
     checked, receipt_id = tuple(found.checked()), os.urandom(16).hex()
     outcome, digest = storage.journal.append(
@@ -108,7 +111,7 @@ def conclude(
         transaction=intent.transaction,
         operation=str(intent.operation),
         status=verdict.status,
-        count=chain.count(found.records),
+        count=chain.count(found.records) if found.count is None else found.count,
         signals=verdict.signals,
         summary=verdict.summary,
         reference=intent.reference,
@@ -121,6 +124,9 @@ def conclude(
         not_covered=found.never_covered + key_server + found.not_covered_here,
         near_misses=refs_of(intent.near_misses),
         cautions=verdict.cautions,
+        stores=found.stores,
+        waiver=found.waiver,
+        part_of=intent.part_of,
     )
     receipt = receipts.issue(statement, storage.signer)
     storage.journal.add_receipt(outcome.position, intent.position, receipt)
@@ -231,8 +237,11 @@ def _keys_gone_at(storage: Storage, earlier: Receipt | None) -> float:
 
 def open_cases(storage: Storage) -> Iterator[Case]:
     """Yield the forgets that are not complete, oldest first."""
-    for position in storage.journal.open_cases():
-        yield case_of(storage, storage.journal.entry(position), storage.journal.newest_receipt(position))
+    for intent in map(storage.journal.entry, storage.journal.open_cases()):
+        if not intent.part_of:
+            receipt = storage.journal.newest_receipt(intent.position)
+            # A complete receipt is from before the case was opened again.
+            yield case_of(storage, intent, None if receipt and receipt.complete else receipt)
 
 
 def case_of(storage: Storage, intent: Entry, receipt: Receipt | None) -> Case:

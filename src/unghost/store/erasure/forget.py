@@ -42,6 +42,7 @@ class Request(Struct, frozen=True):
     reference: str | None
     token: str | None
     block: bool
+    part_of: str = ""
 
 
 class Token(Struct, frozen=True):
@@ -58,6 +59,7 @@ class Intent(Struct, gc=False):
     reference: str | None = None
     token: Token = Token()
     block: bool = False
+    part_of: str = ""
     circumstances: Circumstances | None = None
     # `Erasure.remove` sets these.
     matched: bool = False
@@ -106,7 +108,9 @@ def forget(storage: Storage, asked: Request, dry_run: bool = False) -> Receipt |
         attribution.catch_up(storage)
     if dry_run:
         return select.plan(storage, *_look(storage, asked.target))
-    with erasing(storage, Intent(asked.target.operation, asked.reference, token, asked.block)) as erasure:
+    with erasing(
+        storage, Intent(asked.target.operation, asked.reference, token, asked.block, asked.part_of)
+    ) as erasure:
         selection, erasure.intent.circumstances = _look(storage, asked.target)
         erasure.remove(selection)
     return erasure.receipt
@@ -242,6 +246,13 @@ def judge_open_cases(storage: Storage) -> list[Receipt]:
         due = [n for n in due if not cases.waits_only_for_snapshots(storage, storage.journal.newest_receipt(n))]
     intents = map(storage.journal.entry, due)
     return list(finish(storage, [intent for intent in intents if intent.event is Event.INTENT]).values())
+
+
+def findings_now(storage: Storage, intent: Entry) -> cases.Findings:
+    """Read an earlier forget's keys back, for a waiver or for the request that it is part of. Nothing is signed."""
+    named = {intent.position: destructions(intent, storage.tables.waiting.all().keys() & intent.held)}
+    [seen] = destroy_and_read_back(storage, [], named).values()
+    return cases.findings(storage, intent, seen, storage.journal.newest_receipt(intent.position), 0, lingering=False)
 
 
 def destroy_and_read_back(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from unghost.errors import DamagedRecord
 from unghost.ledger.chain import Operation
-from unghost.ledger.receipts import Receipt
+from unghost.ledger.receipts import Receipt, without_parts
 from unghost.store import read
 from unghost.store.crypto import Payload, Row
 from unghost.store.erasure import cases, forget, holds, select
@@ -29,7 +29,7 @@ def sweep(storage: Storage) -> SweepResult:
     """Apply a changed maximum age, judge the open cases again, and then destroy what has expired."""
     storage.policy_source.require_sound()
     max_age.run(storage)
-    rejudged = forget.judge_open_cases(storage)
+    rejudged = without_parts(forget.judge_open_cases(storage))
     done = _expire(storage)
     expired = sum(receipt.count for receipt in done.receipts)
     return SweepResult(expired, done.waiting, (*rejudged, *done.receipts), tuple(cases.open_cases(storage)), done.held)
@@ -38,7 +38,8 @@ def sweep(storage: Storage) -> SweepResult:
 def release_hold(storage: Storage, hold_id: str) -> list[Receipt]:
     """End a hold, then finish the forgets and the expiries that waited for it."""
     released = holds.release(storage, hold_id)
-    return [*forget.judge_open_cases(storage), *(_expire(storage, kept_by=released).receipts if released else ())]
+    rejudged = without_parts(forget.judge_open_cases(storage))
+    return [*rejudged, *(_expire(storage, kept_by=released).receipts if released else ())]
 
 
 def _expire(storage: Storage, kept_by: GroupRow | None = None) -> Expiry:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from unghost.backends.langgraph_postgres.node import Node
-from unghost.backends.langgraph_postgres.options import Options, driver
-from unghost.backends.langgraph_postgres.standbys import Standby
+from unghost.backends.postgres.node import Node
+from unghost.backends.postgres.options import Options, driver
+from unghost.backends.postgres.standbys import Standby
 from unghost.errors import BackendError
+from unghost.guard.protocol import PartialPurge
 
 # A rewrite takes as long as the table needs. Its commits must not hang on a synchronous standby.
 # Others queue behind it while it waits for a lock, so it waits just long enough for autovacuum to give way.
@@ -34,18 +35,34 @@ _HOLDER = """
 _SEGMENTS = "SELECT substr(name, 9, 16) FROM pg_ls_waldir() WHERE name ~ '^[0-9A-F]{24}(\\.partial)?$'"
 
 
-def purge(primary: Node, standbys: Sequence[Standby], tables: Sequence[str], options: Options) -> None:
+_AS_THE_OWNER = PartialPurge(
+    done="the tables and their indexes were rewritten, and their statistics taken again",
+    left="without a superuser, the WAL and the old statistics were not rewritten",
+)
+_NOT_OURS = "SELECT count(*) FROM pg_class WHERE oid = ANY(%s::regclass[]) AND NOT pg_has_role(relowner, 'USAGE')"
+
+
+def check(primary: Node, standbys: Sequence[Standby], tables: Sequence[str], options: Options) -> PartialPurge | None:
+    """Raise if a purge would be refused now, and say what it would leave."""
+    return _Purge(_nodes(primary, standbys), tables, options).check()
+
+
+def _nodes(primary: Node, standbys: Sequence[Standby]) -> list[Node]:
     for standby in standbys:
         if standby.node is None:
             raise BackendError(
                 f"Cannot purge: the {standby.name} is stopped, or its address is unknown."
                 " Start it, give its address with ?replica=HOST:PORT, or drop its slot."
             )
-    readable = dict.fromkeys([primary, *(standby.node for standby in standbys if standby.node)])
+    return list(dict.fromkeys([primary, *(standby.node for standby in standbys if standby.node)]))
+
+
+def purge(primary: Node, standbys: Sequence[Standby], tables: Sequence[str], options: Options) -> PartialPurge | None:
+    """Purge these tables. Without a superuser, do all that their owner may, and say what that leaves."""
     with ExitStack() as stack:
-        nodes = [stack.enter_context(closing(node.twin(**_SESSION))) for node in readable]
+        nodes = [stack.enter_context(closing(node.twin(**_SESSION))) for node in _nodes(primary, standbys)]
         try:
-            _Purge(nodes, tables, options).run()
+            return _Purge(nodes, tables, options).run()
         except driver().errors.LockNotAvailable:
             raise BackendError("Cannot purge: another session holds a lock on the store or its statistics.") from None
 
@@ -54,24 +71,31 @@ class _Purge:
     def __init__(self, nodes: Sequence[Node], tables: Sequence[str], options: Options) -> None:
         self._nodes, self._primary, self._tables, self._options = nodes, nodes[0], tables, options
 
-    def run(self) -> None:
-        self._check_settings()
+    def run(self) -> PartialPurge | None:
+        if partial := self.check():
+            self._await_old_snapshots()
+            # ANALYZE replaces the samples that `pg_stats` shows, but only if a row is left to sample.
+            self._primary.execute(f"VACUUM (FULL, ANALYZE) {', '.join(self._tables)}")
+            return partial
         self._primary.run(self._renew_statistics)
         self._await_old_snapshots()
         self._primary.execute(f"VACUUM FULL {', '.join(self._tables)}, {_STATISTICS}")
         self._retire_log()
         self._overwrite_recycled_log()
         self._check_archives()
+        return None
 
     def _archivers(self) -> list[Node]:
         modes = ((node, node.setting("archive_mode")) for node in self._nodes)
         return [node for node, mode in modes if mode == "always" or (mode == "on" and node is self._primary)]
 
-    def _check_settings(self) -> None:
+    def check(self) -> PartialPurge | None:
         if self._primary.is_pooled():
             raise BackendError("Cannot purge through a pooler. Name the server's own port in the URL.")
-        if self._primary.one("SELECT current_setting('is_superuser')") != "on":
-            raise BackendError("Cannot purge: rewriting the statistics and the WAL needs a superuser.")
+        if not self._primary.is_superuser():
+            if self._primary.one(_NOT_OURS, list(self._tables)):  # VACUUM would skip them, with only a warning.
+                raise BackendError("Cannot purge: that needs a superuser, or at least the owner of the tables.")
+            return _AS_THE_OWNER
         keeping = [(self._primary, "vacuum_defer_cleanup_age"), *((node, "wal_keep_size") for node in self._nodes)]
         for node, name in keeping:
             if int(node.setting(name) or 0):
@@ -81,6 +105,7 @@ class _Purge:
                 "Cannot purge: the server archives its WAL, which holds deleted values."
                 " Name the archive with ?archive=FOLDER, so that it is scanned."
             )
+        return None
 
     def _renew_statistics(self, connection: Any) -> None:
         """ANALYZE alone would keep the old samples of a table that is now empty."""

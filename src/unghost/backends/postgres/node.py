@@ -7,13 +7,11 @@ import ipaddress
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from unghost.backends import langgraph_items
-from unghost.backends.langgraph_postgres.options import Address, driver
-from unghost.guard.protocol import Namespace
+from unghost.backends.postgres.options import Address, driver
 
 _T = TypeVar("_T")
 
@@ -44,6 +42,9 @@ class Node:
 
     def twin(self, **session: str) -> "Node":
         return Node(self._libpq, session)
+
+    def in_database(self, name: str) -> "closing[Node]":
+        return closing(Node(self._libpq | {"dbname": name}, self._session))
 
     def run(self, work: Callable[[Any], _T]) -> _T:
         """`work` gets the connection. It runs again if that had been lost, so it must be idempotent."""
@@ -95,6 +96,19 @@ class Node:
         rows = self.rows(query, *values)
         return rows[0][0] if rows else None
 
+    def one_if_allowed(self, query: str) -> Any:
+        """Return None where a hosted server refuses the function."""
+        errors = driver().errors
+        with suppress(errors.InsufficientPrivilege, errors.FeatureNotSupported, errors.ObjectNotInPrerequisiteState):
+            return self.one(query)
+        return None
+
+    def stream(self, query: str) -> Iterator[tuple[Any, ...]]:
+        """Yield the rows of a long query, on a connection of its own that ends with it."""
+        with closing(self._connect()) as connection, connection.transaction(), connection.cursor("rows") as cursor:
+            self._set(connection)
+            yield from cursor.execute(query)
+
     def setting(self, name: str) -> Any:
         """In its base unit. None if this version lacks it, or the user may not see it."""
         return self.one("SELECT setting FROM pg_settings WHERE name = %s", name)
@@ -104,7 +118,7 @@ class Node:
 
     def system(self) -> int:
         """The identifier that a primary shares with its standbys."""
-        return int(self.one("SELECT system_identifier FROM pg_control_system()")) % 2**64
+        return int(self.one_if_allowed("SELECT system_identifier FROM pg_control_system()") or 0) % 2**64
 
     def started(self) -> str:
         """Return the moment of its start, which tells two addresses of one server from two servers."""
@@ -116,13 +130,13 @@ class Node:
     def has_replayed(self, position: str) -> bool:
         return bool(self.one("SELECT pg_is_in_recovery() AND pg_last_wal_replay_lsn() >= %s::pg_lsn", position))
 
-    def read(self, key: str, *, namespace: Namespace = ()) -> Any:
-        """Not LangGraph's `get`, which is an UPDATE: it fails on a standby, and can revive an expired item."""
-        return self.one(
-            "SELECT value FROM store WHERE prefix = %s AND key = %s AND (expires_at IS NULL OR expires_at > now())",
-            langgraph_items.prefix(namespace),
-            key,
-        )
+    def is_superuser(self) -> bool:
+        return bool(self.one("SELECT current_setting('is_superuser') = 'on'"))
+
+    def flush_pages(self) -> None:
+        """The WAL holds only the bytes that an update changed, so until a checkpoint no file need have the value."""
+        if self.is_superuser():
+            self.execute("CHECKPOINT")
 
     def close(self) -> None:
         with self._lock:

@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from unghost.backends.langgraph_postgres.node import Node
+from unghost.backends.postgres.node import Node
 
 _TEXT = re.compile(rb"[ -~]{4,}")
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from unghost.backends.langgraph_postgres.node import Node, data_folder, is_loopback, spelled
-from unghost.backends.langgraph_postgres.options import driver
-from unghost.backends.langgraph_postgres.standbys import application_name
+from unghost.backends.postgres.node import Node, data_folder, is_loopback, spelled
+from unghost.backends.postgres.options import driver
+from unghost.backends.postgres.standbys import application_name
 from unghost.guard.protocol import Origin
 
 _TIMELINE = "SELECT left(pg_walfile_name(pg_current_wal_flush_lsn()), 8)"
@@ -35,22 +35,18 @@ def of_standby(node: Node, declared: Sequence[Path]) -> Origin:
     )
 
 
-def of_primary(node: Node, declared: Sequence[Path], table: str) -> Origin:
-    itself, timeline, kind = of_standby(node, declared), node.one(_TIMELINE), kind_of(node)
+def of_primary(node: Node, declared: Sequence[Path], kind: str, part: str) -> Origin:
+    itself, timeline = of_standby(node, declared), node.one_if_allowed(_TIMELINE) or _FIRST_TIMELINE
     promoted = timeline != _FIRST_TIMELINE
     return replace(
         itself,
         former_names=[*itself.former_names, *(_names_as_a_standby(node) if promoted else ())],
         kind=kind,
-        part=f"/{table}",
+        part=f"/{part}",
         history=(kind, f"{kind}{timeline}"),
         promoted=promoted,
         occupant=partial(_occupant, node, itself.run),
     )
-
-
-def kind_of(node: Node) -> str:
-    return f"langgraph+postgresql:{node.system()}@"
 
 
 def _names_as_a_standby(node: Node) -> Iterator[str]:

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from unghost.backends.langgraph_postgres.node import PID_FILE, PROCESSES, Node, data_folder, is_loopback, spelled
-from unghost.backends.langgraph_postgres.options import Address, Options, driver
+from unghost.backends.postgres.node import PID_FILE, PROCESSES, Node, data_folder, is_loopback, spelled
+from unghost.backends.postgres.options import Address, Options, driver
 from unghost.errors import InvalidInput
 
 # A base backup is not a standby, and a sender that is starting up has not yet taken its slot.

@@ -1,6 +1,7 @@
 """What the URL says. Options that are not ours go to libpq."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -10,7 +11,6 @@ from unghost.backends.urls import Location
 from unghost.errors import InvalidInput
 from unghost.rules.durations import seconds
 
-EXTRA = "langgraph-postgres"
 Address = tuple[str, int]
 
 _OURS = ("replica", "data", "archive", "purge_timeout")
@@ -27,17 +27,18 @@ class Options:
 
 
 def driver() -> ModuleType:
-    return extras.require("psycopg", EXTRA)
+    return extras.require("psycopg", "postgres")
 
 
-def parse(location: Location) -> Options:
+def parse(location: Location, own: Sequence[str] = ()) -> Options:
+    """Read the options, except for those that the back end has of its `own`."""
     psycopg = driver()
-    location.allow_only([*_OURS, *(option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults())])
+    location.allow_only([*own, *_OURS, *(option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults())])
     try:
         libpq = psycopg.conninfo.conninfo_to_dict(f"postgresql://{location.rest}")
     except psycopg.Error:
         raise InvalidInput(f"The {location.scheme} URL is malformed.") from None
-    libpq |= {name: location.option(name) for name in location.options if name not in _OURS}
+    libpq |= {name: location.option(name) for name in location.options if name not in (*own, *_OURS)}
     archives = location.options.get("archive")
     return Options(
         libpq,

@@ -1,19 +1,30 @@
-"""The back end: LangGraph's `store` and `store_vectors` tables, on a primary and its standbys."""
+"""LangGraph's PostgresStore: its `store` and `store_vectors` tables, on a primary and its standbys."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from unghost import extras
 from unghost.backends import langgraph_items as items
 from unghost.backends import langgraph_names
-from unghost.backends.langgraph_postgres import catalog, origin, purge
-from unghost.backends.langgraph_postgres.node import Node, data_folder, logs_values_out_of_sight, server_files
-from unghost.backends.langgraph_postgres.options import EXTRA, Options, driver
-from unghost.backends.langgraph_postgres.standbys import Standby, Standbys
-from unghost.errors import BackendError, InvalidInput
-from unghost.guard.protocol import Name, Namespace, Origin, Replica, Traces, texts_in, words_in
+from unghost.backends.postgres.cluster import Cluster
+from unghost.backends.postgres.node import Node
+from unghost.backends.postgres.options import parse
+from unghost.backends.sql.postgres import Postgres
+from unghost.backends.urls import Location
+from unghost.errors import InvalidInput
+from unghost.guard.protocol import (
+    Name,
+    Namespace,
+    Origin,
+    OtherTable,
+    PartialPurge,
+    Replica,
+    Traces,
+    texts_in,
+    words_in,
+)
 from unghost.rules.contract import Contract
 
 _PAGE = 1000
@@ -29,47 +40,25 @@ class LangGraphPostgres:
     tokens = staticmethod(langgraph_names.tokens)
     canary = staticmethod(items.canary)
 
-    def __init__(self, options: Options) -> None:
-        self._options, self._primary = options, Node(options.libpq)
-        self._standbys: Standbys | None = None
-        self._own_words: list[str] = []
-        try:
-            self._open()
-        except BaseException:
-            self.close()
-            raise
-
-    def _open(self) -> None:
-        try:
-            where = origin.address_of(self._primary)
-        except driver().OperationalError:
-            raise BackendError("Cannot connect to PostgreSQL: it is not running there, or refused the login.") from None
-        if self._primary.one("SELECT pg_is_in_recovery()"):
-            raise InvalidInput("The URL names a standby. Name the primary, and the standby with ?replica=HOST:PORT.")
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._primary = cluster, cluster.primary
         table = self._primary.one(
             "SELECT current_database() || '/' || relnamespace::regnamespace FROM pg_class"
             " WHERE oid = to_regclass('store') AND to_regclass('store_migrations') IS NOT NULL"
         )
         if table is None:
             raise InvalidInput("The database has no LangGraph store on its search path.")
-        self._table = table
-        self.name = f"LangGraph PostgresStore at {where}"
-        # A restored copy has the same system identifier, so the address counts too.
-        self.identity = f"{origin.kind_of(self._primary)}{where}/{table}"
+        self._table, self.identity = table, cluster.identity(table)
+        self.name = f"LangGraph PostgresStore at {cluster.address}"
         self.forms = (*(_FORMS[table] for table in self._tables()), "TOAST", "statistics", "WAL")
-        self._standbys = Standbys(self._primary, self._options)
-        self._standbys.check_declared()
         # A deleted row cannot be renewed, but its bytes stay for as long as chance has it.
-        self.contract = Contract(sync_tombstone=not self._find_standbys(), tombstone_aware_sweeper=True)
+        self.contract = Contract(sync_tombstone=not cluster.standbys(), tombstone_aware_sweeper=True)
 
     def _tables(self) -> list[str]:
         return list(_FORMS) if self._primary.one("SELECT to_regclass('store_vectors') IS NOT NULL") else ["store"]
 
-    def _find_standbys(self) -> list[Standby]:
-        return self._standbys.find() if self._standbys else []
-
     def read(self, key: str, *, namespace: Namespace = ()) -> Any:
-        return self._primary.read(key, namespace=namespace)
+        return _read(self._primary, key, namespace=namespace)
 
     def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
         value = items.writable(value, namespace)
@@ -140,16 +129,11 @@ class LangGraphPostgres:
             *name,
         )
         if any(lately_updated for _, lately_updated in rows):
-            self._flush()
+            self._primary.flush_pages()
         vectors = []
         if "store_vectors" in self._tables():
             vectors = self._primary.rows(f"SELECT {_VECTOR} FROM store_vectors {where}", *name)
         return Traces(texts_in([value for value, _ in rows]), [vector for (vector,) in vectors if vector])
-
-    def _flush(self) -> None:
-        """The WAL holds only the bytes that an update changed, so until a checkpoint no file need have the value."""
-        if self._primary.one("SELECT current_setting('is_superuser')") == "on":
-            self._primary.execute("CHECKPOINT")
 
     def live_traces(self) -> Iterator[Traces]:
         for prefix, key, value in self._paged("store", ("prefix", "key"), "value"):
@@ -157,9 +141,7 @@ class LangGraphPostgres:
         if "store_vectors" in self._tables():
             rows = self._paged("store_vectors", ("prefix", "key", "field_name"), _VECTOR)
             yield from (Traces(vectors=[row[-1]]) for row in rows if row[-1])
-        if not self._own_words and (data := data_folder(self._primary, self._options.data)):
-            self._own_words = catalog.own_words(self._primary, data)
-        yield Traces(self._own_words)
+        yield Traces(self._cluster.own_words())
 
     def _paged(
         self, table: str, order: Sequence[str], column: str, only: str = "true", *values: Any
@@ -175,34 +157,46 @@ class LangGraphPostgres:
                 return
             after = rows[-1][:-1]
 
+    def other_tables(self) -> Iterator[OtherTable]:
+        return Postgres(self._cluster).other_tables(self._tables())
+
+    def table_at(self, file: str) -> str | None:
+        return self._cluster.table_at(file)
+
     def origin(self) -> Origin:
-        return origin.of_primary(self._primary, self._options.data, self._table)
+        return self._cluster.origin(self._table)
 
     def replicas(self) -> list[Replica]:
-        position = self._primary.flushed()
-        return [self._replica(standby, position) for standby in self._find_standbys()]
-
-    def _replica(self, standby: Standby, position: str) -> Replica:
-        if (node := standby.node) is None:
-            return Replica(standby.name, None, standby.lag_ms)
-        files, itself = server_files(node, self._options.data), origin.of_standby(node, self._options.data)
-        return Replica(standby.name, node.read, standby.lag_ms, files, partial(node.has_replayed, position), itself)
+        return self._cluster.replicas(_read)
 
     def files(self) -> list[Path] | None:
-        found = server_files(self._primary, self._options.data)
-        return None if found is None else [*found, *(self._options.archives or ())]
+        return self._cluster.files()
 
     def doubts(self, key: str, namespace: Namespace, subject: str) -> list[str]:
-        unseen = logs_values_out_of_sight(self._primary, self._options.data)
-        return [f"{self.name} logs every write to a place that cannot be scanned, such as syslog"] if unseen else []
+        return list(self._cluster.doubts(self.name))
 
-    def purge(self) -> None:
-        purge.purge(self._primary, self._find_standbys(), self._tables(), self._options)
+    def purge(self) -> PartialPurge | None:
+        return self._cluster.purge(self._tables())
+
+    def check_purge(self) -> PartialPurge | None:
+        return self._cluster.check_purge(self._tables())
 
     def close(self) -> None:
-        self._primary.close()
-        if self._standbys:
-            self._standbys.close()
+        self._cluster.close()
+
+
+def connect(location: Location) -> LangGraphPostgres:
+    with ExitStack() as on_failure:
+        cluster = on_failure.enter_context(closing(Cluster(location.scheme, parse(location))))
+        backend = LangGraphPostgres(cluster)
+        on_failure.pop_all()
+        return backend
+
+
+def _read(node: Node, key: str, *, namespace: Namespace = ()) -> Any:
+    """Not LangGraph's `get`, which is an UPDATE: it fails on a standby, and can revive an expired item."""
+    query = "SELECT value FROM store WHERE prefix = %s AND key = %s AND (expires_at IS NULL OR expires_at > now())"
+    return node.one(query, items.prefix(namespace), key)
 
 
 def _at_or_below(namespace: Namespace) -> tuple[str, str, str]:
@@ -212,4 +206,4 @@ def _at_or_below(namespace: Namespace) -> tuple[str, str, str]:
 
 
 def _langgraph(connection: Any) -> Any:
-    return extras.require("langgraph.store.postgres", EXTRA).PostgresStore(connection)
+    return extras.require("langgraph.store.postgres", "langgraph-postgres").PostgresStore(connection)

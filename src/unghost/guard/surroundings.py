@@ -1,0 +1,84 @@
+"""What one store has around the people of a batch of requests. Each listing is made once for them all."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from functools import cached_property
+
+from unghost.guard.case_store import CaseStore, Item, discover
+from unghost.guard.client import NOTHING, BackendClient
+from unghost.guard.names import is_in_use
+from unghost.guard.protocol import Name, Named, Namespace
+from unghost.rules.names import plain_spelling
+from unghost.rules.verdict import Circumstances
+
+
+class Surroundings:
+    def __init__(self, store: CaseStore, client: BackendClient) -> None:
+        self.client, self.nodes = client, discover(store, client)
+        self._open: dict[str, list[Item]] = defaultdict(list)
+        for item in (item for item in store.items(client) if item.name != NOTHING):
+            for target in item.asked:
+                self._open[target].append(item)
+
+    def half_forgotten(self, target: str) -> list[Name]:
+        """List the records that are no longer listed, and without which a request is not complete."""
+        return [item.name for item in self._open.get(target, ())]
+
+    def circumstances(self, places: Iterable[Named], going: Collection[Name]) -> Circumstances:
+        """Count what a request would leave out, or take from others."""
+        similar, shared, namesakes, unattributed = set[object](), 0, 0, 0
+        for place in places:
+            if place.subject:
+                similar |= self._subjects[plain_spelling(place.subject)] - {place.subject}
+                shared, unattributed = shared + self._shared[place.subject], self._owners.count([])
+            elif len(place.pieces) == 1:
+                similar |= self._keys[plain_spelling(place.key)] - {place.key}
+            elif place.namespace:
+                similar |= self._namespaces[_plain(place.namespace)] - {place.namespace}
+                namesake = (place.namespace[:-1], place.namespace[-1])
+                namesakes += namesake not in going and is_in_use(self.client, Named(namesake[1], namesake[0], ""))
+        return Circumstances(similar_names=len(similar), shared=shared, namesakes=namesakes, unattributed=unattributed)
+
+    @cached_property
+    def names_nobody(self) -> bool:
+        """Whether it has records, and the field is in none of them. Then every request would find nothing."""
+        if not self.client.has("subjects") or any(self._owners):
+            return False
+        return next(self.client.parts(), None) is not None
+
+    @cached_property
+    def _owners(self) -> list[list[str]]:
+        return list(map(list, self.client.lazily("subjects"))) if self.client.has("subjects") else []
+
+    @cached_property
+    def _shared(self) -> Counter[str]:
+        return Counter(subject for subjects in self._owners if len(set(subjects)) > 1 for subject in set(subjects))
+
+    @cached_property
+    def _subjects(self) -> dict[str, set[str]]:
+        found = defaultdict(set)
+        for subject in {subject for subjects in self._owners for subject in subjects if isinstance(subject, str)}:
+            found[plain_spelling(subject)].add(subject)
+        return found
+
+    @cached_property
+    def _names(self) -> list[Name]:
+        return self.client.names("keys", ())
+
+    @cached_property
+    def _keys(self) -> dict[str, set[str]]:
+        found = defaultdict(set)
+        for key in map(self.client.flat_key, self._names):
+            found[plain_spelling(key)].add(key)
+        return found
+
+    @cached_property
+    def _namespaces(self) -> dict[Namespace, set[Namespace]]:
+        found = defaultdict(set)
+        for labels in {own[: depth + 1] for own, _ in self._names for depth in range(len(own))}:
+            found[_plain(labels)].add(labels)
+        return found
+
+
+def _plain(labels: Namespace) -> Namespace:
+    return tuple(map(plain_spelling, labels))

@@ -1,0 +1,1 @@
+"""The stores file, and the requests that cover all its stores."""
