@@ -5,6 +5,7 @@ from unghost.report import write
 from unghost.testing import FakeClock
 
 from support import set_policy
+from support.estate import estate
 from support.journal_store import Journaled
 
 POLICY = """
@@ -65,3 +66,13 @@ def lived_in(memory, guard, clock):
     memory.forget_subject("zq-nobody", reference="T-absent")
     clock.sleep(20 * 86400)
     return memory
+
+
+@pytest.fixture
+def across(memory, clock, tmp_path):
+    """One erased request for a table, a folder of logs and the home."""
+    with estate(tmp_path, ("tickets", "traces")) as stores:
+        stores.fill("zq-cat", "zq-dan")
+        memory.write("zq-note", "zq-value", subjects=["zq-cat"])
+        assert stores.forget("zq-cat", clock, reference="T-across").status == "erased"
+        yield stores

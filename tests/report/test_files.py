@@ -63,7 +63,7 @@ def test_the_command_exits_by_what_is_outstanding(cli, guard, tmp_path):
     assert "Needs attention" in (tmp_path / "r.HTML").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", ["r.html", "r.csv", "r.json"])
+@pytest.mark.parametrize("name", ["r.html", "r.csv", "r.json", "r.zip"])
 def test_it_replaces_a_report_and_nothing_else(cli, memory, tmp_path, name):
     assert [cli("report", name).code, cli("report", name).code] == [0, 0]
     (tmp_path / name).write_text("subject\nann\n")

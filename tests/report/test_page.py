@@ -4,10 +4,13 @@ import re
 
 import pytest
 
+import unghost
+from unghost import admin
 from unghost.report import files as rendering
 
 from support import sql
 from support.browser import browser
+from support.journal_store import Journaled
 
 OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.clientWidth"
 # WCAG's ratio between each text and the nearest background behind it.
@@ -61,7 +64,7 @@ def test_a_caution_shows_beside_its_status(memory, shown):
 
 def test_it_says_everything_without_a_script(lived_in, shown):
     page = shown(java_script_enabled=False)
-    assert page.locator(".tile dt").all_inner_texts() == ["Erased", "Hidden", "Held", "Open", "Absent"]
+    assert page.locator(".tile dt").all_inner_texts() == ["Erased", "Hidden", "Waived", "Held", "Open", "Absent"]
     assert page.inner_text("#total-erased .records") == "3 records"
     case = page.inner_text("#open .case")
     wanted = ("T-open", "Overdue by 10 days", "40 days", "privacy@example.com", "residue", "Next: Purge the store")
@@ -71,7 +74,7 @@ def test_it_says_everything_without_a_script(lived_in, shown):
     assert [bar.bounding_box() and bar.bounding_box()["width"] > 100 for bar in page.locator("rect").all()].count(
         True
     ) == 1
-    assert page.locator("#requests tbody th").all_inner_texts() == [
+    assert page.locator("#requests [scope=rowgroup]").all_inner_texts() == [
         "T-absent",
         "T-hidden",
         "T-held",
@@ -80,13 +83,13 @@ def test_it_says_everything_without_a_script(lived_in, shown):
     ]
 
 
-def test_it_is_accessible_and_fits_a_phone(lived_in, home, shown):
+def test_it_is_accessible_and_fits_a_phone(lived_in, across, home, shown):
     lived_in.forget("key", reference="T" * 200)
     sql(home, "UPDATE receipts SET envelope = x'00' WHERE reference = 'T-hidden'")
     page = shown(width=320)
     assert (page.inner_text("#total-failed .figure"), page.inner_text("header a")) == ("1", "Failed a check")
     assert page.evaluate(LOWEST_CONTRAST) >= 4.5
-    assert page.get_by_role("img", name="Under 1 s: 1 request").count() == 1
+    assert page.get_by_role("img", name="Under 1 s: 2 requests").count() == 1
     assert page.evaluate("[...document.links].filter(link => !document.querySelector(link.hash)).length") == 0
     for width in (320, 710, 900):
         page.set_viewport_size({"width": width, "height": 800})
@@ -134,3 +137,28 @@ def test_cases_are_in_order_of_deadline_and_a_cut_is_stated(memory, clock, shown
     page = shown()
     assert page.locator(".case h3 bdi").all_inner_texts() == ["T-urgent", "T-old"]
     assert "the first 2 of 3" in page.inner_text("#holds")
+
+
+def test_a_ticket_shows_its_worst_request_its_stores_and_its_waiver(across, memory, home, clock, shown, tmp_path):
+    markup = "<img src=x.png><script>document.title = 1</script>"
+    memory.forget("key", reference="T-other")
+    with unghost.Guard(type(markup, (Journaled,), {})(tmp_path / "store"), home=home, clock=clock) as guard:
+        guard.write("address", "12 Alder Lane, Denver")
+        guard.forget("address", reference="T-across", purge=True)
+    admin.waive(home, "T-across", reason=f"No list {markup}")
+    page = shown()
+    assert page.inner_text(".verdict h2") == "Closed, with waivers"
+    assert page.inner_text("#total-waived .figure") == "1"
+    assert f"No list {markup}" in page.inner_text("#waivers .case")
+    ticket = page.locator(".tickets > tbody").first
+    assert ticket.locator(".ticket").inner_text().split() == ["T-across", "waived", "2", "requests"]
+    assert ticket.locator(".request .badge").all_inner_texts() == ["waived", "erased"]
+    assert f"Store: {markup}" in ticket.inner_text()
+    assert ticket.locator(".stores tbody tr").first.inner_text().split("\t") == [
+        "tickets",
+        "erased",
+        "2",
+        "there are no backups",
+    ]
+    assert page.locator("img, script").count() == 0
+    assert page.evaluate(LOWEST_CONTRAST) >= 4.5

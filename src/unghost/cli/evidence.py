@@ -1,8 +1,8 @@
 """Commands that show and check evidence: receipts, cases and the report."""
 
 import time
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import msgspec
 import typer
@@ -26,7 +26,10 @@ from unghost.ledger.receipts import (
 from unghost.rules.claims import fields
 from unghost.rules.policy import parse_scope
 from unghost.rules.vocabulary import Status
-from unghost.wording import counted
+from unghost.wording import counted, when
+
+if TYPE_CHECKING:
+    from unghost.report import Forget, Report
 
 _MAX_PEM = 1 << 20
 _MAX_ANSWER = 64 << 20
@@ -44,7 +47,9 @@ _NOT_IN_LEDGER = (
 
 
 def verify(
-    receipt: Annotated[str, typer.Argument(help="A JSON file with a receipt or a list of them, or - for input.")],
+    receipt: Annotated[
+        str, typer.Argument(help="A receipt or a list of them in JSON, an evidence .zip, or - for input.")
+    ],
     key: Annotated[str | None, typer.Option(metavar="PEM", help="A public key file. Default: the home's key.")] = None,
     require: Annotated[Status | None, typer.Option(case_sensitive=False, help="Fail on any other status.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on a caution.")] = False,
@@ -52,21 +57,28 @@ def verify(
     keys: options.Keys = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check a receipt's signature, and show what it covers.
+    """Check a receipt or an evidence file, and show what it covers.
 
     If the home that it names is at hand, its ledger must have the receipt. A valid receipt can still say that the
     forget is incomplete, or less than was meant, so scripts should use --require and --strict. In a list, those
     two pass over a receipt that another one supersedes.
 
+    An evidence file from `unghost report` needs only the key. It exits with 1 if anything in it needs attention.
+    --require and --strict apply to each request, and --strict also fails on a warning about the ledger.
+
     Examples:
       unghost verify receipt.json --require erased --strict
       unghost verify receipt.json --key public.pem
+      unghost verify evidence.zip --key public.pem
     """
     from unghost import admin
 
     pem = _home_key(home, keys) if key is None else read_file(key, _MAX_PEM)
     try:
-        verified, in_a_list = verify_all(read_file(receipt, MAX_BYTES), pem)
+        content = None if receipt.lower().endswith(".zip") else read_file(receipt, MAX_BYTES)
+        if content is None or content.startswith(b"PK"):
+            _verify_evidence(content or receipt, pem, require, strict, as_json)
+        verified, in_a_list = verify_all(content, pem)
         found = admin.provenance_of(home_folder(home), keys, verified)
         if admin.Provenance.MISSING in found:
             raise InvalidReceipt(f"Item {found.index(admin.Provenance.MISSING) + 1}: " * in_a_list + _NOT_IN_LEDGER)
@@ -110,6 +122,73 @@ def _print_verified(receipt: Receipt, shortcomings: list[str], in_ledger: str) -
     output.print_receipt(receipt)
     print("Checked:", *(f"{check.copy}: {check.how}; {check.result}" for check in receipt.checked), sep="\n  ")
     print("Not covered:", *receipt.not_covered, sep="\n  ")
+
+
+def _verify_evidence(
+    file: str | bytes, pem: str | bytes, require: Status | None, strict: bool, as_json: bool
+) -> NoReturn:
+    from unghost.report import verify
+
+    with output.working("Verifying"):
+        shown = verify(file, pem)
+    unmet = list(_unmet(shown, require, strict))
+    ok, earlier_key = shown.complete and not unmet, shown.ledger.signer != fingerprint(from_pem(pem)[0])
+    if earlier_key:
+        output.note("An earlier key signed it. If that key leaked, ask for a new file.")
+    if as_json:
+        how = {"key_id": shown.ledger.signer, "earlier_key": earlier_key, "complete": shown.complete, "unmet": unmet}
+        output.print_json({"valid": True, "ok": ok, **how, "report": msgspec.to_builtins(shown, str_keys=True)})
+    else:
+        _print_evidence(shown, unmet)
+    output.finish(ok)
+
+
+def _unmet(shown: "Report", require: Status | None, strict: bool) -> Iterator[str]:
+    if require and not shown.requests:
+        yield f"It holds no request, so none is {require}."
+    if require and (others := sum(each.status is not require for each in shown.requests)):
+        yield f"{counted(others, 'request is', 'requests are')} not {require}."
+    if strict and (cautioned := sum(bool(each.cautions) for each in shown.requests)):
+        yield f"{counted(cautioned, 'request has', 'requests have')} a caution."
+    if strict and (warnings := sum(check.result == "warning" for check in shown.ledger.checks)):
+        yield f"The ledger has {counted(warnings, 'warning')}."
+
+
+def _print_evidence(shown: "Report", unmet: list[str]) -> None:
+    outstanding = [*shown.attention, *unmet]
+    print(f"The evidence is valid{', but:' if outstanding else '.'}", *outstanding, sep="\n  ")
+    print(f"It shows the home {shown.home} on {when(shown.made_at)} UTC, and nothing that happened later.")
+    print(f"The ledger ends at entry {shown.ledger.position}, with the hash {shown.ledger.hash}.")
+    for check in shown.ledger.checks:
+        print(f"  {check.name}, {check.result}: {output.harmless(check.detail)}")
+    print(f"Requests: {_totals(shown)}.")
+    if declared := sum(each.rests_on_declarations for each in shown.requests):
+        print(f"{counted(declared, 'request rests', 'requests rest')} in part on what was only declared.")
+    notable = [each for each in (*shown.requests, *shown.expiries) if _remarks(each) or not each.outcome.complete]
+    if notable:
+        print()
+    rows = [
+        (each.reference or f"(entry {each.position})", each.outcome, each.status, "; ".join(_remarks(each)))
+        for each in sorted(notable, key=lambda each: each.outcome.complete)
+    ]
+    output.short_table(("Reference", "Outcome", "Status", "Why"), rows)
+    print("The page in the file, report.html, has each ticket's stores and declarations, and what is not covered.")
+
+
+def _remarks(forget: "Forget") -> list[str]:
+    return [
+        *filter(None, (forget.problem, "overdue" * forget.overdue, "opened again" * forget.reopened)),
+        *(signal.code for signal in forget.signals),
+        *(f"waiver: {reason}" for reason in forget.waivers),
+        *(f"caution {caution.code}" for caution in forget.cautions),
+    ]
+
+
+def _totals(shown: "Report") -> str:
+    return (
+        ", ".join(f"{total.forgets:,} {name}" for name, total in shown.request_totals.items() if total.forgets)
+        or "none"
+    )
 
 
 def pubkey(home: options.Home = None, keys: options.Keys = None, as_json: options.Json = False) -> None:
@@ -275,7 +354,7 @@ def evidence_json(receipts: Sequence[Receipt], cases: Sequence[Case]) -> dict[st
 
 
 def report(
-    file: Annotated[str, typer.Argument(help="Where to write it: a name that ends in .html, .csv or .json.")],
+    file: Annotated[str, typer.Argument(help="Where to write it: a name that ends in .html, .csv, .json or .zip.")],
     home: options.Home = None,
     keys: options.Keys = None,
     as_json: options.Json = False,
@@ -283,11 +362,13 @@ def report(
     """Write a report on every forget, for the policy's owner.
 
     It verifies the ledger and every receipt, and holds no stored value or name. If anything needs attention, the
-    file is still written and it exits with 1.
+    file is still written and it exits with 1. A .zip file is for an auditor: it has the page, the receipts, the
+    ledger and a signed manifest, and `unghost verify` checks it with the public key alone.
 
     Examples:
       unghost report erasure.html
       unghost report erasure.csv
+      unghost report evidence.zip
     """
     from unghost.report import write
 
@@ -297,8 +378,7 @@ def report(
         summary = {name: getattr(made, name) for name in ("complete", "attention", "request_totals", "expiry_totals")}
         output.print_json({"file": file, **msgspec.to_builtins(summary, str_keys=True)})
     else:
-        totals = ", ".join(f"{total.forgets:,} {name}" for name, total in made.request_totals.items() if total.forgets)
-        print(f"Wrote {file}. Requests: {totals or 'none'}.")
+        print(f"Wrote {file}. Requests: {_totals(made)}.")
         for sentence in made.attention:
             print(f"  {sentence}")
         for warning in (check for check in made.ledger.checks if check.result == "warning"):

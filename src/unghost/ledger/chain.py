@@ -136,6 +136,14 @@ def link(entry: Entry) -> Link:
     return Link(entry.position, sha256(body).digest(), body)
 
 
+def link_of(body: bytes) -> Link | None:
+    """Hash an entry that comes without its row, or return None if it is no entry."""
+    try:
+        return Link(_decode(body).position, sha256(body).digest(), body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+
+
 def parse(stored: Link) -> Entry | None:
     """Decode an entry, or return None if it is damaged."""
     if not isinstance(stored.body, bytes) or sha256(stored.body).digest() != stored.hash:

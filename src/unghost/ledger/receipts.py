@@ -23,6 +23,8 @@ FORMAT = 1
 MAX_BYTES = 512 << 20  # Room for a forget of six million records.
 
 PAYLOAD_TYPE = "application/vnd.unghost.receipt+json"
+MANIFEST_TYPE = "application/vnd.unghost.manifest+json"  # Of an evidence file.
+_NOUNS = {PAYLOAD_TYPE: "receipt", MANIFEST_TYPE: "manifest"}
 
 _BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----")
 
@@ -136,12 +138,12 @@ class Signer:
         current = private.public_key()
         return [current, *(key for key in reversed(published) if key != current)]
 
-    def sign(self, payload: bytes) -> Envelope:
+    def sign(self, payload: bytes, payload_type: str = PAYLOAD_TYPE) -> Envelope:
         key = self.keys.current
         if self._key_id is None or self._key_id[0] is not key:
             self._key_id = key, fingerprint(key.public_key())
-        signature = Signature(keyid=self._key_id[1], sig=key.sign(_signed_bytes(payload)))
-        return Envelope(payload, PAYLOAD_TYPE, (signature,))
+        signature = Signature(keyid=self._key_id[1], sig=key.sign(_signed_bytes(payload, payload_type)))
+        return Envelope(payload, payload_type, (signature,))
 
     def pem(self) -> str:
         """Return all the public keys as PEM. A loader takes the first block, which is the current key."""
@@ -152,22 +154,26 @@ def fingerprint(key: Ed25519PublicKey) -> str:
     return sha256(key.public_bytes_raw()).hexdigest()
 
 
-def signer_among(envelope: Envelope, keys: Sequence[Ed25519PublicKey]) -> Ed25519PublicKey:
-    if envelope.payload_type != PAYLOAD_TYPE:
-        raise InvalidReceipt("The envelope does not hold an unghost receipt.")
-    signed = _signed_bytes(envelope.payload)
+def signer_among(
+    envelope: Envelope, keys: Sequence[Ed25519PublicKey], payload_type: str = PAYLOAD_TYPE
+) -> Ed25519PublicKey:
+    """Find the key that signed an envelope. The type is signed too, so that one kind never passes for another."""
+    noun = _NOUNS[payload_type]
+    if envelope.payload_type != payload_type:
+        raise InvalidReceipt(f"The envelope does not hold an unghost {noun}.")
+    signed = _signed_bytes(envelope.payload, payload_type)
     for signature in envelope.signatures[:16]:
         # The key id is not signed, so it only says which key to try first.
         for key in sorted(keys, key=lambda key: fingerprint(key) != signature.keyid):
             with suppress(InvalidSignature):
                 key.verify(signature.sig, signed)
                 return key
-    raise InvalidReceipt("The signature does not match: the receipt was changed, or another key signed it.")
+    raise InvalidReceipt(f"The signature does not match: the {noun} was changed, or another key signed it.")
 
 
-def _signed_bytes(payload: bytes) -> bytes:
+def _signed_bytes(payload: bytes, payload_type: str) -> bytes:
     """Encode a payload for signing, as DSSE's pre-authentication encoding has it."""
-    return b"DSSEv1 %d %b %d %b" % (len(PAYLOAD_TYPE), PAYLOAD_TYPE.encode(), len(payload), payload)
+    return b"DSSEv1 %d %b %d %b" % (len(payload_type), payload_type.encode(), len(payload), payload)
 
 
 def to_pem(key: Ed25519PublicKey) -> str:
@@ -251,7 +257,7 @@ class Receipt:
         return Verdict(self.status, self.signals, self.summary, self.cautions)
 
     def to_json(self) -> str:
-        return json.dumps(_shown(self) | {"envelope": msgspec.to_builtins(self._envelope)}, indent=2)
+        return json.dumps(document_of(self), indent=2)
 
 
 @dataclass(frozen=True)
@@ -339,12 +345,25 @@ def envelope_of(receipt: Receipt) -> Envelope:
     return receipt._envelope  # noqa: SLF001
 
 
+def document_of(receipt: Receipt) -> dict[str, Any]:
+    """Return the receipt as its JSON has it."""
+    return _shown(receipt) | {"envelope": msgspec.to_builtins(envelope_of(receipt))}
+
+
+def stored_envelope(stored: bytes) -> Envelope:
+    """Decode an envelope as a database keeps it. Nothing is verified."""
+    try:
+        return msgspec.msgpack.decode(stored, type=Envelope)
+    except (ValueError, TypeError, msgspec.DecodeError):
+        raise InvalidReceipt("The stored receipt is damaged.") from None
+
+
 def from_stored(stored: bytes, signer: Signer) -> Receipt | None:
     """Verify a receipt as a database keeps it, since the data cannot vouch for a status. None if that fails."""
     try:
-        envelope = msgspec.msgpack.decode(stored, type=Envelope)
+        envelope = stored_envelope(stored)
         signer_among(envelope, signer.trusted())
-    except (ValueError, TypeError, msgspec.DecodeError, InvalidReceipt):
+    except InvalidReceipt:
         return None
     return from_envelope(envelope)
 

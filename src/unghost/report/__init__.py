@@ -1,5 +1,6 @@
-"""The report on a home, for the owner of its policy."""
+"""The report on a home, for the owner of its policy, and the evidence file for an auditor."""
 
+from unghost.report.evidence import verify
 from unghost.report.files import write
 from unghost.report.model import (
     Band,
@@ -11,6 +12,7 @@ from unghost.report.model import (
     Report,
     Result,
     Shadows,
+    Ticket,
     Timing,
     Total,
 )
@@ -25,7 +27,9 @@ __all__ = [
     "Report",
     "Result",
     "Shadows",
+    "Ticket",
     "Timing",
     "Total",
+    "verify",
     "write",
 ]

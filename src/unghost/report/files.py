@@ -1,23 +1,26 @@
 """A report's file, in the form that its name asks for.
 
 The JSON file is the report itself. The HTML file is one page that needs no script and loads nothing. The CSV file is
-one table for a spreadsheet, in which a row's `kind` says what it is.
+one table for a spreadsheet, in which a row's `kind` says what it is. The zip file has the page with its evidence.
 """
 
 import csv
 import io
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from unghost import Memory, disk, documents, wording
 from unghost.disk import Location
 from unghost.errors import InvalidInput
-from unghost.report import summary
-from unghost.report.model import KIND, Forget, Outcome, Report
+from unghost.report import coverage, evidence, summary
+from unghost.report.model import KIND, WORST_FIRST, Forget, Outcome, Report, Ticket
 from unghost.rules.vocabulary import SUMMARIES, Caution, Signal
+from unghost.store import report_data
 
 _MARK_WITHIN = 512
 
@@ -43,32 +46,47 @@ _FORGET_COLUMNS = (
     *("reference", "operation", "outcome", "status", "records", "repeated", "near_misses"),
     *("requested_at", "judged_at", "seconds_to_erasure", "owner", "deadline", "overdue"),
 )
-_COLUMNS = ("kind", *_FORGET_COLUMNS, "signals", "detail", "next_step", "id", "position", "cautions")
+_COLUMNS = (
+    *("kind", *_FORGET_COLUMNS, "signals", "detail", "next_step", "id", "position", "cautions"),
+    *("stores", "declared", "waivers", "reopened", "requests"),
+)
 
 _Row = dict[str, object]
 
 
+class _Group(NamedTuple):
+    """A ticket's rows in the page's table, or a request that has no ticket."""
+
+    ticket: Ticket | None
+    requests: list[Forget]
+
+
 def write(memory: Memory, file: Location) -> Report:
-    """Verify the home's ledger, and report on it to a .html, .csv or .json file. It replaces only another report."""
+    """Verify the home's ledger, and report on it to a .html, .csv, .json or .zip file.
+
+    The .zip file is signed, and holds all that `verify` needs. It replaces only another report.
+    """
     path = disk.checked_path(file, "The report's file")
-    render = _FORMS.get(path.suffix.lower())
+    render, is_evidence = _FORMS.get(path.suffix.lower()), path.suffix.lower() == ".zip"
     if render is None:
-        raise InvalidInput("The report's file name must end in .html, .csv or .json.")
+        raise InvalidInput("The report's file name must end in .html, .csv, .json or .zip.")
     try:
-        _require_replaceable(path)
-        report = summary.build(memory)
-        path.write_bytes(render(report))
+        _require_replaceable(path, evidence.MARK if is_evidence else KIND.encode())
+        taken = report_data.take(memory)
+        report = summary.build(taken)
+        content = render(report)
+        path.write_bytes(evidence.pack(taken, content, report_data.signer_of(memory)) if is_evidence else content)
     except OSError as error:
         raise disk.failure(f"write {path}", error) from None
     return report
 
 
-def _require_replaceable(path: Path) -> None:
+def _require_replaceable(path: Path, mark: bytes) -> None:
     """One slip of the shell's completion would otherwise cost the spreadsheet of requests, or a receipt."""
     if path.is_file():
         with path.open("rb") as file:
             start = file.read(_MARK_WITHIN)
-        if start and KIND.encode() not in start:
+        if start and mark not in start:
             raise InvalidInput(f"{path} exists and is not a report. Choose another name, or remove it first.")
 
 
@@ -98,14 +116,38 @@ def _page(report: Report) -> bytes:
     )
     cases = {outcome.value: _by_urgency(report, outcome) for outcome in (Outcome.OPEN, Outcome.HELD, Outcome.FAILED)}
     cases["cautioned"] = [each for each in reversed(report.requests) if each.cautions]
+    cases["waived"] = [
+        each for each in reversed((*report.expiries, *report.requests)) if each.outcome is Outcome.WAIVED
+    ]
+    listed = _by_ticket(report)
+    table = {"groups": _groups(listed[:TABLE_ROWS], report), "rest": listed[TABLE_ROWS:]}
     limits = {"table_rows": TABLE_ROWS, "most_cases": CASES, "block_rows": BLOCK_ROWS}
-    return environment.get_template("page.html").render(report=report, cases=cases, **limits).encode()
+    return (
+        environment.get_template("page.html")
+        .render(report=report, cases=cases, home=coverage.HOME, **table, **limits)
+        .encode()
+    )
 
 
 def _by_urgency(report: Report, outcome: Outcome) -> list[Forget]:
     """The earliest deadline first, then the oldest."""
     found = [each for each in (*report.requests, *report.expiries) if each.outcome is outcome]
     return sorted(found, key=lambda each: (each.deadline or _NEVER, each.requested_at or _NEVER))
+
+
+def _by_ticket(report: Report) -> list[Forget]:
+    """Order the requests by their ticket's newest. Within one the worst come first, so that no cut hides them."""
+    newest: dict[str | None, int] = {ticket.reference: ticket.requests[-1] for ticket in report.tickets}
+    return sorted(
+        report.requests,
+        key=lambda each: (-newest.get(each.reference, each.position), WORST_FIRST.index(each.outcome), -each.position),
+    )
+
+
+def _groups(requests: list[Forget], report: Report) -> list[_Group]:
+    tickets: dict[object, Ticket] = {ticket.reference: ticket for ticket in report.tickets}
+    runs = groupby(requests, key=lambda each: each.reference or each.position)
+    return [_Group(tickets.get(key), list(run)) for key, run in runs]
 
 
 def _operation(forget: Forget) -> str:
@@ -132,7 +174,12 @@ def _sheet_rows(report: Report) -> Iterator[_Row]:
     yield {"kind": f"{report.kind}-{report.format}", "detail": " ".join(report.attention), **about}
     for check in report.ledger.checks:
         yield {"kind": "check", "operation": check.name, "status": check.result, "detail": check.detail}
-    yield from (_forget_row("request", each) for each in report.requests)
+    for ticket in report.tickets:
+        sums = {"records": ticket.records, "requests": len(ticket.requests)}
+        yield {"kind": "ticket", "reference": ticket.reference, "outcome": ticket.outcome, **sums}
+    for request in report.requests:
+        yield _forget_row("request", request)
+        yield from _store_rows(request)
     yield from (_forget_row("expiry", each) for each in report.expiries)
     for hold in report.holds or ():
         placed = {"reference": hold.reference, "requested_at": hold.placed_at}
@@ -146,6 +193,7 @@ def _sheet_rows(report: Report) -> Iterator[_Row]:
 
 def _forget_row(kind: str, forget: Forget) -> _Row:
     notes: list[Signal | Caution] = [*forget.signals, *forget.cautions]
+    by_store = (f"{row.name}: {claim}" for row in forget.stores for claim in row.declared)
     return {name: getattr(forget, name) for name in _FORGET_COLUMNS} | {
         "kind": kind,
         "signals": " ".join(signal.code for signal in forget.signals),
@@ -154,7 +202,17 @@ def _forget_row(kind: str, forget: Forget) -> _Row:
         "cautions": " ".join(caution.code for caution in forget.cautions),
         "id": forget.receipt,
         "position": forget.position,
+        "stores": "; ".join(forget.covered),
+        "declared": "; ".join([*by_store, *forget.declared]),
+        "waivers": "; ".join(forget.waivers),
+        "reopened": forget.reopened,
     }
+
+
+def _store_rows(request: Forget) -> Iterator[_Row]:
+    of = {"kind": "store", "reference": request.reference, "id": request.receipt, "position": request.position}
+    for row in request.stores:
+        yield of | {"stores": row.name, "status": row.status, "records": row.count, "declared": "; ".join(row.declared)}
 
 
 def _cell(value: object) -> object:
@@ -168,4 +226,5 @@ _FORMS: dict[str, Callable[[Report], bytes]] = {
     ".htm": _page,
     ".csv": _sheet,
     ".json": _json,
+    ".zip": _page,
 }

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from unghost.ledger.receipts import StoreResult
 from unghost.rules.vocabulary import Caution, Signal, Status
 
 FORMAT = 1
@@ -21,6 +22,22 @@ class Outcome(StrEnum):
     OPEN = "open"
     ABSENT = "absent"
     FAILED = "failed"  # Its evidence did not verify, so it has no status.
+
+    @property
+    def complete(self) -> bool:
+        return self not in (Outcome.FAILED, Outcome.OPEN, Outcome.HELD)
+
+
+# Where one request matched nothing and another erased something, the ticket erased something.
+WORST_FIRST = (
+    Outcome.FAILED,
+    Outcome.OPEN,
+    Outcome.HELD,
+    Outcome.WAIVED,
+    Outcome.HIDDEN,
+    Outcome.ERASED,
+    Outcome.ABSENT,
+)
 
 
 class Forget(Struct, frozen=True, kw_only=True, gc=False):
@@ -44,6 +61,24 @@ class Forget(Struct, frozen=True, kw_only=True, gc=False):
     cautions: tuple[Caution, ...] = ()
     problem: str | None = None
     receipt: str | None = None
+    reopened: bool = False  # It is not complete, although a receipt once said so.
+    covered: tuple[str, ...] = ()  # The names of the stores that it was for.
+    stores: tuple[StoreResult, ...] = ()  # Only a request with a stores file has a row for each.
+    declared: tuple[str, ...] = ()  # What it takes on the owner's word, besides what those rows say.
+    waivers: tuple[str, ...] = ()
+
+    @property
+    def rests_on_declarations(self) -> bool:
+        return bool(self.declared) or any(row.declared for row in self.stores)
+
+
+class Ticket(Struct, frozen=True, gc=False):
+    """The requests that share a reference. Its outcome is the worst of theirs."""
+
+    reference: str
+    outcome: Outcome
+    records: int
+    requests: tuple[int, ...]  # Their positions.
 
 
 class Total(Struct, frozen=True):
@@ -115,6 +150,7 @@ class Report(Struct, frozen=True, kw_only=True):
     not_covered: dict[str, list[str]]
     requests: list[Forget]
     expiries: list[Forget]
+    tickets: list[Ticket]
 
     @property
     def complete(self) -> bool:

@@ -1,7 +1,7 @@
 """A report, put together from the evidence. A forget counts once, and so does a record."""
 
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from math import ceil
@@ -9,19 +9,34 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from unghost import Hold, Memory
+from unghost import Hold
 from unghost.ledger import chain
 from unghost.ledger.chain import Event, Operation
-from unghost.ledger.receipts import Case, Statement
-from unghost.report import verification
-from unghost.report.model import Band, Forget, HoldInForce, Ledger, Outcome, Report, Result, Shadows, Timing, Total
+from unghost.ledger.receipts import Statement
+from unghost.report import coverage, verification
+from unghost.report.model import (
+    WORST_FIRST,
+    Band,
+    Forget,
+    HoldInForce,
+    Ledger,
+    Outcome,
+    Report,
+    Result,
+    Shadows,
+    Ticket,
+    Timing,
+    Total,
+)
 from unghost.report.verification import Audit, Trail
+from unghost.rules.verdict import Evidence, judge
 from unghost.rules.vocabulary import Status
-from unghost.store import report_data
-from unghost.store.report_data import Snapshot
+from unghost.store.report_data import Snapshot, State, Terms
 from unghost.wording import counted, moment
 
 _NO_CLOSING_RECEIPT = "It is not an open case, but this ledger has no receipt that completes it."
+_FAILED_PART = "The evidence on the home's own share of it failed."
+_NO_REQUEST = "It is the home's share of a request across stores, and this ledger lacks that request."
 _DAY = 86400
 _BANDS = {
     "Under 1 s": 1,
@@ -39,45 +54,53 @@ _OWN_LIMITS = [
     "requests that never reached this home, and the time that passed before one did",
     "changes since a receipt was signed: no key or guarded store was read again for this report",
     "expired records in guarded stores, unless a case names them",
-    "its own integrity: the receipts are signed, and this file is not",
+    "its own integrity, unless it comes from an evidence file that verifies",
 ]
 
 
-def build(memory: Memory) -> Report:
-    taken = report_data.take(memory)
-    audit = verification.audit(taken)
-    forgets, ledger = _forgets(audit, taken), verification.ledger(audit, taken)
+def build(taken: Snapshot) -> Report:
+    audit, state = verification.audit(taken), taken.state
+    forgets, ledger = _forgets(audit, state), verification.ledger(audit, taken)
     requests = [each for each in forgets if each.operation != Operation.EXPIRE]
     expiries = [each for each in forgets if each.operation == Operation.EXPIRE]
-    shadows = _shadows(taken)
+    shadows = _shadows(state)
     signed_limits = {_RECEIPTS_OF[event]: list(limits) for event, limits in audit.not_covered.items()}
     return Report(
         home=taken.home,
-        made_at=moment(taken.now),
-        owner=taken.owner,
+        made_at=moment(state.now),
+        owner=state.owner,
         attention=list(_attention(requests, expiries, ledger, shadows)),
         request_totals=_totals(requests),
         expiry_totals=_totals(expiries),
         time_to_erasure=_timing(requests),
-        holds=None if taken.holds is None else list(map(_hold, taken.holds)),
+        holds=None if state.holds is None else list(map(_hold, state.holds)),
         shadows=shadows,
         ledger=ledger,
         not_covered={"This report": _OWN_LIMITS, **signed_limits},
         requests=requests,
         expiries=expiries,
+        tickets=_tickets(requests),
     )
 
 
-def _forgets(audit: Audit, snapshot: Snapshot) -> list[Forget]:
+def _forgets(audit: Audit, state: State) -> list[Forget]:
     """In the ledger's order."""
-    return sorted(_newest_first(audit, snapshot), key=lambda forget: forget.position)
+    return sorted(_newest_first(audit, state), key=lambda forget: forget.position)
 
 
-def _newest_first(audit: Audit, snapshot: Snapshot) -> Iterator[Forget]:
+def _newest_first(audit: Audit, state: State) -> Iterator[Forget]:
     """A forget that resumes another names its records again, and a guard's cases can share theirs."""
     seen: set[str] = set()
-    for trail in sorted(audit.trails.values(), key=lambda trail: -trail.newest):
-        forget = _judged(trail, snapshot)
+    parts: dict[str, list[Forget]] = defaultdict(list)
+    for trail in (trail for trail in audit.trails.values() if trail.part_of):
+        if (whole := audit.trails.get(trail.part_of)) and not whole.part_of:
+            parts[trail.part_of].append(_judged(trail, state))
+        else:
+            yield replace(_asked(trail), problem=_NO_REQUEST)
+    for transaction, trail in sorted(audit.trails.items(), key=lambda item: -item[1].newest):
+        if trail.part_of:
+            continue
+        forget = _with_parts(_judged(trail, state), trail, parts.get(transaction, []))
         if trail.statement and forget.outcome is not Outcome.FAILED:
             ids = _record_ids(trail.statement)
             forget = replace(forget, repeated=min(len(ids & seen), forget.records))
@@ -90,15 +113,32 @@ def _record_ids(statement: Statement) -> set[str]:
     return {ref.id for ref in statement.records if ref.version} or {ref.id for ref in statement.records}
 
 
-def _judged(trail: Trail, snapshot: Snapshot) -> Forget:
-    asked, signed, case = _asked(trail), trail.statement, snapshot.cases.get(trail.position)
+def _judged(trail: Trail, state: State) -> Forget:
+    asked, signed, case = _asked(trail), trail.statement, state.cases.get(trail.position)
     if trail.problem or not (case or (signed and signed.status.complete)):
         return replace(asked, problem=trail.problem or _NO_CLOSING_RECEIPT)
-    if signed:
-        asked = _with_receipt(asked, signed)
-    elif case and trail.intent:  # Still running, or its process died.
-        asked = replace(asked, status=case.status, signals=case.signals, records=chain.count(trail.intent.records))
-    return _as_case(asked, case, snapshot.now) if case else _as_complete(asked)
+    assert trail.intent  # Its lack is a problem.
+    if signed and not (case and signed.status.complete):
+        asked = _with_receipt(asked, signed, trail.intent.event)
+    else:  # It is still running, or its process died, or it was opened again since its last receipt.
+        running = judge(Evidence(within_lag=True), trail.intent.scope)
+        records = signed.count if signed else chain.count(trail.intent.records)
+        covered = coverage.covered(signed, trail.intent.event) if signed else ()
+        asked = replace(asked, status=running.status, signals=running.signals, records=records, covered=covered)
+    return _as_case(replace(asked, reopened=trail.was_complete), case, state.now) if case else _as_complete(asked)
+
+
+def _with_parts(whole: Forget, trail: Trail, parts: list[Forget]) -> Forget:
+    """Let the home's own share of a request across stores fail it or keep it open. It never counts by itself."""
+    worst = min(parts, key=lambda part: WORST_FIRST.index(part.outcome), default=None)
+    if worst is None or worst.outcome.complete or whole.outcome is Outcome.FAILED:
+        return whole
+    if worst.outcome is Outcome.FAILED:
+        return replace(_asked(trail), problem=f"{_FAILED_PART} {worst.problem}")
+    if not whole.outcome.complete:
+        return whole
+    asked = {name: getattr(whole, name) for name in ("position", "reference", "requested_at", "records", "covered")}
+    return replace(worst, **asked, reopened=True)
 
 
 def _asked(trail: Trail) -> Forget:
@@ -114,7 +154,7 @@ def _asked(trail: Trail) -> Forget:
     )
 
 
-def _with_receipt(asked: Forget, signed: Statement) -> Forget:
+def _with_receipt(asked: Forget, signed: Statement, event: Event) -> Forget:
     return replace(
         asked,
         status=signed.status,
@@ -124,10 +164,14 @@ def _with_receipt(asked: Forget, signed: Statement) -> Forget:
         near_misses=len(signed.near_misses),
         judged_at=datetime.fromisoformat(signed.issued_at),
         receipt=signed.id,
+        covered=coverage.covered(signed, event),
+        stores=signed.stores,
+        declared=coverage.declared(signed),
+        waivers=tuple(signed.waiver.splitlines()),
     )
 
 
-def _as_case(forget: Forget, case: Case, now: float) -> Forget:
+def _as_case(forget: Forget, case: Terms, now: float) -> Forget:
     return replace(
         forget,
         outcome=Outcome.HELD if forget.status is Status.HELD else Outcome.OPEN,
@@ -143,6 +187,23 @@ def _as_complete(forget: Forget) -> Forget:
     if timed and forget.status is Status.ERASED and forget.judged_at and forget.requested_at:
         took = max(0.0, (forget.judged_at - forget.requested_at).total_seconds())  # A clock can be set back.
     return replace(forget, outcome=Outcome(str(forget.status)), seconds_to_erasure=took)
+
+
+def _tickets(requests: list[Forget]) -> list[Ticket]:
+    """Group the requests that have a reference, in the order in which each was first used."""
+    groups: dict[str, list[Forget]] = defaultdict(list)
+    for request in requests:
+        if request.reference:
+            groups[request.reference].append(request)
+    return [
+        Ticket(
+            reference,
+            min((each.outcome for each in group), key=WORST_FIRST.index),
+            sum(each.records - each.repeated for each in group),
+            tuple(each.position for each in group),
+        )
+        for reference, group in groups.items()
+    ]
 
 
 def _totals(some: list[Forget]) -> dict[Outcome, Total]:
@@ -166,8 +227,8 @@ def _hold(hold: Hold) -> HoldInForce:
     return HoldInForce(hold.id, hold.covers, hold.reference, None if hold.placed_at is None else moment(hold.placed_at))
 
 
-def _shadows(taken: Snapshot) -> Shadows | None:
-    if (found := taken.shadows) is None:
+def _shadows(state: State) -> Shadows | None:
+    if (found := state.shadows) is None:
         return None
     return Shadows(found.count, found.held, None if found.oldest is None else moment(found.oldest))
 

@@ -3,7 +3,7 @@
 `audit` gathers each forget's evidence, and `ledger` puts into words what it found about the ledger as a whole.
 
 1. An entry is sound if it matches its hash, and is linked to the entries before and after it.
-2. A receipt is sound if the home's key signed it, and it names the hash of a sound outcome that names it.
+2. A receipt is sound if the home's key signed it, and it names the hash of a sound outcome with its id and status.
 3. A forget has a status only if its intent and its newest receipt are sound. An older receipt never stands in.
 """
 
@@ -18,7 +18,9 @@ from unghost.errors import Error
 from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, Link
 from unghost.ledger.receipts import Statement, statement_of
+from unghost.report import coverage
 from unghost.report.model import Check, Ledger, Result
+from unghost.rules.vocabulary import Status
 from unghost.store.report_data import Snapshot, StoredReceipt
 from unghost.wording import counted, moment, when
 
@@ -30,6 +32,8 @@ _UNMATCHED_RECEIPT = "Its newest receipt does not match the ledger."
 
 _NAMED = 10
 
+CHAIN, SIGNATURES = "Hash chain", "Signatures"
+
 
 @dataclass(slots=True)
 class Trail:
@@ -40,6 +44,13 @@ class Trail:
     newest: int = 0  # The position of its last outcome.
     statement: Statement | None = None  # Signed, but to be believed only if there is no problem.
     receipt_problem: str | None = None
+    was_complete: bool = False  # By any of its outcomes.
+
+    @property
+    def part_of(self) -> str:
+        """The transaction of the request across stores, if this is the home's share of one."""
+        known = self.intent or self.statement
+        return known.part_of if known else ""
 
     @property
     def problem(self) -> str | None:
@@ -56,7 +67,8 @@ class Notable(NamedTuple):
 class _Outcome(NamedTuple):
     transaction: str
     receipt: str
-    hash: bytes
+    status: Status | None
+    hash: str
 
 
 @dataclass
@@ -75,9 +87,9 @@ def audit(snapshot: Snapshot) -> Audit:
     outcomes = _follow(entries, snapshot.links, found)
     by_position = {trail.position: transaction for transaction, trail in found.trails.items()}
     for stored in snapshot.receipts:
-        _attach(stored, _signed(stored, snapshot.signer), outcomes.pop(stored.position, None), by_position, found)
+        _attach(stored, _signed(stored, snapshot), outcomes.pop(stored.position, None), by_position, found)
     found.unsound_receipts = sorted([*found.unsound_receipts, *outcomes])
-    for position in snapshot.cases.keys() - {trail.position for trail in found.trails.values()}:
+    for position in snapshot.state.cases.keys() - {trail.position for trail in found.trails.values()}:
         found.trails[f"entry {position}"] = Trail(position)
     return found
 
@@ -105,18 +117,21 @@ def _follow(entries: dict[int, Entry], links: list[Link], found: Audit) -> dict[
         if entry.event in (Event.INTENT, Event.GUARDED):
             found.trails[entry.transaction] = Trail(entry.position, entry)
         elif entry.event is Event.OUTCOME:
-            outcomes[entry.position] = _Outcome(entry.transaction, entry.receipt, link.hash)
+            outcomes[entry.position] = _Outcome(entry.transaction, entry.receipt, entry.status, link.hash.hex())
             trail = found.trails.setdefault(entry.transaction, Trail(entry.position))
             trail.newest, trail.receipt_problem = entry.position, _MISSING_RECEIPT
+            trail.was_complete |= bool(entry.status and entry.status.complete)
         elif entry.event in _NOTABLE:
             found.history.append(Notable(entry, before))
         before = entry
     return outcomes
 
 
-def _signed(stored: StoredReceipt, signer: receipts.Signer) -> Statement | None:
-    with suppress(Error):  # Signed, but not a statement that this version knows.
-        return statement_of(receipt) if (receipt := receipts.from_stored(stored.envelope, signer)) else None
+def _signed(stored: StoredReceipt, snapshot: Snapshot) -> Statement | None:
+    with suppress(Error):  # Damaged, signed by another key, or not a statement that this version knows.
+        envelope = receipts.stored_envelope(stored.envelope)
+        receipts.signer_among(envelope, snapshot.trusted)
+        return statement_of(receipts.from_envelope(envelope))
     return None
 
 
@@ -142,7 +157,7 @@ def _attach(
 def _receipt_problem(signed: Statement | None, outcome: _Outcome | None) -> str | None:
     if signed is None:
         return _DAMAGED_RECEIPT
-    named = _Outcome(signed.transaction, signed.id, bytes.fromhex(signed.ledger.hash))
+    named = _Outcome(signed.transaction, signed.id, signed.status, signed.ledger.hash)
     return None if outcome == named else _UNMATCHED_RECEIPT
 
 
@@ -152,36 +167,38 @@ def _slim(statement: Statement | None, trail: Trail, found: Audit) -> Statement 
         return None
     if trail.intent:
         found.not_covered.setdefault(trail.intent.event, {}).update(dict.fromkeys(statement.not_covered))
-    return msgspec.structs.replace(statement, checked=(), not_covered=(), summary="", home="")
+    return msgspec.structs.replace(
+        statement, checked=coverage.telling(statement.checked), not_covered=(), summary="", home=""
+    )
 
 
 def ledger(audit: Audit, snapshot: Snapshot) -> Ledger:
     position, digest, _ = snapshot.links[-1] if snapshot.links else (0, b"", b"")
     checks = [_chain(audit, snapshot), _receipts(audit), _restore(snapshot), *_history(audit, snapshot)]
-    checks += [Check("Reading the home", Result.FAILED, error) for error in dict.fromkeys(snapshot.errors)]
+    checks += [Check("Reading the home", Result.FAILED, error) for error in dict.fromkeys(snapshot.state.errors)]
     shown = digest.hex() if isinstance(digest, bytes) else ""
-    return Ledger(position, shown, snapshot.signer.fingerprint, snapshot.restore_pending, checks)
+    return Ledger(position, shown, snapshot.signer, snapshot.state.restore_pending, checks)
 
 
 def _chain(audit: Audit, snapshot: Snapshot) -> Check:
     if not snapshot.links:
-        return Check("Hash chain", Result.FAILED, "The ledger is empty.")
+        return Check(CHAIN, Result.FAILED, "The ledger is empty.")
     if audit.breaks:
-        return Check("Hash chain", Result.FAILED, f"The chain is broken at {_entries(audit.breaks)}.")
+        return Check(CHAIN, Result.FAILED, f"The chain is broken at {_entries(audit.breaks)}.")
     entries = counted(len(snapshot.links), "entry", "entries")
-    return Check("Hash chain", Result.PASSED, f"{entries} hashed again. Each follows the one before it.")
+    return Check(CHAIN, Result.PASSED, f"{entries} hashed again. Each follows the one before it.")
 
 
 def _receipts(audit: Audit) -> Check:
     sound = f"{counted(audit.sound_receipts, 'receipt')} verified against the home's signing keys and the ledger."
     if unsound := audit.unsound_receipts:
         detail = f"{counted(len(unsound), 'receipt')} missing, changed or not in the ledger, at {_entries(unsound)}."
-        return Check("Signatures", Result.FAILED, f"{detail} {sound}")
-    return Check("Signatures", Result.PASSED, sound if audit.sound_receipts else "There are no receipts to check.")
+        return Check(SIGNATURES, Result.FAILED, f"{detail} {sound}")
+    return Check(SIGNATURES, Result.PASSED, sound if audit.sound_receipts else "There are no receipts to check.")
 
 
 def _restore(snapshot: Snapshot) -> Check:
-    if not snapshot.restore_pending:
+    if not snapshot.state.restore_pending:
         return Check("Restore", Result.PASSED, "None is pending.")
     detail = (
         "A restore is pending: the data was rolled back to an earlier copy. Until someone checks it and runs "

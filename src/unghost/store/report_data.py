@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from msgspec import Struct
+
 from unghost.errors import StorageError
 from unghost.ledger import chain
 from unghost.ledger.chain import Link
-from unghost.ledger.receipts import Case, Signer
+from unghost.ledger.receipts import Signer
 from unghost.store import records
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.erasure import holds
@@ -28,19 +31,37 @@ class StoredReceipt(NamedTuple):
     envelope: bytes
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    now: float
-    home: str
+class Terms(Struct, frozen=True):
+    """Who answers for an open case, and by when."""
+
     owner: str | None
-    signer: Signer
-    links: list[Link]
-    receipts: list[StoredReceipt]
-    cases: dict[int, Case | None]  # The open ones, by their intent's position. None where that is damaged.
+    deadline: float | None
+
+
+class State(Struct, frozen=True):
+    """What a report needs and the ledger does not show. An evidence file holds it, so field names are a format."""
+
+    now: float
+    owner: str | None
+    cases: dict[int, Terms | None]  # The open ones, by their intent's position. None where that is damaged.
     holds: list[Hold] | None
     shadows: records.Shadows | None
     restore_pending: bool
     errors: list[str]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    home: str
+    signer: str  # The fingerprint of the key that vouches for it.
+    trusted: list[Ed25519PublicKey]
+    links: list[Link]
+    receipts: list[StoredReceipt]
+    state: State
+
+
+def signer_of(memory: Memory) -> Signer:
+    return home_of(memory).read(lambda storage: storage.signer)
 
 
 def take(memory: Memory) -> Snapshot:
@@ -63,19 +84,18 @@ def _copy(storage: Storage, errors: list[str]) -> Snapshot:
             return None
 
     with storage.snapshot():
-        return Snapshot(
+        links, receipts = list(storage.journal.links()), _stored_receipts(storage)
+        state = State(
             now=storage.clock(),
-            home=storage.keyring.home.hex(),
             owner=storage.policy.owner,
-            signer=storage.signer,
-            links=list(storage.journal.links()),
-            receipts=_stored_receipts(storage),
-            cases={position: _case(storage, position) for position in storage.journal.open_cases()},
+            cases={position: _terms(storage, position) for position in storage.journal.open_cases()},
             holds=readable(holds.listed),
             shadows=readable(sweep.due_shadows),
             restore_pending=bool(readable(lambda storage: storage.journal.state().restore_pending)),
             errors=errors,
         )
+    signer = storage.signer
+    return Snapshot(storage.keyring.home.hex(), signer.fingerprint, signer.trusted(), links, receipts, state)
 
 
 def _stored_receipts(storage: Storage) -> list[StoredReceipt]:
@@ -86,8 +106,8 @@ def _stored_receipts(storage: Storage) -> list[StoredReceipt]:
     return list(map(StoredReceipt._make, rows))
 
 
-def _case(storage: Storage, position: int) -> Case | None:
-    """For its owner and deadline. Its status comes from the audit."""
+def _terms(storage: Storage, position: int) -> Terms | None:
     link = storage.journal.link(position)
     intent = chain.parse(link) if link else None
-    return case_of(storage, intent, None) if intent else None
+    case = case_of(storage, intent, None) if intent else None
+    return Terms(case.owner, case.deadline) if case else None
