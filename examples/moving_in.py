@@ -1,4 +1,4 @@
-"""Move a LangGraph SqliteStore into unghost, erase the old file's contents, and then forget one person.
+"""Move a LangGraph store and its threads into unghost, erase the old files' contents, and then forget one person.
 
 Run it in an empty folder, with the extras `langgraph` and `langgraph-sqlite`.
 """
@@ -6,39 +6,55 @@ Run it in an empty folder, with the extras `langgraph` and `langgraph-sqlite`.
 import os
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 os.environ["LANGSMITH_TRACING"] = "false"
 
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.store.sqlite import SqliteStore
 
 import unghost
-from unghost.integrations.langgraph import UnghostStore
+from unghost.integrations.langgraph import UnghostSaver, UnghostStore
 
-URL = "langgraph+sqlite://old.db"
+HOMES = {"alice": "12 Alder Lane, Denver", "bob": "7 Birch Road, Oslo"}
 
-with SqliteStore.from_conn_string("old.db") as old:
-    old.setup()
-    old.put(("users", "alice"), "home", {"text": "12 Alder Lane, Denver"})
-    old.put(("users", "bob"), "home", {"text": "7 Birch Road, Oslo"})
+builder = StateGraph(MessagesState).add_node("agent", lambda state: {"messages": [("assistant", "Noted.")]})
+builder.add_edge(START, "agent")
 
 
-def whose(namespace, key, value):
-    """LangGraph does not know whom an item is about. Here its namespace says so."""
-    return [namespace[1]]
+def config(user):
+    return {"configurable": {"thread_id": f"chat-{user}", "user_id": user}}
 
 
-with unghost.open("memory") as memory, closing(unghost.connect(URL)) as source:
-    print(memory.import_backend(source, subjects=whose))
+def command(*arguments):
+    subprocess.run([sys.executable, "-m", "unghost", *arguments, "--home", "memory"], check=True)
 
-purge = ["purge-source", "--backend", URL, "--home", "memory", "--no-backups", "--yes"]
-subprocess.run([sys.executable, "-m", "unghost", *purge], check=True)
-assert b"Alder Lane" not in Path("old.db").read_bytes()
+
+with SqliteStore.from_conn_string("store.db") as old_store, SqliteSaver.from_conn_string("threads.db") as old_saver:
+    old_store.setup()
+    for user, home in HOMES.items():
+        old_store.put(("users", user), "home", {"text": home})
+        builder.compile(checkpointer=old_saver).invoke({"messages": [("user", f"I live at {home}")]}, config(user))
+
+# An item's namespace says whose it is, and a thread's metadata does.
+for source in (
+    ["--backend", "langgraph+sqlite://store.db", "--id-from", "namespace=users/{id}"],
+    ["--backend", "checkpoints+sqlite://threads.db?subject=user_id"],
+):
+    command("import", *source)
+    command("purge-source", *source, "--no-backups", "--yes")
+assert b"Alder Lane" not in Path("store.db").read_bytes() + Path("threads.db").read_bytes()
 
 with unghost.open("memory") as memory:
-    store = UnghostStore(memory, subjects=whose)
-    print(store.get(("users", "alice"), "home").value)
+    store = UnghostStore(memory, subjects=lambda namespace, key, value: [namespace[1]])
+    saver = UnghostSaver(memory, subjects=lambda config: [config["configurable"]["user_id"]])
+    graph = builder.compile(checkpointer=saver, store=store)
+    state = graph.invoke({"messages": [("user", "Where do I live?")]}, config("alice"))
+    print([message.content for message in state["messages"]])
+
     print(memory.forget_subject("alice").summary)
     assert store.get(("users", "alice"), "home") is None
-    assert store.get(("users", "bob"), "home").value == {"text": "7 Birch Road, Oslo"}
+    assert graph.get_state(config("alice")).values == {}
+    assert store.get(("users", "bob"), "home").value == {"text": HOMES["bob"]}
+    assert len(graph.get_state(config("bob")).values["messages"]) == 2

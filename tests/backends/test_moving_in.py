@@ -64,6 +64,9 @@ def test_redis(memory, tmp_path):
         result = move_in(memory, server.url)
         assert client.info("persistence")["rdb_changes_since_last_save"] == before
         assert move_in(memory, server.url, only="users/alice", namespace="again").imported == 2
+        by_user = {"only": "users", "namespace": "people/{id}", "id_from": "namespace=users/{id}"}
+        assert move_in(memory, server.url, **by_user).imported == 2
+    assert memory.get("tz", namespace="people/alice").subjects == ("alice",)
     assert (result.imported, sorted(result.unfit.values())) == (MANY + 6, [1, 1, 1])
     assert memory.get("tz", namespace=ALICE).expires_at == pytest.approx(time.time() + DAY, abs=600)
     assert memory.read("note", namespace=ALICE) == {"text": "Drinks oolong"}
@@ -380,12 +383,14 @@ def test_mem0s_history_and_messages_go_last(cli, tmp_path):
             app.add("Drinks oolong every day", user_id="alice", infer=False)
             app.delete(app.add("A memory that was deleted", user_id="alice", infer=False)["results"][0]["id"])
             app.db.save_messages([{"role": "user", "content": "Something that bob said"}], "user_id=bob")
-        ran = cli("import", "--backend", store.url)
+        command = ["import", "--backend", store.url, "--ns", "users/{id}"]
+        ran = cli(*command)
         assert (ran.out, "messages are not copied" in ran.err) == ("Imported 1 record.\n", True)
+        assert "oolong" in cli("list", "--ns", "users/alice", "--json").out
         with store.handles.app() as app:
             app.add("Written since the import", user_id="bob", infer=False)
         assert cli(*advised(ran), "--dry-run", "--json").json["count"] == 1
-        cli("import", "--backend", store.url)
+        cli(*command)
         purged = cli(*advised(ran), "--yes", "--json")
         assert (purged.code, purged.json["count"]) == (0, 4)
         assert store.count_left([("A memory that was deleted", None), ("Something that bob said", None)]) == 0
@@ -432,6 +437,8 @@ def test_no_password_is_echoed_and_a_record_that_was_left_out_is_reported_and_ke
         "import - --backend langgraph+sqlite://missing.db",
         "import --backend langgraph+sqlite://missing.db",
         "import - --only users",
+        "import - --id-from key={id}",
+        "import - --ns users/{id}",
         "import - --ns a//b",
         "purge-source",
         "purge-source --backend langgraph+sqlite://missing.db",

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from unghost import ImportResult, connect
+from unghost import BackendImportResult, ImportResult, connect
 from unghost.cli import options, output, plans
 from unghost.cli.options import declared_backups, given_once, only, open_input, open_memory
 from unghost.errors import InvalidInput
@@ -23,13 +23,25 @@ _Source = Annotated[
 _Under = Annotated[
     list[str] | None,
     typer.Option(
-        "--ns", metavar="A/B", callback=given_once, help="Where the records go in the home. It selects nothing."
+        "--ns",
+        metavar="A/B",
+        callback=given_once,
+        help="Where the records go in the home, with {id} for a store's user. It selects nothing.",
     ),
 ]
 _Only = Annotated[
     list[str] | None,
     typer.Option(
         "--only", metavar="A/B", callback=given_once, help="Only this namespace of the store, and those below."
+    ),
+]
+_IdFrom = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--id-from",
+        metavar="WHERE",
+        callback=given_once,
+        help="Where the user's id is, which becomes the subject: field=NAME, namespace=users/{id} or key={id}.",
     ),
 ]
 
@@ -41,6 +53,7 @@ def import_file(
     backend: _Source = None,
     ns: _Under = None,
     part: _Only = None,
+    id_from: _IdFrom = None,
     no_vectors: Annotated[bool, typer.Option("--no-vectors", help="Leave the store's vectors behind.")] = False,
     home: options.Home = None,
     keys: options.Keys = None,
@@ -50,23 +63,25 @@ def import_file(
 
     Each line is {"key": ..., "value": ...} and may add namespace, subjects, ttl, created_at, expires_at and
     vector; or it is an entity or relation of MCP's reference memory server. Records whose key, namespace or
-    subject was forgotten are skipped, as are those that `export` marked as held. If a store has records that unghost
-    cannot hold, it exits with 1.
+    subject was forgotten are skipped, as are those that `export` marked as held. A store's threads and sessions
+    go where UnghostSaver and UnghostSession carry on with them. If a record of a store is left out, it exits with 1.
 
     Examples:
       unghost import memories.jsonl
       unghost import memory.jsonl --ns users/alice
       unghost import --backend langgraph+sqlite:///srv/agent/store.db
       unghost import --backend redis://localhost:6379 --only memories
+      unghost import --backend 'checkpoints+sqlite:///srv/agent/threads.db?subject=user_id'
+      unghost import --backend openai-sessions+sqlite:///srv/chats.db --id-from 'key={id}' --ns 'users/{id}'
     """
     url = only(backend)
     if (file is None) == (url is None):
         raise InvalidInput("Name either a FILE or a --backend to import.")
-    names.namespace(only(ns))  # A refused import must not leave a new home behind.
+    under = names.namespace(only(ns))  # A refused import must not leave a new home behind.
     if url is not None:
-        _import_store(url, only(ns), only(part), not no_vectors, home, keys, as_json)
-    elif part or no_vectors:
-        raise InvalidInput("--only and --no-vectors go with --backend.")
+        _import_store(url, only(ns), only(part), only(id_from), not no_vectors, home, keys, as_json)
+    elif part or no_vectors or id_from or "{id}" in "/".join(under):
+        raise InvalidInput("--only, --no-vectors, --id-from and an {id} in --ns go with --backend.")
     elif file is not None:
         _import_lines(file, only(ns), home, keys, as_json)
 
@@ -75,6 +90,7 @@ def purge_source(
     backend: _Source = None,
     ns: _Under = None,
     part: _Only = None,
+    id_from: _IdFrom = None,
     everything: Annotated[bool, typer.Option("--all", help="Also the records that the home has no copy of.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and change nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
@@ -87,8 +103,8 @@ def purge_source(
 ) -> None:
     """Forget and purge in a store what was imported from it.
 
-    Stop its writers first, and give the --ns and --only of the import. A record stays unless the home has the same
-    value or has forgotten it. If one stays, or the forget is incomplete, it exits with 1.
+    Stop its writers first, and give the --ns, --only and --id-from of the import. A record, thread or session stays
+    unless the home has all of it or has forgotten it. If one stays, or the forget is incomplete, it exits with 1.
 
     Examples:
       unghost purge-source --backend langgraph+sqlite:///srv/agent/store.db --dry-run
@@ -98,7 +114,7 @@ def purge_source(
         raise InvalidInput("Name the store with --backend.")
     backups = declared_backups(backup, no_backups)
     with open_memory(home, keys) as memory, closing(connect(url)) as store:
-        source = migration.Source(store, only(ns), only(part), vectors=False)
+        source = migration.Source(store, only(ns), only(part), vectors=False, id_from=only(id_from))
         with output.working("Comparing"):
             found = migration.compare(memory, source)
         if dry_run:
@@ -126,30 +142,55 @@ def _import_lines(file: str, under: str | None, home: str | None, keys: str | No
         output.reading(source, os.fstat(source.fileno()).st_size, "Importing") as lines,
     ):
         result = memory.import_file(lines, namespace=under)
-    _print_result(result, "line", {}, as_json)
+    _print_result(result, "record", "line", {}, as_json)
     output.note(f"{_PLAINTEXT} Delete it when you can.")
 
 
 def _import_store(
-    url: str, under: str | None, part: str | None, vectors: bool, home: str | None, keys: str | None, as_json: bool
+    url: str,
+    under: str | None,
+    part: str | None,
+    id_from: str | None,
+    vectors: bool,
+    home: str | None,
+    keys: str | None,
+    as_json: bool,
 ) -> None:
-    names.namespace(part)
-    with closing(connect(url)) as store, open_memory(home, keys, create=True) as memory, output.working("Importing"):
-        result = memory.import_backend(store, namespace=under, only=part, vectors=vectors)
-    _print_result(result, "record", {"the guard has an open case on": result.guarded}, as_json)
-    for reason, count in result.unfit.items():
-        output.note(f"Left out {counted(count, 'record')} that unghost cannot hold: {reason}")
+    with closing(connect(url)) as store:
+        source = migration.Source(store, under, part, vectors=vectors, id_from=id_from)
+        with open_memory(home, keys, create=True) as memory, output.working("Importing"):
+            result = migration.move_in(memory, source)
+    noun = source.kind or "record"
+    also_skipped = {"the guard has an open case on": result.guarded, "the home already has": result.present}
+    _print_result(result, noun, noun, also_skipped, as_json)
+    _print_shortfalls(result, noun)
     if url.lower().startswith("mem0:"):
         output.note("mem0's history, entities and saved messages are not copied.")
-    output.note(_how_to_purge(url, {"--ns": under, "--only": part, "--home": home, "--keys": keys}))
-    output.finish(not result.unfit)
+    given = {"--ns": under, "--only": part, "--id-from": id_from, "--home": home, "--keys": keys}
+    output.note(_how_to_purge(url, given))
+    output.finish(not (result.unfit or result.diverged))
 
 
-def _print_result(result: ImportResult, noun: str, also_skipped: dict[str, int], as_json: bool) -> None:
+def _print_shortfalls(result: BackendImportResult, noun: str) -> None:
+    for reason, count in result.unfit.items():
+        output.note(f"Left out {counted(count, noun)} that unghost cannot hold: {reason}")
+    if result.diverged:
+        output.note(
+            f"Left out {counted(result.diverged, noun)} that the home has in another state, and did not overwrite."
+            " If the same id is in use for another conversation, give this store its own --ns."
+        )
+    if result.unattributed:
+        output.note(
+            f"Warning: the home has {counted(result.unattributed, noun)} of this store without a subject. Forgetting a"
+            " person does not reach those, and has the caution 'unattributed'. --id-from says whose they are."
+        )
+
+
+def _print_result(result: ImportResult, stored: str, noun: str, also_skipped: dict[str, int], as_json: bool) -> None:
     if as_json:
         output.print_json(asdict(result))
         return
-    print(f"Imported {counted(result.imported, 'record')}.")
+    print(f"Imported {counted(result.imported, stored)}.")
     forgotten = "named something forgotten" + (" or had the mark of a hold" if noun == "line" else "")
     skipped = {forgotten: result.skipped, "had expired": result.expired} | also_skipped
     for why, count in skipped.items():
@@ -159,7 +200,8 @@ def _print_result(result: ImportResult, noun: str, also_skipped: dict[str, int],
 
 def _how_to_purge(url: str, options: dict[str, str | None]) -> str:
     # A server's URL can have a password before the host or among its options.
-    secret = url.lower().startswith(("redis", "langgraph+postgresql")) and ("@" in url or "?" in url)
+    scheme = url.lower().partition(":")[0]
+    secret = ("redis" in scheme or "postgres" in scheme) and ("@" in url or "?" in url)
     shown = '"$SOURCE_URL"' if secret else shlex.quote(url)
     rest = "".join(f" {option} {shlex.quote(value)}" for option, value in options.items() if value is not None)
     return (
@@ -188,7 +230,7 @@ def _staying(found: migration.Comparison, everything: bool) -> str:
     if found.uncopied and not everything:
         told.append(
             f"The store keeps {counted(len(found.uncopied), 'record')} that the home lacks or has another value for."
-            " Check --home and --ns, import what is missing, or give it up with --all."
+            " Check --home, --ns and --id-from, import what is missing, or give it up with --all."
         )
     if found.nameless:
         told.append(f"The store keeps {counted(found.nameless, 'record')} without a key, which no forget can name.")

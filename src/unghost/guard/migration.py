@@ -13,12 +13,14 @@ import msgspec
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput, receipt_of
-from unghost.guard import case_store, requests
+from unghost.guard import arrivals, case_store, requests, user_ids
+from unghost.guard.arrivals import Arrival, Original, Standing
 from unghost.guard.case_store import CaseStore, Witness
 from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.identity import recognise
 from unghost.guard.protocol import Name, Namespace
 from unghost.guard.quarantine import Time
+from unghost.guard.user_ids import IdFrom
 from unghost.guard.witness import is_ghost_of
 from unghost.guard.workflow import Workflow
 from unghost.ledger.receipts import Receipt
@@ -28,24 +30,32 @@ from unghost.store import drafts
 from unghost.store.drafts import Draft
 from unghost.store.guard_port import GuardPort, HomeState
 from unghost.store.memory import Memory
-from unghost.store.records import BackendImportResult
+from unghost.store.records import BackendImportResult, ImportResult
 
 Subjects = Callable[[Namespace, str, Any], Iterable[str]]
 
 
 class Entry(NamedTuple):
-    """One record of the source. With neither a draft nor a problem, it is listed but reads as a miss."""
+    """One record of the source. With nothing but its name, it is listed but reads as a miss."""
 
     name: Name | None  # In the source. None if it has none.
     draft: Draft | None = None
     problem: str = ""
+    arrival: Arrival | None = None  # In place of a draft, for a thread or a session.
 
 
 class Source:
     """The part of a store that moves, and where it goes."""
 
     def __init__(
-        self, backend: Any, namespace: object, only: object, *, vectors: bool = True, subjects: Subjects | None = None
+        self,
+        backend: Any,
+        namespace: object,
+        only: object,
+        *,
+        vectors: bool = True,
+        subjects: Subjects | None = None,
+        id_from: object = None,
     ) -> None:
         self.client = BackendClient(backend)
         if not (self.client.has("export_records") or self.client.has("keys")):
@@ -54,11 +64,26 @@ class Source:
             raise InvalidInput("'subjects' must be a function of a namespace, a key and a value.")
         self.only = requests.for_namespace(only).namespace if names.namespace(only) else ()
         self._under, self._vectors, self._subjects = names.namespace(namespace), vectors, subjects
+        self._id_from = None if id_from is None else IdFrom(id_from)
+        self._by_id = user_ids.has_id(self._under)
+        # What its records are, if not plain ones: "thread" or "session".
+        self.kind: str = self.client.ask("conversation_kind") if self.client.has("export_originals") else ""
+        self.attributed = bool(self.kind or self._id_from)  # Whether each record is expected to have a subject.
+        if self.kind:
+            where = self._id_from.kind if self._id_from else ""
+            if self.only or where == "namespace":
+                raise InvalidInput(f"A {self.kind} has no namespace to select it by, or to find an id in.")
+            if (self.kind, where) == ("session", "field"):
+                raise InvalidInput("A session has no fields. If its id names the user, say 'key={id}'.")
+            self._layout = arrivals.layout_of(self.kind)
 
     def covers(self, name: Name) -> bool:
         return name[0][: len(self.only)] == self.only
 
     def entries(self) -> Iterator[Entry]:
+        return self._conversations() if self.kind else self._records()
+
+    def _records(self) -> Iterator[Entry]:
         taken: set[Name] = set()
         owners: set[bool] = set()
         for entry in self._exported() if self.client.has("export_records") else self._read():
@@ -70,17 +95,20 @@ class Source:
                 yield Entry(entry.name, None, "Another record has the same name, perhaps only after Unicode NFC.")
             else:
                 taken.add(name)
-                self._refuse_as_filter(entry.draft, owners)
-                yield Entry(entry.name, drafts.placed(entry.draft, self._under))
+                yield entry if self._by_id else Entry(entry.name, self._placed(entry.draft, owners))
 
-    def _refuse_as_filter(self, draft: Draft, owners: set[bool]) -> None:
+    def _placed(self, draft: Draft, owners: set[bool]) -> Draft:
+        self._refuse_as_filter(draft.subjects, owners)
+        return drafts.placed(draft, self._under)
+
+    def _refuse_as_filter(self, subjects: tuple[str, ...], owners: set[bool]) -> None:
         """`users/alice` on a store that has alice's records and bob's was meant to select hers."""
-        if self._under and draft.subjects:
-            owners.add(self._under[-1] in draft.subjects)
+        if self._under and subjects:
+            owners.add(self._under[-1] in subjects)
         if len(owners) > 1:
             raise InvalidInput(
                 "The namespace to import into is named after one subject, and the store has others' records too."
-                " --ns selects nothing: every record would go there."
+                " --ns selects nothing: every record would go there. For a namespace each, write {id} for the name."
             )
 
     def _exported(self) -> Iterator[Entry]:
@@ -105,10 +133,42 @@ class Source:
             draft = drafts.draft(**fields if self._vectors else fields | {"vector": None})
         except InvalidInput as error:
             return Entry(name, None, str(error))
-        if self._subjects:
-            more = names.subjects(self._subjects(draft.namespace, draft.key, fields["value"]))
-            draft = replace(draft, subjects=names.subjects(draft.subjects + more))
-        return Entry(name, draft)
+        more = names.subjects(self._subjects(draft.namespace, draft.key, fields["value"])) if self._subjects else ()
+        try:
+            subjects, under = self._owned(draft.namespace, draft.key, [fields["value"]], draft.subjects + more)
+            rest = self._id_from.remainder(draft.namespace) if self._id_from else draft.namespace
+            namespace = names.namespace(under + rest) if self._by_id else draft.namespace
+        except InvalidInput as error:
+            return Entry(name, None, str(error))
+        return Entry(name, replace(draft, subjects=subjects, namespace=namespace))
+
+    def _conversations(self) -> Iterator[Entry]:
+        owners: set[bool] = set()
+        for original in self.client.lazily("export_originals"):
+            entry = self._arriving(original)
+            if entry.arrival and not self._by_id:
+                self._refuse_as_filter(entry.arrival.subjects, owners)
+            yield entry
+
+    def _arriving(self, original: Original) -> Entry:
+        name: Name = (), original.key
+        if original.problem:
+            return Entry(name, None, original.problem)
+        more = names.subjects(self._subjects(*name, self.client.read(name))) if self._subjects else ()
+        try:
+            described = original.metadata if original.owner_field else ()
+            own = tuple(each for step in described for each in user_ids.in_field(step, original.owner_field))
+            subjects, under = self._owned(*name, list(original.metadata), own + more)
+            return Entry(name, arrival=Arrival(self._layout(original.key, original.content, under), subjects))
+        except InvalidInput as error:
+            return Entry(name, None, str(error))
+
+    def _owned(
+        self, namespace: Namespace, key: str, values: list[Any], known: tuple[str, ...]
+    ) -> tuple[tuple[str, ...], Namespace]:
+        """Return a record's subjects and the namespace to put it under. Without `id_from`, its subject is its id."""
+        ids = self._id_from.ids(namespace, key, values) if self._id_from else names.subjects(known)
+        return names.subjects(known + ids), user_ids.filled(self._under, ids) if self._by_id else self._under
 
 
 class OpenCases:
@@ -134,15 +194,27 @@ class OpenCases:
 
 
 def move_in(memory: Memory, source: Source) -> BackendImportResult:
-    left: Counter[str] = Counter()
+    left: Counter[str | Standing] = Counter()
     unfit: Counter[str] = Counter()
 
-    def wanted(cases: OpenCases) -> Iterator[Draft]:
+    def whole(home: HomeState, arrival: Arrival) -> list[Draft]:
+        try:
+            standing, writes, unattributed = arrival.plan(home)
+        except InvalidInput as error:
+            unfit[str(error)] += 1
+            return []
+        left[standing] += 1
+        left["nobody's"] += unattributed
+        return writes
+
+    def wanted(home: HomeState, cases: OpenCases) -> Iterator[Draft]:
         for entry in source.entries():
             if entry.problem:
                 unfit[entry.problem] += 1
             elif cases.cover(entry.name):
                 left["guarded"] += 1
+            elif entry.arrival:
+                yield from whole(home, entry.arrival)
             elif entry.draft is None:
                 left["missed"] += 1
             else:
@@ -150,8 +222,19 @@ def move_in(memory: Memory, source: Source) -> BackendImportResult:
 
     recognise(CaseStore(memory), source.client, remember=False)
     with GuardPort(memory).locked() as home:
-        done = home.import_drafts(wanted(OpenCases(home, source.client)))
-    return BackendImportResult(done.imported, done.skipped, done.expired + left["missed"], left["guarded"], dict(unfit))
+        done, nobodys = home.import_drafts(wanted(home, OpenCases(home, source.client)), attributed=source.attributed)
+    if source.kind:  # The home has counted records, of which a conversation has many.
+        done, nobodys = ImportResult(left[Standing.LACKING], left[Standing.FORGOTTEN], 0), left["nobody's"]
+    return BackendImportResult(
+        done.imported,
+        done.skipped,
+        done.expired + left["missed"],
+        left["guarded"],
+        dict(unfit),
+        present=left[Standing.PRESENT],
+        diverged=left[Standing.DIVERGED],
+        unattributed=nobodys,
+    )
 
 
 def _name(namespace: Any, key: Any) -> Name | None:
@@ -201,6 +284,8 @@ def compare(memory: Memory, source: Source) -> Comparison:
 
 
 def _group(home: HomeState, found: Comparison, entry: Entry) -> set[Name]:
+    if (arrival := entry.arrival) is not None:
+        return found.copied if arrival.is_copied(home) else found.dead if arrival.is_forgotten(home) else found.uncopied
     if (draft := entry.draft) is None:
         return found.uncopied if entry.problem else found.dead
     stored = home.stored_value(draft)

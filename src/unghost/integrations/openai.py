@@ -83,6 +83,10 @@ def label(session_id: object) -> str:
     return "#" + hashlib.sha256(raw).hexdigest()
 
 
+def namespace_of(session_id: object, within: names.NamespaceLike) -> names.Namespace:
+    return names.namespace((*names.namespace(within), LABEL, label(session_id)))
+
+
 @dataclass(frozen=True, repr=False)
 class History:
     home: Extension
@@ -103,7 +107,7 @@ class History:
 
     def add(self, items: Sequence[object], seen: ReadState | None) -> None:
         """All or none, in one transaction with the head."""
-        checked = [self._draft(HEAD, {"item": item}) for item in items]  # Encoded before the lock is taken.
+        checked = [draft(HEAD, {"item": item}, self.namespace) for item in items]  # Encoded before the lock is taken.
         with self.home.locked():
             old = self._head()
             if seen and seen.run.ended and (old.epoch is None or old.epoch != seen.epoch):
@@ -112,14 +116,14 @@ class History:
                 raise WriteRefused(_TOO_LATE)
             new = Head(old.length + len(items), names.subjects(old.subjects + self.subjects), old.epoch or _epoch())
             numbered = [
-                draft.changed(key=_key(n), subjects=new.subjects) for n, draft in enumerate(checked, old.length)
+                each.changed(key=item_key(n), subjects=new.subjects) for n, each in enumerate(checked, old.length)
             ]
             writes = self.home.cleaned(seen.run if seen else None, numbered)
             if new.subjects != old.subjects:  # Whoever joins is in the whole conversation, so it goes as one.
-                writes += [self._draft(record.key, {"item": _item(record)}) for record in self._listed()]
+                writes += [draft(record.key, {"item": _item(record)}, self.namespace) for record in self._listed()]
             # The mark is on the head alone: the number of a popped item is used again, which is no late write.
-            writes.append(self._head_draft(new).changed(since=seen.mark if seen else None))
-            self.home.put([draft.changed(subjects=new.subjects) for draft in writes])
+            writes.append(head_draft(new, self.namespace).changed(since=seen.mark if seen else None))
+            self.home.put([each.changed(subjects=new.subjects) for each in writes])
             if seen:
                 seen.epoch = new.epoch
 
@@ -130,7 +134,7 @@ class History:
                 item = _item(record)
                 warn_if_incomplete(self.home.memory.forget(record.key, namespace=self.namespace))
                 # A crash before this leaves a gap, and no more.
-                self.home.put([self._head_draft(head._replace(length=int(record.key)))])
+                self.home.put([head_draft(head._replace(length=int(record.key)), self.namespace)])
                 return item
         return None
 
@@ -142,7 +146,7 @@ class History:
             epoch = _epoch() if head.subjects else None
             if head.subjects:  # Or what is added next, by a caller who names none, would be beyond their forget.
                 warn_if_incomplete(
-                    self.home.start_over(self.namespace, [self._head_draft(Head(0, head.subjects, epoch))])
+                    self.home.start_over(self.namespace, [head_draft(Head(0, head.subjects, epoch), self.namespace)])
                 )
             else:
                 warn_if_incomplete(self.home.memory.forget_namespace(self.namespace))
@@ -169,7 +173,7 @@ class History:
                 break
             if asked - len(found) > MAX_GAPS:
                 return self._listed()[-limit:]
-            if record := self.home.memory.get(_key(number), namespace=self.namespace):
+            if record := self.home.memory.get(item_key(number), namespace=self.namespace):
                 found.append(record)
         return found[::-1]
 
@@ -180,16 +184,18 @@ class History:
                 _field(record, "length", int)  # A newer layout may name its items otherwise.
         return [record for record in own if _NUMBER.fullmatch(record.key)]
 
-    def _head_draft(self, head: Head) -> Draft:
-        fields = {"length": head.length, "epoch": head.epoch or _epoch()}
-        return self._draft(HEAD, fields).changed(subjects=head.subjects)
 
-    def _draft(self, key: str, fields: dict[str, Any]) -> Draft:
-        # Unembedded, or the first search of a person's notes would send all their conversations to the embedder.
-        return extension.draft(key, {"v": VERSION, **fields}, self.namespace, embed=False)
+def head_draft(head: Head, namespace: names.Namespace) -> Draft:
+    fields = {"length": head.length, "epoch": head.epoch or _epoch()}
+    return draft(HEAD, fields, namespace).changed(subjects=head.subjects)
 
 
-def _key(number: int) -> str:
+def draft(key: str, fields: dict[str, Any], namespace: names.Namespace) -> Draft:
+    # Unembedded, or the first search of a person's notes would send all their conversations to the embedder.
+    return extension.draft(key, {"v": VERSION, **fields}, namespace, embed=False)
+
+
+def item_key(number: int) -> str:
     return f"{number:012}"
 
 
@@ -226,7 +232,7 @@ class UnghostSession:
         subjects: Iterable[str] = UNTOLD,
         session_settings: SessionSettings | dict[str, Any] | None = None,
     ) -> None:
-        own = names.namespace((*names.namespace(namespace), LABEL, label(session_id)))
+        own = namespace_of(session_id, namespace)
         self.session_id = session_id
         self.session_settings: SessionSettings | None = coerce_session_settings(session_settings or SessionSettings())
         self._history = History(Extension(memory), own, names.subjects(subjects))

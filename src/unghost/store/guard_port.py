@@ -28,7 +28,7 @@ from unghost.store.erasure.cases import Findings
 from unghost.store.erasure.forget import Intent, Token
 from unghost.store.key_locks import AdvisoryLocks, FileLocks
 from unghost.store.memory import Memory, home_of
-from unghost.store.records import ImportResult
+from unghost.store.records import ImportResult, Record
 from unghost.store.reserved import Area
 from unghost.store.sql.journal import CaseRow, destructions
 from unghost.store.storage import KeyAllocation, Storage
@@ -251,8 +251,13 @@ class HomeState:
 
     # The home's own records
 
-    def import_drafts(self, drafts: Iterable[Draft]) -> ImportResult:
-        return imports.import_drafts(self._storage, drafts)
+    def import_drafts(self, drafts: Iterable[Draft], *, attributed: bool) -> tuple[ImportResult, int]:
+        return imports.import_drafts(self._storage, drafts, attributed=attributed)
+
+    def records_in(self, namespace: Namespace) -> list[Record]:
+        """List those in exactly this namespace. It does not count as a read, so nothing is renewed."""
+        found = (read.live(self._storage, row, self.clock()) for row in read.rows_below(self._storage, namespace))
+        return [read.to_record(own.row, own.payload) for own in found if own and own.payload.namespace == namespace]
 
     def count_records(self, namespace: Namespace, keys: Sequence[str], subject: str) -> int:
         """Count those with these keys in the namespace, or else the subject's, or else all at or below it."""

@@ -14,6 +14,7 @@ from unghost.rules import names
 from unghost.rules.vocabulary import word
 from unghost.store import drafts, lifetimes, write
 from unghost.store.drafts import Draft, placed
+from unghost.store.erasure import attribution
 from unghost.store.records import ImportResult
 from unghost.store.storage import Storage
 
@@ -23,11 +24,15 @@ _SPELLINGS = {word(field): field for field in ("type", "name", "entityType", "ob
 
 
 def import_lines(storage: Storage, source: BinaryIO, under: names.Namespace = ()) -> ImportResult:
-    return import_drafts(storage, _drafts(source, under))
+    return import_drafts(storage, _drafts(source, under))[0]
 
 
-def import_drafts(storage: Storage, source: Iterable[Draft]) -> ImportResult:
-    imported = skipped = expired = 0
+def import_drafts(storage: Storage, source: Iterable[Draft], *, attributed: bool = False) -> tuple[ImportResult, int]:
+    """Store the drafts in one transaction. Returns the counts, and how many records are unattributed.
+
+    With `attributed` each draft should have a subject. A forget of a person then has a caution for those without.
+    """
+    imported = skipped = expired = unattributed = 0
     try:
         with storage.transaction() as allocation:
             now = storage.clock()
@@ -35,11 +40,14 @@ def import_drafts(storage: Storage, source: Iterable[Draft]) -> ImportResult:
                 wanted = write.never_forgotten(storage, [draft for draft in batch if not draft.held])
                 live = [draft for draft in wanted if not _has_expired(storage, draft, now)]
                 imported += len(write.put(storage, allocation, live, now))
+                nobodys = [draft.namespace for draft in live if attributed and not draft.subjects]
+                attribution.note(storage, allocation, set(nobodys))
+                unattributed += len(nobodys)
                 skipped += len(batch) - len(wanted)
                 expired += len(wanted) - len(live)
     except (InvalidInput, DamagedRecord, BackendError) as error:
         raise type(error)(f"{error} Nothing was imported.") from None
-    return ImportResult(imported, skipped, expired)
+    return ImportResult(imported, skipped, expired), unattributed
 
 
 def _has_expired(storage: Storage, draft: Draft, now: float) -> bool:

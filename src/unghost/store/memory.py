@@ -163,14 +163,17 @@ class Memory:
         only: NamespaceLike = (),
         vectors: bool = True,
         subjects: Callable[[tuple[str, ...], str, Any], Iterable[str]] | None = None,
+        id_from: str | None = None,
     ) -> BackendImportResult:
         """Copy another store's records, or `only` a namespace of them, to under `namespace`: all or none.
 
         `subjects` is given each record's namespace in the store, key and value, and says whom it is about.
+        `id_from` says where the user's id is: `field=NAME`, `namespace=PATTERN` or `key=PATTERN`. That id becomes a
+        subject, and takes the place of `{id}` in `namespace`. Threads and sessions get their integration's layout.
         """
         from unghost.guard import migration  # The one import from above: the guard knows the stores and their ghosts.
 
-        source = migration.Source(backend, namespace, only, vectors=vectors, subjects=subjects)
+        source = migration.Source(backend, namespace, only, vectors=vectors, subjects=subjects, id_from=id_from)
         return migration.move_in(self, source)
 
     def mark(self) -> int:

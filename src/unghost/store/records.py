@@ -116,6 +116,9 @@ class Finding:
 class BackendImportResult(ImportResult):
     guarded: int  # Records on which this home's guard has an open case.
     unfit: dict[str, int]  # Records that a home cannot hold, by reason.
+    present: int = 0  # Threads or sessions that the home already has whole.
+    diverged: int = 0  # Those that were left out because the home's own differs.
+    unattributed: int = 0  # Those that should have a subject, and that the home has without one.
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,14 @@ from typing import Any
 import msgspec
 
 from unghost.backends import parts
+from unghost.backends.sql import originals
 from unghost.backends.sql.database import Condition, Database, Kind, Query, Row, Table, is_plain_vector
 from unghost.backends.sql.foreign_keys import ForeignKeys, Reach, refuse_harm
 from unghost.backends.sql.layouts import Layout
 from unghost.backends.sql.postgres import as_uuid
 from unghost.backends.urls import Location
 from unghost.errors import InvalidInput
+from unghost.guard.arrivals import Original
 from unghost.guard.protocol import (
     Name,
     Namespace,
@@ -117,6 +119,12 @@ class Rows:
         for _, key in self.keys(namespace):
             if (value := self.read(key)) is not None:
                 yield {"key": key, "value": value, "subjects": owners.get(key, [])}
+
+    def conversation_kind(self) -> str:
+        return originals.kind(self.layout)
+
+    def export_originals(self) -> Iterator[Original]:
+        return originals.export(self.database, self.layout)
 
     def traces(self, key: str, namespace: Namespace) -> Traces:
         if not (found := self._found(self.database.query, key, namespace)):
