@@ -53,6 +53,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python bench/threads.py
 	$(BIN)/python bench/scan.py
 	PYTHONPATH=tests $(BIN)/python bench/guard.py
+	PYTHONPATH=tests $(BIN)/python bench/people.py
 	PYTHONPATH=tests $(BIN)/python bench/cluster.py
 
 residue: $(VENV)/.dev

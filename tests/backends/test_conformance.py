@@ -10,7 +10,7 @@ from unghost.guard import probe
 from unghost.guard.client import BackendClient
 from unghost.testing import check_backend
 
-from support.residue import STORES, measure, start
+from support.residue import OF_PEOPLE, STORES, measure, measure_people, start
 
 each_store = pytest.mark.parametrize("name", STORES)
 
@@ -36,6 +36,12 @@ def test_the_residue_table(name, tmp_path):
     row = measure(name, tmp_path, count=8, fillers=16)
     assert row.after_delete > 0
     assert (row.status, row.after_purge, row.bystanders_lost) == ("erased", 0, 0)
+
+
+@pytest.mark.parametrize("name", [name for name in OF_PEOPLE if name not in ("chats", "sessions")])
+def test_the_residue_table_of_the_stores_that_are_only_forgotten_in(name, tmp_path):
+    row = measure_people(name, tmp_path, count=3, fillers=4)
+    assert (row.after_delete, row.status, row.after_purge, row.bystanders_lost) == (3, "erased", 0, 0)
 
 
 def test_one_receipt_over_several_back_ends(tmp_path, cli):

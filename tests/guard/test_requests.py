@@ -45,12 +45,12 @@ def test_one_ghost_among_many_decides(guarding, store):
 
 
 def test_a_thousand_forgets_share_one_wait_one_purge_and_one_scan(guarding, clock, monkeypatch):
-    shard, calls, scan_copy = LaggingShard(clock=clock), [], inspection._scan_copy
+    shard, calls, scan_copy = LaggingShard(clock=clock), [], inspection._note
     for number in range(1001):
         shard.write(str(number), f"value {number * 7919:09d}.")
     clock.sleep(1)
     shard.purge = lambda: calls.append("purge") or LaggingShard.purge(shard)
-    monkeypatch.setattr(inspection, "_scan_copy", lambda label, *rest: calls.append(label) or scan_copy(label, *rest))
+    monkeypatch.setattr(inspection, "_note", lambda copy, *rest: calls.append(copy.label) or scan_copy(copy, *rest))
     began = clock()
     receipt = guarding(shard).forget_many(map(str, range(1000)), purge=True)
     assert (receipt.status, receipt.count, clock() - began < 0.25) == ("erased", 1000, True)
@@ -158,6 +158,17 @@ def test_the_webhook_gets_signed_receipts_and_is_retried(guarding, store, receiv
     guard = guarding(store)
     guard.forget("never written"), guard.forget("k"), guard.sweep(), guard.purge()
     assert [unghost.verify_receipt(body, guard.public_key()).status for body in receiver.bodies] == ["ghost", "erased"]
+
+
+def test_the_webhook_gets_first_time_erasures_if_the_policy_asks(guarding, store, receiver, home, cli):
+    set_policy(home, f'webhook = "http://127.0.0.1:{receiver.server_port}/cases"\nwebhook_all = true')
+    sent = [guarding(store).forget("k", purge=True).id]
+    cli("write", "note", "A value")
+    sent.append(cli("forget", "note", "--json").json["id"])
+    cli("sweep")
+    assert [(body["id"], body["status"]) for body in map(json.loads, receiver.bodies)] == [
+        (each, "erased") for each in sent
+    ]
 
 
 def test_what_the_webhook_missed_is_sent_by_a_later_sweep(guarding, store, receiver, cli):

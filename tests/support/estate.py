@@ -14,6 +14,7 @@ import pytest
 
 import unghost
 
+from .reader import payloads
 from .stores import langgraph_postgres, langgraph_sqlite, redis
 
 SQLITE = ("notes", "threads", "tickets", "sessions")
@@ -31,6 +32,10 @@ def secret(person, store, number=0):
 
 def email(person):
     return f"{person}@example.com"
+
+
+def rows(receipt):
+    return {each.name: (each.status, each.count) for each in receipt.stores}
 
 
 def chat(saver, thread, user, *texts):
@@ -179,6 +184,19 @@ class Estate:
                 for person, _, text in records:
                     connection.execute("INSERT INTO messages (user_id, body) VALUES (%s, %s)", [person, text])
 
+    def delete(self, name, person):
+        """Delete a person's first record as the application would. A log has no delete."""
+        if name in ("threads", "chats"):
+            with self._saver(name) as saver:
+                saver.delete_thread(f"{name}-{person[::-1]}-0")
+        elif name == "sessions":
+            with closing(pytest.importorskip("agents").SQLiteSession(person, self.data / "sessions.db")) as opened:
+                asyncio.run(opened.clear_session())
+        elif name == "tickets":
+            sql(self.data / "tickets.db", ("DELETE FROM tickets WHERE sender = ?", [email(person)]))
+        elif name == "crm":
+            self.postgres.sql("DELETE FROM messages WHERE user_id = %s", person)
+
     def counts(self, person):
         return {name: self._count(name, person) for name in self.names}
 
@@ -207,6 +225,10 @@ class Estate:
             self.postgres.sql("CHECKPOINT")
         command = ["find", *filter(Path.exists, folders), "-type", "f", "-exec", "cat", "{}", "+"]
         return subprocess.run(command, capture_output=True).stdout
+
+    def in_home(self):
+        """All that the home's keys still open, the guard's own state too."""
+        return repr(list(payloads(self.home / "data", self.home / "keys", try_every_key=False)))
 
     def left_of(self, person, numbers=(0, 1)):
         """Name the stores whose texts of this person a plain search still finds. The part in ASCII stands for each."""

@@ -198,8 +198,8 @@ class JsonLines:
                 before = os.fstat(old.fileno())
                 with open(draft, "xb", opener=partial(os.open, mode=0o600)) as new:
                     self._copy(old, new, goes)
-                    _like(before, draft)
                     new.flush()
+                    _like(before, draft)
                     os.fsync(new.fileno())
                 if _stamp(log.stat()) != _stamp(before) or holders.has_other_opener(old):
                     raise Refused(_OPEN)

@@ -71,7 +71,7 @@ class BackendClient:
         self.entry = entry
         self.siblings: Sequence[BackendClient] = ()  # The other stores of its stores file, which may share its files.
         self.refusals: dict[Name, str] = {}  # Why the last forget of each of these did not go through.
-        self.hides_subjects = getattr(backend, "hides_subjects", False) is True
+        self.hides_ids = getattr(backend, "hides_ids", "")  # In "all" its records, or in "deleted" ones.
         self.forms = tuple(getattr(backend, "forms", None) or ())
         self.contract: Contract | None = contract or getattr(backend, "contract", None)
         if not isinstance(self.contract, Contract | None):

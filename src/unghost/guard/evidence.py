@@ -1,10 +1,10 @@
 """The evidence on a back end's open items: reads of every node, scans of its files, and its own account."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from unghost.errors import BackendError, InvalidInput, translated
 from unghost.guard import mentions, names
 from unghost.guard.case_store import CaseStore, Item, Witness, discover
 from unghost.guard.client import NOTHING, BackendClient, Nodes
-from unghost.guard.inspection import inspect
+from unghost.guard.inspection import Inquiry, Inspection, inspect
 from unghost.guard.names import NameCheck, Sought
 from unghost.guard.protocol import Replica
 from unghost.guard.witness import is_ghost_of, needles, shares_text
@@ -65,29 +65,50 @@ def is_behind(replica: Replica) -> bool:
         return True
 
 
+class _Question(NamedTuple):
+    """Some items of one back end, with all that a scan is to look for on their behalf."""
+
+    items: list[Item]
+    witnesses: dict[str, Witness]
+    sought: dict[str, list[Sought]]
+    inquiry: Inquiry
+
+
+def _question(store: CaseStore, client: BackendClient, items: list[Item], *, again: bool) -> _Question:
+    nodes, free = discover(store, client), [item for item in items if not item.parked]
+    witnesses, sought = store.witnesses(client, free), {item.id: names.sought_for(client, item) for item in free}
+    # Where the first scan found no name, the nodes' files can only have gained the guard's own tombstone.
+    clean = {item.id for item in items if again and item.searched and not (item.matched or item.names_seen)}
+    wanted = [needle for witness in witnesses.values() for needle in needles(witness)]
+    wanted += _spellings({item: spelled for item, spelled in sought.items() if item not in clean})
+    return _Question(items, witnesses, sought, Inquiry(client, nodes, wanted, _spellings(sought), _names_of(items)))
+
+
+def examine(
+    store: CaseStore,
+    work: Mapping[BackendClient, list[Item]],
+    read_checks: dict[str, ReadCheck],
+    refusals: Mapping[BackendClient, str],
+) -> list["Examination"]:
+    """Scan every back end for its items. `refusals` says why a purge did not run."""
+    questions = [_question(store, client, items, again=True) for client, items in work.items() if items]
+    scans, now = inspect([each.inquiry for each in questions]), store.port.clock()
+    return [
+        Examination(question, scan, now, read_checks, refusals.get(question.inquiry.client, ""))
+        for question, scan in zip(questions, scans, strict=True)
+    ]
+
+
 class Examination:
     """One scan of one back end, and the evidence that it and a read of each key give."""
 
     def __init__(
-        self,
-        store: CaseStore,
-        client: BackendClient,
-        items: list[Item],
-        read_checks: dict[str, ReadCheck],
-        refusal: str,
+        self, question: _Question, scan: Inspection, now: float, read_checks: dict[str, ReadCheck], refusal: str
     ) -> None:
-        self.client, self.items, self._read_checks, self._refusal = client, items, read_checks, refusal
-        self._nodes = discover(store, client)
-        self._witnesses = store.witnesses(client, (item for item in items if not item.parked))
+        self.items, self._witnesses, self._sought, (self.client, self._nodes, *_) = question
+        self._scan, self._now, self._read_checks, self._refusal = scan, now, read_checks, refusal
         # A scan shows nothing about a purge that came after it, or about a witness that has since changed.
-        self._basis = {item.id: (item.purged, item.token) for item in items}
-        self._sought = {item.id: names.sought_for(client, item) for item in items if not item.parked}
-        wanted = [needle for witness in self._witnesses.values() for needle in needles(witness)]
-        # Where the first scan found no name, the nodes' files can only have gained the guard's own tombstone.
-        clean = {item.id for item in items if item.searched and not (item.matched or item.names_seen)}
-        wanted += _spellings({item: sought for item, sought in self._sought.items() if item not in clean})
-        self._scan = inspect(client, self._nodes, wanted, in_backups=_spellings(self._sought), unsaid=_names_of(items))
-        self._now = store.port.clock()
+        self._basis = {item.id: (item.purged, item.token) for item in self.items}
 
     def covers(self, item: Item) -> bool:
         if item.parked:
@@ -256,26 +277,35 @@ class Examination:
         return (), (doubt,) if shares_text(witness, value) else ()
 
 
-def scan_before_forget(store: CaseStore, client: BackendClient, nodes: Nodes, items: list[Item]) -> None:
+def scan_before_forget(store: CaseStore, work: Mapping[BackendClient, list[Item]]) -> None:
     """Scan before the forget. A scanner that never saw the value has shown only that it is blind."""
-    unsent = [item for item in items if item.sent_at is None and not (item.parked or item.seen or item.searched)]
-    _look_first(store, client, nodes, unsent)
+    _look_first(
+        store,
+        {
+            client: [item for item in items if item.sent_at is None and not (item.parked or item.seen or item.searched)]
+            for client, items in work.items()
+        },
+    )
 
 
-def scan_before_purge(store: CaseStore, client: BackendClient) -> None:
+def scan_before_purge(store: CaseStore, clients: Iterable[BackendClient]) -> None:
     """Look for the names that no scan has yet looked for, as in a case that an earlier release opened."""
-    waiting = (item for item in store.items(client) if item.matched and not (item.quarantined or item.purged))
-    if items := [item for item in waiting if not (item.searched or item.names_seen)]:
-        _look_first(store, client, discover(store, client), items)
+
+    def is_due(item: Item) -> bool:
+        return item.matched and not (item.quarantined or item.purged or item.searched or item.names_seen)
+
+    _look_first(store, {client: items for client in clients if (items := list(filter(is_due, store.items(client))))})
 
 
-def _look_first(store: CaseStore, client: BackendClient, nodes: Nodes, items: list[Item]) -> None:
-    witnesses = store.witnesses(client, items)
-    sought = {item.id: names.sought_for(client, item) for item in items}
-    wanted = [needle for witness in witnesses.values() for needle in needles(witness)] + _spellings(sought)
-    scan = inspect(client, nodes, wanted, before=True)
-    if not scan.ran:
-        return
+def _look_first(store: CaseStore, work: Mapping[BackendClient, list[Item]]) -> None:
+    questions = [_question(store, client, items, again=False) for client, items in work.items()]
+    for question, scan in zip(questions, inspect([each.inquiry for each in questions], before=True), strict=True):
+        if scan.ran:
+            _note_first_look(store, question, scan)
+
+
+def _note_first_look(store: CaseStore, question: _Question, scan: Inspection) -> None:
+    items, witnesses, sought, (client, *_) = question
     # These must be known to have matched before they are sent, since a legal hold keeps a record's remains too.
     unlisted = [item for item in items if item.in_progress and not item.matched]
     scan.compare_with_live_records(client, _spellings({item.id: sought[item.id] for item in unlisted}))
@@ -284,7 +314,7 @@ def _look_first(store: CaseStore, client: BackendClient, nodes: Nodes, items: li
         unsent = [item for item in store.reload(client, items) if not item.purged]
         for item in unsent:
             item.seen |= scan.needles_seen(witnesses.get(item.id, Witness()))
-            names.note_sightings(item, sought[item.id], scan)
+            names.note_sightings(item, sought.get(item.id, []), scan)
             item.searched = not (scan.gaps or scan.opaque)
             if item.id in remains and not item.matched:
                 item.matched = item.by_name = True

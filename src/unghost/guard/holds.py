@@ -58,7 +58,6 @@ class Coverage:
         named = named_by(item)
         for each in (*([named] if named else ()), *(place for place in item.places or () if not place.pieces)):
             found |= self._by_name((each.namespace, each.key))
-        found |= self._by_name(item.within) if item.within else set()
         doubt = ""
         for hold in (hold for hold in self._holds if not hold.of_a_name and hold.id not in found):
             answer = self._is_about(item, witness, hold.subject) if hold.subject else "restored data lacks whose it is"

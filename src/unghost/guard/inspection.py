@@ -1,6 +1,7 @@
 """Scanning a back end's files and backups for traces: one pass, however many there are."""
 
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from unghost.ledger.receipts import Check
 from unghost.rules.identifiers import TELLING, is_identifying, is_slight
 from unghost.rules.names import contains, plain_spelling
 from unghost.rules.verdict import Places
-from unghost.scan.model import Hit, Needle, RecordName, Source, Token
+from unghost.scan.model import Hit, Needle, RecordName, ScanResult, Source, Token
 from unghost.wording import visible
 
 _LIVE_CHUNK = 8 << 20
@@ -156,35 +157,61 @@ class Inspection:
                 (self.shared if _is_whole(hit) else self.overlapping).add(found[hit.needle])
 
 
-def inspect(
-    client: BackendClient,
-    nodes: Nodes,
-    wanted: Iterable[Needle],
-    *,
-    in_backups: Iterable[Needle] = (),
-    before: bool = False,
-    unsaid: Collection[str] = (),
-) -> Inspection:
-    """Scan for these needles, and the backups for some more. `before` the forget, only the nodes' files are read.
+class Inquiry(NamedTuple):
+    """What to look for in one store."""
 
-    No place is named by a file whose name has one of `unsaid`.
-    """
-    result = Inspection(has_backups=bool(nodes.backups))
-    wanted = list(dict.fromkeys(wanted))
-    for label, files in _node_files(client, nodes) if wanted else ():
-        if files is None:
-            result.unreadable.append(f"the files of {label} cannot be read from here, so run the guard where they can")
-        else:
-            detail = cache(partial(_detail, client, files, unsaid)) if client.entry and not before else None
-            _scan_copy(label, files, wanted, result, result.residue, detail)
-            result.ran = True
-    if not before and (wanted := list(dict.fromkeys([*wanted, *in_backups]))):
+    client: BackendClient
+    nodes: Nodes
+    wanted: Sequence[Needle]
+    in_backups: Sequence[Needle] = ()  # Besides those.
+    unsaid: Collection[str] = ()  # No place is named by a file whose name has one of these.
+
+
+class _Copy(NamedTuple):
+    label: str
+    files: Sequence[Source] | None
+    wanted: list[Needle]
+    is_backup: bool
+
+
+def inspect(inquiries: Sequence[Inquiry], *, before: bool = False) -> list[Inspection]:
+    """Scan each store's nodes, and its backups unless it is `before` the forget. Shared files are read once."""
+    copies = [list(_copies(each, before)) for each in inquiries]
+    needles_in: dict[tuple[Source, ...], dict[Needle, None]] = defaultdict(dict)
+    for copy in (copy for own in copies for copy in own if copy.files is not None):
+        needles_in[tuple(copy.files or ())].update(dict.fromkeys(copy.wanted))
+    scans = {files: _scanned(files, list(wanted)) for files, wanted in needles_in.items()}
+    unsaid = {text for each in inquiries for text in each.unsaid}
+    results = []
+    for (client, nodes, wanted, in_backups, _), own in zip(inquiries, copies, strict=True):
+        results.append(result := Inspection(has_backups=bool(nodes.backups)))
+        for copy in own:
+            if copy.files is None:
+                result.unreadable.append(
+                    f"the files of {copy.label} cannot be read from here, so run the guard where they can"
+                )
+                continue
+            detail = partial(_file if copy.is_backup else partial(_detail, client), copy.files, unsaid)
+            _note(copy, *scans[tuple(copy.files)], result, cache(detail) if client.entry and not before else None)
+            result.ran |= not copy.is_backup
+        if not before and (every := list(dict.fromkeys([*wanted, *in_backups]))):
+            result.compare_with_live_records(client, every)
+            result.search_other_tables(client, every)
+    return results
+
+
+def _copies(inquiry: Inquiry, before: bool) -> Iterator[_Copy]:
+    client, nodes, wanted = inquiry.client, inquiry.nodes, list(dict.fromkeys(inquiry.wanted))
+    yield from (_Copy(label, files, wanted, False) for label, files in (_node_files(client, nodes) if wanted else ()))
+    if not before and (every := list(dict.fromkeys([*wanted, *inquiry.in_backups]))):
         for number, folder in enumerate(nodes.backups, 1):
-            detail = cache(partial(_file, [folder], unsaid)) if client.entry else None
-            _scan_copy(f"backup {number} of {client.name}", [folder], wanted, result, result.in_backups, detail)
-        result.compare_with_live_records(client, wanted)
-        result.search_other_tables(client, wanted)
-    return result
+            yield _Copy(f"backup {number} of {client.name}", [folder], every, True)
+
+
+def _scanned(files: Sequence[Source], wanted: list[Needle]) -> tuple[ScanResult, list[Needle]]:
+    from unghost.scan.scanner import scan  # It loads NumPy, which a store alone does not need.
+
+    return scan(files, wanted), wanted
 
 
 def _is_ordinary(text: str, table: str, entry: Entry) -> bool:
@@ -227,19 +254,14 @@ def _node_files(client: BackendClient, nodes: Nodes) -> Iterator[tuple[str, Sequ
         yield client.label(replica), None if replica.files is None else sources(replica.files)
 
 
-def _scan_copy(
-    label: str,
-    files: Sequence[Source],
-    wanted: list[Needle],
-    result: Inspection,
-    found: Findings,
-    detail: Callable[[str], str] | None,
+def _note(
+    copy: _Copy, scanned: ScanResult, sought: list[Needle], result: Inspection, detail: Callable[[str], str] | None
 ) -> None:
-    from unghost.scan.scanner import scan  # It loads NumPy, which a store alone does not need.
-
-    scanned = scan(files, wanted)
-    for hit in scanned.hits:
-        is_name = isinstance(needle := wanted[hit.needle], Token | RecordName)
+    """Take one store's share of a scan, which looked for all that is `sought` in those files."""
+    label, wanted, found = copy.label, set(copy.wanted), result.in_backups if copy.is_backup else result.residue
+    hits = [hit for hit in scanned.hits if sought[hit.needle] in wanted]
+    for hit in hits:
+        is_name = isinstance(needle := sought[hit.needle], Token | RecordName)
         place = f"{hit.form.removesuffix(_PART) if is_name else hit.form} in {label}"
         if detail:  # Among many stores, where it is says more than how it is spelled.
             forms = [form for form in hit.form.split(", ") if "table" in form or "WAL" in form]
@@ -247,11 +269,11 @@ def _scan_copy(
         found.setdefault(needle, set()).add(Found(place, _is_whole(hit), hit.path if is_name else ""))
     skipped = ((_within(detail(each.path)) if detail else "", each.reason.rstrip(".")) for each in scanned.skipped)
     result.skipped += sorted({f"a file of {label}{which} was skipped ({why})" for which, why in skipped})
-    if scanned.opaque and found is result.residue:
+    if scanned.opaque and not copy.is_backup:
         result.opaque = True  # A record that matched shows whether the scan is blind. Nothing shows that for a backup.
     elif scanned.opaque:
         result.skipped.append(f"a file of {label} looks encrypted, so it may hold anything")
-    parts = len({hit.needle for hit in scanned.hits})
+    parts = len({hit.needle for hit in hits})
     how = f"scan (files: {scanned.files:,}, bytes: {scanned.size:,}, texts, vectors and names: {len(wanted):,})"
     result.checks.append(Check(label, how, f"found: {parts:,}, files skipped: {len(scanned.skipped):,}"))
 

@@ -39,7 +39,8 @@ class Sought(NamedTuple):
 
 def named_by(item: Item) -> Named | None:
     if item.name != NOTHING:
-        return Named(item.name[1], item.name[0], "")
+        namespace, key = item.within or item.name
+        return Named(key, namespace, "")
     if not item.asked:
         return None
     namespace, subject = json.loads(item.asked[0])
@@ -53,8 +54,7 @@ def sought_for(client: BackendClient, item: Item) -> list[Sought]:
     if item.places is None:
         return _sought_at(client, named)
     found = [each for place in item.places for each in _sought_at(client, place)]
-    known = {spelling for each in found for spelling in each.spellings}
-    tokens = tuple(filter(_searchable, (token for text in item.identifiers if (token := Token((text,))) not in known)))
+    tokens = tuple(filter(_searchable, (Token((text,)) for text in item.identifiers)))
     return [*found, Sought(named, tokens, identifier=True)] if tokens else found
 
 
@@ -216,8 +216,9 @@ def _why_unsearched(client: BackendClient, item: Item, sought: Sought, scan: Ins
         return "the name is too short to look for"
     if not (item.matched or sought.exact) and (sought.named.key or sought.named.subject).isdigit():
         return "the name is a number, which files need not keep as text"
-    if client.hides_subjects and sought.named.subject and not (item.matched or item.is_beside_records):
-        return "its files do not keep the id apart from what follows it"
+    is_hidden = client.hides_ids == "all" or (client.hides_ids == "deleted" and not item.purged)
+    if is_hidden and not (item.matched or item.is_beside_records):
+        return "its files need not keep the id apart from what follows it"
     is_blind = item.matched and not (item.names_seen or item.by_name or sought.exact)
     return "its files do not show the record's name" if is_blind else ""
 

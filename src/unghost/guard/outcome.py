@@ -148,6 +148,20 @@ def pass_on(case: CaseFile, identity: str, done: dict[str, Item]) -> None:
     case.pending = [member for member in case.pending if member.item not in done]
 
 
+def let_go(home: HomeState, case: CaseFile, items: dict[Member, Item], *, waived: bool) -> None:
+    """Take items off a case, inside a transaction. One that another case still waits for stays for that."""
+    for identity in {member.client for member in items}:
+        own = [item for member, item in items.items() if member.client == identity]
+        for item in own:
+            item.cases.remove(case.transaction)
+        done = [item for item in own if not item.cases]
+        case_store.discard(home, identity, case_store.put_items(home, identity, own, {item.id for item in done}), done)
+        case.discards.append(home.last_position())
+        shown = (replace(item, evidence=replace(item.evidence, waived=True) if waived else NOT_YET) for item in own)
+        pass_on(case, identity, {item.id: item for item in shown})
+    case_store.put_cases(home, [case])
+
+
 _Shelves = Callable[[str, Name], dict[str, Item]]
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput
-from unghost.guard import case_store, holds, mentions, restores, webhook
+from unghost.guard import case_store, holds, mentions, outcome, restores, webhook
 from unghost.guard.case_store import HOME, CaseFile, Item, Member, Person, Phase, Row
 from unghost.guard.client import NOTHING
 from unghost.guard.entry import Entry
@@ -270,17 +270,33 @@ def _add(home: HomeState, intent: Intent, case: CaseFile, asked: Asked, found: C
     target = Request(Operation.FORGET_SUBJECT, subject=asked.person.subject).target
     for each in found:
         identity = each.selection.client.identity if each.selection else ""
+        if identity:
+            _drop_mistaken_row(home, case, each.entry.name, identity)
         row = _row(case, each.entry.name, identity)
         row.problem, row.kept_for, row.declared = each.problem, each.entry.kept_for, declarations(each.entry)
         if each.selection is None:
             continue
         row.doubt = "" if row.count else each.doubt
+        if not row.count:  # This run may purge, and then nothing is left unsearched.
+            case.unsearched.pop(identity, None)
         for name, size in each.sizes.items():
             key = home.keyed_hash(["row", case.transaction, name])
             row.sizes[key] = max(row.sizes.get(key, 0), size)
         _keep_one_for_the_person(home, case, each.selection)
         add_to_case(home, intent, case, each.selection, target)
         restores.keep(home, case.transaction, identity, each.entry.name, each.tags)
+
+
+def _drop_mistaken_row(home: HomeState, case: CaseFile, name: str, identity: str) -> None:
+    """An entry that is corrected may name another store. Leave the first, unless something of the person was there."""
+    for row in [row for row in case.rows if row.name == name and row.client not in ("", identity) and not row.count]:
+        items = {
+            member: item for member, item in outcome.pending_items(home, case).items() if member.client == row.client
+        }
+        if not (row.finished or any(item.matched for item in items.values())):
+            outcome.let_go(home, case, items, waived=False)
+            case.rows.remove(row)
+            case.checks.pop(row.client, None)
 
 
 def _keep_one_for_the_person(home: HomeState, case: CaseFile, selection: Selection) -> None:

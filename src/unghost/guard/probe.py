@@ -10,7 +10,7 @@ from typing import Any
 from unghost.errors import BackendError
 from unghost.guard.case_store import Witness
 from unghost.guard.client import BackendClient
-from unghost.guard.inspection import Inspection, inspect
+from unghost.guard.inspection import Inquiry, Inspection, inspect
 from unghost.guard.protocol import Name, Namespace, Replica
 from unghost.guard.quarantine import Time
 from unghost.guard.verification import MISSES_IN_A_ROW
@@ -85,10 +85,10 @@ def probe(backend: Any, clock: Callable[[], float], count: int = 20, max_wait: f
         _lags(client, planted, time, max_wait, present=True)
         witnesses = [capture(client, client.nodes(), canary.name) or Witness() for canary in planted]
         wanted = [needle for witness in witnesses for needle in needles(witness)]
-        before = inspect(client, client.nodes(), wanted, before=True)
+        [before] = inspect([Inquiry(client, client.nodes(), wanted)], before=True)
         read_own_delete = all([_delete(client, canary) for canary in planted])  # noqa: C419 - Every one is deleted.
         lags = _lags(client, planted, time, max_wait, present=False)
-        after = inspect(client, client.nodes(), wanted, before=True)
+        [after] = inspect([Inquiry(client, client.nodes(), wanted)], before=True)
         places = [_places(client, *pair, after) for pair in zip(planted, witnesses, strict=True)]
     finally:
         client.forget({canary.name: f"{namespace[1]}-{number}" for number, canary in enumerate(planted)})

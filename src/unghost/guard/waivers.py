@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from unghost.errors import InvalidInput
 from unghost.guard import case_store, mentions, outcome, restores, webhook
-from unghost.guard.case_store import CaseFile, CaseStore, Item, Member, Witness
+from unghost.guard.case_store import CaseFile, CaseStore, Item, Witness
 from unghost.guard.evidence import NOT_YET
 from unghost.guard.names import named_by
 from unghost.ledger.chain import Entry, Event
@@ -103,7 +103,7 @@ def _waive_guarded(home: HomeState, intent: Entry, reason: str, locked: set[str]
     with home.transaction():
         for identity, own in tags.items():
             restores.keep(home, case.transaction, identity, "", own)
-        _let_go(home, case, items, waived=True)
+        outcome.let_go(home, case, items, waived=True)
     outcome.sign(home, [case.transaction])
     for part in map(home.intent, case.parts):
         if (receipt := home.newest_receipt(part.position)) and receipt.status is Status.UNVERIFIED:
@@ -121,23 +121,9 @@ def retire(store: CaseStore, name: str) -> set[str]:
                 if items or row.problem:
                     row.problem, row.doubt = "", f"{name} was declared gone before it was shown to be clean"
                     with home.transaction():
-                        _let_go(home, case, items, waived=False)
+                        outcome.let_go(home, case, items, waived=False)
                     changed.add(case.transaction)
     return changed
-
-
-def _let_go(home: HomeState, case: CaseFile, items: dict[Member, Item], *, waived: bool) -> None:
-    """Take items off a case, inside a transaction. One that another case still waits for stays for that."""
-    for identity in {member.client for member in items}:
-        own = [item for member, item in items.items() if member.client == identity]
-        for item in own:
-            item.cases.remove(case.transaction)
-        done = [item for item in own if not item.cases]
-        case_store.discard(home, identity, case_store.put_items(home, identity, own, {item.id for item in done}), done)
-        case.discards.append(home.last_position())
-        shown = (replace(item, evidence=replace(item.evidence, waived=True) if waived else NOT_YET) for item in own)
-        outcome.pass_on(case, identity, {item.id: item for item in shown})
-    case_store.put_cases(home, [case])
 
 
 def _names(case: CaseFile, items: Iterable[Item]) -> Iterator[str]:

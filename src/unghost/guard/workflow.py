@@ -229,8 +229,7 @@ class Workflow:
         mentions.review(self.store, self.clients, cases)  # Before the purge, which must also take what was redacted.
         failures = {}
         if due := [client for client, items in work.items() if purge or self._owes_purge(client, items)]:
-            for client in due:
-                evidence.scan_before_purge(self.store, client)
+            evidence.scan_before_purge(self.store, due)
             failures = {client: reason for client in due if (reason := _run_purge(self.store, client))}
             # The purge served every open case. It took time, so each released key is read again.
             work |= {client: self.store.items(client) for client in due}
@@ -252,8 +251,7 @@ class Workflow:
     def _verify(self, work: _Work, max_wait: float) -> dict[str, ReadCheck]:
         due = {client: [item for item in items if item.in_progress] for client, items in work.items()}
         quarantines = {client: Quarantine(self.store, client, self.time) for client, items in due.items() if items}
-        for client in quarantines:
-            evidence.scan_before_forget(self.store, client, discover(self.store, client), work[client])
+        evidence.scan_before_forget(self.store, {client: work[client] for client in quarantines})
         for client, quarantine in quarantines.items():
             quarantine.begin(due[client], max_wait)
         wait_out(list(quarantines.values()), self.time, max_wait)
@@ -263,10 +261,9 @@ class Workflow:
         self, work: _Work, read_checks: dict[str, ReadCheck], failures: dict[BackendClient, str], cases: Iterable[str]
     ) -> list[Receipt]:
         touched = set(cases)
-        for client, known in work.items():
-            if items := self.store.reload(client, known):
-                examination = Examination(self.store, client, items, read_checks, failures.get(client, ""))
-                touched |= self._record(examination)
+        current = {client: self.store.reload(client, known) for client, known in work.items()}
+        for examination in evidence.examine(self.store, current, read_checks, failures):
+            touched |= self._record(examination)
         with self.store.port.locked() as home:
             changed = outcome.sign(home, touched)
         for case in changed:

@@ -143,7 +143,7 @@ class Tokens:
         right = Edge.FIELD if goes_on else _right(data, end)
         edge = min(left, right)
         if self._thorough:
-            return edge
+            return Edge.FIELD if _follows_its_length(data, at, end - at) and not _is_slight(data[at:end]) else edge
         if _is_slight(data[at:end]):
             edge = edge if edge is Edge.FIELD and _is_enclosed(data, at, end, goes_on) else Edge.MORE
         elif _follows_its_length(data, at, end - at):
@@ -218,8 +218,8 @@ def _sqlite_fields(data: bytes, at: int, size: int | None) -> list[int]:
         offset = header + data[header]
         if offset > at:
             continue
-        types = _varints(data[header + 1 : offset])
-        sizes = [_FIXED_SIZES[kind] if kind < 12 else (kind - 12) // 2 for kind in types]
+        types = varints(data[header + 1 : offset])
+        sizes = list(map(field_size, types))
         for column, kind in enumerate(types):
             if offset == at and kind > 13 and _is_cell(data[max(header - 12, 0) : header], data[header] + sum(sizes)):
                 return sizes[column:]
@@ -231,7 +231,7 @@ def _sqlite_fields(data: bytes, at: int, size: int | None) -> list[int]:
 @lru_cache(maxsize=256)
 def _headers(size: int | None) -> re.Pattern[bytes]:
     """Return a pattern for the first byte of a record's header, which is the header's own size."""
-    kind = b"" if size is None else re.escape(_varint(2 * size + 13))
+    kind = b"" if size is None else re.escape(varint(2 * size + 13))
     return re.compile(rb"[\x02-\x1f](?=.{0,29}?%s)" % kind, re.DOTALL)
 
 
@@ -239,14 +239,19 @@ def _is_cell(before: bytes, size: int) -> bool:
     """Whether these bytes end with a record's size, perhaps with a row id after it, or start a freed block of it."""
     if size + 4 == int.from_bytes(before[-2:]):
         return True
-    return bool(re.search(re.escape(_varint(size)) + rb"([\x80-\xff]{0,8}[\0-\x7f])?\Z", before))
+    return bool(re.search(re.escape(varint(size)) + rb"([\x80-\xff]{0,8}[\0-\x7f])?\Z", before))
 
 
-def _varint(number: int) -> bytes:
+def field_size(kind: int) -> int:
+    """Return how many bytes a value of one of SQLite's serial types takes."""
+    return _FIXED_SIZES[kind] if kind < 12 else (kind - 12) // 2
+
+
+def varint(number: int) -> bytes:
     return bytes(number >> shift & 0x7F | (0x80 if shift else 0) for shift in (28, 21, 14, 7, 0) if number >> shift)
 
 
-def _varints(data: bytes) -> list[int]:
+def varints(data: bytes) -> list[int]:
     """Read SQLite's variable-length integers. One that is cut short is left out."""
     found, number = [], 0
     for byte in data:

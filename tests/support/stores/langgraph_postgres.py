@@ -30,8 +30,23 @@ SETTINGS = {
 }
 
 
+_chosen = []
+
+
+@contextmanager
+def built_in(folder):
+    """Use the programs in this folder meanwhile. The account that stands in for root must be able to run them."""
+    _chosen.append(folder)
+    try:
+        yield
+    finally:
+        _chosen.pop()
+
+
 def programs():
     """The folder of a server on the path, or else of Debian's newest."""
+    if _chosen:
+        return _chosen[-1]
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/postgres"), key=lambda path: float(path.parts[-3]))
     found = shutil.which("postgres") or (debian and debian[-1]) or missing("PostgreSQL")
     return Path(found).resolve().parent

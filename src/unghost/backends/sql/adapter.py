@@ -14,7 +14,6 @@ from unghost.backends.sql import originals
 from unghost.backends.sql.database import Condition, Database, Kind, Query, Row, Table, is_plain_vector
 from unghost.backends.sql.foreign_keys import ForeignKeys, Reach, refuse_harm
 from unghost.backends.sql.layouts import Layout
-from unghost.backends.sql.postgres import as_uuid
 from unghost.backends.urls import Location
 from unghost.errors import InvalidInput
 from unghost.guard.arrivals import Original
@@ -47,8 +46,7 @@ class Rows:
         self._known_as = location.scheme, f"{self._first.name}/{layout.key}"
         self.name, self.forms = f"{layout.title} {database.where}", database.forms
         self.identity, self._flushed = database.identity(*self._known_as), False
-        # JSONB runs its fields together, so no scan can tell where an id in one ends.
-        self.hides_subjects = bool(layout.subject and layout.subject.path and layout.subject.column.type == "jsonb")
+        self.hides_ids = database.hides(layout.subject or self._key)
 
     # Records
 
@@ -142,8 +140,11 @@ class Rows:
 
     def tokens(self, key: str, namespace: Namespace, subject: str) -> list[Token | RecordName]:
         name = subject or (namespace[0] if namespace else key)
-        packed = as_uuid(name) if self._key.column.type == "uuid" else None
-        return [Token((name,)), *([RecordName(packed.bytes)] if packed else [])]
+        if subject and self.layout.subject:
+            places = [(self._first, self.layout.subject)]
+        else:
+            places = [(table, table.field(self.layout.key)) for table in self.layout.tables]
+        return [Token((name,)), *(each for place in places for each in self.database.spellings(*place, name))]
 
     def live_traces(self) -> Iterator[Traces]:
         for table in self._foreign_keys.tables():

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from unghost.errors import InvalidInput
 from unghost.guard.protocol import Origin, OtherTable, PartialPurge, Replica, Traces, UnknownField, words_in
 from unghost.rules.policy import suggest
+from unghost.scan.model import RecordName
 
 T = TypeVar("T")
 
@@ -151,6 +152,14 @@ class Database(ABC):
     def other_tables(self, own: Collection[str]) -> Iterator[OtherTable]: ...
 
     # Nodes and files
+
+    @abstractmethod
+    def spellings(self, table: Table, field: Field, name: str) -> list[RecordName]:
+        """Spell an id as this field keeps it, where a search for a whole word would not see it."""
+
+    @abstractmethod
+    def hides(self, field: Field) -> str:
+        """Say in which rows the files may have an id of this field unseen: in `all`, in `deleted` ones, or in none."""
 
     @abstractmethod
     def identity(self, scheme: str, part: str) -> str: ...

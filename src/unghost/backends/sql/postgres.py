@@ -26,6 +26,7 @@ from unghost.backends.sql.database import (
 )
 from unghost.backends.urls import Location
 from unghost.guard.protocol import Origin, OtherTable, PartialPurge, Refused, Replica
+from unghost.scan.model import RecordName
 
 # Without an index on the person's field, a query reads the whole table. A row must read the same in every session.
 _SESSION = {"statement_timeout": "30min", "TimeZone": "UTC"}
@@ -116,7 +117,7 @@ class Postgres(Database):
         if own in _INTEGERS:
             return Condition(f"{column} = $1::{own}", [owners.integer(text, _INTEGERS[own], signed=True)])
         if own == "uuid":
-            return Condition(f"{column} = $1::uuid", [text if as_uuid(text) else None])
+            return Condition(f"{column} = $1::uuid", [text if _as_uuid(text) else None])
         return Condition(f"{self.as_text(field)} = $1::text", [None if "\0" in text else text])
 
     def selected(self, column: Column) -> str:
@@ -170,6 +171,14 @@ class Postgres(Database):
                     is_read = allowed and (is_local or size <= _LARGEST_OTHER)
                     yield OtherTable(prefix + name, self.traces(self._described(name, sql)) if is_read else None)
 
+    def spellings(self, table: Table, field: Field, name: str) -> list[RecordName]:
+        packed = _as_uuid(name) if field.column.type == "uuid" else None
+        return [RecordName(packed.bytes)] if packed else []
+
+    def hides(self, field: Field) -> str:
+        """JSONB runs its values together. In a table's page, only a short length stands between an id and the next."""
+        return "all" if field.column.type == "jsonb" else "deleted"
+
     def identity(self, scheme: str, part: str) -> str:
         return self._cluster.identity(self._in_database(part))
 
@@ -207,7 +216,7 @@ class Postgres(Database):
         self._cluster.close()
 
 
-def as_uuid(text: str) -> uuid.UUID | None:
+def _as_uuid(text: str) -> uuid.UUID | None:
     """Return the UUID that the server would write as this text."""
     with suppress(ValueError):
         return parsed if str(parsed := uuid.UUID(text)) == text else None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unghost.backends import owners, sqlite_file
+from unghost.backends.sql import sqlite_names
 from unghost.backends.sql.database import (
     Column,
     Condition,
@@ -26,6 +27,8 @@ from unghost.backends.urls import Location
 from unghost.backends.vacuum import rewrite
 from unghost.errors import InvalidInput
 from unghost.guard.protocol import Origin, OtherTable, Refused, Replica
+from unghost.rules.identifiers import is_slight
+from unghost.scan.model import RecordName
 
 _TABLES = "SELECT name, sql FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*' ORDER BY name"
 _FULL_TEXT = re.compile(r"\s*CREATE\s+VIRTUAL\s+TABLE\s.*\sUSING\s+fts[345]\b", re.IGNORECASE | re.DOTALL)
@@ -118,6 +121,18 @@ class Sqlite(Database):
                 yield OtherTable(name, self.traces(self.table(name)))
             except sqlite3.OperationalError:  # It is virtual, and its extension is not loaded.
                 continue
+
+    def spellings(self, table: Table, field: Field, name: str) -> list[RecordName]:
+        if field.path or is_slight(name):
+            return []
+        first, *others = table.columns.values()
+        is_row_id = first.primary and first.type == "integer" and not any(column.primary for column in others)
+        place = list(table.columns).index(field.column.name)
+        return [sqlite_names.in_column(name, place, len(table.columns), after_row_id=is_row_id)]
+
+    def hides(self, field: Field) -> str:
+        """A delete may have overwritten the very byte that says how long the id is."""
+        return "" if field.path else "deleted"
 
     def identity(self, scheme: str, part: str) -> str:
         return f"{scheme}://{self._file.path}/{part}"
