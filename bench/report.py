@@ -96,10 +96,13 @@ def measure(folder, requests):
         memory.write_many((f"k{number}", "invented") for number in range(requests))
         for number in range(requests):
             memory.forget(f"k{number}", reference=f"DSR-{number}")
-        for name in ("report.html", "report.csv", "report.json"):
+        for name in ("report.html", "report.csv", "report.json", "report.zip"):
             start = time.perf_counter()
             report.write(memory, folder / name)
             print(f"{name}: {time.perf_counter() - start:.1f} s, {(folder / name).stat().st_size / 1e6:.1f} MB")
+        start = time.perf_counter()
+        report.verify(folder / "report.zip", memory.public_key())
+        print(f"Verifying the zip takes {time.perf_counter() - start:.1f} s")
     with browser() as chromium:
         page, start = chromium.new_page(), time.perf_counter()
         page.goto((folder / "report.html").as_uri())

@@ -346,6 +346,12 @@ def test_a_restore_shows_and_its_loss_fails_strict(cli, memory, home):
     assert cli("verify", "e.zip", "--strict").code == 1
 
 
+def test_the_receipt_for_the_homes_share_does_not_pass_for_the_requests(across, memory, cli, tmp_path):
+    (part,) = [line for line in File(memory, tmp_path / "e.zip").lines(RECEIPTS) if "part_of" in json.loads(line)]
+    assert "only for the home's share" in cli("verify", "-", stdin=part).out
+    assert cli("verify", "-", "--require", "erased", stdin=part).code == 1
+
+
 def test_it_does_not_replace_a_zip_of_other_reports(cli, memory, tmp_path):
     cli("report", "r.json")
     content = packed({"r.json": (tmp_path / "r.json").read_bytes()}, zipfile.ZIP_STORED)

@@ -39,7 +39,9 @@ def test_a_plain_receipt_says_what_it_covered_and_what_was_declared(memory, guar
     guard.write("address", "12 Alder Lane, Denver")
     guard.forget("address", purge=True)
     memory.forget("key")
-    guarded, own = made().requests
+    guard.forget("nothing")
+    guarded, own, absent = made().requests
+    assert absent.covered == ("Journaled",)
     assert guarded.covered == ("Journaled",)
     assert guarded.declared == ("backups of Journaled: there are no backups",)
     assert own.covered == ("home",)

@@ -112,6 +112,8 @@ def verify(
 
 def _shortcomings(receipt: Receipt, require: Status | None, strict: bool) -> list[str]:
     wrong_status = [f"the status is not {require}"] if require not in (None, receipt.status) else []
+    if require and statement_of(receipt).part_of:
+        wrong_status.append("it is not a whole request's")
     return wrong_status + (
         [f"it has {counted(len(receipt.cautions), 'caution')}"] if strict and receipt.cautions else []
     )
@@ -119,6 +121,8 @@ def _shortcomings(receipt: Receipt, require: Status | None, strict: bool) -> lis
 
 def _print_verified(receipt: Receipt, shortcomings: list[str], in_ledger: str) -> None:
     print(f"The signature is valid{', but ' * bool(shortcomings)}{' and '.join(shortcomings)}.", in_ledger, sep="\n")
+    if statement_of(receipt).part_of:
+        print("It is only for the home's share of a request across stores, which has a receipt of its own.")
     output.print_receipt(receipt)
     print("Checked:", *(f"{check.copy}: {check.how}; {check.result}" for check in receipt.checked), sep="\n  ")
     print("Not covered:", *receipt.not_covered, sep="\n  ")
