@@ -228,6 +228,18 @@ def test_patterns_match_the_id_whole_wherever_it_stands(made):
     assert sorted(key.decode() for key in estate.redis.client.keys("*")) == sorted(theirs)
 
 
+@pytest.mark.parametrize("knows_her", ["traces", "notes", "sessions"])
+def test_a_pattern_spares_the_keys_of_a_longer_id_that_some_store_knows(made, knows_her):
+    estate = made("cache", knows_her, people=[])
+    estate.fill("annie", "annie-marie", names=[knows_her])
+    estate.redis.client.mset({f"chat-{name}-1": secret(name, "cache") for name in ("annie", "annie-marie")})
+    estate.write(cache={"keys": ["chat-{id}-*"]})
+    with estate.open() as stores:
+        assert [item["key"] for item in stores.export("annie") if item["store"] == "cache"] == ["chat-annie-1"]
+    assert rows(estate.forget("annie"))["cache"] == ("erased", 1)
+    assert estate.redis.client.keys("*") == [b"chat-annie-marie-1"]
+
+
 def test_a_key_that_was_deleted_earlier_is_found_by_its_pattern(made):
     estate = made("cache", people=[])
     for key in ("chat-u1041-old", "chat-u20000-old"):

@@ -80,8 +80,8 @@ def import_file(
     under = names.namespace(only(ns))  # A refused import must not leave a new home behind.
     if url is not None:
         _import_store(url, only(ns), only(part), only(id_from), not no_vectors, home, keys, as_json)
-    elif part or no_vectors or id_from or "{id}" in "/".join(under):
-        raise InvalidInput("--only, --no-vectors, --id-from and an {id} in --ns go with --backend.")
+    elif part or no_vectors or id_from:
+        raise InvalidInput("--only, --no-vectors and --id-from go with --backend.")
     elif file is not None:
         _import_lines(file, only(ns), home, keys, as_json)
 

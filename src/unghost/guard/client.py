@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from unghost import disk, times
 from unghost.errors import BackendError, Error, InvalidInput, translated
 from unghost.guard.entry import Entry
@@ -136,7 +134,7 @@ class BackendClient:
         found = self.ask("keys_matching", place.pieces) if self.has("keys_matching") else None
         if found is not None:
             return [self.name_of(key, labels) for labels, key in map(self._name, found)]
-        return [name for name in self.names("keys", ()) if _fits(self.flat_key(name), place.pieces)]
+        return [name for name in self.names("keys", ()) if fits(self.flat_key(name), place.pieces)]
 
     def flat_key(self, name: Name) -> str:
         """Spell a name as one text, as a pattern does."""
@@ -165,12 +163,6 @@ class BackendClient:
         else:
             values = ((name, self.read(name)) for name in self.names("keys", ()))
             yield from (Part(name, name, value, strings_in(value)) for name, value in values if value is not None)
-
-    def exported(self, places: Iterable[Named]) -> Iterator[dict[str, Any]]:
-        """Yield the records in these places, for the person whose they are."""
-        for name in dict.fromkeys(name for place in places for name in self.listing(place)):
-            if (value := self.read(name)) is not None:
-                yield {"store": self.name, "namespace": list(name[0]), "key": name[1], "value": _as_json(value)}
 
     def side_effects(self, names: Iterable[Name]) -> list[str]:
         if not self.has("side_effects"):
@@ -317,16 +309,7 @@ def sources(files: Iterable[Any]) -> list[Source]:
     return translated("list a back end's files", lambda: [f if isinstance(f, bytes) else Path(f) for f in listed])
 
 
-def _as_json(value: Any) -> Any:
-    """Return a value as JSON can hold it. Bytes become base64."""
-    if isinstance(value, dict):
-        return {name if isinstance(name, str) else str(_as_json(name)): _as_json(part) for name, part in value.items()}
-    if isinstance(value, list | tuple | set):
-        return list(map(_as_json, sorted(value, key=str) if isinstance(value, set) else value))
-    return msgspec.to_builtins(value, enc_hook=str)
-
-
-def _fits(key: str, pieces: Sequence[str]) -> bool:
+def fits(key: str, pieces: Sequence[str]) -> bool:
     """Whether a key is these pieces, with anything between them."""
     if len(pieces) == 1:
         return key == pieces[0]

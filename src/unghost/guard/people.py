@@ -8,10 +8,12 @@ A request is a subject with its reference. Asking again finds its case, lists ev
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput
@@ -105,6 +107,18 @@ class People:
         mentions.search(stores | {HOME: mentions.in_home(self._store.port.memory)}, sought)
         return [self._planned(*each) for each in zip(requests, found, sought, strict=True)]
 
+    def export(self, person: Person) -> Iterator[dict[str, Any]]:
+        """Yield the records in the person's places. It raises if a store cannot be asked."""
+        for entry in self._entries:
+            if entry.name in self._down:
+                raise BackendError(
+                    f"The store '{entry.name}' cannot be asked, so nothing was exported. {self._down[entry.name]}"
+                )
+            around = self._around(entry.name)
+            for name in around.records(entry, person.all_ids, self._known_people):
+                if (value := around.client.read(name)) is not None:
+                    yield {"store": entry.name, "namespace": list(name[0]), "key": name[1], "value": _as_json(value)}
+
     def checked(self, asked: Asked) -> Asked:
         """Add what an open case already knows of the person, and refuse a request that some entry cannot take."""
         _, case, _ = self._store.port.read(lambda home: _earlier(home, asked))
@@ -155,9 +169,7 @@ class People:
             return _Found(entry, self._down[entry.name])
         client = self._clients[entry.name]
         try:
-            if entry.name not in self._surroundings:
-                self._surroundings[entry.name] = Surroundings(self._store, client)
-            return self._select(entry, self._surroundings[entry.name], person)
+            return self._select(entry, self._around(entry.name), person)
         except InvalidInput as error:
             return _Found(entry, str(error))
         except BackendError as error:
@@ -165,10 +177,20 @@ class People:
                 self._down[entry.name] = str(error)  # Every other request would wait for the same time-out.
             return _Found(entry, str(error))
 
+    def _around(self, name: str) -> Surroundings:
+        if name not in self._surroundings:
+            self._surroundings[name] = Surroundings(self._store, self._clients[name])
+        return self._surroundings[name]
+
+    def _known_people(self) -> Iterator[str]:
+        for name in self._clients.keys() - self._down.keys():
+            with suppress(BackendError, InvalidInput):  # Its own row says so.
+                yield from self._around(name).people
+
     def _select(self, entry: Entry, around: Surroundings, person: Person) -> _Found:
         client, request = around.client, Request(Operation.FORGET_SUBJECT, subject=person.subject)
         places = client.places(entry.places(person.all_ids))
-        listed = list(dict.fromkeys(name for place in places for name in client.listing(place)))
+        listed = around.records(entry, person.all_ids, self._known_people)
         names = list(dict.fromkeys([*listed, *around.half_forgotten(request.target)]))
         selection = select(self._store, client, around.nodes, names, request, self._workflow.time.now(), set(listed))
         found = _Found(entry, "", selection, places, listed, around=around.circumstances(places, listed))
@@ -334,3 +356,12 @@ def declarations(entry: Entry) -> list[str]:
     if entry.ordinary_tables:
         found.append(f"these tables hold nobody's own texts: {', '.join(entry.ordinary_tables)}")
     return found
+
+
+def _as_json(value: Any) -> Any:
+    """Return a value as JSON can hold it. Bytes become base64."""
+    if isinstance(value, dict):
+        return {name if isinstance(name, str) else str(_as_json(name)): _as_json(part) for name, part in value.items()}
+    if isinstance(value, list | tuple | set):
+        return list(map(_as_json, sorted(value, key=str) if isinstance(value, set) else value))
+    return msgspec.to_builtins(value, enc_hook=str)

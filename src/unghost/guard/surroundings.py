@@ -1,11 +1,12 @@
 """What one store has around the people of a batch of requests. Each listing is made once for them all."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
 from unghost.guard.case_store import CaseStore, Item, discover
-from unghost.guard.client import NOTHING, BackendClient
+from unghost.guard.client import NOTHING, BackendClient, fits
+from unghost.guard.entry import Entry, Ids
 from unghost.guard.names import is_in_use
 from unghost.guard.protocol import Name, Named, Namespace
 from unghost.rules.names import plain_spelling
@@ -23,6 +24,28 @@ class Surroundings:
     def half_forgotten(self, target: str) -> list[Name]:
         """List the records that are no longer listed, and without which a request is not complete."""
         return [item.name for item in self._open.get(target, ())]
+
+    def records(self, entry: Entry, ids: Ids, people: Callable[[], Iterable[str]]) -> list[Name]:
+        """List a person's records. `people` gives the ids that the stores know, in case a pattern needs them."""
+        client, places = self.client, entry.places(ids)
+        found = dict.fromkeys(name for place in client.places(places) for name in client.listing(place))
+        if found and any(len(place.pieces) > 1 for place in places):
+            # `chat-ann-*` also fits the keys of `ann-marie`.
+            own = {value for values in ids.values() for value in values}
+            for other in (other for other in people() if other not in own and any(each in other for each in own)):
+                for place in (place for place in entry.places_of(other) if len(place.pieces) > 1):
+                    found = {name: None for name in found if not fits(client.flat_key(name), place.pieces)}
+        return list(found)
+
+    @cached_property
+    def people(self) -> set[str]:
+        """The ids by which this store says whose its records are."""
+        found = {subject for subjects in self._owners for subject in subjects if isinstance(subject, str)}
+        for template in self.client.entry.namespaces if self.client.entry else ():
+            at = template.telling()
+            found |= {labels[at] for labels, _ in self._names if len(labels) > at}
+        whole = self.client.entry and any(each.expression() == [".+"] for each in self.client.entry.keys)
+        return found | set(map(self.client.flat_key, self._names) if whole else ())
 
     def circumstances(self, places: Iterable[Named], going: Collection[Name]) -> Circumstances:
         """Count what a request would leave out, or take from others."""

@@ -226,7 +226,8 @@ class Workflow:
     ) -> tuple[list[Receipt], dict[BackendClient, str]]:
         work = {client: self._reviewed(client, items) for client, items in work.items()}
         read_checks = self._verify(work, max_wait)
-        mentions.review(self.store, self.clients, cases)  # Before the purge, which must also take what was redacted.
+        if all(client.entry for client in self.clients):  # Before the purge, which must also take what was redacted.
+            mentions.review(self.store, self.clients, cases)
         failures = {}
         if due := [client for client, items in work.items() if purge or self._owes_purge(client, items)]:
             evidence.scan_before_purge(self.store, due)

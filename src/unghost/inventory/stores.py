@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Literal, Self, overload
 
 from unghost.disk import Location
-from unghost.errors import BackendError, InvalidInput
+from unghost.errors import InvalidInput
 from unghost.guard import waivers
 from unghost.guard.case_store import HOME, Person
 from unghost.guard.entry import SUBJECT
@@ -122,11 +122,8 @@ class Stores:
         It raises `BackendError` if a store cannot be asked, since the answer would not be complete.
         """
         person = _asked({"subject": subject, "ids": ids}).person
-        places = {each.entry.name: each.entry.places(person.all_ids) for each in self._listed}
         with self._reached(strict=True) as (workflow, down):
-            for name, why in down.items():
-                raise BackendError(f"The store '{name}' cannot be asked, so nothing was exported. {why}")
-            found = [item for each in workflow.clients for item in each.exported(each.places(places[each.name]))]
+            found = list(self._people(workflow, down).export(person))
         own = (line for each in person.subjects_in_home for line in self.memory.export(subject=each, readable=readable))
         return found + [{"store": HOME} | line for line in {repr(line): line for line in own}.values()]
 

@@ -77,7 +77,8 @@ SIGNALS = {
     "readable": (
         Status.GHOST,
         "A read after the forget returned the value",
-        "Keep the key out of use, and sweep once the lag has passed. If it still reads, `reconcile` the key.",
+        "Keep the key out of use, and sweep once the lag has passed. If it still reads, `reconcile` the key, or after"
+        " a restore sweep with --erase-restored.",
     ),
     "residue": (
         Status.GHOST,
