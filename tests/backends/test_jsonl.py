@@ -106,3 +106,12 @@ def test_what_cannot_be_rewritten_keeps_the_request_from_erased(logs):
     assert "hard link" in forget(logs).signals[0].reason
     (logs.parent / "copy.jsonl").unlink()
     assert "logs (the file crash.log)" in forget(logs).signals[0].reason
+
+
+def test_a_log_that_is_named_after_her_goes_if_it_is_empty_and_is_reported_if_not(logs):
+    (logs / "u1041.jsonl").write_bytes(HERS)
+    (logs / "u1041.log.1").write_bytes(HERS + OTHERS[1])
+    assert forget(logs).status == "unverified"
+    assert sorted(each.name for each in logs.iterdir()) == ["today.jsonl", "u1041.log.1"]
+    (logs / "u1041.log.1").rename(logs / "server.log")
+    assert forget(logs).status == "erased"

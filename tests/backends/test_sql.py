@@ -129,6 +129,34 @@ def test_a_cascade_to_another_persons_row_is_refused_unless_it_is_allowed(forum)
     assert forum.run("SELECT count(*) FROM replies") == [(0,)]
 
 
+@pytest.mark.parametrize(
+    ("column", "hers", "his"), [("author_id", "ann", "bob"), ("owner_email", "Ann@example.com", "bob@example.com")]
+)
+def test_a_column_that_is_named_for_a_person_says_whose_a_cascading_row_is(database, column, hers, his):
+    database.run("CREATE TABLE teams (id integer PRIMARY KEY, user_id text, contact text)")
+    database.run(f"CREATE TABLE docs (team integer REFERENCES teams ON DELETE CASCADE, {column} text)")
+    database.run("INSERT INTO teams VALUES (1, 'ann', 'ann@example.com')")
+    database.run("INSERT INTO docs VALUES (1, %s), (1, %s)", hers, his)
+    with pytest.raises(Refused, match="2 rows of the table docs, 1 of them another person's"):
+        forget(database.connect("teams"), "ann")
+    database.run(f"DELETE FROM docs WHERE {column} = %s", his)
+    assert forget(database.connect("teams"), "ann") == 1
+
+
+@pytest.mark.parametrize(("action", "problem"), [("SET NULL", "take the owner off"), ("NO ACTION", "forbids")])
+def test_rows_that_are_hers_only_by_a_foreign_key_go_when_their_table_is_named(database, action, problem):
+    database.run("CREATE TABLE chats (id integer PRIMARY KEY, user_id text)")
+    database.run(f"CREATE TABLE lines (chat integer REFERENCES chats ON DELETE {action}, body text)")
+    database.run("INSERT INTO chats VALUES (1, 'ann'), (2, 'bob')")
+    database.run("INSERT INTO lines VALUES (1, 'Hers'), (2, 'His')")
+    with pytest.raises(Refused, match=f"{problem}.*cascade=lines"):
+        forget(database.connect("chats"), "ann")
+    backend = database.connect("chats", more="&cascade=lines")
+    assert backend.read("ann")["lines"] == [{"chat": 1, "body": "Hers"}]
+    forget(backend, "ann")
+    assert database.run("SELECT * FROM lines") == [(2, "His")]
+
+
 def test_a_reply_in_the_same_table_is_another_persons_too(database):
     database.run(
         "CREATE TABLE posts (id integer PRIMARY KEY, user_id text, up integer REFERENCES posts ON DELETE CASCADE)"
@@ -261,7 +289,8 @@ def test_pgvector_with_partitions_a_uuid_and_a_standby(tmp_path):
     [
         ("sql+sqlite://{0}/app.db", "Name the table"),
         ("sql+sqlite://{0}/app.db?table=notes&subject=picture", "holds bytes"),
-        ("sql+sqlite://{0}/app.db?table=notes&subject=user_id&cascade=yes", "only be 'all'"),
+        ("sql+sqlite://{0}/app.db?table=notes&subject=user_id&cascade=yes", "no such table"),
+        ("sql+sqlite://{0}/app.db?table=notes&subject=user_id&cascade=notes", "has no foreign key"),
         ("sql+sqlite://{0}/app.db?table=notes&subject=user_id.a'b", "quotation mark"),
         ("sql+sqlite://{0}/notes.txt?table=notes&subject=user_id", "as a SQLite file"),
         ("checkpoints+sqlite://{0}/app.db", "no LangGraph checkpoints"),

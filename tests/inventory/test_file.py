@@ -7,8 +7,9 @@ import pytest
 import unghost
 from unghost.inventory import file
 
-from support.estate import rows, sql
+from support.estate import rows, sql, stores_file
 from support.journal_store import Journaled
+from support.stores import redis
 
 GOOD = """\
 # Where people are.
@@ -126,6 +127,18 @@ def test_doctor_says_what_each_store_can_reach_and_why(made, cli, tmp_path):
         ("traces", False, "quarantined", "open in another program"),
     ]:
         assert (found[name]["ok"], found[name]["best"], why in found[name]["detail"]) == (ok, best, True), found[name]
+
+
+def test_doctor_names_a_store_without_files_and_a_table_that_can_stop_a_delete(made, tmp_path):
+    estate = made("tickets")
+    sql(estate.data / "tickets.db", "CREATE TABLE invoices (ticket REFERENCES tickets)")
+    with redis.Server(tmp_path / "redis") as server:
+        server.client.set("u1041", "Hers")
+        stores_file(estate.file, tickets=estate.entries["tickets"], cache={"url": server.url, "keys": ["{id}"]})
+        with estate.open() as stores:
+            tickets, cache = stores.doctor()
+    assert "Rows of invoices can stop a delete" in tickets.detail
+    assert (cache.best, "keeps no files" in cache.detail) == ("unverified", True)
 
 
 def test_another_package_registers_its_scheme_by_an_entry_point(tmp_path, monkeypatch):

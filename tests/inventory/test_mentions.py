@@ -24,7 +24,7 @@ def test_a_mention_keeps_the_request_open_until_it_is_redacted_and_purged(made, 
     assert "tickets:u2000@example.com" in cli("forget", *ANN, "--dry-run").out
     ran = cli("forget", *ANN, "--purge", "--yes", "--json")
     assert [each["status"] for each in ran.json["stores"]] == ["unverified", "erased", "absent"]
-    assert "1 record of other people in tickets" in ran.json["signals"][0]["reason"]
+    assert "1 record of other people or of nobody in tickets" in ran.json["signals"][0]["reason"]
     assert "u2000" not in ran.out
     assert estate.counts("u2000")["tickets"] == 3
 
@@ -65,7 +65,8 @@ def test_a_backup_of_the_record_before_its_redaction_is_found_in_its_own_spellin
         ("Referred by u1041.", True),
         ("Write to U1041@Example.com", True),
         (f"She wrote: {secret('u1041', 'threads')} Is that so?", True),
-        (secret("u1041", "threads"), False),  # Two people may say the very same.
+        (secret("u1041", "threads"), True),
+        (secret("u1041", "tickets"), True),
         ("Referred by u10410, or by xu1041", False),
         ("Write to mary.u1041@example.com", True),  # Her id is a word of that address.
         ("America/Denver", False),
@@ -88,6 +89,29 @@ def test_a_phone_number_of_her_own_row_needs_no_naming_unless_many_have_it(made)
     assert mentioned(estate) == ["tickets:u4000@example.com"]
 
 
+@pytest.mark.parametrize(("others", "form", "count"), [(30, "She wrote: {}", 30), (1, "{}", 1), (2, "{}", 0)])
+def test_a_text_that_several_people_have_as_their_own_is_nobodys(made, others, form, count):
+    estate = made("tickets", people=["u1041"])
+    for number in range(others):
+        ticket(estate, f"u20{number}", form.format(secret("u1041", "tickets")))
+    assert len(mentioned(estate)) == count
+
+
+@pytest.mark.parametrize(
+    ("line", "is_mention"),
+    [({"user_id": 1041}, True), ({"user": {"id": 1041}}, True), ({"user": 7, "tokens": 1041}, False)],
+)
+def test_a_short_id_counts_in_a_field_that_is_named_for_a_person(made, line, is_mention):
+    estate = made("traces", people=["1041", "2000"])
+    (estate.traces / "spans.jsonl").write_text(json.dumps(line))
+    assert estate.forget("1041").status == ("unverified" if is_mention else "erased")
+
+
+def test_a_short_id_counts_in_a_key_that_no_pattern_takes(made):
+    estate = made("sessions", people=["user_1041", "order_2000"])
+    assert [estate.forget(each).status for each in ("1041", "2000")] == ["unverified", "absent"]
+
+
 def test_an_id_that_is_part_of_another_persons_is_theirs(made):
     estate = made("traces", people=["user-1", "user-1-b"])
     assert estate.forget("user-1").status == "erased"
@@ -98,7 +122,7 @@ def test_a_record_of_nobody_with_her_text_is_reported(made):
     with sqlite_saver(estate.data / "threads.db") as saver:
         chat(saver, "a-fork", None, secret("u1041", "threads"))
     (estate.traces / "spans.jsonl").write_text(json.dumps({"prompt": secret("u1041", "traces")}))
-    assert mentioned(estate) == ["threads:a-fork", "traces:(no owner)"]
+    assert mentioned(estate) == ["threads:a-fork", "traces:(no owner)/spans.jsonl"]
     assert [status for status, _ in rows(estate.forget("u1041")).values()] == ["unverified", "unverified", "absent"]
 
 

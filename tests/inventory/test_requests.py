@@ -3,6 +3,7 @@
 import csv
 import json
 import sqlite3
+import uuid
 from contextlib import closing
 
 import pytest
@@ -300,6 +301,76 @@ def test_a_sheet_shares_one_purge_and_takes_ids_from_its_columns(made, cli, monk
         assert [(row["status"], row["earlier"]) for row in csv.DictReader(result)][:2] == [("erased", "yes")] * 2
 
 
+def test_a_sheet_that_is_run_again_does_not_take_what_a_person_stored_since(made, cli, tmp_path):
+    estate = made("traces")
+    (tmp_path / "asked.csv").write_text("subject,reference\nu1041,DSR-1\n")
+    command = ["forget", "--from", "asked.csv", "--stores", "stores.toml", "--purge", "--yes"]
+    assert cli(*command).code == 0
+    estate.fill("u1041", numbers=[5])
+    ran = cli(*command)
+    assert (ran.code, "DSR-1 is closed" in ran.err, "same command again" in ran.err) == (2, True, False)
+    assert estate.counts("u1041") == {"traces": 1}
+
+
+def test_a_uuid_is_found_as_the_store_spells_it(made):
+    hers, his = uuid.UUID(int=0xABC << 99), uuid.UUID(int=0xABD << 99)
+    estate = made("traces", people=[hers.hex, str(hers).upper(), his.hex])
+    assert rows(estate.forget(str(hers)))["traces"] == ("erased", 4)
+    assert estate.counts(his.hex) == {"traces": 2}
+
+
+def test_a_number_in_a_column_of_people_that_no_entry_covers_is_residue(made):
+    estate = made("tickets", people=[])
+    sql(
+        estate.data / "tickets.db",
+        "DROP TABLE tickets",
+        "CREATE TABLE tickets (sender INTEGER, body TEXT)",
+        "CREATE TABLE notes (user_id INTEGER, body TEXT)",
+        "CREATE TABLE stock (pieces INTEGER)",
+        *(f"INSERT INTO tickets VALUES ({each}, '{secret(str(each), 'tickets')}')" for each in (1041, 2000)),
+        "INSERT INTO notes VALUES (1041, 'Hers')",
+        "INSERT INTO stock VALUES (2000)",
+    )
+    estate.write(tickets={"value": None})
+    hers, his = estate.forget("1041"), estate.forget("2000")
+    assert (hers.status, his.status) == ("ghost", "erased")
+    assert "rows of the table notes, which no entry covers" in hers.signals[0].reason
+
+
+def test_a_key_that_may_be_of_a_longer_id_stays_and_keeps_the_request_open(made):
+    estate = made("sessions", people=["ann_1", "ann_lee_1"])
+    estate.write(sessions={"keys": ["{id}_*"]})
+    receipt = estate.forget("ann")
+    assert (receipt.status, "may be of a longer id" in receipt.signals[0].reason) == ("unverified", True)
+    assert [estate.counts(each)["sessions"] for each in ("ann_1", "ann_lee_1")] == [0, 4]
+
+
+@pytest.mark.parametrize(
+    ("people", "left", "status"),
+    [
+        (["u1041", "u10410"], b"\x08\xb3u1041\x01\x1f", "erased"),
+        (["u1041", "u10410"], b"\x08\xb3u1041\x01\x1f \x01\xa5u1041\x01", "ghost"),
+        (["u1041", "u2000"], b"\x08\xb3u1041\x01\x1f", "ghost"),
+    ],
+)
+def test_what_compression_cut_from_a_bystanders_id_is_not_hers(made, tmp_path, people, left, status):
+    estate = made("traces", people=people)
+    (tmp_path / "dumps").mkdir()
+    (tmp_path / "dumps/statistics").write_bytes(bytes(20) + left + bytes(20))
+    estate.write(traces={"backups": ["dumps"]})
+    assert estate.forget("u1041").status == status
+
+
+def test_an_export_marks_a_conversation_that_is_another_persons_too(made, cli):
+    estate = made("threads")
+    with sqlite_saver(estate.data / "threads.db") as saver:
+        for person in ("u2000", "u1041"):
+            chat(saver, "team", person, secret(person, "team"))
+    ran = cli("export", "--subject", "u1041", "--stores", "stores.toml")
+    assert [each["key"] for each in map(json.loads, ran.out.splitlines()) if each.get("shared")] == ["team"]
+    assert "another person has a part in 1 of them" in ran.err
+
+
 def test_one_refused_delete_keeps_nobody_else_of_the_batch_waiting(made):
     estate = made("tickets")
     sql(
@@ -311,7 +382,7 @@ def test_one_refused_delete_keeps_nobody_else_of_the_batch_waiting(made):
         asked = [{"subject": each, "ids": {"email": email(each)}} for each in ("u1041", "u2000")]
         hers, his = stores.forget_subjects(asked, purge=True, max_wait_ms=0)
     assert (hers.status, his.status) == ("quarantined", "erased")
-    assert "A foreign key or a trigger forbids the delete" in hers.signals[0].reason
+    assert "A foreign key forbids the delete while there is 1 row of the table invoices" in hers.signals[0].reason
 
 
 def test_a_purge_that_a_reader_holds_up_leaves_only_that_row_open(made, monkeypatch):

@@ -166,3 +166,26 @@ def test_a_store_that_cannot_be_looked_at_fails_the_sweep(made, cli):
     (estate.data / "tickets.db").unlink()
     ran = cli(*SWEEP)
     assert (ran.code, "tickets could not be asked" in ran.out) == (1, True)
+
+
+def test_an_earlier_version_of_her_row_is_known_by_its_serial_unless_it_is_dated_later(made):
+    estate, path = made("tickets", people=[]), "tickets.db"
+    table = "CREATE TABLE tickets (id INTEGER PRIMARY KEY AUTOINCREMENT, sender TEXT, logins INTEGER, created_at TEXT)"
+    put = "REPLACE INTO tickets VALUES (1, 'u1041@example.com', ?, ?)"
+    sql(estate.data / path, "DROP TABLE tickets", table, (put, [5, None]))
+    assert estate.forget("u1041").status == "erased"
+    sql(estate.data / path, (put, [1, "2099-01-01T10:00:00Z"]))
+    assert (sweep(estate).restored, sweep(estate).newer) == (0, 1)
+    sql(estate.data / path, (put, [4, None]))
+    assert sweep(estate).restored == 1
+
+
+@pytest.mark.parametrize(
+    ("moment", "restored"), [("2020-11-01T10:00:00Z", 1), (1604224800000, 1), ("2099-11-01 10:00:00", 0), (None, 0)]
+)
+def test_a_line_that_the_request_never_saw_is_dated_by_its_own_time(made, moment, restored):
+    estate = made("traces")
+    estate.forget("u1041")
+    (estate.traces / "old.jsonl").write_text(json.dumps({"ts": moment, "user": "u1041", "input": "Other words"}))
+    result = sweep(estate)
+    assert (result.restored, result.newer) == (restored, 1 - restored)

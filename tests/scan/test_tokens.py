@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from unghost.backends import langgraph_names
-from unghost.scan.model import Token
+from unghost.scan.model import UNFRAMED, Token
 from unghost.scan.scanner import scan, searchable
 from unghost.scan.search import CHUNK
 
@@ -76,8 +76,9 @@ def test_a_short_name_must_be_in_quotes_or_the_like(tmp_path):
 @pytest.mark.parametrize("shift", [-600, -520, -513, -6, -5, -1, 0, 1])
 def test_the_border_between_two_chunks_is_no_end_of_a_name(tmp_path, shift):
     before = bytes(CHUNK + shift)
-    assert found(SUBJECT, before + b"rachel" + bytes(2000), tmp_path) == ["name"]
-    assert found(SUBJECT, before + b"rachel", tmp_path) == ["name"]
+    assert found(SUBJECT, before + b"rachel" + bytes(2000), tmp_path) == [UNFRAMED]
+    assert found(SUBJECT, before + b"rachel", tmp_path) == [UNFRAMED]
+    assert found(SUBJECT, before + b'"rachel"', tmp_path) == ["name"]
     assert found(SUBJECT, before + b"rachel2\0xrachel" + bytes(2000), tmp_path) == []
 
 

@@ -6,6 +6,7 @@ the old one, so that is refused.
 
 import gzip
 import os
+import re
 import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ from unghost.scan.model import Token
 
 _DRAFT = ".unghost-new"
 _GZIP, _BOM = b"\x1f\x8b", b"\xef\xbb\xbf"
+_SUFFIXES = re.compile(r"(?:\.(?:jsonl?|ndjson|log|txt|gz|\d+))+\Z")
 _LATE_WRITER_SECONDS = 2.0
 _OPEN = "A log is open in another program, which would lose what it writes next. Rotate the log or stop the writer."
 
@@ -68,6 +70,8 @@ class JsonLines:
             try:
                 if all(digest is None for _, digest in wanted) or any(map(goes, self._lines(log))):
                     self._rewrite(log, goes)
+                if log != self._path and _stem(log) in people and not any(self._lines(log)):
+                    log.unlink()  # Its name is all that is left of the person.
             except Refused as refusal:
                 refusals.append(refusal)
         if refusals:
@@ -94,11 +98,16 @@ class JsonLines:
             owner, _ = parts.split(name[1], name[0])
             yield from (_part(owner, line) for line in self._lines_of(name[1], name[0]))
             return
-        for line in (line for log in self._logs() for line in self._lines(log)):
-            if not line.owners:
-                texts = strings_in(line.value or line.raw.decode(errors="replace").strip())
-                yield Part(parts.NOBODY, parts.NOBODY, line.value, texts, ownerless=True)
-            yield from (_part(owner, line) for owner in line.owners)
+        for log in self._logs():
+            path = log.relative_to(self._path) if log.parent.is_relative_to(self._path) else Path(log.name)
+            nobodys: Name = ((parts.NOBODY[1],), path.as_posix())
+            # A log may be named after a person.
+            yield Part(nobodys, nobodys, None, [*path.parent.parts, _stem(log)], ownerless=True)
+            for line in self._lines(log):
+                if not line.owners:
+                    texts = strings_in(line.value or line.raw.decode(errors="replace").strip())
+                    yield Part(nobodys, nobodys, line.value, texts, ownerless=True)
+                yield from (_part(owner, line) for owner in line.owners)
 
     def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
         return ({"key": key, "value": self.read(key), "subjects": [key]} for _, key in self.keys(namespace))
@@ -234,7 +243,9 @@ class JsonLines:
 
 
 def _part(owner: str, line: _Line) -> Part:
-    return Part(((owner,), _digest(line)), ((), owner), line.value, strings_in(line.value), line.owners)
+    made, give_or_take = parts.made_at(line.value)
+    name, texts = ((owner,), _digest(line)), strings_in(line.value)
+    return Part(name, ((), owner), line.value, texts, line.owners, created_at=made, give_or_take=give_or_take)
 
 
 def _digest(line: _Line) -> str:
@@ -258,6 +269,10 @@ def _content(file: IO[bytes]) -> IO[bytes]:
 def _whole_lines(file: IO[bytes]) -> Iterator[bytes]:
     with suppress(EOFError, gzip.BadGzipFile):  # The scan reports the damage.
         yield from _content(file)
+
+
+def _stem(log: Path) -> str:
+    return _SUFFIXES.sub("", log.name)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -5,12 +5,35 @@ forgotten without those that the person has written since.
 """
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
 from hashlib import sha256
+from typing import Any
 
 from unghost.errors import InvalidInput
 from unghost.guard.protocol import Name, Namespace
 
 NOBODY: Name = ((), "(no owner)")
+
+# What a field is called that has the time of its row's making, without case and underscores. The surest come first.
+_TIMES = ("createdat", "created", "createdon", "insertedat", "timestamp", "@timestamp", "ts", "time", "starttime", "at")
+_ANY_ZONE = 14 * 3600.0
+_EARLIEST, _LATEST = 10**9, 10**10  # In seconds, so that a number's size gives its unit.
+
+
+def made_at(fields: Mapping[str, Any]) -> tuple[float | None, float]:
+    """Return when a row or a line says that it was made, and by how many seconds that may be off."""
+    named = {name.replace("_", "").lower(): value for name, value in fields.items()}
+    for value in (named[name] for name in _TIMES if name in named):
+        if type(value) in (int, float):
+            for scale in (scale for scale in (1, 10**3, 10**6, 10**9) if _EARLIEST * scale <= value < _LATEST * scale):
+                return value / scale, 1.0
+        elif isinstance(value, str) and ":" in value:
+            with suppress(ValueError, OverflowError):
+                moment = datetime.fromisoformat(value)
+                return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), 1.0 if moment.tzinfo else _ANY_ZONE
+    return None, 1.0
 
 
 def digest(content: bytes) -> str:

@@ -77,7 +77,7 @@ def import_file(
     url = only(backend)
     if (file is None) == (url is None):
         raise InvalidInput("Name either a FILE or a --backend to import.")
-    under = names.namespace(only(ns))  # A refused import must not leave a new home behind.
+    names.namespace(only(ns))  # A refused import must not leave a new home behind.
     if url is not None:
         _import_store(url, only(ns), only(part), only(id_from), not no_vectors, home, keys, as_json)
     elif part or no_vectors or id_from:

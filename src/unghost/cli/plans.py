@@ -97,7 +97,7 @@ def remarks(plan: Plan) -> Iterator[str]:
         if store.problem:
             yield f"{store.name} cannot be asked, so its row would stay open. {store.problem}"
         if store.mentions:
-            have = f"{counted(len(store.mentions), 'record')} of other people with one of the person's texts"
+            have = f"{counted(len(store.mentions), 'record')} of others with one of the person's texts"
             yield f"{store.name} has {have}: {_some(store.mentions, _MENTIONS)}"
 
 

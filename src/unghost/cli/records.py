@@ -229,6 +229,8 @@ def export(
     output.note(
         f"Exported {counted(len(lines), 'item' if readable else 'record')}{f', {held:,} of them held' if held else ''}."
     )
+    if shared := sum(bool(line.get("shared")) for line in lines):
+        output.note(f"Caution: another person has a part in {shared:,} of them. Take that part out before you send it.")
     if lines:
         output.note("Warning: the output is plaintext, and no forget reaches it.")
     output.finish(bool(lines))
@@ -249,7 +251,7 @@ def _laid_out(item: dict[str, Any]) -> str:
     def block(text: str, indent: str) -> list[str]:
         return [f"{indent}{output.harmless(line)}" for line in text.splitlines()]
 
-    held = " (kept only for a legal hold)" if "held" in item else ""
+    held = " (kept only for a legal hold)" if "held" in item else " (another person's too)" if "shared" in item else ""
     store = f"{item['store']}: " if "store" in item else ""
     if item.get("store", "home") != "home" and isinstance(item["value"], dict) and _is_conversation(item["value"]):
         item = item["value"]

@@ -137,7 +137,8 @@ def _once(sweep: Callable[[], tuple[SweepResult, int]], as_json: bool, erased_ag
             )
             print(f"Found {counted(result.restored, 'erased record')} back. {todo}")
         if result.newer:
-            print(f"Left {counted(result.newer, 'record')} alone that people have stored since their erasure.")
+            left = counted(result.newer, "record")
+            print(f"Left {left} of erased people alone. Nothing shows that they are from before their requests.")
         for problem in result.problems:
             print(output.harmless(problem))
     output.finish(not (result.cases or result.waiting or result.held or result.problems or undelivered))

@@ -188,6 +188,7 @@ class Row(Struct, kw_only=True):
     client: str = ""  # Its identity, once it has answered.
     problem: str = ""  # Why the person's records there could not be listed.
     doubt: str = ""
+    notes: list[str] = []  # What else its forget reached.
     sizes: dict[str, int] = {}  # The rows or lines of each record, by a keyed hash.
     finished: Evidence | None = None
     clean_since: float | None = None  # The latest of its finished items'.

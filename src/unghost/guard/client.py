@@ -164,6 +164,11 @@ class BackendClient:
             values = ((name, self.read(name)) for name in self.names("keys", ()))
             yield from (Part(name, name, value, strings_in(value)) for name, value in values if value is not None)
 
+    def meet(self, other: "BackendClient") -> None:
+        """Show the back end another of its stores file, which may be in the same database."""
+        if self.has("meet", "other"):
+            self.ask("meet", other._backend)  # noqa: SLF001
+
     def side_effects(self, names: Iterable[Name]) -> list[str]:
         if not self.has("side_effects"):
             return []

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from unghost.errors import BackendError, InvalidInput, translated
 from unghost.guard import mentions, names
 from unghost.guard.case_store import CaseStore, Item, Witness, discover
 from unghost.guard.client import NOTHING, BackendClient, Nodes
-from unghost.guard.inspection import Inquiry, Inspection, inspect
+from unghost.guard.inspection import Inquiry, Inspection, inspect, uncovered
 from unghost.guard.names import NameCheck, Sought
 from unghost.guard.protocol import Replica
 from unghost.guard.witness import is_ghost_of, needles, shares_text
@@ -125,6 +126,8 @@ class Examination:
             item.seen |= self._scan.needles_seen(witness)
         read_check = self._read_check(item, witness)
         claims, remains, unread = self._testimony(item, witness)
+        remains += self._in_other_tables(item)
+        item.by_name |= item.places is not None and bool(remains)
         item.matched |= bool(remains)
         named = self._name_check(item, witness)
         doubts = self._doubts(item, witness, claims, named) + unread if item.matched else self._skipped(item)
@@ -162,6 +165,16 @@ class Examination:
         is_there = item.quarantined or item.held or evidence.readable or evidence.residue
         item.clean_since = None if is_there else item.clean_since or self._now
         return replace(evidence, residue=_few(evidence.residue), retained_backups=_few(evidence.retained_backups))
+
+    def _in_other_tables(self, item: Item) -> Places:
+        client, subjects = self.client, [place.subject for place in item.places or () if place.subject]
+        if item.quarantined or not (client.entry and subjects and client.has("tables_naming", "subject")):
+            return ()
+        with suppress(BackendError):  # The reads and the scan report a store that does not answer.
+            if not any(map(partial(names.is_in_use, client), item.places or ())):  # Or the person has returned.
+                tables = {table for each in subjects for table in client.listed("tables_naming", each)}
+                return tuple(uncovered(client, table) for table in sorted(tables - set(client.entry.ordinary_tables)))
+        return ()
 
     def _mentioned(self, item: Item) -> Places:
         if item.places is not None and item.mentioned is None:

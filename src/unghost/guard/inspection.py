@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from ahocorasick_rs import AhoCorasick
+
 from unghost.errors import BackendError, InvalidInput, translated
 from unghost.guard.backup_files import BackupFiles
 from unghost.guard.case_store import Item, Witness
@@ -21,7 +23,7 @@ from unghost.ledger.receipts import Check
 from unghost.rules.identifiers import TELLING, is_identifying, is_slight
 from unghost.rules.names import contains, plain_spelling
 from unghost.rules.verdict import Places
-from unghost.scan.model import Hit, Needle, RecordName, ScanResult, Source, Token
+from unghost.scan.model import FORM, UNFRAMED, Hit, Needle, RecordName, ScanResult, Source, Token
 from unghost.wording import visible
 
 _LIVE_CHUNK = 8 << 20
@@ -32,6 +34,7 @@ class Found(NamedTuple):
     place: str  # A node and a form. With a stores file also a table or a file, unless that bears the person's name.
     whole: bool
     file: str = ""  # Only for a name, and never for a receipt.
+    unframed: bool = False  # It may be part of a longer name.
 
 
 Findings = dict[Needle, set[Found]]
@@ -43,6 +46,7 @@ class Inspection:
     in_backups: Findings = field(default_factory=dict)
     shared: set[Needle] = field(default_factory=set)  # A live record holds all of it.
     overlapping: set[Needle] = field(default_factory=set)  # A live record holds a stretch of it, or mentions it.
+    doubtful: set[Needle] = field(default_factory=set)  # It had finds that may be part of a live record's longer name.
     unreadable: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
@@ -97,6 +101,24 @@ class Inspection:
         self._compare_with(client, found)
         for sibling in client.siblings:  # They may share its files or its backups.
             self._compare_with(sibling, list(filter(self._is_unexplained, found)))
+        self._drop_cut_names([client, *client.siblings], [each for each in found if isinstance(each, Token)])
+
+    def _drop_cut_names(self, clients: Sequence[BackendClient], names: list[Token]) -> None:
+        """Set aside the finds of `u1041` that may be what compression made of `u10410`, if a live record has that."""
+        both = (self.residue, self.in_backups)
+        names = [
+            n for n in names if self._is_unexplained(n) and any(f.unframed for each in both for f in each.get(n, ()))
+        ]
+        words = {name.parts[-1] for name in names}
+        longer: set[str] = set()
+        for client in clients if names else ():
+            with suppress(BackendError, InvalidInput):
+                longer |= _inside_words(words, (text for traces in client.live_traces() for text in traces.texts))
+        for name in (name for name in names if name.parts[-1] in longer):
+            self.doubtful.add(name)
+            for findings in both:
+                if left := {found for found in findings.pop(name, ()) if not found.unframed}:
+                    findings[name] = left
 
     def search_other_tables(self, client: BackendClient, wanted: Iterable[Needle]) -> None:
         """Name the tables beside a store that have what was found. Without its files, they are all that can be seen."""
@@ -125,7 +147,7 @@ class Inspection:
                             (
                                 needle,
                                 Found(
-                                    f"{client.label()} (rows of the table {table}, which no entry covers)",
+                                    uncovered(client, table),
                                     needle in here.shared,
                                 ),
                             )
@@ -214,6 +236,10 @@ def _scanned(files: Sequence[Source], wanted: list[Needle]) -> tuple[ScanResult,
     return scan(files, wanted), wanted
 
 
+def uncovered(client: BackendClient, table: str) -> str:
+    return f"{client.label()} (rows of the table {table}, which no entry covers)"
+
+
 def _is_ordinary(text: str, table: str, entry: Entry) -> bool:
     """Whether another table may have this text without having copied it, as a list of products or time zones does."""
     return table in entry.ordinary_tables or not (len(text) >= TELLING or is_identifying(text))
@@ -262,11 +288,14 @@ def _note(
     hits = [hit for hit in scanned.hits if sought[hit.needle] in wanted]
     for hit in hits:
         is_name = isinstance(needle := sought[hit.needle], Token | RecordName)
-        place = f"{hit.form.removesuffix(_PART) if is_name else hit.form} in {label}"
+        form = hit.form.removesuffix(_PART).replace(UNFRAMED, FORM) if is_name else hit.form
+        place = f"{form} in {label}"
         if detail:  # Among many stores, where it is says more than how it is spelled.
             forms = [form for form in hit.form.split(", ") if "table" in form or "WAL" in form]
             place = label + _within(detail(hit.path), *forms)
-        found.setdefault(needle, set()).add(Found(place, _is_whole(hit), hit.path if is_name else ""))
+        found.setdefault(needle, set()).add(
+            Found(place, _is_whole(hit), hit.path if is_name else "", UNFRAMED in hit.form)
+        )
     skipped = ((_within(detail(each.path)) if detail else "", each.reason.rstrip(".")) for each in scanned.skipped)
     result.skipped += sorted({f"a file of {label}{which} was skipped ({why})" for which, why in skipped})
     if scanned.opaque and not copy.is_backup:
@@ -276,6 +305,17 @@ def _note(
     parts = len({hit.needle for hit in hits})
     how = f"scan (files: {scanned.files:,}, bytes: {scanned.size:,}, texts, vectors and names: {len(wanted):,})"
     result.checks.append(Check(label, how, f"found: {parts:,}, files skipped: {len(scanned.skipped):,}"))
+
+
+def _inside_words(words: set[str], texts: Iterable[str]) -> set[str]:
+    """Return those of the words that a letter or a digit continues in one of the texts."""
+    listed = [word.encode(errors="replace").decode() for word in words]
+    search, found = AhoCorasick(listed).find_matches_as_indexes, set()
+    for text in (each if each.isascii() else each.encode(errors="replace").decode() for each in texts):
+        for index, start, end in search(text, overlapping=True):
+            if text[start - 1 : start].isalnum() or text[end : end + 1].isalnum():
+                found.add(listed[index])
+    return found
 
 
 def _within(*details: str) -> str:

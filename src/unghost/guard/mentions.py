@@ -7,10 +7,12 @@ records counts only where it looks like a copy: many people say the same things,
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
 from ahocorasick_rs import AhoCorasick
 
 from unghost.errors import BackendError, DamagedRecord, InvalidInput
@@ -18,7 +20,7 @@ from unghost.guard import case_store
 from unghost.guard.case_store import HOME, CaseFile, CaseStore, Item, Person, Witness
 from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.protocol import Name, Part, strings_in
-from unghost.rules.identifiers import TELLING, is_identifying, is_slight
+from unghost.rules.identifiers import TELLING, follows_a_person, is_identifying, is_slight, names_a_person
 from unghost.store.guard_port import HomeState
 from unghost.store.memory import Memory
 from unghost.wording import counted
@@ -27,7 +29,8 @@ if TYPE_CHECKING:
     from unghost.rules.mentions import Matcher
 
 _QUOTED = 40  # Characters. A shorter sentence is often the start of somebody else's.
-_FEW = 3  # What more records than this have is nobody's own.
+_FEW = 10  # What more records than this have as a value is nobody's own. Any number may quote one person.
+_OF_AGENTS = ("output", "response", "completion", "answer", "reply", "system", "system_prompt", "instructions")
 
 Record = tuple[str, Name]  # With the name of its store.
 
@@ -37,7 +40,7 @@ class Sought:
     """What one request looks for."""
 
     person: Person
-    texts: Iterable[str]  # Those of the person's own records.
+    texts: Mapping[str, Iterable[str]]  # Those of the person's own records, by store.
     own: set[Record]
     # Lists the person's records in a store as they are now. It is called only if there would be a mention.
     listed: Callable[[str], Iterable[Name]] = lambda store: ()
@@ -54,6 +57,7 @@ class _Finds(NamedTuple):
     whole: set[Record]  # As a value of their own.
     inside: set[Record]
     ownerless: set[Record]
+    of_agents: set[Record]  # As something that an agent or its instructions say.
 
 
 def label(record: Record) -> str:
@@ -64,8 +68,8 @@ def label(record: Record) -> str:
 
 def describe(store: str, count: int) -> str:
     return (
-        f"{counted(count, 'record')} of other people in {store} with one of the person's texts (a dry run lists them:"
-        " redact each, or name it with --theirs if the text is that person's own)"
+        f"{counted(count, 'record')} of other people or of nobody in {store} with one of the person's texts"
+        " (a dry run lists them: redact each, or name it with --theirs if the text is that person's own)"
     )
 
 
@@ -90,14 +94,20 @@ def search(stores: Mapping[str, Iterable[Part]], requests: Sequence[Sought]) -> 
 class _Reading:
     def __init__(self, requests: Sequence[Sought]) -> None:
         self._requests = requests
-        self._candidates = {
-            request: set(filter(_may_be_copied, strings_in(list(request.texts)))) for request in requests
-        }
+        self._candidates = {request: _candidates(request) for request in requests}
+        self._by_id: dict[str, list[Sought]] = defaultdict(list)
+        for request in requests:
+            for text in request.person.identifiers:
+                self._by_id[text].append(request)
+        # Where a text alone is not looked for: a short one would be found by chance, and a number may be no text.
+        self._in_fields = any(is_slight(text) or text.isdecimal() for text in self._by_id)
         self._exact: dict[str, list[Sought]] = defaultdict(list)
         for request in requests:
             for text in _exact_texts(request.person):
                 self._exact[text].append(request)
-        self._finds = {text: _Finds(set(), set(), set()) for texts in self._candidates.values() for text in texts}
+        self._finds = {
+            text: _Finds(set(), set(), set(), set()) for texts in self._candidates.values() for text in texts
+        }
         self._patterns = list({*self._exact, *self._finds})
         self._search = AhoCorasick(self._patterns).find_matches_as_indexes if self._patterns else None
         self._any = _matcher([text for request in requests for text in _loose_texts(request.person)])
@@ -115,26 +125,77 @@ class _Reading:
             if finds := self._finds.get(text):
                 is_value = joined[start - 1] == joined[end] == "\0"
                 group = finds.ownerless if part.ownerless else finds.whole if is_value else finds.inside
-                if len(group) <= _FEW + 1 or record in self._own:
+                if group is finds.inside or len(group) <= _FEW + 1 or record in self._own:
                     group.add(record)
+                if not finds.of_agents and record not in self._own and _is_an_agents(part.value, text):
+                    finds.of_agents.add(record)
+        if self._in_fields:
+            self._take_ids(record, part)
         if self._any and self._any.is_in(joined.replace("\0", " | ")):
             for request in (request for request in self._requests if request.matcher):
                 self._note(request, record, [each for text in texts for each in _spellings(request, text)])
         return 1
 
+    def _take_ids(self, record: Record, part: Part) -> None:
+        """Note the ids that stand where only a person's would, in a field or in a key."""
+        name = "/".join((*part.record[0], part.record[1]))
+        found = {
+            *_in_fields_of_people(part.value),
+            *(each for each in self._by_id if each in name and follows_a_person(name, each)),
+        }
+        for text in found.difference(part.subjects):
+            for request in self._by_id.get(text, ()):
+                self._note(request, record, [text])
+
     def add_copies(self, request: Sought) -> None:
-        for text in self._candidates[request]:
-            whole, inside, ownerless = (group - request.own for group in self._finds[text])
+        for text, stores in self._candidates[request].items():
+            whole, inside, ownerless, of_agents = (group - request.own for group in self._finds[text])
             if is_identifying(text):
                 copies = whole | inside | ownerless if len(whole) < 2 else set()
+            elif of_agents or sum(store in stores for store, _ in whole) > (len(text) >= _QUOTED):  # Others say it too.
+                copies = set()
             else:
-                copies = set() if whole else ownerless | (inside if len(text) >= _QUOTED else set())
-            for record in copies if len(whole | inside | ownerless) <= _FEW else ():
+                copies = ownerless | (whole | inside if len(text) >= _QUOTED else set())
+            for record in copies if len(whole | ownerless) <= _FEW else ():
                 self._note(request, record, [text])
 
     def _note(self, request: Sought, record: Record, spellings: Sequence[str]) -> None:
         if spellings and record not in request.own:
             request.found[record].update(spellings)
+
+
+def _candidates(request: Sought) -> dict[str, set[str]]:
+    """Return the person's texts that may have been copied, each with the stores that had it."""
+    found = defaultdict(set)
+    for store, texts in request.texts.items():
+        for text in filter(_may_be_copied, strings_in(list(texts))):
+            found[text].add(store)
+    return found
+
+
+def _is_an_agents(value: Any, text: str) -> bool:
+    """Whether a row, or a message of a conversation, has the text in an agent's role or field."""
+    if not isinstance(value, dict):
+        return False
+    if any(value.get(name) == text for name in _OF_AGENTS):
+        return True
+    said = value.get("messages", [value])
+    listed = [each for each in said if isinstance(each, dict)] if isinstance(said, list) else []
+    return any(each.get("role") in ("assistant", "system") and text in each.values() for each in listed)
+
+
+def _in_fields_of_people(value: Any, name: str = "") -> Iterator[str]:
+    if isinstance(value, dict):
+        for field_name, part in value.items():
+            yield from _in_fields_of_people(part, f"{name}.id" if field_name == "id" and name else str(field_name))
+    elif isinstance(value, list):
+        for part in value:
+            yield from _in_fields_of_people(part, name)
+    elif isinstance(value, str) and value[:1] in ("{", "["):
+        with suppress(ValueError, RecursionError):
+            yield from _in_fields_of_people(msgspec.json.decode(value), name)
+    elif type(value) in (str, int) and names_a_person(name):
+        yield str(value)
 
 
 def _matcher(texts: Sequence[str]) -> "Matcher | None":
@@ -229,9 +290,13 @@ def _sought(store: CaseStore, case: CaseFile, items: Mapping[BackendClient, list
         except (BackendError, InvalidInput):
             return []
 
-    witnesses: list[Witness] = [each for client, own in items.items() for each in store.witnesses(client, own).values()]
+    texts = {client.name: texts_of(store.witnesses(client, own).values()) for client, own in items.items()}
     own = {(client.name, item.name) for client, mine in items.items() for item in mine if item.quarantined}
-    return Sought(case.person, [text for witness in witnesses for text in witness.texts], own, listed)
+    return Sought(case.person, texts, own, listed)
+
+
+def texts_of(witnesses: Iterable[Witness]) -> list[str]:
+    return [text for witness in witnesses for text in witness.texts]
 
 
 def excused(home: HomeState, case: CaseFile, labels: Iterable[str]) -> set[str]:
@@ -279,6 +344,6 @@ def _update(item: Item, left: list[str], here: Iterable[str], spellings: list[st
         item.matched = item.by_name = True
         item.purged = False
     item.mentioned = left
-    if new := [text for text in spellings if text not in item.identifiers]:
+    if new := [text for text in spellings if text not in item.identifiers and not is_slight(text)]:
         item.identifiers, item.searched = [*item.identifiers, *new], False
     return redacted

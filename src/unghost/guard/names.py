@@ -22,6 +22,7 @@ from unghost.scan.model import RecordName, Token
 Spelling = Token | RecordName
 
 _NAME_SHARED = "a record that stays, or the store itself, uses the same name"
+_NAME_CUT = "its files may have the name, or only the start of a longer one"
 _NAME_REUSED = "a new record has the name, so a recent backup cannot be told from an old one that was packed again"
 
 
@@ -169,6 +170,8 @@ def check(
                 and _may_hide_a_record(item, each, spelling, scan)
             ):
                 why = _NAME_SHARED
+            if spelling in scan.doubtful and not (item.purged or item.matched or item.is_beside_records or each.beside):
+                why = why or _NAME_CUT
     # Once the name is in use again, only this tells these files from newer backups if they are copied.
     item.in_backups |= {mark for found in in_backups if (mark := scan.files.mark(found.file))}
     why = _why_unsearched(client, item, sought[0], scan, why) if sought else ""

@@ -43,6 +43,7 @@ _COVERED_BY_A_STORES_FILE = (_MENTIONS, _OTHER_TABLES, _IMPORTED)
 _NOT_IN_A_STORES_FILE = (
     "stores that the stores file does not name, and records in none of the places that it gives for the person",
     "mentions of the person by a text that the request did not name, or by an id too short to look for",
+    "texts of the person's that an agent says, or that several other people have as their own",
     "an agent's context, and what it writes again from that",
 )
 _NOT_STOPPED = ("the store's own eviction and compaction, and clients that read, change or delete a held record",)

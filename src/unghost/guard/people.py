@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,7 +20,7 @@ from msgspec.structs import replace
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import case_store, holds, mentions, outcome, restores, webhook
 from unghost.guard.case_store import HOME, CaseFile, Item, Member, Person, Phase, Row
-from unghost.guard.client import NOTHING
+from unghost.guard.client import NOTHING, BackendClient
 from unghost.guard.entry import Entry
 from unghost.guard.holds import normalised
 from unghost.guard.protocol import Name, Named
@@ -34,7 +35,7 @@ from unghost.rules.identifiers import is_slight
 from unghost.rules.verdict import ORDINARY, Circumstances, cautions_in, together
 from unghost.store.guard_port import HomeState
 from unghost.store.records import Plan, Step, StorePlan
-from unghost.wording import span
+from unghost.wording import counted, span, visible
 
 _NOT_ASKED = "it has not been asked yet"
 
@@ -58,6 +59,7 @@ class _Found:
     tags: set[str] = field(default_factory=set)
     around: Circumstances = ORDINARY
     doubt: str = ""
+    notes: list[str] = field(default_factory=list)  # What else its forget reaches.
 
 
 class People:
@@ -115,9 +117,35 @@ class People:
                     f"The store '{entry.name}' cannot be asked, so nothing was exported. {self._down[entry.name]}"
                 )
             around = self._around(entry.name)
-            for name in around.records(entry, person.all_ids, self._known_people):
+            for name in around.records(entry, person.all_ids, self._known_people)[0]:
                 if (value := around.client.read(name)) is not None:
-                    yield {"store": entry.name, "namespace": list(name[0]), "key": name[1], "value": _as_json(value)}
+                    yield {
+                        "store": entry.name,
+                        "namespace": list(name[0]),
+                        "key": name[1],
+                        "value": _as_json(value),
+                    } | ({"shared": True} if _is_shared(around.client, name) else {})
+
+    def refuse_closed(self, requests: Sequence[Asked]) -> None:
+        """Stop a batch that is run again from taking what a person has stored since their request was closed."""
+        for number, asked in enumerate(map(self.checked, requests), 1):
+            _, case, _ = self._store.port.read(partial(_earlier, asked=asked))
+            if case is None or self._store.case_file(case.transaction):
+                continue
+            covered = self._clients.keys() & {row.name for row in case.rows}
+            has_records = any(self._store.port.read(partial(_in_home, person=asked.person)).values())
+            for entry in (entry for entry in self._entries if entry.name in covered):
+                with suppress(BackendError, InvalidInput):  # Its row will say so.
+                    has_records |= bool(
+                        self._around(entry.name).records(entry, asked.person.all_ids, self._known_people)[0]
+                    )
+            if has_records:
+                which = visible(asked.reference) if asked.reference else f"Request {number}"
+                raise InvalidInput(
+                    f"{which} is closed, and its person has records again. If they have returned, leave that request"
+                    " out, or give it a new reference to forget them once more. After a restore, sweep with"
+                    " --erase-restored. Nothing was forgotten."
+                )
 
     def checked(self, asked: Asked) -> Asked:
         """Add what an open case already knows of the person, and refuse a request that some entry cannot take."""
@@ -189,8 +217,8 @@ class People:
 
     def _select(self, entry: Entry, around: Surroundings, person: Person) -> _Found:
         client, request = around.client, Request(Operation.FORGET_SUBJECT, subject=person.subject)
-        places = client.places(entry.places(person.all_ids))
-        listed = around.records(entry, person.all_ids, self._known_people)
+        places = client.places(around.places(entry, person.all_ids))
+        listed, doubtful = around.records(entry, person.all_ids, self._known_people)
         names = list(dict.fromkeys([*listed, *around.half_forgotten(request.target)]))
         selection = select(self._store, client, around.nodes, names, request, self._workflow.time.now(), set(listed))
         found = _Found(entry, "", selection, places, listed, around=around.circumstances(places, listed))
@@ -203,6 +231,12 @@ class People:
                 found.tags |= restores.tags_of_record(self._tag, item.name, witness, parts)
         if not listed and any(place.subject for place in places) and around.names_nobody:
             found.doubt = f"no record of {entry.name} has the field that the stores file names, so check its spelling"
+        if doubtful:
+            found.doubt = (
+                f"{entry.name} keeps {counted(doubtful, 'key')} that may be of a longer id (to take such keys too,"
+                " add a pattern with one more separator and *)"
+            )
+        found.notes = client.side_effects(listed)
         # It stands for the person: for records that were deleted earlier, and for mentions in those of others.
         standing = Item(name=NOTHING, matched=False, opened_at=self._workflow.time.now(), opener=client.opener)
         standing.restored_at, standing.places = self._store.restored_at(), places
@@ -239,9 +273,11 @@ class People:
             parts = mentions.in_home(self._store.port.memory) if store == HOME else ()
             return [part.record for part in parts if not set(part.subjects).isdisjoint(person.subjects_in_home)]
 
-        witnesses = [each for store in found if store.selection for each in store.selection.witnesses.values()]
+        texts = {
+            each.entry.name: mentions.texts_of(each.selection.witnesses.values()) for each in found if each.selection
+        }
         own = {(each.entry.name, name) for each in found for name in each.listed}
-        return mentions.Sought(person, [text for witness in witnesses for text in witness.texts], own, in_home)
+        return mentions.Sought(person, texts, own, in_home)
 
     def _planned(self, asked: Asked, found: Sequence[_Found], sought: mentions.Sought) -> Plan:
         labels = {mentions.label(record): record[0] for record in sought.found}
@@ -249,12 +285,11 @@ class People:
         steps: list[Step] = []
         stores = []
         for each in found:
-            name, notes = each.entry.name, [each.doubt] if each.doubt else []
+            name, notes = each.entry.name, [*each.notes, *filter(None, [each.doubt])]
             if selection := each.selection:
                 items = [item for item in selection.items if item.name in each.listed]
                 held = holds.would_keep(self._store, selection.client, items)
                 steps += {item.name: step_of(item, item.id in held, name) for item in items}.values()
-                notes += selection.client.side_effects(each.listed)
             count = sum(each.sizes.get(listed, 1) for listed in each.listed)
             stores.append(StorePlan(name, count, each.problem or None, tuple(notes), unanswered.get(name, ())))
         own = [self._store.port.memory.forget_subject(each, dry_run=True) for each in asked.person.subjects_in_home]
@@ -298,7 +333,9 @@ def _add(home: HomeState, intent: Intent, case: CaseFile, asked: Asked, found: C
         row.problem, row.kept_for, row.declared = each.problem, each.entry.kept_for, declarations(each.entry)
         if each.selection is None:
             continue
-        row.doubt = "" if row.count else each.doubt
+        # Once the person's own records are gone, a store may rightly have no other with the field.
+        row.doubt = "" if row.count and not any(place.pieces for place in each.places) else each.doubt
+        row.notes = each.notes or row.notes
         if not row.count:  # This run may purge, and then nothing is left unsearched.
             case.unsearched.pop(identity, None)
         for name, size in each.sizes.items():
@@ -356,6 +393,10 @@ def declarations(entry: Entry) -> list[str]:
     if entry.ordinary_tables:
         found.append(f"these tables hold nobody's own texts: {', '.join(entry.ordinary_tables)}")
     return found
+
+
+def _is_shared(client: BackendClient, name: Name) -> bool:
+    return client.has("parts", "name") and any(len(set(part.subjects)) > 1 for part in client.lazily("parts", name))
 
 
 def _as_json(value: Any) -> Any:

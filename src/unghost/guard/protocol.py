@@ -62,6 +62,7 @@ class Part(NamedTuple):
     created_at: float | None = None
     serial: str = ""  # It keeps this through every update, and no later one is given it.
     place: str = ""  # It keeps this too, but a later one may take it.
+    give_or_take: float = 1.0  # How many seconds `created_at` may be off.
 
 
 class OtherTable(NamedTuple):

@@ -27,7 +27,6 @@ from unghost.rules.identifiers import TELLING, is_identifying
 from unghost.store.guard_port import Area, HomeState
 
 _AREA: Area = ("tags",)
-_RESOLUTION = 1.0  # Of a store's own times, in seconds.
 
 Tagger = Callable[..., str]
 
@@ -91,6 +90,7 @@ class _Candidate(NamedTuple):
     part: Part
     is_back: bool | None  # None if only its texts can tell.
     texts: set[str]  # Those that the erased record had too.
+    is_newer: bool = False  # By its store's word.
 
 
 def find(client: BackendClient, tag: Tagger, kept: Sequence[Tags]) -> dict[str, Finding]:
@@ -117,13 +117,17 @@ def find(client: BackendClient, tag: Tagger, kept: Sequence[Tags]) -> dict[str, 
 
 def _judged(part: Part, kept: Tags, tag: Tagger, whole_value: Callable[[Name], str]) -> _Candidate:
     record, is_row = part.record, part.name != part.record
-    if part.serial and tag("serial", record, part.serial) in kept.tags:  # 1
+    if is_row and tag("value", record, part.name[1]) in kept.tags:  # 1
         return _Candidate(part, True, set())
-    if part.created_at is not None and abs(part.created_at + _RESOLUTION / 2 - kept.at) > _RESOLUTION / 2:  # 2
-        return _Candidate(part, part.created_at < kept.at, set())
-    if part.serial:
-        return _Candidate(part, False, set())
-    if (tag("value", record, part.name[1]) if is_row else whole_value(record)) in kept.tags:  # 1
+    # A store may cut a time down to its second, but it rounds none up.
+    age = None if part.created_at is None else kept.at - part.created_at
+    is_older, is_newer = (False, False) if age is None else (age > part.give_or_take, age < 1 - part.give_or_take)
+    if part.serial and tag("serial", record, part.serial) in kept.tags:  # 1
+        # A restore sets a sequence back, so a row that is dated later may have been given the number again.
+        return _Candidate(part, None if is_row and is_newer else True, set())
+    if is_older or is_newer or part.serial:  # 2
+        return _Candidate(part, is_older, set(), is_newer)
+    if not is_row and whole_value(record) in kept.tags:  # 1
         return _Candidate(part, True, set())
     if tag("at", record, part.place) not in kept.tags:
         return _Candidate(part, False, set())
@@ -141,10 +145,10 @@ def _finding(candidates: Sequence[_Candidate], ordinary: set[str]) -> Finding:
     found, staying = Finding(), set()
     # A row with a lower serial than one that is back was there before it, even if it was deleted before the request.
     newest = max((_number(each.part) or 0 for each in candidates if each.is_back), default=0)
-    for part, is_back, texts in candidates:
+    for part, is_back, texts, is_newer in candidates:
         shared = texts - ordinary
         is_version = len(shared) > 1 or (bool(shared) and shared == set(_telling(part.texts)) - ordinary)
-        if is_back or is_version or (_number(part) or newest) < newest:
+        if is_back or is_version or (is_back is False and not is_newer and (_number(part) or newest) < newest):
             found.back[part.name] = part.record
         else:
             staying.add(part.record)

@@ -57,6 +57,7 @@ def _declared(row: Row) -> Iterator[str]:
 
 def checks(case: CaseFile) -> Iterator[Check]:
     for row in case.rows:
+        yield from (Check(row.name, "foreign keys, before the delete", note) for note in row.notes)
         if row.problem:
             yield Check(row.name, "not searched", row.problem)
         elif row.searched is not None:

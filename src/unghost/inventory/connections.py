@@ -1,7 +1,7 @@
 """Reaching the stores of a stores file. One that is down keeps nobody from the others."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from unghost.backends.urls import connect
@@ -34,6 +34,9 @@ def reached(workflow: Workflow, listed: Sequence[Listed], *, strict: bool) -> It
                 down[each.entry.name] = str(error)
         for client in workflow.clients:
             client.siblings = [other for other in workflow.clients if other is not client]
+            for other in client.siblings:
+                with suppress(BackendError):  # Its own calls will fail too.
+                    client.meet(other)
         yield Reached(workflow, down)
 
 

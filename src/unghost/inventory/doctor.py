@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from unghost.errors import BackendError, InvalidInput
@@ -83,8 +84,14 @@ def _nodes(around: Surroundings) -> Iterator[_Remark]:
             yield _Remark(f"{client.label(replica)} does not answer.", Status.QUARANTINED, is_fault=True)
         elif replica.files is None:
             yield _Remark(f"The files of {client.label(replica)} cannot be read from here.", Status.UNVERIFIED)
-    if client.files() is None:
+    if (files := client.files()) is None:
         yield _Remark("Its files cannot be read from here.", Status.UNVERIFIED)
+    elif not any(isinstance(each, Path) or each for each in files):
+        yield _Remark("It keeps no files, so no scan can see a value go.", Status.UNVERIFIED)
+    if tables := client.listed("obstacles") if client.has("obstacles") and client.has("meet", "other") else []:
+        yield _Remark(
+            f"Rows of {', '.join(tables)} can stop a delete. Give each table an entry, or name it in ?cascade=."
+        )
     for doubt in client.listed("doubts", "", (), "") if client.has("check_purge") and client.has("doubts") else ():
         yield _Remark(f"{doubt[0].upper()}{doubt[1:]}.", Status.UNVERIFIED)
 

@@ -107,6 +107,7 @@ class Stores:
         """Carry out many requests with one wait, one purge and one scan. Returns a receipt, or a plan, for each.
 
         A request is a dict of `forget_subject`'s arguments up to `reference`. `progress` is called as each is listed.
+        The batch is refused if one of them is closed and its person has records again.
         """
         checked = []
         for number, request in enumerate(_listed(requests, "The requests"), 1):
@@ -114,7 +115,7 @@ class Stores:
                 checked.append(_asked(request))
             except InvalidInput as error:
                 raise InvalidInput(f"Request {number}: {error} Nothing was forgotten.") from None
-        return self._forget(checked, purge, max_wait_ms, dry_run, progress) if checked else []
+        return self._forget(checked, purge, max_wait_ms, dry_run, progress, is_batch=True) if checked else []
 
     def export(self, subject: str, *, ids: Ids | None = None, readable: bool = False) -> list[dict[str, Any]]:
         """Return all that the stores and the home have in the person's places, each item with its `store`.
@@ -175,11 +176,20 @@ class Stores:
             ]
 
     def _forget(
-        self, requests: list[Asked], purge: bool, max_wait_ms: float, dry_run: bool, progress: Callable[[], None]
+        self,
+        requests: list[Asked],
+        purge: bool,
+        max_wait_ms: float,
+        dry_run: bool,
+        progress: Callable[[], None],
+        *,
+        is_batch: bool = False,
     ) -> list[Any]:
         max_wait = wait_in_seconds(max_wait_ms)
         with self._reached(strict=True) as (workflow, down):
             people = self._people(workflow, down)
+            if is_batch:
+                people.refuse_closed(requests)
             if dry_run:
                 return people.plan(requests, progress)
             return people.forget(requests, max_wait, purge=purge, advance=progress)

@@ -83,7 +83,7 @@ SIGNALS = {
     "residue": (
         Status.GHOST,
         "A scan found the value's bytes",
-        "Purge the store's files, then scan again.",
+        "Purge the store's files, then scan again. What is still found needs its own entry, or cleaning by hand.",
     ),
     "tombstone-payload": (
         Status.GHOST,
@@ -108,7 +108,8 @@ SIGNALS = {
     "within-lag": (
         Status.QUARANTINED,
         "The forget may not have reached every node that serves reads",
-        "Verify again when the lag has passed and every node answers. Retire a node that is gone for good.",
+        "Remove any cause that is named, and verify again when the lag has passed and every node answers. Retire a node"
+        " that is gone for good.",
     ),
     "no-attestation": (
         Status.UNVERIFIED,

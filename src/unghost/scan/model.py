@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+# The forms of a name's hit.
+FORM = "name"
+# Nothing shows that it ends there, so compression or the end of a page may have cut it from a longer name.
+UNFRAMED = "name, perhaps cut"
+
 NameReader = Callable[[bytes, int], Iterable[tuple[bytes, ...]]]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from unghost.scan.model import Hit, IndexedTerms, IndexedText, Match, Names, Needle, Piece, RecordName, Token
+from unghost.scan.model import UNFRAMED, Hit, IndexedTerms, IndexedText, Match, Names, Needle, Piece, RecordName, Token
 from unghost.scan.spellings import PLAIN
 from unghost.scan.texts import IndexedTexts, Texts
 from unghost.scan.tokens import Tokens
@@ -80,7 +80,7 @@ class Search:
 
     def _keep(self, matches: Iterable[Match], path: str, within: str, where: Callable[[int], str]) -> None:
         for needle, spelling, at, whole in matches:
-            key = needle, path, within
+            key = needle, path, joined(within, spelling) if spelling == UNFRAMED else within  # So that it hides none.
             if spelling in self._whole.get(key, ()) or (not whole and key in self._parts):
                 continue
             form = within if within and spelling == PLAIN else joined(within, spelling)

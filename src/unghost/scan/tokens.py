@@ -12,15 +12,15 @@ from functools import lru_cache
 from json.encoder import encode_basestring, encode_basestring_ascii
 
 from unghost.scan.anchors import Anchors
-from unghost.scan.model import Match, NameReader, RecordName, Token
+from unghost.scan.model import FORM, UNFRAMED, Match, NameReader, RecordName, Token
 
-FORM = "name"
 SHORTEST = 3
 
 _CONTEXT = 512  # How many bytes on either side of a name may decide whether it is one.
 _SEPARATORS = (b":", b"/", b".", b"|", b'","', b'", "', b"', '", b"\0")
 _JOINERS = "-@+%#~:/.|"  # Between two letters or digits these continue a name.
 _OPEN_ENDS = b":/.|-_#"  # A name that starts or ends with one of these is a piece of a longer one.
+_PLAIN_TEXT = re.compile(rb"[\t -~]*(?:\r?\n|\Z)")
 _GAP = re.compile(rb'"\s*\]?,\s*"key": ?"|[^\w\x80-\xff@+\-]{0,8}')
 # JSON that is indented, or whose fields are sorted.
 _LISTED, _LINE_ENDS = b'", "', (b'",\n', b'",\r')
@@ -95,6 +95,10 @@ class Tokens:
         low, high = 0 if first else _CONTEXT, len(data) if last else len(data) - self._ahead
         for anchor, at in self._anchors.find(data):
             if low <= at < high:
+                for needle, onward in self._alone.get(anchor, ()):
+                    if edge := self._bounds(data, at, at + len(anchor), onward):
+                        is_framed = self._thorough or _is_framed(data, at, at + len(anchor), onward)
+                        yield Match(needle, FORM if is_framed else UNFRAMED, at, whole=edge is Edge.FIELD)
                 for needle, edge in self._at(data, anchor, at):
                     if edge:
                         yield Match(needle, FORM, at, whole=edge is Edge.FIELD)
@@ -104,8 +108,6 @@ class Tokens:
         for read, needles in self._records.get(anchor, {}).items():
             names = read(data, at) if read else needles
             yield from ((needles[name], Edge.FIELD) for name in names if name in needles)
-        for needle, onward in self._alone.get(anchor, ()):
-            yield needle, self._bounds(data, at, end, onward)
         yield from self._with_its_key(data, anchor, at, end)
         if anchor in self._indented and data[at - 1 : at] == b'"':
             labels, end = anchor[:-3], end - 3
@@ -177,6 +179,19 @@ def _edge(nearest: str, beyond: str) -> Edge:
     if nearest.isalnum() or nearest == "_" or is_accent or (nearest in _JOINERS and beyond.isalnum()):
         return Edge.MORE
     return Edge.TEXT
+
+
+def _is_framed(data: bytes, at: int, end: int, onward: tuple[bytes, ...]) -> bool:
+    """Whether quotes, a length or plain text on both sides show that this is all of a name."""
+    before, size = data[max(at - 1, 0) : at], end - at
+    if (before in (b'"', b"'", b"\xff") and before == data[end : end + 1]) or _is_slight(data[at:end]):
+        return True
+    if onward and (data[end - 1] in _OPEN_ENDS or data.startswith(onward, end)):
+        return True
+    if _PLAIN_TEXT.match(data[end : end + 12]) and _PLAIN_TEXT.match(data[max(at - 12, 0) : at][::-1]):
+        return True
+    is_packed = size < 32 and before == bytes([0xA0 + size])  # As MessagePack writes it.
+    return is_packed or _follows_its_length(data, at, size) or bool(_sqlite_fields(data, at, size))
 
 
 def _starts_a_line(data: bytes, at: int) -> bool:

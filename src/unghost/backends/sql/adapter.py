@@ -11,11 +11,21 @@ import msgspec
 
 from unghost.backends import parts
 from unghost.backends.sql import originals
-from unghost.backends.sql.database import Condition, Database, Kind, Query, Row, Table, is_plain_vector
+from unghost.backends.sql.database import (
+    FORBIDDEN,
+    Condition,
+    Database,
+    Field,
+    Kind,
+    Query,
+    Row,
+    Table,
+    is_plain_vector,
+)
 from unghost.backends.sql.foreign_keys import ForeignKeys, Reach, refuse_harm
 from unghost.backends.sql.layouts import Layout
 from unghost.backends.urls import Location
-from unghost.errors import InvalidInput
+from unghost.errors import BackendError, InvalidInput
 from unghost.guard.arrivals import Original
 from unghost.guard.protocol import (
     Name,
@@ -24,11 +34,13 @@ from unghost.guard.protocol import (
     OtherTable,
     Part,
     PartialPurge,
+    Refused,
     Replica,
     Traces,
     strings_in,
 )
 from unghost.rules.contract import Contract
+from unghost.rules.identifiers import names_a_person
 from unghost.scan.model import RecordName, Token
 
 _Found = list[tuple[Table, list[Row]]]
@@ -39,13 +51,19 @@ class Rows:
     contract = Contract(tombstone_aware_sweeper=True)
 
     def __init__(self, database: Database, layout: Layout, location: Location) -> None:
-        if (cascade := location.option("cascade")) not in (None, "all"):
-            raise InvalidInput("The option 'cascade' can only be 'all'.")
-        self.database, self.layout, self._first, self._careful = database, layout, layout.tables[0], cascade is None
-        self._foreign_keys, self._key = ForeignKeys(database, layout), self._first.field(layout.key)
+        cascade = {name.strip() for given in location.options.get("cascade", ()) for name in given.split(",")}
+        self.database, self.layout, self._first, self._careful = (
+            database,
+            layout,
+            layout.tables[0],
+            "all" not in cascade,
+        )
+        self._foreign_keys, self._key = ForeignKeys(database, layout, cascade - {"all"}), self._first.field(layout.key)
+        self._covered = {table.name for table in layout.tables}  # Those of this database that some entry is for.
         self._known_as = location.scheme, f"{self._first.name}/{layout.key}"
         self.name, self.forms = f"{layout.title} {database.where}", database.forms
         self.identity, self._flushed = database.identity(*self._known_as), False
+        self._other_tables: list[Table] | None = None
         self.hides_ids = database.hides(layout.subject or self._key)
 
     # Records
@@ -60,11 +78,51 @@ class Rows:
         self.forget_many([(namespace, key)])
 
     def forget_many(self, names: Sequence[Name]) -> None:
+        reached: list[Reach] = []
+
         def delete(query: Query) -> None:
             for namespace, key in names:
-                self._delete(query, *parts.split(key, namespace))
+                self._delete(query, *parts.split(key, namespace), reached)
 
-        self.database.transaction(delete)
+        try:
+            self.database.transaction(delete)
+        except Refused as refusal:
+            blocking = [each for each in reached if each.key.on_delete == "restrict"]
+            is_the_cause = blocking and str(refusal) == FORBIDDEN
+            raise Refused(f"{blocking[0].describe()} {blocking[0].advice}" if is_the_cause else str(refusal)) from None
+
+    def meet(self, other: object) -> None:
+        """Learn from another entry of the stores file whose the rows of its table are."""
+        if isinstance(other, Rows) and other.database.place == self.database.place:
+            self._covered.update(table.name for table in other.layout.tables)
+            if (subject := other.layout.subject) and not subject.path:
+                self._foreign_keys.owner_columns.setdefault(other.layout.tables[0].name, set()).add(subject.column.name)
+
+    def obstacles(self) -> list[str]:
+        """Name the tables that no entry covers, and whose foreign keys can stop a delete."""
+        return [name for name in self._foreign_keys.obstacles() if name not in self._covered]
+
+    def tables_naming(self, subject: str) -> list[str]:
+        """Name the tables that no entry covers, and that have this id in a column for people.
+
+        A scan sees neither a number nor a short id, and a table need not have a foreign key.
+        """
+        own = self.layout.subject.column.name if self.layout.subject and not self.layout.subject.path else "id"
+        usual = {own, f"{self._first.name.rpartition('.')[2].removesuffix('s')}_{own}"} - {"id"}
+        known, found = self._covered | {table.name for table in self._foreign_keys.tables()}, []
+        for table in self._others(known):
+            columns = (each for name, each in table.columns.items() if name in usual or names_a_person(name))
+            for where in (self.database.equals(Field(column), subject) for column in columns):
+                with suppress(BackendError):  # The search of other tables says which it could not read.
+                    found += [table.name] * len(
+                        self.database.query(f"SELECT 1 FROM {table.sql} WHERE {where.sql} LIMIT 1", where.values)
+                    )
+        return sorted(set(found))
+
+    def _others(self, known: set[str]) -> list[Table]:
+        if self._other_tables is None:  # Once, since every request of a batch asks.
+            self._other_tables = self.database.tables_besides(known)
+        return self._other_tables
 
     def canonical(self, key: str, namespace: Namespace) -> Name:
         parts.split(key, namespace)
@@ -101,7 +159,7 @@ class Rows:
     def parts(self, name: Name | None) -> Iterator[Part]:
         """Yield one record as a whole conversation or row by row, or with None everything."""
         if self.layout.read:
-            owners = self._owners() if name is None else {}
+            owners = self._owners(name and name[1])
             for _, key in self.keys(()) if name is None else [name]:
                 yield from self._conversation(key, owners)
         elif name is None:
@@ -188,17 +246,20 @@ class Rows:
         conditions = ((table, self._where(table, key)) for table in self.layout.tables)
         return any(self.database.query(f"SELECT 1 FROM {t.sql} WHERE {c.sql} LIMIT 1", c.values) for t, c in conditions)
 
-    def _owners(self) -> dict[str, list[str]]:
+    def _owners(self, only: str | None = None) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
+        where = Condition("true") if only is None else self._where(self._first, only)
         if subject := self.layout.subject:
             pair = f"{self.database.as_text(self._key)}, {self.database.as_text(subject)}"
-            for key, owner in self.database.query(f"SELECT DISTINCT {pair} FROM {self._first.sql}"):
+            for key, owner in self.database.query(
+                f"SELECT DISTINCT {pair} FROM {self._first.sql} WHERE {where.sql}", where.values
+            ):
                 if key:
                     found.setdefault(key, []).extend([owner] if owner else [])
         return found
 
-    def _reach(self, query: Query, key: str) -> list[Reach]:
-        return self._foreign_keys.reach(query, self._where(self._first, key), key)
+    def _reach(self, query: Query, key: str, where: Condition | None = None) -> list[Reach]:
+        return self._foreign_keys.reach(query, where or self._where(self._first, key), key)
 
     def _own_rows(self, query: Query, owner: str, digest: str | None) -> list[Row]:
         rows = self.database.rows(query, self._first, self._where(self._first, owner))
@@ -228,18 +289,23 @@ class Rows:
         # A query gives rows in any order, and a witness must know the value again.
         return {name: sorted(rows, key=partial(_order, found[0][0])) for name, rows in value.items()}
 
-    def _delete(self, query: Query, key: str, digest: str | None) -> None:
+    def _delete(self, query: Query, key: str, digest: str | None, reached: list[Reach]) -> None:
+        """Delete a record, or one of its rows. What its foreign keys reach is added to `reached`."""
+        where, first = self._where(self._first, key), self._first
+        if digest:
+            found = query(f"{self.database.select(first, self.database.row_id(first))} WHERE {where.sql}", where.values)
+            same = [
+                row_id for row_id, *cells in found if _digest(dict(zip(first.columns, cells, strict=True))) == digest
+            ]
+            where = self.database.among(first, where, same)
+        reached += (own := self._reach(query, key, where))
         if self._careful:
-            refuse_harm(self._reach(query, key))
-        if digest is None:
-            for table in reversed(self.layout.tables):
-                where = self._where(table, key)
-                query(f"DELETE FROM {table.sql} WHERE {where.sql}", where.values)
-            return
-        where, table = self._where(self._first, key), self._first
-        found = query(f"{self.database.select(table, self.database.row_id(table))} WHERE {where.sql}", where.values)
-        chosen = [row_id for row_id, *cells in found if _digest(dict(zip(table.columns, cells, strict=True))) == digest]
-        self.database.delete_by_row_id(query, table, where, chosen)
+            refuse_harm(own)
+        for each in (each for each in reversed(own) if each.delete):
+            query(each.delete, where.values)
+        for table in reversed(self.layout.tables):
+            rows = where if table is first else self._where(table, key)
+            query(f"DELETE FROM {table.sql} WHERE {rows.sql}", rows.values)
 
     def _conversation(self, key: str, owners: dict[str, list[str]]) -> Iterator[Part]:
         if self.layout.read and (found := self._found(self.database.query, key, ())):
@@ -254,8 +320,21 @@ class Rows:
             return Part(parts.NOBODY, parts.NOBODY, value, texts, ownerless=True)
         primary = [column for column in self._first.columns.values() if column.primary]
         place = repr([row[column.name] for column in primary]) if primary else ""
-        serial = place if any(each.generated and each != self._key.column for each in primary) else ""
-        return Part(((owner,), _digest(row)), ((), owner), value, texts, [owner], serial=serial, place=place)
+        # A person who returns may be given the same UUID by whoever signs people in, but not the same count.
+        is_serial = any(each.generated and (each != self._key.column or each.type != "uuid") for each in primary)
+        made, give_or_take = parts.made_at(row)
+        return Part(
+            ((owner,), _digest(row)),
+            ((), owner),
+            value,
+            texts,
+            [owner],
+            False,
+            made,
+            place * is_serial,
+            place,
+            give_or_take,
+        )
 
 
 def _digest(row: Row) -> str:

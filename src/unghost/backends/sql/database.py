@@ -16,6 +16,8 @@ from unghost.scan.model import RecordName
 
 T = TypeVar("T")
 
+FORBIDDEN = "A foreign key or a trigger forbids the delete."
+
 Row = dict[str, Any]
 Query = Callable[[str, Sequence[Any]], list[tuple[Any, ...]]]
 
@@ -81,6 +83,11 @@ class Database(ABC):
     where: str  # Such as "in SQLite". It goes into receipts.
     forms: tuple[str, ...]
 
+    @property
+    @abstractmethod
+    def place(self) -> object:
+        """What is equal for the same database."""
+
     # The catalog
 
     @abstractmethod
@@ -121,7 +128,8 @@ class Database(ABC):
         """Return SQL for a text that tells a row from all others, until the transaction ends."""
 
     @abstractmethod
-    def delete_by_row_id(self, query: Query, table: Table, within: Condition, row_ids: Sequence[str]) -> None: ...
+    def among(self, table: Table, within: Condition, row_ids: Sequence[str]) -> Condition:
+        """Narrow a condition to the rows with these ids."""
 
     @abstractmethod
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[tuple[Any, ...]]: ...
@@ -147,6 +155,10 @@ class Database(ABC):
             cells = [(cell, is_vector) for cell, is_vector in zip(row, are_vectors, strict=True) if cell is not None]
             texts = (cell for cell, is_vector in cells if not is_vector)
             yield Traces(_words(texts), [cell for cell, is_vector in cells if is_vector and is_plain_vector(cell)])
+
+    @abstractmethod
+    def tables_besides(self, own: Collection[str]) -> list[Table]:
+        """Describe the other tables of this database that have rows of their own."""
 
     @abstractmethod
     def other_tables(self, own: Collection[str]) -> Iterator[OtherTable]: ...

@@ -4,12 +4,15 @@ Rows that cascade are part of the record. One that is another person's must not 
 own must not be left behind without its owner, where no later request would find it.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from unghost.backends.sql.database import Condition, Database, ForeignKey, Query, Row, Table, quoted
 from unghost.backends.sql.layouts import Layout
+from unghost.errors import InvalidInput
 from unghost.guard.protocol import Refused
+from unghost.rules.identifiers import names_a_person
 from unghost.wording import counted
 
 _DEEPEST = 100
@@ -21,10 +24,15 @@ class Reach(NamedTuple):
     rows: list[Row]
     own_rows: list[Row]  # Those that go with the record, and name no other owner.
     orphaned: bool  # They would stay, and no longer say whose they are.
+    delete: str  # The statement that deletes them, if the database would not.
 
     @property
     def others(self) -> int:
         return len(self.rows) - len(self.own_rows) if self.key.on_delete == "cascade" else 0
+
+    @property
+    def advice(self) -> str:
+        return f"Give that table an entry, or have those rows go too with ?cascade={self.table.name}."
 
     def describe(self) -> str:
         rows = f"{counted(len(self.rows), 'row')} of the table {self.table.name}"
@@ -37,8 +45,15 @@ class Reach(NamedTuple):
 
 
 class ForeignKeys:
-    def __init__(self, database: Database, layout: Layout) -> None:
-        self._database, self._layout, self._keys = database, layout, database.foreign_keys()
+    def __init__(self, database: Database, layout: Layout, also: Collection[str]) -> None:
+        """The rows of the tables in `also` go with those that they refer to, whatever their keys say."""
+        self._database, self._layout, keys = database, layout, database.foreign_keys()
+        named = {database.table(name).name for name in also}
+        if not named <= {key.child for key in keys}:
+            raise InvalidInput("The option 'cascade' names a table that has no foreign key.")
+        self._keys = [key._replace(on_delete="cascade") if key.child in named else key for key in keys]
+        self._by_hand = set(self._keys) - set(keys)
+        self.owner_columns: dict[str, set[str]] = {}  # By table, as other entries of the stores file name them.
         self._own = {table.name for table in layout.tables}
         self._tables = {table.name: table for table in layout.tables}
         self._people = self._columns_of_people()
@@ -56,13 +71,21 @@ class ForeignKeys:
                     waiting.append(key.child)
         return list(map(self._table, reached))
 
+    def obstacles(self) -> list[str]:
+        """Name the tables whose rows can stop a delete."""
+        going = {table.name for table in self.tables()} - {key.child for key in self._keys if key.on_delete == "set"}
+        keys = (key for key in self._keys if key.parent in going | self._own and self._is_foreign(key))
+        return sorted({key.child for key in keys if key.on_delete != "cascade"} - self._own)
+
     def reach(self, query: Query, where: Condition, owner: str) -> list[Reach]:
         """Follow the keys from the rows of the layout's first table that meet a condition."""
         first = self._layout.tables[0]
         if not any(key.parent == first.name and self._is_foreign(key) for key in self._keys):
             return []
         steps, waiting = [f"step0 AS (SELECT * FROM {first.sql} WHERE {where.sql})"], [(first.name, 0)]
-        seen = {(first.name, repr(row)) for row in self._database.rows(query, first, where)}
+        first_rows = list(self._database.rows(query, first, where))
+        seen = {(first.name, repr(row)) for row in first_rows}
+        addresses = {str(value).casefold() for row in first_rows for value in row.values() if "@" in str(value)}
         found = []
         while waiting:
             parent, step = waiting.pop(0)
@@ -73,9 +96,8 @@ class ForeignKeys:
                 rows = [dict(zip(child.columns, row, strict=True)) for row in query(sql, where.values)]
                 if not (new := [row for row in rows if (child.name, repr(row)) not in seen]):
                     continue
-                orphaned = key.on_delete == "set" and child != first and (parent, *key.referenced) in self._people
-                own = [row for row in new if key.on_delete == "cascade" and not self._is_anothers(child, row, owner)]
-                found.append(Reach(key, child, new, own, orphaned))
+                delete = f"WITH {', '.join(steps)} DELETE FROM {child.sql} WHERE {refers}"
+                found.append(self._reached(key, new, {owner, *addresses}, delete))
                 if key.on_delete == "cascade":
                     if len(steps) == _DEEPEST:
                         raise Refused(f"The delete would cascade through more than {_DEEPEST} levels.")
@@ -101,24 +123,35 @@ class ForeignKeys:
         own = (first.name, subject.column.name)
         return {own, *((key.parent, *key.referenced) for key in self._keys if (key.child, *key.columns) == own)}
 
-    def _is_anothers(self, table: Table, row: Row, owner: str) -> bool:
+    def _owners(self, table: Table, row: Row) -> set[str]:
+        """Return the people whom a row names as its own."""
         subject = self._layout.subject
-        if subject is None or subject.path:
-            return False
-        if table == self._layout.tables[0]:
-            columns = [subject.column.name]
+        if self._layout.read:  # A conversation's key is not its person's id, so there is nothing to compare with.
+            return set()
+        if table == self._layout.tables[0] and subject and not subject.path:
+            columns = {subject.column.name}
         else:
             keys = (key for key in self._keys if key.child == table.name)
-            columns = [key.columns[0] for key in keys if (key.parent, *key.referenced) in self._people]
-            columns += [] if subject.column.name.casefold() == "id" else [subject.column.name]
-        named = {str(row[column]) for column in columns if row.get(column) is not None}
-        return bool(named) and owner not in named
+            columns = {key.columns[0] for key in keys if (key.parent, *key.referenced) in self._people}
+            columns |= self.owner_columns.get(table.name, set()) | set(filter(names_a_person, table.columns))
+            columns |= {subject.column.name} - {"id"} if subject and not subject.path else set()
+        addressed = (name for name in table.columns if names_a_person(re.sub(r"(?i)_?e_?mail\Z", "", name)))
+        addresses = {str(row[name]).casefold() for name in addressed if "@" in str(row.get(name))}
+        return addresses | {str(row[column]) for column in columns if row.get(column) is not None}
+
+    def _reached(self, key: ForeignKey, rows: list[Row], own_ids: set[str], delete: str) -> Reach:
+        child, named = self._table(key.child), [self._owners(self._table(key.child), row) for row in rows]
+        goes = key.on_delete == "cascade"
+        own = [row for row, people in zip(rows, named, strict=True) if goes and (own_ids & people or not people)]
+        is_owner = (key.parent, *key.referenced) in self._people and child != self._layout.tables[0]
+        orphaned = key.on_delete == "set" and (is_owner or not all(named))
+        return Reach(key, child, rows, own, orphaned, delete if key in self._by_hand else "")
 
 
 def refuse_harm(reached: Sequence[Reach]) -> None:
     for each in reached:
         if each.orphaned:
-            raise Refused(f"{each.describe()} List that table as a store too, or allow it with ?cascade=all.")
+            raise Refused(f"{each.describe()} {each.advice} To leave them so, add ?cascade=all.")
         if each.others:
             raise Refused(f"{each.describe()} Detach those rows, or allow it with ?cascade=all.")
 

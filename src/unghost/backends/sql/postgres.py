@@ -12,6 +12,7 @@ from unghost.backends.postgres.cluster import Cluster
 from unghost.backends.postgres.node import Node
 from unghost.backends.postgres.options import driver, parse
 from unghost.backends.sql.database import (
+    FORBIDDEN,
     Column,
     Condition,
     Database,
@@ -25,6 +26,7 @@ from unghost.backends.sql.database import (
     quoted,
 )
 from unghost.backends.urls import Location
+from unghost.errors import BackendError
 from unghost.guard.protocol import Origin, OtherTable, PartialPurge, Refused, Replica
 from unghost.scan.model import RecordName
 
@@ -35,7 +37,7 @@ _LARGEST_OTHER = 256 << 20  # Of a table that is read over the network only to l
 _NAME = "CASE WHEN pg_table_is_visible({0}.oid) THEN '' ELSE {0}.relnamespace::regnamespace || '.' END || {0}.relname"
 _TABLES = f"""
     SELECT {_NAME.format("c")}, c.oid::regclass::text, c.relnamespace::regnamespace || '.' || c.relname, c.relkind
-    FROM pg_class c WHERE c.relkind IN ('r', 'p', 'm') AND c.relpersistence <> 't'
+    FROM pg_class c WHERE c.relkind IN ('r', 'p', 'm') AND c.relispopulated AND c.relpersistence <> 't'
     AND c.relnamespace::regnamespace::text NOT IN ('pg_catalog', 'information_schema') ORDER BY 1
 """
 _COLUMNS = """
@@ -78,6 +80,10 @@ class Postgres(Database):
 
     def __init__(self, cluster: Cluster, node: Node | None = None) -> None:
         self._cluster, self._node, self.where = cluster, node or cluster.primary, f"in PostgreSQL at {cluster.address}"
+
+    @property
+    def place(self) -> object:
+        return self._cluster.address, self._in_database("")
 
     def table_names(self) -> list[str]:
         return [name for name, *_ in self.query(_TABLES)]
@@ -129,9 +135,8 @@ class Postgres(Database):
     def row_id(self, table: Table) -> str:
         return "tableoid || ' ' || ctid"
 
-    def delete_by_row_id(self, query: Query, table: Table, within: Condition, row_ids: Sequence[str]) -> None:
-        sql = f"DELETE FROM {table.sql} WHERE {within.sql} AND {self.row_id(table)} = ANY($2::text[])"
-        query(sql, [*within.values, list(row_ids)])
+    def among(self, table: Table, within: Condition, row_ids: Sequence[str]) -> Condition:
+        return Condition(f"{within.sql} AND {self.row_id(table)} = ANY($2::text[])", [*within.values, list(row_ids)])
 
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         return _query_on(self._node, sql, values)
@@ -149,27 +154,25 @@ class Postgres(Database):
         try:
             return self._node.run(atomically)
         except (driver().IntegrityError, driver().errors.RaiseException):
-            raise Refused("A foreign key or a trigger forbids the delete. A dry run names the table.") from None
+            raise Refused(FORBIDDEN) from None
         except driver().errors.InsufficientPrivilege:
             raise Refused("The URL's user may not delete these rows.") from None
+
+    def tables_besides(self, own: Collection[str]) -> list[Table]:
+        ours = {sql for (sql,) in self.query(_FAMILY, [[self.table(name).sql for name in own]])}
+        # A partitioned table's rows are in its partitions.
+        return [
+            self._described(name, sql) for name, sql, _, kind in self.query(_TABLES) if kind != "p" and sql not in ours
+        ]
 
     def other_tables(self, own: Collection[str]) -> Iterator[OtherTable]:
         """List those of this database, and of the server's others if their files are scanned too."""
         is_local = self._cluster.files() is not None
-        ours = {sql for (sql,) in self.query(_FAMILY, [[self.table(name).sql for name in own]])}
-        yield from self._tables_besides(ours, "", is_local)
+        yield from _to_search(self, own, "", is_local)
         others = "SELECT datname FROM pg_database WHERE datallowconn AND datname <> current_database() ORDER BY 1"
         for (database,) in self.query(others) if is_local else ():
             with self._node.in_database(database) as node, suppress(driver().OperationalError):
-                yield from Postgres(self._cluster, node)._tables_besides((), f"{database}.", is_local)  # noqa: SLF001
-
-    def _tables_besides(self, own: Collection[str], prefix: str, is_local: bool) -> Iterator[OtherTable]:
-        for name, sql, _, kind in self.query(_TABLES):
-            if kind != "p" and sql not in own:  # A partitioned table's rows are in its partitions.
-                ((allowed, size),) = self.query(_READABLE, [sql])
-                if size:
-                    is_read = allowed and (is_local or size <= _LARGEST_OTHER)
-                    yield OtherTable(prefix + name, self.traces(self._described(name, sql)) if is_read else None)
+                yield from _to_search(Postgres(self._cluster, node), (), f"{database}.", is_local)
 
     def spellings(self, table: Table, field: Field, name: str) -> list[RecordName]:
         packed = _as_uuid(name) if field.column.type == "uuid" else None
@@ -216,6 +219,14 @@ class Postgres(Database):
         self._cluster.close()
 
 
+def _to_search(database: Postgres, own: Collection[str], prefix: str, is_local: bool) -> Iterator[OtherTable]:
+    for table in database.tables_besides(own):
+        ((allowed, size),) = database.query(_READABLE, [table.sql])
+        if size:
+            is_read = allowed and (is_local or size <= _LARGEST_OTHER)
+            yield OtherTable(prefix + table.name, database.traces(table) if is_read else None)
+
+
 def _as_uuid(text: str) -> uuid.UUID | None:
     """Return the UUID that the server would write as this text."""
     with suppress(ValueError):
@@ -228,7 +239,12 @@ def _kind(own: str, category: str) -> Kind:
 
 
 def _query_on(node: Node, sql: str, values: Sequence[Any]) -> list[tuple[Any, ...]]:
-    return node.run(lambda connection: _fetched(connection, sql, values))
+    try:
+        return node.run(lambda connection: _fetched(connection, sql, values))
+    except driver().errors.InsufficientPrivilege:
+        raise BackendError(
+            "The URL's user may not read the table, or row-level security would hide rows from it."
+        ) from None
 
 
 def _fetched(connection: Any, sql: str, values: Sequence[Any]) -> list[tuple[Any, ...]]:

@@ -1,8 +1,10 @@
 """The SQL back end on SQLite."""
 
+import json
 import re
 import sqlite3
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from unghost.backends import owners, sqlite_file
 from unghost.backends.sql import sqlite_names
 from unghost.backends.sql.database import (
+    FORBIDDEN,
     Column,
     Condition,
     Database,
@@ -43,6 +46,10 @@ class Sqlite(Database):
 
     def __init__(self, file: SqliteFile) -> None:
         self._file = file
+
+    @property
+    def place(self) -> object:
+        return self._file.path
 
     def table_names(self) -> list[str]:
         return [name for name, _ in self.query(_TABLES)]
@@ -95,10 +102,9 @@ class Sqlite(Database):
         primary = [f"quote({quoted(name)})" for name, column in table.columns.items() if column.primary]
         return " || ',' || ".join(primary) or "CAST(_rowid_ AS TEXT)"
 
-    def delete_by_row_id(self, query: Query, table: Table, within: Condition, row_ids: Sequence[str]) -> None:
-        sql = f"DELETE FROM {table.sql} WHERE {within.sql} AND {self.row_id(table)} = ?{len(within.values) + 1}"
-        for row_id in row_ids:
-            query(sql, [*within.values, row_id])
+    def among(self, table: Table, within: Condition, row_ids: Sequence[str]) -> Condition:
+        listed = f"(SELECT value FROM json_each(?{len(within.values) + 1}))"
+        return Condition(f"{within.sql} AND {self.row_id(table)} IN {listed}", [*within.values, json.dumps(row_ids)])
 
     def query(self, sql: str, values: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         with self._file.open() as db:
@@ -113,14 +119,17 @@ class Sqlite(Database):
             with self._file.transaction("PRAGMA foreign_keys = ON") as db:
                 return work(lambda sql, values: _lenient(db).execute(sql, values).fetchall())
         except sqlite3.IntegrityError:
-            raise Refused("A foreign key or a trigger forbids the delete. A dry run names the table.") from None
+            raise Refused(FORBIDDEN) from None
+
+    def tables_besides(self, own: Collection[str]) -> list[Table]:
+        found = []
+        for name in (name for name in self.table_names() if name not in own):
+            with suppress(sqlite3.OperationalError):  # It is virtual, and its extension is not loaded.
+                found.append(self.table(name))
+        return found
 
     def other_tables(self, own: Collection[str]) -> Iterator[OtherTable]:
-        for name in (name for name in self.table_names() if name not in own):
-            try:
-                yield OtherTable(name, self.traces(self.table(name)))
-            except sqlite3.OperationalError:  # It is virtual, and its extension is not loaded.
-                continue
+        return (OtherTable(table.name, self.traces(table)) for table in self.tables_besides(own))
 
     def spellings(self, table: Table, field: Field, name: str) -> list[RecordName]:
         if field.path or is_slight(name):

@@ -115,9 +115,11 @@ def _keeping_the_result(forget: Callable[[], None], outcomes: list[Outcome], res
         results.write(result, outcomes)
     try:
         forget()
-    except BaseException:
+    except BaseException as error:
         done = sum(each.receipt is not None for each in outcomes)
-        output.note(f"Stopped after {done:,} of {counted(len(outcomes), 'row')}. Run the same command again to go on.")
+        if done or not isinstance(error, InvalidInput):  # Asking again does not help against a refusal.
+            rows = counted(len(outcomes), "row")
+            output.note(f"Stopped after {done:,} of {rows}. Run the same command again to go on.")
         raise
     finally:
         if result:
