@@ -8,34 +8,31 @@ A request is a subject with its reference. Asking again finds its case, lists ev
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard import case_store, holds, mentions, outcome, restores, webhook
-from unghost.guard.case_store import HOME, CaseFile, Item, Member, Person, Phase, Row
-from unghost.guard.client import NOTHING, BackendClient
+from unghost.guard.case_store import HOME, CaseFile, Member, Person, Row
+from unghost.guard.client import NOTHING
 from unghost.guard.entry import Entry
 from unghost.guard.holds import normalised
-from unghost.guard.protocol import Name, Named
+from unghost.guard.lookup import Found, Lookup
+from unghost.guard.protocol import Name
 from unghost.guard.requests import Request
-from unghost.guard.selection import Selection, add_to_case, select
-from unghost.guard.surroundings import Surroundings
+from unghost.guard.selection import Selection, add_to_case
 from unghost.guard.workflow import Workflow, step_of
 from unghost.ledger.chain import Entry as Intent
 from unghost.ledger.chain import Operation
 from unghost.ledger.receipts import Receipt
-from unghost.rules.identifiers import is_slight
-from unghost.rules.verdict import ORDINARY, Circumstances, cautions_in, together
+from unghost.rules.verdict import cautions_in, together
 from unghost.store.guard_port import HomeState
 from unghost.store.records import Plan, Step, StorePlan
-from unghost.wording import counted, span, visible
+from unghost.wording import span, visible
 
 _NOT_ASKED = "it has not been asked yet"
 
@@ -46,30 +43,13 @@ class Asked(NamedTuple):
     theirs: Sequence[str] = ()  # Records, as a dry run names them, in which the person's text is another person's.
 
 
-@dataclass
-class _Found:
-    """What one store has of one person, or why it could not be asked."""
-
-    entry: Entry
-    problem: str = ""
-    selection: Selection | None = None
-    places: list[Named] = field(default_factory=list)
-    listed: list[Name] = field(default_factory=list)
-    sizes: dict[Name, int] = field(default_factory=dict)  # In rows or lines, where a record has several.
-    tags: set[str] = field(default_factory=set)
-    around: Circumstances = ORDINARY
-    doubt: str = ""
-    notes: list[str] = field(default_factory=list)  # What else its forget reaches.
-
-
 class People:
     """`down` has the reason for each entry that has no client."""
 
     def __init__(self, workflow: Workflow, entries: Sequence[Entry], down: Mapping[str, str]) -> None:
-        self._workflow, self._store, self._entries, self._down = workflow, workflow.store, entries, dict(down)
+        self._workflow, self._store, self._entries = workflow, workflow.store, entries
         self._clients = {client.name: client for client in workflow.clients}
-        self._surroundings: dict[str, Surroundings] = {}
-        self._tag = self._store.port.read(restores.tagger)
+        self._lookup = Lookup(workflow, entries, down)
 
     def forget(
         self, requests: Sequence[Asked], max_wait: float, *, purge: bool, advance: Callable[[], None]
@@ -94,7 +74,7 @@ class People:
             entries = [entry for entry in self._entries if entry.name in waiting and entry.name in self._clients]
             with self._workflow.locked(None):
                 if entries and (current := self._store.case_file(case.transaction)) and current.person:
-                    found = [self._look(entry, current.person) for entry in entries]
+                    found = [self._lookup.look(entry, current.person) for entry in entries]
                     self._record(current.transaction, Asked(current.person, None), found)
             if HOME in waiting:
                 self._forget_in_home(case.transaction)
@@ -102,29 +82,12 @@ class People:
     def plan(self, requests: Sequence[Asked], advance: Callable[[], None]) -> list[Plan]:
         requests, found = list(map(self.checked, requests)), []
         for asked in requests:
-            found.append([self._look(entry, asked.person) for entry in self._entries])
+            found.append([self._lookup.look(entry, asked.person) for entry in self._entries])
             advance()
         sought = [self._sought(asked.person, each) for asked, each in zip(requests, found, strict=True)]
         stores = {name: client.parts() for name, client in self._clients.items() if client.is_listable}
         mentions.search(stores | {HOME: mentions.in_home(self._store.port.memory)}, sought)
         return [self._planned(*each) for each in zip(requests, found, sought, strict=True)]
-
-    def export(self, person: Person) -> Iterator[dict[str, Any]]:
-        """Yield the records in the person's places. It raises if a store cannot be asked."""
-        for entry in self._entries:
-            if entry.name in self._down:
-                raise BackendError(
-                    f"The store '{entry.name}' cannot be asked, so nothing was exported. {self._down[entry.name]}"
-                )
-            around = self._around(entry.name)
-            for name in around.records(entry, person.all_ids, self._known_people)[0]:
-                if (value := around.client.read(name)) is not None:
-                    yield {
-                        "store": entry.name,
-                        "namespace": list(name[0]),
-                        "key": name[1],
-                        "value": _as_json(value),
-                    } | ({"shared": True} if _is_shared(around.client, name) else {})
 
     def refuse_closed(self, requests: Sequence[Asked]) -> None:
         """Stop a batch that is run again from taking what a person has stored since their request was closed."""
@@ -136,9 +99,7 @@ class People:
             has_records = any(self._store.port.read(partial(_in_home, person=asked.person)).values())
             for entry in (entry for entry in self._entries if entry.name in covered):
                 with suppress(BackendError, InvalidInput):  # Its row will say so.
-                    has_records |= bool(
-                        self._around(entry.name).records(entry, asked.person.all_ids, self._known_people)[0]
-                    )
+                    has_records |= bool(self._lookup.records(entry, asked.person))
             if has_records:
                 which = visible(asked.reference) if asked.reference else f"Request {number}"
                 raise InvalidInput(
@@ -163,7 +124,7 @@ class People:
     # Step 1
 
     def _open(self, asked: Asked, entries: Sequence[Entry]) -> Intent:
-        found = [self._look(entry, asked.person) for entry in entries]
+        found = [self._lookup.look(entry, asked.person) for entry in entries]
         with self._store.port.locked(under_key_locks=True) as home:
             intent, case, token = _earlier(home, asked)
             is_closed = case is not None and case_store.case_file(home, case.transaction) is None
@@ -186,66 +147,11 @@ class People:
                 case_store.put_cases(home, [case])
         return intent
 
-    def _record(self, transaction: str, asked: Asked, found: list[_Found]) -> None:
+    def _record(self, transaction: str, asked: Asked, found: list[Found]) -> None:
         with self._store.port.locked(under_key_locks=True) as home, home.transaction():
             if case := case_store.case_file(home, transaction):
                 _add(home, home.intent(case.intent), case, asked, found)
                 case_store.put_cases(home, [case])
-
-    def _look(self, entry: Entry, person: Person) -> _Found:
-        if entry.name in self._down:
-            return _Found(entry, self._down[entry.name])
-        client = self._clients[entry.name]
-        try:
-            return self._select(entry, self._around(entry.name), person)
-        except InvalidInput as error:
-            return _Found(entry, str(error))
-        except BackendError as error:
-            if not client.answers():
-                self._down[entry.name] = str(error)  # Every other request would wait for the same time-out.
-            return _Found(entry, str(error))
-
-    def _around(self, name: str) -> Surroundings:
-        if name not in self._surroundings:
-            self._surroundings[name] = Surroundings(self._store, self._clients[name])
-        return self._surroundings[name]
-
-    def _known_people(self) -> Iterator[str]:
-        for name in self._clients.keys() - self._down.keys():
-            with suppress(BackendError, InvalidInput):  # Its own row says so.
-                yield from self._around(name).people
-
-    def _select(self, entry: Entry, around: Surroundings, person: Person) -> _Found:
-        client, request = around.client, Request(Operation.FORGET_SUBJECT, subject=person.subject)
-        places = client.places(around.places(entry, person.all_ids))
-        listed, doubtful = around.records(entry, person.all_ids, self._known_people)
-        names = list(dict.fromkeys([*listed, *around.half_forgotten(request.target)]))
-        selection = select(self._store, client, around.nodes, names, request, self._workflow.time.now(), set(listed))
-        found = _Found(entry, "", selection, places, listed, around=around.circumstances(places, listed))
-        found.tags = restores.tags_of_places(self._tag, places)
-        witnesses = self._store.witnesses(client, selection.items) | selection.witnesses
-        for item in (item for item in selection.items if item.matched):
-            parts = client.listed("parts", item.name) if client.has("parts", "name") and item.name in listed else []
-            found.sizes[item.within or item.name] = len(parts) or 1
-            if witness := witnesses.get(item.id):
-                found.tags |= restores.tags_of_record(self._tag, item.name, witness, parts)
-        if not listed and any(place.subject for place in places) and around.names_nobody:
-            found.doubt = f"no record of {entry.name} has the field that the stores file names, so check its spelling"
-        if doubtful:
-            found.doubt = (
-                f"{entry.name} keeps {counted(doubtful, 'key')} that may be of a longer id (to take such keys too,"
-                " add a pattern with one more separator and *)"
-            )
-        found.notes = client.side_effects(listed)
-        # It stands for the person: for records that were deleted earlier, and for mentions in those of others.
-        standing = Item(name=NOTHING, matched=False, opened_at=self._workflow.time.now(), opener=client.opener)
-        standing.restored_at, standing.places = self._store.restored_at(), places
-        standing.identifiers = [text for text in (*person.identifiers, *person.also) if not is_slight(text)]
-        standing.phase = Phase.RELEASED if selection.items else Phase.FORGET  # Its records wait for the lag.
-        standing.listed_in_part = not all(replica.read for replica in around.nodes.replicas)
-        standing.mentioned = None if client.is_listable else []
-        selection.items.append(standing)
-        return found
 
     # Step 2
 
@@ -268,7 +174,7 @@ class People:
 
     # A dry run
 
-    def _sought(self, person: Person, found: Sequence[_Found]) -> mentions.Sought:
+    def _sought(self, person: Person, found: Sequence[Found]) -> mentions.Sought:
         def in_home(store: str) -> Iterable[Name]:
             parts = mentions.in_home(self._store.port.memory) if store == HOME else ()
             return [part.record for part in parts if not set(part.subjects).isdisjoint(person.subjects_in_home)]
@@ -279,7 +185,7 @@ class People:
         own = {(each.entry.name, name) for each in found for name in each.listed}
         return mentions.Sought(person, texts, own, in_home)
 
-    def _planned(self, asked: Asked, found: Sequence[_Found], sought: mentions.Sought) -> Plan:
+    def _planned(self, asked: Asked, found: Sequence[Found], sought: mentions.Sought) -> Plan:
         labels = {mentions.label(record): record[0] for record in sought.found}
         unanswered = self._store.port.read(lambda home: _unanswered(home, asked, labels))
         steps: list[Step] = []
@@ -320,7 +226,7 @@ def _in_home(home: HomeState, person: Person) -> dict[str, int]:
     return {subject: home.count_records((), (), subject) for subject in person.subjects_in_home}
 
 
-def _add(home: HomeState, intent: Intent, case: CaseFile, asked: Asked, found: Collection[_Found]) -> None:
+def _add(home: HomeState, intent: Intent, case: CaseFile, asked: Asked, found: Collection[Found]) -> None:
     """Put what the stores have into the case, inside a transaction."""
     case.person = asked.person
     case.excused |= {mentions.tag(home, case, each): True for each in asked.theirs}
@@ -393,16 +299,3 @@ def declarations(entry: Entry) -> list[str]:
     if entry.ordinary_tables:
         found.append(f"these tables hold nobody's own texts: {', '.join(entry.ordinary_tables)}")
     return found
-
-
-def _is_shared(client: BackendClient, name: Name) -> bool:
-    return client.has("parts", "name") and any(len(set(part.subjects)) > 1 for part in client.lazily("parts", name))
-
-
-def _as_json(value: Any) -> Any:
-    """Return a value as JSON can hold it. Bytes become base64."""
-    if isinstance(value, dict):
-        return {name if isinstance(name, str) else str(_as_json(name)): _as_json(part) for name, part in value.items()}
-    if isinstance(value, list | tuple | set):
-        return list(map(_as_json, sorted(value, key=str) if isinstance(value, set) else value))
-    return msgspec.to_builtins(value, enc_hook=str)

@@ -11,6 +11,7 @@ from unghost.errors import InvalidInput
 from unghost.guard import waivers
 from unghost.guard.case_store import HOME, Person
 from unghost.guard.entry import SUBJECT
+from unghost.guard.lookup import Lookup
 from unghost.guard.people import Asked, People
 from unghost.guard.quarantine import Time
 from unghost.guard.requests import exact
@@ -124,7 +125,7 @@ class Stores:
         """
         person = _asked({"subject": subject, "ids": ids}).person
         with self._reached(strict=True) as (workflow, down):
-            found = list(self._people(workflow, down).export(person))
+            found = list(Lookup(workflow, [each.entry for each in self._listed], down).export(person))
         own = (line for each in person.subjects_in_home for line in self.memory.export(subject=each, readable=readable))
         return found + [{"store": HOME} | line for line in {repr(line): line for line in own}.values()]
 
