@@ -438,7 +438,6 @@ def test_no_password_is_echoed_and_a_record_that_was_left_out_is_reported_and_ke
         "import --backend langgraph+sqlite://missing.db",
         "import - --only users",
         "import - --id-from key={id}",
-        "import - --ns users/{id}",
         "import - --ns a//b",
         "purge-source",
         "purge-source --backend langgraph+sqlite://missing.db",

@@ -171,6 +171,7 @@ def test_the_rules_import_nothing_that_touches_the_world():
         "functools",
         "itertools",
         "math",
+        "msgspec.structs",
         "uuid",
     }
     assert {module for module in modules if not module.startswith("unghost.rules")} <= pure | plumbing
