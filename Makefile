@@ -50,6 +50,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python bench/search.py
 	$(BIN)/python bench/lifecycle.py
 	$(BIN)/python bench/mentions.py
+	$(BIN)/python bench/waiting.py
 	$(BIN)/python bench/threads.py
 	$(BIN)/python bench/scan.py
 	PYTHONPATH=tests $(BIN)/python bench/guard.py

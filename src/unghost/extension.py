@@ -27,6 +27,7 @@ from unghost.store.erasure.layouts import Content, RecordLayout
 from unghost.store.memory import Memory, home_of
 from unghost.store.records import Candidate, Record
 from unghost.store.search import queries
+from unghost.store.workers import in_thread
 
 if TYPE_CHECKING:
     from unghost.guard.guard import Guard
@@ -45,6 +46,7 @@ __all__ = [
     "RecordLayout",
     "Run",
     "draft",
+    "in_thread",
     "keyword_scores",
     "warn_if_incomplete",
 ]
@@ -376,7 +378,7 @@ class Person:
     def _entries(self, scope: "Request") -> "list[Entry]":
         from unghost.store.about import candidates
 
-        return home_of(self._memory).read(lambda storage: candidates.gather(storage, scope.area))
+        return home_of(self._memory).read_aside(lambda storage: candidates.gather(storage, scope.area))
 
     def _signed(self, request: "Request") -> "Request":
         return replace(request, reference=self._reference)

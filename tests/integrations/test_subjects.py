@@ -4,9 +4,7 @@ import asyncio
 import re
 import shlex
 import sys
-import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -16,6 +14,8 @@ from support import ROOT, cautions, copy_of
 from support.reader import recoverable
 
 pytest.importorskip("agents")
+from support.threads import busy_writers
+
 pytest.importorskip("anthropic")
 pytest.importorskip("langgraph")
 pytest.importorskip("mcp")
@@ -243,9 +243,8 @@ def test_a_batch_may_delete_an_item_and_put_it_again(memory):
 )
 def test_an_async_write_does_not_outlive_a_forget_while_it_waits_for_a_thread(memory, write):
     async def main():
-        loop, free = asyncio.get_running_loop(), threading.Event()
-        loop.set_default_executor(ThreadPoolExecutor(1))
-        busy, late = loop.run_in_executor(None, free.wait, 30), asyncio.create_task(write(memory))
+        busy, free = await busy_writers()
+        late = asyncio.create_task(write(memory))
         for _ in range(5):
             await asyncio.sleep(0)
         memory.forget_subject("alice")

@@ -13,6 +13,7 @@ from unghost.extension import Extension, draft
 from unghost.store.erasure import late_writes
 
 from support import contents
+from support.threads import busy_writers
 
 WAIT = 30
 HERS = {"namespace": "users/alice", "subjects": ["alice"]}
@@ -153,10 +154,8 @@ def test_writes_that_wait_for_the_lock(memory, elsewhere, forget):
 @pytest.mark.parametrize("by", ["the same process", "another process"])
 def test_an_async_write_that_waits_for_a_thread(memory, home, elsewhere, by):
     async def main():
-        loop, free = asyncio.get_running_loop(), threading.Event()
         async with unghost.aopen(home) as opened:
-            loop.set_default_executor(ThreadPoolExecutor(1))
-            busy = loop.run_in_executor(None, free.wait, WAIT)
+            busy, free = await busy_writers()
             hers = asyncio.create_task(opened.write("note", "text", **HERS))
             his = asyncio.create_task(opened.write_many([("note", "text")], subjects=["bob"]))
             await asyncio.sleep(0)

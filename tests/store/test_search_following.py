@@ -10,7 +10,7 @@ import pytest
 
 import unghost
 from unghost.store import read
-from unghost.store.search import index as following
+from unghost.store.search import indexes as following
 from unghost.store.search import words
 
 from support import copy_of, exit_code, posix_only, put_back, sql, start_child
@@ -115,7 +115,7 @@ def test_survivors_are_found_after_half_is_forgotten(memory, other):
 def test_a_forget_leaves_nothing_in_this_process_s_index(memory):
     memory.write_many({"key": k, "value": v, "vector": [1, 2]} for k, v in [("k", "zebra"), ("b", "x"), ("c", "y")])
     memory.search("zebra", vector=[1, 2])
-    [index] = memory._searcher._indexes._by_group.values()
+    [index] = memory._searcher._indexes._by_scope.values()
 
     def traces():
         terms, columns = index._keywords._terms.array, index._vectors._columns.array

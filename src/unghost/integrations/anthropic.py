@@ -9,7 +9,6 @@ from unghost.extras import require
 
 require("anthropic", "anthropic")
 
-import asyncio
 import re
 import unicodedata
 from collections import Counter
@@ -25,7 +24,7 @@ from anthropic.types import beta
 
 from unghost import AsyncMemory, Memory, Receipt, Record, extension
 from unghost.errors import InvalidInput, StorageError, WriteRefused
-from unghost.extension import UNTOLD, Draft, Extension, Run, warn_if_incomplete
+from unghost.extension import UNTOLD, Draft, Extension, Run, in_thread, warn_if_incomplete
 from unghost.rules import names
 from unghost.rules.vocabulary import Status
 
@@ -289,7 +288,7 @@ class AsyncUnghostMemoryTool(BetaAsyncAbstractMemoryTool):
         return await super().execute(command)
 
     async def view(self, command: beta.BetaMemoryTool20250818ViewCommand) -> str:
-        return await asyncio.to_thread(self._tool.view, command)
+        return await in_thread(self._tool.view, command)
 
     async def create(self, command: beta.BetaMemoryTool20250818CreateCommand) -> str:
         return await self._home.write_in_thread(partial(self._tool.create, command))
@@ -301,13 +300,13 @@ class AsyncUnghostMemoryTool(BetaAsyncAbstractMemoryTool):
         return await self._home.write_in_thread(partial(self._tool.insert, command))
 
     async def delete(self, command: beta.BetaMemoryTool20250818DeleteCommand) -> str:
-        return await asyncio.to_thread(self._tool.delete, command)
+        return await in_thread(self._tool.delete, command)
 
     async def rename(self, command: beta.BetaMemoryTool20250818RenameCommand) -> str:
         return await self._home.write_in_thread(partial(self._tool.rename, command))
 
     async def clear_all_memory(self) -> str:
-        return await asyncio.to_thread(self._tool.clear_all_memory)
+        return await in_thread(self._tool.clear_all_memory)
 
 
 def _outcome(receipt: Receipt, done: str, hidden: str) -> str:

@@ -5,7 +5,6 @@ from unghost.extras import require
 
 require("agents", "openai")
 
-import asyncio
 import hashlib
 import re
 import secrets
@@ -23,7 +22,7 @@ from agents.memory import SessionSettings, await_session_mutation, coerce_sessio
 
 from unghost import AsyncMemory, Memory, Record, extension
 from unghost.errors import DamagedRecord, InvalidInput, StorageError, WriteRefused
-from unghost.extension import UNTOLD, Draft, Extension, Person, Run, warn_if_incomplete
+from unghost.extension import UNTOLD, Draft, Extension, Person, Run, in_thread, warn_if_incomplete
 from unghost.integrations import tools
 from unghost.integrations.runs import run_in
 from unghost.rules import names
@@ -246,7 +245,7 @@ class UnghostSession:
         limit = resolve_session_limit(limit, self.session_settings)
         if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int)):
             raise InvalidInput("The limit must be an integer or None.")
-        return await asyncio.to_thread(self._read, limit, wrapper)
+        return await in_thread(self._read, limit, wrapper)
 
     async def add_items(self, items: list[TResponseInputItem], *, wrapper: _Run = None) -> None:
         """Append all or none. Raises `WriteRefused` if the session was forgotten since the caller read it."""
@@ -257,12 +256,12 @@ class UnghostSession:
 
     async def pop_item(self, *, wrapper: _Run = None) -> TResponseInputItem | None:
         """Forget the newest item, and return it."""
-        item: TResponseInputItem | None = await await_session_mutation(asyncio.to_thread(self._history.pop))
+        item: TResponseInputItem | None = await await_session_mutation(in_thread(self._history.pop))
         return item
 
     async def clear_session(self, *, wrapper: _Run = None) -> None:
         """Forget every item. The session keeps its subjects."""
-        await await_session_mutation(asyncio.to_thread(self._clear, wrapper))
+        await await_session_mutation(in_thread(self._clear, wrapper))
 
     async def _atomic_replace_items(self, items: list[TResponseInputItem]) -> bool:
         """`OpenAIResponsesCompactionSession` asks this before it saves a summary. On False it clears, then adds.
@@ -325,7 +324,7 @@ def forget_tools(
                 arguments = msgspec.json.decode(given or "{}")
             is_saved = any(home.has_run(run) and run in _sessions_runs for run in _runs(context))
             called = tool if is_saved else tools.outside_the_conversation(tool)
-            return await asyncio.to_thread(tools.as_text, called, partial(person, context), arguments)
+            return await in_thread(tools.as_text, called, partial(person, context), arguments)
 
         asks = needs_approval and tool.name == tools.EVERYTHING
         schema = tools.schema(tool.takes)

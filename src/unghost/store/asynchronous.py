@@ -1,14 +1,12 @@
 """The store for asyncio. Each call runs on a worker thread, so a sync or a lock never stops the event loop."""
 
 import functools
-import inspect
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from unghost.disk import Location
-from unghost.errors import InvalidInput
-from unghost.store import memory
+from unghost.store import memory, workers
 from unghost.store.erasure import late_writes
 from unghost.store.memory import Embed, Memory
 
@@ -22,9 +20,7 @@ def _threaded(
 ) -> Callable[Concatenate["AsyncMemory", _P], Coroutine[Any, Any, _T]]:
     @functools.wraps(call)
     async def twin(self: "AsyncMemory", /, *arguments: _P.args, **options: _P.kwargs) -> _T:
-        import asyncio  # Slow to import, and loaded by now.
-
-        return await asyncio.to_thread(call, self._memory, *arguments, **options)
+        return await workers.in_thread(call, self._memory, *arguments, **options)
 
     return twin
 
@@ -41,7 +37,7 @@ def _threaded_write(
 
 async def write_in_thread(blocking: Memory, work: Callable[[], _T]) -> _T:
     """Run a write on a worker thread. It begins now, so a forget that comes while it waits for one refuses it."""
-    import asyncio
+    import asyncio  # Slow to import, and loaded by now.
 
     home, started = memory.home_of(blocking), False
 
@@ -58,7 +54,7 @@ async def write_in_thread(blocking: Memory, work: Callable[[], _T]) -> _T:
     with late_writes.Writing(late_writes.Write(home.where.data_at, reads_first=True)) as write:
         timer = asyncio.get_running_loop().call_later(_PROMPTLY, mark_if_waiting)
         try:
-            return await asyncio.to_thread(run)
+            return await workers.run(run, is_write=True)
         finally:
             timer.cancel()
 
@@ -101,10 +97,8 @@ class AsyncMemory:
 
     @functools.wraps(Memory.forget_about)
     async def forget_about(self, description: str, *, judge: Callable[..., Any], **options: Any) -> Any:
-        import asyncio
-
-        blocking = _on_this_loop(judge) if callable(judge) else judge
-        return await asyncio.to_thread(self._memory.forget_about, description, judge=blocking, **options)
+        blocking = workers.on_this_loop(judge) if callable(judge) else judge
+        return await workers.in_thread(self._memory.forget_about, description, judge=blocking, **options)
 
     hold = _threaded(Memory.hold)
     holds = _threaded(Memory.holds)
@@ -157,31 +151,8 @@ def aopen(
     """`open`, for `await` or `async with`. Here `embed` may be an async function."""
 
     async def opening() -> AsyncMemory:
-        import asyncio
-
-        blocking = _on_this_loop(embed) if callable(embed) else embed
+        blocking = workers.on_this_loop(embed) if callable(embed) else embed
         opened = functools.partial(memory.open, home_or_url, keys=keys, embed=blocking, clock=clock, create=create)
-        return AsyncMemory(await asyncio.to_thread(opened))
+        return AsyncMemory(await workers.in_thread(opened))
 
     return _Opening(opening())
-
-
-def _on_this_loop(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Let a worker thread call an embedder or a judge that may be async."""
-    import asyncio
-    import threading
-
-    loop, its_thread = asyncio.get_running_loop(), threading.get_ident()
-
-    async def awaited(answer: Awaitable[Any]) -> Any:
-        return await answer
-
-    def blocking(*arguments: Any) -> Any:
-        answer = function(*arguments)
-        if not inspect.isawaitable(answer):
-            return answer
-        if threading.get_ident() == its_thread:  # Waiting here would stop the loop that has to answer.
-            raise InvalidInput("With an async embedder, use the async calls inside the event loop.")
-        return asyncio.run_coroutine_threadsafe(awaited(answer), loop).result()
-
-    return blocking

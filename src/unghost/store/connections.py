@@ -27,7 +27,7 @@ from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.locations import Locations
-from unghost.store.policy_source import PolicyFile, PolicyRow, PolicySource
+from unghost.store.policy_source import LastGood, PolicyFile, PolicyRow, PolicySource
 from unghost.store.sql.journal import Journal
 from unghost.store.sql.tables import Tables
 from unghost.store.storage import Storage
@@ -95,10 +95,10 @@ def _begin(engine: Engine, keyring: Keyring, signer: receipts.Signer, clock: Cal
     engine.commit()
 
 
-def attach(where: Locations, clock: Callable[[], float]) -> Storage:
+def attach(where: Locations, clock: Callable[[], float], policy: LastGood | None = None) -> Storage:
     """Open both sides, and check that they belong together."""
     with ExitStack() as on_failure:
-        data = _data_side(where, on_failure)
+        data = _data_side(where, on_failure, policy)
         keyring, signer = key_side(where, on_failure, data)
         storage = Storage(data.engine, keyring, signer, data.policy, clock)
         _require_same_home(where, storage)
@@ -115,13 +115,13 @@ class DataSide(NamedTuple):
     lock: Data | None  # Only a server has one.
 
 
-def _data_side(where: Locations, stack: ExitStack) -> DataSide:
+def _data_side(where: Locations, stack: ExitStack, policy: LastGood | None) -> DataSide:
     if not isinstance(where.data_at, Path):
-        return _server_data_side(where.data_at, stack) or _no_data(where)
+        return _server_data_side(where.data_at, stack, policy) or _no_data(where)
     move_markers.refuse_moved(where.home)
     if not where.database.exists():
         _no_data(where)
-    return DataSide(stack.enter_context(closing(SqliteEngine(where.database))), PolicyFile(where.home), None)
+    return DataSide(stack.enter_context(closing(SqliteEngine(where.database))), PolicyFile(where.home, policy), None)
 
 
 def key_side(where: Locations, stack: ExitStack, data: DataSide | None) -> tuple[Keyring, receipts.Signer]:
@@ -189,7 +189,7 @@ def _server_has_data(address: PostgresAddress) -> bool:
         return _server_data_side(address, stack) is not None
 
 
-def _server_data_side(address: PostgresAddress, stack: ExitStack) -> DataSide | None:
+def _server_data_side(address: PostgresAddress, stack: ExitStack, policy: LastGood | None = None) -> DataSide | None:
     from unghost.store.engines.postgres.engine import Missing, PostgresEngine
     from unghost.store.engines.postgres.lock import PostgresLock
 
@@ -200,7 +200,7 @@ def _server_data_side(address: PostgresAddress, stack: ExitStack) -> DataSide | 
     if not engine.one("SELECT 1 FROM state"):  # Another client is making the home, or died while it did.
         return None
     lock = PostgresLock(engine)
-    return DataSide(engine, PolicyRow(engine, lock.policy_edition), lock)
+    return DataSide(engine, PolicyRow(engine, lock.policy_edition, policy), lock)
 
 
 def create_server_data(address: PostgresAddress, begin: Callable[[Engine], None]) -> None:

@@ -1,4 +1,4 @@
-"""Checking a whole home. The caller has already replayed the ledger against the keyring."""
+"""Checking a whole home. Only what may mend something is done under the lock, and the rest on a snapshot."""
 
 import stat
 import sys
@@ -8,7 +8,6 @@ from unghost import times
 from unghost.errors import RESTORE_ADVICE, DamagedRecord, StorageError
 from unghost.keyring import places
 from unghost.keyring.slots import State
-from unghost.keyring.vault.address import VaultAddress
 from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.keyring.vault.pages import SLOTS
 from unghost.ledger import chain
@@ -19,6 +18,7 @@ from unghost.store.engines.postgres.schema import STANDBYS
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.erasure import holds, last_backup
+from unghost.store.home import Home
 from unghost.store.key_admin import mirrors, rotation
 from unghost.store.key_scan import chunks
 from unghost.store.records import Finding
@@ -44,20 +44,23 @@ SELECT count(sender.pid), count(*) - count(sender.pid),
 """
 
 
-def examine(storage: Storage, keys: Path | VaultAddress) -> list[Finding]:
-    return [
-        *_database(storage.engine),
-        _slots(storage),
-        *(_key_folder(storage, keys) if isinstance(keys, Path) else ()),
-        *(_vault(storage.keyring) if isinstance(storage.keyring, VaultKeyring) else ()),
-        _signing_key(storage),
-        _ledger(storage),
-        _receipts(storage),
-        _records(storage),
-        *_backups(storage),
-        _restore(storage),
-        _cases(storage),
-    ]
+def examine(home: Home) -> list[Finding]:
+    keys, suspect = home.where.keys_at, home.read_aside(_damaged)
+    with home.exclusive(thorough=True) as storage:
+        of_keys = [
+            _slots(storage, suspect),
+            *(_key_folder(storage, keys) if isinstance(keys, Path) else ()),
+            *(_vault(storage.keyring) if isinstance(storage.keyring, VaultKeyring) else ()),
+            _signing_key(storage),
+        ]
+        of_state = [*_backups(storage), _restore(storage), _cases(storage)]
+
+    def on_a_snapshot(storage: Storage) -> list[Finding]:
+        storage.keyring.drop_cache()
+        with storage.snapshot():
+            return [*_database(storage.engine), *of_keys, _ledger(storage), _receipts(storage), _records(storage)]
+
+    return [*home.read_aside(on_a_snapshot), *of_state]
 
 
 def _ledger(storage: Storage) -> Finding:
@@ -170,9 +173,9 @@ def _standbys(engine: Engine) -> Finding:
 # What `doctor` finds about the keys: their state, their mirrors and where they lie.
 
 
-def _slots(storage: Storage) -> Finding:
+def _slots(storage: Storage, suspect: int) -> Finding:
     """The ledger was just replayed, so a slot that is still damaged hides no forget, and may be healed."""
-    count, found = storage.keyring.head().slots, _damaged(storage)
+    count, found = storage.keyring.head().slots, suspect and _damaged(storage)
     if not storage.keyring.traits.on_server:
         mirrors.mirrored(storage).copies.compare()
     damaged = found and _damaged(storage)

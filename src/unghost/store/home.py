@@ -1,29 +1,38 @@
-"""One process's use of a home: its open files, its locks, its pool of connections, and forks."""
+"""One process's use of a home: its open files, its locks, its further connections, and forks."""
 
 import os
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Generic, Protocol, TypeVar
+from pathlib import Path
+from typing import Protocol, TypeVar
 
 from unghost import disk
 from unghost.errors import Error, StorageError
+from unghost.keyring.file import KEYRING, FileKeyring
 from unghost.keyring.vault.freshness import Freshness
 from unghost.rules.policy import Policy
-from unghost.store import connections, recovery
+from unghost.store import connections, recovery, waits
+from unghost.store.engines.postgres import sessions
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import ConnectionLost
 from unghost.store.erasure import late_writes
 from unghost.store.locations import Locations
+from unghost.store.policy_source import LastGood
+from unghost.store.pool import ConnectionPool
 from unghost.store.retention import max_age
 from unghost.store.storage import Storage
 
 _T = TypeVar("_T")
 _PATIENCE = 0.05  # Seconds that optional work waits for a lock.
 _REST = 1.0  # After waiting in vain, it does not wait at all for this long.
+INTERRUPTS = (KeyboardInterrupt, SystemExit, GeneratorExit)
+_IN_A_FOLDER = 64  # Connections, each of a few open files. A server has its `pool`.
 
 
 _homes: "weakref.WeakSet[Pausing]" = weakref.WeakSet()
@@ -31,25 +40,39 @@ _registry = threading.RLock()
 _paused = ExitStack()
 
 
-class Home:
-    """Threads take turns on `_mutex`. Processes that change anything take turns on the keyring's lock."""
+@dataclass
+class _Shared:
+    """What the connections of one memory have in common."""
 
-    def __init__(self, where: Locations, clock: Callable[[], float], *, create: bool) -> None:
+    policy: LastGood = field(default_factory=LastGood)
+    closings: int = 0  # How often one has closed its files, which may have been others when it opened them again.
+
+
+class Home:
+    """Threads take turns on `_mutex`. Processes that change anything take turns on the keyring's lock.
+
+    An interrupt can strike as any function begins or returns. So the mutex is taken inside the `try`, by `_try_turn`,
+    and released with no call before it. The files are closed, which frees the keyring's lock.
+    """
+
+    def __init__(
+        self, where: Locations, clock: Callable[[], float], *, create: bool, shared: _Shared | None = None
+    ) -> None:
         self.where = where
         self.clock = clock
         self._mutex = threading.RLock()
         self._storage: Storage | None = None
+        self._holder = 0  # The thread that took its turn last.
         self._head_seen = b""
         self.closed = False
         self._changing = False
         self._kept_locked = False
         self._policy_seen: Policy | None = None
         self._patient_from = 0.0
-        self._pool = None
-        self._lookout: Home | None = None  # A second connection, which reads a mark while the first is busy.
         self._marking: threading.Thread | None = None
-        if isinstance(where.data_at, PostgresAddress):
-            self._pool = ConnectionPool(lambda: Home(where, clock, create=False), where.data_at.pool - 1)
+        self._on_server, self._shared = isinstance(where.data_at, PostgresAddress), shared or _Shared()
+        most = where.data_at.pool if isinstance(where.data_at, PostgresAddress) else _IN_A_FOLDER
+        self._pool = ConnectionPool(partial(Home, where, clock, create=False, shared=self._shared), most - 1)
         with registered(self):
             try:
                 if create:
@@ -65,35 +88,22 @@ class Home:
     @property
     def policy(self) -> Policy:
         """Return the policy as the latest call saw it. This takes no lock, so a change must ask again under one."""
-        storage = self._storage
-        return storage.policy if storage else Policy()
+        return self._shared.policy.policy or Policy()
 
     def close(self) -> None:
         with self._mutex:
             self.closed = True
             self._detach()
-        for other in (self._pool, self._lookout):
-            if other:
-                other.close()
+        self._pool.close()
+
+    def files(self, storage: Storage) -> object:
+        """Return what is equal for all of this home's connections until its files may have been swapped."""
+        return self._shared.closings, storage.keyring.file_id if isinstance(storage.keyring, FileKeyring) else None
 
     def mark_writes(self) -> None:
         """Give the writes that are under way their marks, before they wait. This itself waits for no other call."""
-        if not (writes := late_writes.unmarked(self.where.data_at)):
-            return
-        work = partial(late_writes.mark, writes)
-        if self._pool:
-            self.peek(work)
-        elif self._mutex.acquire(blocking=False):
-            try:
-                self.read(work)
-            finally:
-                self._mutex.release()
-        else:
-            with _registry:
-                lookout = self._lookout = self._lookout or Home(self.where, self.clock, create=False)
-            if self.closed:
-                lookout.close()
-            lookout.read(work)
+        if writes := late_writes.unmarked(self.where.data_at):
+            self.read(partial(late_writes.mark, writes))
 
     def mark_writes_soon(self) -> None:
         """Mark them from another thread, for an event loop, which must not wait for a disk or a server."""
@@ -107,20 +117,53 @@ class Home:
             self._marking = threading.Thread(target=work, name="unghost-marks")
             self._marking.start()
 
-    def peek(self, work: Callable[[Storage], _T]) -> _T:
-        """Run a `read`, on another connection if this one is busy with another thread."""
-        if self._pool is None:
-            return self.read(work)
-        if self._mutex.acquire(blocking=False):
-            try:
-                return self.read(work)
-            finally:
-                self._mutex.release()
-        with self._pool.borrow() as connection:
-            return (connection or self).read(work)
-
     def read(self, work: Callable[[Storage], _T]) -> _T:
-        """Run a read without waiting for another process. It needs the row and the key, so either can refuse it."""
+        """Run a short read, which waits for no other thread or process. The row or the key can each refuse it."""
+        held: list[bool] = []
+        try:
+            if self._try_turn(held):
+                return self._read_here(work)
+        finally:
+            if True in held:
+                self._mutex.release()
+        return self._read_in_pool(work)
+
+    def read_aside(self, work: Callable[[Storage], _T]) -> _T:
+        """Run a long read on another connection, so that this process's writers do not wait for it either."""
+        held: list[bool] = []
+        try:
+            if self._try_turn(held) and (self._kept_locked or self._changing):  # By this thread, so they wait anyway.
+                return self._read_here(work)
+        finally:
+            if True in held:
+                self._mutex.release()
+        return self._read_in_pool(work)
+
+    def read_recovered(self, work: Callable[[Storage], _T]) -> _T:
+        """Finish what a crash left, and then run a long read on one state of the data, without the lock."""
+        with self.exclusive():
+            pass
+        return self.read_aside(partial(_in_snapshot, work))
+
+    def read_settled(self, work: Callable[[Storage], _T]) -> _T:
+        """Run a long read that must see no forget halfway. It keeps the lock only if forgets overtake it twice."""
+        for _ in range(2):
+            with self.exclusive() as storage:
+                before = storage.journal.tip()
+            try:
+                found = self.read_aside(partial(_in_snapshot, work))
+            except Error:
+                break
+            if self.read(lambda storage: storage.journal.tip()) == before:
+                return found
+        with self.exclusive() as storage:
+            return work(storage)
+
+    def _read_in_pool(self, work: Callable[[Storage], _T]) -> _T:
+        with self._pool.borrow() as connection:
+            return Home._read_here(connection or self, work)
+
+    def _read_here(self, work: Callable[[Storage], _T]) -> _T:
         with self._mutex:
             try:
                 try:
@@ -129,6 +172,9 @@ class Home:
                     return self._read(work)
             except OSError as error:
                 raise self._failure(error) from None
+            except INTERRUPTS as error:
+                self._interrupted(error)
+                raise
 
     def _read(self, work: Callable[[Storage], _T]) -> _T:
         storage = self._attached()
@@ -144,9 +190,10 @@ class Home:
         self, *, thorough: bool = False, prefetch: Callable[[Storage], None] | None = None
     ) -> Iterator[Storage]:
         """Take the home's lock for a change, after recovering from any crash or rollback."""
-        self._take_turn()
+        held: list[bool] = []
         try:
-            if self._pool and (known := self._storage) and not self._kept_locked:
+            self._take_turn(held)
+            if self._on_server and (known := self._storage) and not self._kept_locked:
                 known.journal.prefetch_state()
                 if prefetch:
                     prefetch(known)
@@ -154,30 +201,54 @@ class Home:
             try:
                 self._begin_change(storage, thorough)
                 yield storage
+            except INTERRUPTS as error:
+                end_blocks(error)
+                raise
             finally:
                 self._end_change(storage)
         except OSError as error:
             raise self._failure(error) from None
+        except INTERRUPTS as error:
+            if True in held:
+                self._interrupted(error)
+            raise
         finally:
-            self._mutex.release()
+            if True in held:
+                self._mutex.release()
 
     @contextmanager
     def still(self) -> Iterator[Storage]:
         """Keep changes out during a read. Inside `keep_locked` that needs no further check, and so no round trip."""
-        self._take_turn()
+        held: list[bool] = []
         try:
+            self._take_turn(held)
             kept = self._storage if self._kept_locked and not self._changing else None
             with nullcontext(kept) if kept else self.exclusive() as storage:
                 yield storage
         except OSError as error:
             raise self._failure(error) from None
         finally:
-            self._mutex.release()
+            if True in held:
+                self._mutex.release()
 
-    def _take_turn(self) -> None:
-        if not self._mutex.acquire(blocking=False):
+    def _try_turn(self, held: list[bool], timeout: float = 0.0) -> bool:
+        held.extend(map(self._mutex.acquire, (True,), (timeout,)))  # One call, so nothing comes between the two.
+        if held[-1]:
+            self._holder = threading.get_ident()
+        return held[-1]
+
+    def _take_turn(self, held: list[bool]) -> None:
+        if not self._try_turn(held):
             self.mark_writes()
-            self._mutex.acquire()
+            if not self._try_turn(held, _PATIENCE):
+                with waits.announced(self.where.data_at, lambda: waits.thread(self._holder)):
+                    self._try_turn(held, -1)
+
+    def _interrupted(self, error: BaseException) -> None:
+        """Close the files, which ends the transaction and the lock in whatever state they were left."""
+        end_blocks(error)
+        self._changing = False
+        self._detach()
 
     def release_on_commit(self, storage: Storage) -> None:
         """Let the lock go with the commit of a change's last transaction, which saves a server's round trip."""
@@ -187,9 +258,10 @@ class Home:
     def if_free(self, work: Callable[[Storage], _T]) -> _T | None:
         """Make a change that is better skipped than waited for. Returns None if others keep the home busy."""
         patience = _PATIENCE if time.monotonic() >= self._patient_from else 0.0
-        if not self._mutex.acquire(timeout=patience):
-            return None
+        held: list[bool] = []
         try:
+            if not self._try_turn(held, patience):
+                return None
             storage = self._attached()
             if self._kept_locked or _acquire_within(storage, patience):
                 try:
@@ -205,25 +277,37 @@ class Home:
         except (OSError, StorageError) as error:
             self._patient_from = time.monotonic() + _REST
             raise self._failure(error) if isinstance(error, OSError) else error from None
+        except INTERRUPTS as error:
+            if True in held:
+                self._interrupted(error)
+            raise
         finally:
-            self._mutex.release()
+            if True in held:
+                self._mutex.release()
 
     @contextmanager
     def keep_locked(self) -> Iterator[None]:
         """Keep the lock from one call to the next, so that what was read still holds when it is written."""
-        self._take_turn()
-        outer = self._kept_locked
+        held: list[bool] = []
+        outer = True
         try:
-            with self.exclusive() as storage:
-                self._kept_locked = True
-            yield
-        finally:
+            self._take_turn(held)
+            outer = self._kept_locked
             try:
+                with self.exclusive() as storage:
+                    self._kept_locked = True
+                yield
+            finally:
                 if self._kept_locked and not outer:
                     self._kept_locked = False
                     if self._storage is storage:
                         storage.keyring.lock.release()
-            finally:
+        except INTERRUPTS as error:
+            if not outer:
+                self._interrupted(error)
+            raise
+        finally:
+            if True in held:
                 self._mutex.release()
 
     @contextmanager
@@ -232,7 +316,10 @@ class Home:
         with self._mutex:
             if not (self._changing or self._kept_locked):
                 self._detach()
+            parent = os.getpid()
             yield
+            if os.getpid() != parent:
+                self._pool.after_fork()
 
     def _begin_change(self, storage: Storage, thorough: bool) -> None:
         self._changing = True
@@ -273,11 +360,18 @@ class Home:
             storage = self._opened()
             if not storage.keyring.lock.acquire(wait=False):
                 late_writes.mark(late_writes.unmarked(self.where.data_at), storage)
-                storage.keyring.lock.acquire(wait=True)
+                with waits.announced(self.where.data_at, self._other_holder):
+                    storage.keyring.lock.acquire(wait=True)
             if not storage.was_replaced():  # Asked under the lock, since it may happen while we wait.
                 return storage
             storage.keyring.lock.release()
             self._detach()
+
+    def _other_holder(self) -> str | None:
+        data, keys = self.where.data_at, self.where.keys_at
+        if isinstance(data, PostgresAddress):
+            return self._read_in_pool(lambda storage: waits.session(storage.engine, sessions.lock_number(data)))
+        return waits.process(keys / KEYRING if isinstance(keys, Path) else data / connections.LOCK)
 
     def _attached(self) -> Storage:
         """Return the storage, opened anew if other files are at the home's paths now."""
@@ -294,16 +388,27 @@ class Home:
         if self._storage is None:
             if self._kept_locked:  # The lock went with the files.
                 raise StorageError("The home's files were replaced in the middle of a change. Try again.")
-            self._storage = connections.attach(self.where, self.clock)
+            self._storage = connections.attach(self.where, self.clock, self._shared.policy)
         return self._storage
 
     def _detach(self) -> None:
         storage, self._storage, self._head_seen = self._storage, None, b""
         if storage:
+            self._shared.closings += 1
             storage.close()
 
     def _failure(self, error: OSError) -> StorageError:
         return disk.failure(f"use the home at {self.where.data_at}", error)
+
+
+def end_blocks(error: BaseException) -> None:
+    """End the `with` blocks that an interrupt struck on their way in or out. Its traceback would keep them open."""
+    traceback.clear_frames(error.__traceback__)
+
+
+def _in_snapshot(work: Callable[[Storage], _T], storage: Storage) -> _T:
+    with storage.snapshot():
+        return work(storage)
 
 
 def _acquire_within(storage: Storage, patience: float) -> bool:
@@ -313,49 +418,6 @@ def _acquire_within(storage: Storage, patience: float) -> bool:
             return False
         time.sleep(0.001)
     return True
-
-
-# A pool of further connections, for reads that would otherwise wait for another thread's call.
-
-
-class _Closable(Protocol):
-    def close(self) -> None: ...
-
-
-_C = TypeVar("_C", bound=_Closable)
-
-
-class ConnectionPool(Generic[_C]):
-    """Each is opened when it is first needed."""
-
-    def __init__(self, make: Callable[[], _C], most: int) -> None:
-        self._make, self._most = make, most
-        self._idle: list[_C] = []
-        self._count = 0
-        self._closed = False
-        self._counting = threading.Lock()
-
-    @contextmanager
-    def borrow(self) -> Iterator[_C | None]:
-        """Lend a connection, or None if all are in use."""
-        with self._counting:
-            granted = not self._closed and self._count < self._most
-            connection = self._idle.pop() if granted and self._idle else None
-            self._count += granted
-        try:
-            yield (connection := connection or self._make()) if granted else None
-        finally:
-            with self._counting:
-                self._count -= granted
-                self._idle += [connection] if connection else []
-            if self._closed:
-                self.close()
-
-    def close(self) -> None:
-        with self._counting:
-            self._closed, idle, self._idle = True, self._idle, []
-        for connection in idle:
-            connection.close()
 
 
 # What a fork does to open homes.

@@ -5,8 +5,8 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, overload
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, TypeVar, overload
 
 import msgspec
 
@@ -20,7 +20,7 @@ from unghost.rules.names import NamespaceLike
 from unghost.store import drafts, export, imports, locations, read, recovery, renewal, write
 from unghost.store.erasure import attribution, cases, forget, holds, late_writes, layouts, lineage, redact, select
 from unghost.store.erasure.forget import Request
-from unghost.store.home import Home
+from unghost.store.home import INTERRUPTS, Home, end_blocks
 from unghost.store.read import Opened
 from unghost.store.records import BackendImportResult, Finding, Hold, ImportResult, Judge, Plan, Record, SweepResult
 from unghost.store.retention import sweep
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from unghost.store.search.embedder import Embedder
     from unghost.store.search.searcher import Searcher
 
+_M = TypeVar("_M")
 Fields = str | Iterable[str | Sequence[str | int]]
 Embed = Location | Callable[[list[str]], Any]
 
@@ -61,6 +62,27 @@ def open(
     return Memory(Home(where, now, create=create), embedder)
 
 
+def _interruptible(kind: type[_M]) -> type[_M]:
+    """Have each public call leave no lock held when it is interrupted, though the caller keeps the traceback."""
+
+    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def call(*arguments: Any, **options: Any) -> Any:
+            try:
+                return method(*arguments, **options)
+            except INTERRUPTS as error:
+                end_blocks(error)
+                raise
+
+        return call
+
+    for name, method in list(vars(kind).items()):
+        if not name.startswith("_"):
+            setattr(kind, name, guarded(method))
+    return kind
+
+
+@_interruptible
 class Memory:
     """Agent memory whose forget destroys the record's key. Get one from `unghost.open`.
 
@@ -237,7 +259,7 @@ class Memory:
     def records(self, namespace: NamespaceLike = ()) -> list[Record]:
         """List every live record at or below the namespace, in order of namespace and key."""
         labels = names.namespace(namespace)
-        return self._home.read(lambda storage: read.at_or_below(storage, labels))
+        return self._home.read_aside(lambda storage: read.at_or_below(storage, labels))
 
     def search(
         self,
@@ -268,13 +290,12 @@ class Memory:
         `readable` is for the person: each conversation is one item with its messages in order. It cannot be imported.
         """
         person, labels = names.optional_name(subject, "The subject"), names.namespace(namespace)
-        with self._home.exclusive() as storage:
-            lines = export.lines(storage, person, labels)
+        lines = self._home.read_settled(lambda storage: export.lines(storage, person, labels))
         return export.readable(lines) if readable else lines
 
     def _find(self, key: str, namespace: NamespaceLike) -> Opened | None:
         name, labels = names.name(key, "The key"), names.namespace(namespace)
-        opened = self._home.peek(lambda storage: read.find(storage, name, labels))
+        opened = self._home.read(lambda storage: read.find(storage, name, labels))
         return renewal.note_read(self._home, opened) if opened else None
 
     # Forgetting. The overloads tell a type checker that only a dry run returns a `Plan`.
@@ -537,14 +558,12 @@ class Memory:
 
     def cases(self) -> list[Case]:
         """List the forgets that are not complete, oldest first."""
-        with self._home.exclusive() as storage:
-            return list(cases.open_cases(storage))
+        return self._home.read_recovered(lambda storage: list(cases.open_cases(storage)))
 
     def receipts(self, reference: str | None = None) -> list[Receipt]:
         """List every receipt, or those with one reference, oldest first."""
         wanted = names.optional_name(reference, "The reference")
-        with self._home.exclusive() as storage:
-            return without_parts(storage.journal.receipts(wanted))
+        return self._home.read_recovered(lambda storage: without_parts(storage.journal.receipts(wanted)))
 
     def public_key(self) -> str:
         """Return the PEM key that verifies this home's receipts."""
@@ -562,8 +581,7 @@ class Memory:
         """Replay the whole ledger against the keyring, then check every key, record and receipt."""
         from unghost.store.doctor import examine
 
-        with self._home.exclusive(thorough=True) as storage:
-            return examine(storage, self._home.where.keys_at)
+        return examine(self._home)
 
 
 def home_of(memory: Memory) -> Home:

@@ -35,6 +35,28 @@ class PolicySource(Protocol):
         """Raise if the policy is broken now. It is asked before anything is destroyed."""
 
 
+class LastGood:
+    """The policy that any of a memory's connections read last."""
+
+    policy: Policy | None = None
+    _warned = ""
+
+    def keep(self, policy: Policy) -> Policy:
+        self.policy, self._warned = policy, ""
+        return policy
+
+    def unless_broken(self, load: Callable[[], Policy]) -> Policy:
+        try:
+            return load()
+        except InvalidInput as error:
+            if self.policy is None:
+                raise
+            if str(error) != self._warned:
+                self._warned = str(error)
+                logging.getLogger("unghost").warning("%s The earlier policy holds, but no sweep runs.", error)
+            return replace(self.policy)
+
+
 class _Stamp(NamedTuple):
     modified: float
     changed: float
@@ -45,17 +67,17 @@ class _Stamp(NamedTuple):
 class PolicyFile:
     """Opening a broken file is an error. One that breaks later leaves the last good policy in force."""
 
-    def __init__(self, home: Path) -> None:
-        self._path = str(home / FILE)
+    def __init__(self, home: Path, last: LastGood | None = None) -> None:
+        self._path, self._last = str(home / FILE), last or LastGood()
         self._stamp: _Stamp | None = None
-        self.policy = self._load()  # A new object each time the file changes.
+        self.policy = self._last.unless_broken(self._load)  # A new object each time the file changes.
 
     def follow(self) -> None:
         """Take up a change of the file. This costs one system call while there is none."""
         if self._stamp is None and not os.access(self._path, os.F_OK, effective_ids=_AS_STAT_DOES):
             return  # Most homes have no file, and the error from `stat` would be a twentieth of a read.
         if self._look() != self._stamp:
-            self.policy = reloaded(self._load, self.policy)
+            self.policy = self._last.unless_broken(self._load)
 
     def require_sound(self) -> None:
         """Read the file whatever its times say, and raise if it is broken."""
@@ -64,7 +86,7 @@ class PolicyFile:
             self.policy = policy
 
     def _load(self) -> Policy:
-        return parsed(self._settled, self._path)
+        return self._last.keep(parsed(self._settled, self._path))
 
     def _settled(self) -> bytes:
         for _ in range(_LOOKS):
@@ -92,14 +114,6 @@ class PolicyFile:
         except OSError:
             return None
         return _Stamp(status.st_mtime, status.st_ctime, status.st_size, status.st_ino)
-
-
-def reloaded(load: Callable[[], Policy], earlier: Policy) -> Policy:
-    try:
-        return load()
-    except InvalidInput as error:
-        logging.getLogger("unghost").warning("%s The earlier policy holds, but no sweep runs.", error)
-        return replace(earlier)
 
 
 def parsed(read: Callable[[], bytes], where: str) -> Policy:
@@ -137,14 +151,14 @@ def _syntax(message: str) -> str:
 class PolicyRow:
     """A cluster's policy: the text of an unghost.toml, in the database."""
 
-    def __init__(self, engine: Engine, edition: Callable[[], str]) -> None:
-        self._engine, self._edition = engine, edition
+    def __init__(self, engine: Engine, edition: Callable[[], str], last: LastGood | None = None) -> None:
+        self._engine, self._edition, self._last = engine, edition, last or LastGood()
         self._seen = edition()
-        self.policy = self._load()  # A new object each time the text changes.
+        self.policy = self._last.unless_broken(self._load)  # A new object each time the text changes.
 
     def follow(self) -> None:
         if (edition := self._edition()) != self._seen:
-            self.policy = reloaded(self._load, self.policy)
+            self.policy = self._last.unless_broken(self._load)
             self._seen = edition
 
     def require_sound(self) -> None:
@@ -153,4 +167,4 @@ class PolicyRow:
 
     def _load(self) -> Policy:
         (text,) = self._engine.one("SELECT text FROM policy") or ("",)
-        return parsed(text.encode, "The policy in the database")
+        return self._last.keep(parsed(text.encode, "The policy in the database"))

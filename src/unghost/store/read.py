@@ -1,6 +1,6 @@
 """Reading records. Every read fetches its row and its keys anew, so nothing stale is served."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import msgspec
@@ -95,20 +95,33 @@ def find_many(storage: Storage, keys: Iterable[str], namespace: Namespace) -> li
 
 
 def at_or_below(storage: Storage, namespace: Namespace) -> list[Record]:
-    found: list[Record] = []
-    damaged: list[str] = []
-    now = storage.clock()
-    with storage.snapshot():
-        for row in rows_below(storage, namespace):
-            try:
-                if (opened := live(storage, row, now)) and not opened.reserved:
-                    found.append(to_record(opened.row, opened.payload))
-            except DamagedRecord:
-                damaged.append(row.id.hex())
-    found.sort(key=lambda record: (record.namespace, record.key))
+    """List records without the lock. One that gets a new key meanwhile is read again, so it is not missed."""
+    found: dict[int, Record] = {}
+    damaged: dict[int, str] = {}
+    now, seen, missed = storage.clock(), None, True
+    while missed:
+        with storage.snapshot():
+            changed = storage.tables.changed_since(seen) if seen else None
+            seen, missed = storage.tables.last_change(), False
+            slots = {*found, *damaged} if changed is None else {slot for slot, _ in changed}
+            for slot in slots:
+                found.pop(slot, None)
+                damaged.pop(slot, None)
+            for row in rows_below(storage, namespace, None if changed is None else sorted(slots)):
+                try:
+                    opened = live(storage, row, now)
+                except DamagedRecord:
+                    damaged[row.slot] = row.id.hex()
+                    continue
+                if opened is None:
+                    missed = missed or not (row.expired(now) or has_keys(storage, row))
+                elif not opened.reserved:
+                    found[row.slot] = to_record(opened.row, opened.payload)
+    records = sorted(found.values(), key=lambda record: (record.namespace, record.key))
     if damaged:
-        raise DamagedRecord(f"{len(damaged):,} of the records cannot be read; the first is {damaged[0]}.", found)
-    return found
+        first = damaged[min(damaged)]
+        raise DamagedRecord(f"{len(damaged):,} of the records cannot be read; the first is {first}.", records)
+    return records
 
 
 def to_record(row: Row, payload: Payload, score: float | None = None) -> Record:
@@ -133,10 +146,15 @@ def _group_keys(storage: Storage, row: Row) -> list[bytes] | None:
     return keep(storage.cache.keys, row.groups, keys) if len(keys) == len(refs) else None
 
 
-def rows_below(storage: Storage, namespace: Namespace) -> Iterator[Row]:
+def rows_below(storage: Storage, namespace: Namespace, among: Sequence[int] | None = None) -> Iterator[Row]:
     path = groups.find(storage, Kind.NAMESPACE, namespace)
-    if len(path) == len(namespace):
+    if len(path) < len(namespace):
+        return
+    if among is None:
         yield from storage.tables.all_current(path[-1].row.slot if path else None)
+    else:
+        rows = storage.tables.current_in(among)
+        yield from (row for row in rows if not path or path[-1].row.key_ref in row.group_refs())
 
 
 def is_live(storage: Storage, each: Opened, now: float) -> bool:

@@ -43,11 +43,11 @@ def open_cases(memory: Memory) -> OpenCases:
     home = home_of(memory)
     counts = Counter({status: 0 for status in Status if not status.complete})
     oldest = after = 0
-    while page := home.peek(partial(_rows, _OPEN, after)):
+    while page := home.read(partial(_rows, _OPEN, after)):
         oldest, after = oldest or page[0][0], page[-1][0]
         # A guarded forget has no outcome while it is running.
         counts.update((row[1] and _entry(row[1:]).status) or Status.QUARANTINED for row in page)
-    age = home.clock() - home.peek(lambda storage: storage.journal.entry(oldest).at) if oldest else 0.0
+    age = home.clock() - home.read(lambda storage: storage.journal.entry(oldest).at) if oldest else 0.0
     return OpenCases({status: count for status, count in counts.items() if not status.complete}, max(age, 0.0))
 
 
@@ -55,13 +55,13 @@ class Erasures:
     """Follows the ledger from where it stands now."""
 
     def __init__(self, memory: Memory) -> None:
-        self._position, self._hash = home_of(memory).peek(lambda storage: storage.journal.tip())
+        self._position, self._hash = home_of(memory).read(lambda storage: storage.journal.tip())
 
     def since_last_time(self, memory: Memory) -> Iterator[float]:
         """The seconds that each took."""
         home = home_of(memory)
-        home.peek(self._step_back_if_restored)
-        while page := home.peek(partial(_rows, _OUTCOMES, self._position)):
+        home.read(self._step_back_if_restored)
+        while page := home.read(partial(_rows, _OUTCOMES, self._position)):
             for row in page:
                 self._position, self._hash = row[:2]
                 outcome = _entry(row[:3])

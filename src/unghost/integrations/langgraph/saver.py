@@ -1,6 +1,5 @@
 """A LangGraph checkpointer whose threads are forgotten for real."""
 
-import asyncio
 import builtins
 import random
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,7 +22,7 @@ from langgraph.checkpoint.base import (
 
 from unghost import AsyncMemory, Memory, Ref, extension
 from unghost.errors import InvalidInput
-from unghost.extension import Extension
+from unghost.extension import Extension, in_thread
 from unghost.integrations.langgraph import paused_calls, prune, steps, threads
 from unghost.integrations.langgraph.config import Subjects, address, configurable, identifier, identifiers, subjects_of
 from unghost.integrations.langgraph.messages import Cache, Known
@@ -200,7 +199,7 @@ class UnghostSaver(BaseCheckpointSaver[str]):
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         announce(config)
-        return await asyncio.to_thread(self.get_tuple, config)
+        return await in_thread(self.get_tuple, config)
 
     async def alist(
         self,
@@ -210,14 +209,14 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        found = await asyncio.to_thread(self.list, config, filter=filter, before=before, limit=limit)
-        while each := await asyncio.to_thread(next, found, None):
+        found = await in_thread(self.list, config, filter=filter, before=before, limit=limit)
+        while each := await in_thread(next, found, None):
             yield each
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await asyncio.to_thread(self.get_delta_channel_history, config=config, channels=channels)
+        return await in_thread(self.get_delta_channel_history, config=config, channels=channels)
 
     async def aput(
         self,
@@ -234,16 +233,16 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         await self._home.write_in_thread(partial(self.put_writes, config, writes, task_id, task_path))
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await asyncio.to_thread(self.copy_thread, source_thread_id, target_thread_id)
+        await in_thread(self.copy_thread, source_thread_id, target_thread_id)
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await asyncio.to_thread(self.delete_thread, thread_id)
+        await in_thread(self.delete_thread, thread_id)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        await asyncio.to_thread(self.prune, thread_ids, strategy=strategy)
+        await in_thread(self.prune, thread_ids, strategy=strategy)
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        await asyncio.to_thread(self.delete_for_runs, run_ids)
+        await in_thread(self.delete_for_runs, run_ids)
 
 
 class Node(NamedTuple):

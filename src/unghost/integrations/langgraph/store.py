@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
@@ -27,7 +26,7 @@ from langgraph.store.base import (
 
 from unghost import Record, Ref, extension
 from unghost.errors import InvalidInput
-from unghost.extension import Draft, Extension, warn_if_incomplete
+from unghost.extension import Draft, Extension, in_thread, warn_if_incomplete
 from unghost.integrations.langgraph import callers, operations, thread_format
 from unghost.rules import names
 from unghost.rules.names import Namespace
@@ -84,7 +83,7 @@ class UnghostStore(BaseStore):
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
         listed = list(ops)
-        run = self._home.write_in_thread if any(map(_is_write, listed)) else asyncio.to_thread
+        run = self._home.write_in_thread if any(map(_is_write, listed)) else in_thread
         return await run(partial(self.batch, listed))
 
     # Writing

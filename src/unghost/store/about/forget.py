@@ -67,7 +67,7 @@ def forget_about(
     if answer := home.read(lambda storage: forget.earlier_answer(storage, _token(storage, scope), dry)):
         return answer
     judging = _Judging(description, judge, vectors)
-    entries = home.read(lambda storage: candidates.gather(storage, scope.area))
+    entries = home.read_aside(lambda storage: candidates.gather(storage, scope.area))
     for rounds_left in reversed(range(_ROUNDS)):
         judging.go_through(candidates.offered(entries, None))
         with removing(cleaner := Echoes(None)) as storage:

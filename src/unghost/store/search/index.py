@@ -1,7 +1,7 @@
-"""The records at or below a namespace, opened and held in memory, and kept in step with the log of changes."""
+"""The records of one scope, opened and held in memory."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,14 +11,12 @@ from numpy.typing import NDArray
 
 from unghost.errors import DamagedRecord
 from unghost.rules import messages
-from unghost.rules.policy import Ages
 from unghost.store import lifetimes, read
-from unghost.store.crypto import Payload, Row, unpack_refs
+from unghost.store.crypto import Payload, Row
 from unghost.store.erasure import layouts
 from unghost.store.search import words
 from unghost.store.search.arrays import Growing, Mask, Scores
 from unghost.store.search.keywords import Keywords
-from unghost.store.sql.tables import Change
 from unghost.store.storage import Space, Storage
 from unghost.store.vector_spaces import require_comparable, space_of
 
@@ -26,9 +24,7 @@ _EXPIRES, _UPDATED, _HAS_VECTOR = range(3)
 _GONE = -np.inf  # As its expiry, so that one comparison finds the live rows.
 _TEXTS_AT_ONCE = 20_000
 
-_ROOT = -1
-_MOST_INDEXES = 1000
-_MOST_RECORDS = 500_000  # In all but the index that is being asked.
+_BYTES_A_RECORD = 900  # Its objects and its row in the arrays.
 
 _BLOCK = 256  # Transposing this many at a time stays in the processor's cache.
 
@@ -44,13 +40,16 @@ class Index:
         self.rows: dict[int, int] = {}  # By slot.
         self.pending: set[int] = set()  # Slots to open before the next search.
         self.unembedded: set[int] = set()
+        self.size = 0  # About the bytes that it takes, with its keywords and vectors.
+        self.overtaken = False  # A record's key was gone, so it may be there under a new one.
         self._spaces: Counter[Space] = Counter()
         self._facts = Growing(np.float64, 3)
         self._keywords = Keywords()
         self._vectors = Vectors(0)
 
     def add(self, storage: Storage, rows: Iterable[Row]) -> None:
-        added = [document for row, key in read.with_keys(storage, rows) if (document := _open(storage, row, key))]
+        added = [document for row, key in read.with_keys(storage, rows) if (document := self._open(storage, row, key))]
+        self.size += sum(_size(each.payload) for each in added)
         for number, (row, payload) in enumerate(added, len(self.documents)):
             self.rows[row.slot] = number
             if space := space_of(payload):
@@ -68,6 +67,7 @@ class Index:
             if space := space_of(self.document(row).payload):
                 self._spaces -= {space: 1}
             self.unembedded.discard(slot)
+            self.size -= _size(self.document(row).payload)
             self.documents[row] = None
             self._facts.array[_EXPIRES, row] = _GONE
             for part in (self._keywords, self._vectors):
@@ -118,18 +118,22 @@ class Index:
         self.documents = [each for each in self.documents if each]
         self.rows = {self.document(row).row.slot: row for row in range(len(self.documents))}
 
+    def _open(self, storage: Storage, row: Row, key: bytes | None) -> Document | None:
+        try:
+            opened = read.open_row(storage, row, key)
+        except DamagedRecord as error:  # It must not stop every search of its neighbours.
+            logging.getLogger("unghost").warning("%s Searches leave it out.", error)
+            return None
+        self.overtaken |= opened is None
+        if opened is None or opened.reserved:
+            return None
+        payload = opened.payload
+        is_memory = layouts.searchable(payload.namespace, payload.key, payload.value)
+        return Document(Row(*row[:-1], None), payload) if is_memory else None
 
-def _open(storage: Storage, row: Row, key: bytes | None) -> Document | None:
-    try:
-        opened = read.open_row(storage, row, key)
-    except DamagedRecord as error:  # It must not stop every search of its neighbours.
-        logging.getLogger("unghost").warning("%s Searches leave it out.", error)
-        return None
-    if opened is None or opened.reserved:
-        return None
-    payload = opened.payload
-    is_memory = layouts.searchable(payload.namespace, payload.key, payload.value)
-    return Document(Row(*row[:-1], None), payload) if is_memory else None
+
+def _size(payload: Payload) -> int:
+    return _BYTES_A_RECORD + 3 * len(payload.value) + 2 * len(payload.vector or b"")
 
 
 def _searchable(payload: Payload) -> str:
@@ -137,67 +141,6 @@ def _searchable(payload: Payload) -> str:
     if (message := layouts.message_in(payload.namespace, payload.key, value)) is not None:
         return messages.text_of(message)
     return " ".join([payload.key, *words.texts(value, fields=True)])
-
-
-class Indexes:
-    def __init__(self) -> None:
-        self._by_group: dict[int, Index] = {}  # By their namespace's slot, the least recently used first.
-        self._seen = Change(0, 0)
-        self._storage: Storage | None = None
-        self._ages: Ages = frozenset()
-
-    def of(self, storage: Storage, group: int | None) -> Index:
-        """The index of a namespace as the data is now. Call it inside a snapshot."""
-        self.follow(storage)
-        name = _ROOT if group is None else group
-        # Out of the table while it loads, so that a failure leaves no half of one behind.
-        index = self._by_group.pop(name, None)
-        if index is None:
-            self._make_room()
-            index = Index()
-            index.add(storage, storage.tables.all_current(group))
-        elif index.pending:
-            index.add(storage, storage.tables.current_in(sorted(index.pending)))
-            index.pending.clear()
-        self._by_group[name] = index
-        return index
-
-    def follow(self, storage: Storage) -> None:
-        """Drop what changed from every index, and note where it must be read again."""
-        if storage.policy.ages != self._ages:  # An index holds each record's end, which these decide.
-            self._by_group, self._ages = {}, storage.policy.ages
-        latest = storage.tables.last_change()
-        if latest == self._seen and storage is self._storage:
-            return
-        # Other files may have come with another keyring, which opens other rows.
-        changed = storage.tables.changed_since(self._seen) if self._by_group and storage is self._storage else None
-        indexes, self._by_group = self._by_group, {}
-        if changed is not None:
-            _apply(indexes, dict(changed))
-            self._by_group = indexes
-        self._seen, self._storage = latest, storage
-
-    def _make_room(self) -> None:
-        held = sum(len(index.documents) for index in self._by_group.values())
-        while held > _MOST_RECORDS or len(self._by_group) >= _MOST_INDEXES:
-            held -= len(self._by_group.pop(next(iter(self._by_group))).documents)
-
-
-def _apply(indexes: dict[int, Index], changed: dict[int, bytes | None]) -> None:
-    arrived: dict[int, set[int]] = defaultdict(set)
-    gone = set()
-    for slot, packed in changed.items():
-        if packed is None:
-            gone.add(slot)
-            continue
-        for group in (_ROOT, *(ref.slot for ref in unpack_refs(packed))):
-            arrived[group].add(slot)
-    for group, index in indexes.items():
-        if stale := index.rows.keys() & changed.keys():
-            index.drop(stale)
-        if index.pending:
-            index.pending -= index.pending & gone
-        index.pending |= arrived.get(group, set())
 
 
 def unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -1,59 +1,88 @@
 """One search: bring the index up to date, score, filter, and check each hit's keys."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import compress, islice
+from typing import TypeVar
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from unghost.keyring.slots import Kind
-from unghost.rules.names import Namespace
-from unghost.store import groups, read, vector_spaces
+from unghost.errors import InvalidInput
+from unghost.store import read, vector_spaces
 from unghost.store.home import Home
 from unghost.store.records import Record
 from unghost.store.search.arrays import Mask, Scores
 from unghost.store.search.embedder import BATCH, Embedder, text_of
-from unghost.store.search.index import Document, Index, Indexes
+from unghost.store.search.index import Document, Index
+from unghost.store.search.indexes import Indexes, scope_of
 from unghost.store.search.queries import Query
 from unghost.store.storage import Space, Storage
+
+_T = TypeVar("_T")
+_TRIES = 3
 
 
 class Searcher:
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._indexes = Indexes()  # Touched only inside the home's calls, which keep threads apart.
+        self._indexes = Indexes(home.files)
 
     def search(self, query: Query, embedder: Embedder | None) -> list[Record]:
         if embedder and query.text and query.vector is None:
             query = query._replace(vector=embedder.vectors([query.text])[0], model=embedder.model)
         if embedder and query.vector:
-            self._embed_the_rest(query.namespace, embedder, len(query.vector) // 4)
-        return self._home.read(lambda storage: _hits(storage, self._index(storage, query.namespace), query))
+            self._embed_the_rest(query, embedder, len(query.vector) // 4)
+        return self._with_index(query, lambda storage, index: _hits(storage, index, query))
 
     def drop_forgotten(self, storage: Storage) -> None:
-        with storage.snapshot():
+        with self._indexes.turn, storage.snapshot():
             self._indexes.follow(storage)
 
-    def _index(self, storage: Storage, namespace: Namespace) -> Index:
-        with storage.snapshot():
-            path = groups.find(storage, Kind.NAMESPACE, namespace)
-            if len(path) == len(namespace):
-                return self._indexes.of(storage, path[-1].row.slot if path else None)
-            self._indexes.follow(storage)
-            return Index()
+    def _with_index(self, query: Query, work: Callable[[Storage, Index], list[_T]]) -> list[_T]:
+        """Run a function on the query's index as the data is now. A long load holds up no other call."""
 
-    def _embed_the_rest(self, namespace: Namespace, embedder: Embedder, dimensions: int) -> None:
+        def prepare(index: Index) -> None:
+            with suppress(InvalidInput):  # The search itself reports it, and the index is kept.
+                _score(index, query, index.live(self._home.clock()))
+
+        def after_loading(storage: Storage) -> list[_T]:
+            if scope := scope_of(storage, query.namespace, query.subject):
+                self._indexes.load(storage, scope, prepare)
+            return self._in_turn(storage, query, work, insist=True) or []
+
+        found = self._home.read(lambda storage: self._in_turn(storage, query, work, insist=False))
+        return self._home.read_aside(after_loading) if found is None else found
+
+    def _in_turn(
+        self, storage: Storage, query: Query, work: Callable[[Storage, Index], list[_T]], *, insist: bool
+    ) -> list[_T] | None:
+        indexes = self._indexes
+        with indexes.turn:
+            for _ in range(_TRIES):
+                with storage.snapshot():
+                    indexes.follow(storage)
+                    if (scope := scope_of(storage, query.namespace, query.subject)) is None:
+                        return []
+                    if not (insist or indexes.is_ready(storage, scope)):
+                        return None
+                    index = indexes.of(storage, scope)
+                found, overtaken, index.overtaken = work(storage, index), index.overtaken, False
+                if not overtaken or storage.tables.last_change() == indexes.seen:
+                    break
+            return found
+
+    def _embed_the_rest(self, query: Query, embedder: Embedder, dimensions: int) -> None:
         """Records that came without a vector get one now, and keep it. The embedder runs outside the lock."""
         model = embedder.model
 
-        def lacking(storage: Storage) -> list[Document]:
-            index = self._index(storage, namespace)
+        def lacking(storage: Storage, index: Index) -> list[Document]:
             index.require_space(Space(dimensions, model))
             rows = [index.rows[slot] for slot in sorted(index.unembedded)]
             return [index.document(row) for row in compress(rows, index.live(storage.clock())[rows])] if rows else []
 
-        waiting = self._home.read(lacking)
+        waiting = self._with_index(query, lacking)
         for start in range(0, len(waiting), BATCH):
             # Asked again for each batch, or a record that was forgotten meanwhile would still go to the embedder.
             batch = self._home.read(_still_current(waiting[start : start + BATCH]))
@@ -85,8 +114,12 @@ def _hits(storage: Storage, index: Index, query: Query) -> list[Record]:
     def passing() -> Iterator[Record]:
         for row in best_first(scores, among, query.limit):
             document = index.document(row)
-            if _wanted(document, query) and read.has_keys(storage, document.row):
+            if not _wanted(document, query):
+                continue
+            if read.has_keys(storage, document.row):
                 yield read.to_record(*document, float(scores[row]) if ranked else None)
+            else:
+                index.overtaken = True
 
     return list(islice(passing(), query.limit))
 

@@ -118,6 +118,11 @@ class Tables:
         sql = "SELECT 1 FROM records WHERE NOT EXISTS (SELECT 1 FROM members WHERE scope = ? AND record = slot) LIMIT 1"
         return self._engine.one(sql, (-1 if outside is None else outside,)) is not None
 
+    def has_more_than(self, count: int, group: int | None) -> bool:
+        """Whether a group, or the home, has more records than this. It reads no more of them."""
+        source, arguments = ("records", []) if group is None else ("members WHERE scope = ?", [group])
+        return self._engine.one(f"SELECT 1 FROM {source} LIMIT 1 OFFSET ?", [*arguments, count]) is not None
+
     def has_members(self, group: int) -> bool:
         sql = "SELECT 1 FROM members JOIN records ON slot = record WHERE scope = ? AND current = 1 LIMIT 1"
         return self._engine.one(sql, (group,)) is not None
