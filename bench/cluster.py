@@ -10,22 +10,27 @@ import multiprocessing
 import os
 import platform
 import random
+import statistics
 import tempfile
 import time
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from contenders import USERS, langgraph, ours, record
+from measuring import timed
 from store import medians
 
 import unghost
 from unghost.keyring.vault import pages
 
+from support.latency import delayed
 from support.raft import raft
 from support.stores.langgraph_postgres import cluster
 
 CLIENTS = (1, 2, 4)
+ROUND_TRIP = 0.01
 # The tests' servers cut corners. These are PostgreSQL's own defaults.
 SETTINGS = {"fsync": "on", "autovacuum": "on", "shared_buffers": "128MB", "min_wal_size": "80MB", "max_wal_size": "1GB"}
 
@@ -120,6 +125,30 @@ def throughput(home, keys, server, seconds, rounds=3):
             )
 
 
+def spread_out(server, client, records=200, rounds=3):
+    """Forget a person whose keys are on one page, and one who has a key on each of many, behind a 10 ms round trip."""
+    data, keys = f"{server.dsn}?schema=spread", f"vault+{client.url}/secret/spread?snapshots=none"
+    with unghost.open(data, keys=keys) as memory:
+        people = [f"spread-{number}" for number in range(rounds)] + ["everyone else"] * pages.SLOTS
+        for page in range(records):
+            memory.write_many({"key": f"{page}-{n}", "value": n, "subjects": [who]} for n, who in enumerate(people))
+        for number in range(rounds):
+            memory.write_many([(f"own-{number}-{n}", n) for n in range(records)], subjects=[f"together-{number}"])
+    ports = urlsplit(server.dsn).port, urlsplit(client.url).port
+    with delayed(ports[0], ROUND_TRIP) as data_port, delayed(ports[1], ROUND_TRIP) as keys_port:
+        far = data.replace(f":{ports[0]}", f":{data_port}"), keys.replace(f":{ports[1]}", f":{keys_port}")
+        with unghost.open(far[0], keys=far[1]) as memory:
+            together, spread = (
+                statistics.median(timed(memory.forget_subject, f"{how}-{number}")[0] for number in range(rounds))
+                for how in ("together", "spread")
+            )
+            assert [(each.status, each.count) for each in memory.receipts()] == [("erased", records)] * 2 * rounds
+    print(
+        f"\nForgetting {records} records behind {1000 * ROUND_TRIP:.0f} ms: {together:.2f} s if written together, "
+        f"and {spread:.2f} s if spread out, which is {spread / together:.1f} times as long."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=10_000)
@@ -142,6 +171,7 @@ def main():
         )
         compare(server.dsn, keys, server, client, options.records)
         throughput(server.dsn, keys, server, options.seconds)
+        spread_out(server, client)
 
 
 if __name__ == "__main__":

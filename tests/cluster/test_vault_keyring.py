@@ -1,5 +1,6 @@
 """The keyring in Vault on its own: what one client may go on believing after another client's change."""
 
+import threading
 from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -13,7 +14,7 @@ from unghost import KeyringError
 from unghost.keyring import slots
 from unghost.keyring.protocol import Destruction, locked
 from unghost.keyring.slots import Cause, KeyRef, Kind, Label, State
-from unghost.keyring.vault import address, freshness, pages, signing_key
+from unghost.keyring.vault import address, freshness, pages, parallel, signing_key
 from unghost.keyring.vault.client import Client
 from unghost.keyring.vault.freshness import TRUST, View
 from unghost.keyring.vault.keyring import VaultKeyring, create_keyring
@@ -463,3 +464,30 @@ def test_another_database_waits_out_every_cache_and_starts_a_key_scan(one, refs,
     destroy(heir)
     destroy(heir)
     assert (seen, heir.follower.head.server, heir.stamp() != stamp) == ([(True, b"")], b"two", True)
+
+
+def test_pages_are_destroyed_and_read_back_together(one, secrets, monkeypatch):
+    with locked(one):
+        refs = taken(one, 3 * pages.SLOTS)[:: pages.SLOTS]
+        together, real = threading.Barrier(3, timeout=10), pages.Pages.fetch
+        monkeypatch.setattr(pages.Pages, "fetch", lambda *page: (together.wait(), real(*page))[1])
+        one.destroy([Destruction(ref, Cause.FORGOTTEN, 1) for ref in refs])
+        assert [slot.state for slot in one.read_back(refs)] == [State.DESTROYED] * 3
+        assert one.unconfirmed(refs) == ()
+        monkeypatch.undo()
+
+
+def test_a_page_that_fails_is_reported_once_the_others_are_at_rest():
+    begun, ended, failed = [], [], threading.Event()
+
+    def work(number):
+        begun.append(number)
+        if number == parallel.AT_ONCE - 1:
+            failed.set()
+            raise KeyringError("Vault is sealed.")
+        assert failed.wait(10)
+        ended.append(number)
+
+    with pytest.raises(KeyringError, match="sealed"):
+        parallel.each(work, range(parallel.AT_ONCE))
+    assert len(ended) == len(begun) - 1 == parallel.AT_ONCE - 1

@@ -69,8 +69,8 @@ def has_keys(storage: Storage, row: Row) -> bool:
     return storage.keyring.key(row.slot) is not None and _group_keys(storage, row) is not None
 
 
-def live(storage: Storage, row: Row | None, now: float) -> Opened | None:
-    opened = None if row is None or row.expired(now) else open_row(storage, row)
+def live(storage: Storage, row: Row | None, now: float, own: bytes | None = None) -> Opened | None:
+    opened = None if row is None or row.expired(now) else open_row(storage, row, own)
     return None if opened is None or lifetimes.too_old(storage.policy, opened.payload, now) else opened
 
 
@@ -107,9 +107,11 @@ def at_or_below(storage: Storage, namespace: Namespace) -> list[Record]:
             for slot in slots:
                 found.pop(slot, None)
                 damaged.pop(slot, None)
-            for row in rows_below(storage, namespace, None if changed is None else sorted(slots)):
+            for row, key in with_keys(
+                storage, rows_below(storage, namespace, None if changed is None else sorted(slots))
+            ):
                 try:
-                    opened = live(storage, row, now)
+                    opened = live(storage, row, now, key)
                 except DamagedRecord:
                     damaged[row.slot] = row.id.hex()
                     continue

@@ -13,7 +13,7 @@ from unghost.errors import KeyringError
 from unghost.keyring import slots
 from unghost.keyring.protocol import STAMP_SIZE, Destruction, Head, Labelling, Traits
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
-from unghost.keyring.vault import head, pages, signing_key
+from unghost.keyring.vault import head, pages, parallel, signing_key
 from unghost.keyring.vault.client import Client, Conflict
 from unghost.keyring.vault.freshness import Data, Freshness
 from unghost.keyring.vault.head import Follower, VaultHead
@@ -80,6 +80,7 @@ class VaultKeyring:
         return slots.kept_key(number, self._raw(number))
 
     def keys(self, numbers: Sequence[int]) -> list[bytes | None]:
+        self._cache.fill(self._pages_of(numbers))
         return list(map(self.key, numbers))
 
     def slot(self, number: int) -> Slot:
@@ -89,19 +90,21 @@ class VaultKeyring:
         """With every label that has reached Vault, which a cached page may lack."""
         self.sync()
         self._cache.drop({number // SLOTS for number in numbers})
+        self._cache.fill(self._pages_of(numbers))
         return list(map(self.slot, numbers))
 
     def read_back(self, refs: list[KeyRef]) -> list[Slot]:
-        for number in self._pages_of(refs):
-            if not self._in_this_turn(self._read_in, number):
-                self._cache.fetch(number)
-                self._read_in[number] = self.lock.turn
+        due = self._not_in_this_turn(self._read_in, refs)
+        self._cache.drop(due)
+        self._cache.fill(due)
+        self._read_in |= dict.fromkeys(due, self.lock.turn)
         return [self.slot(ref.slot) for ref in refs]
 
     def unconfirmed(self, refs: list[KeyRef]) -> tuple[str, ...]:
-        doubtful = [number for number in self._pages_of(refs) if not self._in_this_turn(self._clean_in, number)]
-        left = [number for number in doubtful if not self._destroy_older(number, self._cache.fetch(number))]
-        return ("Vault keeps an older version of a page",) if left else ()
+        doubtful = self._not_in_this_turn(self._clean_in, refs)
+        self._cache.drop(doubtful)
+        gone = parallel.each(lambda number: self._destroy_older(number, self._pages.fetch(number)), doubtful)
+        return () if all(gone.values()) else ("Vault keeps an older version of a page",)
 
     def mirrors(self) -> int:
         return 0
@@ -114,11 +117,12 @@ class VaultKeyring:
             self.follower.refresh()  # Another client may have made the page since this call began.
         return self._cache.get(number // SLOTS).slot(number) if 0 <= number // SLOTS < self.follower.head.pages else b""
 
-    def _pages_of(self, refs: list[KeyRef]) -> list[int]:
-        return [number for number in {ref.slot // SLOTS for ref in refs} if number < self.follower.head.pages]
+    def _pages_of(self, numbers: Iterable[int]) -> list[int]:
+        return [page for page in {number // SLOTS for number in numbers} if 0 <= page < self.follower.head.pages]
 
-    def _in_this_turn(self, done: dict[int, int], number: int) -> bool:
-        return bool(self.lock.turn) and done.get(number) == self.lock.turn
+    def _not_in_this_turn(self, done: dict[int, int], refs: list[KeyRef]) -> list[int]:
+        turn = self.lock.turn
+        return [page for page in self._pages_of(ref.slot for ref in refs) if not turn or done.get(page) != turn]
 
     # Handing out keys
 
@@ -166,13 +170,13 @@ class VaultKeyring:
         grouped = pages.by_page(to_destroy, lambda key: key.ref.slot)
         numbers = [number for number in grouped if number < self.follower.head.pages]
         try:
-            left = [number for number in numbers if not self._overwrite(number, grouped[number])]
+            gone = parallel.each(lambda number: self._overwrite(number, grouped[number]), numbers)
             if numbers or (reached and reached != self.head()[2:]):
                 self.follower.change(partial(_reaching, reached), numbers)
         except BaseException:
             self.lock.distrust()
             raise
-        if left:
+        if not all(gone.values()):
             raise KeyringError("Vault keeps an older version of a page, although it was told to destroy it.")
 
     def _overwrite(self, number: int, keys: list[Destruction]) -> bool:

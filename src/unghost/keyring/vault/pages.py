@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from unghost.errors import KeyringError
 from unghost.keyring import slots
+from unghost.keyring.vault import parallel
 from unghost.keyring.vault.client import Client, Conflict, WentBack
 
 FORMAT = 1
@@ -113,6 +114,12 @@ class Cache:
     def fetch(self, number: int) -> Page:
         self._known.pop(number, None)
         return self.keep(number, self._pages.fetch(number))
+
+    def fill(self, numbers: Iterable[int]) -> None:
+        """Fetch those of the pages that are not cached, together."""
+        if lacking := [number for number in numbers if number not in self._known]:
+            for number, page in parallel.each(self._pages.fetch, lacking[:_MOST_CACHED]).items():
+                self.keep(number, page)
 
     def keep(self, number: int, page: Page) -> Page:
         if len(self._known) >= _MOST_CACHED:
