@@ -14,6 +14,7 @@ import unghost
 from unghost.extension import Extension
 from unghost.ledger import receipts
 from unghost.store import read, waits, workers, write
+from unghost.store.erasure import mentions
 
 from support.sides import on_server
 from support.threads import WAIT, busy_writers, stopped
@@ -79,6 +80,22 @@ def test_a_record_that_gets_a_new_key_during_a_listing_is_not_missed(filled, lis
         *[(599, {"text": "tea 500", "n": 500})] * on_server("keys"),
     ]
     assert [each.key for each in filled.search("500 501", namespace="large")] == ["k500"]
+
+
+@pytest.mark.parametrize("where", [{"everywhere": True}, {"namespace": "large"}, {"subject": "cy"}], ids=str)
+def test_a_forget_of_mentions_searches_without_the_lock_and_then_all_that_has_changed(
+    memory, other, monkeypatch, where
+):
+    monkeypatch.setattr(mentions, "_FEW", 10)
+    place = {"namespace": "large", "subjects": ["cy"]}
+    memory.write_many([("early", "Zelda Quill"), *((f"k{n}", "tea") for n in range(20))], **place)
+    with stopped(lambda: memory.forget_mentions("Zelda Quill", **where), read, "open_kept") as forgotten:
+        other.write_many([("new", "Zelda Quill"), ("k1", "Zelda Quill"), ("k2", "Zelda Quill")], **place)
+        memory.write("k2", "tea", **place)  # A backup may have its version in between.
+        keys = {each.key: each.ref.id for each in memory.records()}
+    assert forgotten.result().status == "erased"
+    assert {each.key for each in memory.records() if each.ref.id != keys[each.key]} == {"early", "new", "k1", "k2"}
+    assert "Zelda" not in str(memory.export())
 
 
 def test_a_check_that_forgets_overtake_finds_no_damage(filled):

@@ -4,7 +4,7 @@ import builtins
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, TypeVar, overload
 
@@ -12,7 +12,7 @@ import msgspec
 
 from unghost import disk
 from unghost.disk import Location
-from unghost.errors import InvalidInput
+from unghost.errors import Error, InvalidInput
 from unghost.ledger.receipts import Case, Receipt, Ref, without_parts
 from unghost.rules import names
 from unghost.rules.durations import Duration, seconds
@@ -444,9 +444,13 @@ class Memory:
     ) -> Receipt | Plan:
         from unghost.store.erasure import mentions
 
+        cleared = None
+        with suppress(Error):  # The search under the lock comes after any recovery, and has the last word.
+            if self._home.read(lambda storage: mentions.is_large(storage, request.area)):
+                cleared = self._home.read_aside(lambda storage: mentions.Search(storage, request).ahead())
         with self._removing(mentions.Cleaner(request, caller)) as storage:
             attribution.catch_up(storage)
-            return mentions.forget_mentions(storage, request, dry_run)
+            return mentions.forget_mentions(storage, request, dry_run, cleared)
 
     # fmt: off
     @overload

@@ -29,10 +29,12 @@ from unghost.store.erasure.redact import Change, History, Revision, remainder
 from unghost.store.erasure.select import EVERYWHERE, Area
 from unghost.store.read import Opened
 from unghost.store.records import Plan
+from unghost.store.sql import tables
 from unghost.store.sql.tables import GroupRow
 from unghost.store.storage import Storage, keep
 
 MAX_TEXTS = 10_000
+_FEW = 2000  # So many records are searched in a few hundredths of a second.
 
 _DAMAGED = "a damaged record could not be searched"
 _NO_LAYOUT = (
@@ -60,6 +62,14 @@ class Request:
     @property
     def area(self) -> Area:
         return Area(self.kind, self.labels, self.exact)
+
+
+class Cleared(NamedTuple):
+    """The rows in which a search without the lock found nothing, and the state of the data that it saw."""
+
+    slots: set[int]
+    seen: tables.Change
+    restored_at: int
 
 
 def request(
@@ -97,13 +107,13 @@ def with_texts(scope: Request, texts: Sequence[str], *, allow_short: bool = Fals
     return copy_with(scope, texts=tuple(texts), matcher=matcher)
 
 
-def forget_mentions(storage: Storage, asked: Request, dry_run: bool) -> Receipt | Plan:
+def forget_mentions(storage: Storage, asked: Request, dry_run: bool, cleared: Cleared | None = None) -> Receipt | Plan:
     """Search the scope and redact what was found, or with `dry_run` say what would change."""
     request = ["mentions", sorted(asked.texts), asked.kind, asked.labels, asked.redact]
     token = forget.tagged_token(storage, asked.token, request)
     if answer := forget.earlier_answer(storage, token, dry_run):
         return answer
-    return carry_out(storage, asked, Search(storage, asked).through(), token, dry_run)
+    return carry_out(storage, asked, Search(storage, asked).through(cleared), token, dry_run)
 
 
 def carry_out(
@@ -142,10 +152,26 @@ def _scope(namespace: object, subject: object, everywhere: object) -> tuple[Kind
 
 def rows_of(storage: Storage, area: Area) -> Iterator[Row]:
     """Yield the rows of a subject, or at or below a namespace, with those that have expired or are held."""
-    if not area.labels:
-        return storage.tables.sealed_in(None)
-    kept = groups.kept(storage, area.kind, area.labels)
-    return (row for group in kept for row in storage.tables.sealed_in(group.row.slot))
+    return (row for group in _groups_of(storage, area) for row in storage.tables.sealed_in(group))
+
+
+def is_large(storage: Storage, area: Area) -> bool:
+    return any(storage.tables.has_more_than(_FEW, group) for group in _groups_of(storage, area))
+
+
+def _groups_of(storage: Storage, area: Area) -> list[int | None]:
+    return [group.row.slot for group in groups.kept(storage, area.kind, area.labels)] if area.labels else [None]
+
+
+def _rows_left(storage: Storage, area: Area, cleared: Cleared | None) -> Iterator[Row]:
+    """Yield the area's rows, but for those that were cleared and are known to be the same still."""
+    if cleared is None or cleared.restored_at != storage.journal.state().restored_at:
+        return rows_of(storage, area)
+    if (changed := storage.tables.changed_since(cleared.seen)) is None:
+        return rows_of(storage, area)
+    slots = {slot for group in _groups_of(storage, area) for slot in storage.tables.slots_in(group)}
+    due = (slots - cleared.slots) | slots.intersection(slot for slot, _ in changed)
+    return (row for row in storage.tables.whole(sorted(due)) if not row.is_orphan)
 
 
 def _require_at_most(limit: int | None, plan: Plan) -> None:
@@ -310,11 +336,23 @@ class Search:
         self._whole: set[tuple[Namespace, str]] = set()  # Where all the records go of the layouts with this label.
         self._named: dict[tuple[Namespace, tuple[str, ...]], list[_Gap]] = {}
 
-    def through(self) -> Revision:
-        history = History(self.storage, self._needles) if self._needles else None
-        for opened in self._opened(rows_of(self.storage, self.asked.area)):
-            if not self.asked.exact or opened.payload.namespace == self.asked.labels:
-                self._look_at(opened, history)
+    def ahead(self) -> Cleared:
+        """Search a snapshot, so that under the lock only what it found, and what has changed, need be searched."""
+        with self.storage.snapshot():
+            seen, restored_at = self.storage.tables.last_change(), self.storage.journal.state().restored_at
+            return Cleared(self._look_through(rows_of(self.storage, self.asked.area)), seen, restored_at)
+
+    def _look_through(self, rows: Iterable[Row]) -> set[int]:
+        """Returns the slots of the records that give no cause for anything."""
+        history, clear = History(self.storage, self._needles) if self._needles else None, set()
+        for opened in self._opened(rows):
+            is_outside = self.asked.exact and opened.payload.namespace != self.asked.labels
+            if is_outside or not self._look_at(opened, history):
+                clear.add(opened.row.slot)
+        return clear
+
+    def through(self, cleared: Cleared | None = None) -> Revision:
+        self._look_through(_rows_left(self.storage, self.asked.area, cleared))
         for namespace, label in self._whole:
             for each in self._opened(rows_of(self.storage, Area(Kind.NAMESPACE, namespace))):
                 if (layout := _read(self.asked, each.payload)[0]) is not layouts.PLAIN and layout.label == label:
@@ -346,12 +384,13 @@ class Search:
                 if opened and not opened.reserved:
                     yield Opened(bare, [], opened.payload)
 
-    def _look_at(self, opened: Opened, history: History | None) -> None:
-        """Decide whether one record stays, gets a new key, is redacted or goes."""
+    def _look_at(self, opened: Opened, history: History | None) -> bool:
+        """Decide whether one record stays, gets a new key, is redacted or goes. Returns whether it is of any note."""
         row, payload = opened.row, opened.payload
         layout, value = _read(self.asked, payload)
         suspects, opaque = _suspects(self.matcher, layout, payload.key, value)
         left = self._edit(payload, layout, value) if self._edit else value
+        noted = suspects is not _NOTHING or left != value
         if _mentions(self.matcher, suspects) or left != value:
             self._change(opened, layout, None if left is None else without(self.asked, layout, payload.key, left))
             self._emptied.update([row.slot] if left != value or not self.asked.redact else [])
@@ -361,11 +400,13 @@ class Search:
             encoded = bool(payload.layout) or layouts.is_encoded(layout, payload.key, value)
             if history and history.may_have_had(opened, encoded=encoded):
                 self._rekey.append(opened)
+                noted = True
         unsearched = [_Gap(layout.opaque_reason, Kind.NAMESPACE, payload.namespace)] if opaque else []
         if payload.layout and layout is layouts.PLAIN and payload.layout not in layouts.installed():
             unsearched.append(_Gap(_NO_LAYOUT, Kind.NAMESPACE, payload.namespace))
-        for gap in self._names_that_mention(payload) + unsearched:
+        for gap in (gaps := self._names_that_mention(payload) + unsearched):
             self._gaps.setdefault(gap, []).append(row.slot)
+        return noted or bool(gaps)
 
     def _change(self, opened: Opened, layout: RecordLayout, left: Any) -> None:
         """Plan what is `left` as the record's remainder, or with None that it goes."""

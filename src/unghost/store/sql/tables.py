@@ -169,6 +169,11 @@ class Tables:
             group,
         )
 
+    def slots_in(self, group: int | None) -> list[int]:
+        if group is None:
+            return [slot for (slot,) in self._engine.rows("SELECT slot FROM records")]
+        return [slot for (slot,) in self._engine.rows("SELECT record FROM members WHERE scope = ?", (group,))]
+
     def all_sealed(self) -> Iterator[Row]:
         return self._paged(f"SELECT {_ROW} FROM records WHERE version > 0 AND slot > ? ORDER BY slot")
 
