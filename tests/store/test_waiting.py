@@ -13,10 +13,11 @@ import pytest
 import unghost
 from unghost.extension import Extension
 from unghost.ledger import receipts
-from unghost.store import read, waits, workers, write
+from unghost.store import key_scan, read, waits, workers, write
 from unghost.store.erasure import mentions
 
-from support.sides import on_server
+from support import sql
+from support.sides import needs_folder, on_server
 from support.threads import WAIT, busy_writers, stopped
 
 
@@ -96,6 +97,19 @@ def test_a_forget_of_mentions_searches_without_the_lock_and_then_all_that_has_ch
     assert forgotten.result().status == "erased"
     assert {each.key for each in memory.records() if each.ref.id != keys[each.key]} == {"early", "new", "k1", "k2"}
     assert "Zelda" not in str(memory.export())
+
+
+@needs_folder("keys", "Pages in Vault are all scanned, for their older versions")
+def test_a_check_scans_only_the_slots_in_doubt_under_the_lock_and_mends_them(filled, home, monkeypatch):
+    compared, real = [], key_scan._compare
+    monkeypatch.setattr(key_scan, "_compare", lambda *given: (compared.extend(given[2]), real(*given)))
+    assert (all(each.ok for each in filled.doctor()), compared) == (True, [])
+    sql(home, "DELETE FROM tombstones")
+    sql(home, "DELETE FROM records WHERE slot = 300")
+    filled.doctor()
+    assert len(compared) == 2
+    assert sql(home, "SELECT version FROM records WHERE slot = 300") == [(0,)]
+    assert sql(home, "SELECT count(*) FROM tombstones") == [(1,)]
 
 
 def test_a_check_that_forgets_overtake_finds_no_damage(filled):

@@ -2,10 +2,11 @@
 
 import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from unghost import times
-from unghost.errors import RESTORE_ADVICE, DamagedRecord, StorageError
+from unghost.errors import RESTORE_ADVICE, DamagedRecord, Error, StorageError
 from unghost.keyring import places
 from unghost.keyring.slots import State
 from unghost.keyring.vault.keyring import VaultKeyring
@@ -13,14 +14,14 @@ from unghost.keyring.vault.pages import SLOTS
 from unghost.ledger import chain
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import statement_of
-from unghost.store import lifetimes, read
+from unghost.store import lifetimes, read, recovery
 from unghost.store.engines.postgres.schema import STANDBYS
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.erasure import holds, last_backup
 from unghost.store.home import Home
 from unghost.store.key_admin import mirrors, rotation
-from unghost.store.key_scan import chunks
+from unghost.store.key_scan import chunks, look_ahead
 from unghost.store.records import Finding
 from unghost.store.retention import sweep
 from unghost.store.storage import Storage
@@ -45,8 +46,12 @@ SELECT count(sender.pid), count(*) - count(sender.pid),
 
 
 def examine(home: Home) -> list[Finding]:
-    keys, suspect = home.where.keys_at, home.read_aside(_damaged)
-    with home.exclusive(thorough=True) as storage:
+    keys, doubts, suspect = home.where.keys_at, None, True
+    with suppress(Error):  # Under the lock it is mended, or raised in its turn.
+        doubts, suspect = home.read_aside(lambda storage: (look_ahead(storage), _damaged(storage) > 0))
+    with home.exclusive(thorough=doubts is None) as storage:
+        if doubts:
+            recovery.recover(storage, thorough=True, doubts=doubts)
         of_keys = [
             _slots(storage, suspect),
             *(_key_folder(storage, keys) if isinstance(keys, Path) else ()),
@@ -173,9 +178,9 @@ def _standbys(engine: Engine) -> Finding:
 # What `doctor` finds about the keys: their state, their mirrors and where they lie.
 
 
-def _slots(storage: Storage, suspect: int) -> Finding:
+def _slots(storage: Storage, suspect: bool) -> Finding:
     """The ledger was just replayed, so a slot that is still damaged hides no forget, and may be healed."""
-    count, found = storage.keyring.head().slots, suspect and _damaged(storage)
+    count, found = storage.keyring.head().slots, _damaged(storage) if suspect else 0
     if not storage.keyring.traits.on_server:
         mirrors.mirrored(storage).copies.compare()
     damaged = found and _damaged(storage)

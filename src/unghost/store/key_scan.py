@@ -8,6 +8,7 @@ be restored. It becomes an orphan, so that a forget of its name still finds it.
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from unghost.errors import KeyringError
 from unghost.keyring.protocol import STAMP_SIZE
@@ -25,6 +26,7 @@ JUST_RESTORED = b""  # As the data's stamp it equals no keyring's, so the key sc
 
 _CHUNK = 4096
 _ENDLESS = 1 << 62
+_MOST_DOUBTS = 1 / 8  # Of the slots. Reading more of them one by one is slower than reading all.
 
 
 @dataclass
@@ -36,17 +38,52 @@ class _Leftovers:
     links: list[tuple[int, ...]] = field(default_factory=list)
 
 
-def chunks(count: int) -> Iterator[range]:
-    return (range(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK))
+class Doubts(NamedTuple):
+    """What a look without the lock leaves for a scan to do."""
+
+    slots: list[int]
+    seen: int  # How many it looked at.
+
+    def runs(self, count: int) -> list[range]:
+        return [*(range(number, number + 1) for number in self.slots if number < count), *chunks(count, self.seen)]
 
 
-def scan_keys(storage: Storage) -> None:
+def chunks(count: int, first: int = 0) -> Iterator[range]:
+    return (range(start, min(start + _CHUNK, count)) for start in range(first, count, _CHUNK))
+
+
+def look_ahead(storage: Storage) -> Doubts | None:
+    """Find the slots that a scan might act on, or None if it must read all. A server's pages have versions to check."""
+    if storage.keyring.traits.on_server:
+        return None
+    count, found = storage.keyring.head().slots, []
+    with storage.snapshot():
+        if not storage.journal.reaches(storage.keyring.head()):
+            return None
+        for numbers in chunks(count):
+            known, slots = _known(storage, numbers), storage.keyring.slots(numbers)
+            dead = [slot.label.tag for slot in slots if slot.state is State.DESTROYED and slot.label]
+            buried = storage.tables.forgotten_at(dead)
+            found += [n for n, slot in zip(numbers, slots, strict=True) if not _agree(known.get(n), slot, buried)]
+    return Doubts(found, count) if len(found) <= count * _MOST_DOUBTS else None
+
+
+def _agree(row: Row | GroupRow | None, slot: Slot, buried: dict[bytes, int]) -> bool:
+    """Whether `_compare` would do nothing."""
+    if slot.state is State.LIVE:
+        return slot.label is None if row is None else slot.id == row.id and slot.label is not None
+    if row or slot.state is not State.DESTROYED:
+        return False
+    return slot.cause != Cause.FORGOTTEN or not slot.label or buried.get(slot.label.tag, -1) >= slot.position
+
+
+def scan_keys(storage: Storage, doubts: Doubts | None = None) -> None:
     count, left = storage.keyring.head().slots, _Leftovers()
     logged = set(storage.journal.anchors_after(0)) if storage.journal.state().stamp == JUST_RESTORED else None
     # Labels are about to change, so data that matched the old stamp must no longer match.
     storage.keyring.set_stamp(stamp := os.urandom(STAMP_SIZE))
     with storage.transaction() as allocation:
-        for numbers in chunks(count):
+        for numbers in doubts.runs(count) if doubts else chunks(count):
             slots = dict(zip(numbers, storage.keyring.slots(numbers), strict=True))
             if storage.keyring.traits.on_server:
                 _destroy_older_versions(storage, slots)

@@ -11,15 +11,18 @@ from unghost.ledger import chain
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Receipt
 from unghost.store.erasure import forget, holds, lineage
-from unghost.store.key_scan import JUST_RESTORED, scan_keys
+from unghost.store.key_scan import JUST_RESTORED, Doubts, scan_keys
 from unghost.store.replay import advance, destroy, undestroyed
 from unghost.store.sql import journal
 from unghost.store.sql.journal import CaseRow, LedgerState
 from unghost.store.storage import Storage
 
 
-def recover(storage: Storage, *, thorough: bool = False) -> None:
-    """Compare the data with the keyring, and mend what differs. `thorough` replays the whole ledger."""
+def recover(storage: Storage, *, thorough: bool = False, doubts: Doubts | None = None) -> None:
+    """Compare the data with the keyring, and mend what differs. `thorough` replays the whole ledger.
+
+    `doubts` shortens its key scan, and is only for sides that are in step.
+    """
     head, state = storage.keyring.head(), storage.journal.state()
     storage.cache.clear()
     if thorough:
@@ -33,7 +36,7 @@ def recover(storage: Storage, *, thorough: bool = False) -> None:
     _require_long_enough(storage, head)
     forget.finish(storage)
     if thorough or storage.journal.state().stamp != storage.keyring.stamp():
-        scan_keys(storage)
+        scan_keys(storage, doubts)
         forget.finish(storage)
         advance(storage)
 
