@@ -112,3 +112,19 @@ def test_a_guards_witness_is_in_the_snapshots_too(cluster_home, tmp_path, clock,
         clock.advance(2)
         guard.sweep()
         assert len(guard.cases()) == (code == "backups-unknown")
+
+
+def test_an_idle_sweep_takes_no_round_trip_for_a_case_that_only_waits(cluster_home, clock, monkeypatch):
+    from unghost.store.engines.postgres.pipeline import Pipeline
+
+    trips, real, counts = [], Pipeline.finish, []
+    monkeypatch.setattr(Pipeline, "finish", lambda *given: trips.append(1) or real(*given))
+    with opened(cluster_home, "snapshots=7d", clock=clock) as memory:
+        for keys in ("ab", "cdefghij"):
+            for key in keys:
+                memory.write(key, "secret")
+                memory.forget(key)
+            memory.sweep()
+            trips.clear()
+            counts.append((len(memory.sweep().cases), len(trips)))
+    assert counts == [(2, counts[0][1]), (10, counts[0][1])]

@@ -208,19 +208,31 @@ def with_snapshots(storage: Storage, evidence: Evidence, gone_at: float | None) 
     return replace(evidence, retained_backups=(*evidence.retained_backups, _SNAPSHOTS))
 
 
-def waits_only_for_snapshots(storage: Storage, receipt: Receipt | None) -> bool:
-    """Whether nothing but time can change this case, so that a sweep may skip it."""
-    if receipt is None or [signal.code for signal in receipt.signals] != ["backup-retained"]:
-        return False
-    return _in_snapshots(storage, _keys_gone_at(storage, receipt)) and not storage.journal.state().restore_pending
+def due_for_judging(storage: Storage) -> list[Entry]:
+    """List the open cases' intents, but for those that nothing but time can change."""
+    if not storage.keyring.traits.snapshots or storage.journal.state().restore_pending:
+        return list(map(storage.journal.entry, storage.journal.open_cases()))
+    revived_at = _revived_at(storage)
+
+    def only_waits(receipt: Receipt | None) -> bool:
+        if receipt is None or [signal.code for signal in receipt.signals] != ["backup-retained"]:
+            return False
+        return _is_recent(storage, max(_keys_gone_at(storage, receipt), revived_at))
+
+    return [intent for intent, receipt in storage.journal.open_intents() if not only_waits(receipt)]
 
 
 def _in_snapshots(storage: Storage, gone_at: float) -> bool:
     """Whether a declared snapshot can hold those keys. A later one does only if a restore brought them back."""
-    kept, now = storage.keyring.traits.snapshots, storage.clock()
-    if not kept:
-        return False
-    return now < gone_at + kept or any(now < e.at + kept for e in storage.journal.entries(Event.KEYS_REVIVED)[-1:])
+    return bool(storage.keyring.traits.snapshots) and _is_recent(storage, max(gone_at, _revived_at(storage)))
+
+
+def _is_recent(storage: Storage, moment: float) -> bool:
+    return storage.clock() < moment + (storage.keyring.traits.snapshots or 0)
+
+
+def _revived_at(storage: Storage) -> float:
+    return next((entry.at for entry in storage.journal.entries(Event.KEYS_REVIVED)[-1:]), 0.0)
 
 
 def _keys_gone_at(storage: Storage, earlier: Receipt | None) -> float:
@@ -237,9 +249,8 @@ def _keys_gone_at(storage: Storage, earlier: Receipt | None) -> float:
 
 def open_cases(storage: Storage) -> Iterator[Case]:
     """Yield the forgets that are not complete, oldest first."""
-    for intent in map(storage.journal.entry, storage.journal.open_cases()):
+    for intent, receipt in storage.journal.open_intents():
         if not intent.part_of:
-            receipt = storage.journal.newest_receipt(intent.position)
             # A complete receipt is from before the case was opened again.
             yield case_of(storage, intent, None if receipt and receipt.complete else receipt)
 

@@ -241,10 +241,7 @@ def finish(storage: Storage, intents: Iterable[Entry] = (), *, fresh: Entry | No
 
 def judge_open_cases(storage: Storage) -> list[Receipt]:
     """Repeat steps 2 and 3 for the store's open cases. A guard's cases are left out, since they need its back end."""
-    due = storage.journal.open_cases()
-    if storage.keyring.traits.snapshots:
-        due = [n for n in due if not cases.waits_only_for_snapshots(storage, storage.journal.newest_receipt(n))]
-    intents = map(storage.journal.entry, due)
+    intents = cases.due_for_judging(storage)
     return list(finish(storage, [intent for intent in intents if intent.event is Event.INTENT]).values())
 
 

@@ -172,10 +172,12 @@ class Journal:
         return self._receipts("WHERE position > ? ORDER BY position", position)
 
     def _receipts(self, clause: str, *arguments: object) -> Iterator[Receipt]:
-        for stored in self._column(f"SELECT envelope FROM receipts {clause}", *arguments):
-            if (receipt := receipts.from_stored(stored, self._signer)) is None:
-                raise StorageError("A stored receipt is damaged or was changed.")
-            yield receipt
+        yield from map(self._verified, self._column(f"SELECT envelope FROM receipts {clause}", *arguments))
+
+    def _verified(self, stored: bytes) -> Receipt:
+        if (receipt := receipts.from_stored(stored, self._signer)) is None:
+            raise StorageError("A stored receipt is damaged or was changed.")
+        return receipt
 
     # Cases
 
@@ -188,6 +190,17 @@ class Journal:
 
     def open_cases(self) -> list[int]:
         return self._column("SELECT intent FROM cases WHERE open = 1 ORDER BY intent")
+
+    def open_intents(self) -> Iterator[tuple[Entry, Receipt | None]]:
+        """Yield each open case's intent and newest receipt, from one query."""
+        sql = """
+        SELECT intent, hash, body,
+            (SELECT envelope FROM receipts WHERE receipts.intent = cases.intent ORDER BY receipts.position DESC LIMIT 1)
+        FROM cases LEFT JOIN ledger ON position = intent WHERE open = 1 ORDER BY intent
+        """
+        for position, digest, body, stored in self._engine.rows(sql):
+            intent = chain.require(None if body is None else Link(position, digest, body), position)
+            yield intent, None if stored is None else self._verified(stored)
 
     def retries(self) -> list[int]:
         return self._column("SELECT intent FROM cases WHERE retry = 1 ORDER BY intent")
