@@ -233,12 +233,7 @@ def test_a_long_wait_says_who_holds_the_lock(memory, other, monkeypatch, holder)
     with ThreadPoolExecutor(1) as pool, Extension(memory if holder == "thread" else other).locked():
         pool.submit(memory.write, "k", 1)
         assert warned.wait(WAIT)
-    client = (
-        "the server's session"
-        if on_server("data")
-        else f"process {os.getpid()}"
-        if sys.platform == "linux"
-        else "another"
-    )
+    process = f"process {os.getpid()}" if sys.platform == "linux" else "another process"
+    client = "the server's session" if on_server("data") and on_server("keys") else process
     assert f"which {'this process' if holder == 'thread' else client}" in said[0]
     assert memory.read("k") == 1

@@ -369,9 +369,11 @@ class Home:
 
     def _other_holder(self) -> str | None:
         data, keys = self.where.data_at, self.where.keys_at
-        if isinstance(data, PostgresAddress):
-            return self._read_in_pool(lambda storage: waits.session(storage.engine, sessions.lock_number(data)))
-        return waits.process(keys / KEYRING if isinstance(keys, Path) else data / connections.LOCK)
+        if isinstance(keys, Path):
+            return waits.process(keys / KEYRING)
+        if isinstance(data, Path):
+            return waits.process(data / connections.LOCK)
+        return self._read_in_pool(lambda storage: waits.session(storage.engine, sessions.lock_number(data)))
 
     def _attached(self) -> Storage:
         """Return the storage, opened anew if other files are at the home's paths now."""

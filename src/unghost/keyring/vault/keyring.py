@@ -44,6 +44,8 @@ class VaultKeyring:
     def close(self) -> None:
         self._labels.close()
         self.client.close()
+        if not self._data.shared:  # A server's lock goes with its session, but this one is a file of its own.
+            self._data.release(look=False)
 
     def was_replaced(self) -> bool:
         return False
