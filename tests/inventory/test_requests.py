@@ -89,6 +89,8 @@ def test_running_it_again_looks_again_and_a_backup_that_turns_up_reopens_it(made
 
 def test_a_store_that_is_down_leaves_its_row_open_and_a_sweep_finishes_it(made, cli):
     estate = made("cache", "tickets")
+    estate.redis.process.terminate()  # A kill can lose the writes that wait for the last second's sync.
+    estate.redis.process.wait()
     estate.redis.stop()
     assert "cache cannot be asked" in cli("forget", *ANN, "--dry-run").out
     assert cli("export", *ANN).code == 2
@@ -98,6 +100,7 @@ def test_a_store_that_is_down_leaves_its_row_open_and_a_sweep_finishes_it(made, 
     assert cli("waive", cli("cases", "--json").json[0]["id"], "--reason", "It is down").code == 2
     assert cli("sweep", "--stores", "stores.toml").code == 1
     with estate.redis:
+        assert estate.counts("u1041")["cache"] == 2
         swept = cli("sweep", "--stores", "stores.toml", "--purge", "--json")
         assert (swept.code, [(each["status"], each["count"]) for each in swept.json["receipts"]]) == (
             0,
