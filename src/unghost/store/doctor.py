@@ -21,7 +21,7 @@ from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.erasure import holds, last_backup
 from unghost.store.home import Home
 from unghost.store.key_admin import mirrors, rotation
-from unghost.store.key_scan import chunks, look_ahead
+from unghost.store.key_scan import Doubts, chunks, look_ahead
 from unghost.store.records import Finding
 from unghost.store.retention import sweep
 from unghost.store.storage import Storage
@@ -48,7 +48,7 @@ SELECT count(sender.pid), count(*) - count(sender.pid),
 def examine(home: Home) -> list[Finding]:
     keys, doubts, suspect = home.where.keys_at, None, True
     with suppress(Error):  # Under the lock it is mended, or raised in its turn.
-        doubts, suspect = home.read_aside(lambda storage: (look_ahead(storage), _damaged(storage) > 0))
+        doubts, suspect = home.read_aside(_look_ahead)
     with home.exclusive(thorough=doubts is None) as storage:
         if doubts:
             recovery.recover(storage, thorough=True, doubts=doubts)
@@ -66,6 +66,12 @@ def examine(home: Home) -> list[Finding]:
             return [*_database(storage.engine), *of_keys, _ledger(storage), _receipts(storage), _records(storage)]
 
     return [*home.read_aside(on_a_snapshot), *of_state]
+
+
+def _look_ahead(storage: Storage) -> tuple[Doubts | None, bool]:
+    """Also returns whether a slot is damaged. Any that is, is among the doubts."""
+    doubts = look_ahead(storage)
+    return doubts, _damaged(storage, doubts) > 0
 
 
 def _ledger(storage: Storage) -> Finding:
@@ -252,8 +258,9 @@ def _signing_key(storage: Storage) -> Finding:
     return Finding("signing key", True, f"Its id starts with {storage.signer.fingerprint[:16]}; {earlier:,} earlier.")
 
 
-def _damaged(storage: Storage) -> int:
-    parts = chunks(storage.keyring.head().slots)
+def _damaged(storage: Storage, doubts: Doubts | None = None) -> int:
+    count = storage.keyring.head().slots
+    parts = doubts.runs(count) if doubts else chunks(count)
     return sum(slot.state is State.DAMAGED for part in parts for slot in storage.keyring.slots(part))
 
 
