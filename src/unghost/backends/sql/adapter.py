@@ -3,7 +3,7 @@
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -52,18 +52,13 @@ class Rows:
 
     def __init__(self, database: Database, layout: Layout, location: Location) -> None:
         cascade = {name.strip() for given in location.options.get("cascade", ()) for name in given.split(",")}
-        self.database, self.layout, self._first, self._careful = (
-            database,
-            layout,
-            layout.tables[0],
-            "all" not in cascade,
-        )
+        self.database, self.layout, self._first = database, layout, layout.tables[0]
+        self._careful = "all" not in cascade
         self._foreign_keys, self._key = ForeignKeys(database, layout, cascade - {"all"}), self._first.field(layout.key)
         self._covered = {table.name for table in layout.tables}  # Those of this database that some entry is for.
         self._known_as = location.scheme, f"{self._first.name}/{layout.key}"
         self.name, self.forms = f"{layout.title} {database.where}", database.forms
         self.identity, self._flushed = database.identity(*self._known_as), False
-        self._other_tables: list[Table] | None = None
         self.hides_ids = database.hides(layout.subject or self._key)
 
     # Records
@@ -109,20 +104,19 @@ class Rows:
         """
         own = self.layout.subject.column.name if self.layout.subject and not self.layout.subject.path else "id"
         usual = {own, f"{self._first.name.rpartition('.')[2].removesuffix('s')}_{own}"} - {"id"}
-        known, found = self._covered | {table.name for table in self._foreign_keys.tables()}, []
-        for table in self._others(known):
+        found = set()
+        for table in self._uncovered:
             columns = (each for name, each in table.columns.items() if name in usual or names_a_person(name))
             for where in (self.database.equals(Field(column), subject) for column in columns):
                 with suppress(BackendError):  # The search of other tables says which it could not read.
-                    found += [table.name] * len(
-                        self.database.query(f"SELECT 1 FROM {table.sql} WHERE {where.sql} LIMIT 1", where.values)
-                    )
-        return sorted(set(found))
+                    if self._has_row(table, where):
+                        found.add(table.name)
+        return sorted(found)
 
-    def _others(self, known: set[str]) -> list[Table]:
-        if self._other_tables is None:  # Once, since every request of a batch asks.
-            self._other_tables = self.database.tables_besides(known)
-        return self._other_tables
+    @cached_property
+    def _uncovered(self) -> list[Table]:
+        """Listed once, since every request of a batch asks."""
+        return self.database.tables_besides(self._covered | {table.name for table in self._foreign_keys.tables()})
 
     def canonical(self, key: str, namespace: Namespace) -> Name:
         parts.split(key, namespace)
@@ -243,8 +237,10 @@ class Rows:
         return self.database.equals(table.field(self.layout.key), key)
 
     def _exists(self, key: str) -> bool:
-        conditions = ((table, self._where(table, key)) for table in self.layout.tables)
-        return any(self.database.query(f"SELECT 1 FROM {t.sql} WHERE {c.sql} LIMIT 1", c.values) for t, c in conditions)
+        return any(self._has_row(table, self._where(table, key)) for table in self.layout.tables)
+
+    def _has_row(self, table: Table, where: Condition) -> bool:
+        return bool(self.database.query(f"SELECT 1 FROM {table.sql} WHERE {where.sql} LIMIT 1", where.values))
 
     def _owners(self, only: str | None = None) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
