@@ -131,6 +131,15 @@ class Extension:
         with self.memory._writing(reads_first=True), self._home.keep_locked():
             yield
 
+    def atomically(self, work: Callable[[], _T]) -> _T:
+        """Run a function that reads and then may `put` once, as if in a `locked` block, and return its result.
+
+        In a cluster it locks nothing. It may be run on outdated records, and is then run again. So it must change
+        nothing else before its `put` has returned, and must let exceptions that it does not know pass.
+        """
+        with self.memory._writing(reads_first=True):
+            return self._home.atomically(work)
+
     # Writing
 
     @contextmanager
@@ -160,19 +169,18 @@ class Extension:
         place = self._home.where.data_at
         if open_ended:
             return Run(place, self._home.read(lambda storage: storage.journal.state().position), open_ended=True)
-        with self._home.still() as storage:
-            return Run(place, storage.journal.state().position, open_ended=False)
+        return self._home.still(lambda storage: Run(place, storage.journal.state().position, open_ended=False))
 
     def cleaned(self, run: Run | None, items: Iterable[Draft]) -> list[Draft]:
         """Return the drafts without the texts and facts that were forgotten since the run began.
 
-        Call it in the `locked` block that stores them. It raises `WriteRefused` if another process made that forget,
-        whose text is not known here. For an `open_ended` run it raises rather than change a draft.
+        Call it `atomically` with the `put` that stores them. It raises `WriteRefused` if another process made that
+        forget, whose text is not known here. For an `open_ended` run it raises rather than change a draft.
         """
+        listed = _listed(items)
         if run is None or not self.has_run(run):
-            return _listed(items)
-        with self._home.still() as storage:
-            return run.cleaned(storage, _listed(items))
+            return listed
+        return self._home.still(lambda storage: run.cleaned(storage, listed))
 
     def has_run(self, run: Run) -> bool:
         """Whether the run began on this home."""
@@ -180,8 +188,8 @@ class Extension:
 
     def admit(self, item: Draft) -> None:
         """Raise `WriteRefused` if a block, or a forget after the draft's mark, would refuse it. Nothing is written."""
-        with self._home.exclusive() as storage:
-            write.admit(storage, _listed([item]))
+        listed = _listed([item])
+        self._home.change(lambda storage: write.admit(storage, listed))
 
     def embed(self, items: Iterable[Draft], texts: Sequence[str] | None = None) -> list[Draft]:
         """Give the drafts vectors now, of their values or of one text each. Without an embedder they get none."""
@@ -239,17 +247,19 @@ class Extension:
     def get_many(self, keys: Iterable[str], namespace: NamespaceLike = ()) -> dict[str, Record]:
         """Fetch the live records of these keys together, which saves a server's round trips."""
         wanted, labels = [names.name(key, "A key") for key in keys], names.namespace(namespace)
-        with self._home.still() as storage:
-            found = [] if not wanted else read.find_many(storage, wanted, labels)
+        found = self._home.still(lambda storage: read.find_many(storage, wanted, labels) if wanted else [])
         noted = (renewal.note_read(self._home, each) for each in found)
         return {each.payload.key: read.to_record(each.row, each.payload) for each in noted}
 
     def refresh(self, record: Record) -> None:
         """Start a sliding TTL again, if the record is still the one that was read. An expiry never moves closer."""
+
+        def renew() -> None:
+            if seconds := self._renewal(record):
+                self.memory.renew(record.key, timedelta(seconds=seconds), namespace=record.namespace)
+
         if record.expires_at is not None and self._renewal(record):
-            with self.locked():
-                if seconds := self._renewal(record):
-                    self.memory.renew(record.key, timedelta(seconds=seconds), namespace=record.namespace)
+            self.atomically(renew)
 
     def _renewal(self, record: Record) -> float | None:
         found = self._home.read(lambda storage: read.find(storage, record.key, record.namespace))

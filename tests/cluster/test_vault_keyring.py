@@ -50,8 +50,9 @@ class Database:
     def release_on_commit(self):
         self.frees_on_commit = True
 
-    def note_leased(self, count):
-        self.leased = count
+    def note_leased(self, lease):
+        self.leased = lease.stop
+        return True
 
 
 @pytest.fixture

@@ -231,7 +231,7 @@ def test_a_changed_row_does_not_open(filled, change):
         pytest.param(lambda home: os.truncate(home / "data/memory.db", 0), marks=OF_SQLITE),
         pytest.param(lambda home: overwrite(home / "data/memory.db", 0, b"junk" * 1024), marks=OF_SQLITE),
         pytest.param(lambda home: sql(home, "PRAGMA user_version = 99"), marks=OF_SQLITE),
-        pytest.param(lambda home: sql(home, "UPDATE unghost_format SET version = 99"), marks=OF_POSTGRES),
+        pytest.param(lambda home: sql(home, "INSERT INTO unghost_format VALUES (99)"), marks=OF_POSTGRES),
         pytest.param(lambda home: sql(home, "DROP TABLE records"), marks=OF_POSTGRES),
         pytest.param(lambda home: sql(home, "DROP TABLE unghost_format"), marks=OF_POSTGRES),
         pytest.param(lambda home: sql(home, "DELETE FROM state"), marks=OF_POSTGRES),

@@ -44,6 +44,7 @@ VERSION = 1
 HEAD = "head"
 MAX_GAPS = 64  # Past this many misses, one listing is taken to be cheaper than asking for each number.
 
+_PAGE = 1000
 _NUMBER = re.compile("[0-9]{12}")
 _TOO_LATE = (
     "The session was cleared or forgotten, or its data restored, after it was read. These items may repeat "
@@ -93,38 +94,35 @@ class History:
     subjects: tuple[str, ...]
 
     def read_state(self, wrapper: _Run) -> ReadState:
-        with self.home.locked():
-            run = run_in(self.home, _runs(wrapper) if wrapper else [])
-            _sessions_runs.add(run)
-            return ReadState(self.home.memory.mark(), self._head().epoch, run)
+        run = run_in(self.home, _runs(wrapper) if wrapper else [])
+        _sessions_runs.add(run)
+        return self.home.atomically(lambda: ReadState(self.home.memory.mark(), self._head().epoch, run))
 
     def read(self, limit: int | None) -> list[Any]:
-        if limit is None:
-            return [_item(record) for record in self._listed()]
-        with self.home.locked():
-            return [_item(record) for record in self._last(self._head(), limit)]
+        records = self._listed() if limit is None else self.home.atomically(lambda: self._last(self._head(), limit))
+        return list(map(_item, records))
 
     def add(self, items: Sequence[object], seen: ReadState | None) -> None:
         """All or none, in one transaction with the head."""
         checked = [draft(HEAD, {"item": item}, self.namespace) for item in items]  # Encoded before the lock is taken.
-        with self.home.locked():
-            old = self._head()
-            if seen and seen.run.ended and (old.epoch is None or old.epoch != seen.epoch):
-                return  # It forgot everything, and this conversation with that.
-            if seen and seen.epoch not in (None, old.epoch):
-                raise WriteRefused(_TOO_LATE)
-            new = Head(old.length + len(items), names.subjects(old.subjects + self.subjects), old.epoch or _epoch())
-            numbered = [
-                each.changed(key=item_key(n), subjects=new.subjects) for n, each in enumerate(checked, old.length)
-            ]
-            writes = self.home.cleaned(seen.run if seen else None, numbered)
-            if new.subjects != old.subjects:  # Whoever joins is in the whole conversation, so it goes as one.
-                writes += [draft(record.key, {"item": _item(record)}, self.namespace) for record in self._listed()]
-            # The mark is on the head alone: the number of a popped item is used again, which is no late write.
-            writes.append(head_draft(new, self.namespace).changed(since=seen.mark if seen else None))
-            self.home.put([each.changed(subjects=new.subjects) for each in writes])
-            if seen:
-                seen.epoch = new.epoch
+        self.home.atomically(lambda: self._append(checked, seen))
+
+    def _append(self, items: list[Draft], seen: ReadState | None) -> None:
+        old = self._head()
+        if seen and seen.run.ended and (old.epoch is None or old.epoch != seen.epoch):
+            return  # It forgot everything, and this conversation with that.
+        if seen and seen.epoch not in (None, old.epoch):
+            raise WriteRefused(_TOO_LATE)
+        new = Head(old.length + len(items), names.subjects(old.subjects + self.subjects), old.epoch or _epoch())
+        numbered = [each.changed(key=item_key(n), subjects=new.subjects) for n, each in enumerate(items, old.length)]
+        writes = self.home.cleaned(seen.run if seen else None, numbered)
+        if new.subjects != old.subjects:  # Whoever joins is in the whole conversation, so it goes as one.
+            writes += [draft(record.key, {"item": _item(record)}, self.namespace) for record in self._listed()]
+        # The mark is on the head alone: the number of a popped item is used again, which is no late write.
+        writes.append(head_draft(new, self.namespace).changed(since=seen.mark if seen else None))
+        self.home.put([each.changed(subjects=new.subjects) for each in writes])
+        if seen:
+            seen.epoch = new.epoch
 
     def pop(self) -> Any:
         with self.home.locked():
@@ -166,15 +164,15 @@ class History:
             return Head(0, error.whole[-1].subjects if error.whole else self.subjects, None)
 
     def _last(self, head: Head, limit: int) -> list[Record]:
-        found: list[Record] = []
-        for asked, number in enumerate(reversed(range(head.length))):
-            if len(found) >= limit:
-                break
-            if asked - len(found) > MAX_GAPS:
+        found: dict[str, Record] = {}
+        end = head.length
+        while end and len(found) < limit:
+            if head.length - end - len(found) > MAX_GAPS:
                 return self._listed()[-limit:]
-            if record := self.home.memory.get(item_key(number), namespace=self.namespace):
-                found.append(record)
-        return found[::-1]
+            numbers = range(max(end - min(limit - len(found), _PAGE), 0), end)
+            found |= self.home.get_many(map(item_key, numbers), self.namespace)
+            end = numbers.start
+        return [found[key] for key in sorted(found)]
 
     def _listed(self) -> list[Record]:
         own = [record for record in self.home.memory.records(self.namespace) if record.namespace == self.namespace]

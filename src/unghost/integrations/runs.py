@@ -5,7 +5,6 @@ from unghost.extension import Extension, Run
 
 def run_in(home: Extension, begun: list[Run]) -> Run:
     """Return the run of this home among those that have begun, or begin one and add it."""
-    with home.locked():
-        if not any(map(home.has_run, begun)):
-            begun.append(home.begin_run())
-        return next(filter(home.has_run, begun))
+    if not any(map(home.has_run, begun)):
+        begun.append(home.begin_run())  # If two threads do, both use the first.
+    return next(filter(home.has_run, begun))

@@ -4,7 +4,7 @@
 2. A key is overwritten only by naming its id, so a stale slot number cannot hit a bystander.
 3. What cannot be read is damaged or missing. Only an explicit marker means destroyed.
 
-Everything that writes expects the caller to hold `lock`.
+Everything that writes expects the caller to hold `lock`. Only in a cluster can keys be taken and labelled without it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +15,10 @@ from typing import NamedTuple, Protocol
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot
 
 STAMP_SIZE = 16
+
+
+class NeedsTurn(Exception):
+    """What was tried without the home's lock must be done with it. Nothing was stored."""
 
 
 class Head(NamedTuple):

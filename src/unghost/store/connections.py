@@ -207,10 +207,10 @@ def create_server_data(address: PostgresAddress, begin: Callable[[Engine], None]
     from unghost.store.engines.postgres.engine import PostgresEngine
 
     with closing(PostgresEngine(address, create=True)) as engine:
-        engine.one("SELECT pg_advisory_lock(?)::text", (engine.lock_number,))
+        engine.lock()
         if not engine.one("SELECT 1 FROM state"):
             begin(engine)
-        engine.one("SELECT pg_advisory_unlock(?)", (engine.lock_number,))
+        engine.unlock()
 
 
 def _vault_has_keys(address: VaultAddress) -> bool:
@@ -274,5 +274,9 @@ class _OneMachine:
         self._file = None
         return None
 
-    def note_leased(self, count: int) -> None:
-        """Do nothing, since the rows show which slots are in use."""
+    def admit_writers_on_commit(self) -> None:
+        """Do nothing, since every writer takes the file's lock."""
+
+    def note_leased(self, lease: range) -> bool:
+        """The rows show which slots are in use."""
+        return True

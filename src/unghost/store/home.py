@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,9 +15,13 @@ from typing import Protocol, TypeVar
 from unghost import disk
 from unghost.errors import Error, StorageError
 from unghost.keyring.file import KEYRING, FileKeyring
+from unghost.keyring.protocol import NeedsTurn
 from unghost.keyring.vault.freshness import Freshness
 from unghost.rules.policy import Policy
-from unghost.store import connections, recovery, waits
+from unghost.store import connections, recovery, waits, write
+from unghost.store.attempts.attempt import PATIENCE, Attempt, Attempts
+from unghost.store.attempts.tables import Remembered
+from unghost.store.drafts import Draft
 from unghost.store.engines.postgres import sessions
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import ConnectionLost
@@ -45,11 +49,15 @@ class _Shared:
     """What the connections of one memory have in common."""
 
     policy: LastGood = field(default_factory=LastGood)
+    remembered: Remembered = field(default_factory=Remembered)
+    attempts: dict[int, Attempt] = field(default_factory=dict)  # By thread.
     closings: int = 0  # How often one has closed its files, which may have been others when it opened them again.
 
 
 class Home:
     """Threads take turns on `_mutex`. Processes that change anything take turns on the keyring's lock.
+
+    In a cluster an ordinary write is an attempt, which takes neither: it has a connection to itself.
 
     An interrupt can strike as any function begins or returns. So the mutex is taken inside the `try`, by `_try_turn`,
     and released with no call before it. The files are closed, which frees the keyring's lock.
@@ -71,6 +79,8 @@ class Home:
         self._patient_from = 0.0
         self._marking: threading.Thread | None = None
         self._on_server, self._shared = isinstance(where.data_at, PostgresAddress), shared or _Shared()
+        self._is_cluster = self._on_server and not isinstance(where.keys_at, Path)
+        self._attempts: Attempts | None = None
         most = where.data_at.pool if isinstance(where.data_at, PostgresAddress) else _IN_A_FOLDER
         self._pool = ConnectionPool(partial(Home, where, clock, create=False, shared=self._shared), most - 1)
         with registered(self):
@@ -102,7 +112,7 @@ class Home:
 
     def mark_writes(self) -> None:
         """Give the writes that are under way their marks, before they wait. This itself waits for no other call."""
-        if writes := late_writes.unmarked(self.where.data_at):
+        if (writes := late_writes.unmarked(self.where.data_at)) and not self._attempt():
             self.read(partial(late_writes.mark, writes))
 
     def mark_writes_soon(self) -> None:
@@ -119,6 +129,8 @@ class Home:
 
     def read(self, work: Callable[[Storage], _T]) -> _T:
         """Run a short read, which waits for no other thread or process. The row or the key can each refuse it."""
+        if self._is_cluster and (attempt := self._attempt()):
+            return work(attempt)
         held: list[bool] = []
         try:
             if self._try_turn(held):
@@ -130,6 +142,8 @@ class Home:
 
     def read_aside(self, work: Callable[[Storage], _T]) -> _T:
         """Run a long read on another connection, so that this process's writers do not wait for it either."""
+        if attempt := self._attempt():
+            return work(attempt)
         held: list[bool] = []
         try:
             if self._try_turn(held) and (self._kept_locked or self._changing):  # By this thread, so they wait anyway.
@@ -185,18 +199,88 @@ class Home:
             self._catch_up(storage)
         return work(storage)
 
+    def change(self, work: Callable[[Storage], _T], drafts: Sequence[Draft] = ()) -> _T:
+        """Run work that writes records in one transaction, at its end. It may be run several times."""
+        if self._is_cluster:
+
+            def prepared(attempt: Attempt) -> _T:
+                attempt.read_ahead(drafts)
+                return work(attempt)
+
+            if attempt := self._attempt():
+                return prepared(attempt)
+            with suppress(NeedsTurn):
+                return self._without_turn(prepared)
+        with self.exclusive(drafts=drafts) as storage:
+            return work(storage)
+
+    def atomically(self, work: Callable[[], _T]) -> _T:
+        """Run calls of this home as if nobody else made any. A write among them must be the last."""
+        if self._attempt() or (self._kept_locked and self._holder == threading.get_ident()):
+            return work()
+        if self._is_cluster:
+            with suppress(NeedsTurn):
+                return self._without_turn(lambda attempt: work(), guess=True)
+        with self.keep_locked():
+            return work()
+
+    def _attempt(self) -> Attempt | None:
+        """Return the attempt that this thread is making."""
+        attempt = self._shared.attempts.get(threading.get_ident()) if self._is_cluster else None
+        return None if attempt is None or attempt.is_sent else attempt
+
+    def _without_turn(self, work: Callable[[Attempt], _T], *, guess: bool = False, patience: float = PATIENCE) -> _T:
+        held: list[bool] = []
+        try:
+            if not self._try_turn(held):
+                with self._pool.borrow(leave=1) as connection:  # For reads.
+                    if connection:
+                        return Home._attempt_here(connection, work, guess, patience)
+                if patience < PATIENCE:
+                    raise NeedsTurn
+                self._take_turn(held)
+            if self._kept_locked or self._changing:
+                raise NeedsTurn
+            return self._attempt_here(work, guess, patience)
+        finally:
+            if True in held:
+                self._mutex.release()
+
+    def _attempt_here(self, work: Callable[[Attempt], _T], guess: bool, patience: float) -> _T:
+        def noted(attempt: Attempt) -> _T:
+            if attempt.policy is not self._policy_seen:
+                if max_age.is_outdated(storage):
+                    raise NeedsTurn
+                self._policy_seen = attempt.policy
+            try:
+                self._shared.attempts[thread] = attempt
+                return work(attempt)
+            finally:
+                self._shared.attempts.pop(thread, None)
+
+        thread = threading.get_ident()
+        with self._mutex:
+            try:
+                storage = self._attached()
+                if self._attempts is None or self._attempts.storage is not storage:
+                    self._attempts = Attempts(storage, self.where.data_at, self._shared.remembered)
+                return self._attempts.run(noted, guess=guess, patience=patience)
+            except OSError as error:
+                raise self._failure(error) from None
+            except INTERRUPTS as error:
+                self._shared.attempts.pop(thread, None)
+                self._interrupted(error)
+                raise
+
     @contextmanager
-    def exclusive(
-        self, *, thorough: bool = False, prefetch: Callable[[Storage], None] | None = None
-    ) -> Iterator[Storage]:
+    def exclusive(self, *, thorough: bool = False, drafts: Sequence[Draft] = ()) -> Iterator[Storage]:
         """Take the home's lock for a change, after recovering from any crash or rollback."""
         held: list[bool] = []
         try:
             self._take_turn(held)
             if self._on_server and (known := self._storage) and not self._kept_locked:
                 known.journal.prefetch_state()
-                if prefetch:
-                    prefetch(known)
+                write.prefetch(drafts, known)
             storage = self._locked()
             try:
                 self._begin_change(storage, thorough)
@@ -216,15 +300,19 @@ class Home:
             if True in held:
                 self._mutex.release()
 
-    @contextmanager
-    def still(self) -> Iterator[Storage]:
-        """Keep changes out during a read. Inside `keep_locked` that needs no further check, and so no round trip."""
+    def still(self, work: Callable[[Storage], _T]) -> _T:
+        """Run a read that no change comes between. Inside `keep_locked` that needs no check, and so no round trip."""
+        if attempt := self._attempt():
+            return work(attempt)
+        if self._is_cluster:
+            with suppress(NeedsTurn):
+                return self._without_turn(work)
         held: list[bool] = []
         try:
             self._take_turn(held)
             kept = self._storage if self._kept_locked and not self._changing else None
             with nullcontext(kept) if kept else self.exclusive() as storage:
-                yield storage
+                return work(storage)
         except OSError as error:
             raise self._failure(error) from None
         finally:
@@ -238,6 +326,8 @@ class Home:
         return held[-1]
 
     def _take_turn(self, held: list[bool]) -> None:
+        if self._is_cluster and self._attempt():
+            raise NeedsTurn
         if not self._try_turn(held):
             self.mark_writes()
             if not self._try_turn(held, _PATIENCE):
@@ -252,12 +342,22 @@ class Home:
 
     def release_on_commit(self, storage: Storage) -> None:
         """Let the lock go with the commit of a change's last transaction, which saves a server's round trip."""
-        if isinstance(lock := storage.keyring.lock, Freshness) and not self._kept_locked:
+        lock = storage.keyring.lock
+        if isinstance(lock, Freshness) and lock.turn and not self._kept_locked:
             lock.release_on_commit()
+
+    @property
+    def is_kept_locked(self) -> bool:
+        return self._kept_locked
 
     def if_free(self, work: Callable[[Storage], _T]) -> _T | None:
         """Make a change that is better skipped than waited for. Returns None if others keep the home busy."""
         patience = _PATIENCE if time.monotonic() >= self._patient_from else 0.0
+        if self._attempt():
+            raise NeedsTurn
+        if self._is_cluster:
+            with suppress(NeedsTurn):
+                return self._without_turn(work, patience=max(patience / 3, 0.001))
         held: list[bool] = []
         try:
             if not self._try_turn(held, patience):
@@ -333,13 +433,16 @@ class Home:
                 self._policy_seen = storage.policy
 
     def _end_change(self, storage: Storage) -> None:
-        self._changing = False
+        self._changing = storage.ends_with_forget = False
         if not self._kept_locked:
             storage.keyring.lock.release()
 
     def _catch_up(self, storage: Storage) -> None:
+        lock = storage.keyring.lock
+        if self._is_cluster and isinstance(lock, Freshness) and lock.is_sound() and storage.in_step():
+            self._head_seen = lock.edition()  # The turn would hold up every writer.
         # Whoever holds the lock has recovered the home, or is doing it.
-        if storage.keyring.lock.acquire(wait=False):
+        elif storage.keyring.lock.acquire(wait=False):
             try:
                 with suppress(StorageError):  # A full disk should not stop reads.
                     if not storage.in_step():

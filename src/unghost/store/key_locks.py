@@ -10,13 +10,16 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from unghost import disk
 from unghost.errors import StorageError
 from unghost.store.engines.postgres import sessions
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import Engine
+
+if TYPE_CHECKING:
+    from unghost.store.engines.postgres.engine import PostgresEngine
 
 _LOST = (
     "The session on {} that held a key's lock was lost, so another client may have used the key meanwhile. "
@@ -54,12 +57,15 @@ class FileLocks:
 
 
 class _Session(NamedTuple):
-    engine: Engine
-    token: int  # A lock that it holds for life, by which another session sees that it is there.
+    engine: "PostgresEngine"
+    token: int  # A lock that it holds with the others, by which another session sees that it is there.
 
 
 class AdvisoryLocks:
-    """Each holder has a session of its own, so threads exclude each other as machines do."""
+    """Each holder has a transaction of its own, so threads exclude each other as machines do.
+
+    One that stalls keeps its locks: nothing could stop it from writing to the guarded store when it wakes.
+    """
 
     def __init__(self, address: PostgresAddress) -> None:
         self._address = address
@@ -78,11 +84,12 @@ class AdvisoryLocks:
         session = self._session()
         self._held[session] = threading.get_ident()
         try:
-            session.engine.many("SELECT pg_advisory_lock(?)::text", numbers)
+            session.engine.begin()
+            session.engine.answers([("SELECT pg_advisory_xact_lock(?)::text", n) for n in [*numbers, (session.token,)]])
             yield
         finally:
             del self._held[session]
-            kept = self._give_back(session, numbers)
+            kept = self._give_back(session)
         if not kept:
             raise StorageError(_LOST.format(self._address))
 
@@ -105,13 +112,11 @@ class AdvisoryLocks:
             while (session := self._idle.pop()).engine.was_replaced():
                 session.engine.close()
             return session
-        session = _Session(PostgresEngine(self._address), int.from_bytes(os.urandom(8), signed=True))
-        session.engine.one("SELECT pg_advisory_lock(?)::text", (session.token,))
-        return session
+        return _Session(PostgresEngine(self._address), int.from_bytes(os.urandom(8), signed=True))
 
-    def _give_back(self, session: _Session, numbers: list[tuple[int]]) -> bool:
+    def _give_back(self, session: _Session) -> bool:
         try:
-            session.engine.many("SELECT pg_advisory_unlock(?)", numbers)
+            session.engine.unlock()
         except StorageError:  # Any failure has closed it.
             return False
         self._idle.append(session)

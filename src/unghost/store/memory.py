@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, TypeVar, overload
 
 import msgspec
@@ -200,8 +200,7 @@ class Memory:
 
     def mark(self) -> int:
         """Return a mark of the present, to pass as `since` to a write that may land late."""
-        with self._home.still() as storage:
-            return storage.journal.state().position
+        return self._home.still(lambda storage: storage.journal.state().position)
 
     def _writing(self, *, reads_first: bool = False) -> late_writes.Writing:
         """Begin a write, which will not outlive any forget from now on."""
@@ -219,23 +218,25 @@ class Memory:
 
         `unattributed` is for an integration that was not told whose they are.
         """
-        checked = layouts.claimed(checked)
-        with (
-            self._home.exclusive(prefetch=partial(write.prefetch, checked)) as storage,
-            storage.transaction() as allocation,
-        ):
-            if sources := lineage.sources_of(storage, checked):
-                checked = [lineage.inheriting(draft, sources) for draft in checked]
-            for batch in write.batches(checked):
-                write.admit(storage, batch)
-            late_writes.refuse_overtaken(storage, this_write, checked)
-            refs = write.put_all(storage, allocation, checked)
-            if unattributed:
-                attribution.note(storage, allocation, {draft.namespace for draft in checked if not draft.subjects})
-            if sources:
-                lineage.link(storage, allocation, zip(checked, refs, strict=True), sources)
-            self._home.release_on_commit(storage)
-            return refs
+        claimed = layouts.claimed(checked)
+
+        def put(storage: Storage) -> list[Ref]:
+            checked = claimed
+            with storage.transaction() as allocation:
+                if sources := lineage.sources_of(storage, checked):
+                    checked = [lineage.inheriting(draft, sources) for draft in checked]
+                for batch in write.batches(checked):
+                    write.admit(storage, batch)
+                late_writes.refuse_overtaken(storage, this_write, checked)
+                refs = write.put_all(storage, allocation, checked)
+                if unattributed:
+                    attribution.note(storage, allocation, {draft.namespace for draft in checked if not draft.subjects})
+                if sources:
+                    lineage.link(storage, allocation, zip(checked, refs, strict=True), sources)
+                self._home.release_on_commit(storage)
+                return refs
+
+        return self._home.change(put, claimed)
 
     def _embedded(self, checked: list[drafts.Draft], texts: Sequence[str] | None = None) -> list[drafts.Draft]:
         """Give each draft a vector, if there is an embedder. This runs before the lock is taken."""
@@ -515,7 +516,7 @@ class Memory:
     def release(self, hold_id: str) -> list[Receipt]:
         """End a hold, and destroy what it alone had kept. Returns the receipts of what that finishes."""
         wanted = names.name(hold_id, "The hold's id")
-        with self._removing() as storage:
+        with self._removing(several=True) as storage:
             return sweep.release_hold(storage, wanted)
 
     def unblock(self, *, namespace: NamespaceLike = None, subject: str | None = None) -> bool:
@@ -531,14 +532,17 @@ class Memory:
             return forget.forget(storage, request, dry_run)
 
     @contextmanager
-    def _removing(self, cleaner: late_writes.Cleaner | None = None) -> Iterator[Storage]:
-        """Lock the home for a forget, and afterwards drop what it removed from this process's search indexes."""
+    def _removing(self, cleaner: late_writes.Cleaner | None = None, *, several: bool = False) -> Iterator[Storage]:
+        """Lock the home for a forget, and afterwards drop what it removed from this process's search indexes.
+
+        Unless there may be `several`, a cluster's writers wait only for its first step.
+        """
         asked_at, place = time.monotonic(), self._home.where.data_at
         with (
             self._home.exclusive() as storage,
             late_writes.overtaking(storage, place, cleaner) if late_writes.under_way or cleaner else nullcontext(),
         ):
-            storage.asked_at = asked_at
+            storage.asked_at, storage.ends_with_forget = asked_at, not (several or self._home.is_kept_locked)
             yield storage
             self._passage_vectors.clear()
             if self._searcher:
@@ -550,12 +554,11 @@ class Memory:
         """Make a live record expire `ttl` from now, or with None never. Returns False on a miss."""
         name, labels = names.name(key, "The key"), names.namespace(namespace)
         lifetime = None if ttl is None else seconds(ttl, "The ttl")
-        with self._home.exclusive() as storage:
-            return renewal.renew(storage, name, labels, lifetime)
+        return self._home.change(lambda storage: renewal.renew(storage, name, labels, lifetime))
 
     def sweep(self) -> SweepResult:
         """Destroy the keys of expired records, and judge the open cases again."""
-        with self._removing() as storage:
+        with self._removing(several=True) as storage:
             return sweep.sweep(storage)
 
     # Evidence and upkeep

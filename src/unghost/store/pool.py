@@ -24,10 +24,10 @@ class ConnectionPool(Generic[_C]):
         self._counting = threading.Lock()
 
     @contextmanager
-    def borrow(self) -> Iterator[_C | None]:
-        """Lend a connection, or None if all are in use."""
+    def borrow(self, *, leave: int = 0) -> Iterator[_C | None]:
+        """Lend a connection, or None if no more than so many are left."""
         with self._counting:
-            granted = not self._closed and self._count < self._most
+            granted = not self._closed and self._count < self._most - leave
             connection = self._idle.pop() if granted and self._idle else None
             self._count += granted
         try:

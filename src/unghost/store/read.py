@@ -96,6 +96,8 @@ def find_many(storage: Storage, keys: Iterable[str], namespace: Namespace) -> li
 
 def at_or_below(storage: Storage, namespace: Namespace) -> list[Record]:
     """List records without the lock. One that gets a new key meanwhile is read again, so it is not missed."""
+    if len(groups.find(storage, Kind.NAMESPACE, namespace)) < len(namespace):
+        return []
     found: dict[int, Record] = {}
     damaged: dict[int, str] = {}
     now, seen, missed = storage.clock(), None, True

@@ -6,14 +6,14 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from unghost.errors import KeyringError
-from unghost.keyring.protocol import STAMP_SIZE, Destruction, Keyring, Labelling
+from unghost.keyring.protocol import STAMP_SIZE, Destruction, Keyring, Labelling, NeedsTurn
 from unghost.keyring.slots import Cause, KeyRef, Kind, key_id
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Signer
 from unghost.rules.policy import Policy
 from unghost.store.engines.protocol import Engine
 from unghost.store.policy_source import PolicySource
-from unghost.store.sql.journal import Journal
+from unghost.store.sql.journal import Journal, LedgerState
 from unghost.store.sql.tables import GroupRow, Tables
 
 _K = TypeVar("_K")
@@ -137,6 +137,8 @@ class KeyAllocation:
 class Storage:
     """A home's data and keys, open together. Only the store's own modules are given one."""
 
+    has_turn = True  # When it changes anything. An attempt does not.
+
     def __init__(
         self, engine: Engine, keyring: Keyring, signer: Signer, policy_source: PolicySource, clock: Callable[[], float]
     ) -> None:
@@ -144,6 +146,7 @@ class Storage:
         self.keyring, self.signer, self.cache = keyring, signer, GroupCache()
         self.policy_source, self.clock = policy_source, clock
         self.asked_at = 0.0  # When the running forget was called, by `time.monotonic`.
+        self.ends_with_forget = False  # The running call changes nothing after its forget's first step.
 
     def beside(self, engine: Engine) -> "Storage":
         """Pair other data, such as a backup, with the same keys."""
@@ -182,9 +185,16 @@ class Storage:
         finally:
             self.engine.rollback()
 
+    def require_turn(self) -> None:
+        if not self.has_turn:
+            raise NeedsTurn
+
     def in_step(self) -> bool:
         """Whether the data and the keyring agree, and no forget is unfinished. If not, they need recovery."""
-        head, state = self.keyring.head(), self.journal.state()
+        return self.agrees_with(self.journal.state())
+
+    def agrees_with(self, state: LedgerState) -> bool:
+        head = self.keyring.head()
         if state.has_retries or state.tip_event == Event.INTENT:
             return False
         return (head.position, head.hash) == (state.position, state.hash) and state.stamp == self.keyring.stamp()

@@ -1,6 +1,7 @@
 """Writing records, inside a transaction and under the keyring's lock."""
 
 import re
+from collections.abc import Sequence
 
 from unghost.errors import VersionConflict, WriteRefused
 from unghost.keyring.slots import Kind, link_tag
@@ -27,7 +28,7 @@ def batches(drafts: list[Draft]) -> list[list[Draft]]:
     return [drafts[start : start + BATCH] for start in range(0, len(drafts), BATCH)]
 
 
-def prefetch(drafts: list[Draft], storage: Storage) -> None:
+def prefetch(drafts: Sequence[Draft], storage: Storage) -> None:
     """Queue a write's first query before the lock is taken. The cache may be stale, which costs a query."""
     if len(drafts) == 1 and (place := storage.cache.placements.get((drafts[0].namespace, drafts[0].subjects))):
         storage.tables.prefetch_current(name_tag(place.tag_key, Kind.RECORD, drafts[0].key))
@@ -181,6 +182,7 @@ def admit(storage: Storage, drafts: list[Draft]) -> None:
     if not marked:
         return
     state = storage.journal.state()
+    marked = [draft for draft in marked if draft.since != state.position]  # Nothing has been forgotten since.
     for draft, position in zip(marked, _forgotten_at(storage, marked), strict=True):
         mark = draft.since or 0
         if not state.restored_at <= mark <= state.position:

@@ -1,13 +1,15 @@
 """The run that a store or a tool is called in. It has the conversation in its state, whatever was forgotten since."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 from langchain_core.runnables.config import var_child_runnable_config
 
 from unghost.extension import Draft, Extension, Run
 from unghost.integrations.langgraph import runs
 from unghost.integrations.langgraph.saver import calling_node
+
+_T = TypeVar("_T")
 
 
 def current_run(home: Extension) -> Run | None:
@@ -21,24 +23,24 @@ def saved_run(home: Extension) -> Run | None:
     return run if run and home.has_run(run) else None
 
 
-@contextmanager
-def cleaned(home: Extension | None, drafts: list[Draft]) -> Iterator[list[Draft]]:
-    """Give the items that a node may put in a store, and keep that `home` locked until they are stored.
+def cleaned(home: Extension | None, drafts: list[Draft], store: Callable[[list[Draft]], _T]) -> _T:
+    """Pass to `store` the items that a node may put in a store. With a `home`, that is done `atomically` on it.
 
     A run whose thread was forgotten gets `WriteRefused`. One that has itself forgotten everything stores nothing.
     """
-    node = calling_node()
+    node = own = calling_node()
     if node and (home is None or home.memory is not node.home.memory):  # Two memories are never both locked.
-        with node.home.locked():
-            drafts, node = _cleaned(node.home, node.run(True), drafts), None
+        drafts, own = node.home.atomically(lambda: _cleaned(node.home, node.run(True), drafts)), None
     if home is None:
-        yield drafts
-        return
+        return store(drafts)
     run = current_run(home)
-    with home.locked():
-        if node:
-            node.run(True)
-        yield _cleaned(home, run, drafts)
+
+    def checked() -> _T:
+        if own:
+            own.run(True)
+        return store(_cleaned(home, run, drafts))
+
+    return home.atomically(checked)
 
 
 def _cleaned(home: Extension, run: Run | None, drafts: list[Draft]) -> list[Draft]:

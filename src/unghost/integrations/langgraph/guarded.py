@@ -308,5 +308,5 @@ def _without_the_forgotten(op: PutOp) -> list[PutOp]:
     if saver.calling_node() is None:
         return [op]
     item = extension.draft(op.key, msgspec.json.decode(msgspec.json.encode(op.value, enc_hook=str)), op.namespace)
-    with callers.cleaned(None, [item]) as left:
-        return [op if each == item else op._replace(value=msgspec.json.decode(each.value)) for each in left]
+    left = callers.cleaned(None, [item], list)
+    return [op if each == item else op._replace(value=msgspec.json.decode(each.value)) for each in left]

@@ -8,6 +8,7 @@ its record starts with only the content, to which the first form refers, and lat
 """
 
 import re
+import threading
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -410,29 +411,34 @@ def _result(call_id: Any, like: Any) -> Any:
 
 
 class Cache:
-    """The whole messages of the threads in use, so that a turn reads only the new ones. Use it with the home locked.
+    """The whole messages of the threads in use, so that a turn reads only the new ones.
 
     Only a forget, a redaction or a restore changes such a record, and each moves the ledger, which empties this.
     A thread's stamp tells whether its numbers were used again, in data that was put back.
     """
 
     def __init__(self) -> None:
-        self._mark = -1
+        self._turn, self._mark = threading.Lock(), -1
         self._by_stamp: OrderedDict[str, dict[int, Message]] = OrderedDict()
         self._sizes: Counter[str] = Counter()
 
     def get(self, stamp: str, mark: int) -> Mapping[int, Message]:
-        if mark != self._mark:
-            self._mark, self._by_stamp, self._sizes = mark, OrderedDict(), Counter()
-        return self._by_stamp.get(stamp, {})
+        with self._turn:
+            if mark != self._mark:
+                self._mark, self._by_stamp, self._sizes = mark, OrderedDict(), Counter()
+            return dict(self._by_stamp.get(stamp, {}))
 
-    def add(self, stamp: str, messages: Mapping[int, Message]) -> None:
-        self._by_stamp.setdefault(stamp, {}).update(messages)
-        self._by_stamp.move_to_end(stamp)
-        self._sizes[stamp] += sum(3 * len(each.spelling) + 1000 for each in messages.values())
-        while self._sizes.total() > _MOST_CACHED:
-            del self._sizes[self._by_stamp.popitem(last=False)[0]]
+    def add(self, stamp: str, mark: int, messages: Mapping[int, Message]) -> None:
+        with self._turn:
+            if mark != self._mark:  # Another thread has seen a forget since they were read.
+                return
+            self._by_stamp.setdefault(stamp, {}).update(messages)
+            self._by_stamp.move_to_end(stamp)
+            self._sizes[stamp] += sum(3 * len(each.spelling) + 1000 for each in messages.values())
+            while self._sizes.total() > _MOST_CACHED:
+                del self._sizes[self._by_stamp.popitem(last=False)[0]]
 
     def restamp(self, old: str, new: str) -> None:
-        if old in self._by_stamp:
-            self._by_stamp[new], self._sizes[new] = self._by_stamp.pop(old), self._sizes.pop(old, 0)
+        with self._turn:
+            if old in self._by_stamp:
+                self._by_stamp[new], self._sizes[new] = self._by_stamp.pop(old), self._sizes.pop(old, 0)

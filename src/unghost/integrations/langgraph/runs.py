@@ -2,7 +2,7 @@
 
 Most late steps give themselves away by a parent that is gone. A subgraph's first checkpoint has no
 parent, nor has the only one of a new thread with `durability="exit"`. So a run takes a mark when it
-first reads its thread, and writes under that mark. `Run` and `Runs` change only with the home locked.
+first reads its thread, and writes under that mark. A `Run` changes only in its `turn`.
 """
 
 import threading
@@ -77,9 +77,9 @@ class Runs:
     def is_new(self, config: RunnableConfig, at: Address) -> bool:
         return _handles(config)[0] is not None and self.find(config, at) is self._outside
 
-    def begin(self, config: RunnableConfig, at: Address, flight: extension.Run, life: str | None) -> None:
+    def begin(self, config: RunnableConfig, at: Address, run: Run) -> None:
         writer, control = _handles(config)
-        run = Run(flight, life, control, turn=threading.RLock())
+        run.control, run.turn = control, threading.RLock()
         self._by_writer.setdefault(writer, {})[at.thread_id] = run
         self._by_control[id(control), at.thread_id] = run
 

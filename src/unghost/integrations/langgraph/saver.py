@@ -3,6 +3,7 @@
 import builtins
 import random
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -21,14 +22,22 @@ from langgraph.checkpoint.base import (
 )
 
 from unghost import AsyncMemory, Memory, Ref, extension
-from unghost.errors import InvalidInput
+from unghost.errors import InvalidInput, WriteRefused
 from unghost.extension import Extension, in_thread
 from unghost.integrations.langgraph import paused_calls, prune, steps, threads
-from unghost.integrations.langgraph.config import Subjects, address, configurable, identifier, identifiers, subjects_of
-from unghost.integrations.langgraph.messages import Cache, Known
-from unghost.integrations.langgraph.runs import Runs, announce
+from unghost.integrations.langgraph.config import (
+    Address,
+    Subjects,
+    address,
+    configurable,
+    identifier,
+    identifiers,
+    subjects_of,
+)
+from unghost.integrations.langgraph.messages import Cache
+from unghost.integrations.langgraph.runs import Run, Runs, announce
 from unghost.integrations.langgraph.thread_format import Pending, Step
-from unghost.integrations.langgraph.threads import Thread, Threads
+from unghost.integrations.langgraph.threads import Fetched, Thread, Threads
 from unghost.rules import names
 
 _CHECKPOINTER = "__pregel_checkpointer"  # Where LangGraph keeps it in a node's config.
@@ -68,17 +77,23 @@ class UnghostSaver(BaseCheckpointSaver[str]):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         at = address(config)
-        thread = self._thread(at.thread_id)
         announce(config)
-        with self._home.locked():
+        is_new, run = self._runs.is_new(config, at), self._runs.find(config, at)
+
+        def read(thread: Thread) -> tuple[Run, Fetched | None]:
+            reader = Run(self._home.begin_run()) if is_new else Run(run.flight, known=run.known.copy())
             thread.read_around(at.ns, at.checkpoint_id)
-            life = thread.life()
-            if self._runs.is_new(config, at):
-                self._runs.begin(config, at, self._home.begin_run(), life)
-            known = self._known(config)
-            found = threads.fetch(thread, at, known) if life else None
+            reader.life = thread.life()
+            return reader, threads.fetch(thread, at, reader.known if reader.flight else None) if reader.life else None
+
+        with run.turn:
+            reader, found = self._threads.atomically(at.thread_id, read)
+            if is_new:
+                self._runs.begin(config, at, reader)
+            elif run.flight:
+                run.known = reader.known
         step = threads.to_tuple(self.serde, found) if found else None
-        if step and known is not None:
+        if step and reader.flight:
             written = (value for *_, value in step.pending_writes or ())
             paused_calls.cancel_edited([*step.checkpoint["channel_values"].values(), *written])
         return step
@@ -100,8 +115,7 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         at = address(config)
-        known = partial(self._known, config)
-        found = threads.delta_history(self._thread(at.thread_id), self.serde, at, channels, known)
+        found = threads.delta_history(self._threads, self.serde, at, channels, self._runs.find(config, at))
         paused_calls.cancel_edited([value for each in found.values() for *_, value in each["writes"][-1:]])
         return found
 
@@ -112,10 +126,6 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         `WriteRefused` means that one was redacted since, so that what you would derive from it is forgotten already.
         """
         return threads.refs(self._thread(address(config).thread_id), messages)
-
-    def _known(self, config: RunnableConfig) -> Known | None:
-        run = self._runs.find(config, address(config))
-        return run.known if run.flight else None
 
     # Writing
 
@@ -132,10 +142,12 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         noted, fork = get_checkpoint_metadata(config, metadata), metadata.get("source") == "fork"
         new = set(new_versions if parent.checkpoint_id else channels)
         while True:
-            thread, run = self._thread(at.thread_id), self._runs.find(config, at)
+            run = self._runs.find(config, at)
             step = Step.of(self.serde, parent, checkpoint, noted, new, run.known)
-            with run.turn, self._home.locked():
-                if not (lacking := steps.put_checkpoint(thread, run, step, channels, subjects, fork=fork)):
+            put = partial(steps.put_checkpoint, run=run, step=step, channels=channels, subjects=subjects, fork=fork)
+            with self._saving(run, parent, at):
+                if not (lacking := self._threads.atomically(at.thread_id, put)):
+                    run.waiting.pop(at, None)
                     break
             new |= lacking
         return at.config()
@@ -151,16 +163,29 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         noted, subjects = get_checkpoint_metadata(config, {}), subjects_of(config, self._subjects) or ()
         pending = Pending.of(self.serde, writes, (task_id, task_path), noted, subjects)
         run = self._runs.find(config, at)
-        with run.turn, self._home.locked():
-            steps.put_writes(self._thread(at.thread_id), run, at, pending)
+        with self._saving(run):
+            if early := self._threads.atomically(
+                at.thread_id, partial(steps.put_writes, run=run, at=at, pending=pending)
+            ):
+                run.wait(at, early)
+
+    @contextmanager
+    def _saving(self, run: Run, *checkpoints: Address) -> Iterator[None]:
+        """Take a run's turn. The callers outside any run share what waits, so they lock the home."""
+        with run.turn if run.flight else self._home.locked():
+            try:
+                yield
+            except WriteRefused:
+                for at in builtins.list(run.waiting) if run.flight else checkpoints:
+                    run.waiting.pop(at, None)
+                raise
 
     def _node(self, config: RunnableConfig) -> "Node":
         def run(require_current: bool) -> extension.Run | None:
             subjects, at = subjects_of(config, self._subjects) or (), address(config)
-            with self._home.locked():
-                found = self._runs.find(config, at)
-                if require_current:
-                    steps.require_current(self._thread(at.thread_id), found, subjects)
+            found = self._runs.find(config, at)
+            if require_current:
+                self._threads.atomically(at.thread_id, partial(steps.require_current, run=found, subjects=subjects))
             return found.flight
 
         return Node(self._home, run)

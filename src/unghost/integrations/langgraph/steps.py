@@ -1,4 +1,4 @@
-"""Storing a step in one transaction, with the home locked. It takes one batch of reads.
+"""Storing a step in one transaction. Each function may be run again, so none changes its run before the step is stored.
 
 Every record of a thread names all of the thread's subjects, so a forget takes the thread whole or not at all.
 """
@@ -42,7 +42,7 @@ def put_checkpoint(
     if lacking := set(channels) - same - step.values.keys():
         return lacking
     inherited = {name: value for name, value in (earlier.values if earlier else {}).items() if name in same}
-    packer, early = _packer(thread, run, parent), run.waiting.pop(at, [])
+    packer, early = _packer(thread, run, parent), run.waiting.get(at, [])
     drafts = [packer.checkpoint(step, inherited).changed(since=run.mark), *_numbered(thread, packer, at, early)]
     newest = thread.latest(at.ns) if life else None
     if newest is None or newest < saved.id:
@@ -52,19 +52,20 @@ def put_checkpoint(
     return set()
 
 
-def put_writes(thread: Thread, run: Run, at: Address, pending: Pending) -> None:
+def put_writes(thread: Thread, run: Run, at: Address, pending: Pending) -> Pending | None:
+    """Store a task's writes, or return them if they must wait for their checkpoint."""
     assert at.checkpoint_id
     thread.read_around(at.ns, at.checkpoint_id, besides=map(thread_format.message_key, run.known.parts))
     if run.has_ended(life := thread.life()):
-        return
+        return None
     _require_life(run, life)
     if life and thread.has(thread_format.checkpoint_key(at.ns, at.checkpoint_id)):
         packer = _packer(thread, run, at)
         _commit(
             thread, run, _numbered(thread, packer, at, [pending._replace(since=run.mark)]), pending.subjects, packer
         )
-    else:
-        run.wait(at, pending._replace(since=thread.memory.mark() if run.mark is None else run.mark))
+        return None
+    return pending._replace(since=thread.memory.mark() if run.mark is None else run.mark)
 
 
 def require_current(thread: Thread, run: Run, subjects: tuple[str, ...]) -> None:
@@ -100,7 +101,6 @@ def _require_parent(thread: Thread, run: Run, parent: Address, *, fork: bool) ->
         return
     keys = [thread_format.checkpoint_key, *([thread_format.past_key] if fork and run.mark is None else [])]
     if not (thread.has(HEADER) and any(thread.has(key(parent.ns, parent.checkpoint_id)) for key in keys)):
-        run.waiting.pop(parent, None)
         raise WriteRefused(_GONE)
 
 
@@ -121,7 +121,6 @@ def _numbered(thread: Thread, packer: Packer, at: Address, batches: list[Pending
 
 def _require_life(run: Run, life: str | None) -> None:
     if run.life not in (None, life):
-        run.waiting.clear()
         raise WriteRefused(_GONE)
 
 

@@ -89,8 +89,11 @@ class UnghostStore(BaseStore):
     # Writing
 
     def _put(self, ops: list[PutOp]) -> None:
-        with callers.cleaned(self._home, self._indexed(ops, [self._draft(op) for op in ops])) as written:
-            durable = self._losing_expiry(written)
+        callers.cleaned(self._home, self._indexed(ops, [self._draft(op) for op in ops]), self._store)
+
+    def _store(self, written: list[Draft]) -> None:
+        durable = self._losing_expiry(written)
+        with self._home.locked() if durable else nullcontext():
             # A write keeps the old expiry, which must not strike before it is lifted.
             self._home.put([d.changed(ttl=_GRACE) if _name(d) in durable and not d.ttl else d for d in written])
             for namespace, key in durable:

@@ -15,8 +15,9 @@ from unghost import Record, Ref
 from unghost.errors import InvalidInput, WriteRefused
 from unghost.extension import Extension
 from unghost.integrations.langgraph import messages, thread_format
-from unghost.integrations.langgraph.config import Address, address, configurable
+from unghost.integrations.langgraph.config import Address, address, configurable, identifier
 from unghost.integrations.langgraph.messages import Cache, Known, Message, Restored, Serialized, Stored
+from unghost.integrations.langgraph.runs import Run
 from unghost.integrations.langgraph.thread_format import (
     HEADER,
     ROOT,
@@ -54,15 +55,24 @@ class Threads(NamedTuple):
         found = self.home.memory.records((*self.within, ROOT))
         return [record for record in found if len(record.namespace) == len(self.within) + 2]
 
+    def atomically(self, thread_id: object, work: "Callable[[Thread], _T]") -> _T:
+        """Run a function on one state of a thread. It may be run again."""
+        name = identifier(thread_id, "thread_id")
+        thread, result = self.home.atomically(lambda: (thread := Thread(self, name), work(thread)))
+        if thread.lacks_a_value:
+            logging.getLogger("unghost").warning(_VALUE_GONE)
+        return result
+
 
 class Thread:
-    """One call's view of a thread. Lock the home before the first read, and make a new one for each time."""
+    """One call's view of a thread. Use it `atomically` or with the home locked, and make a new one each time."""
 
     def __init__(self, threads: Threads, thread_id: str) -> None:
         self.home, self.memory, self.cache = threads.home, threads.home.memory, threads.cache
         self.id = thread_id
         self.namespace = thread_format.namespace(threads.within, thread_id)
         self._read_ahead: dict[str, Record | None] = {}
+        self.lacks_a_value = False
 
     def read_ahead(self, keys: Iterable[str]) -> None:
         """Fetch these records together, for the calls that follow."""
@@ -101,8 +111,8 @@ class Thread:
         numbers, by_content = messages.references(values)
         if not numbers:
             return {}
-        stamp = self.tally().stamp
-        cached = self.cache.get(stamp, self.memory.mark())
+        stamp, mark = self.tally().stamp, self.memory.mark()
+        cached = self.cache.get(stamp, mark)
         keys = {number: thread_format.message_key(number) for number in numbers - cached.keys()}
         self.read_ahead(keys.values())
         records = {number: record for number, key in keys.items() if (record := self.record(key))}
@@ -110,7 +120,8 @@ class Thread:
         every = {**cached, **read}
         loaded = {number: every[number] for number in sorted(numbers & every.keys())}
         if stamp:  # One that can expire has to be read, so that the policy can renew it.
-            self.cache.add(stamp, {n: each for n, each in read.items() if each.is_whole and not records[n].expires_at})
+            lasting = {n: each for n, each in read.items() if each.is_whole and not records[n].expires_at}
+            self.cache.add(stamp, mark, lasting)
         if known is not None:
             known.learn(loaded, by_content)
         return loaded
@@ -193,8 +204,7 @@ class Thread:
         self.read_ahead(thread_format.blob_keys(values))
         stored = list(map(self.serialized, values))
         loaded = self.messages(filter(None, stored), known)
-        if None in stored:
-            logging.getLogger("unghost").warning(_VALUE_GONE)
+        self.lacks_a_value |= None in stored
         return [each and messages.restored(each, loaded) for each in stored]
 
     def serialized(self, value: Value) -> Serialized | None:
@@ -224,7 +234,7 @@ def checkpoints(records: Iterable[Record]) -> list[tuple[str, Saved]]:
     return sorted(found, key=lambda each: each[1].id, reverse=True)
 
 
-# From records to what LangGraph reads: fetched with the home locked, and deserialized after that.
+# From records to what LangGraph reads: fetched from one state of the thread, and deserialized after that.
 
 
 class Fetched(NamedTuple):
@@ -281,14 +291,18 @@ def matching(
 
 
 def delta_history(
-    thread: Thread, serde: SerializerProtocol, at: Address, channels: Sequence[str], known: Callable[[], Known | None]
+    threads: Threads, serde: SerializerProtocol, at: Address, channels: Sequence[str], run: Run
 ) -> dict[str, DeltaChannelHistory]:
-    with thread.home.locked():
+    def read(thread: Thread) -> tuple[Past, Iterator[Restored | None], Known]:
         saved = thread.checkpoint(at.ns, at.checkpoint_id or thread.latest(at.ns)) if thread.header() else None
-        past = thread.history(at.ns, saved.parent if saved else None, channels)
-        seeded = {name: history.seed for name, history in past.items() if history.seed}
-        stored = [*seeded.values(), *(value for history in past.values() for *_, value in history.writes)]
-        values = iter(thread.values(stored, known()))
+        past, known = thread.history(at.ns, saved.parent if saved else None, channels), run.known.copy()
+        stored = [history.seed for history in past.values() if history.seed]
+        stored += [value for history in past.values() for *_, value in history.writes]
+        return past, iter(thread.values(stored, known if run.flight else None)), known
+
+    with run.turn:
+        past, values, run.known = threads.atomically(at.thread_id, read)
+    seeded = [name for name, history in past.items() if history.seed]
     seeds = {name: messages.deserialized(serde, value) for name in seeded if (value := next(values))}
     writes = {name: _with(history.writes, values) for name, history in past.items()}
     found = {name: DeltaChannelHistory(writes=_loaded(serde, each)) for name, each in writes.items()}

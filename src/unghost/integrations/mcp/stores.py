@@ -75,8 +75,7 @@ class OwnStore:
         with home.writing():
             run = self._run(tenant)
             item = home.embed([draft(key, value, tenant.namespace, subjects=tenant.subjects, ttl=ttl)])
-            with home.locked():
-                home.put(home.cleaned(run, item))
+            home.atomically(lambda: home.put(home.cleaned(run, item)))
 
     def _run(self, tenant: Tenant) -> Run:
         """Return a tenant's run, which begins with its first call."""

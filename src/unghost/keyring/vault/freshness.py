@@ -27,6 +27,9 @@ class View(NamedTuple):
     tip: object  # Differs after any ledger entry, new stamp, lease or restore.
     server: bytes  # Differs after any restart, promotion or restore.
     leased: int  # No slot below this may be handed out.
+    labelled: int = 0  # The head's count has been this high.
+    anchor: int = 0  # The position of the last ledger entry that the head is to reach.
+    epoch: str = ""  # Differs after any such entry, new stamp, policy, restart or restore.
 
 
 class Data(Protocol):
@@ -38,7 +41,10 @@ class Data(Protocol):
     def acquire(self, wait: bool) -> View | None: ...
     def release_on_commit(self) -> None: ...
     def release(self, *, look: bool) -> View | None: ...
-    def note_leased(self, count: int) -> None: ...
+    def admit_writers_on_commit(self) -> None: ...
+
+    def note_leased(self, lease: range) -> bool:
+        """Without the lock, refuse a lease if a later one is noted already: Vault may have been restored."""
 
 
 class Freshness:
@@ -50,14 +56,34 @@ class Freshness:
         self._tip: object = None
         self._tip_when_locked: object = None
         self._nonce_when_locked = b""
+        self._behind = False
         self.view = View(None, b"", 0)
         self.turn = 0  # Counts the times that the lock was taken, and is 0 without it.
         self._turns = 0
 
     def poll_head(self) -> bytes:
         if not self.turn:
-            self._check(self._data.look(), self._tip)
-        return self._follower.nonce + self.view.server
+            self.check(self._data.look())
+        return self.edition()
+
+    def edition(self) -> bytes:
+        """Writers go on between a forget's first step and its second, so the data's side of it counts too."""
+        head, position = self._follower.head, self._follower.head.position
+        standing = b"%d/%d/%d/" % (position, max(position, self.view.anchor), self._behind)
+        return standing + self._follower.edition + head.stamp + self.view.server
+
+    def check(self, view: View) -> None:
+        self._check(view, self._tip)
+
+    def is_trusted(self) -> bool:
+        return time.monotonic() - self._checked < TRUST
+
+    def is_sound(self) -> bool:
+        """Whether the head that was read last names this database, and has all the leases and labels that it notes."""
+        return self._follower.head.server == self.view.server and not self._behind
+
+    def lags(self, view: View) -> bool:
+        return view.leased > self._follower.head.slots or view.labelled > self._follower.head.labelled
 
     def acquire(self, wait: bool) -> bool:
         if self.turn:
@@ -89,6 +115,10 @@ class Freshness:
         if self._follower.nonce == self._nonce_when_locked:
             self._data.release_on_commit()
 
+    def admit_writers_on_commit(self) -> None:
+        """After the transaction that is open, this turn only destroys keys and writes to the ledger."""
+        self._data.admit_writers_on_commit()
+
     def distrust(self) -> None:
         self._checked = -TRUST
 
@@ -97,7 +127,7 @@ class Freshness:
         if view.tip != known or view.server != self._follower.head.server or now - self._checked >= TRUST:
             self.distrust()
             self._follower.refresh()
-            self._checked = now
+            self._checked, self._behind = now, self.lags(view)
         self.view, self._tip = view, view.tip
 
     def _take_over(self, view: View) -> None:
@@ -110,9 +140,17 @@ class Freshness:
             self._follower.change(lambda head: replace(head, server=view.server, stamp=os.urandom(STAMP_SIZE)), None)
 
     def _lease_again(self, view: View) -> None:
-        """A restored snapshot has the keys that were made ahead, but not the note that they are in use."""
+        """A restored snapshot has the keys that were made ahead, but neither their labels nor that they are in use."""
+        if self.lags(view):
+            self._follower.refresh()
         head = self._follower.head
-        if (leased := min(view.leased, head.pages * SLOTS)) > head.slots:
+        if (leased := min(view.leased, head.pages * SLOTS)) > head.slots or view.labelled > head.labelled:
             self._follower.change(
-                lambda head: replace(head, slots=max(head.slots, leased), stamp=os.urandom(STAMP_SIZE))
+                lambda head: replace(
+                    head,
+                    slots=max(head.slots, leased),
+                    labelled=max(head.labelled, view.labelled),
+                    stamp=os.urandom(STAMP_SIZE),
+                )
             )
+        self._behind = self.lags(view)

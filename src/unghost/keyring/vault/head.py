@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from unghost.keyring.protocol import NeedsTurn
 from unghost.keyring.slots import TOO_HIGH
 from unghost.keyring.vault.client import Client, Conflict
 
@@ -16,7 +18,7 @@ UNCLAIMED = b"new"  # As the server: no client has ever cached a key.
 
 _RECENT = 32
 _MOST_LISTED = 16
-_TRIES = 4
+_TRIES = 64  # Clients that lease or label change the head without the lock.
 
 
 class Change(Struct, frozen=True, array_like=True):
@@ -36,6 +38,7 @@ class VaultHead(Struct, frozen=True, kw_only=True):
     position: int = 0
     hash: bytes = bytes(32)
     signer: int = 0  # Counts rotations.
+    labelled: int = 0  # Grows when labels are synced without a new stamp.
 
 
 def new_head(home: bytes, root_key: bytes, stamp: bytes) -> VaultHead:
@@ -43,7 +46,7 @@ def new_head(home: bytes, root_key: bytes, stamp: bytes) -> VaultHead:
 
 
 def _is_possible(head: VaultHead) -> bool:
-    in_range = all(0 <= number < TOO_HIGH for number in (head.slots, head.position))
+    in_range = all(0 <= number < TOO_HIGH for number in (head.slots, head.position, head.labelled))
     return in_range and bool(head.recent) and (len(head.home), len(head.root_key)) == (16, 32)
 
 
@@ -53,6 +56,7 @@ class Follower:
     def __init__(self, client: Client, outdated: Callable[[Collection[int] | None], None]) -> None:
         self._client, self._outdated = client, outdated
         self._version, self.head = self._read()
+        self.edition = self.nonce  # Changes when a key that was read before may be gone.
 
     @property
     def nonce(self) -> bytes:
@@ -66,7 +70,8 @@ class Follower:
         nonces = [change.nonce for change in head.recent]
         follows = self.nonce in nonces
         later = [change.pages for change in head.recent[nonces.index(self.nonce) + 1 :]] if follows else [None]
-        if later:
+        if any(pages != () for pages in later):
+            self.edition = head.recent[-1].nonce
             self._outdated(None if None in later else {page for pages in later for page in pages or ()})
         self._version, self.head = version, head
         return follows
@@ -78,11 +83,26 @@ class Follower:
             new = replace(edit(old), recent=recent)
             try:
                 self._version, self.head = self._client.write(NAME, msgspec.to_builtins(new), self._version), new
+                self.edition = self.edition if listed == () else self.nonce
                 return
             except Conflict:
                 if not self.refresh() or self.head.server not in (old.server, new.server):
                     break
         raise self._client.error("was restored, or taken over by another database, in the middle of a change")
+
+    def count_labels(self) -> int:
+        """See to it that the count grows from what it is now, and return it. Another client's step serves as well."""
+        wanted = self.head.labelled + 1
+        for _ in range(_TRIES):
+            with suppress(Conflict):
+                new = replace(self.head, labelled=wanted)
+                self._version, self.head = self._client.write(NAME, msgspec.to_builtins(new), self._version), new
+                return wanted
+            if not self.refresh():
+                break
+            if self.head.labelled >= wanted:
+                return self.head.labelled
+        raise NeedsTurn
 
     def _read(self) -> tuple[int, VaultHead]:
         secret = self._client.read(NAME)

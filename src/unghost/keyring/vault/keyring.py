@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from unghost.errors import KeyringError
 from unghost.keyring import slots
-from unghost.keyring.protocol import STAMP_SIZE, Destruction, Head, Labelling, Traits
+from unghost.keyring.protocol import STAMP_SIZE, Destruction, Head, Labelling, NeedsTurn, Traits
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
 from unghost.keyring.vault import head, pages, parallel, signing_key
 from unghost.keyring.vault.client import Client, Conflict
@@ -27,7 +27,7 @@ _HOW = "slots overwritten by check-and-set, older versions destroyed, and page a
 
 class VaultKeyring:
     def __init__(self, client: Client, data: Data) -> None:
-        self.client, self._data = client, data
+        self.client, self.data = client, data
         self.follower = Follower(client, self._outdated)
         self.home, self.root_key = self.follower.head.home, self.follower.head.root_key
         address = client.address
@@ -44,8 +44,8 @@ class VaultKeyring:
     def close(self) -> None:
         self._labels.close()
         self.client.close()
-        if not self._data.shared:  # A server's lock goes with its session, but this one is a file of its own.
-            self._data.release(look=False)
+        if not self.data.shared:  # A server's lock goes with its session, but this one is a file of its own.
+            self.data.release(look=False)
 
     def was_replaced(self) -> bool:
         return False
@@ -147,23 +147,44 @@ class VaultKeyring:
         def leased(head: VaultHead) -> VaultHead:
             stop = max(head.slots, self.lock.view.leased) + count
             wanted = -(-(stop + self.client.address.reserve) // SLOTS)
-            for number in range(head.pages, wanted):
-                self._pages.create(number, slots.fresh(range(number * SLOTS, (number + 1) * SLOTS)))
+            parallel.each(self._create, range(head.pages, wanted))
             return replace(head, slots=stop, pages=max(head.pages, wanted))
 
+        if self.data.shared and not self.lock.turn:
+            self._require_sound()
         self.follower.change(leased)
-        stop = self.follower.head.slots
-        self._lease = range(stop - count, stop)
-        self._data.note_leased(stop)
+        lease = range(self.follower.head.slots - count, self.follower.head.slots)
+        if not self.data.note_leased(lease):
+            raise NeedsTurn
+        self._lease = lease
+
+    def _create(self, number: int) -> Page:
+        return self._pages.create(number, slots.fresh(range(number * SLOTS, (number + 1) * SLOTS)))
+
+    def _require_sound(self) -> None:
+        """Without the lock, change no head that was restored, since that could hide the restore."""
+        if not self.follower.refresh() or self.lock.lags(self.lock.view) or not self.lock.is_sound():
+            self.lock.distrust()
+            raise NeedsTurn
 
     def label(self, start: int, kind: Kind, tags: Sequence[bytes]) -> None:
         numbered = enumerate(tags, start)
         self._labels.add([Pending(n, self.slot(n).id, slots.label_bytes(n, kind, tag)) for n, tag in numbered])
-        if self._data.shared:
+        if self.data.shared:
             self._labels.send_soon()
 
     def sync(self) -> None:
         self._labels.send()
+
+    def sync_counted(self) -> int:
+        """Sync without the lock or a new stamp. By the count that this returns, the data can tell an older snapshot."""
+
+        def count() -> int:
+            self._require_sound()
+            return self.follower.count_labels()
+
+        jobs = (count, self._labels.send)
+        return parallel.each(lambda number: jobs[number](), (0, 1))[0] or 0
 
     # Destroying keys
 

@@ -324,8 +324,10 @@ def _locked_database(address: PostgresAddress, scratch: Path, *, create: bool) -
         engine = None
     with closing(engine) if engine else nullcontext():  # The lock, and any open transaction, go with the session.
         if engine:
-            engine.one("SELECT pg_advisory_lock(?)::text", (engine.lock_number,))
+            engine.lock()
         yield PostgresTarget(address, engine, scratch)
+        if engine:
+            engine.unlock()
 
 
 def _has_rows(engine: Engine, table: dump.Table) -> bool:

@@ -7,6 +7,13 @@ from typing import Any, Protocol
 from unghost.errors import StorageError
 from unghost.ledger.receipts import Check
 
+CHANGES = ("INSERT", "UPDATE", "DELETE")
+LANE_BITS = 48  # In the log of changes, a number's higher bits are its lane.
+
+
+class Overtaken(Exception):
+    """Another client changed what a transaction relied on, so nothing of it was stored."""
+
 
 class ConnectionLost(StorageError):
     """A call that has changed nothing yet can start again on a new connection."""
@@ -16,6 +23,7 @@ class Engine(Protocol):
     """One connection. The caller keeps threads apart. Inside a transaction, a failed change may show only later."""
 
     name: str  # In a receipt.
+    lanes: int  # Of the log of changes. In each, the numbers are in the order of the commits.
 
     def rows(self, sql: str, arguments: Sequence[object] = ()) -> list[Any]: ...
     def one(self, sql: str, arguments: Sequence[object] = ()) -> Any: ...

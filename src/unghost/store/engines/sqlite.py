@@ -58,6 +58,7 @@ class Damaged(StorageError):
 
 class SqliteEngine:
     name = "data"
+    lanes = 1
 
     def __init__(self, path: Path, *, new: bool = False) -> None:
         self._path, self._wal = str(path), f"{path}-wal"

@@ -6,6 +6,7 @@
 
 Steps 2 and 3 need nothing but the logged intent, and can be repeated. So `finish` also completes a forget
 that a crash cut short, and judges an open case again. Everything here runs under the home's lock.
+In a cluster, ordinary writes go on during steps 2 and 3.
 """
 
 import os
@@ -19,6 +20,7 @@ from msgspec.structs import asdict
 from unghost.errors import InvalidInput, KeyringError, StorageError
 from unghost.keyring.protocol import Destruction
 from unghost.keyring.slots import Cause, Kind
+from unghost.keyring.vault.freshness import Freshness
 from unghost.ledger.chain import Entry, Event, Gap, LoggedKey, Operation
 from unghost.ledger.receipts import Receipt
 from unghost.rules import names
@@ -134,6 +136,8 @@ def erasing(storage: Storage, intent: Intent) -> Iterator["Erasure"]:
         erasure = Erasure(storage, allocation, intent)
         yield erasure
         logged = erasure.log()
+        if storage.ends_with_forget and isinstance(lock := storage.keyring.lock, Freshness):
+            lock.admit_writers_on_commit()
     if logged.operation in (Operation.FORGET_NAMESPACE, Operation.FORGET_SUBJECT) or logged.groups:
         storage.cache.clear()
     try:

@@ -156,6 +156,8 @@ def refuse_overtaken(storage: Storage, write: Write, drafts: list[Draft]) -> Non
         if any(search.position in own for own in write.own) or not (cleaner or _is_suspect(storage, write, search)):
             continue
         within = [draft for draft in drafts if search.searched in _areas(storage, draft)]
+        if within and cleaner is None:
+            storage.require_turn()  # A forget of this process lends its cleaner as its turn ends.
         if within and (cleaner is None or cleaner(within, None) != within):
             raise WriteRefused(_SEARCHED)
 
@@ -224,16 +226,21 @@ class Run:
         """Return the drafts without what was forgotten since the run began, or raise `WriteRefused`."""
         for path, subjects in {(draft.namespace, draft.subjects) for draft in drafts}:
             self._areas.update(_around(path, subjects))
-        if (position := storage.journal.state().position) > self._read_to:
-            self._searches += _searches_after(storage, self._read_to)
-            self._read_to = position
-        self._expire(storage.clock())
-        tags, clean = {area_tag(storage, area) for area in self._areas} if self._searches else set(), drafts
-        for search in list(self._searches):
+        read_to, searches = self._read_to, self._searches
+        if (position := storage.journal.state().position) > read_to:
+            searches = searches + _searches_after(storage, read_to)
+        if storage.has_turn:  # Without it, other threads may be here too.
+            self._searches, self._read_to = searches, max(position, read_to)
+            self._expire(storage.clock())
+            searches = self._searches
+        tags, clean = {area_tag(storage, area) for area in list(self._areas)} if searches else set(), drafts
+        for search in searches:
             cleaner = next((cleaner for logged, cleaner, _ in self._lent if search.position in logged), None)
             is_own = cleaner is not None and cleaner.caller is self
-            if not is_own and tags.isdisjoint(_concerned(storage, search, known=cleaner is not None)):
+            known = cleaner is not None or not storage.has_turn  # It may be lent in a moment.
+            if not is_own and tags.isdisjoint(_concerned(storage, search, known=known)):
                 continue
+            storage.require_turn()
             if cleaner is None and self.open_ended:  # It can be told, but never stopped for good.
                 self._searches = [each for each in self._searches if any(each.position in n for n, *_ in self._lent)]
             if cleaner is None:

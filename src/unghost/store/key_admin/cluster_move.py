@@ -313,7 +313,7 @@ def _fill_data(address: PostgresAddress, claim: str, source: Engine, policy: str
         for table in TABLES:
             dump.insert(engine, table, _rows(source, table, claim))
         engine.rows("UPDATE policy SET text = ?", (policy,))
-        engine.rows("UPDATE leases SET leased = ?", (Tables(source).slots_needed(),))
+        engine.rows("UPDATE leases SET slots = ?", (Tables(source).slots_needed(),))
         engine.commit()
         if not _holds(engine, claim, source, policy):
             raise StorageError(f"The data in {address} does not read back as it was written.")
@@ -336,12 +336,12 @@ def _vacate_data(address: PostgresAddress, claim: str) -> None:
 def _empty(engine: PostgresEngine, claim: str) -> None:
     """Begins a transaction, once that of a move which was killed has ended."""
     engine.begin()
-    engine.one("SELECT pg_advisory_xact_lock(?)::text", (engine.lock_number,))
+    engine.one("SELECT pg_advisory_xact_lock(?)::text", (engine.turns.turn,))
     _require_claimed(engine, claim)
     for table in TABLES:
         engine.rows(f"DELETE FROM {table.name}")
     engine.rows("UPDATE policy SET text = ''")
-    engine.rows("UPDATE leases SET leased = 0")
+    engine.rows("UPDATE leases SET slots = 0, labelled = 0")
 
 
 def _holds(engine: Engine, claim: str, source: Engine, policy: str) -> bool:

@@ -53,9 +53,13 @@ def clamp(storage: Storage, until: float = math.inf) -> tuple[int, ...]:
 
 def void_if_outdated(storage: Storage) -> None:
     """Void the note if the settings changed, or changing them back would hide a write from every later pass."""
-    if (done := _recall(storage).digest) and done != _digest(storage):
+    if is_outdated(storage):
         with storage.transaction() as allocation:
             _remember(storage, allocation, _VOID)
+
+
+def is_outdated(storage: Storage) -> bool:
+    return bool(done := _recall(storage).digest) and done != _digest(storage)
 
 
 def _clamp_row(storage: Storage, row: Row, key: bytes | None, until: float) -> None:

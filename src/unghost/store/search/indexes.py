@@ -55,7 +55,7 @@ class Indexes:
     def __init__(self, files: Callable[[Storage], object]) -> None:
         self._by_scope: dict[Scope, Index] = {}  # The least recently used first.
         self._files, self._basis = files, object()
-        self.seen = Change(0, 0)
+        self.seen = Change()
         self.turn = threading.Lock()  # All calls but `load` need it, and a snapshot that began after it was taken.
         self._loading: WeakValueDictionary[Scope, threading.Lock] = WeakValueDictionary()
 

@@ -15,7 +15,7 @@ from unghost.store.crypto import Row
 from unghost.store.engines.protocol import Engine
 from unghost.store.sql.tables import GroupRow
 
-_STATE = """
+STATE = """
 SELECT home, stamp, restored_at, restore_pending, position, hash,
     (SELECT event FROM ledger ORDER BY position DESC LIMIT 1), EXISTS (SELECT 1 FROM cases WHERE retry = 1)
 FROM state, ledger
@@ -60,13 +60,13 @@ class Journal:
         self.append(Event.CREATED, home=home.hex(), signer=self._signer.fingerprint, notes=True)
 
     def state(self) -> LedgerState:
-        found = self._engine.one(_STATE)
+        found = self._engine.one(STATE)
         if found is None:
             raise StorageError(f"The database has lost its ledger. {RESTORE_ADVICE}")
         return LedgerState(*found)
 
     def prefetch_state(self) -> None:
-        self._engine.expect(_STATE)
+        self._engine.expect(STATE)
 
     def set_stamp(self, stamp: bytes) -> None:
         self._engine.rows("UPDATE state SET stamp = ?", (stamp,))

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple, TypeVar
 from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.keyring.slots import KeyRef, Kind
 from unghost.store.crypto import Row
-from unghost.store.engines.protocol import Engine, marks
+from unghost.store.engines.protocol import LANE_BITS, Engine, marks
 
 _T = TypeVar("_T")
 
-_ROW = "slot, id, tag, version, expires_at, scopes, sealed"
+ROW = "slot, id, tag, version, expires_at, scopes, sealed"
 _BARE_ROW = "slot, id, tag, version, expires_at, scopes, NULL"  # Enough to remove a record.
-_GROUP = "slot, id, tag, kind, parent, stray"  # Stored names: a scope is a group, and a stray an orphan.
+GROUP = "slot, id, tag, kind, parent, stray"  # Stored names: a scope is a group, and a stray an orphan.
 _ROW_TYPES = {
     (int, bytes, bytes, int, expiry, bytes, sealed) for expiry in (float, NoneType) for sealed in (bytes, NoneType)
 }
 _PAGE = 256
 _IS_HOLD = f"kind = {Kind.HOLD.value}"
-_CURRENT = f"SELECT {_ROW} FROM records WHERE tag = ? AND current = 1"
+_CURRENT = f"SELECT {ROW} FROM records WHERE tag = ? AND current = 1"
 _IN_USE = "SELECT tag FROM records WHERE current = 1 AND tag IN"
-_FEATURES = f"""
+FEATURES = f"""
 SELECT EXISTS (SELECT 1 FROM scopes WHERE {_IS_HOLD}), EXISTS (SELECT 1 FROM waiting), EXISTS (SELECT 1 FROM edges)
 """
 
@@ -51,11 +51,8 @@ class Alike(NamedTuple):
     size: int
 
 
-class Change(NamedTuple):
-    """A place in the log of changes. The nonce tells it from the same number after a rollback."""
-
-    number: int
-    nonce: int
+# A place in the log of changes: each lane's last number, with a nonce that tells it from the same after a rollback.
+Change = frozenset[tuple[int, int]]
 
 
 class Features(NamedTuple):
@@ -66,7 +63,7 @@ class Features(NamedTuple):
     edges: bool
 
 
-def _row(values: Sequence[Any]) -> Row:
+def checked_row(values: Sequence[Any]) -> Row:
     """Check a row's types. SQLite has no checksums, so damage can arrive as a value of the wrong one."""
     if tuple(map(type, values)) in _ROW_TYPES and len(values[5]) % 24 == 0:
         return Row(*values)
@@ -84,19 +81,17 @@ class Tables:
         self.edges = EdgeTable(engine)
 
     def features(self) -> Features:
-        return Features._make(self._engine.one(_FEATURES))
+        return Features._make(self._engine.one(FEATURES))
 
     # Records
 
     def current(self, tag: bytes) -> Row | None:
         found = self._engine.rows(_CURRENT, (tag,))
-        return _row(found[0]) if found else None
+        return checked_row(found[0]) if found else None
 
     def current_of(self, tags: Sequence[bytes]) -> Iterator[Row]:
         for page in _pages(tags):
-            yield from self._rows(
-                f"SELECT {_ROW} FROM records WHERE current = 1 AND tag IN ({marks(len(page))})", *page
-            )
+            yield from self._rows(f"SELECT {ROW} FROM records WHERE current = 1 AND tag IN ({marks(len(page))})", *page)
 
     def tagged(self, tag: bytes) -> list[Row]:
         """Return every record of this name: the current one, expired ones that it replaced, and orphans."""
@@ -132,9 +127,9 @@ class Tables:
 
     def all_current(self, group: int | None) -> Iterator[Row]:
         if group is None:
-            return self._paged(f"SELECT {_ROW} FROM records WHERE current = 1 AND slot > ? ORDER BY slot")
+            return self._paged(f"SELECT {ROW} FROM records WHERE current = 1 AND slot > ? ORDER BY slot")
         return self._paged(
-            f"SELECT {_ROW} FROM members JOIN records ON slot = record "
+            f"SELECT {ROW} FROM members JOIN records ON slot = record "
             "WHERE scope = ? AND current = 1 AND record > ? ORDER BY record",
             group,
         )
@@ -148,23 +143,23 @@ class Tables:
         return (row for (slot,) in self._engine.rows(sql, arguments) for row in self.current_in([slot]))
 
     def current_in(self, slots: Sequence[int]) -> Iterator[Row]:
-        return self._among(f"SELECT {_ROW} FROM records WHERE current = 1 AND", slots)
+        return self._among(f"SELECT {ROW} FROM records WHERE current = 1 AND", slots)
 
     def whole(self, slots: Sequence[int]) -> Iterator[Row]:
-        return self._among(f"SELECT {_ROW} FROM records WHERE", slots)
+        return self._among(f"SELECT {ROW} FROM records WHERE", slots)
 
     def bare(self, slots: Sequence[int]) -> Iterator[Row]:
         return self._among(f"SELECT {_BARE_ROW} FROM records WHERE", slots)
 
     def with_id(self, identity: bytes) -> Row | None:
-        return next(iter(self._rows(f"SELECT {_ROW} FROM records WHERE id = ?", identity)), None)
+        return next(iter(self._rows(f"SELECT {ROW} FROM records WHERE id = ?", identity)), None)
 
     def sealed_in(self, group: int | None) -> Iterator[Row]:
         """Yield a group's records, or all, with those that have expired or wait for a release."""
         if group is None:
             return self.all_sealed()
         return self._paged(
-            f"SELECT {_ROW} FROM members JOIN records ON slot = record "
+            f"SELECT {ROW} FROM members JOIN records ON slot = record "
             "WHERE scope = ? AND version > 0 AND record > ? ORDER BY record",
             group,
         )
@@ -175,14 +170,14 @@ class Tables:
         return [slot for (slot,) in self._engine.rows("SELECT record FROM members WHERE scope = ?", (group,))]
 
     def all_sealed(self) -> Iterator[Row]:
-        return self._paged(f"SELECT {_ROW} FROM records WHERE version > 0 AND slot > ? ORDER BY slot")
+        return self._paged(f"SELECT {ROW} FROM records WHERE version > 0 AND slot > ? ORDER BY slot")
 
     def expired_slots(self, now: float) -> list[int]:
         sql = "SELECT slot FROM records WHERE expires_at <= ? AND slot NOT IN (SELECT slot FROM waiting)"
         return [slot for (slot,) in self._engine.rows(sql, (now,))]
 
     def record(self, slot: int) -> Row:
-        return _row(self._engine.one(f"SELECT {_ROW} FROM records WHERE slot = ?", (slot,)) or ())
+        return checked_row(self._engine.one(f"SELECT {ROW} FROM records WHERE slot = ?", (slot,)) or ())
 
     def has_orphans(self) -> bool:
         return self._engine.one("SELECT 1 FROM records WHERE version = 0 LIMIT 1") is not None
@@ -198,7 +193,7 @@ class Tables:
         self._engine.expect(_CURRENT, (tag,))
 
     def insert(self, rows: Iterable[Row]) -> None:
-        sql = f"INSERT INTO records ({_ROW}, current) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+        sql = f"INSERT INTO records ({ROW}, current) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
         self._engine.many(sql, [(*row, int(not row.is_orphan)) for row in rows])
 
     def update(self, row: Row) -> None:
@@ -262,7 +257,7 @@ class Tables:
         return list(found.values())
 
     def add_group(self, group: GroupRow) -> None:
-        self._engine.rows(f"INSERT INTO scopes ({_GROUP}) VALUES (?, ?, ?, ?, ?, ?)", group)
+        self._engine.rows(f"INSERT INTO scopes ({GROUP}) VALUES (?, ?, ?, ?, ?, ?)", group)
 
     def set_parent(self, slot: int, parent: int) -> None:
         self._engine.rows("UPDATE scopes SET parent = ? WHERE slot = ?", (parent, slot))
@@ -279,14 +274,24 @@ class Tables:
     # Changes
 
     def last_change(self) -> Change:
-        return Change(*self._engine.one("SELECT number, nonce FROM changes ORDER BY number DESC LIMIT 1") or (0, 0))
+        ends = (
+            f"(SELECT max(number) FROM changes WHERE number < {n + 1 << LANE_BITS})" for n in range(self._engine.lanes)
+        )
+        return frozenset(self._engine.rows(f"SELECT number, nonce FROM changes WHERE number IN ({', '.join(ends)})"))
 
     def changed_since(self, change: Change) -> list[tuple[int, bytes | None]] | None:
         """List each slot that changed, with its row's groups. Returns None if the log does not go back so far."""
-        if not self._engine.one("SELECT 1 FROM changes WHERE number = ? AND nonce = ?", change):
+        numbers = [number for number, _ in change]
+        seen = f"seen.number IN ({marks(len(numbers))})"
+        kept = self._engine.rows(f"SELECT number, nonce FROM changes seen WHERE {seen}", numbers)
+        if len(change) != self._engine.lanes or set(kept) != change:
             return None
-        sql = "SELECT changes.slot, scopes FROM changes LEFT JOIN records USING (slot) WHERE number > ?"
-        return self._engine.rows(sql, (change.number,))
+        later = f"changes.number > seen.number AND changes.number <= (seen.number | {(1 << LANE_BITS) - 1})"
+        return self._engine.rows(
+            f"SELECT changes.slot, scopes FROM changes seen JOIN changes ON {later} "
+            f"LEFT JOIN records ON records.slot = changes.slot WHERE {seen}",
+            numbers,
+        )
 
     # Tombstones
 
@@ -306,10 +311,10 @@ class Tables:
         )
 
     def _rows(self, sql: str, *arguments: object) -> list[Row]:
-        return [_row(values) for values in self._engine.rows(sql, arguments)]
+        return [checked_row(values) for values in self._engine.rows(sql, arguments)]
 
     def _groups(self, where: str, *arguments: object) -> list[GroupRow]:
-        return [GroupRow(*row) for row in self._engine.rows(f"SELECT {_GROUP} FROM scopes WHERE {where}", arguments)]
+        return [GroupRow(*row) for row in self._engine.rows(f"SELECT {GROUP} FROM scopes WHERE {where}", arguments)]
 
     def _among(self, sql: str, slots: Sequence[int]) -> Iterator[Row]:
         for page in _pages(slots):
@@ -319,6 +324,8 @@ class Tables:
         after = -1
         while page := self._rows(f"{sql} LIMIT {_PAGE}", *arguments, after):
             yield from page
+            if len(page) < _PAGE:
+                return
             after = page[-1].slot
 
 

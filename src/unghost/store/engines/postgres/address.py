@@ -18,8 +18,8 @@ class PostgresAddress:
     shown: str
     schema: str = "unghost"
     timeout: float = 30.0
-    session_pooler: bool = False
-    pool: int = 4  # The most connections of one `Memory`.
+    pooler: str | None = None  # Its mode, if the URL names one.
+    pool: int = 8  # The most connections of one `Memory`.
 
     def __str__(self) -> str:
         return self.shown
@@ -37,13 +37,13 @@ def parse(url: str) -> PostgresAddress:
     schema = ours.get("schema", PostgresAddress.schema)
     if not re.fullmatch("[a-z_][a-z0-9_]{0,62}", schema) or schema.startswith("pg_"):
         raise InvalidInput("'schema' must be a name of small letters, digits and _.")
-    if ours.get("pooler", "session") != "session":
-        raise InvalidInput("unghost does not work behind a transaction-mode pooler. 'pooler' can only be 'session'.")
+    if ours.get("pooler", "session") not in ("session", "transaction"):
+        raise InvalidInput("'pooler' must be 'session' or 'transaction'.")
     timeout = seconds(ours["timeout"], "'timeout'") if "timeout" in ours else PostgresAddress.timeout
     if not re.fullmatch("[1-9][0-9]?", pool := ours.get("pool", str(PostgresAddress.pool))):
         raise InvalidInput("'pool' must be a number of connections, from 1 to 99.")
     plain = f"{base}?{rest}" if rest else base
-    return PostgresAddress(plain, _shown(plain), schema, timeout, "pooler" in ours, int(pool))
+    return PostgresAddress(plain, _shown(plain), schema, timeout, ours.get("pooler"), int(pool))
 
 
 def _shown(url: str) -> str:

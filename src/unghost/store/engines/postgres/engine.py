@@ -1,8 +1,9 @@
-"""The store's queries on one session of PostgreSQL's primary.
+"""The store's queries on one connection to PostgreSQL's primary, which may lead through a pooler in any mode.
 
-Any error ends the session, and with it the lock and the transaction. The home's next call opens another.
+Any error ends the connection, and with it the lock and the transaction. The home's next call opens another.
 """
 
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,17 +13,20 @@ import psycopg
 
 from unghost.errors import NO_HOME, StorageError
 from unghost.ledger.receipts import Check
-from unghost.store.engines.postgres import schema, sessions
+from unghost.store.engines.postgres import schema, sessions, turns
 from unghost.store.engines.postgres.address import PostgresAddress
-from unghost.store.engines.postgres.pipeline import Pipeline, Timeout
+from unghost.store.engines.postgres.pipeline import CONTENTION, Pipeline, Timeout
 from unghost.store.engines.postgres.schema import STANDBYS
-from unghost.store.engines.protocol import ConnectionLost
+from unghost.store.engines.protocol import CHANGES, ConnectionLost, Overtaken
 
 STANDBY_WAIT = 2.0
 
 Query = tuple[str, Sequence[object]]
 
-_CHANGES = ("INSERT", "UPDATE", "DELETE")
+_MOST_QUEUED = 512
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
+_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+_COMMIT: Query = ("COMMIT", ())
 _BEHIND = f"SELECT count(*) {STANDBYS} AND coalesce(sender.flush_lsn, slot.restart_lsn, '0/0') < ?::text::pg_lsn"
 
 
@@ -31,37 +35,52 @@ class Missing(StorageError):
 
 
 class PostgresEngine:
+    """Its caller keeps threads apart. Only the heartbeat of a turn comes from another."""
+
+    lanes = schema.LANES
+
     def __init__(self, address: PostgresAddress, *, create: bool = False) -> None:
-        self.address, self.lock_number = address, sessions.lock_number(address)
-        self._in_transaction = self._closed = False
+        self.address, self.turns = address, turns.Turns(address)
+        self._in_transaction = self._has_changes = self._has_turn = self._yields = self._closed = False
         self._awaited: dict[int, str] = {}  # By intent, a place in the WAL at or after its commit.
         self._standbys = (0.0, 0)
-        self.unlocks_on_commit = False
+        self.unlocks_on_commit = self.opens_gate_on_commit = False
+        self.before_yielding: list[list[Any]] = []
         self._expected: dict[str, Sequence[object]] = {}
         self._known: dict[tuple[object, ...], list[Any]] = {}
+        self._sending, self._beating, self._answered = threading.RLock(), False, 0.0
         connection = sessions.connect(address)
         try:
+            own = sessions.is_own(connection, address)
+            local = sessions.settings(connection, address, local=True)
+            self._settings: list[Query] = [] if own else [(local, ())]  # For the start of each transaction.
+            if own:
+                connection.execute(sessions.settings(connection, address, local=False))
             found = schema.version(connection, address.schema)
             if not (found or create):
                 raise Missing(NO_HOME.format(address))
             if found < schema.FORMAT:
-                schema.upgrade(connection, address.schema, self.lock_number)
+                schema.upgrade(connection, address.schema, self.turns.turn, local)
             self.name = f"data on the primary {connection.info.host}:{connection.info.port}"
-            self._pipeline = Pipeline(connection, address.timeout)
+            self._pipeline = Pipeline(connection, address.timeout, prepare=own)
         except BaseException as error:  # noqa: BLE001 - `_failure` passes the others on.
             connection.close()
             raise self._failure(error) from None
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._pipeline.close()
+        with self._sending:
+            if not self._closed:
+                self._closed, self._has_turn = True, False
+                self._pipeline.close()
 
     def was_replaced(self) -> bool:
-        return self._closed or self._pipeline.is_broken()
+        with self._sending:
+            return self._closed or self._pipeline.is_broken()
+
+    # Queries
 
     def rows(self, sql: str, arguments: Sequence[object] = ()) -> list[Any]:
-        if not sql.startswith(_CHANGES):
+        if not sql.startswith(CHANGES):
             known = self._known.pop((sql, *arguments), None) if self._known else None
             return self.answers([(sql, arguments)])[0] if known is None else known
         self.many(sql, [arguments])
@@ -72,74 +91,130 @@ class PostgresEngine:
         return rows[0] if rows else None
 
     def many(self, sql: str, arguments: Iterable[Sequence[object]]) -> None:
+        """Inside a transaction, they go with the next query."""
         self._known.clear()
+        if alone := not self._in_transaction:
+            self.begin()
         for each in arguments:
-            self.queue(sql, each)
-        if not self._in_transaction:
-            self._finish()
+            self._has_changes = True
+            self._send([(sql, each)], int(self._pipeline.queued >= _MOST_QUEUED))
+        if alone:
+            self._end("COMMIT")
 
     def answers(self, queries: Sequence[Query]) -> list[list[Any]]:
-        """In one round trip."""
-        for query in queries:
-            self.queue(*query)
-        return self._finish(len(queries)) or [[]]
+        """Run queries in one round trip, each on the data as it is then."""
+        if self._in_transaction or self._has_turn:
+            return self._send(queries, len(queries))
+        if len(queries) == 1 and queries[0][0].lstrip().startswith("SELECT"):
+            return self._send([*self._settings, *queries], 1)
+        return self._send([(_BEGIN, ()), *self._settings, *queries, _COMMIT], len(queries))
 
     def expect(self, sql: str, arguments: Sequence[object] = ()) -> None:
         self._expected[sql] = arguments
 
-    def with_expected(self, lock: Query, query: Query) -> list[Any] | None:
-        """Ask for the lock, and with it for the first queries under it. Returns None if the lock was not granted.
+    def _send(self, queries: Sequence[Query], answers: int = 0) -> list[list[Any]]:
+        """Queue statements. For the answers of the last queries, send all that is queued and wait."""
+        with self._sending:
+            if self._closed:
+                raise ConnectionLost(f"The connection to {self.address} was lost in the middle of a call. Try again.")
+            try:
+                for query in queries:
+                    self._pipeline.queue(*query)
+                if not answers:
+                    return []
+                found = self._pipeline.finish(answers)
+                self._answered = time.monotonic()
+                return found
+            except BaseException as error:  # noqa: BLE001 - `_failure` passes the others on.
+                if self._yields and isinstance(error, CONTENTION):
+                    self.before_yielding = self._pipeline.before_failure
+                    self._end("ROLLBACK")
+                    raise Overtaken from None
+                self.close()
+                raise self._failure(error) from None
 
-        Each expected answer serves once, until anything is changed.
-        """
-        granted, first, *others = self.answers([lock, query, *self._expected.items()])
-        if granted == [(False,)]:
-            return None
-        expected, self._expected = self._expected.items(), {}
-        self._known = {(sql, *arguments): rows for (sql, arguments), rows in zip(expected, others, strict=True)}
-        return first
-
-    def unlock(self) -> None:
-        self._known.clear()
-        self.queue("SELECT pg_advisory_unlock(?)", (self.lock_number,))
-        if self._finish() != [[(True,)]]:
-            self.close()  # Only a pooler in transaction mode can have given us another session.
-
-    def queue(self, sql: str, arguments: Sequence[object] = ()) -> None:
-        """It goes with the next query."""
-        if self._closed:
-            raise ConnectionLost(f"The connection to {self.address} was lost in the middle of a call. Try again.")
-        try:
-            self._pipeline.queue(sql, arguments)
-        except BaseException as error:  # noqa: BLE001 - `_failure` passes the others on.
-            self.close()
-            raise self._failure(error) from None
-
-    def _finish(self, count: int = 1) -> list[list[Any]]:
-        try:
-            return self._pipeline.finish(count)
-        except BaseException as error:  # noqa: BLE001 - `_failure` passes the others on.
-            self.close()
-            raise self._failure(error) from None
+    # Transactions
 
     def begin(self, *, write: bool = True) -> None:
-        self.queue("BEGIN" if write else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        if not self._has_turn:  # Or one is open, and nobody else changes anything.
+            self._send([(_BEGIN if write else _SNAPSHOT, ()), *self._settings])
         self._in_transaction = True
 
+    def begin_yielding(self, conditions: Sequence[Query], patience: float) -> None:
+        """Begin a transaction that raises `Overtaken` if one of these statements, or a wait for a lock, fails."""
+        self.begin()
+        self._yields = True
+        self._send(
+            [(self.turns.bound_silence, ()), (f"SET LOCAL lock_timeout = {round(1000 * patience)}", ()), *conditions]
+        )
+
     def commit(self) -> None:
-        self._in_transaction = False
-        self.queue("COMMIT")
-        if self.unlocks_on_commit:
-            self.unlocks_on_commit = False
-            self.unlock()
-        else:
-            self._finish()
+        self._end("COMMIT")
 
     def rollback(self) -> None:
-        if self._in_transaction:
+        if self._in_transaction and self._has_turn and not self._has_changes:
             self._in_transaction = False
+        elif self._in_transaction:
+            self.unlocks_on_commit = self.opens_gate_on_commit = False
             with suppress(StorageError):
-                self.rows("ROLLBACK")
+                self._end("ROLLBACK")
+
+    def _end(self, how: str) -> None:
+        following = [(turns.RELEASE, ())] if self.unlocks_on_commit else self._pinning() if self._has_turn else []
+        following += [(self.turns.open_gate, ())] if self.opens_gate_on_commit else []
+        if self.unlocks_on_commit:
+            self._known.clear()
+        with self._sending:
+            self._has_turn &= not self.unlocks_on_commit
+            self._in_transaction = self._has_changes = self.unlocks_on_commit = self.opens_gate_on_commit = False
+            try:
+                self._send([(how, ()), *following], 1)
+            finally:
+                self._yields = False
+
+    # The turn
+
+    def lock(self, *, wait: bool = True, first: Query = ("SELECT", ())) -> list[Any] | None:
+        """Take the turn, and return the answer to the first query in it. Returns None if another client has it.
+
+        The expected queries come with it. Each of their answers serves once, until anything is changed.
+        """
+        expected = self._expected.items()
+        taking = [*self._pinning(), (self.turns.take(wait=wait), ()), (turns.GRANTED, ())]
+        granted, found, *others = self._send([*taking, first, *expected], 2 + len(expected))
+        if granted != [(True,)]:
+            self._end("COMMIT")
+            return None
+        self._known = {(sql, *arguments): rows for (sql, arguments), rows in zip(expected, others, strict=True)}
+        with self._sending:
+            self._has_turn, self._expected = True, {}
+            if not self._beating:
+                with suppress(RuntimeError):  # No thread starts once the program is ending.
+                    threading.Thread(target=self._beat, name="unghost-heartbeat", daemon=True).start()
+                    self._beating = True
+        return found
+
+    def unlock(self, last: Query | None = None) -> list[Any]:
+        """End the turn, and return the answer to the last query in it."""
+        self._known.clear()
+        with self._sending:
+            self._has_turn = self._in_transaction = self.unlocks_on_commit = self.opens_gate_on_commit = False
+            return self._send([*([last] if last else []), ("ROLLBACK", ()), (turns.RELEASE, ())], 1 + bool(last))[0]
+
+    def _pinning(self) -> list[Query]:
+        return [(_BEGIN, ()), *self._settings, (self.turns.bound_silence, ())]
+
+    def _beat(self) -> None:
+        """Show the server that this process lives, while its turn waits for Vault or for the caller's code."""
+        while True:
+            time.sleep(turns.HEARTBEAT)
+            with self._sending:
+                if not self._has_turn:
+                    self._beating = False
+                    return
+                if time.monotonic() - self._answered >= turns.HEARTBEAT:
+                    with suppress(StorageError):  # That has closed it, as the turn's next query finds.
+                        self._send([("SELECT", ())], 1)
 
     @contextmanager
     def impatient(self, seconds: float) -> Iterator[None]:
@@ -174,7 +249,7 @@ class PostgresEngine:
             return StorageError(f"{self.address} did not answer within {self.address.timeout:g} s. {unsure}")
         if isinstance(error, psycopg.errors.LockNotAvailable):
             return StorageError(f"Another client kept {self.address} busy for {self.address.timeout:g} s. Try again.")
-        if isinstance(error, psycopg.OperationalError):
+        if isinstance(error, psycopg.OperationalError | psycopg.errors.IdleInTransactionSessionTimeout):
             return ConnectionLost(f"Cannot use {self.address}: {sessions.first_line(error)}. {unsure}")
         if isinstance(error, psycopg.Error):
             return StorageError(f"Cannot use {self.address}: {sessions.first_line(error)}.")

@@ -1,69 +1,70 @@
-"""Where the database stands, in one query that every call begins with, and the lock that clients take turns on."""
+"""Where the database stands, in one query that every call begins with, and the two ways to change it.
 
+A client takes the turn, or it commits on the condition that all it has read still stands.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from hashlib import sha256
+from typing import Any
 
 from unghost.errors import StorageError
 from unghost.keyring.vault.freshness import View
-from unghost.store.engines.postgres.engine import PostgresEngine
+from unghost.store.crypto import Row
+from unghost.store.engines.postgres.engine import PostgresEngine, Query
 
-# A restored row has a new xmin, and a restored table a new file, whatever their contents.
-_LOOK = """
-SELECT (SELECT ledger.xmin::text || '/' || position FROM ledger ORDER BY position DESC LIMIT 1),
-    (SELECT xmin::text FROM state), (SELECT leased FROM leases), (SELECT xmin::text FROM policy),
-    pg_relation_filenode('records')::bigint
+# What only the turn's holder changes. A restored row has a new xmin, and a restored table a new file.
+_EPOCH = """concat_ws('/',
+    (SELECT ledger.xmin::text || '/' || position FROM ledger WHERE event != 'outcome' ORDER BY position DESC LIMIT 1),
+    (SELECT xmin::text FROM state), (SELECT xmin::text FROM policy), EXISTS (SELECT FROM cases WHERE retry = 1),
+    pg_relation_filenode('records'), extract(epoch FROM pg_postmaster_start_time()))
 """
-_LEASE = "UPDATE leases SET leased = greatest(leased, ?)"
-_RUN = """
-SELECT extract(epoch FROM pg_postmaster_start_time())::text, oid::bigint
-FROM pg_database WHERE datname = current_database()
+_LOOK = f"""
+SELECT {_EPOCH}, (SELECT max(position) FROM ledger), slots, labelled,
+    extract(epoch FROM pg_postmaster_start_time())::text,
+    (SELECT oid::bigint FROM pg_database WHERE datname = current_database())
+FROM leases
 """
+_LEASE = "UPDATE leases SET slots = greatest(slots, ?)"
+_CLAIM = "WITH claimed AS (UPDATE leases SET slots = ? WHERE slots <= ? RETURNING 1) SELECT count(*) FROM claimed"
+_LABELLED = "UPDATE leases SET labelled = ? WHERE labelled < ?"
+
+# Each sealing has a new nonce, which follows the format's byte.
+_SEEN = f"""{_EPOCH} || '/' || coalesce((
+    SELECT string_agg(slot || ':' || encode(substr(sealed, 2, 12), 'hex'), ',' ORDER BY slot)
+    FROM records WHERE current = 1 AND tag = ANY (?::text::bytea[])
+), '') || '/' || coalesce((
+    SELECT string_agg(slot::text, ',' ORDER BY slot) FROM scopes WHERE tag = ANY (?::text::bytea[])
+), '')
+"""
+_COMPARE = f"SELECT set_config('unghost.stands', ({_SEEN} = ?)::text, true)"
+_REQUIRE = """
+DO $$ BEGIN IF NOT current_setting('unghost.stands')::boolean THEN
+    RAISE serialization_failure USING MESSAGE = 'Another unghost client came first. This one will try again.';
+END IF; END $$
+"""
+_LOCK_NAMES = """
+SELECT count(pg_advisory_xact_lock(number)::text) FROM unnest(?::text::bigint[]) number
+WHERE (SELECT pg_advisory_xact_lock_shared(?)::text) IS NOT NULL
+"""
+_MOST_LOCKS = 48  # The server has room for 64 in each transaction, on average. A larger write closes the gate.
+
+Records = Mapping[bytes, Row | None]  # By tag.
+Groups = Mapping[bytes, Collection[int]]  # The slots of each tag.
 
 
 class PostgresLock:
     shared = True
 
     def __init__(self, engine: PostgresEngine) -> None:
-        self._engine = engine
-        self._run = sha256(repr(engine.one(_RUN)).encode()).digest()[:12]
+        self.engine = engine
         self._policy: str | None = None
         self._leased = 0
-        self._leaving = False
+        self._leaving = self._has_turn = False
 
     def look(self) -> View:
-        return self._view(self._engine.one(_LOOK))
-
-    def acquire(self, wait: bool) -> View | None:
-        self._leaving = False
-        lock = "SELECT pg_advisory_lock(?)::text" if wait else "SELECT pg_try_advisory_lock(?)"
-        try:
-            # The look is a statement of its own, so that it sees all that the last holder did.
-            found = self._engine.with_expected((lock, (self._engine.lock_number,)), (_LOOK, ()))
-            return None if found is None else self._view(found[0])
-        except BaseException:
-            self._engine.close()
-            raise
-
-    def release_on_commit(self) -> None:
-        self._leaving = self._engine.unlocks_on_commit = not self._leased
-
-    def release(self, *, look: bool) -> View | None:
-        gone = self._leaving and not self._engine.unlocks_on_commit
-        self._leaving = self._engine.unlocks_on_commit = False
-        with suppress(StorageError):  # The lock has gone with the session.
-            if self._leased:  # Again, in case its transaction was rolled back.
-                self._engine.rows(_LEASE, (self._leased,))
-                self._leased = 0
-            view = self.look() if look and not gone else None
-            self._policy = None
-            if not gone:
-                self._engine.unlock()
-            return view
-        return None
-
-    def note_leased(self, count: int) -> None:
-        self._engine.rows(_LEASE, (count,))
-        self._leased = count
+        return self._view(self.engine.one(_LOOK))
 
     def policy_edition(self) -> str:
         """From this call's look, if it has had one."""
@@ -72,9 +73,97 @@ class PostgresLock:
         edition, self._policy = self._policy, None
         return edition or ""
 
-    def _view(self, found: list[object]) -> View:
-        tip, state, leased, edition, file = found
-        if not isinstance(leased, int):
+    def _view(self, found: Sequence[Any] | None) -> View:
+        if not found or found[0].count("/") != 6:
             raise StorageError("The database is being restored, or its restore was cut short.")
-        self._policy = f"{edition}/{file}"
-        return View((tip, state, leased), self._run + str(file).encode(), leased)
+        epoch, last, leased, labelled, *run = found
+        _, anchor, _, policy, _, file, _ = epoch.split("/")
+        self._policy = f"{policy}/{file}"
+        return View((epoch, last, leased), _digest(tuple(run)) + file.encode(), leased, labelled, int(anchor), epoch)
+
+    # The turn
+
+    def acquire(self, wait: bool) -> View | None:
+        self._leaving = False
+        try:
+            # The look is a statement of its own, so that it sees all that the last holder did.
+            found = self.engine.lock(wait=wait, first=(_LOOK, ()))
+            self._has_turn = found is not None
+            return None if found is None else self._view(found[0] if found else None)
+        except BaseException:
+            self.engine.close()
+            raise
+
+    def release_on_commit(self) -> None:
+        self._leaving = self.engine.unlocks_on_commit = not self._leased
+
+    def admit_writers_on_commit(self) -> None:
+        self.engine.opens_gate_on_commit = True
+
+    def release(self, *, look: bool) -> View | None:
+        gone = self._leaving and not self.engine.unlocks_on_commit
+        self._leaving = self._has_turn = self.engine.unlocks_on_commit = False
+        try:
+            with suppress(StorageError):  # The lock has gone with the session.
+                if self._leased:  # Again, in case its transaction was rolled back.
+                    self.engine.rows(_LEASE, (self._leased,))
+                found = [] if gone else self.engine.unlock((_LOOK, ()) if look else None)
+                return self._view(found[0]) if look and found else None
+            return None
+        finally:
+            self._policy, self._leased = None, 0
+
+    def note_leased(self, lease: range) -> bool:
+        if self._has_turn:
+            self.engine.rows(_LEASE, (lease.stop,))
+            self._leased = lease.stop
+            return True
+        return self.engine.rows(_CLAIM, (lease.stop, lease.start)) == [(1,)]
+
+    # Without the turn
+
+    def look_with(self, queries: Sequence[Query]) -> tuple[View, list[list[Any]]]:
+        """Run queries, and look afterwards, in one round trip."""
+        *answers, found = self.engine.answers([*queries, (_LOOK, ())])
+        return self._view(found[0] if found else None), answers
+
+    def stands(self, epoch: str, records: Records, groups: Groups) -> bool:
+        seen = self.engine.one(f"SELECT {_SEEN}", (_tags(records), _tags(groups)))
+        return bool(seen == (_expected(epoch, records, groups),))
+
+    def begin_if(
+        self, epoch: str, records: Records, groups: Groups, locked: Collection[bytes], patience: float
+    ) -> None:
+        """Begin a transaction that commits only if these still stand, and that excludes others from the locked tags.
+
+        It goes to the server in one piece with its commit, so no lock waits for this client's network.
+        """
+        gate = self.engine.turns.gate
+        numbers = ",".join(map(str, sorted({int.from_bytes(tag[:8], signed=True) for tag in locked})))
+        locking: Query = (_LOCK_NAMES, (f"{{{numbers}}}", gate))
+        if not 0 < len(locked) <= _MOST_LOCKS:
+            locking = ("SELECT pg_advisory_xact_lock(?)::text", (gate,))
+        comparing = (_COMPARE, (_tags(records), _tags(groups), _expected(epoch, records, groups)))
+        self.engine.begin_yielding([(_LOOK, ()), locking, comparing, (_REQUIRE, ())], patience)
+
+    def look_before_waiting(self) -> View | None:
+        """Return where the data stood as a transaction began that was then overtaken."""
+        return next((self._view(rows[0]) for rows in self.engine.before_yielding if rows), None)
+
+    def note_labelled(self, count: int) -> None:
+        self.engine.rows(_LABELLED, (count, count))
+
+
+def _tags(tags: Iterable[bytes]) -> str:
+    return "{" + ",".join(rf"\\x{tag.hex()}" for tag in tags) + "}"
+
+
+def _expected(epoch: str, records: Records, groups: Groups) -> str:
+    rows = sorted((row.slot, row.sealed[1:13].hex()) for row in records.values() if row and row.sealed is not None)
+    slots = sorted(slot for each in groups.values() for slot in each)
+    return f"{epoch}/{','.join(f'{slot}:{nonce}' for slot, nonce in rows)}/{','.join(map(str, slots))}"
+
+
+@lru_cache(maxsize=16)
+def _digest(run: tuple[object, ...]) -> bytes:
+    return sha256(repr(run).encode()).digest()[:12]

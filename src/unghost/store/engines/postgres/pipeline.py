@@ -18,9 +18,11 @@ from psycopg.pq import ConnStatus, ExecStatus
 from psycopg.pq.abc import PGresult
 
 _MOST_PREPARED_ARGUMENTS = 10  # Longer lists come in every length.
-_MOST_QUEUED = 512
 _BINARY = 1
 _ROWS, _SYNC, _ERROR = map(int, (ExecStatus.TUPLES_OK, ExecStatus.PIPELINE_SYNC, ExecStatus.FATAL_ERROR))
+
+# The errors after which the pipeline can go on.
+CONTENTION = (psycopg.errors.SerializationFailure, psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected)
 
 
 class Timeout(Exception):
@@ -28,12 +30,16 @@ class Timeout(Exception):
 
 
 class Pipeline:
-    def __init__(self, connection: psycopg.Connection[Any], timeout: float) -> None:
+    """It may `prepare` statements only if the session is its own."""
+
+    def __init__(self, connection: psycopg.Connection[Any], timeout: float, *, prepare: bool) -> None:
         self._connection, self._pg, self._timeout = connection, connection.pgconn, timeout
         self._loader = Transformer(connection)
         self._prepared: dict[str, bytes] = {}
-        self._prefix = os.urandom(4).hex()  # A pooler may hand on a session that still has another client's.
-        self._queued = 0
+        self._preparing: list[str] = []
+        self._most_arguments = _MOST_PREPARED_ARGUMENTS if prepare else -1
+        self.queued = 0
+        self.before_failure: list[list[Any]] = []  # The answers that came before the last error.
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._pg.socket, selectors.EVENT_READ)
         self._pg.enter_pipeline_mode()
@@ -44,28 +50,28 @@ class Pipeline:
 
     def is_broken(self) -> bool:
         """An idle session has something to read only when the server is ending it."""
-        return self._pg.status != ConnStatus.OK or (not self._queued and bool(self._selector.select(0)))
+        return self._pg.status != ConnStatus.OK or (not self.queued and bool(self._selector.select(0)))
 
     def queue(self, sql: str, arguments: Sequence[object] = ()) -> None:
-        if self._queued >= _MOST_QUEUED:
-            self.finish()
-        if not arguments:
-            self._pg.send_query_prepared(self._name(sql), None, None, _BINARY)
+        values = [each if type(each) is bytes else _dumped(each) for each in arguments] if arguments else None
+        formats = [isinstance(each, (bytes, str)) for each in arguments] if arguments else None
+        if len(arguments) > self._most_arguments:
+            self._pg.send_query_params(_numbered(sql), values, None, formats, _BINARY)
         else:
-            values = [each if type(each) is bytes else _dumped(each) for each in arguments]
-            formats = [isinstance(each, (bytes, str)) for each in arguments]
-            if len(arguments) > _MOST_PREPARED_ARGUMENTS:
-                self._pg.send_query_params(_numbered(sql), values, None, formats, _BINARY)
-            else:
-                self._pg.send_query_prepared(self._name(sql), values, formats, _BINARY)
-        self._queued += 1
+            self._pg.send_query_prepared(self._name(sql), values, formats, _BINARY)
+        self.queued += 1
 
     def finish(self, count: int = 1) -> list[list[Any]]:
-        """Wait for all that is queued. Returns the rows of the last `count` queries, if there were so many."""
-        pg, answers, self._queued = self._pg, [], 0
+        """Wait for all that is queued. Returns the rows of the last `count` queries, if there were so many.
+
+        After an error the server skips the rest, and neither parses nor logs it.
+        """
+        pg, self.queued, preparing, self._preparing = self._pg, 0, self._preparing, []
+        answers: list[PGresult] = []
         pg.pipeline_sync()
         while pg.flush():
             self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE)
+        failure = None
         while True:
             while pg.is_busy():
                 self._wait(selectors.EVENT_READ)
@@ -75,9 +81,17 @@ class Pipeline:
             elif (status := result.status) == _ROWS:
                 answers.append(result)
             elif status == _SYNC:
-                return list(map(self._load, answers[-count:]))
+                break
             elif status == _ERROR:
-                raise psycopg.errors.error_from_result(result)
+                failure = psycopg.errors.error_from_result(result)
+                if not isinstance(failure, CONTENTION):
+                    raise failure
+        if failure:
+            self.before_failure = list(map(self._load, answers))
+            for sql in preparing:
+                del self._prepared[sql]
+            raise failure
+        return list(map(self._load, answers[-count:]))
 
     def _load(self, result: PGresult) -> list[Any]:
         if not result.ntuples:
@@ -87,7 +101,8 @@ class Pipeline:
 
     def _name(self, sql: str) -> bytes:
         if sql not in self._prepared:
-            self._prepared[sql] = f"{self._prefix}{len(self._prepared)}".encode()
+            self._prepared[sql] = os.urandom(8).hex().encode()  # A pooler's session may still have another client's.
+            self._preparing.append(sql)
             self._pg.send_prepare(self._prepared[sql], _numbered(sql))
         return self._prepared[sql]
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from unghost.errors import StorageError
+from unghost.store.engines.protocol import LANE_BITS
 from unghost.store.engines.sqlite_schema import CHANGES_KEPT
 
 _FIRST = f"""
@@ -73,7 +74,36 @@ END $$;
 CREATE TRIGGER changed AFTER INSERT OR UPDATE OR DELETE ON records FOR EACH ROW EXECUTE FUNCTION note_change();
 """
 
-STEPS = (_FIRST,)
+LANES = 16
+
+# Writers commit in any order, but a reader of the log of changes needs to know what is new. So the log has lanes, and
+# a transaction has one to itself. No step adds a table or a function: `pg_restore --clean` of an older dump would fail.
+_CONCURRENT = f"""
+-- A client of format 1 that is still connected fails on this name, and reads the format when it connects again.
+ALTER TABLE leases RENAME leased TO slots;
+ALTER TABLE leases ADD labelled bigint NOT NULL DEFAULT 0;
+ALTER TABLE changes ALTER number DROP IDENTITY;
+INSERT INTO changes (number, slot) SELECT lane << {LANE_BITS}, -1 FROM generate_series(0::bigint, {LANES - 1}) lane
+WHERE lane > 0 OR NOT EXISTS (SELECT 1 FROM changes);
+CREATE OR REPLACE FUNCTION note_change() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE lane integer := 0; first bigint; latest bigint;
+BEGIN
+    WHILE NOT pg_try_advisory_xact_lock(tg_relid::integer, lane) LOOP
+        lane := lane + 1;
+        IF lane = {LANES} THEN
+            lane := pg_backend_pid() % {LANES};
+            PERFORM pg_advisory_xact_lock(tg_relid::integer, lane);
+        END IF;
+    END LOOP;
+    first := lane::bigint << {LANE_BITS};
+    SELECT greatest(max(number), first) + 1 INTO latest FROM changes WHERE number < first + {1 << LANE_BITS};
+    INSERT INTO changes (number, slot) VALUES (latest, coalesce(new.slot, old.slot));
+    IF latest % 1024 = 0 THEN DELETE FROM changes WHERE number BETWEEN first AND latest - {CHANGES_KEPT}; END IF;
+    RETURN NULL;
+END $$;
+"""
+
+STEPS = (_FIRST, _CONCURRENT)
 FORMAT = len(STEPS)
 
 # Promotion replays all that a standby has flushed. A slot shows that to any role, and also while its standby is away.
@@ -90,9 +120,10 @@ def version(connection: Any, schema: str) -> int:
     listed = "SELECT 1 FROM pg_tables WHERE schemaname = %s AND tablename = 'unghost_format'"
     if not connection.execute(listed, (schema,)).fetchone():
         return 0
-    (found,) = connection.execute("SELECT max(version) FROM unghost_format").fetchone()
+    (found,) = connection.execute(f'SELECT max(version) FROM "{schema}".unghost_format').fetchone()
     # A restore loads the rows first, then makes the indexes, and the trigger last.
-    whole = connection.execute("SELECT 1 FROM pg_trigger WHERE tgrelid = to_regclass('records')").fetchone()
+    triggers = "SELECT 1 FROM pg_trigger WHERE tgrelid = to_regclass(%s)"
+    whole = connection.execute(triggers, (f'"{schema}".records',)).fetchone()
     if found is None or (found <= FORMAT and not whole):
         raise StorageError("The database is being restored, or its restore was cut short.")
     if found > FORMAT:
@@ -100,9 +131,11 @@ def version(connection: Any, schema: str) -> int:
     return int(found)
 
 
-def upgrade(connection: Any, schema: str, lock: int) -> None:
+def upgrade(connection: Any, schema: str, lock: int, settings: str) -> None:
     """In one transaction and under the home's lock, so that several clients may start at once."""
     with connection.transaction():
+        connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        connection.execute(settings)
         connection.execute("SELECT pg_advisory_xact_lock(%s)", (lock,))
         if (found := version(connection, schema)) == 0:
             # Or a forget with a reference that the database cannot store could never be finished.

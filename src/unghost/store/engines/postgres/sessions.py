@@ -9,28 +9,7 @@ from unghost import extras
 from unghost.errors import StorageError
 from unghost.store.engines.postgres.address import PostgresAddress
 
-# Every query has an index. A plan made while the tables were small must not scan them once they are large.
-# synchronous_commit is set even to what it is, or a reload could turn it off. A role's timeouts, of which older servers
-# lack some, would end a session that holds a lock while Vault or a guarded store is at work.
-_SETTINGS = """
-SET search_path = "{schema}";
-SET enable_seqscan = off;
-SET jit = off;
-SET plan_cache_mode = force_generic_plan;
-SET default_transaction_isolation = 'read committed';
-SET lock_timeout = {milliseconds};
-SET tcp_keepalives_idle = 10;
-SET tcp_keepalives_interval = 5;
-SET tcp_keepalives_count = 3;
-SELECT set_config(name, replace(setting, 'off', 'on'), false) FROM pg_settings WHERE name = 'synchronous_commit';
-SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN
-    ('statement_timeout', 'transaction_timeout', 'idle_session_timeout', 'idle_in_transaction_session_timeout');
-"""
 _LASTING = ("authentication failed", "does not exist", "no password", "pg_hba.conf", "permission denied", "invalid ")
-_POOLED = (
-    "There is a pooler in front of {}. unghost takes turns on a session's advisory lock, so it does not work behind a "
-    "transaction-mode pooler. Connect directly, or to a session-mode pool with ?pooler=session."
-)
 
 
 def lock_number(address: PostgresAddress, name: str = "") -> int:
@@ -60,16 +39,33 @@ def _session(psycopg: Any, address: PostgresAddress) -> Any:
     given = psycopg.conninfo.conninfo_to_dict(address.url)
     usual = {"connect_timeout": min(math.ceil(address.timeout), 5), "application_name": "unghost"}
     fixed = {"target_session_attrs": "read-write", "client_encoding": "UTF8"}
-    connection = psycopg.connect(**usual | given | fixed, autocommit=True, prepare_threshold=None)
-    try:
-        # A pooler makes up the process id that it greets a client with.
-        (process,) = connection.execute("SELECT pg_backend_pid()").fetchone()
-        if process != connection.info.backend_pid and not address.session_pooler:
-            raise StorageError(_POOLED.format(address))
-        connection.execute(
-            _SETTINGS.format(schema=address.schema, milliseconds=min(math.ceil(address.timeout * 1000), 1 << 30))
-        )
-    except BaseException:
-        connection.close()
-        raise
-    return connection
+    return psycopg.connect(**usual | given | fixed, autocommit=True, prepare_threshold=None)
+
+
+def is_own(connection: Any, address: PostgresAddress) -> bool:
+    """Whether each transaction will run in the same session. A pooler makes up the process id that it greets with."""
+    if address.pooler:
+        return address.pooler == "session"
+    return bool(connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,))
+
+
+def settings(connection: Any, address: PostgresAddress, *, local: bool) -> str:
+    """Return a query without rows that applies our settings, to the session or to one transaction."""
+    # A role's timeouts would end a session that holds a lock while Vault or a guarded store is at work.
+    timeouts = ["statement", "idle_in_transaction_session"]
+    timeouts += ["idle_session"] if connection.info.server_version >= 140000 else []
+    timeouts += ["transaction"] if connection.info.server_version >= 170000 else []
+    values = {f"{name}_timeout": "'0'" for name in timeouts} | {
+        "search_path": f"'\"{address.schema}\"'",
+        "lock_timeout": f"'{min(math.ceil(address.timeout * 1000), 1 << 30)}'",
+        # Every query has an index. A plan made while the tables were small must not scan them once they are large.
+        "enable_seqscan": "'off'",
+        "jit": "'off'",
+        "plan_cache_mode": "'force_generic_plan'",
+        # It is set even to what it is, or a reload could turn it off.
+        "synchronous_commit": "replace(current_setting('synchronous_commit'), 'off', 'on')",
+    }
+    if not local:
+        values |= {"tcp_keepalives_idle": "'10'", "tcp_keepalives_interval": "'5'", "tcp_keepalives_count": "'3'"}
+    calls = " || ".join(f"set_config('{name}', {value}, {local})" for name, value in values.items())
+    return f"SELECT WHERE {calls} IS NULL"

@@ -1,0 +1,1 @@
+"""Changing a cluster's home without its lock."""
