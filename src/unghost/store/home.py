@@ -17,8 +17,9 @@ from unghost.errors import Error, StorageError
 from unghost.keyring.file import KEYRING, FileKeyring
 from unghost.keyring.protocol import NeedsTurn
 from unghost.keyring.vault.freshness import Freshness
+from unghost.rules.names import Namespace
 from unghost.rules.policy import Policy
-from unghost.store import connections, recovery, waits, write
+from unghost.store import connections, read, recovery, waits, write
 from unghost.store.attempts.attempt import PATIENCE, Attempt, Attempts
 from unghost.store.attempts.tables import Remembered
 from unghost.store.drafts import Draft
@@ -127,13 +128,18 @@ class Home:
             self._marking = threading.Thread(target=work, name="unghost-marks")
             self._marking.start()
 
-    def read(self, work: Callable[[Storage], _T]) -> _T:
-        """Run a short read, which waits for no other thread or process. The row or the key can each refuse it."""
+    def read(self, work: Callable[[Storage], _T], name: tuple[Namespace, str] | None = None) -> _T:
+        """Run a short read, which waits for no other thread or process. The row or the key can each refuse it.
+
+        A server is asked for the record of this `name` in the call's first round trip.
+        """
         if self._is_cluster and (attempt := self._attempt()):
             return work(attempt)
         held: list[bool] = []
         try:
             if self._try_turn(held):
+                if self._on_server and name and self._storage and not (self._kept_locked or self._changing):
+                    read.prefetch(self._storage, *name)
                 return self._read_here(work)
         finally:
             if True in held:

@@ -296,7 +296,7 @@ class Memory:
 
     def _find(self, key: str, namespace: NamespaceLike) -> Opened | None:
         name, labels = names.name(key, "The key"), names.namespace(namespace)
-        opened = self._home.read(lambda storage: read.find(storage, name, labels))
+        opened = self._home.read(lambda storage: read.find(storage, name, labels), (labels, name))
         return renewal.note_read(self._home, opened) if opened else None
 
     # Forgetting. The overloads tell a type checker that only a dry run returns a `Plan`.

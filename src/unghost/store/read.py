@@ -74,6 +74,12 @@ def live(storage: Storage, row: Row | None, now: float, own: bytes | None = None
     return None if opened is None or lifetimes.too_old(storage.policy, opened.payload, now) else opened
 
 
+def prefetch(storage: Storage, namespace: Namespace, key: str) -> None:
+    """Announce the query that `find` will make. The cache may be stale, which costs a query."""
+    if (path := storage.cache.paths.get((Kind.NAMESPACE, namespace))) or not namespace:
+        storage.tables.prefetch_current(groups.tag_below(storage, path or [], Kind.RECORD, key))
+
+
 def find(storage: Storage, key: str, namespace: Namespace) -> Opened | None:
     """Fetch and decrypt the live record of this name, or return None."""
     tag, tried = groups.record_tag(storage, namespace, key), None

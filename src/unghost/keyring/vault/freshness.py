@@ -73,6 +73,7 @@ class Freshness:
         return standing + self._follower.edition + head.stamp + self.view.server
 
     def check(self, view: View) -> None:
+        """Read Vault's head, unless it is trusted and the data stands where it did."""
         self._check(view, self._tip)
 
     def is_trusted(self) -> bool:

@@ -183,8 +183,7 @@ class VaultKeyring:
             self._require_sound()
             return self.follower.count_labels()
 
-        jobs = (count, self._labels.send)
-        return parallel.each(lambda number: jobs[number](), (0, 1))[0] or 0
+        return parallel.both(count, self._labels.send)[0]
 
     # Destroying keys
 

@@ -4,9 +4,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+_U = TypeVar("_U")
 
 AT_ONCE = 10  # As many as the HTTP client keeps connections for.
 
@@ -44,3 +45,9 @@ def each(work: Callable[[int], _T], numbers: Iterable[int]) -> dict[int, _T]:
     if failures:
         raise next((error for error in failures if not isinstance(error, Exception)), failures[0])
     return done
+
+
+def both(one: Callable[[], _T], other: Callable[[], _U]) -> tuple[_T, _U]:
+    jobs: tuple[Callable[[], Any], ...] = (one, other)
+    done = each(lambda number: jobs[number](), (0, 1))
+    return done[0], done[1]

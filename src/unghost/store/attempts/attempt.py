@@ -7,11 +7,13 @@ hold and restore moves the epoch. An attempt that was overtaken starts again, an
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from unghost.errors import DamagedRecord, KeyringError, StorageError
 from unghost.keyring.protocol import NeedsTurn
 from unghost.keyring.slots import Kind, key_id
+from unghost.keyring.vault import parallel
 from unghost.keyring.vault.freshness import View
 from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.store import groups
@@ -70,7 +72,7 @@ class Attempts:
     def _settled(self) -> Steady:
         """Check that writers may go on. While Vault's head is trusted, that is left to the commit."""
         storage, freshness, steady = self.storage, self.keyring.lock, self._steady
-        if steady and freshness.is_trusted() and freshness.edition() == self._in_step_at:
+        if steady and freshness.edition() == self._in_step_at and (freshness.is_trusted() or self._is_same(steady)):
             storage.cache.require(self._in_step_at)
             return steady
         self._in_step_at = b""
@@ -94,6 +96,14 @@ class Attempts:
             storage.cache.clear()
         storage.cache.require(freshness.edition())
         return steady
+
+    def _is_same(self, steady: Steady) -> bool:
+        """Ask both servers at once whether anything has changed, which is what a client does after every pause."""
+        freshness = self.keyring.lock
+        view, _ = parallel.both(self.lock.look, partial(freshness.check, freshness.view))
+        self.mark(view)
+        freshness.view = view
+        return view.epoch == steady.epoch and freshness.edition() == self._in_step_at and not freshness.lags(view)
 
     def mark(self, view: View | None) -> None:
         """Give the running write its mark, from the first look that it takes."""

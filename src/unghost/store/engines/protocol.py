@@ -34,7 +34,7 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
     def expect(self, sql: str, arguments: Sequence[object] = ()) -> None:
-        """Announce a query that follows the lock, so that a server's answer can come with it."""
+        """Announce a call's first query, so that a server's answer can come with the lock or the look."""
 
     def was_replaced(self) -> bool:
         """Whether this connection no longer leads to the home's data, so that a new one is needed."""

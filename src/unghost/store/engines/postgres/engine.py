@@ -112,6 +112,15 @@ class PostgresEngine:
     def expect(self, sql: str, arguments: Sequence[object] = ()) -> None:
         self._expected[sql] = arguments
 
+    def with_expected(self, query: Query) -> list[Any]:
+        """Run a query and then the expected ones. Each of their answers serves once, until anything is changed."""
+        return self._keeping_expected(self.answers([query, *self._expected.items()]))
+
+    def _keeping_expected(self, answers: list[list[Any]]) -> list[Any]:
+        expected, self._expected = self._expected.items(), {}
+        self._known = {(sql, *arguments): rows for (sql, arguments), rows in zip(expected, answers[1:], strict=True)}
+        return answers[0]
+
     def _send(self, queries: Sequence[Query], answers: int = 0) -> list[list[Any]]:
         """Queue statements. For the answers of the last queries, send all that is queued and wait."""
         with self._sending:
@@ -175,24 +184,20 @@ class PostgresEngine:
     # The turn
 
     def lock(self, *, wait: bool = True, first: Query = ("SELECT", ())) -> list[Any] | None:
-        """Take the turn, and return the answer to the first query in it. Returns None if another client has it.
-
-        The expected queries come with it. Each of their answers serves once, until anything is changed.
-        """
+        """Take the turn, and run a query and the expected ones in it. Returns None if another client has it."""
         expected = self._expected.items()
         taking = [*self._pinning(), (self.turns.take(wait=wait), ()), (turns.GRANTED, ())]
-        granted, found, *others = self._send([*taking, first, *expected], 2 + len(expected))
+        granted, *answers = self._send([*taking, first, *expected], 2 + len(expected))
         if granted != [(True,)]:
             self._end("COMMIT")
             return None
-        self._known = {(sql, *arguments): rows for (sql, arguments), rows in zip(expected, others, strict=True)}
         with self._sending:
-            self._has_turn, self._expected = True, {}
+            self._has_turn = True
             if not self._beating:
                 with suppress(RuntimeError):  # No thread starts once the program is ending.
                     threading.Thread(target=self._beat, name="unghost-heartbeat", daemon=True).start()
                     self._beating = True
-        return found
+        return self._keeping_expected(answers)
 
     def unlock(self, last: Query | None = None) -> list[Any]:
         """End the turn, and return the answer to the last query in it."""

@@ -64,7 +64,8 @@ class PostgresLock:
         self._leaving = self._has_turn = False
 
     def look(self) -> View:
-        return self._view(self.engine.one(_LOOK))
+        """Every call begins with this, so no answer that an earlier one did not use is left."""
+        return self._view(next(iter(self.engine.with_expected((_LOOK, ()))), None))
 
     def policy_edition(self) -> str:
         """From this call's look, if it has had one."""
