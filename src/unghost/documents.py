@@ -31,6 +31,8 @@ def parse(text: str | bytes, what: str, limit: int) -> Any:
         problem = "names the same field twice"
     except UnicodeError:
         problem = "is not Unicode text; save it as UTF-8"
+    except MemoryError:
+        problem = "needs more memory than this process may have"
     except RecursionError:
         problem = "is nested too deeply"
     except ValueError:

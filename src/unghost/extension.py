@@ -17,7 +17,7 @@ from unghost.ledger.receipts import Receipt, Ref
 from unghost.rules import names
 from unghost.rules.durations import Duration
 from unghost.rules.names import Namespace, NamespaceLike
-from unghost.store import drafts, read, renewal, write
+from unghost.store import drafts, namespaces, read, renewal, write
 from unghost.store.asynchronous import AsyncMemory, write_in_thread
 from unghost.store.crypto import token_tag
 from unghost.store.drafts import MAX_VALUE_BYTES, Draft
@@ -250,6 +250,17 @@ class Extension:
         found = self._home.still(lambda storage: read.find_many(storage, wanted, labels) if wanted else [])
         noted = (renewal.note_read(self._home, each) for each in found)
         return {each.payload.key: read.to_record(each.row, each.payload) for each in noted}
+
+    def namespaces(
+        self, namespace: NamespaceLike, *, among: Callable[[Namespace], bool], having: Callable[[Record], bool]
+    ) -> Iterator[Namespace]:
+        """Yield in order those namespaces at or below this one that have such a record. Each is read when it is due."""
+
+        def has_one(name: Namespace) -> bool:
+            return self._home.read(lambda storage: any(map(having, namespaces.own_records(storage, name))))
+
+        top = names.namespace(namespace)
+        return filter(has_one, filter(among, self._home.read_aside(lambda storage: namespaces.in_order(storage, top))))
 
     def refresh(self, record: Record) -> None:
         """Start a sliding TTL again, if the record is still the one that was read. An expiry never moves closer."""

@@ -102,7 +102,7 @@ def list_records(
     """
     try:
         with open_memory(home, keys) as memory, output.working("Reading"):
-            found = memory.records(only(ns))
+            found = memory.records(only(ns), limit=limit and limit + 1)
     except DamagedRecord as error:
         _print_records(error.whole, limit, as_json)
         raise
@@ -158,7 +158,7 @@ def _print_records(found: list[Record], limit: int | None, as_json: bool) -> Non
         return
     if shown:
         output.table(("Namespace", "Key", "Value", "Subjects", "Version", "Expires"), map(_record_row, shown))
-    output.note(f"{f'{len(shown):,} of ' if len(shown) < len(found) else ''}{counted(len(found), 'record')}.")
+    output.note(f"{counted(len(shown), 'record')}{', and there are more' if len(shown) < len(found) else ''}.")
 
 
 def _record_row(record: Record) -> tuple[object, ...]:

@@ -76,6 +76,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cause: int = 1  # For their markers: forgotten, unless stated.
     rekeyed: tuple[LoggedKey, ...] = ()  # Of records that only get a new key. They are not counted.
     held: tuple[int, ...] = ()  # The slots among all those that a hold keeps: they are marked, not destroyed.
+    left: tuple[int, ...] = ()  # The slots of records whose keys open nothing without its groups'. They may go later.
     # intent and outcome
     transaction: str = ""
     # intent

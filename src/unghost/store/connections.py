@@ -274,7 +274,7 @@ class _OneMachine:
         self._file = None
         return None
 
-    def admit_writers_on_commit(self) -> None:
+    def admit_writers(self, on_commit: bool) -> None:
         """Do nothing, since every writer takes the file's lock."""
 
     def note_leased(self, lease: range) -> bool:

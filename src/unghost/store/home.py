@@ -35,6 +35,7 @@ from unghost.store.storage import Storage
 
 _T = TypeVar("_T")
 _PATIENCE = 0.05  # Seconds that optional work waits for a lock.
+_GIVE_WAY = 0.003
 _REST = 1.0  # After waiting in vain, it does not wait at all for this long.
 INTERRUPTS = (KeyboardInterrupt, SystemExit, GeneratorExit)
 _IN_A_FOLDER = 64  # Connections, each of a few open files. A server has its `pool`.
@@ -161,9 +162,8 @@ class Home:
 
     def read_recovered(self, work: Callable[[Storage], _T]) -> _T:
         """Finish what a crash left, and then run a long read on one state of the data, without the lock."""
-        with self.exclusive():
-            pass
-        return self.read_aside(partial(_in_snapshot, work))
+        self.still(lambda storage: None)
+        return self.read_aside(partial(in_snapshot, work))
 
     def read_settled(self, work: Callable[[Storage], _T]) -> _T:
         """Run a long read that must see no forget halfway. It keeps the lock only if forgets overtake it twice."""
@@ -171,7 +171,7 @@ class Home:
             with self.exclusive() as storage:
                 before = storage.journal.tip()
             try:
-                found = self.read_aside(partial(_in_snapshot, work))
+                found = self.read_aside(partial(in_snapshot, work))
             except Error:
                 break
             if self.read(lambda storage: storage.journal.tip()) == before:
@@ -305,6 +305,11 @@ class Home:
         finally:
             if True in held:
                 self._mutex.release()
+
+    def give_way(self) -> None:
+        """Let those who waited for the lock have it, between two parts of a long job. A lock does not see to that."""
+        if not self._kept_locked:
+            time.sleep(_GIVE_WAY)
 
     def still(self, work: Callable[[Storage], _T]) -> _T:
         """Run a read that no change comes between. Inside `keep_locked` that needs no check, and so no round trip."""
@@ -517,7 +522,7 @@ def end_blocks(error: BaseException) -> None:
     traceback.clear_frames(error.__traceback__)
 
 
-def _in_snapshot(work: Callable[[Storage], _T], storage: Storage) -> _T:
+def in_snapshot(work: Callable[[Storage], _T], storage: Storage) -> _T:
     with storage.snapshot():
         return work(storage)
 

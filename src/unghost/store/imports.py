@@ -1,8 +1,9 @@
-"""Importing: streamed, and all or nothing."""
+"""Importing: in bounded memory, and all or nothing."""
 
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any, BinaryIO
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from unghost.store import drafts, lifetimes, write
 from unghost.store.drafts import Draft, placed
 from unghost.store.erasure import attribution
 from unghost.store.records import ImportResult
+from unghost.store.spool import Spool
 from unghost.store.storage import Storage
 
 _BATCH_BYTES = 4 << 20
@@ -23,8 +25,24 @@ _BATCH_BYTES = 4 << 20
 _SPELLINGS = {word(field): field for field in ("type", "name", "entityType", "observations")}
 
 
-def import_lines(storage: Storage, source: BinaryIO, under: names.Namespace = ()) -> ImportResult:
-    return import_drafts(storage, _drafts(source, under))[0]
+def import_lines(
+    turn: Callable[[], AbstractContextManager[Storage]], source: BinaryIO, under: names.Namespace
+) -> ImportResult:
+    """Read and check the whole source, and only then take the lock to store it."""
+    with closing(Spool()) as spool:
+        with _all_or_nothing():
+            for batch in _batches(_drafts(source, under)):
+                spool.add(batch)
+        with turn() as storage:
+            return import_drafts(storage, spool)[0]
+
+
+@contextmanager
+def _all_or_nothing() -> Iterator[None]:
+    try:
+        yield
+    except (InvalidInput, DamagedRecord, BackendError) as error:
+        raise type(error)(f"{error} Nothing was imported.") from None
 
 
 def import_drafts(storage: Storage, source: Iterable[Draft], *, attributed: bool = False) -> tuple[ImportResult, int]:
@@ -33,20 +51,17 @@ def import_drafts(storage: Storage, source: Iterable[Draft], *, attributed: bool
     With `attributed` each draft should have a subject. A forget of a person then has a caution for those without.
     """
     imported = skipped = expired = unattributed = 0
-    try:
-        with storage.transaction() as allocation:
-            now = storage.clock()
-            for batch in _batches(source):
-                wanted = write.never_forgotten(storage, [draft for draft in batch if not draft.held])
-                live = [draft for draft in wanted if not _has_expired(storage, draft, now)]
-                imported += len(write.put(storage, allocation, live, now))
-                nobodys = [draft.namespace for draft in live if attributed and not draft.subjects]
-                attribution.note(storage, allocation, set(nobodys))
-                unattributed += len(nobodys)
-                skipped += len(batch) - len(wanted)
-                expired += len(wanted) - len(live)
-    except (InvalidInput, DamagedRecord, BackendError) as error:
-        raise type(error)(f"{error} Nothing was imported.") from None
+    with _all_or_nothing(), storage.transaction() as allocation:
+        now = storage.clock()
+        for batch in _batches(source):
+            wanted = write.never_forgotten(storage, [draft for draft in batch if not draft.held])
+            live = [draft for draft in wanted if not _has_expired(storage, draft, now)]
+            imported += len(write.put(storage, allocation, live, now))
+            nobodys = [draft.namespace for draft in live if attributed and not draft.subjects]
+            attribution.note(storage, allocation, set(nobodys))
+            unattributed += len(nobodys)
+            skipped += len(batch) - len(wanted)
+            expired += len(wanted) - len(live)
     return ImportResult(imported, skipped, expired), unattributed
 
 

@@ -13,11 +13,13 @@ from typing import NamedTuple
 from unghost.errors import KeyringError
 from unghost.keyring.protocol import STAMP_SIZE
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State, linked
+from unghost.keyring.vault import pages
 from unghost.ledger.chain import Event, LoggedKey, Operation
 from unghost.store import groups
 from unghost.store.crypto import Row
 from unghost.store.erasure import holds, lineage
 from unghost.store.erasure.forget import Intent
+from unghost.store.replay import undestroyed
 from unghost.store.sql.journal import CaseRow, logged_groups, logged_records
 from unghost.store.sql.tables import GroupRow
 from unghost.store.storage import KeyAllocation, Storage
@@ -43,9 +45,12 @@ class Doubts(NamedTuple):
 
     slots: list[int]
     seen: int  # How many it looked at.
+    together: int = 1  # So many are read at once.
 
     def runs(self, count: int) -> list[range]:
-        return [*(range(number, number + 1) for number in self.slots if number < count), *chunks(count, self.seen)]
+        starts = sorted({number - number % self.together for number in (*self.slots, self.seen)})
+        runs = [range(start, min(start + self.together, count)) for start in starts if start < count]
+        return [*runs, *chunks(count, starts[-1] + self.together)]
 
 
 def chunks(count: int, first: int = 0) -> Iterator[range]:
@@ -53,19 +58,25 @@ def chunks(count: int, first: int = 0) -> Iterator[range]:
 
 
 def look_ahead(storage: Storage) -> Doubts | None:
-    """Find the slots that a scan might act on, or None if it must read all. A server's pages have versions to check."""
-    if storage.keyring.traits.on_server:
-        return None
-    count, found = storage.keyring.head().slots, []
+    """Find the slots that a scan might act on, or None if it must read all and the whole ledger must be replayed."""
+    keyring, found = storage.keyring, []
+    keyring.drop_cache()
+    head, on_server = keyring.head(), keyring.traits.on_server
     with storage.snapshot():
-        if not storage.journal.reaches(storage.keyring.head()):
+        if not storage.journal.reaches(head):
             return None
-        for numbers in chunks(count):
-            known, slots = _known(storage, numbers), storage.keyring.slots(numbers)
-            dead = [slot.label.tag for slot in slots if slot.state is State.DESTROYED and slot.label]
+        for numbers in chunks(head.slots):
+            known, slots = _known(storage, numbers), dict(zip(numbers, keyring.slots(numbers), strict=True))
+            if on_server:  # Each write there is a check-and-set, so this needs no lock.
+                _destroy_older_versions(storage, slots)
+            dead = [slot.label.tag for slot in slots.values() if slot.state is State.DESTROYED and slot.label]
             buried = storage.tables.forgotten_at(dead)
-            found += [n for n, slot in zip(numbers, slots, strict=True) if not _agree(known.get(n), slot, buried)]
-    return Doubts(found, count) if len(found) <= count * _MOST_DOUBTS else None
+            found += [n for n, slot in slots.items() if not _agree(known.get(n), slot, buried)]
+        if any(key.position <= head.position for key in undestroyed(storage, 0, [], None)):
+            return None
+    return (
+        Doubts(found, head.slots, pages.SLOTS if on_server else 1) if len(found) <= head.slots * _MOST_DOUBTS else None
+    )
 
 
 def _agree(row: Row | GroupRow | None, slot: Slot, buried: dict[bytes, int]) -> bool:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import wraps
+from itertools import count
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, TypeVar, overload
 
 import msgspec
@@ -13,18 +14,33 @@ import msgspec
 from unghost import disk
 from unghost.disk import Location
 from unghost.errors import Error, InvalidInput
+from unghost.keyring.protocol import Keyring
+from unghost.keyring.vault.keyring import VaultKeyring
+from unghost.ledger.chain import Entry
 from unghost.ledger.receipts import Case, Receipt, Ref, without_parts
 from unghost.rules import names
 from unghost.rules.durations import Duration, seconds
 from unghost.rules.names import NamespaceLike
-from unghost.store import drafts, export, imports, locations, read, recovery, renewal, write
-from unghost.store.erasure import attribution, cases, forget, holds, late_writes, layouts, lineage, redact, select
+from unghost.store import drafts, export, imports, locations, namespaces, read, recovery, renewal, write
+from unghost.store.erasure import (
+    attribution,
+    cases,
+    forget,
+    holds,
+    late_writes,
+    layouts,
+    left_keys,
+    lineage,
+    redact,
+    select,
+)
 from unghost.store.erasure.forget import Request
 from unghost.store.home import INTERRUPTS, Home, end_blocks
 from unghost.store.read import Opened
 from unghost.store.records import BackendImportResult, Finding, Hold, ImportResult, Judge, Plan, Record, SweepResult
 from unghost.store.retention import sweep
 from unghost.store.search import queries
+from unghost.store.sql import journal
 from unghost.store.storage import Storage
 from unghost.times import checked_clock
 
@@ -169,8 +185,7 @@ class Memory:
         if not isinstance(source, str | os.PathLike):
             if not hasattr(source, "readinto"):
                 raise InvalidInput("import_file takes a path, or a file that was opened in binary mode.")
-            with self._home.exclusive() as storage:
-                return imports.import_lines(storage, source, names.namespace(namespace))
+            return imports.import_lines(self._home.exclusive, source, names.namespace(namespace))
         try:
             with builtins.open(disk.checked_path(source, "The source"), "rb") as file:
                 return self.import_file(file, namespace=namespace)
@@ -257,10 +272,14 @@ class Memory:
         opened = self._find(key, namespace)
         return read.to_record(opened.row, opened.payload) if opened else None
 
-    def records(self, namespace: NamespaceLike = ()) -> list[Record]:
-        """List every live record at or below the namespace, in order of namespace and key."""
+    def records(self, namespace: NamespaceLike = (), *, limit: int | None = None) -> list[Record]:
+        """List the live records at or below the namespace, in order of namespace and key."""
         labels = names.namespace(namespace)
-        return self._home.read_aside(lambda storage: read.at_or_below(storage, labels))
+        if limit is None:
+            return self._home.read_aside(lambda storage: read.at_or_below(storage, labels))
+        if type(limit) is not int or limit < 0:
+            raise InvalidInput("'limit' must be a whole number, 0 or more.")
+        return self._home.read_aside(lambda storage: namespaces.first_records(storage, labels, limit))
 
     def search(
         self,
@@ -510,8 +529,7 @@ class Memory:
 
     def holds(self) -> list[Hold]:
         """List the legal holds in force, oldest first."""
-        with self._home.exclusive() as storage:
-            return holds.listed(storage)
+        return self._home.read_recovered(holds.listed)
 
     def release(self, hold_id: str) -> list[Receipt]:
         """End a hold, and destroy what it alone had kept. Returns the receipts of what that finishes."""
@@ -547,6 +565,19 @@ class Memory:
             self._passage_vectors.clear()
             if self._searcher:
                 self._searcher.drop_forgotten(storage)
+            left, storage.left = storage.left, []
+        for intent in left:
+            self._destroy_left(storage.keyring, intent)
+
+    def _destroy_left(self, keyring: Keyring, intent: Entry) -> None:
+        if isinstance(keyring, VaultKeyring):
+            keyring.destroy_later(journal.left_for_later(intent))
+            return
+        with suppress(Error):  # The receipt does not rest on them.
+            for batch in left_keys.in_batches(intent):
+                self._home.give_way()
+                with self._home.exclusive() as storage:
+                    storage.keyring.destroy(batch)
 
     # Retention
 
@@ -558,8 +589,14 @@ class Memory:
 
     def sweep(self) -> SweepResult:
         """Destroy the keys of expired records, and judge the open cases again."""
-        with self._removing(several=True) as storage:
-            return sweep.sweep(storage)
+        turns = count()
+
+        def turn() -> AbstractContextManager[Storage]:
+            if next(turns) > 1:
+                self._home.give_way()
+            return self._removing()
+
+        return sweep.sweep(turn)
 
     # Evidence and upkeep
 

@@ -100,12 +100,13 @@ def find_many(storage: Storage, keys: Iterable[str], namespace: Namespace) -> li
     return [each for each in found if each and not lifetimes.too_old(storage.policy, each.payload, now)]
 
 
-def at_or_below(storage: Storage, namespace: Namespace) -> list[Record]:
+def at_or_below(storage: Storage, namespace: Namespace, *, exactly: bool = False) -> list[Record]:
     """List records without the lock. One that gets a new key meanwhile is read again, so it is not missed."""
     if len(groups.find(storage, Kind.NAMESPACE, namespace)) < len(namespace):
         return []
     found: dict[int, Record] = {}
     damaged: dict[int, str] = {}
+    below: set[bytes] = set()  # The groups of records that are not wanted.
     now, seen, missed = storage.clock(), None, True
     while missed:
         with storage.snapshot():
@@ -115,9 +116,8 @@ def at_or_below(storage: Storage, namespace: Namespace) -> list[Record]:
             for slot in slots:
                 found.pop(slot, None)
                 damaged.pop(slot, None)
-            for row, key in with_keys(
-                storage, rows_below(storage, namespace, None if changed is None else sorted(slots))
-            ):
+            rows = rows_below(storage, namespace, None if changed is None else sorted(slots))
+            for row, key in with_keys(storage, (row for row in rows if row.groups not in below)):
                 try:
                     opened = live(storage, row, now, key)
                 except DamagedRecord:
@@ -125,6 +125,8 @@ def at_or_below(storage: Storage, namespace: Namespace) -> list[Record]:
                     continue
                 if opened is None:
                     missed = missed or not (row.expired(now) or has_keys(storage, row))
+                elif exactly and opened.payload.namespace != namespace:
+                    below.add(row.groups)
                 elif not opened.reserved:
                     found[row.slot] = to_record(opened.row, opened.payload)
     records = sorted(found.values(), key=lambda record: (record.namespace, record.key))

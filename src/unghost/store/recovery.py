@@ -21,7 +21,7 @@ from unghost.store.storage import Storage
 def recover(storage: Storage, *, thorough: bool = False, doubts: Doubts | None = None) -> None:
     """Compare the data with the keyring, and mend what differs. `thorough` replays the whole ledger.
 
-    `doubts` shortens its key scan, and is only for sides that are in step.
+    `doubts` stands for that replay and shortens the key scan. It is only for sides that are in step.
     """
     head, state = storage.keyring.head(), storage.journal.state()
     storage.cache.clear()
@@ -29,7 +29,7 @@ def recover(storage: Storage, *, thorough: bool = False, doubts: Doubts | None =
         storage.keyring.drop_cache()
     # In this order: keys are destroyed again before any error, and nothing is signed on a short keyring.
     rolled_back = not storage.journal.reaches(head)
-    _destroy_again(storage, head, state, rolled_back, whole=thorough or rolled_back)
+    _destroy_again(storage, head, state, rolled_back, whole=(thorough and not doubts) or rolled_back)
     _note_interruption(storage, state)
     if rolled_back:
         _log_restore(storage, head)

@@ -36,6 +36,10 @@ def undestroyed(
         entry = chain.require(link, link.position) if needed else chain.parse(link)
         if entry is None:
             continue
+        if not after:  # A process that died may have left them, and they revive nothing.
+            yield from (
+                key for key in journal.left_for_later(entry) if storage.keyring.slot(key.ref.slot).is_live(key.ref)
+            )
         for key in journal.destructions(entry):
             slot = storage.keyring.slot(key.ref.slot)
             if slot.is_live(key.ref) and entry.event in (Event.INTENT, Event.CARRIED_OVER):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
@@ -15,6 +16,7 @@ from unghost.store import records
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.erasure import holds
 from unghost.store.erasure.cases import case_of
+from unghost.store.home import in_snapshot
 from unghost.store.memory import Memory, home_of
 from unghost.store.records import Hold
 from unghost.store.retention import sweep
@@ -67,12 +69,11 @@ def signer_of(memory: Memory) -> Signer:
 def take(memory: Memory) -> Snapshot:
     home = home_of(memory)
     try:
-        with home.exclusive() as storage:
-            return _copy(storage, [])
+        return home.read_settled(lambda storage: _copy(storage, []))
     except StorageError as error:
         errors = [str(error)]
     # Damage can stop every change to a home, and that is when its owner most needs to see what is left.
-    return home.read(lambda storage: _copy(storage, errors))
+    return home.read(partial(in_snapshot, lambda storage: _copy(storage, errors)))
 
 
 def _copy(storage: Storage, errors: list[str]) -> Snapshot:
@@ -83,17 +84,16 @@ def _copy(storage: Storage, errors: list[str]) -> Snapshot:
             errors.append(str(error))
             return None
 
-    with storage.snapshot():
-        links, receipts = list(storage.journal.links()), _stored_receipts(storage)
-        state = State(
-            now=storage.clock(),
-            owner=storage.policy.owner,
-            cases={position: _terms(storage, position) for position in storage.journal.open_cases()},
-            holds=readable(holds.listed),
-            shadows=readable(sweep.due_shadows),
-            restore_pending=bool(readable(lambda storage: storage.journal.state().restore_pending)),
-            errors=errors,
-        )
+    links, receipts = list(storage.journal.links()), _stored_receipts(storage)
+    state = State(
+        now=storage.clock(),
+        owner=storage.policy.owner,
+        cases={position: _terms(storage, position) for position in storage.journal.open_cases()},
+        holds=readable(holds.listed),
+        shadows=readable(sweep.due_shadows),
+        restore_pending=bool(readable(lambda storage: storage.journal.state().restore_pending)),
+        errors=errors,
+    )
     signer = storage.signer
     return Snapshot(storage.keyring.home.hex(), signer.fingerprint, signer.trusted(), links, receipts, state)
 

@@ -8,13 +8,14 @@ from typing import NamedTuple, TypeVar
 from unghost.errors import KeyringError
 from unghost.keyring.protocol import STAMP_SIZE, Destruction, Keyring, Labelling, NeedsTurn
 from unghost.keyring.slots import Cause, KeyRef, Kind, key_id
-from unghost.ledger.chain import Event
+from unghost.keyring.vault.freshness import Freshness
+from unghost.ledger.chain import Entry, Event
 from unghost.ledger.receipts import Signer
 from unghost.rules.policy import Policy
 from unghost.store.engines.protocol import Engine
 from unghost.store.policy_source import PolicySource
 from unghost.store.sql.journal import Journal, LedgerState
-from unghost.store.sql.tables import GroupRow, Tables
+from unghost.store.sql.tables import Change, GroupRow, Tables
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")
@@ -56,6 +57,12 @@ class Space(NamedTuple):
     model: bytes | None
 
 
+class Listing(NamedTuple):
+    names: list[tuple[str, ...]]  # In order.
+    seen: Change
+    is_whole: bool  # Each namespace had a record that opened.
+
+
 class GroupCache:
     def __init__(self) -> None:
         self.head = b""
@@ -64,6 +71,7 @@ class GroupCache:
         self.placements: dict[Address, Placement] = {}
         self.gates: dict[Address, Gate] = {}
         self.spaces: dict[tuple[str, ...], Space] = {}  # By top-level namespace.
+        self.listings: dict[tuple[str, ...], Listing] = {}  # By the namespace that each is of.
 
     def require(self, head: bytes) -> None:
         if head != self.head:
@@ -71,7 +79,7 @@ class GroupCache:
             self.head = head
 
     def clear(self) -> None:
-        for known in (self.paths, self.keys, self.placements, self.gates, self.spaces):
+        for known in (self.paths, self.keys, self.placements, self.gates, self.spaces, self.listings):
             known.clear()
 
 
@@ -147,6 +155,7 @@ class Storage:
         self.policy_source, self.clock = policy_source, clock
         self.asked_at = 0.0  # When the running forget was called, by `time.monotonic`.
         self.ends_with_forget = False  # The running call changes nothing after its forget's first step.
+        self.left: list[Entry] = []  # Its intents that have left keys for later.
 
     def beside(self, engine: Engine) -> "Storage":
         """Pair other data, such as a backup, with the same keys."""
@@ -184,6 +193,11 @@ class Storage:
             yield
         finally:
             self.engine.rollback()
+
+    def admit_writers(self, *, on_commit: bool = False) -> None:
+        """Let a cluster's writers go on, if this call may. After that it may only destroy keys and judge cases."""
+        if self.ends_with_forget and isinstance(lock := self.keyring.lock, Freshness):
+            lock.admit_writers(on_commit)
 
     def require_turn(self) -> None:
         if not self.has_turn:

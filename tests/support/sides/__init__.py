@@ -66,7 +66,7 @@ def files(folder):
 def await_labels():
     """A client sends some in the background. The tests' copies and restores are not atomic, as a server's are."""
     for thread in threading.enumerate():
-        if thread.name == "unghost-vault-labels":
+        if thread.name in ("unghost-vault-labels", "unghost-vault-later"):
             thread.join()
 
 

@@ -54,7 +54,15 @@ def _trim(thread: Thread, records: list[Record], kept: list[Saved], run_ids: Col
     batches, thinned = _batches(thread, kept, run_ids, deltas)
     latest = {thread_format.latest_key(saved.ns): saved.id for saved in sorted(kept, key=lambda saved: saved.id)}
     values = [value for value in _values(kept, batches, pasts) if value is not None]
-    needed = {thread_format.HEADER, thread_format.TALLY, *pasts, *batches, *latest, *thread_format.blob_keys(values)}
+    needed = {
+        thread_format.HEADER,
+        thread_format.TALLY,
+        thread_format.ASIDE,
+        *pasts,
+        *batches,
+        *latest,
+        *thread_format.blob_keys(values),
+    }
     numbers, _ = messages.references(filter(None, map(thread.serialized, values)))
     needed.update(map(thread_format.message_key, numbers))
     needed |= {thread_format.checkpoint_key(saved.ns, saved.id) for saved in kept}

@@ -107,7 +107,7 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         # Each is read as it is asked for, so a forget also ends a listing that has begun.
-        matching = threads.matching(self._threads, self.serde, config, filter or {}, before)
+        matching = threads.matching(self._threads, self.serde, config, filter or {}, before, limit)
         found = (each for at in matching if (each := self.get_tuple(at.config())))
         return islice(found, None if limit is None else max(limit, 0))
 

@@ -12,7 +12,18 @@ from unghost.integrations.langgraph import thread_format, threads
 from unghost.integrations.langgraph.config import Address
 from unghost.integrations.langgraph.messages import Extraction, Known
 from unghost.integrations.langgraph.runs import Run
-from unghost.integrations.langgraph.thread_format import FORMAT, HEADER, TALLY, Header, Packer, Pending, Step, Tally
+from unghost.integrations.langgraph.thread_format import (
+    ASIDE,
+    FORMAT,
+    HEADER,
+    TALLY,
+    Header,
+    Packer,
+    Pending,
+    Saved,
+    Step,
+    Tally,
+)
 from unghost.integrations.langgraph.threads import Thread
 from unghost.rules import names
 
@@ -47,9 +58,19 @@ def put_checkpoint(
     newest = thread.latest(at.ns) if life else None
     if newest is None or newest < saved.id:
         drafts.append(thread_format.draft(thread_format.latest_key(at.ns), saved.id, thread.namespace))
+    if aside := _set_aside(thread, saved, newest):
+        drafts.append(thread_format.draft(ASIDE, aside, thread.namespace))
     joining = tuple(subject for pending in early for subject in pending.subjects)
     _commit(thread, run, drafts, (joining or None) if subjects is None else subjects + joining, packer)
     return set()
+
+
+def _set_aside(thread: Thread, saved: Saved, newest: str | None) -> str | None:
+    """Return the id that this checkpoint leaves off the thread's main line, if that is the newest such."""
+    aside = saved.id
+    if not saved.ns and (newest is None or newest < saved.id):
+        aside = "" if saved.parent == newest else newest or ""
+    return aside if aside and aside > (thread.aside() or "") else None
 
 
 def put_writes(thread: Thread, run: Run, at: Address, pending: Pending) -> Pending | None:
@@ -92,7 +113,7 @@ def copy(source: Thread, target: Thread) -> None:
     records = [record for record in source.records() if record.key not in (HEADER, TALLY)]
     drafts = [thread_format.draft(each.key, each.value, target.namespace) for each in records]
     packer = Packer(target.namespace, Extraction(Known(), source.tally().count, source.message))
-    _commit(target, Run(), drafts, found[1], packer)
+    _commit(target, Run(), drafts, found[1], packer, lined=found[0].lined)
 
 
 def _require_parent(thread: Thread, run: Run, parent: Address, *, fork: bool) -> None:
@@ -124,7 +145,15 @@ def _require_life(run: Run, life: str | None) -> None:
         raise WriteRefused(_GONE)
 
 
-def _commit(thread: Thread, run: Run, drafts: list[Draft], subjects: tuple[str, ...] | None, packer: Packer) -> None:
+def _commit(
+    thread: Thread,
+    run: Run,
+    drafts: list[Draft],
+    subjects: tuple[str, ...] | None,
+    packer: Packer,
+    *,
+    lined: bool = True,
+) -> None:
     header, had = thread.header() or (None, ())
     _require_life(run, header.life if header else None)
     if header is None and subjects is None:
@@ -134,7 +163,9 @@ def _commit(thread: Thread, run: Run, drafts: list[Draft], subjects: tuple[str, 
     new = (
         old if old.stamp and old.count == packer.messages.count else Tally(packer.messages.count, os.urandom(16).hex())
     )
-    own: dict[str, object] = {} if header and header.format == FORMAT else {HEADER: Header(FORMAT, thread.id, life)}
+    own: dict[str, object] = (
+        {} if header and header.format == FORMAT else {HEADER: Header(FORMAT, thread.id, life, lined and not header)}
+    )
     own |= {} if new is old else {TALLY: new}
     drafts = [*(thread_format.draft(*each, thread.namespace) for each in own.items()), *drafts, *packer.others()]
     drafts = thread.home.cleaned(run.flight, [draft.changed(subjects=everyone) for draft in drafts])

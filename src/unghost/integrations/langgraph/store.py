@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from copy import copy
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
 
 from langgraph.store.base import (
@@ -157,10 +157,17 @@ class UnghostStore(BaseStore):
     def _list(self, op: ListNamespacesOp) -> Result:
         conditions = [(each.match_type, names.namespace(each.path)) for each in op.match_conditions or ()]
         fixed = [tuple(takewhile(lambda label: label != "*", path)) for kind, path in conditions if kind == "prefix"]
-        records = self._memory.search(namespace=max(fixed, key=len, default=()), limit=None)
-        namespaces = {record.namespace for record in _items(records)}
-        matching = [each for each in namespaces if all(_matches(each, *condition) for condition in conditions)]
-        return operations.listing(op, matching, lambda namespace: True)
+        found: list[Namespace] = []
+
+        def is_due(name: Namespace) -> bool:
+            is_new = name[: op.max_depth] not in found[-1:]
+            return is_new and _may_hold_items(name) and all(_matches(name, *condition) for condition in conditions)
+
+        top = max(fixed, key=len, default=())
+        used = self._home.namespaces(top, among=is_due, having=lambda record: bool(_items([record])))
+        for name in islice(used, op.offset + op.limit):
+            found.append(name[: op.max_depth])
+        return found[op.offset :]
 
 
 def _is_write(op: object) -> bool:

@@ -34,10 +34,11 @@ _MOST_IN_PLACE = 1024  # A blob costs a key, and saves writing the value again w
 _MOST_IN_A_BLOB = MAX_VALUE_BYTES // 4 * 3 - 1024  # Base64, and room for the name of the type.
 
 
-class Header(Struct, frozen=True):
+class Header(Struct, frozen=True, omit_defaults=True):
     format: int
     thread_id: str
     life: str  # Random. It tells this thread from a forgotten one that had the same id.
+    lined: bool = False  # Every checkpoint newer than `ASIDE` is the graph's latest one, or an ancestor of that.
 
 
 class Tally(Struct, frozen=True, array_like=True):
@@ -234,3 +235,6 @@ class Packer:
 
 def _run_id(metadata: Mapping[str, Any]) -> str | None:
     return None if metadata.get("run_id") is None else identifier(metadata["run_id"], "run_id")
+
+
+ASIDE = f"latest/{_digest()}"  # The id of the newest checkpoint that is a subgraph's, or that a fork left behind.

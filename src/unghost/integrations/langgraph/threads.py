@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,6 +42,7 @@ _VALUE_GONE = (
     "A value of a checkpoint was forgotten, or redacted after this copy of the data was taken. It reads as empty."
 )
 
+_MOST_FOLLOWED = 100  # A longer history is listed.
 USUAL_BATCHES = 4  # So many of a checkpoint's are asked for with it.
 
 
@@ -81,7 +83,7 @@ class Thread:
 
     def read_around(self, ns: str, *checkpoint_ids: str | None, besides: Iterable[str] = ()) -> None:
         """Read ahead the thread's own records, and these checkpoints with their writes."""
-        keys = [HEADER, TALLY, thread_format.latest_key(ns), *besides]
+        keys = [HEADER, TALLY, thread_format.ASIDE, thread_format.latest_key(ns), *besides]
         for each in filter(None, checkpoint_ids):
             keys += [thread_format.checkpoint_key(ns, each)]
             keys += [thread_format.batch_key(ns, each, number) for number in range(USUAL_BATCHES)]
@@ -141,6 +143,9 @@ class Thread:
 
     def latest(self, ns: str) -> str | None:
         return self._read(thread_format.latest_key(ns), str)
+
+    def aside(self) -> str | None:
+        return self._read(thread_format.ASIDE, str)
 
     def checkpoint(self, ns: str, checkpoint_id: str | None) -> Saved | None:
         return self._read(thread_format.checkpoint_key(ns, checkpoint_id), Saved) if checkpoint_id else None
@@ -275,11 +280,15 @@ def matching(
     config: RunnableConfig | None,
     wanted: Mapping[str, Any],
     before: RunnableConfig | None,
+    limit: int | None,
 ) -> Iterator[Address]:
     """Newest first. A config without a checkpoint_ns takes in the subgraphs, and no config every thread."""
     at = address(config) if config else None
     one_ns = configurable(config).get("checkpoint_ns") is not None
     bound = configurable(before).get("checkpoint_id")
+    if at and not (at.ns or at.checkpoint_id or wanted or bound) and limit is not None and limit <= _MOST_FOLLOWED:
+        for bound in threads.atomically(at.thread_id, partial(_newest, count=limit)):
+            yield Address(at.thread_id, "", bound)
     for thread_id, saved in checkpoints(Thread(threads, at.thread_id).records() if at else threads.records()):
         if at and ((one_ns and saved.ns != at.ns) or at.checkpoint_id not in (None, saved.id)):
             continue
@@ -288,6 +297,19 @@ def matching(
         metadata = serde.loads_typed(saved.metadata) if wanted else {}
         if all(metadata.get(name) == value for name, value in wanted.items()):
             yield Address(thread_id, saved.ns, saved.id)
+
+
+def _newest(thread: Thread, count: int) -> list[str]:
+    """Follow the parents from the latest checkpoint, for as long as no other can come between."""
+    thread.read_around("")
+    found: list[str] = []
+    header, checkpoint_id = thread.header(), thread.latest("")
+    while header and header[0].lined and len(found) < count and (checkpoint_id or "") > (thread.aside() or ""):
+        if (saved := thread.checkpoint("", checkpoint_id)) is None:
+            break
+        found.append(saved.id)
+        checkpoint_id = saved.parent
+    return found
 
 
 def delta_history(

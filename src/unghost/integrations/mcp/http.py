@@ -18,6 +18,7 @@ from unghost.integrations.mcp.server import MAX_REQUEST, Context, build
 from unghost.integrations.mcp.stores import Store
 from unghost.integrations.mcp.tenants import Tenant
 
+_LAST_SECONDS = 3  # For requests under way when it is told to stop. A client may never finish its upload.
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 _HOST_NAME = re.compile(r"[A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\]")
 
@@ -78,7 +79,8 @@ def serve(store: Store, grants: list[tenants.Grant], listener: socket.socket, na
         auth=AuthSettings.model_validate({"issuer_url": "http://localhost", "resource_server_url": None}),
         token_verifier=verifier,
     )
-    uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none")).run([listener])
+    config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=_LAST_SECONDS)
+    uvicorn.Server(config).run([listener])
 
 
 def _bracketed(host: str) -> str:

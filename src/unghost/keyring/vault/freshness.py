@@ -41,7 +41,7 @@ class Data(Protocol):
     def acquire(self, wait: bool) -> View | None: ...
     def release_on_commit(self) -> None: ...
     def release(self, *, look: bool) -> View | None: ...
-    def admit_writers_on_commit(self) -> None: ...
+    def admit_writers(self, on_commit: bool) -> None: ...
 
     def note_leased(self, lease: range) -> bool:
         """Without the lock, refuse a lease if a later one is noted already: Vault may have been restored."""
@@ -116,9 +116,8 @@ class Freshness:
         if self._follower.nonce == self._nonce_when_locked:
             self._data.release_on_commit()
 
-    def admit_writers_on_commit(self) -> None:
-        """After the transaction that is open, this turn only destroys keys and writes to the ledger."""
-        self._data.admit_writers_on_commit()
+    def admit_writers(self, on_commit: bool) -> None:
+        self._data.admit_writers(on_commit)
 
     def distrust(self) -> None:
         self._checked = -TRUST

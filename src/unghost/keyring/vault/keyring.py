@@ -1,6 +1,7 @@
 """The keyring as pages in Vault. KV v2 keeps a secret's old versions, so a key is gone only once they are."""
 
 import os
+import threading
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -40,8 +41,11 @@ class VaultKeyring:
         # By page, the turn of the lock in which it was read back, and in which its older versions were seen gone.
         self._read_in: dict[int, int] = {}
         self._clean_in: dict[int, int] = {}
+        self._later: threading.Thread | None = None
 
     def close(self) -> None:
+        if self._later:
+            self._later.join()
         self._labels.close()
         self.client.close()
         if not self.data.shared:  # A server's lock goes with its session, but this one is a file of its own.
@@ -200,6 +204,29 @@ class VaultKeyring:
             raise
         if not all(gone.values()):
             raise KeyringError("Vault keeps an older version of a page, although it was told to destroy it.")
+
+    def destroy_later(self, keys: list[Destruction]) -> None:
+        """Overwrite keys that open nothing any more, from another thread. No cache needs to hear of it."""
+        grouped = pages.by_page(keys, lambda key: key.ref.slot)
+
+        def overwrite(number: int) -> None:
+            def edit(page: Page, raw: bytearray) -> None:
+                for key in grouped[number]:
+                    if content := _marked(key, pages.get(raw, key.ref.slot)):
+                        pages.put(raw, key.ref.slot, content)
+
+            self._pages.destroy_older(number, self._pages.change(number, edit), first_try=True)
+
+        def work(earlier: threading.Thread | None) -> None:
+            if earlier:
+                earlier.join()
+            with suppress(KeyringError):
+                parallel.each(overwrite, grouped)
+
+        thread = threading.Thread(target=work, args=(self._later,), name="unghost-vault-later", daemon=False)
+        with suppress(RuntimeError):  # No thread starts once the program is ending.
+            thread.start()
+            self._later = thread
 
     def _overwrite(self, number: int, keys: list[Destruction]) -> bool:
         marked_already = []  # By an earlier try, which may have failed halfway.

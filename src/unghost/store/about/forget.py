@@ -10,11 +10,12 @@ The description is personal too. It goes into no record, receipt, token or error
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from unghost.errors import InvalidInput, VersionConflict
+from unghost.errors import Error, InvalidInput, VersionConflict
 from unghost.ledger.receipts import Receipt
 from unghost.rules import messages
 from unghost.rules.mentions import Matcher
@@ -27,9 +28,11 @@ from unghost.store.crypto import Payload
 from unghost.store.erasure import attribution, forget, layouts, mentions, passages
 from unghost.store.erasure.late_writes import Cleaner, Run
 from unghost.store.erasure.layouts import RecordLayout
+from unghost.store.erasure.select import Area
 from unghost.store.home import Home
 from unghost.store.records import Candidate, Judge, Plan
 from unghost.store.search import queries
+from unghost.store.sql.tables import Change
 from unghost.store.storage import Storage
 
 BATCH = 10
@@ -67,15 +70,65 @@ def forget_about(
     if answer := home.read(lambda storage: forget.earlier_answer(storage, _token(storage, scope), dry)):
         return answer
     judging = _Judging(description, judge, vectors)
-    entries = home.read_aside(lambda storage: candidates.gather(storage, scope.area))
+    gathered = home.read_aside(partial(_Gathered.of, area=scope.area))
     for rounds_left in reversed(range(_ROUNDS)):
-        judging.go_through(candidates.offered(entries, None))
+        judging.go_through(candidates.offered(gathered.entries, None))
+        asked = mentions.with_texts(scope, judging.choice.texts)
+        if not home.read(gathered.stands):
+            gathered = home.read_aside(partial(_Gathered.of, area=scope.area))
+            if judging.is_outdated(candidates.offered(gathered.entries, None), strictly=rounds_left > 0):
+                continue
+        ahead = home.read_aside(partial(_search_ahead, asked=asked, entries=gathered.entries, choice=judging.choice))
         with removing(cleaner := Echoes(None)) as storage:
-            entries = candidates.gather(storage, scope.area)
-            if not judging.is_outdated(candidates.offered(entries, None), strictly=rounds_left > 0):
-                asked = mentions.with_texts(scope, judging.choice.texts)
-                return carry_out(storage, asked, entries, judging.choice, cleaner, dry)
+            if not gathered.stands(storage):
+                gathered, ahead = _Gathered.of(storage, scope.area), None
+            elif ahead:  # So the judge's answer is as current as it was a moment ago.
+                return carry_out(storage, asked, gathered.entries, judging.choice, cleaner, dry, ahead)
+            if not judging.is_outdated(candidates.offered(gathered.entries, None), strictly=rounds_left > 0):
+                return carry_out(storage, asked, gathered.entries, judging.choice, cleaner, dry)
     raise VersionConflict("What the judge chose kept changing. Nothing was forgotten. Try again.")
+
+
+class _Gathered(NamedTuple):
+    """An area's entries, and the state of the data before they were read."""
+
+    entries: list[Entry]
+    area: Area
+    slots: set[int]
+    seen: Change
+    position: int
+    until: float  # Nothing among them expires before this.
+
+    @classmethod
+    def of(cls, storage: Storage, area: Area) -> "_Gathered":
+        with storage.snapshot():
+            seen, position = storage.tables.last_change(), storage.journal.state().position
+            slots, now = mentions.slots_of(storage, area), storage.clock()
+            until = now if storage.policy.ages else storage.tables.next_expiry(now)
+        return cls(candidates.gather(storage, area), area, slots, seen, position, until)
+
+    def stands(self, storage: Storage) -> bool:
+        """Whether reading them again would give the same."""
+        if storage.journal.state().position != self.position or storage.clock() >= self.until:
+            return False
+        if (changed := storage.tables.changed_since(self.seen)) is None:
+            return False
+        touched = {slot for slot, _ in changed}
+        return not touched or touched.isdisjoint(self.slots | mentions.slots_of(storage, self.area))
+
+
+class _Ahead(NamedTuple):
+    removal: "_Removal"
+    cleared: mentions.Cleared
+
+
+def _search_ahead(storage: Storage, asked: mentions.Request, entries: list[Entry], choice: Choice) -> _Ahead | None:
+    """Search a large area without the lock."""
+    with suppress(Error):  # The search under the lock has the last word.
+        if mentions.is_large(storage, asked.area):
+            removal = _Removal(entries, choice, asked.matcher, None)
+            return _Ahead(removal, removal.search(storage, asked).ahead())
+    return None
 
 
 class _Judging:
@@ -164,17 +217,22 @@ def _token(storage: Storage, scope: mentions.Request) -> forget.Token:
 
 
 def carry_out(
-    storage: Storage, asked: mentions.Request, entries: list[Entry], choice: Choice, cleaner: Echoes, dry: bool = False
+    storage: Storage,
+    asked: mentions.Request,
+    entries: list[Entry],
+    choice: Choice,
+    cleaner: Echoes,
+    dry: bool = False,
+    ahead: _Ahead | None = None,
 ) -> Receipt | Plan:
-    """Forget what was chosen among the entries, which were read under this lock, and the texts of the request."""
+    """Forget what was chosen among the entries, which are current under this lock, and the texts of the request."""
     if answer := forget.earlier_answer(storage, token := _token(storage, asked), dry):
         return answer
     attribution.catch_up(storage)
     cleaner.asked = asked
-    removal = _Removal(entries, choice, asked.matcher, cleaner.caller)
+    removal, cleared = ahead or (_Removal(entries, choice, asked.matcher, cleaner.caller), None)
     cleaner.fact = removal.fact
-    search = mentions.Search(storage, asked, removal.edit, removal.fact.needles if removal.fact else ())
-    return mentions.carry_out(storage, asked, search.through(), token, dry)
+    return mentions.carry_out(storage, asked, removal.search(storage, asked).through(cleared), token, dry)
 
 
 class _Removal:
@@ -207,6 +265,9 @@ class _Removal:
                 self._copies[each.payload.namespace].update(filter(self.fact.is_in, own))
                 is_emptied = each.candidate.id in choice.accepted or not _keeps_anything(each)
                 self._texts[each.payload.namespace, None].update([each.passage.text] if is_emptied else ())
+
+    def search(self, storage: Storage, asked: mentions.Request) -> mentions.Search:
+        return mentions.Search(storage, asked, self.edit, self.fact.needles if self.fact else ())
 
     def edit(self, payload: Payload, layout: RecordLayout, value: Any) -> Any:
         namespace, key = name = payload.namespace, payload.key

@@ -177,6 +177,10 @@ def _checks(storage: Storage, intent: Entry, seen: ReadBack) -> list[Check]:
     rows = f"{chain.count(intent.records):,} removed"
     if seen.held:
         found, rows = f"{found}, and {seen.held:,} kept for a legal hold", f"{rows} or put out of use"
+    if intent.left:
+        found += (
+            f"; the keys of {len(intent.left):,} records open nothing without those, and are overwritten afterwards"
+        )
     if intent.remainders:
         rows += f"; {len(intent.remainders):,} sealed again under new keys"
     checks = [

@@ -20,7 +20,6 @@ from msgspec.structs import asdict
 from unghost.errors import InvalidInput, KeyringError, StorageError
 from unghost.keyring.protocol import Destruction
 from unghost.keyring.slots import Cause, Kind
-from unghost.keyring.vault.freshness import Freshness
 from unghost.ledger.chain import Entry, Event, Gap, LoggedKey, Operation
 from unghost.ledger.receipts import Receipt
 from unghost.rules import names
@@ -29,7 +28,7 @@ from unghost.rules.verdict import Circumstances
 from unghost.rules.vocabulary import Scope
 from unghost.store import groups, replay
 from unghost.store.crypto import block_tags, token_tag
-from unghost.store.erasure import attribution, cases, circumstances, holds, late_writes, lineage, select
+from unghost.store.erasure import attribution, cases, circumstances, holds, late_writes, left_keys, lineage, select
 from unghost.store.erasure.cases import ReadBack
 from unghost.store.erasure.select import Selection, Target
 from unghost.store.records import Plan
@@ -69,6 +68,7 @@ class Intent(Struct, gc=False):
     groups: tuple[LoggedKey, ...] = ()
     rekeyed: tuple[LoggedKey, ...] = ()
     held: tuple[int, ...] = ()
+    left: tuple[int, ...] = ()
     resumes: int = 0
     scope: Scope = Scope.ERASURE
     owner: str | None = None
@@ -136,14 +136,15 @@ def erasing(storage: Storage, intent: Intent) -> Iterator["Erasure"]:
         erasure = Erasure(storage, allocation, intent)
         yield erasure
         logged = erasure.log()
-        if storage.ends_with_forget and isinstance(lock := storage.keyring.lock, Freshness):
-            lock.admit_writers_on_commit()
+        storage.admit_writers(on_commit=True)
     if logged.operation in (Operation.FORGET_NAMESPACE, Operation.FORGET_SUBJECT) or logged.groups:
         storage.cache.clear()
     try:
         erasure.receipt = finish(storage, fresh=logged)[logged.position]  # 2 and 3
     except StorageError as error:
         raise StorageError(f"{error} The forget is recorded, and the next call will finish it.") from None
+    if logged.left:
+        storage.left.append(logged)
     storage.cache.head = storage.keyring.poll_head()  # Only we moved it, and what that outdated is cleared.
 
 
@@ -172,6 +173,8 @@ class Erasure:
             rows = [row for row in rows if row.slot not in held]
             group_rows = [group for group in group_rows if group.slot not in held]
             intent.held = tuple(sorted(held))
+        elif group_rows and storage.ends_with_forget and not selection.resumes:
+            intent.left = left_keys.among(storage, rows, group_rows)
         storage.tables.remove(rows, group_rows)
 
     def log(self) -> Entry:
@@ -194,7 +197,7 @@ class Erasure:
             tags.add(groups.tag_below(storage, path, target.kind, target.name))
             if logged.block and not storage.tables.groups(block := _block_tag(storage, target)):
                 groups.create(storage, self.allocation, Kind.BLOCK, block)  # In the keyring, to outlive a restore.
-        storage.tables.add_tombstones((tag, logged.position) for tag in tags)
+        storage.tables.add_tombstones((tag, logged.position) for tag in sorted(tags))
         return logged
 
     def _cause(self, slot: int) -> Cause:

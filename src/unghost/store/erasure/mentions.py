@@ -155,6 +155,10 @@ def rows_of(storage: Storage, area: Area) -> Iterator[Row]:
     return (row for group in _groups_of(storage, area) for row in storage.tables.sealed_in(group))
 
 
+def slots_of(storage: Storage, area: Area) -> set[int]:
+    return {slot for group in _groups_of(storage, area) for slot in storage.tables.slots_in(group)}
+
+
 def is_large(storage: Storage, area: Area) -> bool:
     return any(storage.tables.has_more_than(_FEW, group) for group in _groups_of(storage, area))
 
@@ -169,7 +173,7 @@ def _rows_left(storage: Storage, area: Area, cleared: Cleared | None) -> Iterato
         return rows_of(storage, area)
     if (changed := storage.tables.changed_since(cleared.seen)) is None:
         return rows_of(storage, area)
-    slots = {slot for group in _groups_of(storage, area) for slot in storage.tables.slots_in(group)}
+    slots = slots_of(storage, area)
     due = (slots - cleared.slots) | slots.intersection(slot for slot, _ in changed)
     return (row for row in storage.tables.whole(sorted(due)) if not row.is_orphan)
 

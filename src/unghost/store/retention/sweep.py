@@ -1,6 +1,7 @@
 """The sweep: destroying the keys of records that have expired, and judging open cases again."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from unghost.errors import DamagedRecord
@@ -16,7 +17,7 @@ from unghost.store.retention import max_age
 from unghost.store.sql.tables import GroupRow
 from unghost.store.storage import Storage
 
-_BATCH = 10_000
+_BATCH = 2000
 
 
 class Expiry(NamedTuple):
@@ -25,42 +26,52 @@ class Expiry(NamedTuple):
     held: int
 
 
-def sweep(storage: Storage) -> SweepResult:
-    """Apply a changed maximum age, judge the open cases again, and then destroy what has expired."""
-    storage.policy_source.require_sound()
-    max_age.run(storage)
-    rejudged = without_parts(forget.judge_open_cases(storage))
-    done = _expire(storage)
-    expired = sum(receipt.count for receipt in done.receipts)
-    return SweepResult(expired, done.waiting, (*rejudged, *done.receipts), tuple(cases.open_cases(storage)), done.held)
+def sweep(turn: Callable[[], AbstractContextManager[Storage]]) -> SweepResult:
+    """Apply a changed maximum age, judge the open cases again, and then destroy what has expired, a batch a turn."""
+    with turn() as storage:
+        storage.policy_source.require_sound()
+        max_age.run(storage)
+        due = storage.tables.expired_slots(storage.clock())
+        storage.admit_writers()
+        receipts = without_parts(forget.judge_open_cases(storage))
+        still_open = () if due else tuple(cases.open_cases(storage))
+    done: list[Expiry] = []
+    for start in range(0, len(due), _BATCH):
+        with turn() as storage:
+            storage.policy_source.require_sound()
+            done.append(_expire(storage, due[start : start + _BATCH]))
+            still_open = tuple(cases.open_cases(storage)) if start + _BATCH >= len(due) else ()
+    expiries = [receipt for each in done for receipt in each.receipts]
+    expired, waiting = sum(each.count for each in expiries), sum(each.waiting for each in done)
+    return SweepResult(expired, waiting, (*receipts, *expiries), still_open, sum(each.held for each in done))
 
 
 def release_hold(storage: Storage, hold_id: str) -> list[Receipt]:
     """End a hold, then finish the forgets and the expiries that waited for it."""
     released = holds.release(storage, hold_id)
     rejudged = without_parts(forget.judge_open_cases(storage))
-    return [*rejudged, *(_expire(storage, kept_by=released).receipts if released else ())]
+    due = storage.tables.expired_slots(storage.clock()) if released else []
+    batches = (due[start : start + _BATCH] for start in range(0, len(due), _BATCH))
+    return [*rejudged, *(receipt for batch in batches for receipt in _expire(storage, batch, released).receipts)]
 
 
-def _expire(storage: Storage, kept_by: GroupRow | None = None) -> Expiry:
-    """Forget all that has expired and that no hold covers, or only what a released hold had kept."""
-    due, active_holds = storage.tables.expired_slots(storage.clock()), ActiveHolds(storage)
-    # Restored data may lack a renewal, and a destroyed key cannot be brought back.
-    slots = [] if storage.journal.state().restore_pending else due
-    wanted = ActiveHolds(storage, [kept_by]) if kept_by else None
-    receipts, held = [], 0
-    for start in range(0, len(slots), _BATCH):
-        rows = []
-        for row, payload in _truly_expired(storage, slots[start : start + _BATCH]):
-            if _covered(active_holds, payload):
-                held += 1
-            elif wanted is None or _covered(wanted, payload):
-                rows.append(row._replace(sealed=None))
-        if rows:
-            with erasing(storage, Intent(Operation.EXPIRE)) as erasure:
-                erasure.remove(select.only(storage, rows))
-            receipts.append(erasure.receipt)
-    return Expiry(tuple(receipts), len(due) - held - sum(receipt.count for receipt in receipts), held)
+def _expire(storage: Storage, slots: list[int], kept_by: GroupRow | None = None) -> Expiry:
+    """Forget those of the rows that have expired and that no hold covers, or only what a released hold had kept."""
+    due = storage.tables.expired_slots(storage.clock(), among=slots)
+    if storage.journal.state().restore_pending:  # Restored data may lack a renewal, and no key can be brought back.
+        return Expiry((), len(due), 0)
+    active_holds, wanted = ActiveHolds(storage), ActiveHolds(storage, [kept_by]) if kept_by else None
+    rows, held = [], 0
+    for row, payload in _truly_expired(storage, due):
+        if _covered(active_holds, payload):
+            held += 1
+        elif wanted is None or _covered(wanted, payload):
+            rows.append(row._replace(sealed=None))
+    if not rows:
+        return Expiry((), len(due) - held, held)
+    with erasing(storage, Intent(Operation.EXPIRE)) as erasure:
+        erasure.remove(select.only(storage, rows))
+    return Expiry((erasure.receipt,), len(due) - held - erasure.receipt.count, held)
 
 
 def shadows(storage: Storage) -> Shadows:
@@ -88,9 +99,9 @@ def due_shadows(storage: Storage) -> Shadows:
 
 def _truly_expired(storage: Storage, slots: list[int]) -> Iterator[tuple[Row, Payload | None]]:
     """Open these rows, skipping damaged ones. That proves each expiry, so a flipped bit cannot sweep a live record."""
-    for row in storage.tables.whole(slots):
+    for row, key in read.with_keys(storage, storage.tables.whole(slots)):
         try:
-            opened = read.open_kept(storage, row)
+            opened = read.open_kept(storage, row, key)
         except DamagedRecord:
             continue
         yield row, opened.payload if opened else None

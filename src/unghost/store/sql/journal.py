@@ -229,13 +229,19 @@ def logged_groups(rows: Iterable[GroupRow]) -> tuple[LoggedKey, ...]:
 
 def destructions(entry: Entry, held: Container[int] | None = None) -> list[Destruction]:
     """List the keys that an entry destroys or marks as held. `held` replaces the entry's own list of those."""
-    held = set(entry.held) if held is None else held
+    held, left = set(entry.held) if held is None else held, set(entry.left)
     causes = ((Cause(entry.cause), entry.groups + entry.records), (Cause.REKEYED, entry.rekeyed))
     return [
         Destruction(key_ref(key), Cause.HELD if key.slot in held else cause, entry.position)
         for cause, keys in causes
         for key in keys
+        if key.slot not in left
     ]
+
+
+def left_for_later(entry: Entry) -> list[Destruction]:
+    left = set(entry.left)
+    return [Destruction(key_ref(key), Cause(entry.cause), entry.position) for key in entry.records if key.slot in left]
 
 
 def refs_of(keys: Iterable[LoggedKey]) -> tuple[Ref, ...]:

@@ -1,12 +1,14 @@
 """The queries on records, groups, tombstones, lineage and held records, in SQL that every engine takes."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from types import NoneType
 from typing import Any, NamedTuple, TypeVar
 
 from unghost.errors import RESTORE_ADVICE, StorageError
 from unghost.keyring.slots import KeyRef, Kind
-from unghost.store.crypto import Row
+from unghost.store.crypto import Row, unpack_refs
 from unghost.store.engines.protocol import LANE_BITS, Engine, marks
 
 _T = TypeVar("_T")
@@ -49,6 +51,15 @@ class Alike(NamedTuple):
     groups: bytes
     sample: int
     size: int
+
+
+class Counted(NamedTuple):
+    """A namespace, how many records are at or below it, and one of them."""
+
+    slot: int
+    parent: int | None
+    size: int
+    sample: int | None
 
 
 # A place in the log of changes: each lane's last number, with a nonce that tells it from the same after a rollback.
@@ -172,9 +183,15 @@ class Tables:
     def all_sealed(self) -> Iterator[Row]:
         return self._paged(f"SELECT {ROW} FROM records WHERE version > 0 AND slot > ? ORDER BY slot")
 
-    def expired_slots(self, now: float) -> list[int]:
+    def expired_slots(self, now: float, among: Sequence[int] | None = None) -> list[int]:
         sql = "SELECT slot FROM records WHERE expires_at <= ? AND slot NOT IN (SELECT slot FROM waiting)"
-        return [slot for (slot,) in self._engine.rows(sql, (now,))]
+        if among is None:
+            return [slot for (slot,) in self._engine.rows(sql, (now,))]
+        pages = (self._engine.rows(f"{sql} AND slot IN ({marks(len(page))})", (now, *page)) for page in _pages(among))
+        return [slot for page in pages for (slot,) in page]
+
+    def next_expiry(self, now: float) -> float:
+        return self._engine.one("SELECT min(expires_at) FROM records WHERE expires_at > ?", (now,))[0] or math.inf
 
     def record(self, slot: int) -> Row:
         return checked_row(self._engine.one(f"SELECT {ROW} FROM records WHERE slot = ?", (slot,)) or ())
@@ -222,9 +239,15 @@ class Tables:
         )
 
     def remove(self, records: Sequence[Row], groups: Sequence[GroupRow] = ()) -> None:
-        memberships = ((group.slot, row.slot) for row in records for group in row.group_refs())
-        self._engine.many("DELETE FROM members WHERE scope = ? AND record = ?", memberships)
-        self._engine.many("DELETE FROM records WHERE slot = ?", ((row.slot,) for row in records))
+        for page in _pages(records):
+            members = defaultdict(list)
+            for row in page:
+                members[row.groups].append(row.slot)
+            for packed, slots in members.items():
+                if refs := [ref.slot for ref in unpack_refs(packed)]:
+                    among = f"scope IN ({marks(len(refs))}) AND record IN ({marks(len(slots))})"
+                    self._engine.rows(f"DELETE FROM members WHERE {among}", [*refs, *slots])
+            self._engine.rows(f"DELETE FROM records WHERE slot IN ({marks(len(page))})", [row.slot for row in page])
         if groups:
             self._engine.many("DELETE FROM scopes WHERE slot = ?", ((group.slot,) for group in groups))
 
@@ -240,6 +263,23 @@ class Tables:
     def subjects_among(self, slots: Sequence[int]) -> set[int]:
         found = (self._groups(f"slot IN ({marks(len(page))})", *page) for page in _pages(slots))
         return {group.slot for page in found for group in page if group.kind == Kind.SUBJECT}
+
+    def namespaces(self, top: int | None) -> list[Counted]:
+        """List a namespace and those below it, or all."""
+        chosen = "" if top is None else "AND slot IN (SELECT slot FROM below)"
+        sql = f"""
+        WITH RECURSIVE below (slot) AS (
+            SELECT slot FROM scopes WHERE slot = ? UNION SELECT scopes.slot FROM scopes JOIN below ON parent = below.slot
+        )
+        SELECT slot, parent, (SELECT count(*) FROM members WHERE scope = slot),
+            (SELECT max(record) FROM members WHERE scope = slot)
+        FROM scopes WHERE kind = {Kind.NAMESPACE.value} {chosen}
+        """
+        return list(map(Counted._make, self._engine.rows(sql, (-1 if top is None else top,))))
+
+    def count_sealed(self) -> int:
+        sql = "SELECT (SELECT count(*) FROM records) - (SELECT count(*) FROM records WHERE version = 0)"
+        return int(self._engine.one(sql)[0])
 
     def groups_in(self, slots: range) -> list[GroupRow]:
         return self._groups("slot >= ? AND slot < ?", slots.start, slots.stop)

@@ -98,8 +98,11 @@ class PostgresLock:
     def release_on_commit(self) -> None:
         self._leaving = self.engine.unlocks_on_commit = not self._leased
 
-    def admit_writers_on_commit(self) -> None:
-        self.engine.opens_gate_on_commit = True
+    def admit_writers(self, on_commit: bool) -> None:
+        if on_commit:
+            self.engine.opens_gate_on_commit = True
+        else:
+            self.engine.rows(self.engine.turns.open_gate)
 
     def release(self, *, look: bool) -> View | None:
         gone = self._leaving and not self.engine.unlocks_on_commit
