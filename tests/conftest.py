@@ -9,7 +9,7 @@ from unghost.store.erasure import late_writes
 
 from support import Clock, sides
 from support.cli import runner
-from support.servers import cluster_home, postgres, vault  # noqa: F401
+from support.servers import cluster_home, either_way, pooler, postgres, vault  # noqa: F401
 from support.sides.plugin import (  # noqa: F401
     data_server,
     keys_server,
@@ -62,6 +62,13 @@ def clock():
 
 @pytest.fixture
 def memory(home, clock):
+    with unghost.open(home, clock=clock) as opened:
+        yield opened
+
+
+@pytest.fixture
+def other(home, clock, memory):
+    """A second client of the same home."""
     with unghost.open(home, clock=clock) as opened:
         yield opened
 

@@ -9,10 +9,11 @@ import pytest
 import unghost
 from unghost.extension import Extension
 from unghost.store.engines.postgres.address import parse
+from unghost.store.sql import dump
 
 from support import codes, contents, everything_in, exit_code, posix_only, problems, start_child
 from support.pooler import pgbouncer
-from support.stores.langgraph_postgres import cluster, free_port, wait_for
+from support.stores.langgraph_postgres import _run, cluster, free_port, own_folder, wait_for
 from support.vault import TOKEN
 
 psycopg = pytest.importorskip("psycopg")
@@ -124,7 +125,7 @@ def test_two_clients_that_write_one_new_name_make_one_record(cluster_home):
         ("postgresql://me:hunter2@x@127.0.0.1:{port}/db", "malformed"),
         ("postgresql://me:hunter2@127.0.0.1:{port}/db?shema=a", "unknown option"),
         ("postgresql://me:hunter2@127.0.0.1:{port}/db?schema=a;b", "'schema' must be"),
-        ("postgresql://me:hunter2@127.0.0.1:{port}/db?pooler=transaction", "does not work behind"),
+        ("postgresql://me:hunter2@127.0.0.1:{port}/db?pooler=statement", "'pooler' must be"),
     ],
 )
 def test_a_bad_url_is_explained_without_its_password(tmp_path, url, told):
@@ -133,15 +134,50 @@ def test_a_bad_url_is_explained_without_its_password(tmp_path, url, told):
     assert "hunter2" not in everything_in(raised.value)
 
 
-def test_a_transaction_pooler_is_refused_and_a_session_pooler_works(postgres, cluster_home):
-    refused = pytest.raises(unghost.StorageError, match="does not work behind a transaction-mode pooler")
-    with pgbouncer(postgres.folder.parent, postgres, "transaction") as url, refused:
-        unghost.open(url, keys=cluster_home.keys)
-    with pgbouncer(postgres.folder.parent, postgres, "session") as url:
+@pytest.mark.parametrize(("mode", "said"), [("session", "&pooler=session"), ("session", ""), ("transaction", "")])
+def test_two_homes_share_a_poolers_only_session(postgres, cluster_home, tmp_path, mode, said):
+    homes = [(cluster_home.name, cluster_home.keys), (f"{cluster_home.name}_2", tmp_path / "keys")]
+    with pgbouncer(postgres.folder.parent, postgres, mode, size=1 if mode == "transaction" else 9) as url:
         for _ in range(2):
-            with unghost.open(f"{url}?schema={cluster_home.name}&pooler=session", keys=cluster_home.keys) as memory:
-                memory.write("k", 1)
-                assert (memory.read("k"), memory.forget("k").status) == (1, "erased")
+            one, other = (unghost.open(f"{url}?schema={name}{said}", keys=keys) for name, keys in homes)
+            with one, other:
+                one.write("k", 1, subjects=["ann"])
+                other.write("k", 2, subjects=["ann"])
+                assert (one.read("k"), one.forget_subject("ann").status, other.read("k")) == (1, "erased", 2)
+                assert problems(one) == problems(other) == []
+        with psycopg.connect(url) as stranger:
+            assert stranger.execute("SHOW search_path").fetchone() == ('"$user", public',)
+            assert stranger.execute("SELECT FROM pg_locks WHERE locktype = 'advisory'").fetchall() == []
+
+
+def test_a_home_of_format_1_is_migrated_whole_and_a_client_that_stayed_connected_fails(cluster_home, postgres):
+    name, old = cluster_home.name, f"{cluster_home.name}_old"
+    with opened(cluster_home) as memory:
+        memory.write_many([("k", "tea"), ("gone", "tea")], namespace="a", subjects=["ann"])
+        receipt = memory.forget("gone", namespace="a")
+    with postgres.connect() as connection:
+        connection.execute(f"CREATE SCHEMA {old}; SET search_path = {old}; {schema.STEPS[0]}")
+        connection.execute("CREATE TABLE unghost_format (version integer PRIMARY KEY)")
+        connection.execute(
+            f"INSERT INTO unghost_format VALUES (1); UPDATE leases SET leased = l.slots FROM {name}.leases l"
+        )
+        for table in dump.TABLES:
+            connection.execute(f"INSERT INTO {table.name} SELECT * FROM {name}.{table.name}")
+        _run(
+            "pg_dump", "-Fc", f"-n{old}", "-f", file := own_folder(postgres.folder.parent / old) / "dump", postgres.dsn
+        )
+        for _ in range(2):
+            with unghost.open(cluster_home.home.replace(name, old), keys=cluster_home.keys) as memory:
+                assert (contents(memory), memory.receipts(), len(memory.search("tea"))) == (
+                    {"a/k": "tea"},
+                    [receipt],
+                    1,
+                )
+                memory.write("new", "tea")
+                assert (len(memory.search("tea")), problems(memory)) == (2, [])
+            with pytest.raises(psycopg.errors.UndefinedColumn):
+                connection.execute("SELECT leased FROM leases")  # Each call of format 1 begins with this.
+            _run("pg_restore", "--clean", "--single-transaction", "-d", postgres.dsn, file)
 
 
 @pytest.fixture

@@ -19,12 +19,6 @@ from support.sides import needs_folder, on_server
 
 
 @pytest.fixture
-def other(home, clock, memory):
-    with unghost.open(home, clock=clock) as opened:
-        yield opened
-
-
-@pytest.fixture
 def opened(monkeypatch):
     """The rows that were decrypted."""
     rows, real = [], read.open_row

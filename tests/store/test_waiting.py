@@ -22,12 +22,6 @@ from support.threads import WAIT, busy_writers, stopped
 
 
 @pytest.fixture
-def other(home, clock, memory):
-    with unghost.open(home, clock=clock) as opened:
-        yield opened
-
-
-@pytest.fixture
 def filled(memory):
     memory.write_many([(f"k{n}", {"text": f"tea {n}", "n": n}) for n in range(600)], namespace="large")
     memory.write("k", "tea", namespace="small", subjects=["ann"])

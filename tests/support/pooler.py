@@ -11,15 +11,17 @@ from .stores.langgraph_postgres import _account, free_port, wait_for
 
 
 @contextmanager
-def pgbouncer(folder, server, mode):
+def pgbouncer(folder, server, mode, size=20):
     psycopg = pytest.importorskip("psycopg")
     program, port = (
         shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer") or missing("PgBouncer"),
         free_port(),
     )
-    (settings := folder / f"{mode}.ini").write_text(
+    (settings := folder / f"{mode}-{port}.ini").write_text(
         f"[databases]\npostgres = host=127.0.0.1 port={server.port} user=postgres\n[pgbouncer]\n"
         f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = {mode}\n"
+        # A client's next transaction gets another session, if there is one.
+        f"default_pool_size = {size}\nserver_round_robin = 1\nserver_login_retry = 1\n"
     )
     url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
 

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import pytest
 
+import unghost
+
+from .pooler import pgbouncer
 from .stores.langgraph_postgres import cluster
 from .vault import TOKEN, dev_server
 
@@ -13,6 +16,9 @@ class Urls(NamedTuple):
     home: str
     keys: str
     name: str  # Of the schema, and of the path in Vault.
+
+    def open(self, options="", **arguments):
+        return unghost.open(self.home + options, keys=self.keys, **arguments)
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +38,17 @@ def cluster_home(postgres, vault, monkeypatch):
     monkeypatch.setenv("VAULT_TOKEN", TOKEN)
     name = f"home_{os.urandom(6).hex()}"
     return Urls(f"{postgres.dsn}?schema={name}", vault.url(name), name)
+
+
+@pytest.fixture(scope="session")
+def pooler(postgres):
+    with pgbouncer(postgres.folder.parent, postgres, "transaction") as url:
+        yield url
+
+
+@pytest.fixture(params=["direct", "pooled"])
+def either_way(request, cluster_home):
+    """A cluster's home, reached directly and through a pooler in transaction mode."""
+    if request.param == "direct":
+        return cluster_home
+    return cluster_home._replace(home=f"{request.getfixturevalue('pooler')}?schema={cluster_home.name}")

@@ -201,11 +201,12 @@ class AttemptTables(Tables):
     def groups_stored(self) -> None:
         """Take the groups that it made for read, now that they are committed."""
         for group in self.groups_made.values():
-            self._steady.groups.pop(group.tag, None)
             if group.parent is not None:
                 self._steady.children.pop(group.parent, None)
             if group.tag in self.groups_read:
-                self.groups_read[group.tag] = [group, *self.groups_read[group.tag]]
+                self.groups_read[group.tag] = keep(
+                    self._steady.groups, group.tag, [group, *self.groups_read[group.tag]]
+                )
 
     def forgotten_at(self, tags: list[bytes]) -> dict[bytes, int]:
         if any(tag not in self._forgotten for tag in tags):

@@ -18,6 +18,7 @@ from unghost.rules.verdict import ORDINARY, Attestation, Circumstances, Evidence
 from unghost.rules.vocabulary import Scope
 from unghost.store.sql.journal import key_ref, refs_of
 from unghost.store.storage import Storage
+from unghost.wording import counted
 
 NOT_COVERED = (
     "process memory and swap",
@@ -178,9 +179,8 @@ def _checks(storage: Storage, intent: Entry, seen: ReadBack) -> list[Check]:
     if seen.held:
         found, rows = f"{found}, and {seen.held:,} kept for a legal hold", f"{rows} or put out of use"
     if intent.left:
-        found += (
-            f"; the keys of {len(intent.left):,} records open nothing without those, and are overwritten afterwards"
-        )
+        left = counted(len(intent.left), "record")
+        found += f"; the keys of {left} open nothing without those, and are overwritten afterwards"
     if intent.remainders:
         rows += f"; {len(intent.remainders):,} sealed again under new keys"
     checks = [

@@ -168,7 +168,7 @@ class Walk:
         match kind, value:
             case "thread", {"format": 1 | 2, "thread_id": thread_id, **rest}:
                 self.fixed(thread_id)
-                self._rest(rest, ids=["life"])
+                self._rest(rest, ids=["life"], metadata=["lined"])
             case "blob", [str(), str()]:
                 return self._serialized(value, self._whole)
             case "checkpoint", {"metadata": metadata, "values": dict(values), **rest}:

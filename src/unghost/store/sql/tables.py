@@ -239,17 +239,30 @@ class Tables:
         )
 
     def remove(self, records: Sequence[Row], groups: Sequence[GroupRow] = ()) -> None:
-        for page in _pages(records):
-            members = defaultdict(list)
-            for row in page:
-                members[row.groups].append(row.slot)
-            for packed, slots in members.items():
-                if refs := [ref.slot for ref in unpack_refs(packed)]:
-                    among = f"scope IN ({marks(len(refs))}) AND record IN ({marks(len(slots))})"
-                    self._engine.rows(f"DELETE FROM members WHERE {among}", [*refs, *slots])
-            self._engine.rows(f"DELETE FROM records WHERE slot IN ({marks(len(page))})", [row.slot for row in page])
+        if len(records) < _PAGE:
+            memberships = ((group.slot, row.slot) for row in records for group in row.group_refs())
+            self._engine.many("DELETE FROM members WHERE scope = ? AND record = ?", memberships)
+            self._engine.many("DELETE FROM records WHERE slot = ?", ((row.slot,) for row in records))
+        else:
+            self._remove_many(records)
         if groups:
             self._engine.many("DELETE FROM scopes WHERE slot = ?", ((group.slot,) for group in groups))
+
+    def _remove_many(self, records: Sequence[Row]) -> None:
+        alike: dict[bytes, list[int]] = defaultdict(list)
+        members: dict[int, list[int]] = defaultdict(list)
+        for row in records:
+            alike[row.groups].append(row.slot)
+        for packed, slots in alike.items():
+            for group in unpack_refs(packed):
+                members[group.slot] += slots
+        for scope, slots in members.items():
+            for page in _pages(slots):
+                self._engine.rows(
+                    f"DELETE FROM members WHERE scope = ? AND record IN ({marks(len(page))})", [scope, *page]
+                )
+        for page in _pages([row.slot for row in records]):
+            self._engine.rows(f"DELETE FROM records WHERE slot IN ({marks(len(page))})", page)
 
     # Namespaces, subjects, blocks and holds
 
@@ -269,7 +282,8 @@ class Tables:
         chosen = "" if top is None else "AND slot IN (SELECT slot FROM below)"
         sql = f"""
         WITH RECURSIVE below (slot) AS (
-            SELECT slot FROM scopes WHERE slot = ? UNION SELECT scopes.slot FROM scopes JOIN below ON parent = below.slot
+            SELECT slot FROM scopes WHERE slot = ?
+            UNION SELECT scopes.slot FROM scopes JOIN below ON parent = below.slot
         )
         SELECT slot, parent, (SELECT count(*) FROM members WHERE scope = slot),
             (SELECT max(record) FROM members WHERE scope = slot)
