@@ -56,6 +56,7 @@ bench: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python bench/guard.py
 	PYTHONPATH=tests $(BIN)/python bench/people.py
 	PYTHONPATH=tests $(BIN)/python bench/cluster.py
+	PYTHONPATH=tests $(BIN)/python bench/waiting.py --cluster
 
 residue: $(VENV)/.dev
 	@PYTHONPATH=tests $(BIN)/python bench/residue.py

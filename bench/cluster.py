@@ -208,15 +208,10 @@ def reached(data_port, keys_port, token):
     return Addresses(f"postgresql://postgres@127.0.0.1:{data_port}/postgres", keys, vault)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=10_000)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=["compare", "clients", "spread"])
-    parser.add_argument("--dir", default=".", help="where to work; use a disk, since a sync on tmpfs is free")
-    options = parser.parse_args()
+@contextmanager
+def started(within):
     with (
-        tempfile.TemporaryDirectory(dir=Path(options.dir).resolve(), prefix="bench-") as folder,
+        tempfile.TemporaryDirectory(dir=Path(within).resolve(), prefix="bench-") as folder,
         raft(Path(folder)) as vault,
         cluster(folder, **SETTINGS) as postgres,
         delayed(postgres.primary.port, ROUND_TRIP) as data_port,
@@ -231,6 +226,17 @@ def main():
             f"Vault {client.sys.read_seal_status()['version']}, "
             f"langgraph-checkpoint-postgres {version('langgraph-checkpoint-postgres')}\n"
         )
+        yield servers
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--records", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=["compare", "clients", "spread"])
+    parser.add_argument("--dir", default=".", help="where to work; use a disk, since a sync on tmpfs is free")
+    options = parser.parse_args()
+    with started(options.dir) as servers:
         if options.only in (None, "compare"):
             compare(servers, options.records)
         if options.only in (None, "clients"):

@@ -255,12 +255,7 @@ class Extension:
         self, namespace: NamespaceLike, *, among: Callable[[Namespace], bool], having: Callable[[Record], bool]
     ) -> Iterator[Namespace]:
         """Yield in order those namespaces at or below this one that have such a record. Each is read when it is due."""
-
-        def has_one(name: Namespace) -> bool:
-            return self._home.read(lambda storage: any(map(having, namespaces.own_records(storage, name))))
-
-        top = names.namespace(namespace)
-        return filter(has_one, filter(among, self._home.read_aside(lambda storage: namespaces.in_order(storage, top))))
+        return namespaces.having(self._home, names.namespace(namespace), among, having)
 
     def refresh(self, record: Record) -> None:
         """Start a sliding TTL again, if the record is still the one that was read. An expiry never moves closer."""

@@ -1,8 +1,16 @@
-"""Four client processes go through one fault after another, and then their history is judged."""
+"""Four client processes go through one fault after another, and then their history is judged.
 
+Two reach the database through a pooler in transaction mode. One of each kind is behind a cable that can be cut.
+"""
+
+import random
+import signal
+import threading
 import time
 from collections import Counter
 from contextlib import ExitStack, closing, suppress
+from functools import partial
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -10,12 +18,19 @@ import unghost
 
 from support import posix_only, problems
 from support.history import Call, Clients, faults
+from support.latency import delayed
+from support.pooler import pgbouncer
 from support.raft import raft
 from support.reader import recoverable
 from support.sides.postgres import Database
 from support.sides.vault import Secrets
 from support.stores.langgraph_postgres import _run, cluster, own_folder, wait_for
 from support.vault import TOKEN
+
+_SILENT_HOLDER = """
+SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE locktype = 'advisory' AND granted
+    AND mode = 'ExclusiveLock' AND state = 'idle in transaction' AND state_change < now() - interval '90 ms'
+"""
 
 
 class Ordeal:
@@ -25,17 +40,27 @@ class Ordeal:
         self.servers = stack.enter_context(cluster(folder, max_connections=40))
         self.primary, self.standby = self.servers.primary, self.servers.add_standby()
         self.door = self.vault.nodes[1]  # It passes requests on to the leader, as a load balancer would.
-        self.home = f"postgresql://postgres@{self.primary.address},{self.standby.address}/postgres?timeout=3s"
+        self.cut, nodes = threading.Event(), (self.primary, self.standby)
+        direct = [node.port for node in nodes]
+        pooled = [
+            urlsplit(stack.enter_context(pgbouncer(self.servers.root, node, "transaction"))).port for node in nodes
+        ]
+        cabled = [[stack.enter_context(delayed(port, 0, self.cut)) for port in ports] for ports in (direct, pooled)]
+        homes = [
+            f"postgresql://postgres@127.0.0.1:{one},127.0.0.1:{other}/postgres?timeout=3s"
+            for one, other in (direct, pooled, *cabled)
+        ]
+        self.home, self.cabled = homes[0], homes[2:]
         self.keys = self.door.url("unghost", "snapshots=none&timeout=2s&reserve=4096")
         unghost.open(self.home, keys=self.keys).close()
-        self.clients = stack.enter_context(closing(Clients(folder, self.home, self.keys)))
+        self.clients = stack.enter_context(closing(Clients(folder, homes, self.keys)))
 
-    def await_calls(self, fits, count=1):
+    def await_calls(self, fits, count=1, but=()):
         since = time.monotonic()
-        wait_for(lambda: time.sleep(0.1) or self.clients.each_has(count, since, fits))
+        wait_for(lambda: time.sleep(0.1) or self.clients.each_has(count, since, fits, but=but))
 
-    def await_erasures(self):
-        self.await_calls(lambda call: call.result == "erased", 2)
+    def await_erasures(self, but=()):
+        self.await_calls(lambda call: call.result == "erased", 2, but)
 
     def await_errors(self):
         self.await_calls(lambda call: call.failed and call.result is not None)
@@ -72,6 +97,31 @@ class Ordeal:
         for _ in range(3):
             self.clients.kill_one()
             self.await_erasures()
+
+    def stall_in_a_turn(self, processes, stall, resume):
+        """Stall some clients again and again, until one is caught with the turn. The others must then go on."""
+
+        def is_caught():
+            stall()
+            time.sleep(0.1)
+            if not (caught := bool(self.primary.sql(_SILENT_HOLDER))):
+                resume()
+                time.sleep(random.uniform(0, 0.1))
+            return caught
+
+        wait_for(is_caught)
+        self.await_erasures(but=processes)
+        resume()
+
+    def pause_clients(self):
+        for process in list(self.clients.running.values())[:2]:
+            stop, go = (partial(process.send_signal, each) for each in (signal.SIGSTOP, signal.SIGCONT))
+            self.stall_in_a_turn([process], stop, go)
+            self.await_erasures()
+
+    def cut_the_network(self):
+        behind = [process for process in self.clients.running.values() if process.args[-3] in self.cabled]
+        self.stall_in_a_turn(behind, self.cut.set, self.cut.clear)
 
     def kill_postgres(self):
         self.primary.stop("immediate")
@@ -124,6 +174,8 @@ class Ordeal:
 
 
 FAULTS = (
+    Ordeal.pause_clients,
+    Ordeal.cut_the_network,
     Ordeal.kill_a_client,
     Ordeal.kill_postgres,
     Ordeal.promote_a_lagging_standby,
@@ -135,7 +187,7 @@ FAULTS = (
 
 
 @posix_only
-def test_seven_faults_under_four_clients(tmp_path, monkeypatch):
+def test_nine_faults_under_four_clients(tmp_path, monkeypatch):
     monkeypatch.setenv("VAULT_TOKEN", TOKEN)
     with ExitStack() as stack:
         ordeal = Ordeal(tmp_path, stack)
@@ -150,6 +202,8 @@ def test_seven_faults_under_four_clients(tmp_path, monkeypatch):
         ordeal.clients.close()
         calls = ordeal.clients.calls()
         with unghost.open(ordeal.home, keys=ordeal.keys) as memory:
+            for hold in memory.holds():
+                memory.release(hold.id)
             memory.sweep()
             now, left = time.monotonic(), {record.key: record.value for record in memory.records()}
             last_reads = [Call("read", c.keys, now, now, left.get(*c.keys), False) for c in calls if c.name == "write"]
@@ -174,3 +228,24 @@ WRITE, FORGET = Call("write", ["k"], 1, 2, 1, False), Call("forget", ["k"], 3, 4
 )
 def test_the_judge_finds_each_fault(calls, values, found):
     assert list(faults(calls, (values, 9), [(2.5, 8)])) == [(found, "k")]
+
+
+def call(name, began, result=None, key="@ann"):
+    return Call(name, [key], began, began + 1, result, False)
+
+
+HERS = "c0-1-@ann"
+
+
+@pytest.mark.parametrize(
+    ("calls", "found"),
+    [
+        ([call("write", 1, key=HERS), call("forget", 3, "erased"), call("read", 5, HERS, HERS)], "read again"),
+        ([call("forget", 1, "erased"), call("write", 3, key=HERS), call("read", 5, None, HERS)], "lost write"),
+        ([call("block", 1, "absent"), call("write", 3, key=HERS)], "written despite a block"),
+        ([call("update", 1, "v2"), call("update", 1.5, "v2")], "one version twice"),
+        ([call("hold", 1), call("forget", 3, "erased"), call("release", 5)], "erased under a hold"),
+    ],
+)
+def test_the_judge_finds_each_lost_race(calls, found):
+    assert [fault for fault, _ in faults(calls, ((), 9), [])] == [found]

@@ -1,11 +1,12 @@
 """Writes in a cluster take no lock: what they may overlap with, what they must not outlive, and what they cost."""
 
+import io
 import os
 import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
@@ -17,9 +18,13 @@ from unghost.keyring.vault.client import Client
 from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.store import groups
 from unghost.store.attempts.attempt import Attempt
+from unghost.store.engines.postgres.address import parse
 from unghost.store.erasure import late_writes
+from unghost.store.key_locks import AdvisoryLocks
+from unghost.store.sql.tables import Tables
 
 from support import contents, exit_code, posix_only, problems, start_child
+from support.pooler import pgbouncer
 from support.sides import await_labels
 from support.sides.vault import Secrets
 from support.stores.langgraph_postgres import wait_for
@@ -27,6 +32,7 @@ from support.threads import WAIT, stopped
 
 psycopg = pytest.importorskip("psycopg")
 engine = pytest.importorskip("unghost.store.engines.postgres.engine")
+PostgresLock = pytest.importorskip("unghost.store.engines.postgres.lock").PostgresLock
 pytestmark = posix_only
 
 HERS = {"namespace": "users/ann", "subjects": ["ann"]}
@@ -107,12 +113,87 @@ def test_a_write_that_a_hold_overtakes_is_kept_by_it(one, other):
     assert other.forget("late", namespace="users/ann").status == "held"
 
 
-def test_two_clients_that_meet_one_new_person_make_one_key(one, other):
+def test_two_clients_that_meet_one_new_person_use_one_key(one, other):
     with before_its_commit(lambda: one.write("a", 1, namespace="new", subjects=["bob"])):
         other.write("b", 1, namespace="new", subjects=["bob"])
-    assert problems(other) == []  # Its key scan would find the loser's key, if that were still there.
-    assert len(slots_of(other, "bob")) == 1
+    assert (len(slots_of(other, "bob")), problems(other)) == (1, [])
     assert (other.forget_subject("bob").count, contents(one, "new")) == (2, {})
+
+
+def test_an_overtaken_write_spares_a_key_that_a_scan_gave_to_another_client(one, other):
+    with before_its_commit(lambda: one.write("a", 1, namespace="new", subjects=["bob"])):
+        other.doctor()
+        other.write("b", 2, namespace="new", subjects=["bob"])
+    assert (contents(one, "new"), problems(other)) == ({"new/a": 1, "new/b": 2}, [])
+
+
+def test_a_client_that_lost_its_turn_spares_such_a_key_too(one, other, postgres):
+    def write():
+        with Extension(one).locked(), pytest.raises(unghost.StorageError):
+            one.write("a", 1, namespace="new", subjects=["bob"])
+
+    with stopped(write, Tables, "current"):
+        one._home._storage.keyring.sync()
+        postgres.sql("SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory'")
+        assert other.forget("never").status == "absent"
+        other.write("b", 2, namespace="new", subjects=["bob"])
+    assert (contents(one, "new"), problems(other)) == ({"new/b": 2}, [])
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The rows of each commit that an attempt has tried."""
+    rows, real = [], Attempt._store_records
+
+    def noting(attempt, allocation):
+        rows.append(list(attempt.tables.written.values()))
+        real(attempt, allocation)
+
+    monkeypatch.setattr(Attempt, "_store_records", noting)
+    return rows
+
+
+@pytest.mark.parametrize("how", ["timed out", "ended"])
+def test_a_commit_that_fails_after_its_insert_leaves_no_key_beyond_a_forget(one, postgres, either_way, sent, how):
+    with postgres.connect() as holder, ThreadPoolExecutor() as pool:
+        with holder.transaction():
+            holder.execute(f"LOCK {either_way.name}.members IN SHARE MODE")
+            writing = pool.submit(one.write, "new", "secret", **HERS)
+            if how == "ended":
+                wait_for(lambda: postgres.sql("SELECT pg_terminate_backend(pid) FROM pg_locks WHERE NOT granted"))
+            wait_for(lambda: len(sent) > 1 or writing.done())
+        assert isinstance(writing.exception(WAIT), unghost.StorageError) == (how == "ended")
+    one.write("new", "secret", **HERS)
+    assert one.forget("new", namespace="users/ann").status == "erased"
+    assert one._home.read(lambda storage: {storage.keyring.key(row.slot) for [row] in sent}) == {None}
+
+
+@pytest.mark.parametrize("same", [{}, {"key": "k1"}, {"subjects": ["bob"]}], ids=["nothing", "key", "person"])
+def test_writers_go_on_during_an_import_which_starts_again_if_they_share_a_name(one, other, same):
+    lines = "".join(f'{{"key": "k{n}", "value": "imported", "subjects": ["bob"]}}\n' for n in range(3))
+    with stopped(lambda: one.import_file(io.BytesIO(lines.encode())), PostgresLock, "exclude_writers"):
+        assert other.read("k0") is None
+        other.write(**{"key": "own", "value": "written"} | same)
+    assert [(each.key, each.value) for each in other.records() if each.key == "k1"] == [("k1", "imported")]
+    assert other.get("k1").ref.version == 1 + ("key" in same)
+    assert (problems(other), len(slots_of(other, "bob"))) == ([], 1)
+    assert other.forget_subject("bob").count == 3 + ("subjects" in same)
+
+
+def test_guarded_calls_do_not_take_all_of_a_poolers_sessions(cluster_home, postgres):
+    def work(stripe):
+        with locks.taken("first", [stripe]), locks.taken("second", [stripe % 2]):
+            memory.write(f"k{stripe}", 1)
+
+    with pgbouncer(postgres.folder.parent, postgres, "transaction", size=3) as url:
+        pooled = cluster_home._replace(home=f"{url}?schema={cluster_home.name}&pool=4&timeout=10s")
+        with (
+            pooled.open() as memory,
+            closing(AdvisoryLocks(parse(pooled.home))) as locks,
+            ThreadPoolExecutor(8) as pool,
+        ):
+            list(pool.map(work, range(16)))
+            assert len(memory.records()) == 16
 
 
 def test_clients_that_count_on_one_record_lose_no_step(one, other):
@@ -156,22 +237,15 @@ def test_a_remembered_row_is_never_served_unconfirmed(one, other, monkeypatch):
     assert read() == ["milk"]
 
 
-def test_a_wrong_guess_puts_no_ciphertext_into_the_servers_log(cluster_home, postgres):
-    logging = "&options=-clog_statement%3Dall"
-    with cluster_home.open(logging) as one, cluster_home.open() as other:
-        home, sealed, real = Extension(one), [], Attempt._store_records
+def test_a_wrong_guess_puts_no_ciphertext_into_the_servers_log(cluster_home, postgres, sent):
+    with cluster_home.open("&options=-clog_statement%3Dall") as one, cluster_home.open() as other:
+        home = Extension(one)
         home.atomically(lambda: home.put([draft("a", 1)]))
         other.write("b", 1)
-
-        def noting(attempt, allocation):
-            sealed.append([row.sealed.hex() for row in attempt.tables.written.values()])
-            real(attempt, allocation)
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Attempt, "_store_records", noting)
-            home.atomically(lambda: home.put([draft("a", 2), draft("b", 2)]))
+        sent.clear()
+        home.atomically(lambda: home.put([draft("a", 2), draft("b", 2)]))
     log = postgres.log.read_text()
-    assert [[each in log for each in rows] for rows in sealed] == [[False, False], [True, True]]
+    assert [[row.sealed.hex() in log for row in rows] for rows in sent] == [[False, False], [True, True]]
 
 
 def test_writers_go_on_while_a_forget_destroys_its_keys(one, other, either_way):
@@ -334,3 +408,9 @@ def test_each_call_of_a_langgraph_turn_takes_one_round_trip(trips, one):
     agent = pytest.importorskip("support.graphs").Agent(one)
     counts = [trips(lambda: agent.say("Hello"))[0] for _ in range(7)]
     assert min(counts) == sorted(counts)[3] == 6
+
+
+def test_an_import_of_many_new_people_takes_few_round_trips(trips, one):
+    lines = "".join(f'{{"key": "k", "value": 1, "namespace": ["u{n}"], "subjects": ["u{n}"]}}\n' for n in range(600))
+    assert trips(lambda: one.import_file(io.BytesIO(lines.encode())))[0] <= 30
+    assert (one.forget_subject("u7").count, len(one.records()), problems(one)) == (1, 600, [])

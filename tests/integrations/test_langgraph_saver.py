@@ -3,7 +3,10 @@
 import asyncio
 import gc
 import operator
+import threading
+import time
 import uuid
+from functools import partial
 from typing import Annotated, TypedDict
 
 import pytest
@@ -290,3 +293,50 @@ def test_bad_input_changes_nothing(memory, call):
     with pytest.raises(unghost.InvalidInput):
         call(memory)
     assert memory.records() == before
+
+
+def test_the_newest_checkpoints_are_those_that_the_whole_history_begins_with(memory):
+    def check():
+        whole = [each.config for each in saver.list(config())]
+        assert [[each.config for each in saver.list(config(), limit=n)] for n in range(6)] == [
+            whole[:n] for n in range(6)
+        ]
+        return whole
+
+    saver = UnghostSaver(memory, subjects=[])
+    first = put(saver, config(checkpoint_ns=""))
+    second = put(saver, put(saver, first))
+    check()
+    put(saver, config(checkpoint_ns="sub"))
+    check()
+    third = put(saver, second)
+    fork = put(saver, first)
+    check()
+    put(saver, put(saver, third))
+    saver.put(fork, empty_checkpoint() | {"id": "0-older"}, {}, {})
+    check()
+    put(saver, config(checkpoint_ns="sub"))
+    saver.prune(["t"])
+    assert check()[0]["configurable"]["checkpoint_ns"] == "sub"
+
+
+def test_the_newest_checkpoints_need_no_listing(memory, monkeypatch):
+    saver, at = UnghostSaver(memory, subjects=[]), config(checkpoint_ns="")
+    for _ in range(5):
+        at = put(saver, at)
+    monkeypatch.delattr(unghost.Memory, "records")
+    assert [each.config == at for each in saver.list(config(), limit=3)] == [True, False, False]
+
+
+def test_a_node_may_read_its_thread_with_the_home_locked_while_a_step_is_being_saved(memory):
+    def node(state, config):
+        with Extension(memory).locked():
+            time.sleep(0.02)  # The step before is saved in the background, and now waits.
+            return {"messages": [("ai", str(saver.get_tuple(config) is None))]}
+
+    saver = UnghostSaver(memory, subjects=[])
+    graph = StateGraph(MessagesState).add_sequence([("a", node), ("b", node)]).add_edge(START, "a")
+    run = partial(graph.compile(checkpointer=saver).invoke, {"messages": []})
+    (thread := threading.Thread(target=lambda: [run(config(str(n))) for n in range(5)], daemon=True)).start()
+    thread.join(30)
+    assert not thread.is_alive()

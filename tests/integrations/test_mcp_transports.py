@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager
@@ -206,3 +207,23 @@ def test_http_refusals(served, headers, padding, status):
     body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/list"}) + " " * padding
     answer = httpx2.post(served[0], content=body, headers=sent, trust_env=False, timeout=60)
     assert (answer.status_code, "memory_write" in answer.text) == (status, status == 200)
+
+
+@posix_only
+def test_a_stalled_upload_does_not_keep_the_server_from_ending(tmp_path):
+    (tmp_path / "tokens").write_text(json.dumps({"token": ALICE, "namespace": "alice", "subjects": ["alice"]}))
+    options = ["--home", tmp_path / "home", "--http", "--port", "0", "--tokens", tmp_path / "tokens"]
+    with subprocess.Popen([*COMMAND, *options], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = int(re.search(r"127\.0\.0\.1:(\d+)", server.stderr.readline())[1])
+            with socket.create_connection(("127.0.0.1", port)) as client:
+                headers = f"Authorization: Bearer {ALICE}\r\nContent-Type: application/json\r\nContent-Length: 99"
+                client.sendall(
+                    f"POST /mcp HTTP/1.1\r\nHost: localhost\r\n{headers}\r\nExpect: 100-continue\r\n\r\n".encode()
+                )
+                assert b"100 Continue" in client.recv(1000)
+                server.terminate()
+                server.wait(20)
+        finally:
+            server.kill()
+        assert "Traceback" not in server.stderr.read()

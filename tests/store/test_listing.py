@@ -53,11 +53,11 @@ def test_a_limit_opens_one_record_of_each_namespace_and_those_of_the_first(memor
 
 
 def test_listing_the_namespaces_again_opens_only_what_is_new_and_what_is_asked_for(memory, opened):
-    next(namespaces(memory))
+    next(namespaces(memory, among=bool))
     memory.write("k", 1, namespace="a")
     opened.clear()
-    assert next(namespaces(memory)) == ("a",)
-    assert len(opened) <= 3
+    assert next(namespaces(memory, among=bool)) == ("a",)
+    assert len(opened) == 1 + 16
 
 
 def test_a_limit_does_not_pass_over_a_namespace_whose_only_record_is_damaged(memory, home):

@@ -84,6 +84,13 @@ def test_an_import_reads_its_source_without_the_lock_and_heeds_a_forget_meanwhil
     assert (importing.result().skipped, contents(memory)) == (1, {"b": 2, "k": 1})
 
 
+def test_an_import_does_not_outlive_a_forget_of_a_text_that_it_has(memory, other):
+    importing = stopped(lambda: memory.import_file(io.BytesIO(LINES)), imports, "_draft")
+    with pytest.raises(unghost.WriteRefused), importing:
+        other.forget_mentions("Zelda", subject="ann")
+    assert contents(memory) == {}
+
+
 def test_what_an_import_sets_aside_on_disk_is_sealed(memory, monkeypatch, tmp_path):
     monkeypatch.setattr(spool, "_IN_MEMORY", 1)
     with (file := tmp_path / "aside").open("w+b") as aside:

@@ -158,7 +158,8 @@ def test_the_log_is_trimmed_and_an_index_that_fell_behind_it_loads_again(memory,
     memory.search("tea")
     memory.write("new", "tea")
     counting = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 70000)"
-    sql(home, f"{counting} INSERT INTO changes (slot, nonce) SELECT -1, i FROM n")
+    [(last,)] = sql(home, "SELECT max(number) FROM changes WHERE number < 1000")
+    sql(home, f"{counting} INSERT INTO changes SELECT {last} + i, -1, i FROM n")
     if on_server("data"):  # There it is changes to the records that trim it.
         memory.write_many([(str(n), n) for n in range(1024)])
     assert sql(home, "SELECT count(*) FROM changes")[0][0] < 67_000

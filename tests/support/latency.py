@@ -6,28 +6,40 @@ from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def delayed(port, round_trip):
-    """Yield a port that leads to this one, half of the round trip later in each direction."""
+def delayed(port, round_trip, cut=None):
+    """Yield a port that leads to this one, half of the round trip later in each direction.
+
+    While the event `cut` is set nothing gets through, and neither end is told. What was sent arrives afterwards.
+    """
+
+    async def connected():
+        while cut and cut.is_set():
+            await asyncio.sleep(0.02)
 
     async def carry(source, target):
         try:
             with suppress(OSError):
                 while data := await source.read(1 << 20):
+                    await connected()
                     loop.call_later(round_trip / 2, target.write, data)
+            await connected()
         finally:
             loop.call_later(round_trip, target.close)
 
     async def serve(reader, writer):
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-        with suppress(asyncio.CancelledError):
+        serving.append(asyncio.current_task())  # The loop keeps only a weak reference.
+        try:
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
             await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
+        except (OSError, asyncio.CancelledError):
+            writer.close()
 
     async def end():
-        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in serving:
             task.cancel()
         await asyncio.sleep(0.1 + round_trip)
 
-    loop = asyncio.new_event_loop()
+    loop, serving = asyncio.new_event_loop(), []
     server = loop.run_until_complete(asyncio.start_server(serve, "127.0.0.1", 0))
     (thread := threading.Thread(target=loop.run_forever, daemon=True)).start()
     try:

@@ -20,8 +20,9 @@ from unghost.keyring.vault.freshness import Freshness
 from unghost.rules.names import Namespace
 from unghost.rules.policy import Policy
 from unghost.store import connections, read, recovery, waits, write
-from unghost.store.attempts.attempt import PATIENCE, Attempt, Attempts
+from unghost.store.attempts.attempt import PATIENCE, Attempt, Attempts, adopt
 from unghost.store.attempts.tables import Remembered
+from unghost.store.crypto import Row
 from unghost.store.drafts import Draft
 from unghost.store.engines.postgres import sessions
 from unghost.store.engines.postgres.address import PostgresAddress
@@ -35,6 +36,7 @@ from unghost.store.storage import Storage
 
 _T = TypeVar("_T")
 _PATIENCE = 0.05  # Seconds that optional work waits for a lock.
+_MOST_DRAFTS = 5000  # In an attempt, which keeps every sealed row in memory and may be made three times.
 _GIVE_WAY = 0.003
 _REST = 1.0  # After waiting in vain, it does not wait at all for this long.
 INTERRUPTS = (KeyboardInterrupt, SystemExit, GeneratorExit)
@@ -52,6 +54,7 @@ class _Shared:
 
     policy: LastGood = field(default_factory=LastGood)
     remembered: Remembered = field(default_factory=Remembered)
+    unsure: list[Row] = field(default_factory=list)  # Of attempts whose commit got no answer.
     attempts: dict[int, Attempt] = field(default_factory=dict)  # By thread.
     closings: int = 0  # How often one has closed its files, which may have been others when it opened them again.
 
@@ -210,6 +213,8 @@ class Home:
         if self._is_cluster:
 
             def prepared(attempt: Attempt) -> _T:
+                if len(drafts) > _MOST_DRAFTS:
+                    raise NeedsTurn
                 attempt.read_ahead(drafts)
                 return work(attempt)
 
@@ -269,7 +274,7 @@ class Home:
             try:
                 storage = self._attached()
                 if self._attempts is None or self._attempts.storage is not storage:
-                    self._attempts = Attempts(storage, self.where.data_at, self._shared.remembered)
+                    self._attempts = Attempts(storage, self.where.data_at, self._shared.remembered, self._shared.unsure)
                 return self._attempts.run(noted, guess=guess, patience=patience)
             except OSError as error:
                 raise self._failure(error) from None
@@ -279,8 +284,13 @@ class Home:
                 raise
 
     @contextmanager
-    def exclusive(self, *, thorough: bool = False, drafts: Sequence[Draft] = ()) -> Iterator[Storage]:
-        """Take the home's lock for a change, after recovering from any crash or rollback."""
+    def exclusive(
+        self, *, thorough: bool = False, admitting: bool = False, drafts: Sequence[Draft] = ()
+    ) -> Iterator[Storage]:
+        """Take the home's lock for a change, after recovering from any crash or rollback.
+
+        One that is `admitting` may let a cluster's writers go on before it ends.
+        """
         held: list[bool] = []
         try:
             self._take_turn(held)
@@ -290,6 +300,7 @@ class Home:
             storage = self._locked()
             try:
                 self._begin_change(storage, thorough)
+                storage.may_admit_writers = admitting and not self._kept_locked
                 yield storage
             except INTERRUPTS as error:
                 end_blocks(error)
@@ -356,10 +367,6 @@ class Home:
         lock = storage.keyring.lock
         if isinstance(lock, Freshness) and lock.turn and not self._kept_locked:
             lock.release_on_commit()
-
-    @property
-    def is_kept_locked(self) -> bool:
-        return self._kept_locked
 
     def if_free(self, work: Callable[[Storage], _T]) -> _T | None:
         """Make a change that is better skipped than waited for. Returns None if others keep the home busy."""
@@ -438,13 +445,15 @@ class Home:
         storage.cache.require(storage.keyring.poll_head())
         if thorough or not storage.in_step():
             recovery.recover(storage, thorough=thorough)
+        if self._shared.unsure:
+            adopt(storage, self._shared.unsure)
         if storage.policy is not self._policy_seen:
             with suppress(StorageError):  # On a full disk no write can follow, and the next call tries again.
                 max_age.void_if_outdated(storage)
                 self._policy_seen = storage.policy
 
     def _end_change(self, storage: Storage) -> None:
-        self._changing = storage.ends_with_forget = False
+        self._changing = storage.may_admit_writers = False
         if not self._kept_locked:
             storage.keyring.lock.release()
 

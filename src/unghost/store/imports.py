@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any, BinaryIO
 
 from msgspec.structs import replace
@@ -14,8 +14,11 @@ from unghost.errors import BackendError, DamagedRecord, InvalidInput
 from unghost.rules import names
 from unghost.rules.vocabulary import word
 from unghost.store import drafts, lifetimes, write
+from unghost.store.attempts.overlay import Batches
 from unghost.store.drafts import Draft, placed
-from unghost.store.erasure import attribution
+from unghost.store.engines.protocol import Overtaken
+from unghost.store.erasure import attribution, late_writes
+from unghost.store.erasure.late_writes import Write
 from unghost.store.records import ImportResult
 from unghost.store.spool import Spool
 from unghost.store.storage import Storage
@@ -26,7 +29,7 @@ _SPELLINGS = {word(field): field for field in ("type", "name", "entityType", "ob
 
 
 def import_lines(
-    turn: Callable[[], AbstractContextManager[Storage]], source: BinaryIO, under: names.Namespace
+    turn: Callable[[], AbstractContextManager[Storage]], source: BinaryIO, under: names.Namespace, began: Write
 ) -> ImportResult:
     """Read and check the whole source, and only then take the lock to store it."""
     with closing(Spool()) as spool:
@@ -34,7 +37,9 @@ def import_lines(
             for batch in _batches(_drafts(source, under)):
                 spool.add(batch)
         with turn() as storage:
-            return import_drafts(storage, spool)[0]
+            with suppress(Overtaken):  # The second time, no writer is admitted.
+                return import_drafts(storage, spool, began=began)[0]
+            return import_drafts(storage, spool, began=began)[0]
 
 
 @contextmanager
@@ -45,23 +50,29 @@ def _all_or_nothing() -> Iterator[None]:
         raise type(error)(f"{error} Nothing was imported.") from None
 
 
-def import_drafts(storage: Storage, source: Iterable[Draft], *, attributed: bool = False) -> tuple[ImportResult, int]:
+def import_drafts(
+    storage: Storage, source: Iterable[Draft], *, attributed: bool = False, began: Write | None = None
+) -> tuple[ImportResult, int]:
     """Store the drafts in one transaction. Returns the counts, and how many records are unattributed.
 
     With `attributed` each draft should have a subject. A forget of a person then has a caution for those without.
     """
     imported = skipped = expired = unattributed = 0
     with _all_or_nothing(), storage.transaction() as allocation:
-        now = storage.clock()
-        for batch in _batches(source):
-            wanted = write.never_forgotten(storage, [draft for draft in batch if not draft.held])
-            live = [draft for draft in wanted if not _has_expired(storage, draft, now)]
-            imported += len(write.put(storage, allocation, live, now))
-            nobodys = [draft.namespace for draft in live if attributed and not draft.subjects]
-            attribution.note(storage, allocation, set(nobodys))
-            unattributed += len(nobodys)
-            skipped += len(batch) - len(wanted)
-            expired += len(wanted) - len(live)
+        now, batches = storage.clock(), Batches(storage)
+        with batches.beside_writers():
+            for batch in _batches(source):
+                with batches.of(batch) as ahead:
+                    wanted = write.never_forgotten(ahead, [draft for draft in batch if not draft.held])
+                    live = [draft for draft in wanted if not _has_expired(ahead, draft, now)]
+                    if began:
+                        late_writes.refuse_overtaken(ahead, began, live)
+                    imported += len(write.put(ahead, allocation, live, now))
+                    nobodys = [draft.namespace for draft in live if attributed and not draft.subjects]
+                    attribution.note(ahead, allocation, set(nobodys))
+                unattributed += len(nobodys)
+                skipped += len(batch) - len(wanted)
+                expired += len(wanted) - len(live)
     return ImportResult(imported, skipped, expired), unattributed
 
 

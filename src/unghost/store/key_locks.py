@@ -5,7 +5,9 @@ home's own lock only after those. So no two can wait for each other.
 """
 
 import os
+import random
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -81,17 +83,48 @@ class AdvisoryLocks:
     @contextmanager
     def taken(self, name: str, stripes: Iterable[int]) -> Iterator[None]:
         numbers = [(sessions.lock_number(self._address, f"guard/{name}/{stripe}"),) for stripe in stripes]
+        with self._transaction() as engine:
+            engine.answers([("SAVEPOINT keys", ()), *(("SELECT pg_advisory_xact_lock(?)::text", n) for n in numbers)])
+            try:
+                yield
+            finally:
+                with suppress(StorageError):  # It has closed the session.
+                    engine.answers([("ROLLBACK TO keys", ()), ("RELEASE keys", ())])
+            if engine.was_replaced():
+                raise StorageError(_LOST.format(self._address))
+
+    @contextmanager
+    def _transaction(self) -> Iterator["PostgresEngine"]:
+        """A thread has one for all of its locks."""
+        thread = threading.get_ident()
+        if outer := [session for session, owner in list(self._held.items()) if owner == thread]:
+            yield outer[0].engine
+            return
         session = self._session()
-        self._held[session] = threading.get_ident()
         try:
-            session.engine.begin()
-            session.engine.answers([("SELECT pg_advisory_xact_lock(?)::text", n) for n in [*numbers, (session.token,)]])
-            yield
+            self._begin(session)
+            self._held[session] = thread
+            yield session.engine
         finally:
-            del self._held[session]
-            kept = self._give_back(session)
-        if not kept:
-            raise StorageError(_LOST.format(self._address))
+            self._held.pop(session, None)
+            with suppress(StorageError):
+                session.engine.unlock()
+                self._idle.append(session)
+
+    def _begin(self, session: _Session) -> None:
+        """Behind a pooler only a few hold locks at once: each keeps a session, and needs a second for the home."""
+        engine, address = session.engine, self._address
+        seats = [sessions.lock_number(address, f"guard/{seat}") for seat in range(max(address.pool // 2, 1))]
+        seated = " OR ".join(f"pg_try_advisory_xact_lock({seat})" for seat in seats) if engine.is_pooled else "true"
+        deadline, pause = time.monotonic() + address.timeout, 0.002
+        while True:
+            engine.begin()
+            if engine.one(f"SELECT {seated}, pg_advisory_xact_lock(?)::text", (session.token,))[0]:
+                return
+            engine.rollback()
+            if time.monotonic() >= deadline:
+                raise StorageError(f"Other guarded calls kept {address} busy for {address.timeout:g} s. Try again.")
+            time.sleep(random.uniform(0, pause := min(2 * pause, 0.1)))
 
     def require(self, data: Engine) -> None:
         """Asked of the data's own session, so a lock on a primary that was deposed does not count."""
@@ -113,14 +146,6 @@ class AdvisoryLocks:
                 session.engine.close()
             return session
         return _Session(PostgresEngine(self._address), int.from_bytes(os.urandom(8), signed=True))
-
-    def _give_back(self, session: _Session) -> bool:
-        try:
-            session.engine.unlock()
-        except StorageError:  # Any failure has closed it.
-            return False
-        self._idle.append(session)
-        return True
 
 
 def _close_all(idle: list[_Session]) -> None:

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import wraps
+from functools import partial, wraps
 from itertools import count
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, TypeVar, overload
 
@@ -22,6 +22,7 @@ from unghost.rules import names
 from unghost.rules.durations import Duration, seconds
 from unghost.rules.names import NamespaceLike
 from unghost.store import drafts, export, imports, locations, namespaces, read, recovery, renewal, write
+from unghost.store.attempts.overlay import Batches
 from unghost.store.erasure import (
     attribution,
     cases,
@@ -185,7 +186,9 @@ class Memory:
         if not isinstance(source, str | os.PathLike):
             if not hasattr(source, "readinto"):
                 raise InvalidInput("import_file takes a path, or a file that was opened in binary mode.")
-            return imports.import_lines(self._home.exclusive, source, names.namespace(namespace))
+            under, turn = names.namespace(namespace), partial(self._home.exclusive, admitting=True)
+            with self._writing() as this_write, self._waiting():
+                return imports.import_lines(turn, source, under, this_write)
         try:
             with builtins.open(disk.checked_path(source, "The source"), "rb") as file:
                 return self.import_file(file, namespace=namespace)
@@ -240,10 +243,12 @@ class Memory:
             with storage.transaction() as allocation:
                 if sources := lineage.sources_of(storage, checked):
                     checked = [lineage.inheriting(draft, sources) for draft in checked]
+                refs, batches = [], Batches(storage) if len(checked) > 1 else None
                 for batch in write.batches(checked):
-                    write.admit(storage, batch)
-                late_writes.refuse_overtaken(storage, this_write, checked)
-                refs = write.put_all(storage, allocation, checked)
+                    with batches.of(batch) if batches else nullcontext(storage) as ahead:
+                        write.admit(ahead, batch)
+                        late_writes.refuse_overtaken(ahead, this_write, batch)
+                        refs += write.put_all(ahead, allocation, batch)
                 if unattributed:
                     attribution.note(storage, allocation, {draft.namespace for draft in checked if not draft.subjects})
                 if sources:
@@ -557,10 +562,10 @@ class Memory:
         """
         asked_at, place = time.monotonic(), self._home.where.data_at
         with (
-            self._home.exclusive() as storage,
+            self._home.exclusive(admitting=not several) as storage,
             late_writes.overtaking(storage, place, cleaner) if late_writes.under_way or cleaner else nullcontext(),
         ):
-            storage.asked_at, storage.ends_with_forget = asked_at, not (several or self._home.is_kept_locked)
+            storage.asked_at = asked_at
             yield storage
             self._passage_vectors.clear()
             if self._searcher:

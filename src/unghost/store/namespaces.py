@@ -4,44 +4,69 @@ Only records have the names, so one is opened for each namespace. A connection k
 adds what the log of changes names.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import takewhile
+from functools import partial
 
 from unghost.errors import DamagedRecord
 from unghost.keyring.slots import Kind
 from unghost.rules.names import Namespace
-from unghost.store import groups, read
+from unghost.store import groups, lifetimes, read
 from unghost.store.crypto import Row
+from unghost.store.home import Home
 from unghost.store.read import Opened
 from unghost.store.records import Record
 from unghost.store.sql.tables import Counted
 from unghost.store.storage import Listing, Storage, keep
 
+_TOGETHER = 16  # So many namespaces' samples are read at once.
 
-def in_order(storage: Storage, top: Namespace) -> Iterator[Namespace]:
-    """Yield every namespace at or below this one that has records of its own, and perhaps some that have none left."""
-    return _from(_current(storage, top).names, top)
+
+def having(
+    home: Home, top: Namespace, among: Callable[[Namespace], bool], fits: Callable[[Record], bool]
+) -> Iterator[Namespace]:
+    """Yield in order the namespaces at or below `top` that have a live record which fits."""
+    listing = home.read_aside(partial(_current, top=top))
+    if not top and among(()) and home.read_aside(partial(_has_one, namespace=(), fits=fits)):
+        yield ()
+    sampled: dict[Namespace, bool] = {}
+    for at in _places(listing, top):
+        if among(name := listing.names[at]):
+            if name not in sampled:
+                slots = [listing.samples[each] for each in listing.names[at : at + _TOGETHER]]
+                sampled = dict.fromkeys(listing.names[at : at + _TOGETHER], False)
+                sampled |= {each.namespace: fits(each) for each in home.read(partial(_live_among, slots=slots))}
+            if sampled[name] or home.read_aside(partial(_has_one, namespace=name, fits=fits)):
+                yield name
 
 
 def first_records(storage: Storage, top: Namespace, limit: int) -> list[Record]:
     """List the first records by namespace and key. Damage is reported if it may be among them."""
-    found: list[Record] = []
     with suppress(DamagedRecord):
         if (listing := _current(storage, top)).is_whole:
-            for name in _from(listing.names, top):
+            found = [] if top or not _root_is_used(storage) else read.at_or_below(storage, (), exactly=True)
+            for at in _places(listing, top):
                 if len(found) >= limit:
                     break
-                found += read.at_or_below(storage, name, exactly=True)
+                found += read.at_or_below(storage, listing.names[at], exactly=True)
             return found[:limit]
     return read.at_or_below(storage, top)[:limit]
 
 
-def _from(names: list[Namespace], top: Namespace) -> Iterator[Namespace]:
-    rest = map(names.__getitem__, range(bisect_left(names, top), len(names)))
-    return takewhile(lambda name: name[: len(top)] == top, rest)
+def _places(listing: Listing, top: Namespace) -> range:
+    def start(name: Namespace) -> Namespace:
+        return name[: len(top)]
+
+    return range(bisect_left(listing.names, top, key=start), bisect_right(listing.names, top, key=start))
+
+
+def _root_is_used(storage: Storage) -> bool:
+    """Whether any record may be in no namespace. One that a key scan found has no parent, and would count twice."""
+    with storage.snapshot():
+        tops = [each for each in storage.tables.namespaces(None) if each.parent is None]
+        return any(each.orphan for each in tops) or storage.tables.count_sealed() > sum(each.size for each in tops)
 
 
 def _current(storage: Storage, top: Namespace) -> Listing:
@@ -59,31 +84,32 @@ def _updated(storage: Storage, top: Namespace, old: Listing | None) -> Listing:
         if old and old.seen == seen:
             return old
         if old and (changed := storage.tables.changed_since(old.seen)) is not None:
-            samples = sorted({packed: slot for slot, packed in changed if packed is not None}.values())
-            if len(opened := list(_opened(storage, storage.tables.whole(samples)))) == len(samples):
-                names = list(old.names)
-                for name in {each.payload.namespace for each in opened if not each.reserved}:
-                    if names[(at := bisect_left(names, name)) : at + 1] != [name]:
-                        names.insert(at, name)
-                return Listing(names, seen, old.is_whole)
-        found = _named(storage, top)
-    return Listing(sorted(name for name in found if name is not None and name[:1] != ("",)), seen, None not in found)
+            slots = sorted({packed: slot for slot, packed in changed if packed is not None}.values())
+            if len(opened := list(_opened(storage, storage.tables.whole(slots)))) == len(slots):
+                new = {each.payload.namespace: each.row.slot for each in opened if _is_listed(each.payload.namespace)}
+                names = sorted(old.names + added) if (added := [n for n in new if n not in old.samples]) else old.names
+                old.samples.update(new)
+                return old._replace(names=names, seen=seen)
+        found = _sampled(storage, top)
+    samples = {name: slot for name, slot in found.items() if name and _is_listed(name)}
+    return Listing(sorted(samples), samples, seen, None not in found)
 
 
-def _named(storage: Storage, top: Namespace) -> set[Namespace | None]:
-    """None stands for the namespaces of which no record opens."""
+def _is_listed(name: Namespace) -> bool:
+    return bool(name and name[0])
+
+
+def _sampled(storage: Storage, top: Namespace) -> dict[Namespace | None, int]:
+    """Name the namespaces that have records of their own. None stands for those of which no record opens."""
     if len(path := groups.find(storage, Kind.NAMESPACE, top)) < len(top):
-        return set()
+        return {}
     counted = storage.tables.namespaces(path[-1].row.slot if path else None)
     below: Counter[int | None] = Counter()
     for each in counted:
         below[each.parent] += each.size
-    used = [each for each in counted if each.size > below[each.slot]]
-    samples = sorted({each.sample for each in used if each.sample is not None})
-    known = _names(_opened(storage, storage.tables.whole(samples)))
-    found = {known.get(each.slot) or _searched(storage, each) for each in used}
-    in_any = sum(each.size for each in counted if len(known.get(each.slot, ())) == 1)
-    return found | {()} if not top and storage.tables.count_sealed() > in_any else found
+    used = {each: each.sample for each in counted if each.sample is not None and each.size > below[each.slot]}
+    known = _names(_opened(storage, storage.tables.whole(sorted(set(used.values())))))
+    return {known.get(each.slot) or _searched(storage, each): sample for each, sample in used.items()}
 
 
 def _searched(storage: Storage, group: Counted) -> Namespace | None:
@@ -107,12 +133,18 @@ def _opened(storage: Storage, rows: Iterable[Row]) -> Iterator[Opened]:
                 yield opened
 
 
-def own_records(storage: Storage, namespace: Namespace) -> Iterator[Record]:
-    """Yield the live records of exactly this namespace, in no order, and fetch few for a caller that takes one."""
-    path, now = groups.find(storage, Kind.NAMESPACE, namespace), storage.clock()
-    if len(path) == len(namespace):
-        group = path[-1].row.slot if path else None
-        for rows in (storage.tables.newest(group, 1), storage.tables.all_current(group)):
-            for each in _opened(storage, (row for row in rows if not row.expired(now))):
-                if each.payload.namespace == namespace and read.live(storage, each.row, now):
-                    yield read.to_record(each.row, each.payload)
+def _live(storage: Storage, rows: Iterable[Row]) -> Iterator[Record]:
+    now = storage.clock()
+    for each in _opened(storage, (row for row in rows if not row.expired(now))):
+        if not lifetimes.too_old(storage.policy, each.payload, now):
+            yield read.to_record(each.row, each.payload)
+
+
+def _live_among(storage: Storage, slots: list[int]) -> list[Record]:
+    return list(_live(storage, storage.tables.current_in(slots)))
+
+
+def _has_one(storage: Storage, namespace: Namespace, fits: Callable[[Record], bool]) -> bool:
+    return any(
+        each.namespace == namespace and fits(each) for each in _live(storage, read.rows_below(storage, namespace))
+    )

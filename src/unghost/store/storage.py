@@ -5,21 +5,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
-from unghost.errors import KeyringError
+from unghost.errors import KeyringError, StorageError
 from unghost.keyring.protocol import STAMP_SIZE, Destruction, Keyring, Labelling, NeedsTurn
 from unghost.keyring.slots import Cause, KeyRef, Kind, key_id
 from unghost.keyring.vault.freshness import Freshness
-from unghost.ledger.chain import Entry, Event
+from unghost.ledger.chain import Entry, Event, LoggedKey
 from unghost.ledger.receipts import Signer
 from unghost.rules.policy import Policy
 from unghost.store.engines.protocol import Engine
 from unghost.store.policy_source import PolicySource
-from unghost.store.sql.journal import Journal, LedgerState
+from unghost.store.sql.journal import Journal, LedgerState, destructions
 from unghost.store.sql.tables import Change, GroupRow, Tables
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")
 _LIMIT = 10_000
+GROUPS = (Kind.NAMESPACE, Kind.SUBJECT)
 
 GroupName = tuple[Kind, tuple[str, ...]]
 Address = tuple[tuple[str, ...], tuple[str, ...]]  # A write's namespace and subjects.
@@ -58,7 +59,10 @@ class Space(NamedTuple):
 
 
 class Listing(NamedTuple):
+    """The namespaces that have records of their own, and perhaps some that have none left."""
+
     names: list[tuple[str, ...]]  # In order.
+    samples: dict[tuple[str, ...], int]  # The slot of a record that was at or below each.
     seen: Change
     is_whole: bool  # Each namespace had a record that opened.
 
@@ -103,6 +107,8 @@ class KeyAllocation:
         self._old_stamp = b""
         self._must_sync = False
         self.stamp = b""
+        # A cluster's client may have lost its turn. Another then adopts these keys, and seals records with them.
+        self.groups: list[KeyRef] = []
 
     def take(self, kind: Kind, tags: list[bytes]) -> list[tuple[int, bytes, bytes]]:
         """Take and label a key for each tag. Returns each one's slot, id and key."""
@@ -111,7 +117,10 @@ class KeyAllocation:
         labelling = self._keyring.traits.labelling if kind is Kind.RECORD else Labelling.ON_SYNC
         while len(taken) < len(tags):
             start, keys = self._keyring.take(len(tags) - len(taken))
-            self._note(range(start, start + len(keys)))
+            if kind in GROUPS and self._keyring.traits.labelling is Labelling.SOON:
+                self.groups += [KeyRef(number, key_id(key)) for number, key in enumerate(keys, start)]
+            else:
+                self._note(range(start, start + len(keys)))
             if not (self.stamp or labelling is Labelling.SOON):
                 self._old_stamp, self.stamp = self._keyring.stamp(), os.urandom(STAMP_SIZE)
                 self._keyring.set_stamp(self.stamp)
@@ -133,11 +142,8 @@ class KeyAllocation:
         """Destroy the keys of a rolled-back transaction, since the database's log may hold their ciphertext."""
         if self._taken:
             with suppress(OSError, KeyringError):  # The stamps then differ, and the keys are tracked as orphans.
-                self._keyring.destroy(
-                    Destruction(KeyRef(number, self._keyring.slot(number).id), Cause.DISCARDED, 0)
-                    for run in self._taken
-                    for number in run
-                )
+                refs = (KeyRef(number, self._keyring.slot(number).id) for run in self._taken for number in run)
+                self._keyring.destroy(Destruction(ref, Cause.DISCARDED, 0) for ref in refs)
                 if self.stamp:
                     self._keyring.set_stamp(self._old_stamp)
 
@@ -154,7 +160,7 @@ class Storage:
         self.keyring, self.signer, self.cache = keyring, signer, GroupCache()
         self.policy_source, self.clock = policy_source, clock
         self.asked_at = 0.0  # When the running forget was called, by `time.monotonic`.
-        self.ends_with_forget = False  # The running call changes nothing after its forget's first step.
+        self.may_admit_writers = False  # The running call is one forget or one import, and relies on nothing after it.
         self.left: list[Entry] = []  # Its intents that have left keys for later.
 
     def beside(self, engine: Engine) -> "Storage":
@@ -177,6 +183,7 @@ class Storage:
                     self.journal.set_stamp(allocation.stamp)
                     allocation.flush()
             except BaseException:
+                self._discard(allocation.groups)
                 allocation.abandon()
                 raise
             self.engine.commit()  # If this fails it may still have happened, so the keys stay.
@@ -184,6 +191,15 @@ class Storage:
             self.cache.clear()
             self.engine.rollback()
             raise
+
+    def _discard(self, groups: list[KeyRef]) -> None:
+        """Destroy the group keys of a failed transaction. The entry commits only if this client still has its turn."""
+        if groups:
+            with suppress(StorageError, KeyringError):
+                self.engine.rollback()
+                logged = tuple(LoggedKey(ref.slot, ref.id.hex()) for ref in groups)
+                entry, _ = self.journal.append(Event.REMAINS_REMOVED, groups=logged, cause=Cause.DISCARDED)
+                self.keyring.destroy(destructions(entry))
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -195,8 +211,8 @@ class Storage:
             self.engine.rollback()
 
     def admit_writers(self, *, on_commit: bool = False) -> None:
-        """Let a cluster's writers go on, if this call may. After that it may only destroy keys and judge cases."""
-        if self.ends_with_forget and isinstance(lock := self.keyring.lock, Freshness):
+        """Let a cluster's writers go on, if this call may. It cannot rely on the records after that."""
+        if self.may_admit_writers and isinstance(lock := self.keyring.lock, Freshness):
             lock.admit_writers(on_commit)
 
     def require_turn(self) -> None:

@@ -112,6 +112,9 @@ def _is_json(part: Any) -> bool:
     return False
 
 
+Loaded = tuple[Mapping[int, Message], Iterable[int]]  # What `Known.learn` takes.
+
+
 @dataclass
 class Known:
     """The messages that a run has read or saved, as it has them.

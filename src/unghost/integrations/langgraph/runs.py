@@ -6,6 +6,7 @@ first reads its thread, and writes under that mark. A `Run` changes only in its 
 """
 
 import threading
+from collections import deque
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from langchain_core.runnables import RunnableConfig
 
 from unghost import extension
 from unghost.integrations.langgraph.config import Address, configurable
-from unghost.integrations.langgraph.messages import Known
+from unghost.integrations.langgraph.messages import Known, Loaded
 from unghost.integrations.langgraph.thread_format import Pending
 from unghost.integrations.runs import run_in
 
@@ -39,6 +40,7 @@ class Run:
     control: object = None  # Kept so that its id is not reused.
     waiting: dict[Address, list[Pending]] = field(default_factory=dict)
     known: Known = field(default_factory=Known)
+    unlearned: deque[Loaded] = field(default_factory=deque)  # A read must not wait for the run's turn.
     # Its steps queue here. A write that waits for the home first reads a mark, and a run has one already.
     turn: AbstractContextManager[object] = field(default_factory=nullcontext)
 
@@ -49,6 +51,14 @@ class Run:
     def has_ended(self, life: str | None) -> bool:
         """Whether it forgot everything, and this thread with that."""
         return bool(self.flight and self.flight.ended) and (life is None or life != self.life)
+
+    def has_read(self, loaded: list[Loaded]) -> None:
+        if self.flight:
+            self.unlearned.extend(loaded)
+
+    def learn(self) -> None:
+        while self.unlearned:
+            self.known.learn(*self.unlearned.popleft())
 
     def wait(self, at: Address, pending: Pending) -> None:
         self.waiting.setdefault(at, []).append(pending)
@@ -79,6 +89,7 @@ class Runs:
 
     def begin(self, config: RunnableConfig, at: Address, run: Run) -> None:
         writer, control = _handles(config)
+        run.learn()
         run.control, run.turn = control, threading.RLock()
         self._by_writer.setdefault(writer, {})[at.thread_id] = run
         self._by_control[id(control), at.thread_id] = run

@@ -80,18 +80,16 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         announce(config)
         is_new, run = self._runs.is_new(config, at), self._runs.find(config, at)
 
-        def read(thread: Thread) -> tuple[Run, Fetched | None]:
-            reader = Run(self._home.begin_run()) if is_new else Run(run.flight, known=run.known.copy())
+        def read(thread: Thread) -> tuple[Run, Thread, Fetched | None]:
+            reader = Run(self._home.begin_run()) if is_new else run
             thread.read_around(at.ns, at.checkpoint_id)
-            reader.life = thread.life()
-            return reader, threads.fetch(thread, at, reader.known if reader.flight else None) if reader.life else None
+            return reader, thread, threads.fetch(thread, at) if thread.life() else None
 
-        with run.turn:
-            reader, found = self._threads.atomically(at.thread_id, read)
-            if is_new:
-                self._runs.begin(config, at, reader)
-            elif run.flight:
-                run.known = reader.known
+        reader, thread, found = self._threads.atomically(at.thread_id, read)
+        reader.has_read(thread.loaded)
+        if is_new:
+            reader.life = thread.life()
+            self._runs.begin(config, at, reader)
         step = threads.to_tuple(self.serde, found) if found else None
         if step and reader.flight:
             written = (value for *_, value in step.pending_writes or ())
@@ -173,6 +171,7 @@ class UnghostSaver(BaseCheckpointSaver[str]):
     def _saving(self, run: Run, *checkpoints: Address) -> Iterator[None]:
         """Take a run's turn. The callers outside any run share what waits, so they lock the home."""
         with run.turn if run.flight else self._home.locked():
+            run.learn()
             try:
                 yield
             except WriteRefused:

@@ -129,7 +129,9 @@ def _packer(thread: Thread, run: Run, read: Address) -> Packer:
     """Outside a run, the messages that a caller has are taken to be those of the checkpoint that it builds on."""
     exists, known = thread.has(HEADER), run.known if run.flight else Known()
     if exists and read.checkpoint_id and not run.flight:
-        threads.fetch(thread, read, known)
+        threads.fetch(thread, read)
+        for loaded in thread.loaded:
+            known.learn(*loaded)
     return Packer(thread.namespace, Extraction(known, thread.tally().count if exists else 0, thread.message))
 
 

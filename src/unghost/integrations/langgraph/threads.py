@@ -17,7 +17,7 @@ from unghost.errors import InvalidInput, WriteRefused
 from unghost.extension import Extension
 from unghost.integrations.langgraph import messages, thread_format
 from unghost.integrations.langgraph.config import Address, address, configurable, identifier
-from unghost.integrations.langgraph.messages import Cache, Known, Message, Restored, Serialized, Stored
+from unghost.integrations.langgraph.messages import Cache, Loaded, Message, Restored, Serialized, Stored
 from unghost.integrations.langgraph.runs import Run
 from unghost.integrations.langgraph.thread_format import (
     HEADER,
@@ -75,6 +75,7 @@ class Thread:
         self.namespace = thread_format.namespace(threads.within, thread_id)
         self._read_ahead: dict[str, Record | None] = {}
         self.lacks_a_value = False
+        self.loaded: list[Loaded] = []  # For a run to learn of.
 
     def read_ahead(self, keys: Iterable[str]) -> None:
         """Fetch these records together, for the calls that follow."""
@@ -108,7 +109,7 @@ class Thread:
     def message(self, number: int) -> Stored | None:
         return self._read(thread_format.message_key(number), Stored)
 
-    def messages(self, values: Iterable[Serialized], known: Known | None = None) -> dict[int, Message]:
+    def messages(self, values: Iterable[Serialized]) -> dict[int, Message]:
         """Load the messages that these values refer to, leaving out any that is gone."""
         numbers, by_content = messages.references(values)
         if not numbers:
@@ -124,8 +125,7 @@ class Thread:
         if stamp:  # One that can expire has to be read, so that the policy can renew it.
             lasting = {n: each for n, each in read.items() if each.is_whole and not records[n].expires_at}
             self.cache.add(stamp, mark, lasting)
-        if known is not None:
-            known.learn(loaded, by_content)
+        self.loaded.append((loaded, by_content))
         return loaded
 
     def life(self) -> str | None:
@@ -204,11 +204,11 @@ class Thread:
             checkpoint_id = saved.parent if saved else None
         return found
 
-    def values(self, values: Sequence[Value], known: Known | None = None) -> list[Restored | None]:
+    def values(self, values: Sequence[Value]) -> list[Restored | None]:
         """Return these values with their messages put back, and None for one that is gone."""
         self.read_ahead(thread_format.blob_keys(values))
         stored = list(map(self.serialized, values))
-        loaded = self.messages(filter(None, stored), known)
+        loaded = self.messages(filter(None, stored))
         self.lacks_a_value |= None in stored
         return [each and messages.restored(each, loaded) for each in stored]
 
@@ -249,14 +249,14 @@ class Fetched(NamedTuple):
     writes: _Writes
 
 
-def fetch(thread: Thread, at: Address, known: Known | None) -> Fetched | None:
-    """Read a checkpoint with its writes. `known` learns of their messages."""
+def fetch(thread: Thread, at: Address) -> Fetched | None:
+    """Read a checkpoint with its writes."""
     thread.read_around(at.ns, checkpoint_id := at.checkpoint_id or thread.latest(at.ns))
     saved = thread.checkpoint(at.ns, checkpoint_id)
     if saved is None:
         return None
     writes = thread.writes(saved)
-    values = iter(thread.values([*saved.values.values(), *(value for *_, value in writes)], known))
+    values = iter(thread.values([*saved.values.values(), *(value for *_, value in writes)]))
     channels = {name: value for name in saved.values if (value := next(values))}
     return Fetched(at._replace(checkpoint_id=saved.id), saved, channels, _with(writes, values))
 
@@ -315,15 +315,15 @@ def _newest(thread: Thread, count: int) -> list[str]:
 def delta_history(
     threads: Threads, serde: SerializerProtocol, at: Address, channels: Sequence[str], run: Run
 ) -> dict[str, DeltaChannelHistory]:
-    def read(thread: Thread) -> tuple[Past, Iterator[Restored | None], Known]:
+    def read(thread: Thread) -> tuple[Past, Iterator[Restored | None], list[Loaded]]:
         saved = thread.checkpoint(at.ns, at.checkpoint_id or thread.latest(at.ns)) if thread.header() else None
-        past, known = thread.history(at.ns, saved.parent if saved else None, channels), run.known.copy()
+        past = thread.history(at.ns, saved.parent if saved else None, channels)
         stored = [history.seed for history in past.values() if history.seed]
         stored += [value for history in past.values() for *_, value in history.writes]
-        return past, iter(thread.values(stored, known if run.flight else None)), known
+        return past, iter(thread.values(stored)), thread.loaded
 
-    with run.turn:
-        past, values, run.known = threads.atomically(at.thread_id, read)
+    past, values, loaded = threads.atomically(at.thread_id, read)
+    run.has_read(loaded)
     seeded = [name for name, history in past.items() if history.seed]
     seeds = {name: messages.deserialized(serde, value) for name in seeded if (value := next(values))}
     writes = {name: _with(history.writes, values) for name, history in past.items()}

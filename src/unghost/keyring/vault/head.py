@@ -79,14 +79,19 @@ class Follower:
     def change(self, edit: Callable[[VaultHead], VaultHead], pages: Collection[int] | None = ()) -> None:
         listed = None if pages is None or len(pages) > _MOST_LISTED else tuple(pages)
         for _ in range(_TRIES):
-            old, recent = self.head, (*self.head.recent[1 - _RECENT :], Change(os.urandom(8), listed))
+            version, old, recent = (
+                self._version,
+                self.head,
+                (*self.head.recent[1 - _RECENT :], Change(os.urandom(8), listed)),
+            )
             new = replace(edit(old), recent=recent)
             try:
                 self._version, self.head = self._client.write(NAME, msgspec.to_builtins(new), self._version), new
                 self.edition = self.edition if listed == () else self.nonce
                 return
             except Conflict:
-                if not self.refresh() or self.head.server not in (old.server, new.server):
+                follows = self.refresh() or self._version >= version + _RECENT  # Others may have moved it far.
+                if not follows or self.head.server not in (old.server, new.server):
                     break
         raise self._client.error("was restored, or taken over by another database, in the middle of a change")
 

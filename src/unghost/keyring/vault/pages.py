@@ -2,7 +2,9 @@
 
 import base64
 import binascii
+import random
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -19,7 +21,7 @@ SLOTS = 256
 BYTES = SLOTS * slots.SIZE
 
 _MOST_CACHED = 4096  # 64 MiB
-_TRIES = 8
+_TRIES = 24
 
 _T = TypeVar("_T")
 
@@ -80,13 +82,13 @@ class Pages:
 
     def change(self, number: int, edit: Callable[[Page, bytearray], None]) -> Page:
         """Never from a cached page: a restored snapshot uses the same version numbers again."""
-        for _ in range(_TRIES):
+        for tried in range(_TRIES):
             page = self.fetch(number)
             edit(page, raw := bytearray(page.raw))
             try:
                 return page if raw == page.raw else self.store(number, bytes(raw), page.version)
-            except Conflict:
-                continue
+            except Conflict:  # Clients that have just started share a page.
+                time.sleep(random.uniform(0, 0.005 * tried))
         raise self._client.error(f"has a page {number} that keeps changing")
 
     def destroy_older(self, number: int, page: Page, *, first_try: bool) -> bool:

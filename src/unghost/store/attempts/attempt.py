@@ -11,26 +11,24 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from unghost.errors import DamagedRecord, KeyringError, StorageError
-from unghost.keyring.protocol import NeedsTurn
-from unghost.keyring.slots import Kind, key_id
+from unghost.keyring.protocol import Destruction, NeedsTurn
+from unghost.keyring.slots import Cause, Kind, key_id
 from unghost.keyring.vault import parallel
 from unghost.keyring.vault.freshness import View
 from unghost.keyring.vault.keyring import VaultKeyring
-from unghost.store import groups
-from unghost.store.attempts.tables import AttemptTables, Query, Remembered, Steady, SteadyEngine
-from unghost.store.crypto import Row, block_tags
-from unghost.store.drafts import Draft
-from unghost.store.engines.protocol import ConnectionLost, Engine, Overtaken
+from unghost.store.attempts.overlay import Overlay
+from unghost.store.attempts.tables import Query, Remembered, Steady
+from unghost.store.crypto import Row
+from unghost.store.engines.protocol import ConnectionLost, Overtaken
 from unghost.store.erasure import late_writes
 from unghost.store.sql import journal, tables
-from unghost.store.storage import GroupKey, KeyAllocation, Storage
+from unghost.store.storage import GROUPS, KeyAllocation, Storage
 
 if TYPE_CHECKING:
     from unghost.store.engines.postgres.lock import PostgresLock
 
 _T = TypeVar("_T")
 
-MOST_DRAFTS = 5000  # The tags of a write are the arguments of one query.
 PATIENCE = 1.0  # Seconds that a commit waits for a lock.
 _TRIES = 3
 
@@ -38,8 +36,8 @@ _TRIES = 3
 class Attempts:
     """Those of one connection, and what it knows from one to the next."""
 
-    def __init__(self, storage: Storage, place: object, remembered: Remembered) -> None:
-        self.storage, self.remembered, self._place = storage, remembered, place
+    def __init__(self, storage: Storage, place: object, remembered: Remembered, unsure: list[Row]) -> None:
+        self.storage, self.remembered, self.unsure, self._place = storage, remembered, unsure, place
         self.keyring = cast(VaultKeyring, storage.keyring)
         self.lock = cast("PostgresLock", self.keyring.data)
         self._steady: Steady | None = None
@@ -47,7 +45,7 @@ class Attempts:
 
     def run(self, work: Callable[["Attempt"], _T], *, guess: bool, patience: float = PATIENCE) -> _T:
         """Run work that stores at most once, at its end. It raises `NeedsTurn` only if nothing was stored."""
-        for number in range(_TRIES + guess):
+        for number in range(0 if self.unsure else _TRIES + guess):
             attempt = None
             try:
                 attempt = Attempt(self, self._settled(), patience, remember=guess, guess=guess and not number)
@@ -111,16 +109,11 @@ class Attempts:
             write.mark = view.anchor
 
 
-class Attempt(Storage):
-    tables: AttemptTables
+class Attempt(Overlay):
     has_turn = False
 
     def __init__(self, attempts: Attempts, steady: Steady, patience: float, *, remember: bool, guess: bool) -> None:
-        live = attempts.storage
-        engine = cast(Engine, SteadyEngine(steady, self._ask))
-        super().__init__(engine, live.keyring, live.signer, live.policy_source, live.clock)
-        self.cache = live.cache
-        self.tables = AttemptTables(steady, self._ask, live.tables, attempts.remembered if guess else None)
+        super().__init__(attempts.storage, steady, self._ask, attempts.remembered if guess else None)
         self._attempts, self._lock, self._steady, self._patience = attempts, attempts.lock, steady, patience
         self._remembers = remember
         self.is_sent = self._has_looked = False
@@ -133,76 +126,54 @@ class Attempt(Storage):
         self._has_looked = True
         return answers
 
-    def read_ahead(self, drafts: Sequence[Draft]) -> None:
-        """Fetch all that writing these will look up, in one round trip for each level of namespaces not cached."""
-        if len(drafts) > MOST_DRAFTS:
-            raise NeedsTurn
-        cold = {(each.namespace, each.subjects) for each in drafts}.difference(self.cache.gates)
-        names = {(Kind.NAMESPACE, path) for path, _ in cold}
-        names |= {(Kind.SUBJECT, (subject,)) for _, subjects in cold for subject in subjects}
-        wanted = [tag for name in names for tag in block_tags(self.keyring.root_key, *name)]
-        if len(wanted) > MOST_DRAFTS:
-            raise NeedsTurn
-        while names:
-            known = {name: self._known_part(*name) for name in names}
-            for (kind, labels), path in known.items():
-                above = range(min(len(path) + 1, len(labels)))
-                wanted += [groups.tag_below(self, path[:depth], kind, labels[depth]) for depth in above]
-            self.tables.read_ahead(groups=wanted)
-            depths = {name: len(path) + 1 for name, path in known.items() if len(path) < len(name[1])}
-            names = {
-                (kind, labels) for (kind, labels), n in depths.items() if groups.find(self, kind, labels[:n])[n - 1 :]
-            }
-        tags = [tag for each in drafts if (tag := groups.record_tag(self, each.namespace, each.key))]
-        self.tables.read_ahead(tags)
-
-    def _known_part(self, kind: Kind, labels: tuple[str, ...]) -> list[GroupKey]:
-        paths = (self.cache.paths.get((kind, labels[:depth])) for depth in range(len(labels), 0, -1))
-        return next(filter(None, paths), [])
-
     @contextmanager
     def transaction(self) -> Iterator[KeyAllocation]:
         allocation = _Allocation(self._attempts.keyring)
         try:
-            try:
-                yield allocation
-                labelled = allocation.sync_groups()
-            except BaseException:
-                allocation.abandon()
-                raise
-            self._store_groups(allocation, labelled)
+            yield allocation
+            labelled = allocation.sync_groups()
+            self._store_groups(labelled)
             self._store_records(allocation)
         except BaseException:
             self.cache.clear()
             self._steady.groups.clear()
             raise
 
-    def _store_groups(self, allocation: "_Allocation", labelled: int) -> None:
-        """They commit first, so that the server never has ciphertext under a key that a forget would not find."""
+    def _store_groups(self, labelled: int) -> None:
+        """They commit first, so that the server never has ciphertext under a key that a forget would not find.
+
+        If that fails their keys stay, and seal nothing. A key scan may have adopted one, for another client to use.
+        """
         if made := list(self.tables.groups_made.values()):
-            try:
-                with self._committing({}, {group.tag for group in made}):
-                    for group in made:
-                        self._attempts.storage.tables.add_group(group)
-                    self._lock.note_labelled(labelled)
-            except Overtaken:
-                allocation.abandon()
-                raise
+            with self._committing({}, {group.tag for group in made}):
+                for group in made:
+                    self._attempts.storage.tables.add_group(group)
+                self._lock.note_labelled(labelled)
             self.tables.groups_stored()
 
     def _store_records(self, allocation: "_Allocation") -> None:
         self.is_sent = True
         try:
             with self._committing(self.tables.read, self.tables.read.keys()):
-                for sql, arguments in self.tables.changes:
-                    self._lock.engine.many(sql, arguments)
-        except Overtaken:  # The server has not looked at the ciphertext, so the keys seal nothing.
+                self.tables.changes.send(self._lock.engine)
+        except Overtaken as error:
+            if error.after_changes:  # The server's files may have the ciphertext. Otherwise it has not looked at it.
+                self._discard_records(allocation)
             self.is_sent = False
             raise
-        finally:
-            if self.is_sent:  # Also if it may only have happened.
-                allocation.label_records()
+        except BaseException:
+            self._attempts.unsure.extend(allocation.records)
+            allocation.label_records()
+            raise
+        allocation.label_records()
         self._remember()
+
+    def _discard_records(self, allocation: "_Allocation") -> None:
+        try:
+            allocation.destroy_records()
+        except BaseException:
+            self._attempts.unsure.extend(allocation.records)
+            raise
 
     @contextmanager
     def _committing(self, records: Mapping[bytes, Row | None], locked: Collection[bytes]) -> Iterator[None]:
@@ -245,27 +216,43 @@ class _Allocation(KeyAllocation):
     def __init__(self, keyring: VaultKeyring) -> None:
         super().__init__(keyring)
         self._labels: list[tuple[int, Kind, list[bytes]]] = []
+        self.records: list[Row] = []  # As orphans.
 
     def take(self, kind: Kind, tags: list[bytes]) -> list[tuple[int, bytes, bytes]]:
-        if tags and kind not in (Kind.RECORD, Kind.NAMESPACE, Kind.SUBJECT):
+        if tags and kind not in (Kind.RECORD, *GROUPS):  # A key scan would take such a label for a fact.
             raise NeedsTurn
         taken: list[tuple[int, bytes, bytes]] = []
         while len(taken) < len(tags):
             start, keys = self._keyring.take(len(tags) - len(taken))
             self._labels.append((start, kind, tags[len(taken) : len(taken) + len(keys)]))
             taken += [(number, key_id(key), key) for number, key in enumerate(keys, start)]
+        if kind is Kind.RECORD:
+            self.records += [Row(*key[:2], tag, 0, None, b"", None) for key, tag in zip(taken, tags, strict=True)]
         return taken
 
     def sync_groups(self) -> int:
         """Label the keys of the new groups durably, if any. Returns the keyring's count that shows it."""
-        for start, kind, tags in self._labels:
-            if kind is not Kind.RECORD:
-                self._note(range(start, start + len(tags)))
-                self._keyring.label(start, kind, tags)
-        return self._keyring.sync_counted() if self._taken else 0
+        labels = [label for label in self._labels if label[1] is not Kind.RECORD]
+        for label in labels:
+            self._keyring.label(*label)
+        return self._keyring.sync_counted() if labels else 0
 
     def label_records(self) -> None:
         with suppress(KeyringError):  # A key scan puts them back.
-            for start, kind, tags in self._labels:
-                if kind is Kind.RECORD:
-                    self._keyring.label(start, kind, tags)
+            for label in self._labels:
+                if label[1] is Kind.RECORD:
+                    self._keyring.label(*label)
+
+    def destroy_records(self) -> None:
+        self._keyring.destroy(Destruction(row.key_ref, Cause.DISCARDED, 0) for row in self.records)
+
+
+def adopt(storage: Storage, unsure: list[Row]) -> None:
+    """Track as orphans the keys of commits that got no answer and did not happen. The WAL may have their rows."""
+    rows = unsure[:]
+    stored = {row.slot for row in storage.tables.bare([row.slot for row in rows])}
+    lost = [row for row in rows if row.slot not in stored and storage.keyring.slot(row.slot).is_live(row.key_ref)]
+    if lost:
+        with storage.transaction():
+            storage.tables.insert(lost)
+    del unsure[: len(rows)]

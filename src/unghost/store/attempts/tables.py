@@ -12,7 +12,7 @@ from unghost.keyring.protocol import NeedsTurn
 from unghost.keyring.slots import Kind
 from unghost.store.crypto import Row
 from unghost.store.engines.protocol import Engine, marks
-from unghost.store.sql.tables import GROUP, ROW, GroupRow, Tables, checked_row
+from unghost.store.sql.tables import GROUP, PAGE, ROW, GroupRow, Tables, checked_row, pages
 from unghost.store.storage import keep
 
 Query = tuple[str, Sequence[object]]
@@ -62,16 +62,16 @@ def _size(row: Row | None) -> int:
 
 
 class SteadyEngine:
-    """Answers the queries that no ordinary write bears on, each once in an epoch. All else needs the turn."""
+    """Answers the queries that no ordinary write bears on, each once. All else needs the engine that has the turn."""
 
-    def __init__(self, steady: Steady, ask: Ask) -> None:
-        self._steady, self._ask = steady, ask
+    def __init__(self, steady: Steady, ask: Ask, in_turn: Engine | None) -> None:
+        self._steady, self._ask, self._in_turn = steady, ask, in_turn
 
     def rows(self, sql: str, arguments: Sequence[object] = ()) -> list[Any]:
         if (known := self._steady.answers.get(name := (sql, *arguments))) is not None:
             return known
         if not _is_steady(sql):
-            raise NeedsTurn
+            return self._live().rows(sql, arguments)
         if "FROM waiting WHERE" in sql and not self._steady.has_waiting:
             return []
         return keep(self._steady.answers, name, self._ask([(sql, arguments)])[0])
@@ -80,7 +80,12 @@ class SteadyEngine:
         return next(iter(self.rows(sql, arguments)), None)
 
     def __getattr__(self, name: str) -> Any:
-        raise NeedsTurn
+        return getattr(self._live(), name)
+
+    def _live(self) -> Engine:
+        if self._in_turn is None:
+            raise NeedsTurn
+        return self._in_turn
 
 
 @lru_cache(maxsize=256)
@@ -97,12 +102,17 @@ class Changes(list[tuple[str, list[Sequence[object]]]]):
     def rows(self, sql: str, arguments: Sequence[object]) -> None:
         self.many(sql, [arguments])
 
+    def send(self, engine: Engine) -> None:
+        for sql, arguments in self:
+            engine.many(sql, arguments)
+
 
 class AttemptTables(Tables):
     """Asked for records of which some are `remembered`, it guesses that the others do not exist."""
 
-    def __init__(self, steady: Steady, ask: Ask, live: Tables, remembered: Remembered | None) -> None:
-        super().__init__(cast(Engine, SteadyEngine(steady, ask)))
+    def __init__(self, engine: Engine, steady: Steady, ask: Ask, live: Tables, remembered: Remembered | None) -> None:
+        super().__init__(engine)
+        self.locks_rows = False
         self._steady, self._ask, self._live, self._remembered = steady, ask, live, remembered
         self.guessed: set[bytes] = set()
         self.is_confirmed = True  # All that it has read came from the server, at one moment.
@@ -123,13 +133,15 @@ class AttemptTables(Tables):
         if not (wanted or names):
             return
         queries = [
-            (f"SELECT {ROW} FROM records WHERE current = 1 AND tag IN", wanted),
-            (f"SELECT {GROUP} FROM scopes WHERE tag IN", names),
-            ("SELECT tag, position FROM tombstones WHERE tag IN", names),
+            (f"SELECT {ROW} FROM records WHERE current = 1 AND tag IN ({{}}){' FOR UPDATE' * self.locks_rows}", wanted),
+            (f"SELECT {GROUP} FROM scopes WHERE tag IN ({{}})", names),
+            ("SELECT tag, position FROM tombstones WHERE tag IN ({})", names),
         ]
-        self.is_confirmed = not (self.read or self.groups_read or (wanted and names))
-        answers = iter(self._ask([(f"{sql} ({marks(len(tags))})", tags) for sql, tags in queries if tags]))
-        rows, group_rows, tombstones = (next(answers) if tags else [] for _, tags in queries)
+        self.is_confirmed = not (self.read or self.groups_read or (wanted and names) or len(wanted) > PAGE)
+        answers = iter(
+            self._ask([(sql.format(marks(len(page))), page) for sql, tags in queries for page in pages(tags)])
+        )
+        rows, group_rows, tombstones = ([row for _ in pages(tags) for row in next(answers)] for _, tags in queries)
         self.read |= dict.fromkeys(wanted) | {row.tag: row for row in map(checked_row, rows)}
         self._forgotten |= dict.fromkeys(names, 0) | dict(tombstones)
         self.groups_read |= {tag: [] for tag in names}
@@ -204,9 +216,8 @@ class AttemptTables(Tables):
             if group.parent is not None:
                 self._steady.children.pop(group.parent, None)
             if group.tag in self.groups_read:
-                self.groups_read[group.tag] = keep(
-                    self._steady.groups, group.tag, [group, *self.groups_read[group.tag]]
-                )
+                self.groups_read[group.tag] = [group, *self.groups_read[group.tag]]
+            keep(self._steady.groups, group.tag, self.groups_read.get(group.tag, [group]))
 
     def forgotten_at(self, tags: list[bytes]) -> dict[bytes, int]:
         if any(tag not in self._forgotten for tag in tags):

@@ -14,6 +14,8 @@ LANE_BITS = 48  # In the log of changes, a number's higher bits are its lane.
 class Overtaken(Exception):
     """Another client changed what a transaction relied on, so nothing of it was stored."""
 
+    after_changes = False  # The server had begun to make them.
+
 
 class ConnectionLost(StorageError):
     """A call that has changed nothing yet can start again on a new connection."""

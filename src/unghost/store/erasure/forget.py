@@ -173,7 +173,7 @@ class Erasure:
             rows = [row for row in rows if row.slot not in held]
             group_rows = [group for group in group_rows if group.slot not in held]
             intent.held = tuple(sorted(held))
-        elif group_rows and storage.ends_with_forget and not selection.resumes:
+        elif group_rows and storage.may_admit_writers and not selection.resumes:
             intent.left = left_keys.among(storage, rows, group_rows)
         storage.tables.remove(rows, group_rows)
 

@@ -19,7 +19,7 @@ GROUP = "slot, id, tag, kind, parent, stray"  # Stored names: a scope is a group
 _ROW_TYPES = {
     (int, bytes, bytes, int, expiry, bytes, sealed) for expiry in (float, NoneType) for sealed in (bytes, NoneType)
 }
-_PAGE = 256
+PAGE = 256
 _IS_HOLD = f"kind = {Kind.HOLD.value}"
 _CURRENT = f"SELECT {ROW} FROM records WHERE tag = ? AND current = 1"
 _IN_USE = "SELECT tag FROM records WHERE current = 1 AND tag IN"
@@ -58,6 +58,7 @@ class Counted(NamedTuple):
 
     slot: int
     parent: int | None
+    orphan: int
     size: int
     sample: int | None
 
@@ -81,8 +82,8 @@ def checked_row(values: Sequence[Any]) -> Row:
     raise StorageError(f"A row of the database is damaged. {RESTORE_ADVICE}")
 
 
-def _pages(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
-    return (items[start : start + _PAGE] for start in range(0, len(items), _PAGE))
+def pages(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
+    return (items[start : start + PAGE] for start in range(0, len(items), PAGE))
 
 
 class Tables:
@@ -101,7 +102,7 @@ class Tables:
         return checked_row(found[0]) if found else None
 
     def current_of(self, tags: Sequence[bytes]) -> Iterator[Row]:
-        for page in _pages(tags):
+        for page in pages(tags):
             yield from self._rows(f"SELECT {ROW} FROM records WHERE current = 1 AND tag IN ({marks(len(page))})", *page)
 
     def tagged(self, tag: bytes) -> list[Row]:
@@ -115,7 +116,7 @@ class Tables:
         """Sort the current records of these groups, or all, by namespace and subjects. Damaged ones are left out."""
         sql = "SELECT scopes, max(slot), count(*) FROM records WHERE current = 1 {} GROUP BY scopes"
         among = "AND slot IN (SELECT record FROM members WHERE scope IN ({}))"
-        for page in [()] if groups is None else _pages(groups):
+        for page in [()] if groups is None else pages(groups):
             found = self._engine.rows(sql.format(among.format(marks(len(page))) if page else ""), page)
             yield from (Alike(*row) for row in found if type(row[0]) is bytes and len(row[0]) % 24 == 0)
 
@@ -187,8 +188,8 @@ class Tables:
         sql = "SELECT slot FROM records WHERE expires_at <= ? AND slot NOT IN (SELECT slot FROM waiting)"
         if among is None:
             return [slot for (slot,) in self._engine.rows(sql, (now,))]
-        pages = (self._engine.rows(f"{sql} AND slot IN ({marks(len(page))})", (now, *page)) for page in _pages(among))
-        return [slot for page in pages for (slot,) in page]
+        found = (self._engine.rows(f"{sql} AND slot IN ({marks(len(page))})", (now, *page)) for page in pages(among))
+        return [slot for page in found for (slot,) in page]
 
     def next_expiry(self, now: float) -> float:
         return self._engine.one("SELECT min(expires_at) FROM records WHERE expires_at > ?", (now,))[0] or math.inf
@@ -239,7 +240,7 @@ class Tables:
         )
 
     def remove(self, records: Sequence[Row], groups: Sequence[GroupRow] = ()) -> None:
-        if len(records) < _PAGE:
+        if len(records) < PAGE:
             memberships = ((group.slot, row.slot) for row in records for group in row.group_refs())
             self._engine.many("DELETE FROM members WHERE scope = ? AND record = ?", memberships)
             self._engine.many("DELETE FROM records WHERE slot = ?", ((row.slot,) for row in records))
@@ -257,11 +258,12 @@ class Tables:
             for group in unpack_refs(packed):
                 members[group.slot] += slots
         for scope, slots in members.items():
-            for page in _pages(slots):
-                self._engine.rows(
-                    f"DELETE FROM members WHERE scope = ? AND record IN ({marks(len(page))})", [scope, *page]
-                )
-        for page in _pages([row.slot for row in records]):
+            for page in pages(
+                sorted(slots)
+            ):  # Without the bounds, PostgreSQL may go through the whole group each time.
+                among = f"record BETWEEN ? AND ? AND record IN ({marks(len(page))})"
+                self._engine.rows(f"DELETE FROM members WHERE scope = ? AND {among}", [scope, page[0], page[-1], *page])
+        for page in pages([row.slot for row in records]):
             self._engine.rows(f"DELETE FROM records WHERE slot IN ({marks(len(page))})", page)
 
     # Namespaces, subjects, blocks and holds
@@ -274,7 +276,7 @@ class Tables:
         return self._groups(_IS_HOLD)
 
     def subjects_among(self, slots: Sequence[int]) -> set[int]:
-        found = (self._groups(f"slot IN ({marks(len(page))})", *page) for page in _pages(slots))
+        found = (self._groups(f"slot IN ({marks(len(page))})", *page) for page in pages(slots))
         return {group.slot for page in found for group in page if group.kind == Kind.SUBJECT}
 
     def namespaces(self, top: int | None) -> list[Counted]:
@@ -285,7 +287,7 @@ class Tables:
             SELECT slot FROM scopes WHERE slot = ?
             UNION SELECT scopes.slot FROM scopes JOIN below ON parent = below.slot
         )
-        SELECT slot, parent, (SELECT count(*) FROM members WHERE scope = slot),
+        SELECT slot, parent, stray, (SELECT count(*) FROM members WHERE scope = slot),
             (SELECT max(record) FROM members WHERE scope = slot)
         FROM scopes WHERE kind = {Kind.NAMESPACE.value} {chosen}
         """
@@ -352,7 +354,7 @@ class Tables:
     def forgotten_at(self, tags: list[bytes]) -> dict[bytes, int]:
         """Return the ledger position at which each of these names was last forgotten, if it was."""
         sql = "SELECT tag, position FROM tombstones WHERE tag IN ({})"
-        return dict(row for page in _pages(tags) for row in self._engine.rows(sql.format(marks(len(page))), page))
+        return dict(row for page in pages(tags) for row in self._engine.rows(sql.format(marks(len(page))), page))
 
     def has_tombstones(self) -> bool:
         return self._engine.one("SELECT 1 FROM tombstones LIMIT 1") is not None
@@ -371,14 +373,14 @@ class Tables:
         return [GroupRow(*row) for row in self._engine.rows(f"SELECT {GROUP} FROM scopes WHERE {where}", arguments)]
 
     def _among(self, sql: str, slots: Sequence[int]) -> Iterator[Row]:
-        for page in _pages(slots):
+        for page in pages(slots):
             yield from self._rows(f"{sql} slot IN ({marks(len(page))})", *page)
 
     def _paged(self, sql: str, *arguments: object) -> Iterator[Row]:
         after = -1
-        while page := self._rows(f"{sql} LIMIT {_PAGE}", *arguments, after):
+        while page := self._rows(f"{sql} LIMIT {PAGE}", *arguments, after):
             yield from page
-            if len(page) < _PAGE:
+            if len(page) < PAGE:
                 return
             after = page[-1].slot
 

@@ -6,7 +6,7 @@ Any error ends the connection, and with it the lock and the transaction. The hom
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -44,27 +44,32 @@ class PostgresEngine:
         self._in_transaction = self._has_changes = self._has_turn = self._yields = self._closed = False
         self._awaited: dict[int, str] = {}  # By intent, a place in the WAL at or after its commit.
         self._standbys = (0.0, 0)
-        self.unlocks_on_commit = self.opens_gate_on_commit = False
+        self.unlocks_on_commit = self.opens_gate_on_commit = self._conditions_met = False
         self.before_yielding: list[list[Any]] = []
         self._expected: dict[str, Sequence[object]] = {}
         self._known: dict[tuple[object, ...], list[Any]] = {}
         self._sending, self._beating, self._answered = threading.RLock(), False, 0.0
         connection = sessions.connect(address)
+        self._pipeline = Pipeline(connection, address.timeout)  # A pooler greets a client, and may then never answer.
+        self._settings: list[Query] = []  # For the start of each transaction, where the session is not our own.
         try:
-            own = sessions.is_own(connection, address)
-            local = sessions.settings(connection, address, local=True)
-            self._settings: list[Query] = [] if own else [(local, ())]  # For the start of each transaction.
-            if own:
-                connection.execute(sessions.settings(connection, address, local=False))
-            found = schema.version(connection, address.schema)
+            self.name = f"data on the primary {connection.info.host}:{connection.info.port}"
+            self.is_pooled = not sessions.is_own(connection, address, self.rows)
+            if self.is_pooled:
+                self._settings = [(sessions.settings(connection, address, local=True), ())]
+            else:
+                self.rows(sessions.settings(connection, address, local=False))
+            found = schema.version(self.rows, address.schema)
             if not (found or create):
                 raise Missing(NO_HOME.format(address))
             if found < schema.FORMAT:
-                schema.upgrade(connection, address.schema, self.turns.turn, local)
-            self.name = f"data on the primary {connection.info.host}:{connection.info.port}"
-            self._pipeline = Pipeline(connection, address.timeout, prepare=own)
+                with closing(sessions.connect(address)) as other:
+                    schema.upgrade(
+                        other, address.schema, self.turns.turn, sessions.settings(other, address, local=True)
+                    )
+            self._pipeline.prepares = not self.is_pooled
         except BaseException as error:  # noqa: BLE001 - `_failure` passes the others on.
-            connection.close()
+            self.close()
             raise self._failure(error) from None
 
     def close(self) -> None:
@@ -132,13 +137,14 @@ class PostgresEngine:
                 if not answers:
                     return []
                 found = self._pipeline.finish(answers)
-                self._answered = time.monotonic()
+                self._answered, self._conditions_met = time.monotonic(), True
                 return found
             except BaseException as error:  # noqa: BLE001 - `_failure` passes the others on.
                 if self._yields and isinstance(error, CONTENTION):
-                    self.before_yielding = self._pipeline.before_failure
+                    overtaken, self.before_yielding = Overtaken(), self._pipeline.before_failure
+                    overtaken.after_changes = self._conditions_met or [("met",)] in self.before_yielding
                     self._end("ROLLBACK")
-                    raise Overtaken from None
+                    raise overtaken from None
                 self.close()
                 raise self._failure(error) from None
 
@@ -152,10 +158,9 @@ class PostgresEngine:
     def begin_yielding(self, conditions: Sequence[Query], patience: float) -> None:
         """Begin a transaction that raises `Overtaken` if one of these statements, or a wait for a lock, fails."""
         self.begin()
-        self._yields = True
-        self._send(
-            [(self.turns.bound_silence, ()), (f"SET LOCAL lock_timeout = {round(1000 * patience)}", ()), *conditions]
-        )
+        self._yields, self._conditions_met = True, False
+        bounds = (self.turns.bound_silence, f"SET LOCAL lock_timeout = {round(1000 * patience)}")
+        self._send([*((sql, ()) for sql in bounds), *conditions, ("SELECT 'met'::text", ())])
 
     def commit(self) -> None:
         self._end("COMMIT")

@@ -48,6 +48,14 @@ _LOCK_NAMES = """
 SELECT count(pg_advisory_xact_lock(number)::text) FROM unnest(?::text::bigint[]) number
 WHERE (SELECT pg_advisory_xact_lock_shared(?)::text) IS NOT NULL
 """
+_SHARED = """
+SELECT 1 FROM records ours JOIN records other USING (tag, current)
+WHERE ours.slot = ANY (?::text::bigint[]) AND current = 1 AND other.slot != ours.slot
+UNION ALL
+SELECT 1 FROM scopes ours JOIN scopes other USING (tag)
+WHERE ours.slot = ANY (?::text::bigint[]) AND other.slot != ours.slot AND other.parent IS NOT DISTINCT FROM ours.parent
+LIMIT 1
+"""
 _MOST_LOCKS = 48  # The server has room for 64 in each transaction, on average. A larger write closes the gate.
 
 Records = Mapping[bytes, Row | None]  # By tag.
@@ -61,7 +69,7 @@ class PostgresLock:
         self.engine = engine
         self._policy: str | None = None
         self._leased = 0
-        self._leaving = self._has_turn = False
+        self._leaving = self._has_turn = self._is_open = False
 
     def look(self) -> View:
         """Every call begins with this, so no answer that an earlier one did not use is left."""
@@ -103,10 +111,18 @@ class PostgresLock:
             self.engine.opens_gate_on_commit = True
         else:
             self.engine.rows(self.engine.turns.open_gate)
+            self._is_open = True
+
+    def exclude_writers(self, slots: Sequence[int]) -> bool:
+        """Close the gate again. Returns whether the records and groups in these slots still have their names alone."""
+        turns, self._is_open, listed = self.engine.turns, False, "{" + ",".join(map(str, slots)) + "}"
+        *_, shared = self.engine.answers([(turns.close_gate, ()), (turns.end_notice, ()), (_SHARED, (listed, listed))])
+        self.engine.rows(_LEASE, (self._leased,))
+        return not shared
 
     def release(self, *, look: bool) -> View | None:
         gone = self._leaving and not self.engine.unlocks_on_commit
-        self._leaving = self._has_turn = self.engine.unlocks_on_commit = False
+        self._leaving = self._has_turn = self._is_open = self.engine.unlocks_on_commit = False
         try:
             with suppress(StorageError):  # The lock has gone with the session.
                 if self._leased:  # Again, in case its transaction was rolled back.
@@ -119,7 +135,8 @@ class PostgresLock:
 
     def note_leased(self, lease: range) -> bool:
         if self._has_turn:
-            self.engine.rows(_LEASE, (lease.stop,))
+            if not self._is_open:  # Or the row would be locked to the writers until the commit.
+                self.engine.rows(_LEASE, (lease.stop,))
             self._leased = lease.stop
             return True
         return self.engine.rows(_CLAIM, (lease.stop, lease.start)) == [(1,)]

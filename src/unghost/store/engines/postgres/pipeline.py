@@ -30,14 +30,12 @@ class Timeout(Exception):
 
 
 class Pipeline:
-    """It may `prepare` statements only if the session is its own."""
-
-    def __init__(self, connection: psycopg.Connection[Any], timeout: float, *, prepare: bool) -> None:
+    def __init__(self, connection: psycopg.Connection[Any], timeout: float) -> None:
         self._connection, self._pg, self._timeout = connection, connection.pgconn, timeout
         self._loader = Transformer(connection)
         self._prepared: dict[str, bytes] = {}
         self._preparing: list[str] = []
-        self._most_arguments = _MOST_PREPARED_ARGUMENTS if prepare else -1
+        self.prepares = False  # It may only if the session is its own.
         self.queued = 0
         self.before_failure: list[list[Any]] = []  # The answers that came before the last error.
         self._selector = selectors.DefaultSelector()
@@ -55,7 +53,7 @@ class Pipeline:
     def queue(self, sql: str, arguments: Sequence[object] = ()) -> None:
         values = [each if type(each) is bytes else _dumped(each) for each in arguments] if arguments else None
         formats = [isinstance(each, (bytes, str)) for each in arguments] if arguments else None
-        if len(arguments) > self._most_arguments:
+        if not self.prepares or len(arguments) > _MOST_PREPARED_ARGUMENTS:
             self._pg.send_query_params(_numbered(sql), values, None, formats, _BINARY)
         else:
             self._pg.send_query_prepared(self._name(sql), values, formats, _BINARY)

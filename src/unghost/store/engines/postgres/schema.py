@@ -1,5 +1,6 @@
 """PostgreSQL's tables. Step n makes format n from the one before, so a new home takes the same path as an old one."""
 
+from collections.abc import Callable
 from typing import Any
 
 from unghost.errors import StorageError
@@ -114,16 +115,14 @@ WHERE slot.slot_type IS DISTINCT FROM 'logical' AND sender.state IS DISTINCT FRO
 """
 
 
-def version(connection: Any, schema: str) -> int:
-    """0 if there are no tables yet."""
+def version(rows: Callable[[str], list[Any]], schema: str) -> int:
+    """0 if there are no tables yet. A schema's name has only letters, digits and _."""
     # A query on the catalogue sees what was committed just now, which a look-up by name may not.
-    listed = "SELECT 1 FROM pg_tables WHERE schemaname = %s AND tablename = 'unghost_format'"
-    if not connection.execute(listed, (schema,)).fetchone():
+    if not rows(f"SELECT 1 FROM pg_tables WHERE schemaname = '{schema}' AND tablename = 'unghost_format'"):
         return 0
-    (found,) = connection.execute(f'SELECT max(version) FROM "{schema}".unghost_format').fetchone()
     # A restore loads the rows first, then makes the indexes, and the trigger last.
-    triggers = "SELECT 1 FROM pg_trigger WHERE tgrelid = to_regclass(%s)"
-    whole = connection.execute(triggers, (f'"{schema}".records',)).fetchone()
+    trigger = f"""EXISTS (SELECT 1 FROM pg_trigger WHERE tgrelid = to_regclass('"{schema}".records'))"""
+    [(found, whole)] = rows(f'SELECT max(version), {trigger} FROM "{schema}".unghost_format')
     if found is None or (found <= FORMAT and not whole):
         raise StorageError("The database is being restored, or its restore was cut short.")
     if found > FORMAT:
@@ -137,7 +136,7 @@ def upgrade(connection: Any, schema: str, lock: int, settings: str) -> None:
         connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         connection.execute(settings)
         connection.execute("SELECT pg_advisory_xact_lock(%s)", (lock,))
-        if (found := version(connection, schema)) == 0:
+        if (found := version(lambda sql: connection.execute(sql).fetchall(), schema)) == 0:
             # Or a forget with a reference that the database cannot store could never be finished.
             if connection.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
                 raise StorageError("A home needs a database that was created with ENCODING 'UTF8'.")

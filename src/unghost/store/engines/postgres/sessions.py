@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
 
@@ -42,11 +43,11 @@ def _session(psycopg: Any, address: PostgresAddress) -> Any:
     return psycopg.connect(**usual | given | fixed, autocommit=True, prepare_threshold=None)
 
 
-def is_own(connection: Any, address: PostgresAddress) -> bool:
+def is_own(connection: Any, address: PostgresAddress, rows: Callable[[str], list[Any]]) -> bool:
     """Whether each transaction will run in the same session. A pooler makes up the process id that it greets with."""
     if address.pooler:
         return address.pooler == "session"
-    return bool(connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,))
+    return rows("SELECT pg_backend_pid()") == [(connection.info.backend_pid,)]
 
 
 def settings(connection: Any, address: PostgresAddress, *, local: bool) -> str:

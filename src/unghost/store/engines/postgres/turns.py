@@ -4,7 +4,7 @@
 |---|---|
 | the turn | One client, for a forget or any other change that is more than an ordinary write |
 | the gate | That client, to keep writers out. A writer shares it with the others while the server runs its commit. |
-| the notice | That client, once it has opened the gate to destroy keys. It tells its forget from one that crashed. |
+| the notice | That client, while it has opened the gate. It tells a forget or an import under way from a crash. |
 
 A turn spans several transactions, so its locks are the session's. A pooler keeps a client on one session as long as a
 transaction is open, and so each commit in a turn goes to the server together with the next BEGIN.
@@ -58,6 +58,8 @@ class Turns:
         self.turn, self.gate, notice = (sessions.lock_number(address, name) for name in ("", "gate", "notice"))
         self.bound_silence = f"SET LOCAL idle_in_transaction_session_timeout = {round(1000 * STALL)}"
         self.open_gate = f"SELECT pg_advisory_lock({notice})::text, pg_advisory_unlock({self.gate})"
+        self.close_gate = _TAKE.format(granted="true", numbers=self.gate, stall=STALL)
+        self.end_notice = f"SELECT pg_advisory_unlock({notice})"
         # Whether the gate is open, which it then stays for this transaction, and whether the notice is up.
         self.probe = (
             f"SELECT pg_try_advisory_xact_lock_shared({self.gate}), NOT pg_try_advisory_xact_lock_shared({notice})"
