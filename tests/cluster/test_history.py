@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -40,16 +41,13 @@ class Ordeal:
         self.servers = stack.enter_context(cluster(folder, max_connections=40))
         self.primary, self.standby = self.servers.primary, self.servers.add_standby()
         self.door = self.vault.nodes[1]  # It passes requests on to the leader, as a load balancer would.
-        self.cut, nodes = threading.Event(), (self.primary, self.standby)
-        direct = [node.port for node in nodes]
-        pooled = [
-            urlsplit(stack.enter_context(pgbouncer(self.servers.root, node, "transaction"))).port for node in nodes
-        ]
+        self.cut, direct = threading.Event(), [self.primary.port, self.standby.port]
+        # The pooler's clients stay connected while its server changes, as with a hosted service.
+        current = SimpleNamespace(port=stack.enter_context(delayed(lambda: self.primary.port, 0)))
+        pooled = [urlsplit(stack.enter_context(pgbouncer(self.servers.root, current, "transaction"))).port]
         cabled = [[stack.enter_context(delayed(port, 0, self.cut)) for port in ports] for ports in (direct, pooled)]
-        homes = [
-            f"postgresql://postgres@127.0.0.1:{one},127.0.0.1:{other}/postgres?timeout=3s"
-            for one, other in (direct, pooled, *cabled)
-        ]
+        hosts = (",".join(f"127.0.0.1:{port}" for port in ports) for ports in (direct, pooled, *cabled))
+        homes = [f"postgresql://postgres@{each}/postgres?timeout=3s" for each in hosts]
         self.home, self.cabled = homes[0], homes[2:]
         self.keys = self.door.url("unghost", "snapshots=none&timeout=2s&reserve=4096")
         unghost.open(self.home, keys=self.keys).close()

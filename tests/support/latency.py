@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 @contextmanager
 def delayed(port, round_trip, cut=None):
-    """Yield a port that leads to this one, half of the round trip later in each direction.
+    """Yield a port that leads to this one, or to a function's, half of the round trip later in each direction.
 
     While the event `cut` is set nothing gets through, and neither end is told. What was sent arrives afterwards.
     """
@@ -29,7 +29,7 @@ def delayed(port, round_trip, cut=None):
     async def serve(reader, writer):
         serving.append(asyncio.current_task())  # The loop keeps only a weak reference.
         try:
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port() if callable(port) else port)
             await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
         except (OSError, asyncio.CancelledError):
             writer.close()
