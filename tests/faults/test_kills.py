@@ -43,6 +43,8 @@ def ordeal(folder, chance):
         finally:
             for child in list(running):
                 kill(child)
+        for hold in memory.holds():
+            memory.release(hold.id)
         now, left = time.monotonic(), {record.key: record.value for record in memory.records()}
         assert (memory.cases(), problems(memory)) == ([], [])
     calls, keys = calls_in(folder), live_keys(home / "keys")
@@ -50,7 +52,8 @@ def ordeal(folder, chance):
     values = {json.loads(payload["value"]) for payload in opened}
     last_reads = [Call("read", c.keys, now, now, left.get(*c.keys), False) for c in calls if c.name == "write"]
     assert list(faults(calls + last_reads, (values, now), [])) == []
-    assert [call.result for call in calls if call.failed and call.result] == []
+    errors = [call for call in calls if call.failed and call.result]
+    assert [call for call in errors if not ("@" in call.keys[0] and "was forgotten" in call.result)] == []
     return calls
 
 

@@ -36,7 +36,7 @@ class Event(StrEnum):
     RESTORE_FINISHED = "restore-finished"
     KEYS_REVIVED = "keys-revived"  # An older keyring held destroyed keys; they were destroyed again.
     CARRIED_OVER = "carried-over"  # Keys that the lost part of the ledger had destroyed.
-    REMAINS_REMOVED = "remains-removed"  # Restored data held records of a forgotten namespace or subject.
+    REMAINS_REMOVED = "remains-removed"  # Of a forgotten group in restored data, or of a write that failed.
 
 
 class Operation(StrEnum):

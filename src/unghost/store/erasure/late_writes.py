@@ -195,7 +195,7 @@ def narrowest(path: Namespace, subjects: tuple[str, ...]) -> list[Area]:
 
 
 class Run:
-    """An agent at work, from its first read. Get one from `Extension.begin_run`. Use it with the home locked.
+    """An agent at work, from its first read. Get one from `Extension.begin_run`.
 
     One that is `open_ended` stands for conversations whose beginning and end nobody sees.
     """
