@@ -19,7 +19,7 @@ from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.store import groups
 from unghost.store.attempts.attempt import Attempt
 from unghost.store.engines.postgres.address import parse
-from unghost.store.erasure import late_writes
+from unghost.store.erasure import late_writes, left_keys
 from unghost.store.key_locks import AdvisoryLocks
 from unghost.store.sql.tables import Tables
 
@@ -178,6 +178,18 @@ def test_writers_go_on_during_an_import_which_starts_again_if_they_share_a_name(
     assert other.get("k1").ref.version == 1 + ("key" in same)
     assert (problems(other), len(slots_of(other, "bob"))) == ([], 1)
     assert other.forget_subject("bob").count == 3 + ("subjects" in same)
+
+
+@pytest.mark.parametrize("meanwhile", [{}, HERS, {"namespace": "users/ann/below"}], ids=["others", "hers", "below"])
+def test_writers_go_on_while_a_large_forget_removes_its_rows_and_it_takes_what_they_add(
+    one, other, monkeypatch, meanwhile
+):
+    monkeypatch.setattr(left_keys, "FEW", 0)
+    with stopped(lambda: one.forget_namespace("users/ann"), PostgresLock, "exclude_writers") as forgetting:
+        ref = other.write("new", 1, **meanwhile)
+    receipt = forgetting.result()
+    assert (receipt.status, ref in receipt.records) == ("erased", bool(meanwhile))
+    assert (contents(other), problems(other)) == ({} if meanwhile else {"new": 1}, [])
 
 
 def test_guarded_calls_do_not_take_all_of_a_poolers_sessions(cluster_home, postgres):

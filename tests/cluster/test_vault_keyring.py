@@ -157,6 +157,23 @@ def test_each_sign_of_a_change_drops_the_page(one, other, refs, data, time, sign
     assert (other.poll_head() != before, other.key(0), bool(other.key(1))) == (True, None, True)
 
 
+@pytest.mark.parametrize("meanwhile", ["nothing", "distrust", "a change of its own"])
+def test_a_head_that_was_read_ahead_counts_from_when_it_was_asked_for(one, other, refs, time, meanwhile):
+    destroy(one, refs[0])
+    time.now += 0.8 * TRUST
+    assert other.lock.is_trusted()
+    other.lock._ahead.thread.join()
+    if meanwhile == "distrust":
+        other.lock.distrust()
+    elif meanwhile != "nothing":
+        other.set_stamp(b"s" * 16)
+    time.now += 0.5 * TRUST
+    assert other.lock.is_trusted() == (meanwhile == "nothing")
+    assert (other.key(0) is None) == (meanwhile != "distrust")
+    time.now += 0.6 * TRUST
+    assert not other.lock.is_trusted()
+
+
 @pytest.mark.parametrize("later", [0, 30, 31, 40])
 def test_a_client_that_missed_many_changes_drops_it_too(one, other, refs, data, later):
     destroy(one, refs[0])

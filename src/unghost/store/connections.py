@@ -274,8 +274,12 @@ class _OneMachine:
         self._file = None
         return None
 
-    def admit_writers(self, on_commit: bool) -> None:
-        """Do nothing, since every writer takes the file's lock."""
+    def admit_writers(self, on_commit: bool) -> bool:
+        """Every writer takes the file's lock."""
+        return False
+
+    def exclude_writers(self) -> None:
+        """Do nothing, since none was admitted."""
 
     def note_leased(self, lease: range) -> bool:
         """The rows show which slots are in use."""

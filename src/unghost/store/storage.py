@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from unghost.errors import KeyringError, StorageError
 from unghost.keyring.protocol import STAMP_SIZE, Destruction, Keyring, Labelling, NeedsTurn
@@ -210,10 +210,13 @@ class Storage:
         finally:
             self.engine.rollback()
 
-    def admit_writers(self, *, on_commit: bool = False) -> None:
-        """Let a cluster's writers go on, if this call may. It cannot rely on the records after that."""
-        if self.may_admit_writers and isinstance(lock := self.keyring.lock, Freshness):
-            lock.admit_writers(on_commit)
+    def admit_writers(self, *, on_commit: bool = False) -> bool:
+        """Let a cluster's writers go on, if this call may. Returns whether it did: the records can then change."""
+        lock = self.keyring.lock
+        return self.may_admit_writers and isinstance(lock, Freshness) and lock.data.admit_writers(on_commit)
+
+    def exclude_writers(self) -> None:
+        cast(Freshness, self.keyring.lock).data.exclude_writers()
 
     def require_turn(self) -> None:
         if not self.has_turn:

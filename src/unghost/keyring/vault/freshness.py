@@ -8,16 +8,20 @@
 """
 
 import os
+import threading
 import time
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from unghost.errors import KeyringError
 from unghost.keyring.protocol import STAMP_SIZE
-from unghost.keyring.vault.head import UNCLAIMED, Follower
+from unghost.keyring.vault.head import UNCLAIMED, Follower, VaultHead
 from unghost.keyring.vault.pages import SLOTS
 
 TRUST = 0.25
+_EARLY = 0.7
 TAKEOVER = 1.0  # Also long enough for the labels that other clients still had to send.
 
 
@@ -41,29 +45,45 @@ class Data(Protocol):
     def acquire(self, wait: bool) -> View | None: ...
     def release_on_commit(self) -> None: ...
     def release(self, *, look: bool) -> View | None: ...
-    def admit_writers(self, on_commit: bool) -> None: ...
+    def admit_writers(self, on_commit: bool) -> bool: ...
+    def exclude_writers(self) -> None: ...
 
     def note_leased(self, lease: range) -> bool:
         """Without the lock, refuse a lease if a later one is noted already: Vault may have been restored."""
+
+
+class _ReadAhead:
+    """A reading of the head on another thread. It counts only if the head was not read or changed meanwhile."""
+
+    def __init__(self, follower: Follower, view: View, checked: float) -> None:
+        self.began, self.view, self.after = time.monotonic(), view, (checked, follower.version)
+        self.found: list[tuple[int, VaultHead]] = []
+        self.thread = threading.Thread(target=self._read, args=(follower,), name="unghost-vault-head", daemon=True)
+        self.thread.start()
+
+    def _read(self, follower: Follower) -> None:
+        with suppress(KeyringError):  # The next call meets it, and reports it.
+            self.found.append(follower.read())
 
 
 class Freshness:
     """Also the keyring's lock."""
 
     def __init__(self, follower: Follower, data: Data) -> None:
-        self._follower, self._data = follower, data
+        self._follower, self.data = follower, data
         self._checked = -TRUST
         self._tip: object = None
         self._tip_when_locked: object = None
         self._nonce_when_locked = b""
         self._behind = False
+        self._ahead: _ReadAhead | None = None
         self.view = View(None, b"", 0)
         self.turn = 0  # Counts the times that the lock was taken, and is 0 without it.
         self._turns = 0
 
     def poll_head(self) -> bytes:
         if not self.turn:
-            self.check(self._data.look())
+            self.check(self.data.look())
         return self.edition()
 
     def edition(self) -> bytes:
@@ -77,7 +97,17 @@ class Freshness:
         self._check(view, self._tip)
 
     def is_trusted(self) -> bool:
-        return time.monotonic() - self._checked < TRUST
+        """Whether the head was read lately. For a busy client it is read again in the background, before it is due."""
+        if self._ahead and not (ahead := self._ahead).thread.is_alive():
+            self._ahead = None
+            if ahead.found and ahead.after == (self._checked, self._follower.version):
+                self._follower.refresh(ahead.found[0])
+                self._checked, self._behind = ahead.began, self.lags(ahead.view)
+        age = time.monotonic() - self._checked
+        if _EARLY * TRUST < age < TRUST and not self._ahead:
+            with suppress(RuntimeError):  # No thread starts once the program is ending.
+                self._ahead = _ReadAhead(self._follower, self.view, self._checked)
+        return age < TRUST
 
     def is_sound(self) -> bool:
         """Whether the head that was read last names this database, and has all the leases and labels that it notes."""
@@ -89,7 +119,7 @@ class Freshness:
     def acquire(self, wait: bool) -> bool:
         if self.turn:
             return True
-        view = self._data.acquire(wait)
+        view = self.data.acquire(wait)
         if view is None:
             return False
         try:
@@ -99,7 +129,7 @@ class Freshness:
             self._take_over(view)
             self._lease_again(view)
         except BaseException:
-            self._data.release(look=False)
+            self.data.release(look=False)
             raise
         self.turn = self._turns = self._turns + 1
         return True
@@ -108,16 +138,13 @@ class Freshness:
         if self.turn:
             # With the head as it was, an older tip costs at most one needless look at it.
             moved, self.turn = self._follower.nonce != self._nonce_when_locked, 0
-            view = self._data.release(look=moved)
+            view = self.data.release(look=moved)
             self._tip = self._tip_when_locked = view.tip if view else None if moved else self.view.tip
 
     def release_on_commit(self) -> None:
         """The transaction that is open is the last change of this turn."""
         if self._follower.nonce == self._nonce_when_locked:
-            self._data.release_on_commit()
-
-    def admit_writers(self, on_commit: bool) -> None:
-        self._data.admit_writers(on_commit)
+            self.data.release_on_commit()
 
     def distrust(self) -> None:
         self._checked = -TRUST

@@ -55,16 +55,16 @@ class Follower:
 
     def __init__(self, client: Client, outdated: Callable[[Collection[int] | None], None]) -> None:
         self._client, self._outdated = client, outdated
-        self._version, self.head = self._read()
+        self.version, self.head = self.read()
         self.edition = self.nonce  # Changes when a key that was read before may be gone.
 
     @property
     def nonce(self) -> bytes:
         return self.head.recent[-1].nonce
 
-    def refresh(self) -> bool:
+    def refresh(self, found: tuple[int, VaultHead] | None = None) -> bool:
         """Whether the head follows from the one before. If not, it was rolled back or has moved far."""
-        version, head = self._read()
+        version, head = found or self.read()
         if head.home != self.head.home:
             raise self._client.error("now holds another home's keyring")
         nonces = [change.nonce for change in head.recent]
@@ -73,24 +73,24 @@ class Follower:
         if any(pages != () for pages in later):
             self.edition = head.recent[-1].nonce
             self._outdated(None if None in later else {page for pages in later for page in pages or ()})
-        self._version, self.head = version, head
+        self.version, self.head = version, head
         return follows
 
     def change(self, edit: Callable[[VaultHead], VaultHead], pages: Collection[int] | None = ()) -> None:
         listed = None if pages is None or len(pages) > _MOST_LISTED else tuple(pages)
         for _ in range(_TRIES):
             version, old, recent = (
-                self._version,
+                self.version,
                 self.head,
                 (*self.head.recent[1 - _RECENT :], Change(os.urandom(8), listed)),
             )
             new = replace(edit(old), recent=recent)
             try:
-                self._version, self.head = self._client.write(NAME, msgspec.to_builtins(new), self._version), new
+                self.version, self.head = self._client.write(NAME, msgspec.to_builtins(new), self.version), new
                 self.edition = self.edition if listed == () else self.nonce
                 return
             except Conflict:
-                follows = self.refresh() or self._version >= version + _RECENT  # Others may have moved it far.
+                follows = self.refresh() or self.version >= version + _RECENT  # Others may have moved it far.
                 if not follows or self.head.server not in (old.server, new.server):
                     break
         raise self._client.error("was restored, or taken over by another database, in the middle of a change")
@@ -101,7 +101,7 @@ class Follower:
         for _ in range(_TRIES):
             with suppress(Conflict):
                 new = replace(self.head, labelled=wanted)
-                self._version, self.head = self._client.write(NAME, msgspec.to_builtins(new), self._version), new
+                self.version, self.head = self._client.write(NAME, msgspec.to_builtins(new), self.version), new
                 return wanted
             if not self.refresh():
                 break
@@ -109,7 +109,7 @@ class Follower:
                 return self.head.labelled
         raise NeedsTurn
 
-    def _read(self) -> tuple[int, VaultHead]:
+    def read(self) -> tuple[int, VaultHead]:
         secret = self._client.read(NAME)
         if secret is None:
             raise self._client.error("has no keyring. Nothing can be read without it, and nothing was forgotten")

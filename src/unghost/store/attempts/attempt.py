@@ -70,7 +70,8 @@ class Attempts:
     def _settled(self) -> Steady:
         """Check that writers may go on. While Vault's head is trusted, that is left to the commit."""
         storage, freshness, steady = self.storage, self.keyring.lock, self._steady
-        if steady and freshness.edition() == self._in_step_at and (freshness.is_trusted() or self._is_same(steady)):
+        is_trusted = freshness.is_trusted()
+        if steady and freshness.edition() == self._in_step_at and (is_trusted or self._is_same(steady)):
             storage.cache.require(self._in_step_at)
             return steady
         self._in_step_at = b""
@@ -123,6 +124,7 @@ class Attempt(Overlay):
         self._attempts.mark(view)
         if view.epoch != self._steady.epoch:
             raise Overtaken
+        self._attempts.keyring.lock.view = view  # The next reading of the head is compared with it.
         self._has_looked = True
         return answers
 
@@ -193,10 +195,11 @@ class Attempt(Overlay):
         """Raise `Overtaken` unless all that was read is true at one moment. A commit has seen to that already."""
         if self.is_sent:
             return
-        is_plain = self._has_looked and self.tables.is_confirmed
-        if not (is_plain or self._lock.stands(self._steady.epoch, self.tables.read, self._group_slots())):
-            self._steady.groups.clear()
-            raise Overtaken
+        if not (self._has_looked and self.tables.is_confirmed):
+            query, expected = self._lock.seen(self._steady.epoch, self.tables.read, self._group_slots())
+            if self._ask([query]) != [[(expected,)]]:
+                self._steady.groups.clear()
+                raise Overtaken
         self.tables.written.clear()
         self._remember()
 

@@ -64,14 +64,12 @@ class Batches:
     @contextmanager
     def beside_writers(self) -> Iterator[None]:
         """Let other writers go on until the block ends. It then raises `Overtaken` if one has used a name of these."""
-        if self._lock is None or not self._storage.may_admit_writers:
-            yield
-            return
-        self._storage.may_admit_writers, self._is_open = False, True
-        self._lock.admit_writers(on_commit=False)
+        self._is_open, self._storage.may_admit_writers = self._storage.admit_writers(), False
         yield
-        if not self._lock.exclude_writers(self._slots):
-            raise Overtaken
+        if self._lock and self._is_open:
+            self._lock.exclude_writers()
+            if self._lock.shares_a_name(self._slots):
+                raise Overtaken
 
     @contextmanager
     def of(self, drafts: Sequence[Draft]) -> Iterator[Storage]:

@@ -12,7 +12,7 @@ In a cluster, ordinary writes go on during steps 2 and 3.
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -28,6 +28,7 @@ from unghost.rules.verdict import Circumstances
 from unghost.rules.vocabulary import Scope
 from unghost.store import groups, replay
 from unghost.store.crypto import block_tags, token_tag
+from unghost.store.engines.protocol import Overtaken
 from unghost.store.erasure import attribution, cases, circumstances, holds, late_writes, left_keys, lineage, select
 from unghost.store.erasure.cases import ReadBack
 from unghost.store.erasure.select import Selection, Target
@@ -110,10 +111,17 @@ def forget(storage: Storage, asked: Request, dry_run: bool = False) -> Receipt |
         attribution.catch_up(storage)
     if dry_run:
         return select.plan(storage, *_look(storage, asked.target))
-    with erasing(
-        storage, Intent(asked.target.operation, asked.reference, token, asked.block, asked.part_of)
-    ) as erasure:
-        selection, erasure.intent.circumstances = _look(storage, asked.target)
+    with suppress(Overtaken):
+        return _forget(storage, asked, token, beside_writers=True)
+    return _forget(storage, asked, token, beside_writers=False)
+
+
+def _forget(storage: Storage, asked: Request, token: Token, *, beside_writers: bool) -> Receipt:
+    intent = Intent(asked.target.operation, asked.reference, token, asked.block, asked.part_of)
+    with erasing(storage, intent) as erasure:
+        selection, intent.circumstances = _look(storage, asked.target)
+        if beside_writers and len(selection.rows) > left_keys.FEW and selection.groups and not selection.held:
+            erasure.is_open = storage.admit_writers()
         erasure.remove(selection)
     return erasure.receipt
 
@@ -136,6 +144,8 @@ def erasing(storage: Storage, intent: Intent) -> Iterator["Erasure"]:
         erasure = Erasure(storage, allocation, intent)
         yield erasure
         logged = erasure.log()
+        if erasure.is_open:
+            erasure.require_nothing_new()
         storage.admit_writers(on_commit=True)
     if logged.operation in (Operation.FORGET_NAMESPACE, Operation.FORGET_SUBJECT) or logged.groups:
         storage.cache.clear()
@@ -153,6 +163,7 @@ class Erasure:
 
     receipt: Receipt
     _selection: Selection
+    is_open = False  # A cluster's writers go on while it removes many rows.
 
     def __init__(self, storage: Storage, allocation: KeyAllocation, intent: Intent) -> None:
         self._storage, self.allocation, self.intent = storage, allocation, intent
@@ -199,6 +210,12 @@ class Erasure:
                 groups.create(storage, self.allocation, Kind.BLOCK, block)  # In the keyring, to outlive a restore.
         storage.tables.add_tombstones((tag, logged.position) for tag in sorted(tags))
         return logged
+
+    def require_nothing_new(self) -> None:
+        """Keep the writers out again, and raise `Overtaken` if one has added to a group that goes."""
+        self._storage.exclude_writers()
+        if self._storage.tables.has_any_in(list(self._selection.groups)):
+            raise Overtaken
 
     def _cause(self, slot: int) -> Cause:
         """Say why a held row's key is to go. An export leaves out what is `REKEYED`, so that needs a successor."""

@@ -305,12 +305,17 @@ class Tables:
 
     def with_descendants(self, groups: Iterable[GroupRow]) -> list[GroupRow]:
         found = {group.slot: group for group in groups}
-        waiting = list(found)
-        while waiting:
-            for child in self.children(waiting.pop()):
-                if found.setdefault(child.slot, child) is child:
-                    waiting.append(child.slot)
+        level = list(found)
+        while level:
+            below = (self._groups(f"parent IN ({marks(len(page))})", *page) for page in pages(level))
+            level = [child.slot for page in below for child in page if found.setdefault(child.slot, child) is child]
         return list(found.values())
+
+    def has_any_in(self, groups: Sequence[int]) -> bool:
+        """Whether any record or group is in one of these."""
+        members = "SELECT 1 FROM members JOIN records ON slot = record WHERE scope IN ({0})"
+        sql = members + " UNION ALL SELECT 1 FROM scopes WHERE parent IN ({0}) LIMIT 1"
+        return any(self._engine.one(sql.format(marks(len(page))), [*page, *page]) for page in pages(groups))
 
     def add_group(self, group: GroupRow) -> None:
         self._engine.rows(f"INSERT INTO scopes ({GROUP}) VALUES (?, ?, ?, ?, ?, ?)", group)

@@ -106,19 +106,23 @@ class PostgresLock:
     def release_on_commit(self) -> None:
         self._leaving = self.engine.unlocks_on_commit = not self._leased
 
-    def admit_writers(self, on_commit: bool) -> None:
+    def admit_writers(self, on_commit: bool) -> bool:
         if on_commit:
             self.engine.opens_gate_on_commit = True
         else:
             self.engine.rows(self.engine.turns.open_gate)
             self._is_open = True
+        return True
 
-    def exclude_writers(self, slots: Sequence[int]) -> bool:
-        """Close the gate again. Returns whether the records and groups in these slots still have their names alone."""
-        turns, self._is_open, listed = self.engine.turns, False, "{" + ",".join(map(str, slots)) + "}"
-        *_, shared = self.engine.answers([(turns.close_gate, ()), (turns.end_notice, ()), (_SHARED, (listed, listed))])
+    def exclude_writers(self) -> None:
+        self._is_open = False
+        self.engine.answers([(self.engine.turns.close_gate, ()), (self.engine.turns.end_notice, ())])
         self.engine.rows(_LEASE, (self._leased,))
-        return not shared
+
+    def shares_a_name(self, slots: Sequence[int]) -> bool:
+        """Whether another record or group has the name of one in these slots."""
+        listed = "{" + ",".join(map(str, slots)) + "}"
+        return bool(self.engine.rows(_SHARED, (listed, listed)))
 
     def release(self, *, look: bool) -> View | None:
         gone = self._leaving and not self.engine.unlocks_on_commit
@@ -148,9 +152,9 @@ class PostgresLock:
         *answers, found = self.engine.answers([*queries, (_LOOK, ())])
         return self._view(found[0] if found else None), answers
 
-    def stands(self, epoch: str, records: Records, groups: Groups) -> bool:
-        seen = self.engine.one(f"SELECT {_SEEN}", (_tags(records), _tags(groups)))
-        return bool(seen == (_expected(epoch, records, groups),))
+    def seen(self, epoch: str, records: Records, groups: Groups) -> tuple[Query, str]:
+        """Return a query, and the answer that it has if these still stand."""
+        return (f"SELECT {_SEEN}", (_tags(records), _tags(groups))), _expected(epoch, records, groups)
 
     def begin_if(
         self, epoch: str, records: Records, groups: Groups, locked: Collection[bytes], patience: float
