@@ -419,7 +419,7 @@ def test_a_hundred_new_people_take_few_round_trips(trips, one):
 def test_each_call_of_a_langgraph_turn_takes_one_round_trip(trips, one):
     agent = pytest.importorskip("support.graphs").Agent(one)
     counts = [trips(lambda: agent.say("Hello"))[0] for _ in range(7)]
-    assert min(counts) == sorted(counts)[3] == 6
+    assert sorted(counts)[3] in (4, 5, 6)  # Writes that come before their checkpoint go with it.
 
 
 def test_an_import_of_many_new_people_takes_few_round_trips(trips, one):

@@ -41,6 +41,8 @@ class Run:
     waiting: dict[Address, list[Pending]] = field(default_factory=dict)
     known: Known = field(default_factory=Known)
     unlearned: deque[Loaded] = field(default_factory=deque)  # A read must not wait for the run's turn.
+    met: deque[str] = field(default_factory=deque)  # Likewise, the ids of checkpoints that it has read or saved.
+    newest: str = ""
     # Its steps queue here. A write that waits for the home first reads a mark, and a run has one already.
     turn: AbstractContextManager[object] = field(default_factory=nullcontext)
 
@@ -59,6 +61,16 @@ class Run:
     def learn(self) -> None:
         while self.unlearned:
             self.known.learn(*self.unlearned.popleft())
+        while self.met:
+            self.newest = max(self.newest, self.met.popleft())
+
+    def has_yet_to_save(self, checkpoint_id: str) -> bool:
+        """Whether it has made this checkpoint itself, and its `put` is still to come. Ids grow with time."""
+        return self.flight is not None and "" < self.newest < checkpoint_id
+
+    def has_met(self, checkpoint_id: str | None) -> None:
+        if self.flight and checkpoint_id:
+            self.met.append(checkpoint_id)
 
     def wait(self, at: Address, pending: Pending) -> None:
         self.waiting.setdefault(at, []).append(pending)

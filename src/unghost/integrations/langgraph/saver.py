@@ -87,6 +87,7 @@ class UnghostSaver(BaseCheckpointSaver[str]):
 
         reader, thread, found = self._threads.atomically(at.thread_id, read)
         reader.has_read(thread.loaded)
+        reader.has_met(found and found.saved.id)
         if is_new:
             reader.life = thread.life()
             self._runs.begin(config, at, reader)
@@ -146,6 +147,7 @@ class UnghostSaver(BaseCheckpointSaver[str]):
             with self._saving(run, parent, at):
                 if not (lacking := self._threads.atomically(at.thread_id, put)):
                     run.waiting.pop(at, None)
+                    run.has_met(at.checkpoint_id)
                     break
             new |= lacking
         return at.config()
@@ -162,9 +164,10 @@ class UnghostSaver(BaseCheckpointSaver[str]):
         pending = Pending.of(self.serde, writes, (task_id, task_path), noted, subjects)
         run = self._runs.find(config, at)
         with self._saving(run):
-            if early := self._threads.atomically(
-                at.thread_id, partial(steps.put_writes, run=run, at=at, pending=pending)
-            ):
+            put = partial(steps.put_writes, run=run, at=at, pending=pending)
+            if run.has_yet_to_save(at.checkpoint_id):
+                run.wait(at, pending._replace(since=run.mark))
+            elif early := self._threads.atomically(at.thread_id, put):
                 run.wait(at, early)
 
     @contextmanager
