@@ -136,7 +136,7 @@ class SqliteEngine:
     def many(self, sql: str, arguments: Iterable[Sequence[object]]) -> None:
         try:
             self._db.executemany(sql, arguments)
-        except sqlite3.Error as error:
+        except (sqlite3.Error, UnicodeError) as error:
             raise self._failure(error) from None
 
     def begin(self, *, write: bool = True) -> None:
