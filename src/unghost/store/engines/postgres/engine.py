@@ -1,6 +1,6 @@
-"""The store's queries on one connection to PostgreSQL's primary, which may lead through a pooler in any mode.
+"""The store's queries on one connection to PostgreSQL's primary, directly or through a pooler.
 
-Any error ends the connection, and with it the lock and the transaction. The home's next call opens another.
+Any error but `Overtaken` ends the connection, and with it the lock and the transaction. The next call opens another.
 """
 
 import threading
