@@ -12,6 +12,7 @@ from unghost.errors import InvalidInput, StorageError
 FileId = tuple[int, int]
 
 _CHUNK = 1 << 20
+_NO_FULL_SYNC = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY)  # From SMB and some other file systems.
 
 Location = str | os.PathLike[str]
 
@@ -70,7 +71,13 @@ else:
 
 def _sync(fd: int) -> None:
     if sys.platform == "darwin":
-        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # There, fsync stops at the drive's cache.
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # There, fsync stops at the drive's cache.
+        except OSError as error:
+            # After any other error the writes may be lost, and an fsync that then succeeds would hide that.
+            if error.errno not in _NO_FULL_SYNC:
+                raise
+            os.fsync(fd)
     elif sys.platform == "win32":
         os.fsync(fd)
     else:
