@@ -4,6 +4,7 @@ import stat
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from unghost import times
 from unghost.errors import RESTORE_ADVICE, DamagedRecord, Error, StorageError
@@ -15,7 +16,7 @@ from unghost.ledger import chain
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import statement_of
 from unghost.store import lifetimes, read, recovery
-from unghost.store.engines.postgres.schema import STANDBYS
+from unghost.store.engines.postgres import checks
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import SqliteEngine
 from unghost.store.erasure import holds, last_backup
@@ -27,6 +28,9 @@ from unghost.store.retention import sweep
 from unghost.store.storage import Storage
 from unghost.wording import counted
 
+if TYPE_CHECKING:
+    from unghost.store.engines.postgres.engine import PostgresEngine
+
 # `reset_val` is what a session starts with, before unghost sets its own.
 _OFF = """
 SELECT name::text FROM pg_settings
@@ -37,12 +41,16 @@ _RISKS = {
     "full_page_writes": "full_page_writes is off, so a power cut can damage the database.",
     "synchronous_commit": "synchronous_commit is off; unghost turns it on for its own sessions.",
 }
-_STANDBYS = f"""
-SELECT count(sender.pid), count(*) - count(sender.pid),
-    count(*) FILTER (WHERE sender.state IS NULL AND slot.slot_name IS NULL),
-    current_setting('synchronous_standby_names') <> '' AND current_setting('synchronous_commit') <> 'local'
-{STANDBYS}
+_SYNCHRONOUS = """
+SELECT 1 WHERE current_setting('synchronous_standby_names') <> '' AND current_setting('synchronous_commit') <> 'local'
 """
+# What a client needs to end the session of one that has stalled. No session has a negative id.
+_TO_END_A_SESSION = (
+    "SELECT pg_stat_clear_snapshot()::text",
+    "SELECT count(*) FROM pg_locks",
+    "SELECT count(*) FROM pg_stat_activity",
+    "SELECT pg_terminate_backend(pid) FROM generate_series(-1, -2) pid",
+)
 
 
 def examine(home: Home) -> list[Finding]:
@@ -152,32 +160,50 @@ def _database(engine: Engine) -> list[Finding]:
         if engine.is_intact():
             return [Finding("database", True, "Passes SQLite's integrity check.")]
         return [Finding("database", False, f"Fails SQLite's integrity check. {RESTORE_ADVICE}")]
-    return [_indexes(engine), _durability(engine), _standbys(engine)]
+    ask, findings = cast("PostgresEngine", engine).ask, []
+    for name, check, without in (
+        ("database", _indexes, "The indexes were not checked."),
+        ("durability", _durability, "Whether commits are synced was not checked."),
+        ("standbys", _standbys, "Redactions stay open cases, since a standby may lack what remains of their records."),
+    ):
+        try:
+            findings.append(check(ask))
+        except checks.Refusal as error:
+            findings.append(_refused(name, without, [str(error)]))
+    if refusals := [refusal for sql in _TO_END_A_SESSION if (refusal := checks.refusal(ask, sql))]:
+        without = "A client that stops in the middle of a message keeps the home's lock until its connection ends."
+        findings.append(_refused("stalled clients", without, refusals))
+    return findings
 
 
-def _indexes(engine: Engine) -> Finding:
-    if engine.is_intact():
+def _refused(check: str, without: str, refusals: list[str]) -> Finding:
+    return Finding(check, True, f"{without} The server says: {'; '.join(refusals)}.", advice=True)
+
+
+def _indexes(ask: checks.Ask) -> Finding:
+    if not ask(checks.INVALID_INDEXES):
         return Finding("database", True, "PostgreSQL calls every index valid.")
     return Finding("database", False, "PostgreSQL calls an index invalid. Run REINDEX SCHEMA on the home's schema.")
 
 
-def _durability(engine: Engine) -> Finding:
-    risks = [_RISKS[name] for (name,) in engine.rows(_OFF)]
+def _durability(ask: checks.Ask) -> Finding:
+    risks = [_RISKS[name] for (name,) in ask(_OFF)]
     return Finding("durability", True, " ".join(risks) or "Every commit is synced.", advice=bool(risks))
 
 
-def _standbys(engine: Engine) -> Finding:
-    connected, away, hidden, synchronous = engine.one(_STANDBYS)
-    if hidden:
-        detail = f"This role cannot see how far {hidden:,} without a slot got, so redactions stay open cases. "
-        return Finding("standbys", True, f"{detail}Give each a slot, or grant pg_read_all_stats.", advice=True)
-    if away:
-        detail = f"{connected:,} connected, and {away:,} with a slot but away. Redactions stay open cases until "
-        return Finding("standbys", True, f"{detail}it is back, or its replication slot is dropped.", advice=True)
-    if not connected:
+def _standbys(ask: checks.Ask) -> Finding:
+    if not (standbys := checks.standbys(ask)):
         detail = "None. If the primary is lost, so is all that was written since the last backup."
         return Finding("standbys", True, detail, advice=True)
-    mode = "synchronous" if synchronous else "asynchronous, so a promotion can lose the latest writes"
+    checks.wal_position(ask)  # A redaction needs it, so a refusal is the finding.
+    connected = sum(each.pid is not None for each in standbys)
+    if hidden := sum(each.is_hidden for each in standbys):
+        detail = f"This role cannot see how far {hidden:,} without a slot got, so redactions stay open cases. "
+        return Finding("standbys", True, f"{detail}Give each a slot, or grant pg_read_all_stats.", advice=True)
+    if away := len(standbys) - connected:
+        detail = f"{connected:,} connected, and {away:,} with a slot but away. Redactions stay open cases until "
+        return Finding("standbys", True, f"{detail}it is back, or its replication slot is dropped.", advice=True)
+    mode = "synchronous" if ask(_SYNCHRONOUS) else "asynchronous, so a promotion can lose the latest writes"
     return Finding("standbys", True, f"{connected:,} connected; replication is {mode}.")
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import psycopg
 
+from unghost import grants
 from unghost.errors import NO_HOME, StorageError
 from unghost.ledger.receipts import Check
-from unghost.store.engines.postgres import schema, sessions, turns
+from unghost.store.engines.postgres import checks, schema, sessions, turns
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.postgres.pipeline import CONTENTION, Pipeline, Timeout
-from unghost.store.engines.postgres.schema import STANDBYS
 from unghost.store.engines.protocol import CHANGES, ConnectionLost, Overtaken
 
 STANDBY_WAIT = 2.0
@@ -27,7 +27,6 @@ _MOST_QUEUED = 512
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
 _COMMIT: Query = ("COMMIT", ())
-_BEHIND = f"SELECT count(*) {STANDBYS} AND coalesce(sender.flush_lsn, slot.restart_lsn, '0/0') < ?::text::pg_lsn"
 
 
 class Missing(StorageError):
@@ -42,19 +41,20 @@ class PostgresEngine:
     def __init__(self, address: PostgresAddress, *, create: bool = False) -> None:
         self.address, self.turns = address, turns.Turns(address)
         self._in_transaction = self._has_changes = self._has_turn = self._yields = self._closed = False
-        self._awaited: dict[int, str] = {}  # By intent, a place in the WAL at or after its commit.
-        self._standbys = (0.0, 0)
+        self._awaited: dict[int, int] = {}  # By intent, a place in the WAL at or after its commit.
+        self._standbys = (0.0, "")  # Until when a receipt may say this of them.
         self.unlocks_on_commit = self.opens_gate_on_commit = self._conditions_met = False
         self.before_yielding: list[list[Any]] = []
         self._expected: dict[str, Sequence[object]] = {}
         self._known: dict[tuple[object, ...], list[Any]] = {}
         self._sending, self._beating, self._answered = threading.RLock(), False, 0.0
         connection = sessions.connect(address)
+        self._role: str = connection.info.user
         self._pipeline = Pipeline(connection, address.timeout)  # A pooler greets a client, and may then never answer.
         self._settings: list[Query] = []  # For the start of each transaction, where the session is not our own.
         try:
             self.name = f"data on the primary {connection.info.host}:{connection.info.port}"
-            self.is_pooled = not sessions.is_own(connection, address, self.rows)
+            self.is_pooled = not sessions.is_own(connection, address, self.ask)
             if self.is_pooled:
                 self._settings = [(sessions.settings(connection, address, local=True), ())]
             else:
@@ -113,6 +113,11 @@ class PostgresEngine:
         if len(queries) == 1 and queries[0][0].lstrip().startswith("SELECT"):
             return self._send([*self._settings, *queries], 1)
         return self._send([(_BEGIN, ()), *self._settings, *queries, _COMMIT], len(queries))
+
+    def ask(self, sql: str) -> list[Any]:
+        """Run a check. If the server refuses it, raise `Refusal`, and keep the transaction and the turn."""
+        [(text,)] = self.answers(checks.asking(sql))[-1]
+        return checks.answer(text, self._role)
 
     def expect(self, sql: str, arguments: Sequence[object] = ()) -> None:
         self._expected[sql] = arguments
@@ -234,23 +239,37 @@ class PostgresEngine:
         """It is always there, since a client's role may not own the table."""
 
     def is_intact(self) -> bool:
-        sql = "SELECT count(*) FROM pg_index JOIN pg_class ON oid = indexrelid WHERE NOT indisvalid AND relnamespace = "
-        return self.rows(f"{sql} current_schema()::regnamespace") == [(0,)]
+        try:
+            return not self.ask(checks.INVALID_INDEXES)
+        except checks.Refusal:
+            return True  # That is no sign of damage, and `doctor` names it.
 
     def standbys_lacking(self, intent: int, *, wait: bool) -> int:
-        if intent not in self._awaited:
-            (self._awaited[intent],) = self.one("SELECT pg_current_wal_flush_lsn()::text")
         deadline, pause = time.monotonic() + (STANDBY_WAIT if wait else 0), 0.001
-        while (behind := int(self.one(_BEHIND, (self._awaited[intent],))[0])) and time.monotonic() < deadline:
-            time.sleep(pause := min(2 * pause, 0.1))
+        try:
+            while (behind := self._behind(intent)) and time.monotonic() < deadline:
+                time.sleep(pause := min(2 * pause, 0.1))
+        except checks.Refusal:
+            return 1  # One may lack it, for all that can be shown.
         if not behind:
-            del self._awaited[intent]
+            self._awaited.pop(intent, None)
         return behind
+
+    def _behind(self, intent: int) -> int:
+        standbys = checks.standbys(self.ask)
+        if standbys and intent not in self._awaited:
+            self._awaited[intent] = checks.wal_position(self.ask)
+        return sum(each.flushed < self._awaited[intent] for each in standbys)
 
     def checks(self) -> list[Check]:
         if time.monotonic() >= self._standbys[0]:
-            self._standbys = (time.monotonic() + 1, self.one(f"SELECT count(*) {STANDBYS}")[0])
-        result = f"{self._standbys[1]} known to the primary; one that lags holds only ciphertext that needs those keys"
+            try:
+                count = len(checks.standbys(self.ask))
+                known = f"{count} known to the primary" if count else ""
+            except checks.Refusal:
+                known = "the primary refuses to list them, as `unghost doctor` explains"
+            self._standbys = (time.monotonic() + 1, known)
+        result = f"{self._standbys[1]}; one that lags holds only ciphertext that needs those keys"
         return [Check("standbys", "not read", result)] if self._standbys[1] else []
 
     def _failure(self, error: BaseException) -> BaseException:
@@ -262,5 +281,7 @@ class PostgresEngine:
         if isinstance(error, psycopg.OperationalError | psycopg.errors.IdleInTransactionSessionTimeout):
             return ConnectionLost(f"Cannot use {self.address}: {sessions.first_line(error)}. {unsure}")
         if isinstance(error, psycopg.Error):
-            return StorageError(f"Cannot use {self.address}: {sessions.first_line(error)}.")
+            return StorageError(
+                f"Cannot use {self.address}: {grants.explained(sessions.first_line(error), self._role)}."
+            )
         return error

@@ -12,18 +12,26 @@ from typing import Any
 from unghost.errors import StorageError
 from unghost.keyring.vault.freshness import View
 from unghost.store.crypto import Row
+from unghost.store.engines.postgres import checks
 from unghost.store.engines.postgres.engine import PostgresEngine, Query
 
+_FILE = "pg_relation_filenode('records')"
+_DATABASE = "(SELECT oid::bigint FROM pg_database WHERE datname = current_database())"
+# Each has the same value, so clients agree whichever the server lets them use. The server's start has no stand-in.
+_STAND_INS = {
+    _FILE: "(SELECT relfilenode FROM pg_class WHERE oid = 'records'::regclass)",
+    _DATABASE: "(SELECT datid::bigint FROM pg_stat_database WHERE datname = current_database())",
+}
+
 # What only the turn's holder changes. A restored row has a new xmin, and a restored table a new file.
-_EPOCH = """concat_ws('/',
+_EPOCH = f"""concat_ws('/',
     (SELECT ledger.xmin::text || '/' || position FROM ledger WHERE event != 'outcome' ORDER BY position DESC LIMIT 1),
     (SELECT xmin::text FROM state), (SELECT xmin::text FROM policy), EXISTS (SELECT FROM cases WHERE retry = 1),
-    pg_relation_filenode('records'), extract(epoch FROM pg_postmaster_start_time()))
+    {_FILE}, extract(epoch FROM pg_postmaster_start_time()))
 """
 _LOOK = f"""
 SELECT {_EPOCH}, (SELECT max(position) FROM ledger), slots, labelled,
-    extract(epoch FROM pg_postmaster_start_time())::text,
-    (SELECT oid::bigint FROM pg_database WHERE datname = current_database())
+    extract(epoch FROM pg_postmaster_start_time())::text, {_DATABASE}
 FROM leases
 """
 _LEASE = "UPDATE leases SET slots = greatest(slots, ?)"
@@ -67,13 +75,15 @@ class PostgresLock:
 
     def __init__(self, engine: PostgresEngine) -> None:
         self.engine = engine
+        look, self._seen, self._compare = _as_allowed(engine, [_LOOK, f"SELECT {_SEEN}", _COMPARE])
+        self._look: Query = (look, ())
         self._policy: str | None = None
         self._leased = 0
         self._leaving = self._has_turn = self._is_open = False
 
     def look(self) -> View:
         """Every call begins with this, so no answer that an earlier one did not use is left."""
-        return self._view(next(iter(self.engine.with_expected((_LOOK, ()))), None))
+        return self._view(next(iter(self.engine.with_expected(self._look)), None))
 
     def policy_edition(self) -> str:
         """From this call's look, if it has had one."""
@@ -96,7 +106,7 @@ class PostgresLock:
         self._leaving = False
         try:
             # The look is a statement of its own, so that it sees all that the last holder did.
-            found = self.engine.lock(wait=wait, first=(_LOOK, ()))
+            found = self.engine.lock(wait=wait, first=self._look)
             self._has_turn = found is not None
             return None if found is None else self._view(found[0] if found else None)
         except BaseException:
@@ -131,7 +141,7 @@ class PostgresLock:
             with suppress(StorageError):  # The lock has gone with the session.
                 if self._leased:  # Again, in case its transaction was rolled back.
                     self.engine.rows(_LEASE, (self._leased,))
-                found = [] if gone else self.engine.unlock((_LOOK, ()) if look else None)
+                found = [] if gone else self.engine.unlock(self._look if look else None)
                 return self._view(found[0]) if look and found else None
             return None
         finally:
@@ -149,12 +159,12 @@ class PostgresLock:
 
     def look_with(self, queries: Sequence[Query]) -> tuple[View, list[list[Any]]]:
         """Run queries, and look afterwards, in one round trip."""
-        *answers, found = self.engine.answers([*queries, (_LOOK, ())])
+        *answers, found = self.engine.answers([*queries, self._look])
         return self._view(found[0] if found else None), answers
 
     def seen(self, epoch: str, records: Records, groups: Groups) -> tuple[Query, str]:
         """Return a query, and the answer that it has if these still stand."""
-        return (f"SELECT {_SEEN}", (_tags(records), _tags(groups))), _expected(epoch, records, groups)
+        return (self._seen, (_tags(records), _tags(groups))), _expected(epoch, records, groups)
 
     def begin_if(
         self, epoch: str, records: Records, groups: Groups, locked: Collection[bytes], patience: float
@@ -168,8 +178,8 @@ class PostgresLock:
         locking: Query = (_LOCK_NAMES, (f"{{{numbers}}}", gate))
         if not 0 < len(locked) <= _MOST_LOCKS:
             locking = ("SELECT pg_advisory_xact_lock(?)::text", (gate,))
-        comparing = (_COMPARE, (_tags(records), _tags(groups), _expected(epoch, records, groups)))
-        self.engine.begin_yielding([(_LOOK, ()), locking, comparing, (_REQUIRE, ())], patience)
+        comparing = (self._compare, (_tags(records), _tags(groups), _expected(epoch, records, groups)))
+        self.engine.begin_yielding([self._look, locking, comparing, (_REQUIRE, ())], patience)
 
     def look_before_waiting(self) -> View | None:
         """Return where the data stood as a transaction began that was then overtaken."""
@@ -177,6 +187,14 @@ class PostgresLock:
 
     def note_labelled(self, count: int) -> None:
         self.engine.rows(_LABELLED, (count, count))
+
+
+def _as_allowed(engine: PostgresEngine, queries: list[str]) -> list[str]:
+    """Return these queries with a stand-in for each part that the server refuses."""
+    for usual, stand_in in _STAND_INS.items():
+        if checks.refusal(engine.ask, f"SELECT {usual}"):
+            queries = [sql.replace(usual, stand_in) for sql in queries]
+    return queries
 
 
 def _tags(tags: Iterable[bytes]) -> str:

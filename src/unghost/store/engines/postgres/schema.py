@@ -107,13 +107,6 @@ END $$;
 STEPS = (_FIRST, _CONCURRENT)
 FORMAT = len(STEPS)
 
-# Promotion replays all that a standby has flushed. A slot shows that to any role, and also while its standby is away.
-STANDBYS = """
-FROM pg_stat_replication sender FULL JOIN pg_replication_slots slot ON slot.active_pid = sender.pid
-WHERE slot.slot_type IS DISTINCT FROM 'logical' AND sender.state IS DISTINCT FROM 'backup'
-    AND (sender.pid IS NOT NULL OR slot.restart_lsn IS NOT NULL)
-"""
-
 
 def version(rows: Callable[[str], list[Any]], schema: str) -> int:
     """0 if there are no tables yet. A schema's name has only letters, digits and _."""

@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
 
 from unghost import extras
 from unghost.errors import StorageError
 from unghost.store.engines.postgres.address import PostgresAddress
+from unghost.store.engines.postgres.checks import Ask, Refusal
 
 _LASTING = ("authentication failed", "does not exist", "no password", "pg_hba.conf", "permission denied", "invalid ")
 
@@ -43,11 +43,14 @@ def _session(psycopg: Any, address: PostgresAddress) -> Any:
     return psycopg.connect(**usual | given | fixed, autocommit=True, prepare_threshold=None)
 
 
-def is_own(connection: Any, address: PostgresAddress, rows: Callable[[str], list[Any]]) -> bool:
+def is_own(connection: Any, address: PostgresAddress, ask: Ask) -> bool:
     """Whether each transaction will run in the same session. A pooler makes up the process id that it greets with."""
     if address.pooler:
         return address.pooler == "session"
-    return rows("SELECT pg_backend_pid()") == [(connection.info.backend_pid,)]
+    try:
+        return ask("SELECT pg_backend_pid()") == [(connection.info.backend_pid,)]
+    except Refusal:
+        return False  # What works through a pooler works without one too.
 
 
 def settings(connection: Any, address: PostgresAddress, *, local: bool) -> str:

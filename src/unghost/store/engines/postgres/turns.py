@@ -45,7 +45,8 @@ BEGIN
                 WHERE locktype = 'advisory' AND granted AND objsubid = 1 AND datname = current_database()
                     AND classid::bigint << 32 | objid::bigint = wanted AND wait_event_type = 'Client'
                     AND (state = 'idle' OR state_change < clock_timestamp() - interval '{stall} s');
-            EXCEPTION WHEN insufficient_privilege THEN NULL;
+            EXCEPTION WHEN insufficient_privilege OR feature_not_supported OR undefined_function OR undefined_table
+                THEN NULL;
             END;
         END LOOP;
     END LOOP;
