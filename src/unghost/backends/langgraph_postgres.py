@@ -123,12 +123,9 @@ class LangGraphPostgres:
 
     def traces(self, key: str, namespace: Namespace) -> Traces:
         where, name = "WHERE prefix = %s AND key = %s", (items.prefix(namespace), key)
-        rows = self._primary.rows(
-            "SELECT value, updated_at > created_at AND updated_at >= (pg_control_checkpoint()).checkpoint_time"
-            f" FROM store {where}",
-            *name,
-        )
-        if any(lately_updated for _, lately_updated in rows):
+        rows = self._primary.rows(f"SELECT value, updated_at > created_at FROM store {where}", *name)
+        checkpointed = f"SELECT updated_at < (pg_control_checkpoint()).checkpoint_time FROM store {where}"
+        if any(updated for _, updated in rows) and not self._primary.one_if_allowed(checkpointed, *name):
             self._primary.flush_pages()
         vectors = []
         if "store_vectors" in self._tables():

@@ -29,6 +29,7 @@ class Cluster:
         self.primary, self._options = Node(options.libpq, session), options
         self._standbys: Standbys | None = None
         self._own_words: list[str] = []
+        self._listed: list[Standby] = []
         try:
             self._open(scheme)
         except BaseException:
@@ -40,7 +41,7 @@ class Cluster:
             self.address = origin.address_of(self.primary)
         except driver().OperationalError:
             raise BackendError("Cannot connect to PostgreSQL: it is not running there, or refused the login.") from None
-        if self.primary.one("SELECT pg_is_in_recovery()"):
+        if self.primary.is_standby():
             raise InvalidInput("The URL names a standby. Name the primary, and the standby with ?replica=HOST:PORT.")
         self.kind = f"{scheme}:{self.primary.system()}@"
         self._standbys = Standbys(self.primary, self._options)
@@ -60,7 +61,7 @@ class Cluster:
     def replicas(self, read: Callable[..., Any]) -> list[Replica]:
         """List the standbys. `read` takes one of them first, and then a record's name."""
         standbys = self.standbys()
-        position = self.primary.flushed() if standbys else ""
+        position = self.primary.flushed() if any(standby.node for standby in standbys) else None
         return [self._replica(standby, position, read) for standby in standbys]
 
     def files(self) -> list[Path] | None:
@@ -70,9 +71,16 @@ class Cluster:
     def doubts(self, name: str) -> Iterator[str]:
         if logs_values_out_of_sight(self.primary, self._options.data):
             yield f"{name} logs every write to a place that cannot be scanned, such as syslog"
-        if not self.primary.is_superuser():
-            for standby in filter(self._is_the_providers, self._all_standbys()):
+        for standby in self._listed if self.primary.is_superuser() else self._all_standbys():
+            if standby.is_archiver:
+                yield (
+                    f"what {name} lists as the {standby.name} is a WAL archiver, which keeps a copy of all that"
+                    " was written and which no purge reaches"
+                )
+            elif self._is_the_providers(standby):
                 yield f"the {standby.name} of {name} cannot be read from here"
+        for refusal in dict.fromkeys([*self.primary.refused(), *(self._standbys.refused() if self._standbys else ())]):
+            yield f"{name} refused a check: {refusal}"
 
     def own_words(self) -> list[str]:
         """Return the texts that every cluster has in its files."""
@@ -105,15 +113,17 @@ class Cluster:
             self._standbys.close()
 
     def _all_standbys(self) -> list[Standby]:
-        return self._standbys.find() if self._standbys else []
+        self._listed = found = self._standbys.find() if self._standbys else []
+        return found
 
     def _is_the_providers(self, standby: Standby) -> bool:
         """Whether it is out of an ordinary user's reach. One that the URL names is the user's, and may be down."""
         return standby.node is None and not self._options.replicas and not self.primary.is_superuser()
 
-    def _replica(self, standby: Standby, position: str, read: Callable[..., Any]) -> Replica:
+    def _replica(self, standby: Standby, position: str | None, read: Callable[..., Any]) -> Replica:
         if (node := standby.node) is None:
             return Replica(standby.name, None, standby.lag_ms)
         files, itself = server_files(node, self._options.data), origin.of_standby(node, self._options.data)
-        applied = partial(node.has_replayed, position)
+        # Without a position only reads can tell, and the refusal is among the doubts.
+        applied = partial(node.has_replayed, position) if position and node.shows_replay() else None
         return Replica(standby.name, partial(read, node), standby.lag_ms, files, applied, itself)

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from unghost import grants
 from unghost.backends.postgres.options import Address, driver
 
 _T = TypeVar("_T")
@@ -22,7 +23,7 @@ _SET = """
     SELECT set_config(name, value, %s) FROM unnest(%s::text[], %s::text[]) AS s(name, value)
     WHERE current_setting(name, true) IS NOT NULL
 """
-
+_REPLAYED = "SELECT pg_is_in_recovery() AND pg_last_wal_replay_lsn() >= %s::pg_lsn"
 
 PID_FILE = "postmaster.pid"
 PROCESSES = Path("/proc")
@@ -34,6 +35,7 @@ class Node:
         self._connection: Any = None
         self._pooled = False
         self._lock = threading.RLock()
+        self._refused: dict[str, str] = {}  # By query.
 
     def at(self, address: Address) -> "Node":
         """Another server of the cluster, with the same user, database and options."""
@@ -78,7 +80,7 @@ class Node:
         connection = driver().connect(**given, autocommit=True, prepare_threshold=None)
         try:
             # A pooler makes up the process id that it greets a client with.
-            self._pooled = connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,)
+            self._pooled = _backend_pid(connection) != connection.info.backend_pid
             if not self._pooled:
                 self._set(connection)
         except BaseException:
@@ -96,12 +98,33 @@ class Node:
         rows = self.rows(query, *values)
         return rows[0][0] if rows else None
 
-    def one_if_allowed(self, query: str) -> Any:
-        """Return None where a hosted server refuses the function."""
-        errors = driver().errors
-        with suppress(errors.InsufficientPrivilege, errors.FeatureNotSupported, errors.ObjectNotInPrerequisiteState):
-            return self.one(query)
+    def one_if_allowed(self, query: str, *values: Any) -> Any:
+        """Return None where a hosted server refuses the function. It is for what a verdict can do without."""
+        with suppress(*refusals()):
+            return self.one(query, *values)
         return None
+
+    def check(self, query: str, *values: Any, or_else: str | None = None) -> list[tuple[Any, ...]] | None:
+        """Return None if the server refuses the query and its stand-in. It is among `refused` until it is answered."""
+        with self._lock:
+            self._refused.pop(query, None)
+            try:
+                return self.rows(query, *values)
+            except refusals() as error:
+                with suppress(*refusals()):
+                    if or_else:
+                        return self.rows(or_else, *values)
+                self._refused[query] = self.explained(error)
+                return None
+
+    def refused(self) -> list[str]:
+        with self._lock:
+            return list(self._refused.values())
+
+    def explained(self, refusal: Any) -> str:
+        """Return the server's words for a refused check, with the grant that would allow it."""
+        role = self.run(lambda connection: connection.info.user)
+        return grants.explained(str(refusal.diag.message_primary).rstrip("."), role)
 
     def stream(self, query: str) -> Iterator[tuple[Any, ...]]:
         """Yield the rows of a long query, on a connection of its own that ends with it."""
@@ -111,7 +134,8 @@ class Node:
 
     def setting(self, name: str) -> Any:
         """In its base unit. None if this version lacks it, or the user may not see it."""
-        return self.one("SELECT setting FROM pg_settings WHERE name = %s", name)
+        rows = self.check("SELECT setting FROM pg_settings WHERE name = %s", name)
+        return rows[0][0] if rows else None
 
     def address(self) -> Address:
         return self.run(lambda connection: (connection.info.host, connection.info.port))
@@ -121,14 +145,28 @@ class Node:
         return int(self.one_if_allowed("SELECT system_identifier FROM pg_control_system()") or 0) % 2**64
 
     def started(self) -> str:
-        """Return the moment of its start, which tells two addresses of one server from two servers."""
-        return str(self.one("SELECT extract(epoch FROM pg_postmaster_start_time())::text"))
+        """Return the moment of its start, which tells two addresses of one server from two servers.
 
-    def flushed(self) -> str:
-        return str(self.one("SELECT pg_current_wal_flush_lsn()::text"))
+        If that is refused, each address counts as a server of its own.
+        """
+        rows = self.check("SELECT extract(epoch FROM pg_postmaster_start_time())::text")
+        return str(rows[0][0]) if rows else f"at {spelled(self.address())}"
+
+    def is_standby(self) -> bool:
+        recovering = self.one_if_allowed("SELECT pg_is_in_recovery()")
+        return bool(self.one("SHOW transaction_read_only") == "on" if recovering is None else recovering)
+
+    def flushed(self) -> str | None:
+        """Return a place in the WAL at or after every commit so far, or None if the server refuses to name one."""
+        if rows := self.check("SELECT pg_current_wal_flush_lsn()::text", or_else="SELECT pg_current_wal_lsn()::text"):
+            return str(rows[0][0])
+        return None
 
     def has_replayed(self, position: str) -> bool:
-        return bool(self.one("SELECT pg_is_in_recovery() AND pg_last_wal_replay_lsn() >= %s::pg_lsn", position))
+        return bool(self.one(_REPLAYED, position))
+
+    def shows_replay(self) -> bool:
+        return self.check(_REPLAYED, "0/0") is not None
 
     def is_superuser(self) -> bool:
         return bool(self.one("SELECT current_setting('is_superuser') = 'on'"))
@@ -144,6 +182,18 @@ class Node:
                 self._connection.close()
 
 
+def refusals() -> tuple[Any, ...]:
+    """Return the errors with which a server refuses a function or a view."""
+    return tuple(map(driver().errors.lookup, grants.REFUSALS))
+
+
+def _backend_pid(connection: Any) -> Any:
+    """Return None if it is refused. What works through a pooler works without one too."""
+    with suppress(*refusals()):
+        return connection.execute("SELECT pg_backend_pid()").fetchone()[0]
+    return None
+
+
 def data_folder(node: Node, declared: Sequence[Path]) -> Path | None:
     """A folder is the server's if it has the very lock file that the server sees. A copy has another change time."""
     try:
@@ -153,7 +203,7 @@ def data_folder(node: Node, declared: Sequence[Path]) -> Path | None:
             PID_FILE,
             PID_FILE,
         )
-    except driver().errors.InsufficientPrivilege:
+    except refusals():
         return None
     for folder in (Path(path), *declared):
         with suppress(OSError):
@@ -165,13 +215,13 @@ def data_folder(node: Node, declared: Sequence[Path]) -> Path | None:
 def server_files(node: Node, declared: Sequence[Path]) -> list[Path] | None:
     """The data folder, and the WAL, tablespaces and logs that are outside it. None unless all of them are here."""
     folder = data_folder(node, declared)
-    if folder is None:
+    if folder is None or (own_path := node.setting("data_directory")) is None:
         return None
     parts = [folder / "pg_wal", *(folder / "pg_tblspc").iterdir()]
     if node.setting("logging_collector") == "on":
         parts.append(folder / node.setting("log_directory"))
     outside = [part.resolve() for part in parts if not part.resolve().is_relative_to(folder)]
-    if folder != Path(node.setting("data_directory")).resolve():
+    if folder != Path(own_path).resolve():
         return None if outside else [folder]  # Paths in a container mean something else here.
     outside += [log for log in _standard_error(folder) if not log.is_relative_to(folder)]
     return [folder, *outside] if all(part.exists() for part in outside) else None

@@ -67,6 +67,6 @@ def _occupant(ours: Node, run: str, address: str) -> str | None:
     own_host = ours.address()[0]  # On this machine it may be the folder of the sockets.
     host = own_host if host == "localhost" and is_loopback(own_host) else host.strip("[]")
     with closing(ours.at((host, int(port)))) as node, suppress(driver().OperationalError):
-        if node.system() == ours.system() and not node.one("SELECT pg_is_in_recovery()"):
+        if node.system() == ours.system() and not node.is_standby():
             return run if node.started() == ours.started() else "another"
     return None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from unghost.backends.postgres.node import Node
+from unghost.backends.postgres.node import Node, refusals
 from unghost.backends.postgres.options import Options, driver
 from unghost.backends.postgres.standbys import Standby
 from unghost.errors import BackendError
@@ -44,11 +44,16 @@ _NOT_OURS = "SELECT count(*) FROM pg_class WHERE oid = ANY(%s::regclass[]) AND N
 
 def check(primary: Node, standbys: Sequence[Standby], tables: Sequence[str], options: Options) -> PartialPurge | None:
     """Raise if a purge would be refused now, and say what it would leave."""
-    return _Purge(_nodes(primary, standbys), tables, options).check()
+    try:
+        return _Purge(_nodes(primary, standbys), tables, options).check()
+    except refusals() as error:
+        raise BackendError(f"Cannot purge: {primary.explained(error)}.") from None
 
 
 def _nodes(primary: Node, standbys: Sequence[Standby]) -> list[Node]:
     for standby in standbys:
+        if standby.is_archiver:
+            raise BackendError(f"Cannot purge: the {standby.name} is a WAL archiver, which keeps a copy of the WAL.")
         if standby.node is None:
             raise BackendError(
                 f"Cannot purge: the {standby.name} is stopped, or its address is unknown."
@@ -65,6 +70,8 @@ def purge(primary: Node, standbys: Sequence[Standby], tables: Sequence[str], opt
             return _Purge(nodes, tables, options).run()
         except driver().errors.LockNotAvailable:
             raise BackendError("Cannot purge: another session holds a lock on the store or its statistics.") from None
+        except refusals() as error:
+            raise BackendError(f"Cannot purge: {primary.explained(error)}.") from None
 
 
 class _Purge:
@@ -169,7 +176,8 @@ class _Purge:
         return str(self._primary.one("SELECT substr(pg_walfile_name(%s::pg_lsn), 9)", position))
 
     def _await_replay(self) -> None:
-        position = self._primary.flushed()
+        if (position := self._primary.flushed()) is None:
+            raise BackendError(f"Cannot purge: {'; '.join(self._primary.refused())}.")
 
         def obstacle() -> str | None:
             done = all(standby.has_replayed(position) for standby in self._nodes[1:])

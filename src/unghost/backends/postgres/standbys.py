@@ -15,9 +15,12 @@ from unghost.backends.postgres.options import Address, Options, driver
 from unghost.errors import InvalidInput
 
 # A base backup is not a standby, and a sender that is starting up has not yet taken its slot.
+# An archiver reports what it has written, and never that it has replayed any. Not every role sees those reports.
 _FOLLOWERS = """
     SELECT s.slot_name::text, r.application_name, host(r.client_addr), r.pid IS NOT NULL,
-           extract(epoch FROM r.replay_lag)::float8 * 1000, s.slot_type = 'logical'
+           extract(epoch FROM r.replay_lag)::float8 * 1000, s.slot_type = 'logical',
+           s.slot_type IS DISTINCT FROM 'logical' AND r.replay_lsn IS NULL
+               AND (r.write_lsn IS NOT NULL OR r.application_name IN ('pg_receivewal', 'barman_receive_wal'))
     FROM pg_stat_replication r
     FULL JOIN (SELECT * FROM pg_replication_slots WHERE NOT temporary) s ON s.active_pid = r.pid
     WHERE (s.database IS NULL OR s.database = current_database())
@@ -37,6 +40,7 @@ class Standby:
     name: str
     node: Node | None
     lag_ms: float | None = None
+    is_archiver: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,11 @@ class _Follower:
     connected: bool
     lag_ms: float | None
     logical: bool | None
+    is_archiver: bool | None
 
     @property
     def name(self) -> str:
+        """A slot does not say whose it is once its follower has gone, so an archiver's is named as a standby's."""
         if self.slot:
             return f"{'subscriber' if self.logical else 'standby'} on slot {self.slot}"
         return f"standby {self.application}"
@@ -70,7 +76,11 @@ class _Server:
     delay_ms: float
 
     def is_(self, follower: _Follower, ports: set[int]) -> bool:
-        if follower.logical or (self.upstream_port is not None and self.upstream_port not in ports):
+        if (
+            follower.logical
+            or follower.is_archiver
+            or (self.upstream_port is not None and self.upstream_port not in ports)
+        ):
             return False
         if follower.slot or self.slot:
             return follower.slot == self.slot and follower.connected == (self.upstream_port is not None)
@@ -121,17 +131,17 @@ class Standbys:
         return found
 
     def _followers(self, node: Node, behind: str, unmatched: dict[str, _Server], met: set[str]) -> Iterator[Standby]:
-        ports, names = {node.address()[1], int(node.setting("port"))}, Counter[str]()
-        for follower in (_Follower(*row) for row in node.rows(_FOLLOWERS)):
+        ports, names = {node.address()[1], int(node.setting("port") or 0)}, Counter[str]()
+        for follower in (_Follower(*row) for row in node.check(_FOLLOWERS) or ()):
             if behind and self._is_the_primary_s_old_slot(follower):
                 continue
             names[follower.name] += 1
             name = follower.name + (f" ({names[follower.name]})" if names[follower.name] > 1 else "") + behind
             server = _match(follower, ports, unmatched.values())
-            if server is None and follower.connected and not follower.logical:
+            if server is None and follower.connected and not (follower.logical or follower.is_archiver):
                 server = _match(follower, ports, (local for local in self._local() if local.started not in met))
             if server is None:
-                yield Standby(name, None, follower.lag_ms)
+                yield Standby(name, None, follower.lag_ms, bool(follower.is_archiver))
                 continue
             unmatched.pop(server.started, None)
             met.add(server.started)
@@ -153,15 +163,19 @@ class Standbys:
         """None if it is down, of another cluster, or promoted: none of those will apply a forget."""
         node, psycopg = self._node(address), driver()
         try:
-            rows = node.rows(_ITSELF)
+            rows = node.check(_ITSELF)
             if not rows or node.system() != self._system:
                 return None
-            delay_ms = float(node.setting("recovery_min_apply_delay"))
+            delay_ms = float(node.setting("recovery_min_apply_delay") or 0)
             started, slot, conninfo, upstream_port, host = rows[0]
             application = application_name(node, conninfo) if conninfo else None
         except psycopg.OperationalError:
             return None
         return _Server(node, started, slot, application, upstream_port, host, delay_ms)
+
+    def refused(self) -> list[str]:
+        """List the checks that a standby refused when it was last asked."""
+        return [refusal for node in list(self._nodes.values()) for refusal in node.refused()]
 
     def close(self) -> None:
         for node in self._nodes.values():

@@ -241,7 +241,9 @@ def _kind(own: str, category: str) -> Kind:
 def _query_on(node: Node, sql: str, values: Sequence[Any]) -> list[tuple[Any, ...]]:
     try:
         return node.run(lambda connection: _fetched(connection, sql, values))
-    except driver().errors.InsufficientPrivilege:
+    except driver().errors.InsufficientPrivilege as error:
+        if " pg_" in str(error.diag.message_primary):  # It is the catalogue, where the tables' columns and keys are.
+            raise BackendError(f"Cannot describe the tables: {node.explained(error)}.") from None
         raise BackendError(
             "The URL's user may not read the table, or row-level security would hide rows from it."
         ) from None
