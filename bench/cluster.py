@@ -30,7 +30,7 @@ from threads import chat, said
 
 import unghost
 from unghost.integrations.langgraph import UnghostSaver
-from unghost.keyring.vault import pages
+from unghost.keyring.paged import pages
 
 from support.latency import delayed
 from support.raft import raft

@@ -4,6 +4,7 @@ Each call takes the home and its `keys` as `unghost.open` does, since some must 
 The commands of the same names only parse, call these and print. Only the names in `__all__` are public.
 """
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,10 @@ from pathlib import Path
 from unghost import disk, documents
 from unghost.disk import Location
 from unghost.errors import Error, InvalidInput
-from unghost.keyring import places
-from unghost.keyring.vault import address as vault
+from unghost.keyring import places, servers
+from unghost.keyring.paged.store import Address, snapshot_time
 from unghost.ledger.receipts import Receipt
-from unghost.store import connections, locations, memory, policy_source
+from unghost.store import connections, locations, memory, policy_source, snapshots
 from unghost.store.backups import backup as backups
 from unghost.store.backups import provenance
 from unghost.store.backups import restore as restores
@@ -24,7 +25,7 @@ from unghost.store.backups.provenance import Provenance as Provenance
 from unghost.store.backups.restore import Found, Restore
 from unghost.store.backups.reversion import Counts
 from unghost.store.engines.postgres import address as postgres
-from unghost.store.key_admin import folder_move, losses, mirrors, rotation
+from unghost.store.key_admin import folder_move, key_move, losses, mirrors, rotation
 from unghost.store.key_admin.losses import Loss as Loss
 from unghost.store.key_admin.mirrors import KeyFolder
 from unghost.store.locations import Locations
@@ -75,7 +76,7 @@ class Move:
     """Where a home is now. URLs have no user or password."""
 
     home: str
-    keys: str | None = None  # Their URL, if they moved to Vault.
+    keys: str | None = None  # Their URL, if they moved to a server.
     keys_moved: bool = False
     mirrors_overwritten: int = 0
     undone: bool = False
@@ -153,23 +154,32 @@ def rotate(home: Location, *, keys: Location | None = None) -> Rotation:
 
 
 def move(
-    home: Location, to: Location, *, keys: Location | None = None, to_keys: str | None = None, undo: bool = False
+    home: Location,
+    to: Location | None = None,
+    *,
+    keys: Location | None = None,
+    to_keys: str | None = None,
+    undo: bool = False,
 ) -> Move:
-    """Move a home from its folder to another, or to a postgresql:// URL with the keys going to Vault at `to_keys`.
+    """Move a home from its folder to another or to a postgresql:// URL, or its keys to the URL `to_keys`.
 
-    It leaves no keyring behind. If it is interrupted, call it again; `undo` gives up a move to a cluster.
+    It leaves no keyring behind. If it is interrupted, call it again; `undo` gives up a move to a server.
     """
+    if to_keys is None and servers.is_url(to):
+        to, to_keys = None, str(to)
+    if to_keys is not None and not servers.is_url(to_keys):
+        raise InvalidInput("--to-keys must be like s3://BUCKET/PREFIX?snapshots=none, or a Vault URL.")
+    where, new_keys = locations.locate(home, keys), servers.parse(to_keys) if to_keys else None
+    if new_keys and (to is None or _is_at(where, to)):
+        return _move_keys(where, new_keys, undo)
+    if to is None:
+        raise InvalidInput("Name the new home, or the keys' new place with --to-keys.")
     if postgres.is_postgres_url(home):
         raise InvalidInput("Only a home in a folder can be moved. Name that with --home, and the new home first.")
-    where = locations.locate(home, keys)
-    if to_keys is not None and not vault.is_vault_url(to_keys):
-        raise InvalidInput("--to-keys must be a Vault URL, like vault+https://host:8200/MOUNT/PATH?snapshots=7d")
     if postgres.is_postgres_url(to):
-        return (_undo if undo else _to_cluster)(
-            where, postgres.parse(str(to)), vault.parse(to_keys) if to_keys else None
-        )
+        return (_undo if undo else _to_cluster)(where, postgres.parse(str(to)), new_keys)
     if to_keys:
-        raise InvalidInput("The keys move to Vault only with the data. Give a postgresql:// URL as the new home.")
+        raise InvalidInput("Move the keys and the folder in two steps: `move --to-keys URL`, and then `move DIR`.")
     if undo:
         raise InvalidInput("To undo a move to a folder, name the old home as the new one, without --undo.")
     moved = folder_move.move(where, locations.checked_folder(to, "The new home"), time.time)
@@ -179,30 +189,59 @@ def move(
     return Move(moved.target, keys_moved=moved.with_keys and not undone, undone=undone, warnings=warnings)
 
 
-def _to_cluster(where: Locations, data: postgres.PostgresAddress, keys: vault.VaultAddress | None) -> Move:
+def _is_at(where: Locations, home: Location) -> bool:
+    if postgres.is_postgres_url(home):
+        return postgres.parse(str(home)) == where.data_at
+    folder = locations.checked_folder(home, "The new home")
+    return isinstance(where.data_at, Path) and os.path.realpath(folder) == os.path.realpath(where.data_at)
+
+
+def _move_keys(where: Locations, keys: Address, undo: bool) -> Move:
+    if undo:
+        left = _still_parked(key_move.undo(where, keys, time.time))
+        return Move(str(where.data_at), undone=True, complete=not left, warnings=left)
+    moved = key_move.move(where, keys, time.time)
+    warnings = _arrival_warnings(moved.abandoned, None if moved.snapshots else keys)
+    if moved.snapshots:
+        warnings += (
+            f"Warning: the old place's snapshots still have the keys. They are {snapshots.described(moved.snapshots)}, "
+            "and every forget waits so long. When the last of them is gone, run: unghost keys snapshots TIME",
+        )
+    return Move(str(where.data_at), moved.target, True, max(len(moved.key_folders) - 1, 0), warnings=warnings)
+
+
+def _to_cluster(where: Locations, data: postgres.PostgresAddress, keys: Address | None) -> Move:
     from unghost.store.key_admin import cluster_move  # It needs an extra, which parsing the URL has asked for.
 
-    moved, warnings = cluster_move.move(where, data, keys, time.time), []
-    if moved.abandoned:
-        given_up = f"{counted(moved.abandoned, 'mirror')} given up earlier"
+    moved = cluster_move.move(where, data, keys, time.time)
+    overwritten, warnings = max(len(moved.key_folders) - 1, 0), _arrival_warnings(moved.abandoned, keys)
+    return Move(moved.target, moved.target_keys, keys is not None, overwritten, warnings=warnings)
+
+
+def _undo(where: Locations, data: postgres.PostgresAddress, keys: Address | None) -> Move:
+    from unghost.store.key_admin import cluster_move
+
+    undone = cluster_move.undo(where, data, keys, time.time)
+    rows = f"{data} could not be emptied, and may hold ciphertext. Run this again when it is back."
+    left = (rows,) * undone.rows_remain + _still_parked(undone.mirrors_away)
+    return Move(str(where.home), undone=True, complete=not left, warnings=left)
+
+
+def _arrival_warnings(abandoned: int, keys: Address | None) -> tuple[str, ...]:
+    warnings = []
+    if abandoned:
+        given_up = f"{counted(abandoned, 'mirror')} given up earlier"
         warnings.append(f"Warning: not overwritten: {given_up}. If one turns up, destroy it yourself.")
     if keys and keys.snapshots is None:
         warnings.append(
             "Warning: no forget is complete until the keys' URL declares ?snapshots=none, or a time like 7d."
         )
-    overwritten = max(len(moved.key_folders) - 1, 0)
-    return Move(moved.target, moved.target_keys, keys is not None, overwritten, warnings=tuple(warnings))
+    return tuple(warnings)
 
 
-def _undo(where: Locations, data: postgres.PostgresAddress, keys: vault.VaultAddress | None) -> Move:
-    from unghost.store.key_admin import cluster_move
-
-    undone, left = cluster_move.undo(where, data, keys, time.time), []
-    if undone.rows_remain:
-        left.append(f"{data} could not be emptied, and may hold ciphertext. Run this again when it is back.")
-    for folder in undone.mirrors_away:
-        left.append(f"The mirror in {folder} is away. When it is back, take .moving off the names of its two files.")
-    return Move(str(where.home), undone=True, complete=not left, warnings=tuple(left))
+def _still_parked(folders: list[Path]) -> tuple[str, ...]:
+    step = "When it is back, take .moving off the names of its two files."
+    return tuple(f"The mirror in {folder} is away. {step}" for folder in folders)
 
 
 def _open(home: Location, keys: Location | None) -> Memory:
@@ -218,6 +257,18 @@ def lost_keys(home: Location, keys: Location | None, *, accept: bool) -> Loss:
     if (loss := losses.assess(where, time.time)) and accept:
         losses.accept(where, time.time, loss)
     return loss
+
+
+def key_snapshots(home: Location, keys: Location | None, kept: str | None) -> float | None:
+    """Return for how many seconds the key server's snapshots count as kept, after setting that to `kept`."""
+    seconds = None if kept is None else snapshot_time(kept, "The time")
+    with _open(home, keys) as opened, home_of(opened).exclusive() as storage:
+        if seconds is not None:
+            snapshots.shorten(storage, seconds)
+        return snapshots.paged(storage).traits.snapshots
+
+
+described_snapshots = snapshots.described
 
 
 def policy(home: Location, keys: Location | None) -> str:

@@ -187,6 +187,6 @@ def checked_path(location: object, what: str) -> Path:
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not isinstance(text, str) or not text or _UNUSABLE.search(text):
         raise InvalidInput(f"{what} must be a path.")
-    if "://" in text or re.match(r"(postgres(ql)?|vault\+https?):/", text):  # `Path` drops the second slash.
-        raise InvalidInput(f"{what} must be a path. A home may be a postgresql:// URL, and keys a vault+https:// URL.")
+    if "://" in text or re.match(r"(postgres(ql)?|vault\+https?|s3):/", text):  # `Path` drops the second slash.
+        raise InvalidInput(f"{what} must be a path. A home may be a postgresql:// URL, and keys an s3:// or Vault URL.")
     return Path(os.path.expanduser(text)).absolute()

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import unghost
+from unghost.keyring.paged import arrival
 from unghost.keyring.vault import address as vault_address
-from unghost.keyring.vault import arrival
 from unghost.store import locations
 from unghost.store.engines.postgres import address as postgres_address
 from unghost.store.key_admin import cluster_move

@@ -12,10 +12,10 @@ import pytest
 
 import unghost
 from unghost.extension import Extension, draft
+from unghost.keyring.paged import pages
+from unghost.keyring.paged.keyring import PagedKeyring
 from unghost.keyring.slots import Kind
-from unghost.keyring.vault import freshness, pages
 from unghost.keyring.vault.client import Client
-from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.store import groups
 from unghost.store.attempts.attempt import Attempt
 from unghost.store.engines.postgres.address import parse
@@ -236,7 +236,7 @@ def test_what_was_read_counts_even_if_it_is_not_written(one, other):
 
 
 def test_a_remembered_row_is_never_served_unconfirmed(one, other, monkeypatch):
-    monkeypatch.setattr(freshness, "TRUST", 3600)
+    monkeypatch.setattr(Client, "timing", Client.timing._replace(trust=3600))
 
     def read():
         return [each.value for each in home.atomically(lambda: home.get_many(["k", "k2"], "users/ann")).values()]
@@ -263,7 +263,7 @@ def test_a_wrong_guess_puts_no_ciphertext_into_the_servers_log(cluster_home, pos
 def test_writers_go_on_while_a_forget_destroys_its_keys(one, other, either_way):
     with either_way.open() as reader:
         assert reader.read("k", namespace="users/ann") == "tea"
-        with stopped(lambda: other.forget_namespace("users"), VaultKeyring, "destroy") as forgetting:
+        with stopped(lambda: other.forget_namespace("users"), PagedKeyring, "destroy") as forgetting:
             one.write("k", "again", **HERS)
             assert reader.read("k", namespace="users/ann") == "again"
     assert (forgetting.result().status, forgetting.result().count) == ("erased", 1)
@@ -282,7 +282,7 @@ def test_a_snapshot_from_before_a_new_person_is_noticed_and_gets_the_label_back(
         labelled = secrets.slot(slot)
         secrets.load(snapshot)
         assert secrets.slot(slot) != labelled
-        time.sleep(freshness.TRUST)
+        time.sleep(Client.timing.trust)
         memory.write("k", 2)
         assert secrets.slot(slot) == labelled
 
@@ -351,10 +351,10 @@ def test_a_client_that_stalls_in_the_middle_of_its_message_is_ended(impatient, e
 
 def test_a_forget_that_stalls_is_finished_by_another_and_spares_what_was_written_since(impatient, either_way):
     def work():
-        real = VaultKeyring.destroy
+        real = PagedKeyring.destroy
         with either_way.open() as memory, pytest.MonkeyPatch.context() as patch:
             memory.write("k", "tea", **HERS)
-            patch.setattr(VaultKeyring, "destroy", lambda *arguments: stop() or real(*arguments))
+            patch.setattr(PagedKeyring, "destroy", lambda *arguments: stop() or real(*arguments))
             with pytest.raises(unghost.StorageError, match="The forget is recorded"):
                 memory.forget_subject("ann")
 
@@ -388,7 +388,7 @@ def test_a_lock_that_a_pooler_kept_after_its_client_is_taken_back(cluster_home, 
 @pytest.fixture
 def trips(monkeypatch):
     counted = Counter()
-    monkeypatch.setattr(freshness, "TRUST", 3600)
+    monkeypatch.setattr(Client, "timing", Client.timing._replace(trust=3600))
     monkeypatch.setattr(pages.Labels, "send_soon", lambda self: None)
     for name, owner, method in (("data", engine.Pipeline, "finish"), ("keys", Client, "_request")):
         real = getattr(owner, method)

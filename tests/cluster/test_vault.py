@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import unghost
-from unghost.keyring.vault import address, client, freshness
+from unghost.keyring.vault import address, client
 from unghost.keyring.vault.client import Client
 
 from support import ROOT, codes, contents, everything_in, posix_only, problems
@@ -42,7 +42,7 @@ def test_a_bulk_forget_writes_each_page_once_and_leaves_no_older_version(cluster
 
 
 def test_no_client_can_use_a_cached_key_after_a_forget(cluster_home, monkeypatch):
-    monkeypatch.setattr(freshness, "TRUST", 3600)
+    monkeypatch.setattr(Client, "timing", Client.timing._replace(trust=3600))
     with opened(cluster_home) as one, opened(cluster_home) as other:
         one.write("k", "secret")
         assert other.read("k") == "secret"

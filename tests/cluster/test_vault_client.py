@@ -6,9 +6,11 @@ from unittest import mock
 import pytest
 
 from unghost import KeyringError
-from unghost.keyring.vault import address, arrival, keyring
-from unghost.keyring.vault.arrival import Found
-from unghost.keyring.vault.client import Client, Conflict, WentBack
+from unghost.keyring.paged import arrival, keyring
+from unghost.keyring.paged.arrival import Found
+from unghost.keyring.paged.store import Conflict, WentBack
+from unghost.keyring.vault import address
+from unghost.keyring.vault.client import Client
 
 from support import posix_only
 from support.sides.vault import Secrets

@@ -12,17 +12,19 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from unghost import KeyringError
 from unghost.keyring import slots
+from unghost.keyring.paged import freshness, pages, parallel, signing_key
+from unghost.keyring.paged.freshness import View
+from unghost.keyring.paged.keyring import OLDER_VERSION, PagedKeyring, create_keyring
 from unghost.keyring.protocol import Destruction, locked
 from unghost.keyring.slots import Cause, KeyRef, Kind, Label, State
-from unghost.keyring.vault import address, freshness, pages, parallel, signing_key
+from unghost.keyring.vault import address
 from unghost.keyring.vault.client import Client
-from unghost.keyring.vault.freshness import TRUST, View
-from unghost.keyring.vault.keyring import VaultKeyring, create_keyring
 
 from support import posix_only
 from support.sides.vault import Secrets
 
 pytestmark = posix_only
+TRUST = Client.timing.trust
 TAG = b"t" * 16
 LABEL = Label(Kind.RECORD, TAG)
 
@@ -60,7 +62,7 @@ def time(monkeypatch):
     time = SimpleNamespace(now=100.0, slept=[])
     time.monotonic, time.sleep = lambda: time.now, time.slept.append
     monkeypatch.setattr(freshness, "time", time)
-    monkeypatch.setattr(pages, "LABEL_DELAY", 3600)
+    monkeypatch.setattr(Client, "timing", Client.timing._replace(labels=3600))
     return time
 
 
@@ -79,7 +81,7 @@ def connect(cluster_home, data, time):
     def connect(data=data):
         client = Client(replace(address.parse(cluster_home.keys), reserve=0))
         create_keyring(client)
-        return stack.enter_context(closing(VaultKeyring(client, data)))
+        return stack.enter_context(closing(PagedKeyring(client, data)))
 
     with ExitStack() as stack:
         yield connect
@@ -162,7 +164,7 @@ def test_a_head_that_was_read_ahead_counts_from_when_it_was_asked_for(one, other
     destroy(one, refs[0])
     time.now += 0.8 * TRUST
     assert other.lock.is_trusted()
-    other.lock._ahead.thread.join()
+    other.lock._reader.join()
     if meanwhile == "distrust":
         other.lock.distrust()
     elif meanwhile != "nothing":
@@ -276,9 +278,8 @@ def test_an_older_version_that_stays_is_never_confirmed(one, refs, secrets, monk
         one.destroy([Destruction(refs[1], Cause.FORGOTTEN, 7)])
         with monkeypatch.context() as patch:
             patch.setattr(Client, "_call", deaf)
-            with pytest.raises(KeyringError, match="keeps an older version"):
-                one.destroy([Destruction(refs[0], Cause.FORGOTTEN, 8)])
-            assert one.unconfirmed(refs[:1]) == ("Vault keeps an older version of a page",)
+            one.destroy([Destruction(refs[0], Cause.FORGOTTEN, 8)])
+            assert one.unconfirmed(refs[:1]) == (OLDER_VERSION,)
         assert one.unconfirmed(refs[:1]) == ()
     secrets.put_slot(2, secrets.slot(2))
     assert one.unconfirmed(refs[:1]) == ()
@@ -407,7 +408,7 @@ def test_a_restored_page_that_was_taken_for_an_older_version_is_written_again(on
 def test_a_signing_key_whose_older_version_stays_is_an_error(one):
     kept = mock.patch.object(Client, "destroy_before", return_value=False)
     with locked(one), kept, pytest.raises(KeyringError, match="older version of the signing key"):
-        signing_key.install(one.client, one.follower, Ed25519PrivateKey.generate())
+        signing_key.install(one.store, one.follower, Ed25519PrivateKey.generate())
 
 
 @pytest.mark.parametrize("field", [{"position": 1 << 63}, {"slots": -1}, {"recent": []}])
@@ -422,7 +423,7 @@ def test_a_head_that_cannot_be_is_damaged(one, connect, secrets, field):
 
 @pytest.mark.parametrize("occasion", ["sync", "close", "slots", "destroy", "time"])
 def test_a_label_reaches_vault(one, other, refs, occasion, monkeypatch):
-    monkeypatch.setattr(pages, "LABEL_DELAY", 0.05 if occasion == "time" else 3600)
+    monkeypatch.setattr(Client, "timing", Client.timing._replace(labels=0.05 if occasion == "time" else 3600))
     one.label(0, Kind.RECORD, [TAG])
     {
         "sync": one.sync,

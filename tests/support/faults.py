@@ -32,7 +32,7 @@ def watched(before, after=lambda name: None):
 
     def wrap(name, real):
         def step(*arguments, **options):
-            if threading.current_thread().name == "unghost-vault-labels":  # It is no part of the call.
+            if threading.current_thread().name == "unghost-keys-labels":  # It is no part of the call.
                 return real(*arguments, **options)
             before(name)
             result = real(*arguments, **options)

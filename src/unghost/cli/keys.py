@@ -133,6 +133,28 @@ def accept_loss(
     output.finish(yes or not loss)
 
 
+def snapshots(
+    kept: Annotated[str | None, typer.Argument(metavar="[TIME]", help="Such as 7d, or none.")] = None,
+    home: options.Home = None,
+    keys: options.Keys = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show or set how long the key server's snapshots are kept.
+
+    The longest time in any client's URL holds for the whole home. This shortens it, on your word that no older
+    snapshot or replica is left, and the ledger notes that. The next sweep closes the cases that no longer wait.
+
+    Examples:
+      unghost keys snapshots
+      unghost keys snapshots none
+    """
+    seconds = admin.key_snapshots(home_folder(home), keys, kept)
+    if as_json:
+        output.print_json({"seconds": seconds})
+    else:
+        print(f"Snapshots of the key server are {admin.described_snapshots(seconds)}.")
+
+
 def _print_change(change: admin.Mirror, told: str, as_json: bool) -> None:
     for warning in change.warnings:
         output.note(warning)
@@ -162,6 +184,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "list": list_folders,
     "drop": drop,
     "rotate": rotate,
+    "snapshots": snapshots,
     "accept-loss": accept_loss,
 }
 for _name, _command in COMMANDS.items():

@@ -75,41 +75,44 @@ def _result(finding: Finding) -> str:
 
 def move(
     target: Annotated[
-        str, typer.Argument(metavar="DIR|URL", help="The new home: a new or empty folder, or a postgresql:// URL.")
-    ],
+        str | None,
+        typer.Argument(metavar="[DIR|URL]", help="The new home: a new or empty folder, or a postgresql:// URL."),
+    ] = None,
     to_keys: Annotated[
-        str | None, typer.Option("--to-keys", metavar="URL", help="With a URL: the keys' new place, in Vault.")
+        str | None, typer.Option("--to-keys", metavar="URL", help="The keys' new place, in a bucket or in Vault.")
     ] = None,
     undo: Annotated[
-        bool, typer.Option("--undo", help="Give up this move to a cluster, if it is still copying.")
+        bool, typer.Option("--undo", help="Give up this move to a server, if it is still copying.")
     ] = False,
     home: options.Home = None,
     keys: options.Keys = None,
     as_json: options.Json = False,
 ) -> None:
-    """Move the home, and leave no keyring behind.
+    """Move the home or its keys, and leave no keyring behind.
 
     --home and --keys name the home as it is now. If the move is interrupted, run it again.
 
-    On a move to a folder, mirrors and keys that lie outside the home stay where they are. On a move to a cluster,
-    the keys go to Vault, and the key folder and all its mirrors are overwritten.
+    On a move to a folder, mirrors and keys that lie outside the home stay where they are. With --to-keys, the keys'
+    old place is destroyed: a key folder and all its mirrors, or a path on another server.
 
     Examples:
       unghost move /srv/agent/memory
+      unghost move --to-keys 's3://agent-keys/memory?snapshots=none'
       unghost move postgresql://db/agent --to-keys 'vault+https://vault:8200/secret/unghost?snapshots=7d'
     """
     with output.working("Undoing the move" if undo else "Moving"):
         moved = admin.move(home_folder(home), target, keys=keys, to_keys=to_keys, undo=undo)
     if as_json:
-        to_cluster = {"keys": moved.keys} if is_url(moved.home) else {}
+        to_cluster = {"keys": moved.keys} if is_url(moved.home) or moved.keys else {}
         output.print_json({"home": moved.home, "keys_moved": moved.keys_moved, **to_cluster})
     elif moved.undone:
-        print(f"The move is undone, and the home is at {moved.home}.{' It left no key in Vault.' if to_keys else ''}")
+        print(f"The move is undone, and the home is at {moved.home}.{' It left no key behind.' if to_keys else ''}")
     elif moved.keys:
         mirrors = f", and {counted(moved.mirrors_overwritten, 'mirror')}" if moved.mirrors_overwritten else ""
         print(f"The home is now at {moved.home}, with its keys at {moved.keys}.")
         print(f"Overwritten and read back: the old keyring{mirrors}.")
-        print("Set UNGHOST_HOME and UNGHOST_KEYS to the two URLs, as you gave them.")
+        both = "UNGHOST_HOME and UNGHOST_KEYS to the two URLs, as you gave them"
+        print(f"Set {both if to_keys and is_url(target) else 'UNGHOST_KEYS to that URL, as you gave it'}.")
     else:
         fate = "The old keyring was overwritten." if moved.keys_moved else "The keys stay where they were."
         print(f"The home is now at {moved.home}. {fate} Point --home or UNGHOST_HOME there.")

@@ -24,7 +24,7 @@ from unghost.keyring.file import (
     parse_head,
     parse_identity,
 )
-from unghost.keyring.slots import LABEL_AT, SIZE, State
+from unghost.keyring.slots import LABEL_AT, SIZE, KeyRef, Slot, State
 
 _CHUNK = 4096
 _UNREADABLE = (State.MISSING, State.DAMAGED)
@@ -109,3 +109,10 @@ def _merge_slot(number: int, mine: bytes, other: bytes, behind: bool) -> tuple[b
     best = (other if theirs.state > ours.state else mine)[:LABEL_AT]
     best += (other if theirs.label and not ours.label else mine)[LABEL_AT:]
     return best, best
+
+
+def retains(ref: KeyRef, here: Slot, there: Slot) -> bool:
+    """Whether another copy has more of a key than this one. A damaged slot may hold all but one bit of it."""
+    if there.state is State.DAMAGED:
+        return True
+    return there.id == ref.id and there.state < (here.state if here.id == ref.id else State.DESTROYED)

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from unghost import disk
 from unghost.errors import Error
 from unghost.keyring import merge, mirror_list, signing_key, slots, stray
-from unghost.keyring.file import FileKeyring, Mirroring
+from unghost.keyring.file import KEYRING, FileKeyring, Mirroring
 from unghost.keyring.mirror_list import Copy, MirrorState
 from unghost.keyring.protocol import Destruction
-from unghost.keyring.slots import KeyRef, Kind, Slot, State
+from unghost.keyring.slots import KeyRef, Kind, State
 
 AWAY = "is away"
 UNLISTED = "is missing from the list of mirrors"
@@ -24,7 +24,6 @@ FOREIGN = "holds another home's keyring"
 DIVERGED = "was used apart and holds other keys"
 FAILING = "cannot be written"
 ESTRANGED = "is not in use, because the keys were copied or moved by hand"
-STRAY = "a stray keyring in the home's own key folder"
 
 
 class MirroredKeyring(FileKeyring):
@@ -89,24 +88,20 @@ class MirroredKeyring(FileKeyring):
         for copy in self.copies.others:
             if mirror := self.copies.present.get(copy.id):
                 try:
-                    if any(map(_retains, refs, self.read_back(refs), mirror.read_back(refs))):
+                    if any(map(merge.retains, refs, self.read_back(refs), mirror.read_back(refs))):
                         behind.append(f"key mirror {copy.number} still holds a key")
                     if mirror.was_replaced():
                         self.copies.lose(copy.id, AWAY)
                 except (OSError, Error):
                     self.copies.lose(copy.id, AWAY)
-        if refs and (folder := self.stray_folder()):
-            try:
-                with stray.opened(folder) as left:
-                    if any(map(_retains, refs, self.read_back(refs), left.read_back(refs))):
-                        behind.append(f"{STRAY} still holds a key (see `unghost doctor`)")
-            except (OSError, Error):
-                behind.append(f"{STRAY} cannot be read (see `unghost doctor`)")
+        behind += stray.behind(self.stray_folder(), self, refs)
         return (*(f"key mirror {absent.number} {absent.why}" for absent in self.copies.absences()), *behind)
 
     def stray_folder(self) -> Path | None:
         """Return the home's own key folder, if it has a copy of this keyring and is none of its mirrors."""
-        if self._usual is None or not stray.lies_in(self._usual, self):
+        if self._usual is None or disk.file_id(str(self._usual / KEYRING)) == self.file_id:
+            return None
+        if not stray.lies_in(self._usual, self.home):
             return None
         listed = {disk.file_id(copy.path) for copy in self.copies.others}
         return None if disk.file_id(str(self._usual)) in listed else self._usual
@@ -116,13 +111,6 @@ class MirroredKeyring(FileKeyring):
 
     def abandoned(self) -> int:
         return sum(copy.state is MirrorState.ABANDONED for copy in self.copies.copies)
-
-
-def _retains(ref: KeyRef, here: Slot, there: Slot) -> bool:
-    """Whether a mirror has more of a key than this copy. A damaged slot may hold all but one bit of it."""
-    if there.state is State.DAMAGED:
-        return True
-    return there.id == ref.id and there.state < (here.state if here.id == ref.id else State.DESTROYED)
 
 
 class Absence(NamedTuple):

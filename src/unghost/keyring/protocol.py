@@ -10,6 +10,7 @@ Everything that writes expects the caller to hold `lock`. Only in a cluster can 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot
@@ -55,13 +56,15 @@ class Traits(NamedTuple):
     snapshots: float | None  # For how long the keys' storage keeps copies of itself. None if nobody has said.
     labelling: Labelling
     on_server: bool = False
+    not_covered: tuple[str, ...] = ()
 
 
 class Keyring(Protocol):
     home: bytes
     root_key: bytes
-    traits: Traits
 
+    @property
+    def traits(self) -> Traits: ...
     @property
     def lock(self) -> Lock: ...
     def close(self) -> None: ...
@@ -104,6 +107,9 @@ class Keyring(Protocol):
 
     def unconfirmed(self, refs: list[KeyRef]) -> tuple[str, ...]:
         """Name the other live copies that are away, or on which one of these keys is less forgotten than here."""
+
+    def stray_folder(self) -> Path | None:
+        """Return the home's own key folder, if it has a copy of this keyring that no forget reaches."""
 
     def mirrors(self) -> int:
         """Count the mirrors that are present. `unconfirmed` names the others."""

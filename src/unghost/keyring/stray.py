@@ -9,21 +9,23 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from unghost import disk
-from unghost.errors import KeyringError
+from unghost.errors import Error, KeyringError
 from unghost.keyring import merge
 from unghost.keyring.file import KEYRING, FileKeyring
-from unghost.keyring.slots import State
+from unghost.keyring.protocol import Keyring
+from unghost.keyring.slots import KeyRef, State
 
 _CHUNK = 4096
 
 
-def lies_in(folder: Path, main: FileKeyring) -> bool:
-    """Whether a folder has another copy of this keyring. One that cannot be read may be."""
-    if disk.file_id(str(folder / KEYRING)) == main.file_id:
-        return False
+STRAY = "a stray keyring in the home's own key folder"
+
+
+def lies_in(folder: Path, home: bytes) -> bool:
+    """Whether a folder has a keyring of this home. One that cannot be read may be."""
     try:
         (folder / KEYRING).stat()
-        merge.require_ours(folder, main.home)
+        merge.require_ours(folder, home)
     except (FileNotFoundError, NotADirectoryError, merge.Foreign):
         return False
     except (OSError, KeyringError):
@@ -35,6 +37,18 @@ def lies_in(folder: Path, main: FileKeyring) -> bool:
 def opened(folder: Path) -> Iterator[FileKeyring]:
     with closing(FileKeyring(folder, disk.File(str(folder / KEYRING), os.O_RDONLY))) as keyring:
         yield keyring
+
+
+def behind(folder: Path | None, main: Keyring, refs: list[KeyRef]) -> tuple[str, ...]:
+    """Say so if a stray keyring has one of these keys less forgotten than `main` has."""
+    if not (folder and refs):
+        return ()
+    try:
+        with opened(folder) as left:
+            kept = any(map(merge.retains, refs, main.read_back(refs), left.read_back(refs)))
+    except (OSError, Error):
+        return (f"{STRAY} cannot be read (see `unghost doctor`)",)
+    return (f"{STRAY} still holds a key (see `unghost doctor`)",) if kept else ()
 
 
 def may_have_own_keys(folder: Path, main: FileKeyring) -> bool:

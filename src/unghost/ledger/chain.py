@@ -31,6 +31,7 @@ class Event(StrEnum):
     MIRROR_ADDED = "mirror-added"
     MIRROR_DROPPED = "mirror-dropped"  # Its keys were destroyed.
     MIRROR_ABANDONED = "mirror-abandoned"  # The owner declared it gone. Nobody checked its keys.
+    SNAPSHOTS_DECLARED = "snapshots-declared"  # A client lengthened their time, or the owner set it.
     KEYS_LOST = "keys-lost"  # The owner accepted an older keyring. The records were not erased.
     RESTORED = "restored"
     RESTORE_FINISHED = "restore-finished"
@@ -47,7 +48,7 @@ class Operation(StrEnum):
     FORGET_MENTIONS = "forget-mentions"
     FORGET_ABOUT = "forget-about"
     EXPIRE = "expire"
-    HELD_OVER = "held-over"  # Restored data lacks a forget whose keys a hold still keeps.
+    HELD_OVER = "held-over"  # Restored data lacks a forget whose keys a hold or the key server still keeps.
     RECONCILE = "reconcile"
 
 
@@ -109,6 +110,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     notes: bool = False  # Its namespaces and subjects have had their notes from the start.
     public_key: str = ""  # The new one, in PEM form.
     mirror: int | None = None  # The number of a key mirror.
+    snapshots: float | None = None  # For how many seconds the key server's are kept.
     lost: int = 0  # keys-lost: how many records
     # restored: the keyring's head, which this ledger lacks. keys-revived: the older keyring's.
     keyring_at: tuple[int, str] | None = None

@@ -24,7 +24,7 @@ from unghost.rules.vocabulary import Status
 from unghost.store.report_data import Snapshot, StoredReceipt
 from unghost.wording import counted, moment, when
 
-_NOTABLE = (Event.RESTORED, Event.KEYS_REVIVED, Event.KEYS_LOST, Event.MIRROR_ABANDONED)
+_NOTABLE = (Event.RESTORED, Event.KEYS_REVIVED, Event.KEYS_LOST, Event.MIRROR_ABANDONED, Event.SNAPSHOTS_DECLARED)
 _DAMAGED_ENTRY = "Its entry in the ledger is damaged, missing or out of line."
 _MISSING_RECEIPT = "Its newest receipt is missing."
 _DAMAGED_RECEIPT = "Its newest receipt is damaged or was changed."
@@ -208,6 +208,7 @@ def _restore(snapshot: Snapshot) -> Check:
 
 
 def _history(audit: Audit, snapshot: Snapshot) -> Iterator[Check]:
+    kept = 0.0
     for notable in audit.history:
         entry, at = notable.entry, f"{when(moment(notable.entry.at))} UTC"
         if entry.event is Event.KEYS_REVIVED:
@@ -219,6 +220,11 @@ def _history(audit: Audit, snapshot: Snapshot) -> Iterator[Check]:
         elif entry.event is Event.MIRROR_ABANDONED:
             detail = f"On {at} a mirror of the keyring was declared gone, and nobody checked its keys."
             yield Check("Abandoned mirror", Result.WARNING, f"{detail} If it exists, it undoes the forgets it missed.")
+        elif entry.event is Event.SNAPSHOTS_DECLARED:
+            before, kept = kept, entry.snapshots or 0.0
+            if kept < before:
+                detail = f"On {at} the owner shortened the time for which they count as kept to {kept / 86400:g} days."
+                yield Check("Key snapshots", Result.WARNING, f"{detail} An older one undoes the forgets since.")
         elif entry.keyring_at and not _has(snapshot, *entry.keyring_at):
             detail = (
                 f"A restore, noticed on {at}, lost {_stretch(notable, entry.keyring_at[0])}. Requests and receipts "

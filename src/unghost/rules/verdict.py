@@ -37,7 +37,15 @@ Places = tuple[str, ...]
 _STRONG = ("erased", "purged")
 _UNSEEN = {"replica-unconfirmed", "scan-inconclusive"}
 _FLAGS = ("hearsay", "held", "readable", "tombstone_payload", "ttl_shadow", "restore_pending")
-_PLACES = ("silent_nodes", "plaintext_replicas", "residue", "retained_keys", "retained_backups", "scan_gaps")
+_PLACES = (
+    "silent_nodes",
+    "plaintext_replicas",
+    "residue",
+    "retained_keys",
+    "retained_backups",
+    "scan_gaps",
+    "unknown_backups",
+)
 
 
 class Attestation(IntEnum):
@@ -72,6 +80,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
     retained_keys: Places = ()
     retained_backups: Places = ()
     scan_gaps: Places = ()
+    unknown_backups: Places = ()  # Where it could not be seen whether there are any, whatever was declared.
 
     waived: bool = False  # The owner has accepted what this leaves unverified. That changes no other status.
 
@@ -187,7 +196,7 @@ def _findings(e: Evidence) -> Iterator[tuple[str, bool | Places]]:
     yield "replica-unconfirmed", e.plaintext_replicas or not (e.converged or e.reads_pinned)
     yield "weak-status", e.matched and word(e.backend_status) not in _STRONG
     yield "scan-inconclusive", e.scan_gaps
-    yield "backups-unknown", not e.backups_declared
+    yield "backups-unknown", e.unknown_backups or not e.backups_declared
     yield "restore-pending", e.restore_pending
 
 

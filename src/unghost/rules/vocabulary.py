@@ -139,7 +139,7 @@ SIGNALS = {
     "backups-unknown": (
         Status.UNVERIFIED,
         "Nobody declared whether there are backups",
-        "List the backups, or declare that there are none. For Vault, that is snapshots= in the keys' URL.",
+        "List the backups, or declare that there are none. For a key server, that is snapshots= in the keys' URL.",
     ),
     "restore-pending": (
         Status.UNVERIFIED,

@@ -2,37 +2,34 @@
 
 import logging
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, cast
 
 from unghost import disk
 from unghost.errors import NO_HOME, KeyringError, StorageError
-from unghost.keyring import file, folder, places, signing_key
+from unghost.keyring import file, folder, places, servers, signing_key
 from unghost.keyring.file import FileKeyring
 from unghost.keyring.mirrors import MirroredKeyring
+from unghost.keyring.paged import head
+from unghost.keyring.paged import signing_key as paged_signing_key
+from unghost.keyring.paged.freshness import Data, View
+from unghost.keyring.paged.keyring import PagedKeyring, create_keyring
+from unghost.keyring.paged.store import Address
 from unghost.keyring.protocol import Keyring, locked
-from unghost.keyring.vault import head
-from unghost.keyring.vault import signing_key as vault_signing_key
-from unghost.keyring.vault.address import VaultAddress
-from unghost.keyring.vault.client import Client
-from unghost.keyring.vault.freshness import Data, View
-from unghost.keyring.vault.keyring import VaultKeyring, create_keyring
 from unghost.ledger import chain, receipts
 from unghost.store import move_markers
 from unghost.store.engines import sqlite
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import SqliteEngine
+from unghost.store.folder_lock import LOCK, FolderLock
 from unghost.store.locations import Locations
 from unghost.store.policy_source import LastGood, PolicyFile, PolicyRow, PolicySource
 from unghost.store.sql.journal import Journal
-from unghost.store.sql.tables import Tables
 from unghost.store.storage import Storage
-
-LOCK = "lock"
 
 
 def create_if_new(where: Locations, clock: Callable[[], float]) -> None:
@@ -44,14 +41,16 @@ def create_if_new(where: Locations, clock: Callable[[], float]) -> None:
     if not _has_keys(where):
         _refuse_leftover_data(where)
         if not isinstance(where.keys_at, Path):
-            _create_vault_keys(where.keys_at)
+            _create_server_keys(where.keys_at)
         elif folder.create_folder(where.keys) and (risk := places.risk(where.keys, "The new home's key folder")):
             logging.getLogger("unghost").warning("%s Keep the keys elsewhere, with keys= or --keys.", risk)
     with ExitStack() as stack:
         keyring, signer = key_side(where, stack, None)
+        if keyring.traits.on_server and keyring.head().position:  # Their data is elsewhere, or about to be restored.
+            return
         if isinstance(where.data_at, Path):
             _create_folder_data(where, keyring, signer, clock)
-        elif keyring.head().position == 0:  # Or these keys' data is elsewhere, or about to be restored.
+        elif keyring.head().position == 0:
             create_server_data(where.data_at, lambda engine: _begin(engine, keyring, signer, clock))
 
 
@@ -61,8 +60,9 @@ def has_data(where: Locations) -> bool:
 
 def _has_keys(where: Locations) -> bool:
     if isinstance(where.keys_at, Path):
+        move_markers.refuse_moved_keys(where.keys)
         return (where.keys / file.KEYRING).exists()
-    return _vault_has_keys(where.keys_at)
+    return _server_has_keys(where.keys_at)
 
 
 def _refuse_leftover_data(where: Locations) -> None:
@@ -105,6 +105,9 @@ def attach(where: Locations, clock: Callable[[], float], policy: LastGood | None
         if isinstance(keyring, MirroredKeyring):
             keyring.copies.logged = storage.journal.highest_mirror
             _keep_public_key(where, signer)
+        elif isinstance(keyring, PagedKeyring):
+            with suppress(KeyringError):  # A client that may only read changes nothing, so it closes no case either.
+                keyring.declare()
         on_failure.pop_all()
     return storage
 
@@ -127,19 +130,20 @@ def _data_side(where: Locations, stack: ExitStack, policy: LastGood | None) -> D
 def key_side(where: Locations, stack: ExitStack, data: DataSide | None) -> tuple[Keyring, receipts.Signer]:
     """Open the keyring and the signer. Without `data`, mirrors are left alone and a cluster cannot be locked."""
     if not isinstance(where.keys_at, Path):
-        return _vault_key_side(where, where.keys_at, stack, data)
+        return _server_key_side(where, where.keys_at, stack, data)
+    move_markers.refuse_moved_keys(where.keys)
     keyring = MirroredKeyring(where.keys, where.unused_key_folder) if data else FileKeyring(where.keys)
     return stack.enter_context(closing(keyring)), signer_of(where)
 
 
 def signer_of(where: Locations) -> receipts.Signer:
     if not isinstance(where.keys_at, Path):
-        return _vault_signer(where.keys_at)
+        return _server_signer(where.keys_at)
     if isinstance(where.data_at, Path) and not where.keys.exists():
         move_markers.refuse_moved(where.home)
         if not where.database.exists():
             _no_data(where)
-    keys = where.keys
+    move_markers.refuse_moved_keys(keys := where.keys)
     return receipts.Signer(
         lambda: receipts.SigningKeys(signing_key.load(keys), tuple(signing_key.public_keys(keys).values())),
         partial(signing_key.edition, str(keys)),
@@ -213,74 +217,59 @@ def create_server_data(address: PostgresAddress, begin: Callable[[Engine], None]
         engine.unlock()
 
 
-def _vault_has_keys(address: VaultAddress) -> bool:
-    with closing(Client(address)) as client:
-        return client.read(head.NAME) is not None
+@contextmanager
+def data_locked(where: Locations) -> Iterator[None]:
+    """Take the lock that lies with the data, without opening the keys."""
+    if isinstance(where.data_at, Path):
+        with closing(disk.File(str(where.home / LOCK), os.O_RDWR | os.O_CREAT)) as file:
+            file.lock.acquire(wait=True)
+            yield
+        return
+    from unghost.store.engines.postgres.engine import PostgresEngine
+
+    with closing(PostgresEngine(where.data_at)) as engine:  # After a failure the lock goes with the session.
+        engine.lock()
+        yield
+        engine.unlock()
 
 
-def _create_vault_keys(address: VaultAddress) -> None:
-    with closing(Client(address)) as client:
-        create_keyring(client)
+def _server_has_keys(address: Address) -> bool:
+    with closing(servers.connect(address)) as store:
+        return store.read(head.NAME) is not None
 
 
-def _vault_key_side(
-    where: Locations, address: VaultAddress, stack: ExitStack, data: DataSide | None
+def _create_server_keys(address: Address) -> None:
+    with closing(servers.connect(address)) as store:
+        create_keyring(store)
+
+
+def _server_key_side(
+    where: Locations, address: Address, stack: ExitStack, data: DataSide | None
 ) -> tuple[Keyring, receipts.Signer]:
-    client = stack.enter_context(closing(Client(address)))
-    folder = where.data_at if isinstance(where.data_at, Path) else None
-    keyring = VaultKeyring(client, (data and data.lock) or _OneMachine(folder, data.engine if data else None))
+    store = stack.enter_context(closing(servers.connect(address)))
+    if isinstance(where.data_at, Path):
+        lock: Data = FolderLock(where.home, data.engine if data else None)
+    else:
+        lock = (data and data.lock) or cast(Data, _NoLock())
+    keyring = PagedKeyring(store, lock, where.unused_key_folder)
+    stack.callback(keyring.lock.closed.set)
+    if data:
+        store.require_fit(new=False)
     return keyring, receipts.Signer(
-        lambda: receipts.SigningKeys(*vault_signing_key.load(client)), lambda: keyring.follower.head.signer
+        lambda: receipts.SigningKeys(*paged_signing_key.load(store)), lambda: keyring.follower.head.signer
     )
 
 
-def _vault_signer(address: VaultAddress) -> receipts.Signer:
-    with closing(Client(address)) as client:
-        keys = receipts.SigningKeys(*vault_signing_key.load(client))
-    return receipts.Signer(lambda: keys)
+class _NoLock:
+    """For a cluster's keys without its data, whose lock that is. Every call then reads the head."""
 
-
-class _OneMachine:
-    """Data in a folder can be swapped without a trace, so every call reads Vault's head. The lock is a file's."""
-
-    shared = False
-
-    def __init__(self, home: Path | None, engine: Engine | None) -> None:
-        self._home, self._engine = home, engine
-        self._file: disk.File | None = None
+    shared = True
 
     def look(self) -> View:
-        return View(object(), b"folder", Tables(self._engine).slots_needed() if self._engine else 0)
+        return View(object(), b"", 0)
 
-    def acquire(self, wait: bool) -> View | None:
-        if self._home is None:
-            raise RuntimeError("A cluster's lock is its database's.")
-        disk.make_folder(self._home)
-        self._file = disk.File(str(self._home / LOCK), os.O_RDWR | os.O_CREAT)
-        try:
-            if self._file.lock.acquire(wait):
-                return self.look()
-        except BaseException:
-            self.release()
-            raise
-        return self.release()
 
-    def release_on_commit(self) -> None:
-        """Do nothing, since a file's lock costs no round trip."""
-
-    def release(self, *, look: bool = False) -> View | None:
-        if self._file:
-            self._file.close()
-        self._file = None
-        return None
-
-    def admit_writers(self, on_commit: bool) -> bool:
-        """Every writer takes the file's lock."""
-        return False
-
-    def exclude_writers(self) -> None:
-        """Do nothing, since none was admitted."""
-
-    def note_leased(self, lease: range) -> bool:
-        """The rows show which slots are in use."""
-        return True
+def _server_signer(address: Address) -> receipts.Signer:
+    with closing(servers.connect(address)) as store:
+        keys = receipts.SigningKeys(*paged_signing_key.load(store))
+    return receipts.Signer(lambda: keys)

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, cast
 from unghost import times
 from unghost.errors import RESTORE_ADVICE, DamagedRecord, Error, StorageError
 from unghost.keyring import places
+from unghost.keyring.paged.keyring import PagedKeyring
+from unghost.keyring.paged.pages import SLOTS
 from unghost.keyring.slots import State
-from unghost.keyring.vault.keyring import VaultKeyring
-from unghost.keyring.vault.pages import SLOTS
+from unghost.keyring.vault.address import VaultAddress
 from unghost.ledger import chain
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import statement_of
-from unghost.store import lifetimes, read, recovery
+from unghost.store import lifetimes, read, recovery, snapshots
 from unghost.store.engines.postgres import checks
 from unghost.store.engines.protocol import Engine
 from unghost.store.engines.sqlite import SqliteEngine
@@ -63,7 +64,7 @@ def examine(home: Home) -> list[Finding]:
         of_keys = [
             _slots(storage, suspect),
             *(_key_folder(storage, keys) if isinstance(keys, Path) else ()),
-            *(_vault(storage.keyring) if isinstance(storage.keyring, VaultKeyring) else ()),
+            *(_key_server(storage, storage.keyring) if isinstance(storage.keyring, PagedKeyring) else ()),
             _signing_key(storage),
         ]
         of_state = [*_backups(storage), _restore(storage), _cases(storage)]
@@ -231,11 +232,10 @@ def _key_folder(storage: Storage, path: Path) -> list[Finding]:
 
 
 def _stray(storage: Storage) -> list[Finding]:
-    if (folder := mirrors.mirrored(storage).stray_folder()) is None:
+    if (folder := storage.keyring.stray_folder()) is None:
         return []
-    detail = (
-        f"{folder} has a copy of the keys that no forget reaches, so it undoes them. {mirrors.stray_advice(folder)}"
-    )
+    advice = mirrors.stray_advice(storage, folder)
+    detail = f"{folder} has a copy of the keys that no forget reaches, so it undoes them. {advice}"
     return [Finding("stray keyring", False, detail)]
 
 
@@ -277,7 +277,7 @@ def _signing_key(storage: Storage) -> Finding:
     if rotation.is_retired(storage):
         return Finding("signing key", False, "A key that was retired is in use. Run: unghost keys rotate")
     if missing := rotation.missing_public_keys(storage):
-        where = "Vault" if storage.keyring.traits.on_server else "The key folder"
+        where = "The key server" if storage.keyring.traits.on_server else "The key folder"
         detail = f"{where} lacks {len(missing):,} of the ledger's public keys. See: unghost keys accept-loss"
         return Finding("signing key", False, detail)
     earlier = len(storage.signer.trusted()) - 1
@@ -301,25 +301,33 @@ def _last(storage: Storage, event: Event) -> str | None:
     return f"at {times.iso(entry.at)}" if entry else "once"
 
 
-# What `doctor` finds about keys in Vault: their snapshots and their reserve.
+# What `doctor` finds about keys on a server: its settings, its snapshots and the reserve.
 
 
-def _vault(keyring: VaultKeyring) -> list[Finding]:
-    return [_snapshots(keyring), _reserve(keyring)]
+def _key_server(storage: Storage, keyring: PagedKeyring) -> list[Finding]:
+    keyring.unread_settings()  # It notes a replica.
+    remarks = [Finding(each.check, each.ok, each.detail, advice=each.advice) for each in keyring.store.remarks()]
+    reserve = [_reserve(keyring)] if isinstance(keyring.store.address, VaultAddress) else []
+    return [*remarks, *_stray(storage), _snapshots(keyring), *reserve]
 
 
-def _snapshots(keyring: VaultKeyring) -> Finding:
+def _snapshots(keyring: PagedKeyring) -> Finding:
     kept = keyring.traits.snapshots
     if kept is None:
         step = "Add ?snapshots=none to the keys' URL, or how long they are kept, such as ?snapshots=7d"
         return Finding("key snapshots", True, f"Not declared, so no forget is complete. {step}", advice=True)
+    detail = f"{snapshots.described(kept).capitalize()}."
     if not kept:
-        return Finding("key snapshots", True, "Declared as none. If Vault's storage is lost, so is every record.")
-    return Finding("key snapshots", True, f"Declared to be kept for {kept / 86400:g} days. A case stays open so long.")
+        return Finding("key snapshots", True, f"{detail} If the key server's storage is lost, so is every record.")
+    detail += " A case stays open so long."
+    if keyring.store.address.snapshots not in (None, kept):
+        detail += " That holds over this URL's shorter time, until you run: unghost keys snapshots TIME"
+        return Finding("key snapshots", True, detail, advice=True)
+    return Finding("key snapshots", True, detail)
 
 
-def _reserve(keyring: VaultKeyring) -> Finding:
-    head, wanted = keyring.follower.head, keyring.client.address.reserve
+def _reserve(keyring: PagedKeyring) -> Finding:
+    head, wanted = keyring.follower.head, keyring.store.address.reserve
     if not wanted and keyring.traits.snapshots != 0:
         detail = "None is asked for, so restoring a snapshot loses the records written since. Raise ?reserve="
         return Finding("key reserve", True, detail, advice=True)

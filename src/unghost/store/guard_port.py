@@ -149,7 +149,7 @@ class HomeState:
         if seen.failure:
             raise seen.failure
         own = ("the guard's own witness",) if seen.destroyed < seen.keys else ()
-        return Evidence(retained_keys=own, retained_backups=seen.copies_behind)
+        return cases.with_copies_behind(self._storage, Evidence(retained_keys=own), seen)
 
     # Cases
 
@@ -211,8 +211,8 @@ class HomeState:
         return self._storage.journal.entry(position)
 
     def has_snapshots(self) -> bool:
-        """Whether the keys' storage keeps snapshots, or nobody has said."""
-        return self._storage.keyring.traits.snapshots != 0
+        """Whether the keys' storage keeps snapshots, or may."""
+        return self._storage.keyring.traits.on_server
 
     def with_snapshots(self, evidence: Evidence, gone_at: float | None) -> Evidence:
         return cases.with_snapshots(self._storage, evidence, gone_at)

@@ -15,11 +15,11 @@ from typing import Protocol, TypeVar
 from unghost import disk
 from unghost.errors import Error, StorageError
 from unghost.keyring.file import KEYRING, FileKeyring
+from unghost.keyring.paged.freshness import Freshness
 from unghost.keyring.protocol import NeedsTurn
-from unghost.keyring.vault.freshness import Freshness
 from unghost.rules.names import Namespace
 from unghost.rules.policy import Policy
-from unghost.store import connections, read, recovery, waits, write
+from unghost.store import connections, folder_lock, read, recovery, snapshots, waits, write
 from unghost.store.attempts.attempt import PATIENCE, Attempt, Attempts, adopt
 from unghost.store.attempts.tables import Remembered
 from unghost.store.crypto import Row
@@ -81,6 +81,7 @@ class Home:
         self._changing = False
         self._kept_locked = False
         self._policy_seen: Policy | None = None
+        self._snapshots_seen: float | None = -1.0
         self._patient_from = 0.0
         self._marking: threading.Thread | None = None
         self._on_server, self._shared = isinstance(where.data_at, PostgresAddress), shared or _Shared()
@@ -443,8 +444,11 @@ class Home:
         self._changing = True
         storage.policy_source.follow()
         storage.cache.require(storage.keyring.poll_head())
-        if thorough or not storage.in_step():
+        if recovered := thorough or not storage.in_step():
             recovery.recover(storage, thorough=thorough)
+        if recovered or storage.keyring.traits.snapshots != self._snapshots_seen:
+            snapshots.settle(storage)
+            self._snapshots_seen = storage.keyring.traits.snapshots
         if self._shared.unsure:
             adopt(storage, self._shared.unsure)
         if storage.policy is not self._policy_seen:
@@ -467,6 +471,7 @@ class Home:
                 with suppress(StorageError):  # A full disk should not stop reads.
                     if not storage.in_step():
                         recovery.recover(storage)
+                        self._snapshots_seen = -1.0
                 self._head_seen = storage.keyring.poll_head()
             finally:
                 storage.keyring.lock.release()
@@ -495,7 +500,7 @@ class Home:
         if isinstance(keys, Path):
             return waits.process(keys / KEYRING)
         if isinstance(data, Path):
-            return waits.process(data / connections.LOCK)
+            return waits.process(data / folder_lock.LOCK)
         return self._read_in_pool(lambda storage: waits.session(storage.engine, sessions.lock_number(data)))
 
     def _attached(self) -> Storage:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from unghost.errors import KeyringError
+from unghost.keyring.paged import pages
+from unghost.keyring.paged.keyring import OLDER_VERSION
 from unghost.keyring.protocol import STAMP_SIZE
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State, linked
-from unghost.keyring.vault import pages
 from unghost.ledger.chain import Event, LoggedKey, Operation
 from unghost.store import groups
 from unghost.store.crypto import Row
@@ -35,6 +35,7 @@ _MOST_DOUBTS = 1 / 8  # Of the slots. Reading more of them one by one is slower 
 class _Leftovers:
     dead_groups: list[GroupRow] = field(default_factory=list)
     lost: list[GroupRow] = field(default_factory=list)  # Blocks and holds that an older keyring lacks.
+    unsettled: list[LoggedKey] = field(default_factory=list)  # Of lost forgets, and perhaps still on the key server.
     held: list[int] = field(default_factory=list)
     lineage: list[tuple[int, ...]] = field(default_factory=list)
     links: list[tuple[int, ...]] = field(default_factory=list)
@@ -96,11 +97,12 @@ def scan_keys(storage: Storage, doubts: Doubts | None = None) -> None:
     with storage.transaction() as allocation:
         for numbers in doubts.runs(count) if doubts else chunks(count):
             slots = dict(zip(numbers, storage.keyring.slots(numbers), strict=True))
-            if storage.keyring.traits.on_server:
-                _destroy_older_versions(storage, slots)
+            traits = storage.keyring.traits
+            is_clean = not traits.on_server or _destroy_older_versions(storage, slots)
             _compare(storage, _known(storage, numbers), slots, left)
             if logged is not None:
-                _carry_over(storage, slots, logged)
+                forgotten = _carry_over(storage, slots, logged)
+                left.unsettled += [] if is_clean and traits.snapshots == 0 else forgotten
         for row in _known(storage, range(count, _ENDLESS)).values():
             _drop_if_keyless(storage, row, left)
         storage.tables.add_members([(s, r) for s, r in left.links if _is_ours(storage, s) and _is_ours(storage, r)])
@@ -112,14 +114,14 @@ def scan_keys(storage: Storage, doubts: Doubts | None = None) -> None:
         for lost in left.lost:
             _make_again(storage, allocation, lost)
         _hold_over(storage, left.held, left.links)
+        _open_again(storage, left.unsettled)
         storage.keyring.sync()
 
 
-def _destroy_older_versions(storage: Storage, slots: dict[int, Slot]) -> None:
-    """Destroy old page versions that an interrupted forget left. A restore can have lost its intent."""
+def _destroy_older_versions(storage: Storage, slots: dict[int, Slot]) -> bool:
+    """Destroy old page versions that an interrupted forget left, and return whether all are gone."""
     marked = [KeyRef(number, slot.id) for number, slot in slots.items() if slot.state is State.DESTROYED]
-    for problem in storage.keyring.unconfirmed(marked):
-        raise KeyringError(f"{problem}, although it was told to destroy it.")
+    return OLDER_VERSION not in storage.keyring.unconfirmed(marked)
 
 
 def _make_again(storage: Storage, allocation: KeyAllocation, lost: GroupRow) -> None:
@@ -164,14 +166,25 @@ def _seen_in_part(rows: list[Row], links: list[tuple[int, ...]]) -> set[int]:
     return joined | {row.slot for row in rows if row.is_orphan}
 
 
-def _carry_over(storage: Storage, slots: dict[int, Slot], logged: set[int]) -> None:
-    """Log what the lost entries had destroyed, in case the keyring is rolled back next."""
+def _carry_over(storage: Storage, slots: dict[int, Slot], logged: set[int]) -> list[LoggedKey]:
+    """Log what the lost entries had destroyed, in case the keyring is rolled back next. Returns the forgotten."""
     lost: dict[int, list[LoggedKey]] = {}
     for number, slot in slots.items():
         if slot.state is State.DESTROYED and slot.position and slot.position not in logged:
             lost.setdefault(slot.cause, []).append(LoggedKey(number, slot.id.hex()))
     for cause, keys in lost.items():
         storage.journal.append(Event.CARRIED_OVER, records=tuple(keys), cause=cause)
+    return lost.get(Cause.FORGOTTEN, [])
+
+
+def _open_again(storage: Storage, keys: list[LoggedKey]) -> None:
+    """Open a case in the place of the lost ones that may have waited for a snapshot, or for an older page."""
+    if keys:
+        scope = storage.policy.terms().scope
+        intent = Intent(Operation.HELD_OVER, matched=True, groups=tuple(keys), scope=scope).log(storage)
+        labels = (storage.keyring.slot(key.slot).label for key in keys)
+        storage.tables.add_tombstones((label.tag, intent.position) for label in labels if label)
+        storage.journal.put_case(CaseRow(intent.position, open=True, retry=True, interrupted=False))
 
 
 def _is_ours(storage: Storage, number: int) -> bool:

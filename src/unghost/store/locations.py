@@ -7,7 +7,8 @@ from pathlib import Path
 
 from unghost.disk import Location, checked_path
 from unghost.errors import InvalidInput
-from unghost.keyring.vault import address as vault
+from unghost.keyring import servers
+from unghost.keyring.paged.store import Address
 from unghost.store.engines import sqlite
 from unghost.store.engines.postgres import address as postgres
 
@@ -15,11 +16,11 @@ KEY_FOLDER = "keys"
 
 _SETTINGS = "host|hostaddr|dbname|database|password|pwd|sslmode|service|server|data source|unghost_home|unghost_keys"
 _UNEXPANDED = "has a variable or a placeholder that nothing filled in"
-_NO_PATH = "looks like a connection string. A home may be a postgresql:// URL, and keys a vault+https:// URL"
+_NO_PATH = "looks like a connection string. A home may be a postgresql:// URL, and keys an s3:// or vault+https:// URL"
 # What a setting looks like that was not meant for a folder's name.
 _SLIPS = {
     rf"(?i)(^|[\s;])({_SETTINGS})\s*=": _NO_PATH,
-    r"^[A-Za-z][\w+.-]+:[/\\]|(?i:^(jdbc|postgres(ql)?|sqlite3?|rediss?|vault|file)(\+\w+)?:)": _NO_PATH,
+    r"^[A-Za-z][\w+.-]+:[/\\]|(?i:^(jdbc|postgres(ql)?|sqlite3?|rediss?|vault|s3a?|file)(\+\w+)?:)": _NO_PATH,
     r"^[^/\\:@]+:[^/\\]*@|^:memory:$|^([A-Za-z][\w.-]+|[\d.]{7,}):\d{4,5}(/|$)": _NO_PATH,
     r"\$[{(]|\{\{|^(None|null|undefined)$": _UNEXPANDED,
     r"""^["'\s]|["\s]$|[\r\n]""": "has a quotation mark, a space or a line break around it",
@@ -31,7 +32,7 @@ _PLACEHOLDER = re.compile(r"\$[A-Za-z_]|%[A-Za-z_]\w{2,}%|\{\w*\}|^<.*>$|^~")
 @dataclass(frozen=True)
 class Locations:
     data_at: Path | postgres.PostgresAddress
-    keys_at: Path | vault.VaultAddress
+    keys_at: Path | Address
 
     @property
     def home(self) -> Path:
@@ -42,7 +43,7 @@ class Locations:
     @property
     def keys(self) -> Path:
         if not isinstance(self.keys_at, Path):
-            raise InvalidInput("This works only on keys in a folder, not on keys in Vault.")
+            raise InvalidInput("This works only on keys in a folder, not on keys in a bucket or in Vault.")
         return self.keys_at
 
     @property
@@ -59,11 +60,13 @@ class Locations:
 def locate(home: Location, keys: Location | None) -> Locations:
     data_at = postgres.parse(str(home)) if postgres.is_postgres_url(home) else checked_folder(home, "The home")
     if keys is not None:
-        keys_at = vault.parse(str(keys)) if vault.is_vault_url(keys) else checked_folder(keys, "The key folder")
+        keys_at = servers.parse(str(keys)) if servers.is_url(keys) else checked_folder(keys, "The key folder")
     elif isinstance(data_at, Path):
         keys_at = data_at / KEY_FOLDER
     else:
-        raise InvalidInput("A home in PostgreSQL needs a place for its keys. Give keys= or --keys a Vault URL.")
+        raise InvalidInput(
+            "A home in PostgreSQL needs a place for its keys. Give keys= or --keys an s3:// or Vault URL."
+        )
     layout = Locations(data_at, keys_at)
     if isinstance(layout.data_at, Path) and isinstance(layout.keys_at, Path):
         _require_apart(layout)

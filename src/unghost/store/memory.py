@@ -14,8 +14,8 @@ import msgspec
 from unghost import disk
 from unghost.disk import Location
 from unghost.errors import Error, InvalidInput
+from unghost.keyring.paged.keyring import PagedKeyring
 from unghost.keyring.protocol import Keyring
-from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.ledger.chain import Entry
 from unghost.ledger.receipts import Case, Receipt, Ref, without_parts
 from unghost.rules import names
@@ -68,7 +68,7 @@ def open(
 ) -> "Memory":
     """Open the memory in a folder or at a postgresql:// URL, making it if `create` allows.
 
-    `keys` is another folder for the keys, or a vault+https:// URL.
+    `keys` is another folder for the keys, or an s3:// or vault+https:// URL.
     `embed` adds search by meaning: "local", a model's folder, or a function from texts to vectors.
     """
     where, now, embedder = locations.locate(home_or_url, keys), checked_clock(clock), None
@@ -575,7 +575,7 @@ class Memory:
             self._destroy_left(storage.keyring, intent)
 
     def _destroy_left(self, keyring: Keyring, intent: Entry) -> None:
-        if isinstance(keyring, VaultKeyring):
+        if isinstance(keyring, PagedKeyring):
             keyring.destroy_later(journal.left_for_later(intent))
             return
         with suppress(Error):  # The receipt does not rest on them.

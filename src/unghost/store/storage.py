@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar, cast
 
 from unghost.errors import KeyringError, StorageError
+from unghost.keyring.paged.freshness import Freshness
 from unghost.keyring.protocol import STAMP_SIZE, Destruction, Keyring, Labelling, NeedsTurn
 from unghost.keyring.slots import Cause, KeyRef, Kind, key_id
-from unghost.keyring.vault.freshness import Freshness
 from unghost.ledger.chain import Entry, Event, LoggedKey
 from unghost.ledger.receipts import Signer
 from unghost.rules.policy import Policy

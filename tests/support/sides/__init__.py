@@ -66,14 +66,14 @@ def files(folder):
 def await_labels():
     """A client sends some in the background. The tests' copies and restores are not atomic, as a server's are."""
     for thread in threading.enumerate():
-        if thread.name in ("unghost-vault-labels", "unghost-vault-later"):
+        if thread.name in ("unghost-keys-labels", "unghost-keys-later"):
             thread.join()
 
 
 def await_trust():
     """A cluster's client hears of every forget at once, but of what others do to Vault only within this time."""
     if on_server("data") and on_server("keys"):
-        from unghost.keyring.vault import freshness
+        from unghost.keyring.paged import freshness
 
         time.sleep(freshness.TRUST)
 

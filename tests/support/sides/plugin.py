@@ -47,6 +47,6 @@ def pair(request, tmp_path, monkeypatch):
         return
     monkeypatch.setenv("VAULT_TOKEN", TOKEN)
     # The wait is for other clients' caches and labels. The command line is a second client beside `memory`.
-    monkeypatch.setattr("unghost.keyring.vault.freshness.TAKEOVER", 0.3 if "cli" in request.fixturenames else 0)
+    monkeypatch.setattr("unghost.keyring.paged.freshness.TAKEOVER", 0.3 if "cli" in request.fixturenames else 0)
     with serving({side: request.getfixturevalue(f"{side}_server") for side in sides}, tmp_path):
         yield

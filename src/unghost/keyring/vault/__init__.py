@@ -1,1 +1,1 @@
-"""The keyring in Vault or OpenBao, on the KV v2 engine."""
+"""Pages in Vault or OpenBao, on the KV v2 engine."""

@@ -5,11 +5,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urljoin
 
 from unghost import extras
 from unghost.errors import KeyringError
+from unghost.keyring.paged.store import Conflict, Copies, Remark, Secret, Timing, WentBack
 from unghost.keyring.vault.address import VaultAddress, is_private
 
 _REST = 1.0  # After giving up, calls fail at once for this long, so that one forget does not wait many times.
@@ -17,27 +18,17 @@ _PRUNED = 2  # Versions below the listed ones that a write which failed may have
 _FOREIGN = "answers, but not as Vault does. Check the URL, and any proxy in between"
 
 
-class Secret(NamedTuple):
-    version: int
-    data: dict[str, Any]
-
-
-class Conflict(Exception):
-    """The secret must be read again: check-and-set found another version, or Vault was away for a moment."""
-
-
-class WentBack(KeyringError):
-    """A snapshot was restored in the middle of a change."""
-
-    emptied: int | None = None  # The version that is now the current one, if it is destroyed.
-
-
 class Client:
-    """Threads may share it."""
+    timing = Timing(trust=0.25, labels=0.25, takeover=1.0)
+    how = "slots overwritten by check-and-set, older versions destroyed, and page and metadata read back"
+    not_covered = (
+        "the key server's own log and free pages, which it encrypts, an audit device that logs raw, and lagging nodes"
+    )
 
     def __init__(self, address: VaultAddress) -> None:
         hvac = extras.require("hvac", "vault")
         self.address, self._errors = address, hvac.exceptions
+        self.name = f"keyring at {address.server}"
         self._find_token: Callable[[], str | None] = hvac.utils.get_token_from_env
         if not (token := (self._find_token() or "").strip()) or not (token.isascii() and token.isprintable()):
             raise self.error("needs a token. Put one into VAULT_TOKEN")
@@ -74,7 +65,6 @@ class Client:
         return Secret(version, data)
 
     def write(self, name: str, data: dict[str, Any], after: int) -> int:
-        """Only if the current version is `after`, or for 0 if there is none. Returns the new version."""
         answer = self._call("post", "data", name, {"options": {"cas": after}, "data": data}, repeat=not after)
         if not isinstance(answer, dict):
             raise self.error("is not a KV version 2 mount")
@@ -84,6 +74,20 @@ class Client:
         return int(answer["data"]["version"])
 
     def destroy_before(self, name: str, version: int, *, first_try: bool = False) -> bool:
+        with suppress(_Forbidden):
+            return self._destroy_before(name, version, first_try)
+        return False
+
+    def require_fit(self, *, new: bool) -> None:
+        """Do nothing: every answer shows the one setting that matters."""
+
+    def copies(self) -> Copies:
+        return Copies()
+
+    def remarks(self) -> list[Remark]:
+        return []
+
+    def _destroy_before(self, name: str, version: int, first_try: bool) -> bool:
         """Whether Vault acknowledged it, and the metadata then shows every older version as destroyed.
 
         Vault updates the metadata before it deletes a version's data, whether it destroys or prunes. So after any
@@ -172,6 +176,7 @@ class Client:
                 self._vault.token = token  # An agent has put a new one in place.
                 raise _Outage("refused the token") from None
             problem = f"refused the token for {path}. It may have expired, or its policy may lack that path"
+            raise _Forbidden(*self.error(problem).args) from None
         except exceptions.SSLError:
             problem = "has a certificate that cannot be verified. Name its authority in VAULT_CACERT"
         except errors.RateLimitExceeded:
@@ -194,6 +199,10 @@ class Client:
                     wait = max(self._vault.auth.token.renew_self()["auth"]["lease_duration"] / 3, 0.2)
                 except (self._errors.InvalidRequest, self._errors.Forbidden):
                     wait = 600.0
+
+
+class _Forbidden(KeyringError):
+    """The token does not allow it."""
 
 
 class _Outage(Exception):

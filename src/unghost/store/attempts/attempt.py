@@ -11,11 +11,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from unghost.errors import DamagedRecord, KeyringError, StorageError
+from unghost.keyring.paged import parallel
+from unghost.keyring.paged.freshness import View
+from unghost.keyring.paged.keyring import PagedKeyring
 from unghost.keyring.protocol import Destruction, NeedsTurn
 from unghost.keyring.slots import Cause, Kind, key_id
-from unghost.keyring.vault import parallel
-from unghost.keyring.vault.freshness import View
-from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.store.attempts.overlay import Overlay
 from unghost.store.attempts.tables import Query, Remembered, Steady
 from unghost.store.crypto import Row
@@ -38,7 +38,7 @@ class Attempts:
 
     def __init__(self, storage: Storage, place: object, remembered: Remembered, unsure: list[Row]) -> None:
         self.storage, self.remembered, self.unsure, self._place = storage, remembered, unsure, place
-        self.keyring = cast(VaultKeyring, storage.keyring)
+        self.keyring = cast(PagedKeyring, storage.keyring)
         self.lock = cast("PostgresLock", self.keyring.data)
         self._steady: Steady | None = None
         self._in_step_at = b""
@@ -68,7 +68,7 @@ class Attempts:
         raise NeedsTurn
 
     def _settled(self) -> Steady:
-        """Check that writers may go on. While Vault's head is trusted, that is left to the commit."""
+        """Check that writers may go on. While the keyring's head is trusted, that is left to the commit."""
         storage, freshness, steady = self.storage, self.keyring.lock, self._steady
         is_trusted = freshness.is_trusted()
         if steady and freshness.edition() == self._in_step_at and (is_trusted or self._is_same(steady)):
@@ -214,9 +214,9 @@ class Attempt(Overlay):
 class _Allocation(KeyAllocation):
     """Other clients label at the same time, so it changes no stamp. A record's key gets its label after the commit."""
 
-    _keyring: VaultKeyring
+    _keyring: PagedKeyring
 
-    def __init__(self, keyring: VaultKeyring) -> None:
+    def __init__(self, keyring: PagedKeyring) -> None:
         super().__init__(keyring)
         self._labels: list[tuple[int, Kind, list[bytes]]] = []
         self.records: list[Row] = []  # As orphans.

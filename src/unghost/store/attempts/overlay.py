@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
+from unghost.keyring.paged.keyring import PagedKeyring
 from unghost.keyring.slots import Kind
-from unghost.keyring.vault.keyring import VaultKeyring
 from unghost.store import groups
 from unghost.store.attempts.tables import Ask, AttemptTables, Remembered, Steady, SteadyEngine
 from unghost.store.crypto import block_tags
@@ -56,8 +56,8 @@ class Batches:
 
     def __init__(self, storage: Storage) -> None:
         keyring, self._storage = storage.keyring, storage
-        is_cluster = isinstance(keyring, VaultKeyring) and keyring.data.shared and storage.has_turn
-        self._lock = cast("PostgresLock", cast(VaultKeyring, keyring).data) if is_cluster else None
+        is_cluster = isinstance(keyring, PagedKeyring) and keyring.data.shared and storage.has_turn
+        self._lock = cast("PostgresLock", cast(PagedKeyring, keyring).data) if is_cluster else None
         self._is_open = False
         self._slots: list[int] = []
 

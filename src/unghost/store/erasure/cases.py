@@ -11,11 +11,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from unghost import times
+from unghost.keyring.paged.head import FOREVER
+from unghost.keyring.paged.keyring import PagedKeyring
 from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, Gap, LoggedKey, Operation
 from unghost.ledger.receipts import Case, Check, LedgerPosition, Receipt, Statement, StoreResult
 from unghost.rules.verdict import ORDINARY, Attestation, Circumstances, Evidence, Verdict, judge
 from unghost.rules.vocabulary import Scope
+from unghost.store import snapshots
 from unghost.store.sql.journal import key_ref, refs_of
 from unghost.store.storage import Storage
 from unghost.wording import counted
@@ -48,10 +51,8 @@ _NOT_COVERED_BY: dict[Operation | None, tuple[str, ...]] = {
         *_NOT_SEARCHED,
     ),
 }
-_KEY_SERVER = (
-    "the key server's own log and free pages, which it encrypts, an audit device that logs raw, and lagging nodes"
-)
 _SNAPSHOTS = "snapshots of the key server, until they age out"
+_REPLICA = "a replica of the keys' bucket, until `unghost keys snapshots` says that it is gone"
 _DATA_COPIES = Check("copies of the data", "not read", "they hold only ciphertext that needs those keys")
 _KEYS_NOT_GONE = {"legal-hold", "key-retained", "no-attestation", "weak-status"}
 
@@ -104,7 +105,6 @@ def conclude(
     outcome, digest = storage.journal.append(
         Event.OUTCOME, transaction=intent.transaction, status=verdict.status, receipt=receipt_id
     )
-    key_server = (_KEY_SERVER,) if storage.keyring.traits.on_server else ()
     statement = Statement(
         format=receipts.FORMAT,
         id=receipt_id,
@@ -122,7 +122,7 @@ def conclude(
         ledger=LedgerPosition(outcome.position, digest.hex()),
         records=refs_of(found.records),
         checked=checked,
-        not_covered=found.never_covered + key_server + found.not_covered_here,
+        not_covered=found.never_covered + storage.keyring.traits.not_covered + found.not_covered_here,
         near_misses=refs_of(intent.near_misses),
         cautions=verdict.cautions,
         stores=found.stores,
@@ -151,19 +151,26 @@ def findings(
         attestation=Attestation.BOUND if attested else Attestation.NONE,
         backend_status="erased" if seen.synced else "failed",
         retained_keys=(f"{seen.live:,} of {seen.keys:,} still in the keyring{why}",) if seen.live else (),
-        retained_backups=seen.copies_behind,
         scan_gaps=gaps,
         # Every replica or backup of the data needs this keyring.
         converged=True,
         backups_declared=True,
     )
-    if storage.keyring.traits.snapshots != 0:
+    evidence = with_copies_behind(storage, evidence, seen)
+    if storage.keyring.traits.on_server and evidence.matched:
         evidence = with_snapshots(storage, evidence, _keys_gone_at(storage, earlier) if seen.destroyed else None)
     besides = _NOT_COVERED_BY.get(intent.operation, ())
     checked = partial(_checks, storage, intent, seen)
     return Findings(
         evidence, intent.scope, intent.records, checked, NOT_COVERED, besides, "", intent.circumstances or ORDINARY
     )
+
+
+def with_copies_behind(storage: Storage, evidence: Evidence, seen: ReadBack) -> Evidence:
+    """On a server they count as keys that are not gone yet, since its snapshots go on taking them in."""
+    if storage.keyring.traits.on_server:
+        return replace(evidence, retained_keys=evidence.retained_keys + seen.copies_behind)
+    return replace(evidence, retained_backups=seen.copies_behind)
 
 
 def _is_open(storage: Storage, gap: Gap) -> bool:
@@ -194,9 +201,7 @@ def _checks(storage: Storage, intent: Entry, seen: ReadBack) -> list[Check]:
     if abandoned := keyring.abandoned():
         checks.append(Check("abandoned key mirrors", "not read", f"{abandoned:,} declared gone by the owner"))
     if traits.on_server:
-        kept = f"declared to be kept for {traits.snapshots / 86400:g} days" if traits.snapshots else "declared as none"
-        declared = "not declared" if traits.snapshots is None else kept
-        checks.append(Check("snapshots of the key server", "not read", declared))
+        checks.append(Check("snapshots of the key server", "not read", snapshots.described(traits.snapshots)))
     return [*checks, _DATA_COPIES]
 
 
@@ -205,11 +210,13 @@ def _checks(storage: Storage, intent: Entry, seen: ReadBack) -> list[Check]:
 
 def with_snapshots(storage: Storage, evidence: Evidence, gone_at: float | None) -> Evidence:
     """Add the snapshots that can still hold keys which were destroyed at `gone_at`. None means that none was yet."""
-    if storage.keyring.traits.snapshots is None:
+    if isinstance(storage.keyring, PagedKeyring) and (unread := storage.keyring.unread_settings()):
+        evidence = replace(evidence, unknown_backups=(f"the bucket does not show its {' or '.join(unread)} settings",))
+    if (kept := storage.keyring.traits.snapshots) is None:
         return replace(evidence, backups_declared=False)
     if gone_at is None or not _in_snapshots(storage, gone_at):
         return evidence
-    return replace(evidence, retained_backups=(*evidence.retained_backups, _SNAPSHOTS))
+    return replace(evidence, retained_backups=(*evidence.retained_backups, _REPLICA if kept >= FOREVER else _SNAPSHOTS))
 
 
 def due_for_judging(storage: Storage) -> list[Entry]:

@@ -8,9 +8,9 @@ follow when the lock is free. If the process dies first, the next replay of the 
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from unghost.keyring.paged import pages, parallel
 from unghost.keyring.protocol import Destruction
 from unghost.keyring.slots import Kind
-from unghost.keyring.vault import pages, parallel
 from unghost.ledger.chain import Entry
 from unghost.store.crypto import Row, unpack_refs
 from unghost.store.sql.journal import left_for_later

@@ -90,15 +90,19 @@ def drop(home: Home, which: str, *, gone: bool) -> tuple[KeyFolder, list[Receipt
         return KeyFolder(copy.number, copy.path or None, state.value), forget.judge_open_cases(storage)
 
 
-def stray_advice(folder: Path) -> str:
+def stray_advice(storage: Storage, folder: Path) -> str:
+    if storage.keyring.traits.on_server:
+        return "The keys in use are on the server. Overwrite that folder's files, as `shred -u` does."
     named = shlex.quote(str(folder))
     return f"To destroy it, run: unghost keys drop {named}  To keep it in step, run: unghost keys mirror {named}"
 
 
 def refuse_move_with_stray(storage: Storage) -> None:
     """Refuse to move a home away from a stray keyring, which nothing would know of afterwards."""
-    if isinstance(storage.keyring, MirroredKeyring) and (folder := storage.keyring.stray_folder()):
-        raise InvalidInput(f"{folder} has a stray copy of the keys, so nothing was moved. {stray_advice(folder)}")
+    if folder := storage.keyring.stray_folder():
+        raise InvalidInput(
+            f"{folder} has a stray copy of the keys, so nothing was moved. {stray_advice(storage, folder)}"
+        )
 
 
 def _is_named(folder: Path, which: str) -> bool:

@@ -13,10 +13,10 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from unghost.errors import KeyringError
 from unghost.keyring import file, signing_key
 from unghost.keyring.file import FileKeyring
-from unghost.keyring.mirrors import STRAY
+from unghost.keyring.paged import signing_key as paged_signing
+from unghost.keyring.paged.keyring import PagedKeyring
 from unghost.keyring.protocol import locked
-from unghost.keyring.vault import signing_key as vault_signing
-from unghost.keyring.vault.keyring import VaultKeyring
+from unghost.keyring.stray import STRAY
 from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event
 from unghost.store import connections, replay
@@ -37,20 +37,20 @@ def rotate(where: Locations, clock: Callable[[], float]) -> tuple[str, tuple[str
             storage.journal.append(Event.SIGNER_CHANGED, signer=identity, public_key=receipts.to_pem(key.public_key()))
         replay.advance(storage)  # This also makes the mirrors that are away catch up later.
         _install(where, storage, key)
-        has_stray = isinstance(where.keys_at, Path) and mirrored(storage).stray_folder()
+        has_stray = storage.keyring.stray_folder()
         return identity, storage.keyring.unconfirmed([]) + ((f"{STRAY} may have it",) if has_stray else ())
 
 
 def publish(where: Locations, storage: Storage, key: Ed25519PublicKey) -> None:
-    if isinstance(keyring := storage.keyring, VaultKeyring):
-        vault_signing.publish(keyring.client, keyring.follower, key)
+    if isinstance(keyring := storage.keyring, PagedKeyring):
+        paged_signing.publish(keyring.store, keyring.follower, key)
     else:
         signing_key.publish(where.keys, key)
 
 
 def _install(where: Locations, storage: Storage, key: Ed25519PrivateKey) -> None:
-    if isinstance(keyring := storage.keyring, VaultKeyring):
-        vault_signing.install(keyring.client, keyring.follower, key)
+    if isinstance(keyring := storage.keyring, PagedKeyring):
+        paged_signing.install(keyring.store, keyring.follower, key)
         return
     mirrors = mirrored(storage).copies
     if mirrors.others:

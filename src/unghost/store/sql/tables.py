@@ -340,13 +340,17 @@ class Tables:
         )
         return frozenset(self._engine.rows(f"SELECT number, nonce FROM changes WHERE number IN ({', '.join(ends)})"))
 
+    def has_change(self, change: Change) -> bool:
+        numbers = [number for number, _ in change]
+        kept = self._engine.rows(f"SELECT number, nonce FROM changes WHERE number IN ({marks(len(numbers))})", numbers)
+        return len(change) == self._engine.lanes and set(kept) == change
+
     def changed_since(self, change: Change) -> list[tuple[int, bytes | None]] | None:
         """List each slot that changed, with its row's groups. Returns None if the log does not go back so far."""
+        if not self.has_change(change):
+            return None
         numbers = [number for number, _ in change]
         seen = f"seen.number IN ({marks(len(numbers))})"
-        kept = self._engine.rows(f"SELECT number, nonce FROM changes seen WHERE {seen}", numbers)
-        if len(change) != self._engine.lanes or set(kept) != change:
-            return None
         later = f"changes.number > seen.number AND changes.number <= (seen.number | {(1 << LANE_BITS) - 1})"
         return self._engine.rows(
             f"SELECT changes.slot, scopes FROM changes seen JOIN changes ON {later} "

@@ -10,7 +10,7 @@ from hashlib import sha256
 from typing import Any
 
 from unghost.errors import StorageError
-from unghost.keyring.vault.freshness import View
+from unghost.keyring.paged.freshness import View
 from unghost.store.crypto import Row
 from unghost.store.engines.postgres import checks
 from unghost.store.engines.postgres.engine import PostgresEngine, Query

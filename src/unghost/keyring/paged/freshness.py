@@ -1,28 +1,29 @@
-"""When a process may use the keys that it has cached, without asking Vault.
+"""When a process may use the keys that it has cached, without asking their server.
 
 1. Every call first asks the database where it stands. A forget moves that before it returns, so
-   the next call of any client reads Vault's head, and drops the pages that changed.
+   the next call of any client reads the head, and drops the pages that changed.
 2. A client of another database would not see that: an old primary that still runs, or a restored
    copy. So the head names the one run of one database whose clients may cache, each client reads
-   the head at least every `TRUST` seconds, and whoever names another run first waits longer than that.
+   the head at least every `Timing.trust` seconds, and whoever names another run first waits longer than that.
 """
 
 import os
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
 from unghost.errors import KeyringError
+from unghost.keyring.paged.head import UNCACHED, UNCLAIMED, Follower, StoredHead
+from unghost.keyring.paged.pages import SLOTS
+from unghost.keyring.paged.store import Timing
 from unghost.keyring.protocol import STAMP_SIZE
-from unghost.keyring.vault.head import UNCLAIMED, Follower, VaultHead
-from unghost.keyring.vault.pages import SLOTS
 
-TRUST = 0.25
-_EARLY = 0.7
-TAKEOVER = 1.0  # Also long enough for the labels that other clients still had to send.
+_EARLY = 0.7  # Of the trust, after which the head is read in the background.
+_NEVER = float("-inf")
 
 
 class View(NamedTuple):
@@ -39,7 +40,7 @@ class View(NamedTuple):
 class Data(Protocol):
     """The keyring's window on the data side, which also has the lock."""
 
-    shared: bool  # If not, its `tip` always differs, so nothing is used from the cache unchecked.
+    shared: bool  # Between machines, whose ordinary writes take no lock.
 
     def look(self) -> View: ...
     def acquire(self, wait: bool) -> View | None: ...
@@ -49,34 +50,31 @@ class Data(Protocol):
     def exclude_writers(self) -> None: ...
 
     def note_leased(self, lease: range) -> bool:
-        """Without the lock, refuse a lease if a later one is noted already: Vault may have been restored."""
+        """Without the lock, refuse a lease if a later one is noted already: the keys may have been restored."""
 
 
-class _ReadAhead:
-    """A reading of the head on another thread. It counts only if the head was not read or changed meanwhile."""
+class _Reading(NamedTuple):
+    """A reading of the head on another thread, and how things stood when it began."""
 
-    def __init__(self, follower: Follower, view: View, checked: float) -> None:
-        self.began, self.view, self.after = time.monotonic(), view, (checked, follower.version)
-        self.found: list[tuple[int, VaultHead]] = []
-        self.thread = threading.Thread(target=self._read, args=(follower,), name="unghost-vault-head", daemon=True)
-        self.thread.start()
-
-    def _read(self, follower: Follower) -> None:
-        with suppress(KeyringError):  # The next call meets it, and reports it.
-            self.found.append(follower.read())
+    began: float
+    view: View
+    after: int  # The version that this process knew.
+    found: tuple[int, StoredHead]
 
 
 class Freshness:
     """Also the keyring's lock."""
 
-    def __init__(self, follower: Follower, data: Data) -> None:
-        self._follower, self.data = follower, data
-        self._checked = -TRUST
+    def __init__(self, follower: Follower, data: Data, timing: Timing) -> None:
+        self._follower, self.data, self._timing = follower, data, timing
+        self._checked = self._distrusted = self._used = _NEVER
         self._tip: object = None
         self._tip_when_locked: object = None
         self._nonce_when_locked = b""
         self._behind = False
-        self._ahead: _ReadAhead | None = None
+        self._reader: threading.Thread | None = None
+        self._readings: deque[_Reading] = deque(maxlen=1)
+        self.closed = threading.Event()
         self.view = View(None, b"", 0)
         self.turn = 0  # Counts the times that the lock was taken, and is 0 without it.
         self._turns = 0
@@ -93,21 +91,38 @@ class Freshness:
         return standing + self._follower.edition + head.stamp + self.view.server
 
     def check(self, view: View) -> None:
-        """Read Vault's head, unless it is trusted and the data stands where it did."""
+        """Read the head, unless it is trusted and the data stands where it did."""
         self._check(view, self._tip)
 
     def is_trusted(self) -> bool:
-        """Whether the head was read lately. For a busy client it is read again in the background, before it is due."""
-        if self._ahead and not (ahead := self._ahead).thread.is_alive():
-            self._ahead = None
-            if ahead.found and ahead.after == (self._checked, self._follower.version):
-                self._follower.refresh(ahead.found[0])
-                self._checked, self._behind = ahead.began, self.lags(ahead.view)
-        age = time.monotonic() - self._checked
-        if _EARLY * TRUST < age < TRUST and not self._ahead:
+        """Whether the head was read lately. For a client in use it is read in the background, before it is due."""
+        if self._readings:
+            began, view, after, found = self._readings.pop()
+            if began > self._distrusted and self._follower.version in (after, found[0]):
+                self._follower.refresh(found)
+                self._checked, self._behind = began, self.lags(view)
+        self._used, timing = time.monotonic(), self._timing
+        age = self._used - self._checked
+        if age < timing.trust and (timing.linger or age > _EARLY * timing.trust):
+            self._start_reader(_EARLY * timing.trust - age)
+        return age < timing.trust
+
+    def _start_reader(self, wait: float) -> None:
+        if not (self._reader and self._reader.is_alive()):
+            self._reader = threading.Thread(
+                target=self._read_ahead, args=(wait,), name="unghost-keys-head", daemon=True
+            )
             with suppress(RuntimeError):  # No thread starts once the program is ending.
-                self._ahead = _ReadAhead(self._follower, self.view, self._checked)
-        return age < TRUST
+                self._reader.start()
+
+    def _read_ahead(self, wait: float) -> None:
+        while not self.closed.wait(max(wait, 0)):
+            with suppress(KeyringError):  # The next call meets it, and reports it.
+                before = (time.monotonic(), self.view, self._follower.version)
+                self._readings.append(_Reading(*before, self._follower.read()))
+            if time.monotonic() - self._used >= self._timing.linger:
+                return
+            wait = _EARLY * self._timing.trust
 
     def is_sound(self) -> bool:
         """Whether the head that was read last names this database, and has all the leases and labels that it notes."""
@@ -147,22 +162,23 @@ class Freshness:
             self.data.release_on_commit()
 
     def distrust(self) -> None:
-        self._checked = -TRUST
+        self._checked, self._distrusted = _NEVER, time.monotonic()
 
     def _check(self, view: View, known: object) -> None:
         now = time.monotonic()
-        if view.tip != known or view.server != self._follower.head.server or now - self._checked >= TRUST:
+        if view.tip != known or view.server != self._follower.head.server or not self.is_trusted():
             self.distrust()
             self._follower.refresh()
             self._checked, self._behind = now, self.lags(view)
+            self.is_trusted()
         self.view, self._tip = view, view.tip
 
     def _take_over(self, view: View) -> None:
-        if self._follower.head.server == UNCLAIMED:
+        if self._follower.head.server in (UNCLAIMED, UNCACHED):
             self._follower.change(lambda head: replace(head, server=view.server))
         elif view.server != self._follower.head.server:
             self._follower.change(lambda head: replace(head, server=b""), None)
-            time.sleep(TAKEOVER)
+            time.sleep(self._timing.takeover)
             # The data may have lost writes without losing a ledger entry. A new stamp starts a key scan.
             self._follower.change(lambda head: replace(head, server=view.server, stamp=os.urandom(STAMP_SIZE)), None)
 

@@ -1,53 +1,62 @@
-"""The keyring as pages in Vault. KV v2 keeps a secret's old versions, so a key is gone only once they are."""
+"""The keyring as pages on a server. That may keep a page's old versions, so a key is gone only once they are."""
 
 import os
 import threading
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
 from unghost.errors import KeyringError
-from unghost.keyring import slots
+from unghost.keyring import slots, stray
+from unghost.keyring.paged import head, pages, parallel, signing_key
+from unghost.keyring.paged.freshness import Data, Freshness
+from unghost.keyring.paged.head import Follower, StoredHead
+from unghost.keyring.paged.pages import SLOTS, Cache, Labels, Page, Pages, Pending
+from unghost.keyring.paged.store import Conflict, Copies, PageStore
 from unghost.keyring.protocol import STAMP_SIZE, Destruction, Head, Labelling, NeedsTurn, Traits
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
-from unghost.keyring.vault import head, pages, parallel, signing_key
-from unghost.keyring.vault.client import Client, Conflict
-from unghost.keyring.vault.freshness import Data, Freshness
-from unghost.keyring.vault.head import Follower, VaultHead
-from unghost.keyring.vault.pages import SLOTS, Cache, Labels, Page, Pages, Pending
 
 _FIRST_LEASE = 32
 _USUAL_LEASE = 1024  # What a process has not used when it ends is lost to the reserve.
 _LARGEST_LEASE = 8192
-_HOW = "slots overwritten by check-and-set, older versions destroyed, and page and metadata read back"
+
+OLDER_VERSION = "the key server keeps an older version of a page, or does not show that it has none"
 
 
-class VaultKeyring:
-    def __init__(self, client: Client, data: Data) -> None:
-        self.client, self.data = client, data
-        self.follower = Follower(client, self._outdated)
+class PagedKeyring:
+    def __init__(self, store: PageStore, data: Data, usual: Path | None = None) -> None:
+        """`usual` is the home's own key folder, where a copy may lie from before the keys moved."""
+        self.store, self.data = store, data
+        self.follower = Follower(store, self._outdated)
         self.home, self.root_key = self.follower.head.home, self.follower.head.root_key
-        address = client.address
-        labelling = Labelling.SOON if data.shared else Labelling.ON_SYNC
-        self.traits = Traits(f"keyring at {address.server}", _HOW, address.snapshots, labelling, on_server=True)
-        self.lock = Freshness(self.follower, data)
-        self._pages = Pages(client, self.home)
-        self._cache, self._labels = Cache(self._pages), Labels(self._pages)
+        self._usual = usual
+        self.lock = Freshness(self.follower, data, store.timing)
+        self._copies: tuple[int, Copies] = (0, Copies())  # With the turn in which they were read.
+        self._pages = Pages(store, self.home)
+        self._cache, self._labels = Cache(self._pages), Labels(self._pages, store.timing.labels)
         self._lease, self._lease_size = range(0), _FIRST_LEASE
         # By page, the turn of the lock in which it was read back, and in which its older versions were seen gone.
         self._read_in: dict[int, int] = {}
         self._clean_in: dict[int, int] = {}
         self._later: threading.Thread | None = None
 
+    @property
+    def traits(self) -> Traits:
+        store = self.store
+        kept = head.longest(store.address.snapshots, self.follower.head.snapshots)
+        return Traits(store.name, store.how, kept, Labelling.SOON, on_server=True, not_covered=(store.not_covered,))
+
     def close(self) -> None:
+        self.lock.closed.set()
         if self._later:
             self._later.join()
         self._labels.close()
-        self.client.close()
+        self.store.close()
         if not self.data.shared:  # A server's lock goes with its session, but this one is a file of its own.
             self.data.release(look=False)
 
@@ -77,6 +86,26 @@ class VaultKeyring:
     def set_stamp(self, stamp: bytes) -> None:
         self.follower.change(lambda head: replace(head, stamp=stamp))
 
+    # Copies that no forget reaches
+
+    def declare(self, kept: float | None = None) -> None:
+        """Note in the head that snapshots are kept at least so long, and as long as this client's URL says."""
+        self.follower.declare(head.longest(kept, self.store.address.snapshots))
+
+    def unread_settings(self) -> tuple[str, ...]:
+        if not self.lock.turn or self._copies[0] != self.lock.turn:
+            try:
+                found = self.store.copies()
+                if found.replicated:  # The replica stays when its rule is removed.
+                    self.declare(head.FOREVER)
+            except KeyringError:
+                found = Copies(unread=("replication",))
+            self._copies = (self.lock.turn, found)
+        return self._copies[1].unread
+
+    def stray_folder(self) -> Path | None:
+        return self._usual if self._usual and stray.lies_in(self._usual, self.home) else None
+
     # Reading slots
 
     def key(self, number: int) -> bytes | None:
@@ -93,7 +122,7 @@ class VaultKeyring:
         return slots.decode(number, self._raw(number))
 
     def slots(self, numbers: range) -> list[Slot]:
-        """With every label that has reached Vault, which a cached page may lack."""
+        """With every label that has reached the server, which a cached page may lack."""
         self.sync()
         self._cache.drop({number // SLOTS for number in numbers})
         self._cache.fill(self._pages_of(numbers))
@@ -110,7 +139,7 @@ class VaultKeyring:
         doubtful = self._not_in_this_turn(self._clean_in, refs)
         self._cache.drop(doubtful)
         gone = parallel.each(lambda number: self._destroy_older(number, self._pages.fetch(number)), doubtful)
-        return () if all(gone.values()) else ("Vault keeps an older version of a page",)
+        return (() if all(gone.values()) else (OLDER_VERSION,)) + stray.behind(self.stray_folder(), self, refs)
 
     def mirrors(self) -> int:
         return 0
@@ -148,9 +177,9 @@ class VaultKeyring:
         self._lease = range(0)
 
     def _extend(self, count: int) -> None:
-        def leased(head: VaultHead) -> VaultHead:
+        def leased(head: StoredHead) -> StoredHead:
             stop = max(head.slots, self.lock.view.leased) + count
-            wanted = -(-(stop + self.client.address.reserve) // SLOTS)
+            wanted = -(-(stop + self.store.address.reserve) // SLOTS)
             parallel.each(self._create, range(head.pages, wanted))
             return replace(head, slots=stop, pages=max(head.pages, wanted))
 
@@ -174,8 +203,7 @@ class VaultKeyring:
     def label(self, start: int, kind: Kind, tags: Sequence[bytes]) -> None:
         numbered = enumerate(tags, start)
         self._labels.add([Pending(n, self.slot(n).id, slots.label_bytes(n, kind, tag)) for n, tag in numbered])
-        if self.data.shared:
-            self._labels.send_soon()
+        self._labels.send_soon()
 
     def sync(self) -> None:
         self._labels.send()
@@ -192,30 +220,24 @@ class VaultKeyring:
     # Destroying keys
 
     def destroy(self, to_destroy: Iterable[Destruction], reached: tuple[int, bytes] | None = None) -> None:
-        """Each page is written once."""
+        """Write each page once. If the server keeps an older version, `unconfirmed` says so."""
         grouped = pages.by_page(to_destroy, lambda key: key.ref.slot)
         numbers = [number for number in grouped if number < self.follower.head.pages]
         try:
-            gone = parallel.each(lambda number: self._overwrite(number, grouped[number]), numbers)
+            parallel.each(lambda number: self._overwrite(number, grouped[number]), numbers)
             if numbers or (reached and reached != self.head()[2:]):
                 self.follower.change(partial(_reaching, reached), numbers)
         except BaseException:
             self.lock.distrust()
             raise
-        if not all(gone.values()):
-            raise KeyringError("Vault keeps an older version of a page, although it was told to destroy it.")
 
     def destroy_later(self, keys: list[Destruction]) -> None:
         """Overwrite keys that open nothing any more, from another thread. No cache needs to hear of it."""
         grouped = pages.by_page(keys, lambda key: key.ref.slot)
 
         def overwrite(number: int) -> None:
-            def edit(page: Page, raw: bytearray) -> None:
-                for key in grouped[number]:
-                    if content := _marked(key, pages.get(raw, key.ref.slot)):
-                        pages.put(raw, key.ref.slot, content)
-
-            self._pages.destroy_older(number, self._pages.change(number, edit), first_try=True)
+            page = self._pages.change(number, lambda _, raw: _mark(grouped[number], raw))
+            self._pages.destroy_older(number, page, first_try=True)
 
         def work(earlier: threading.Thread | None) -> None:
             if earlier:
@@ -223,21 +245,17 @@ class VaultKeyring:
             with suppress(KeyringError):
                 parallel.each(overwrite, grouped)
 
-        thread = threading.Thread(target=work, args=(self._later,), name="unghost-vault-later", daemon=False)
+        thread = threading.Thread(target=work, args=(self._later,), name="unghost-keys-later", daemon=False)
         with suppress(RuntimeError):  # No thread starts once the program is ending.
             thread.start()
             self._later = thread
 
     def _overwrite(self, number: int, keys: list[Destruction]) -> bool:
-        marked_already = []  # By an earlier try, which may have failed halfway.
+        marked_already: list[Destruction] = []  # By an earlier try, which may have failed halfway.
 
         def edit(page: Page, raw: bytearray) -> None:
             self._labels.take_along(number, page, raw)
-            for key in keys:
-                if content := _marked(key, pages.get(raw, key.ref.slot)):
-                    pages.put(raw, key.ref.slot, content)
-                else:
-                    marked_already.append(key)
+            marked_already.extend(_mark(keys, raw))
 
         self._cache.drop([number])
         self._read_in.pop(number, None)
@@ -251,6 +269,17 @@ class VaultKeyring:
         return gone
 
 
+def _mark(keys: list[Destruction], raw: bytearray) -> list[Destruction]:
+    """Put these keys' markers on a page. Returns those that needed none."""
+    needless = []
+    for key in keys:
+        if content := _marked(key, pages.get(raw, key.ref.slot)):
+            pages.put(raw, key.ref.slot, content)
+        else:
+            needless.append(key)
+    return needless
+
+
 def _marked(key: Destruction, raw: bytes) -> bytes | None:
     slot = slots.decode(key.ref.slot, raw)
     if key.cause is Cause.HELD:
@@ -260,18 +289,19 @@ def _marked(key: Destruction, raw: bytes) -> bytes | None:
     return slots.marker(*key) if due else None
 
 
-def _reaching(reached: tuple[int, bytes] | None, head: VaultHead) -> VaultHead:
+def _reaching(reached: tuple[int, bytes] | None, head: StoredHead) -> StoredHead:
     """Never backwards: a client that lost the lock without knowing it may still get here."""
     return replace(head, position=reached[0], hash=reached[1]) if reached and reached[0] >= head.position else head
 
 
-def create_keyring(client: Client) -> None:
+def create_keyring(store: PageStore) -> None:
     """The head comes last, so it marks a finished keyring. Nothing that exists is replaced."""
     # In this order, since another client may be making the keyring right now.
-    if client.read("pages/0") and not client.read(head.NAME):
-        raise client.error("holds part of a keyring. For a new home, use another path")
+    if store.read("pages/0") and not store.read(head.NAME):
+        raise store.error("holds part of a keyring. For a new home, use another path")
+    store.require_fit(new=True)
     with suppress(Conflict):
-        signing_key.store(client, (Ed25519PrivateKey.generate(), ()), 0)
+        signing_key.write(store, (Ed25519PrivateKey.generate(), ()), 0)
     with suppress(Conflict):
         new = head.new_head(os.urandom(16), os.urandom(32), bytes(STAMP_SIZE))
-        client.write(head.NAME, msgspec.to_builtins(new), 0)
+        store.write(head.NAME, msgspec.to_builtins(replace(new, snapshots=store.address.snapshots)), 0)

@@ -1,4 +1,4 @@
-"""Working on several pages at once, since each call to Vault is mostly waiting."""
+"""Working on several pages at once, since each call to the server is mostly waiting."""
 
 import threading
 from collections import deque
@@ -35,7 +35,7 @@ def each(work: Callable[[int], _T], numbers: Iterable[int]) -> dict[int, _T]:
     try:
         with suppress(RuntimeError):  # Without more threads, this one does the rest.
             for _ in range(min(len(waiting), AT_ONCE) - 1):
-                (helper := threading.Thread(target=take_turns, name="unghost-vault-pages")).start()
+                (helper := threading.Thread(target=take_turns, name="unghost-keys-pages")).start()
                 helpers.append(helper)
         take_turns()
     finally:

@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeVar
 
 from unghost.errors import KeyringError
 from unghost.keyring import slots
-from unghost.keyring.vault import parallel
-from unghost.keyring.vault.client import Client, Conflict, WentBack
+from unghost.keyring.paged import parallel
+from unghost.keyring.paged.store import Conflict, PageStore, WentBack
 
 FORMAT = 1
 SLOTS = 256
@@ -24,8 +24,6 @@ _MOST_CACHED = 4096  # 64 MiB
 _TRIES = 24
 
 _T = TypeVar("_T")
-
-LABEL_DELAY = 0.25
 
 
 class Page(NamedTuple):
@@ -56,53 +54,53 @@ def put(raw: bytearray, number: int, content: bytes, offset: int = 0) -> None:
 class Pages:
     """Without a cache, so any thread may use it."""
 
-    def __init__(self, client: Client, home: bytes) -> None:
-        self._client, self._home = client, home.hex()
+    def __init__(self, store: PageStore, home: bytes) -> None:
+        self._store, self._home = store, home.hex()
 
     def fetch(self, number: int) -> Page:
-        secret = self._client.read(_name(number))
+        secret = self._store.read(_name(number))
         if secret is None:
-            raise self._client.error(f"has lost page {number} of the keyring. Nothing was forgotten by that")
+            raise self._store.error(f"has lost page {number} of the keyring. Nothing was forgotten by that")
         if (secret.data.get("format"), secret.data.get("home")) != (FORMAT, self._home):
-            raise self._client.error(f"has a page {number} that is damaged, or is another home's")
+            raise self._store.error(f"has a page {number} that is damaged, or is another home's")
         try:
             raw = base64.b64decode(secret.data["slots"], validate=True)
         except (KeyError, TypeError, ValueError, binascii.Error):
             raw = b""
         if len(raw) != BYTES:
-            raise self._client.error(f"has a page {number} that is damaged")
+            raise self._store.error(f"has a page {number} that is damaged")
         return Page(secret.version, raw)
 
     def create(self, number: int, raw: bytes) -> Page:
         """One that a crash left behind is kept, since a key must never be replaced."""
         try:
-            return self.store(number, raw, 0)
+            return self.write(number, raw, 0)
         except Conflict:
             return self.fetch(number)
 
-    def change(self, number: int, edit: Callable[[Page, bytearray], None]) -> Page:
+    def change(self, number: int, edit: Callable[[Page, bytearray], object]) -> Page:
         """Never from a cached page: a restored snapshot uses the same version numbers again."""
         for tried in range(_TRIES):
             page = self.fetch(number)
             edit(page, raw := bytearray(page.raw))
             try:
-                return page if raw == page.raw else self.store(number, bytes(raw), page.version)
+                return page if raw == page.raw else self.write(number, bytes(raw), page.version)
             except Conflict:  # Clients that have just started share a page.
                 time.sleep(random.uniform(0, 0.005 * tried))
-        raise self._client.error(f"has a page {number} that keeps changing")
+        raise self._store.error(f"has a page {number} that keeps changing")
 
     def destroy_older(self, number: int, page: Page, *, first_try: bool) -> bool:
         try:
-            return self._client.destroy_before(_name(number), page.version, first_try=first_try)
+            return self._store.destroy_before(_name(number), page.version, first_try=first_try)
         except WentBack as error:
             if error.emptied:  # We took the restored page for an older version, and ours is the only copy left.
                 with suppress(Conflict):
-                    self.store(number, page.raw, error.emptied)
+                    self.write(number, page.raw, error.emptied)
             raise
 
-    def store(self, number: int, raw: bytes, after: int) -> Page:
+    def write(self, number: int, raw: bytes, after: int) -> Page:
         data = {"format": FORMAT, "home": self._home, "slots": base64.b64encode(raw).decode()}
-        return Page(self._client.write(_name(number), data, after), raw)
+        return Page(self._store.write(_name(number), data, after), raw)
 
 
 class Cache:
@@ -139,7 +137,7 @@ def _name(number: int) -> str:
     return f"pages/{number}"
 
 
-# Labels on their way to Vault. A write does not wait for its record's.
+# Labels on their way to the server. A write does not wait for its record's.
 
 
 class Pending(NamedTuple):
@@ -149,11 +147,11 @@ class Pending(NamedTuple):
 
 
 class Labels:
-    def __init__(self, store: Pages) -> None:
-        self._store = store
+    def __init__(self, store: Pages, delay: float) -> None:
+        self._store, self._delay, self._closed = store, delay, threading.Event()
         self._pending: dict[int, list[Pending]] = {}  # By page.
         self._adding, self._sending = threading.Lock(), threading.Lock()
-        self._timer: threading.Timer | None = None
+        self._timer: threading.Thread | None = None
 
     def add(self, labels: list[Pending]) -> None:
         with self._adding:
@@ -164,9 +162,10 @@ class Labels:
         with self._adding:
             if self._timer is None:
                 # No daemon, so that a program which ends without closing its memory still sends them.
-                self._timer = threading.Timer(LABEL_DELAY, self._on_time)
-                self._timer.name, self._timer.daemon = "unghost-vault-labels", False
-                self._timer.start()
+                timer = threading.Thread(target=self._on_time, name="unghost-keys-labels", daemon=False)
+                with suppress(RuntimeError):  # No thread starts once the program is ending.
+                    timer.start()
+                    self._timer = timer
 
     def send(self) -> None:
         """What fails stays for the next time."""
@@ -185,12 +184,15 @@ class Labels:
         _apply(list(self._pending.get(number, ())), page, raw)
 
     def close(self) -> None:
-        if timer := self._timer:
-            timer.cancel()
+        self._closed.set()
         with suppress(KeyringError):  # A key scan puts them back.
             self.send()
 
     def _on_time(self) -> None:
+        due = time.monotonic() + self._delay
+        while threading.main_thread().is_alive() and (left := due - time.monotonic()) > 0:
+            if self._closed.wait(min(left, 0.1)):
+                return
         with self._adding:
             self._timer = None
         with suppress(KeyringError):

@@ -1,0 +1,1 @@
+"""Pages in an S3 bucket."""

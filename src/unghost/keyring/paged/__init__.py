@@ -1,0 +1,1 @@
+"""The keyring as pages on a server, which is Vault or a bucket."""

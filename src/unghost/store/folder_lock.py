@@ -1,0 +1,125 @@
+"""The lock of a home whose data is in a folder and whose keys are on a server, and where that data stands.
+
+Clients cache keys, so the keyring's head names one run of the data. Here a run is one lock file since one start of the
+machine: no copy of the file has its inode and its time of change. A note beside it has what the last turn left. Data
+that lacks that turn's last change was swapped, and touching the lock file then starts another run.
+"""
+
+import os
+import platform
+import struct
+from contextlib import closing, suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+from unghost import disk
+from unghost.errors import Error
+from unghost.keyring.paged.freshness import View
+from unghost.store.engines.protocol import Engine
+from unghost.store.sql.tables import Tables
+
+LOCK = "lock"
+NOTE = "lock.note"
+
+_NOTE = struct.Struct("<B8s?qq")  # The format, a nonce for the head, whether a turn is under way, and the last change.
+_FORMAT = 1
+
+
+class FolderLock:
+    shared = False
+
+    def __init__(self, home: Path, engine: Engine | None) -> None:
+        self._home, self._engine = home, engine
+        self._lock_path, self._note_path = str(home / LOCK), str(home / NOTE)
+        self._lock: disk.File | None = None
+        self._nonce = b""
+
+    def look(self) -> View:
+        return self._view(self._read_note()[0])
+
+    def acquire(self, wait: bool) -> View | None:
+        if not self._home.is_dir():
+            disk.make_folder(self._home)
+        self._lock = disk.File(self._lock_path, os.O_RDWR | os.O_CREAT)
+        try:
+            if self._lock.lock.acquire(wait):
+                return self._begin_turn()
+        except BaseException:
+            self._unlock()
+            raise
+        self._unlock()
+        return None
+
+    def _begin_turn(self) -> View:
+        nonce, cut_short, change = self._read_note()
+        if self._engine and change[0] and not Tables(self._engine).has_change(frozenset([change])):
+            os.utime(self._lock_path)
+        self._nonce = os.urandom(8) if cut_short else nonce  # A client that died may have changed the head.
+        self._write_note(True, change)
+        return self._view(self._nonce)
+
+    def release_on_commit(self) -> None:
+        """Do nothing, since a file's lock costs no round trip."""
+
+    def release(self, *, look: bool) -> View | None:
+        try:
+            if self._lock:
+                self._nonce = os.urandom(8) if look else self._nonce
+                with suppress(
+                    Error, OSError
+                ):  # The files may be closed. The next turn then takes this one for cut short.
+                    last = Tables(self._engine).last_change() if self._engine else ()
+                    self._write_note(False, next(iter(last), self._read_note()[2]))
+                    return self._view(self._nonce) if look else None
+            return None
+        finally:
+            self._unlock()
+
+    def admit_writers(self, on_commit: bool) -> bool:
+        """Every writer takes the file's lock."""
+        return False
+
+    def exclude_writers(self) -> None:
+        """Do nothing, since none was admitted."""
+
+    def note_leased(self, lease: range) -> bool:
+        """The rows show which slots are in use."""
+        return True
+
+    def _unlock(self) -> None:
+        if self._lock:
+            self._lock.close()
+        self._lock = None
+
+    def _view(self, nonce: bytes) -> View:
+        if self._engine is None:
+            return View(object(), self._run(), 0)
+        tip = self._engine.one("SELECT max(position) FROM ledger")
+        return View((tip, nonce), self._run(), Tables(self._engine).slots_needed())
+
+    def _run(self) -> bytes:
+        try:
+            found = os.stat(self._lock_path)
+        except FileNotFoundError:
+            return b"unlocked"
+        return sha256(b"%d/%d/%d/%b" % (found.st_ino, found.st_ctime_ns, found.st_mtime_ns, _boot())).digest()[:12]
+
+    def _read_note(self) -> tuple[bytes, bool, tuple[int, int]]:
+        with suppress(FileNotFoundError, struct.error), closing(disk.File(self._note_path, os.O_RDONLY)) as note:
+            _, nonce, in_turn, number, check = _NOTE.unpack(note.read(_NOTE.size, 0))
+            return nonce, in_turn, (number, check)
+        return b"", True, (0, 0)
+
+    def _write_note(self, in_turn: bool, change: tuple[int, int]) -> None:
+        """It is not synced, since a power cut ends the run."""
+        with closing(disk.File(self._note_path, os.O_RDWR | os.O_CREAT)) as note:
+            note.write(_NOTE.pack(_FORMAT, self._nonce, in_turn, *change), 0)
+
+
+@cache
+def _boot() -> bytes:
+    """Containers on one machine share its start, but not its name. Other systems than Linux give only the name."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    return platform.node().encode()
