@@ -19,6 +19,8 @@ test-all-sides: $(VENV)/.dev
 	$(PYTEST) tests/store --sides=postgres+vault
 	$(PYTEST) tests/store --sides=postgres+folder
 	$(PYTEST) tests/store --sides=sqlite+vault
+	$(PYTEST) tests/store --sides=sqlite+bucket
+	$(PYTEST) tests/store --sides=postgres+bucket
 
 soak: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m support.model.running 1000000
@@ -33,7 +35,7 @@ mutate: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/pytest -p mutation.plugin -q -s tests/rules tests/store tests/guard tests/cluster tests/integrations
 
 cluster: $(VENV)/.cluster
-	@$(BIN)/python deploy/cluster.py start $(CLUSTER)
+	@$(BIN)/python deploy/cluster.py start $(CLUSTER) $(KEYS:%=--keys %)
 
 cluster-stop: $(VENV)/.cluster
 	@$(BIN)/python deploy/cluster.py stop $(CLUSTER)
@@ -73,7 +75,7 @@ $(VENV)/.core: pyproject.toml
 	@touch $@
 
 $(VENV)/.cluster: $(VENV)/.core
-	$(BIN)/python -m pip install --quiet --editable ".[postgres,vault]" psutil
+	$(BIN)/python -m pip install --quiet --editable ".[postgres,s3,vault]" psutil
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.core

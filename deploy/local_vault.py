@@ -4,11 +4,13 @@ import json
 import signal
 from contextlib import suppress
 from pathlib import Path
+from shlex import quote
 
 import hvac
 from processes import Server, find, from_conda, write_private
 
 POLICY = Path(__file__).with_name("policy.hcl")
+PORTS = ("vault", "raft")
 
 
 def program():
@@ -32,6 +34,10 @@ def start(folder, ports):
     client.sys.create_or_update_policy("unghost", POLICY.read_text())
     _provide_token(client, folder / "token")
     return f"vault+http://{address}/secret/unghost?snapshots=none"
+
+
+def exports(folder, ports):
+    return [f'export VAULT_TOKEN="$(cat {quote(str(folder / "token"))})"']
 
 
 def _configure(path, address, raft):

@@ -32,7 +32,7 @@ def from_conda(package):
 
 def environment():
     """Without the variables that could point a program at the user's own servers."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(("PG", "VAULT_"))}
+    return {name: value for name, value in os.environ.items() if not name.startswith(("PG", "VAULT_", "AWS_", "WEED_"))}
 
 
 def run(*command, account, **variables):

@@ -9,7 +9,7 @@ from unghost.store.erasure import late_writes
 
 from support import Clock, sides
 from support.cli import runner
-from support.servers import cluster_home, either_way, pooler, postgres, vault  # noqa: F401
+from support.servers import cluster_home, either_way, pooler, postgres, s3, vault  # noqa: F401
 from support.sides.plugin import (  # noqa: F401
     data_server,
     keys_server,
@@ -32,6 +32,12 @@ def pytest_longest_first(items):
 
 os.environ.update(LANGSMITH_TRACING="false", MEM0_TELEMETRY="False", ANONYMIZED_TELEMETRY="False")
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", OPENAI_AGENTS_DISABLE_TRACING="1")
+
+# No test finds the developer's own AWS account, or asks a metadata service for one.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+os.environ.update(BOTO_CONFIG=os.devnull)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

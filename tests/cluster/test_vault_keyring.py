@@ -423,7 +423,7 @@ def test_a_head_that_cannot_be_is_damaged(one, connect, secrets, field):
 
 @pytest.mark.parametrize("occasion", ["sync", "close", "slots", "destroy", "time"])
 def test_a_label_reaches_vault(one, other, refs, occasion, monkeypatch):
-    monkeypatch.setattr(Client, "timing", Client.timing._replace(labels=0.05 if occasion == "time" else 3600))
+    monkeypatch.setattr(one._labels, "_delay", 0.05 if occasion == "time" else 3600)
     one.label(0, Kind.RECORD, [TAG])
     {
         "sync": one.sync,

@@ -27,7 +27,7 @@ def test_an_ordinary_forget(memory):
     receipt = memory.forget("k")
     gaps = " ".join(receipt.not_covered)
     assert results(receipt) == ("1 removed", "1 of 1 keys read back as destroyed")
-    assert ("paraphrases" in gaps, "key server" in gaps) == (False, on_server("keys"))
+    assert ("paraphrases" in gaps, "key server" in gaps or "provider" in gaps) == (False, on_server("keys"))
 
 
 def test_a_search_says_what_it_cannot_find(memory):

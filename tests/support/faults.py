@@ -16,10 +16,19 @@ from support.reader import slot_offset
 from support.sides import on_server
 
 
+def _page_store():
+    if "AWS_ENDPOINT_URL" not in os.environ:
+        return Client
+    from unghost.keyring.bucket.client import Bucket
+
+    return Bucket
+
+
 def _steps():
-    """In Vault an overwrite becomes final when the older versions are destroyed, so that is its "sync"."""
+    """On a server an overwrite becomes final when the older versions are destroyed, so that is its "sync"."""
     yield from ((disk.File, "write", "write"), (disk.File, "sync", "sync"), (disk, "publish", "publish"))
-    yield from ((Client, "write", "write"), (Client, "destroy_before", "sync"), (SqliteEngine, "commit", "commit"))
+    yield SqliteEngine, "commit", "commit"
+    yield from ((_page_store(), "write", "write"), (_page_store(), "destroy_before", "sync"))
     if on_server("data"):
         from unghost.store.engines.postgres.engine import PostgresEngine
 
@@ -69,7 +78,7 @@ def _failure(step):
 @contextmanager
 def dropping_overwrites(slot=None):
     """The keyring's storage says yes, and keeps that slot, or every slot, as it was."""
-    real_file, real_vault = disk.File.write, Client.write
+    real_file, real_vault = disk.File.write, _page_store().write
 
     def to_file(file, data, at):
         if slot is not None and at != slot_offset(slot):
@@ -85,5 +94,5 @@ def dropping_overwrites(slot=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(disk.File, "write", to_file)
-        patch.setattr(Client, "write", to_vault)
+        patch.setattr(_page_store(), "write", to_vault)
         yield

@@ -1,4 +1,4 @@
-"""Fixtures: PostgreSQL and Vault, each started once for all the tests of a process."""
+"""Fixtures: PostgreSQL, Vault and an S3 server, each started once for all the tests of a process."""
 
 import os
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import pytest
 
 import unghost
 
+from .bucket import seaweedfs
 from .pooler import pgbouncer
 from .stores.langgraph_postgres import cluster
 from .vault import TOKEN, dev_server
@@ -30,6 +31,12 @@ def postgres(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vault():
     with dev_server() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with seaweedfs(tmp_path_factory.mktemp("s3")) as started:
         yield started
 
 

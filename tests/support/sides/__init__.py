@@ -1,7 +1,7 @@
 """The same tests on each pair of sides: `pytest --sides=postgres+vault`.
 
 A test knows a home by a path, and its two sides as `home / "data"` and `home / "keys"`. Where the
-pair has a server for a side, that path stands for a schema or a path in Vault, and holds no file.
+pair has a server for a side, that path stands for a schema, a path in Vault or a prefix in a bucket, and holds no file.
 """
 
 import os
@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-PAIRS = ("sqlite+folder", "postgres+vault", "postgres+folder", "sqlite+vault")
+PAIRS = ("sqlite+folder", "postgres+vault", "postgres+folder", "sqlite+vault", "sqlite+bucket", "postgres+bucket")
+TRUST = 0.25  # Vault's. A bucket's is shortened to it.
 
 _servers = {}  # By side, while a test runs.
 
@@ -28,7 +29,9 @@ def needs_server(side, reason):
 
 
 def sides_on_servers(pair):
-    return [side for side, kind in zip(("data", "keys"), pair.split("+"), strict=True) if kind in ("postgres", "vault")]
+    return [
+        side for side, kind in zip(("data", "keys"), pair.split("+"), strict=True) if kind not in ("sqlite", "folder")
+    ]
 
 
 def on_server(side):
@@ -36,7 +39,7 @@ def on_server(side):
 
 
 def remote(folder):
-    """The schema or the path in Vault that this side stands for. None for a real folder."""
+    """The place on a server that this side stands for. None for a real folder."""
     if server := _servers.get(folder.name):
         return server.place(f"home_{sha256(os.fsencode(folder.parent.absolute())).hexdigest()[:16]}")
     return None
@@ -71,11 +74,9 @@ def await_labels():
 
 
 def await_trust():
-    """A cluster's client hears of every forget at once, but of what others do to Vault only within this time."""
-    if on_server("data") and on_server("keys"):
-        from unghost.keyring.paged import freshness
-
-        time.sleep(freshness.TRUST)
+    """A client hears of every forget at once, but of what others do to its key server only within this time."""
+    if on_server("keys"):
+        time.sleep(TRUST)
 
 
 def await_dead_clients():

@@ -4,7 +4,10 @@ from contextlib import closing
 
 import pytest
 
-from support.sides import serving, sides_on_servers
+from unghost.keyring.vault.client import Client
+
+from support import bucket
+from support.sides import TRUST, serving, sides_on_servers
 from support.vault import TOKEN
 
 
@@ -33,10 +36,12 @@ def data_server(postgres):
 
 
 @pytest.fixture(scope="session")
-def keys_server(vault):
+def keys_server(request):
+    from support.sides.bucket import Bucket
     from support.sides.vault import Vault
 
-    return Vault(vault)
+    in_bucket = request.config.getoption("sides").endswith("bucket")
+    return Bucket(request.getfixturevalue("s3")) if in_bucket else Vault(request.getfixturevalue("vault"))
 
 
 @pytest.fixture
@@ -47,6 +52,9 @@ def pair(request, tmp_path, monkeypatch):
         return
     monkeypatch.setenv("VAULT_TOKEN", TOKEN)
     # The wait is for other clients' caches and labels. The command line is a second client beside `memory`.
-    monkeypatch.setattr("unghost.keyring.paged.freshness.TAKEOVER", 0.3 if "cli" in request.fixturenames else 0)
+    takeover = 0.3 if "cli" in request.fixturenames else 0
+    monkeypatch.setattr(Client, "timing", Client.timing._replace(takeover=takeover))
+    if request.config.getoption("sides").endswith("bucket"):
+        bucket.use(request.getfixturevalue("s3").port, monkeypatch, trust=TRUST, labels=TRUST, takeover=takeover)
     with serving({side: request.getfixturevalue(f"{side}_server") for side in sides}, tmp_path):
         yield
