@@ -58,6 +58,7 @@ bench: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python bench/guard.py
 	PYTHONPATH=tests $(BIN)/python bench/people.py
 	PYTHONPATH=tests $(BIN)/python bench/cluster.py
+	PYTHONPATH=tests $(BIN)/python bench/bucket.py
 	PYTHONPATH=tests $(BIN)/python bench/waiting.py --cluster
 
 residue: $(VENV)/.dev

@@ -34,22 +34,26 @@ def folder():
     shutil.rmtree(made)
 
 
-def deploy(action, folder):
-    return subprocess.run([sys.executable, ROOT / "deploy/cluster.py", action, folder], capture_output=True, text=True)
+def deploy(*arguments):
+    return subprocess.run([sys.executable, ROOT / "deploy/cluster.py", *arguments], capture_output=True, text=True)
 
 
 @posix_only
-def test_the_cluster_serves_the_commands_and_keeps_its_data_through_a_stop(folder, tmp_path):
-    def shell(script):
-        started = deploy("start", folder)
+@pytest.mark.parametrize("keys", ["vault", "bucket"])
+def test_the_cluster_serves_the_commands_and_keeps_its_data_through_a_stop(folder, tmp_path, keys, request):
+    if keys == "bucket":
+        request.getfixturevalue("s3")  # For its skip.
+
+    def shell(script, *options):
+        started = deploy("start", folder, *options)
         assert started.returncode == 0, started.stderr
         lines = f'PATH="{Path(sys.executable).parent}:$PATH"\n{started.stdout}{script}'
         ran = subprocess.run(["bash", "-euc", lines], cwd=tmp_path, capture_output=True, text=True)
         assert ran.returncode == 0, ran.stdout + ran.stderr
         return ran.stdout
 
-    assert "1 connected" in shell(SESSION)
-    assert "Stopped: primary, standby, vault." in deploy("stop", folder).stdout
+    assert "1 connected" in shell(SESSION, "--keys", keys)
+    assert f"Stopped: primary, standby, {keys}." in deploy("stop", folder).stdout
     found = shell("unghost search 'Oslo Denver'; unghost policy")
     assert ("Europe/Oslo" in found, "Denver" in found, "privacy" in found) == (True, False, True)
 

@@ -128,3 +128,52 @@ def test_an_idle_sweep_takes_no_round_trip_for_a_case_that_only_waits(cluster_ho
             trips.clear()
             counts.append((len(memory.sweep().cases), len(trips)))
     assert counts == [(2, counts[0][1]), (10, counts[0][1])]
+
+
+# The declaration is the home's
+
+
+def test_a_careless_client_closes_no_case_and_completes_no_forget(cluster_home, clock):
+    with opened(cluster_home, clock=clock) as careless:
+        careless.write_many([("a", 1), ("b", 2)])
+        opened(cluster_home, "snapshots=7d").close()
+        assert [codes(careless.forget(key)) for key in "ab"] == [["backup-retained"]] * 2
+        assert careless.sweep().receipts == ()
+        assert next(each for each in careless.doctor() if each.check == "key snapshots").advice
+
+
+@pytest.mark.parametrize("side", ["data", "keys"])
+def test_it_outlives_the_rollback_of_either_side(cluster_home, tmp_path, vault, side):
+    urls, secrets = cluster_home._replace(home=tmp_path / "home"), Secrets(vault, cluster_home.name)
+    with opened(urls) as memory:
+        memory.write("k", "secret")
+    data, keys = copy_of(urls.home / "data"), secrets.dump()
+    with opened(urls, "snapshots=7d") as memory:
+        memory.sweep()
+    put_back(data, urls.home / "data") if side == "data" else secrets.load(keys)
+    with opened(urls) as memory:
+        assert "backup-retained" in codes(memory.forget("k"))
+
+
+def test_a_home_from_before_has_it_in_its_open_cases(cluster_home, vault, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("unghost.store.snapshots.settle", lambda storage: None)
+        with opened(cluster_home, "snapshots=7d") as memory:
+            memory.write("k", "secret")
+            memory.forget("k")
+    Secrets(vault, cluster_home.name).change("head", snapshots=None)
+    with opened(cluster_home) as careless:
+        assert (careless.sweep().receipts, len(careless.cases())) == ((), 1)
+
+
+def test_only_the_owners_command_shortens_it(cluster_home, cli, tmp_path):
+    short, long = (("--keys", cluster_home.keys.replace("none", kept)) for kept in ("none", "7d"))
+    cli("write", "k", "secret", *long)
+    assert cli("forget", "k", "--json", *short).json["status"] == "ghost"
+    assert cli("keys", "snapshots", "--json", *short).json == {"seconds": 7 * DAY}
+    assert "URL still says" in cli("keys", "snapshots", "none", *long).err
+    assert "needs a number" in cli("keys", "snapshots", "soon", *short).err
+    assert "declared as none" in cli("keys", "snapshots", "none", *short).out
+    assert cli("sweep", *short).code == 0
+    cli("report", "report.html", *short)
+    assert "the owner shortened" in (tmp_path / "report.html").read_text()

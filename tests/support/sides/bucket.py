@@ -56,10 +56,7 @@ class Objects(Secrets):
 
     def dump(self):
         """Only of the head, whose versions all have the same key, the last one will do."""
-        found = {}
-        for (key, _), content in self.server.versions(self.bucket, f"{self.name}/").items():
-            name, stored = key.removeprefix(f"{self.name}/").removesuffix(".json"), json.loads(content)
-            if name != "probe":
-                found[f"{name.replace('/', '-')}@{stored['version']:06}"] = json.dumps(stored["data"]).encode()
-        earlier = sorted(name for name in found if name.startswith("head@"))[:-1]
-        return {name: content for name, content in sorted(found.items()) if name not in earlier}
+        below = (self.server.versions(self.bucket, f"{self.name}/{start}") for start in ("pages/", "signing"))
+        found = [(key[len(self.name) + 1 : -5], json.loads(content)) for each in below for (key, _), content in each.items()]
+        found += [("head", head)] if (head := self._stored("head"))["version"] else []
+        return {f"{name.replace('/', '-')}@{each['version']:06}": json.dumps(each["data"]).encode() for name, each in found}

@@ -61,7 +61,7 @@ def was_never_versioned(api: Api) -> bool:
 
 
 def remarks(api: Api, head: str) -> list[Remark]:
-    found, lacking = read(api), "so no forget is complete. Grant the rights that docs/how-to/bucket.md lists."
+    found, lacking = read(api), "so no forget is complete. Grant the rights in unghost's deploy/bucket-policy.json."
     problems = [
         f"It {problem}." for is_so, problem in ((found.expiring, _EXPIRING), (found.replicated, _REPLICATED)) if is_so
     ]
