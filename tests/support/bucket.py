@@ -139,7 +139,7 @@ def proxied(port):
                 self.end_headers()
                 self.wfile.write(body if self.command != "HEAD" else b"")
 
-        do_GET = do_PUT = do_HEAD = do_DELETE = serve
+        do_GET = do_POST = do_PUT = do_HEAD = do_DELETE = serve
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

@@ -16,7 +16,7 @@ from pathlib import Path
 from unghost import disk
 from unghost.errors import Error
 from unghost.keyring.paged.freshness import View
-from unghost.store.engines.protocol import Engine
+from unghost.store.engines.protocol import SETTLED, Engine
 from unghost.store.sql.tables import Tables
 
 LOCK = "lock"
@@ -95,8 +95,8 @@ class FolderLock:
     def _view(self, nonce: bytes) -> View:
         if self._engine is None:
             return View(object(), self._run(), 0)
-        tip = self._engine.one("SELECT max(position) FROM ledger")
-        return View((tip, nonce), self._run(), Tables(self._engine).slots_needed())
+        last, settled = self._engine.one(f"SELECT (SELECT max(position) FROM ledger), {SETTLED}")
+        return View((last, nonce), self._run(), Tables(self._engine).slots_needed(), settled=settled)
 
     def _run(self) -> bytes:
         try:

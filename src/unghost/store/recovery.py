@@ -5,6 +5,7 @@ back. If the ledger goes on past it, the keyring was, or a forget was cut short.
 """
 
 from unghost.errors import InvalidInput, KeyringError
+from unghost.keyring.paged.freshness import Freshness
 from unghost.keyring.protocol import Head
 from unghost.keyring.slots import Cause
 from unghost.ledger import chain
@@ -23,6 +24,8 @@ def recover(storage: Storage, *, thorough: bool = False, doubts: Doubts | None =
 
     `doubts` stands for that replay and shortens the key scan. It is only for sides that are in step.
     """
+    if isinstance(lock := storage.keyring.lock, Freshness) and not storage.in_step():
+        lock.confirm()
     head, state = storage.keyring.head(), storage.journal.state()
     storage.cache.clear()
     if thorough:

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from unghost.errors import KeyringError
 from unghost.keyring.paged.head import UNCACHED, UNCLAIMED, Follower, StoredHead
 from unghost.keyring.paged.pages import SLOTS
-from unghost.keyring.paged.store import Timing
+from unghost.keyring.paged.store import Timing, caught_up
 from unghost.keyring.protocol import STAMP_SIZE
 
 _EARLY = 0.7  # Of the trust, after which the head is read in the background.
@@ -35,6 +35,7 @@ class View(NamedTuple):
     labelled: int = 0  # The head's count has been this high.
     anchor: int = 0  # The position of the last ledger entry that the head is to reach.
     epoch: str = ""  # Differs after any such entry, new stamp, policy, restart or restore.
+    settled: int = 0  # The position to which a forget that has ended moved the head.
 
 
 class Data(Protocol):
@@ -72,6 +73,7 @@ class Freshness:
         self._tip_when_locked: object = None
         self._nonce_when_locked = b""
         self._behind = False
+        self._awaited: View | None = None
         self._reader: threading.Thread | None = None
         self._readings: deque[_Reading] = deque(maxlen=1)
         self.closed = threading.Event()
@@ -93,6 +95,18 @@ class Freshness:
     def check(self, view: View) -> None:
         """Read the head, unless it is trusted and the data stands where it did."""
         self._check(view, self._tip)
+        if self._timing.lag and not self._has_reached(view) and view != self._awaited:
+            caught_up(self._timing, self._follower.refresh, lambda _: self._has_reached(view))
+            self._awaited, self._behind = view, self.lags(view)
+
+    def _has_reached(self, view: View) -> bool:
+        """Whether the head has the leases and the finished forgets that the data knows of. A standby's may not."""
+        head = self._follower.head
+        return view.leased <= head.slots and view.settled <= head.position
+
+    def confirm(self) -> None:
+        """Make sure that the head is no standby's older one, before anything is concluded from what it lacks."""
+        self._follower.confirm()
 
     def is_trusted(self) -> bool:
         """Whether the head was read lately. For a client in use it is read in the background, before it is due."""
@@ -174,6 +188,8 @@ class Freshness:
         self.view, self._tip = view, view.tip
 
     def _take_over(self, view: View) -> None:
+        if self._follower.head.server not in (UNCLAIMED, UNCACHED, view.server):
+            self.confirm()
         if self._follower.head.server in (UNCLAIMED, UNCACHED):
             self._follower.change(lambda head: replace(head, server=view.server))
         elif view.server != self._follower.head.server:
@@ -186,6 +202,8 @@ class Freshness:
         """A restored snapshot has the keys that were made ahead, but neither their labels nor that they are in use."""
         if self.lags(view):
             self._follower.refresh()
+        if self.lags(view):
+            self.confirm()
         head = self._follower.head
         if (leased := min(view.leased, head.pages * SLOTS)) > head.slots or view.labelled > head.labelled:
             self._follower.change(

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from unghost.keyring.paged.store import Conflict, PageStore
+from unghost.errors import KeyringError
+from unghost.keyring.paged.store import Conflict, PageStore, caught_up
 from unghost.keyring.protocol import NeedsTurn
 from unghost.keyring.slots import TOO_HIGH
 
@@ -105,6 +106,21 @@ class Follower:
                     break
         raise self._store.error("was restored, or taken over by another database, in the middle of a change")
 
+    def confirm(self) -> None:
+        """Prove that the head is the current one by writing it as it is, since no standby answers a write."""
+        if not self._store.timing.lag:
+            return
+        for _ in range(_TRIES):
+            version = self.version
+            with suppress(Conflict):
+                with suppress(KeyringError):  # Whatever needs to write next reports it.
+                    self._write(self.head)
+                return
+            self.refresh()
+            if self.version == version:
+                break
+        raise self._store.error("answers with a head that is out of date. Send requests to the active node")
+
     def count_labels(self) -> int:
         """See to it that the count grows from what it is now, and return it. Another client's step serves as well."""
         wanted = self.head.labelled + 1
@@ -136,7 +152,7 @@ class Follower:
         self.version, self.head = self._store.write(NAME, msgspec.to_builtins(new), self.version), new
 
     def read(self) -> tuple[int, StoredHead]:
-        secret = self._store.read(NAME)
+        secret = caught_up(self._store.timing, lambda: self._store.read(NAME))
         if secret is None:
             raise self._store.error("has no keyring. Nothing can be read without it, and nothing was forgotten")
         if type(found := secret.data.get("format")) is int and found > FORMAT:

@@ -17,7 +17,7 @@ from unghost.keyring.paged import head, pages, parallel, signing_key
 from unghost.keyring.paged.freshness import Data, Freshness
 from unghost.keyring.paged.head import Follower, StoredHead
 from unghost.keyring.paged.pages import SLOTS, Cache, Labels, Page, Pages, Pending
-from unghost.keyring.paged.store import Conflict, Copies, PageStore
+from unghost.keyring.paged.store import Conflict, Copies, PageStore, caught_up
 from unghost.keyring.protocol import STAMP_SIZE, Destruction, Head, Labelling, NeedsTurn, Traits
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State
 
@@ -149,7 +149,8 @@ class PagedKeyring:
 
     def _raw(self, number: int) -> bytes:
         if number // SLOTS >= self.follower.head.pages and not self.lock.turn:
-            self.follower.refresh()  # Another client may have made the page since this call began.
+            # Another client may have made the page since this call began.
+            caught_up(self.store.timing, self.follower.refresh, lambda _: number // SLOTS < self.follower.head.pages)
         return self._cache.get(number // SLOTS).slot(number) if 0 <= number // SLOTS < self.follower.head.pages else b""
 
     def _pages_of(self, numbers: Iterable[int]) -> list[int]:

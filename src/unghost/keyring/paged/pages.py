@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 from unghost.errors import KeyringError
 from unghost.keyring import slots
 from unghost.keyring.paged import parallel
-from unghost.keyring.paged.store import Conflict, PageStore, WentBack
+from unghost.keyring.paged.store import Conflict, PageStore, WentBack, caught_up
 
 FORMAT = 1
 SLOTS = 256
@@ -58,7 +58,7 @@ class Pages:
         self._store, self._home = store, home.hex()
 
     def fetch(self, number: int) -> Page:
-        secret = self._store.read(_name(number))
+        secret = caught_up(self._store.timing, partial(self._store.read, _name(number)))
         if secret is None:
             raise self._store.error(f"has lost page {number} of the keyring. Nothing was forgotten by that")
         if (secret.data.get("format"), secret.data.get("home")) != (FORMAT, self._home):

@@ -7,7 +7,7 @@ from msgspec import Struct, ValidationError, convert, to_builtins
 from msgspec.structs import replace
 
 from unghost.keyring.paged.head import Follower
-from unghost.keyring.paged.store import Conflict, PageStore
+from unghost.keyring.paged.store import Conflict, PageStore, caught_up
 
 NAME = "signing"
 FORMAT = 1
@@ -48,7 +48,7 @@ def _replace(store: PageStore, follower: Follower, keys: Keys, after: int) -> No
 
 
 def _read(store: PageStore) -> tuple[int, Keys]:
-    secret = store.read(NAME)
+    secret = caught_up(store.timing, lambda: store.read(NAME))
     with suppress(ValidationError, ValueError):
         if secret and (stored := convert(secret.data, _Stored)).format == FORMAT:
             public = tuple(map(Ed25519PublicKey.from_public_bytes, stored.public))

@@ -2,9 +2,10 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from unghost.errors import InvalidInput, KeyringError
 from unghost.rules.durations import seconds
@@ -14,6 +15,8 @@ from unghost.rules.vocabulary import word
 MOST_RESERVE = 1 << 24
 
 _OPTIONS = ("snapshots", "reserve", "timeout")
+
+_T = TypeVar("_T")
 
 
 class Secret(NamedTuple):
@@ -38,6 +41,7 @@ class Timing(NamedTuple):
     labels: float  # For which it collects records' labels before it sends them.
     takeover: float  # Longer than both.
     linger: float = 0.0  # For which it goes on reading the head in the background after its last call.
+    lag: float = 0.0  # By which a read may be out of date, if a standby answers it.
 
 
 class Copies(NamedTuple):
@@ -94,6 +98,16 @@ class PageStore(Protocol):
 
     def copies(self) -> Copies: ...
     def remarks(self) -> list[Remark]: ...
+
+
+def caught_up(timing: Timing, read: Callable[[], _T], is_current: Callable[[_T], object] = bool) -> _T:
+    """Read until the answer is current, or a standby has had its time to catch up. Return the last answer."""
+    deadline, pause = time.monotonic() + timing.lag, 0.005
+    while True:
+        is_last = time.monotonic() >= deadline
+        if is_current(found := read()) or is_last:
+            return found
+        time.sleep(pause := min(2 * pause, 0.05))
 
 
 def is_loopback(host: str) -> bool:

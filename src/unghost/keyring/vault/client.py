@@ -1,25 +1,34 @@
-"""The few KV v2 calls that the keyring needs, each with a bounded wait."""
+"""The few KV v2 calls that the keyring needs, each with a bounded wait.
+
+A standby may answer a read with an older state, so a read that lacks what this process knows is repeated for up to
+`Timing.lag`. What is still older then was restored. No consistency header is sent, since a server may honour
+none, and the index in `X-Vault-Index` would cover only this client's own writes.
+"""
 
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urljoin
 
 from unghost import extras
 from unghost.errors import KeyringError
-from unghost.keyring.paged.store import Conflict, Copies, Remark, Secret, Timing, WentBack
+from unghost.keyring.paged.store import Conflict, Copies, Remark, Secret, Timing, WentBack, caught_up
+from unghost.keyring.vault import token as tokens
 from unghost.keyring.vault.address import VaultAddress, is_private
 
 _REST = 1.0  # After giving up, calls fail at once for this long, so that one forget does not wait many times.
 _PRUNED = 2  # Versions below the listed ones that a write which failed may have left behind.
 _FOREIGN = "answers, but not as Vault does. Check the URL, and any proxy in between"
 
+# By address and name, the version that each secret is known to have reached. A process has many connections.
+_reached: dict[str, dict[str, int]] = {}
+
 
 class Client:
-    timing = Timing(trust=0.25, labels=0.25, takeover=1.0)
+    timing = Timing(trust=0.25, labels=0.25, takeover=1.0, lag=0.7)
     how = "slots overwritten by check-and-set, older versions destroyed, and page and metadata read back"
     not_covered = (
         "the key server's own log and free pages, which it encrypts, an audit device that logs raw, and lagging nodes"
@@ -39,6 +48,7 @@ class Client:
         self._vault.adapter.session.trust_env = False  # No proxy that the user did not mean for keys.
         self._vault.adapter.session.hooks["response"].append(self._vet_redirect)
         self._unpruned: set[str] = set()
+        self._reached = _reached.setdefault(str(address), {})
         self._resting: tuple[float, str] = (0.0, "")
         self._closed = threading.Event()
         threading.Thread(target=self._keep_token, name="unghost-vault-token", daemon=True).start()
@@ -51,6 +61,18 @@ class Client:
         return KeyringError(f"Vault at {self.address} {problem}.")
 
     def read(self, name: str) -> Secret | None:
+        known = self._reached.get(name, 0)
+        found = caught_up(self.timing, lambda: self._read(name), lambda found: _version(found) >= known)
+        if _version(found) < known:  # A snapshot was restored, so waiting for the other secrets would be in vain too.
+            self._reached.clear()
+        self._note(name, _version(found))
+        return found
+
+    def _note(self, name: str, version: int) -> None:
+        if version > self._reached.get(name, 0):
+            self._reached[name] = version
+
+    def _read(self, name: str) -> Secret | None:
         answer = self._call("get", "data", name)
         if answer is None:
             return None
@@ -65,13 +87,18 @@ class Client:
         return Secret(version, data)
 
     def write(self, name: str, data: dict[str, Any], after: int) -> int:
-        answer = self._call("post", "data", name, {"options": {"cas": after}, "data": data}, repeat=not after)
+        try:
+            answer = self._call("post", "data", name, {"options": {"cas": after}, "data": data}, repeat=not after)
+        except _Overtaken:
+            self._note(name, after + 1)
+            raise
         if not isinstance(answer, dict):
             raise self.error("is not a KV version 2 mount")
         if "cleaning up old versions" in str(answer.get("warnings")):
             self._unpruned.add(name)
         self._refuse_expiry(answer["data"]["deletion_time"])
-        return int(answer["data"]["version"])
+        self._note(name, version := int(answer["data"]["version"]))
+        return version
 
     def destroy_before(self, name: str, version: int, *, first_try: bool = False) -> bool:
         with suppress(_Forbidden):
@@ -85,7 +112,9 @@ class Client:
         return Copies()
 
     def remarks(self) -> list[Remark]:
-        return []
+        with suppress(self._errors.VaultError, KeyringError, OSError, KeyError, TypeError):
+            return [tokens.remark(self._vault.auth.token, (self._errors.InvalidRequest, self._errors.Forbidden))]
+        return [Remark(tokens.CHECK, True, "Vault did not say when it ends. Run doctor again", advice=True)]
 
     def _destroy_before(self, name: str, version: int, first_try: bool) -> bool:
         """Whether Vault acknowledged it, and the metadata then shows every older version as destroyed.
@@ -98,20 +127,33 @@ class Client:
         else:
             oldest = min(self._versions_before(name, version), default=version)
             due = set(range(max(oldest - _PRUNED, 1), version))
+        awaited: set[int] = set()
         for _ in range(4):
+            named: set[int] = set()
             if due:
                 with suppress(Conflict):
                     self._call("post", "destroy", name, {"versions": sorted(due)}, repeat=False)
-                    due.clear()
-            due.update(number for number, gone in self._versions_before(name, version).items() if not gone)
+                    named, due = due, set()
+            listed = self._versions_before(name, version, named - awaited)
+            awaited |= named
+            due.update(number for number, gone in listed.items() if not gone)
             if not due:
                 self._unpruned.discard(name)
                 return True
         return False
 
-    def _versions_before(self, name: str, version: int) -> dict[int, bool]:
-        """Those listed, and whether each is destroyed. One that is only deleted can be undeleted."""
-        answer = self._call("get", "metadata", name)
+    def _versions_before(self, name: str, version: int, destroyed: Collection[int] = ()) -> dict[int, bool]:
+        """Return those listed, and whether each is destroyed. One that is only deleted can be undeleted.
+
+        A standby is given time to show `version`, and the versions that were just `destroyed`.
+        """
+
+        def is_current(answer: Any) -> bool:
+            if not answer or answer["data"]["current_version"] < version:
+                return False
+            return all(about["destroyed"] for n, about in answer["data"]["versions"].items() if int(n) in destroyed)
+
+        answer = caught_up(self.timing, lambda: self._call("get", "metadata", name), is_current)
         if (current := answer["data"]["current_version"] if answer else 0) < version:
             error = WentBack(*self.error("went back to an earlier state in the middle of a change").args)
             error.emptied = current if current and answer["data"]["versions"][str(current)]["destroyed"] else None
@@ -167,7 +209,7 @@ class Client:
                 return error.json if error.json.get("data") else None
         except errors.InvalidRequest as error:
             if "check-and-set" in str(error.errors):
-                raise Conflict from None
+                raise _Overtaken from None
             if "Upgrading from non-versioned" in str(error.errors):
                 raise _Outage("is still preparing the mount") from None
             problem = f"refused a request on {path} as invalid"
@@ -196,9 +238,19 @@ class Client:
             wait = min(max(wait / 2, 1.0), 60.0)
             with suppress(self._errors.VaultError, KeyringError, OSError, KeyError, TypeError):
                 try:
-                    wait = max(self._vault.auth.token.renew_self()["auth"]["lease_duration"] / 3, 0.2)
+                    lease = tokens.renew(self._vault.auth.token)
+                    tokens.warn_if_ending(lease, self._vault.token)
+                    wait = max(lease.seconds / 3, 0.2)
                 except (self._errors.InvalidRequest, self._errors.Forbidden):
                     wait = 600.0
+
+
+def _version(secret: Secret | None) -> int:
+    return secret.version if secret else 0
+
+
+class _Overtaken(Conflict):
+    """Check-and-set found another version."""
 
 
 class _Forbidden(KeyringError):

@@ -10,6 +10,14 @@ from unghost.ledger.receipts import Check
 CHANGES = ("INSERT", "UPDATE", "DELETE")
 LANE_BITS = 48  # In the log of changes, a number's higher bits are its lane.
 
+# The last anchor before a recent outcome. A forget moves the keyring's head there before it logs the outcome.
+SETTLED = """coalesce((
+    SELECT position FROM ledger WHERE event != 'outcome' AND position < (
+        SELECT position FROM (SELECT position, event FROM ledger ORDER BY position DESC LIMIT 64) recent
+        WHERE event = 'outcome' LIMIT 1
+    ) ORDER BY position DESC LIMIT 1
+), 0)"""
+
 
 class Overtaken(Exception):
     """Another client changed what a transaction relied on, so nothing of it was stored."""

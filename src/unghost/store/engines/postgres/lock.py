@@ -14,6 +14,7 @@ from unghost.keyring.paged.freshness import View
 from unghost.store.crypto import Row
 from unghost.store.engines.postgres import checks
 from unghost.store.engines.postgres.engine import PostgresEngine, Query
+from unghost.store.engines.protocol import SETTLED
 
 _FILE = "pg_relation_filenode('records')"
 _DATABASE = "(SELECT oid::bigint FROM pg_database WHERE datname = current_database())"
@@ -30,7 +31,7 @@ _EPOCH = f"""concat_ws('/',
     {_FILE}, extract(epoch FROM pg_postmaster_start_time()))
 """
 _LOOK = f"""
-SELECT {_EPOCH}, (SELECT max(position) FROM ledger), slots, labelled,
+SELECT {_EPOCH}, (SELECT max(position) FROM ledger), slots, labelled, {SETTLED},
     extract(epoch FROM pg_postmaster_start_time())::text, {_DATABASE}
 FROM leases
 """
@@ -95,10 +96,11 @@ class PostgresLock:
     def _view(self, found: Sequence[Any] | None) -> View:
         if not found or found[0].count("/") != 6:
             raise StorageError("The database is being restored, or its restore was cut short.")
-        epoch, last, leased, labelled, *run = found
+        epoch, last, leased, labelled, settled, *run = found
         _, anchor, _, policy, _, file, _ = epoch.split("/")
         self._policy = f"{policy}/{file}"
-        return View((epoch, last, leased), _digest(tuple(run)) + file.encode(), leased, labelled, int(anchor), epoch)
+        server = _digest(tuple(run)) + file.encode()
+        return View((epoch, last, leased), server, leased, labelled, int(anchor), epoch, settled)
 
     # The turn
 
