@@ -100,9 +100,14 @@ def main():
         print("| median, and mean requests | " + " | ".join(memories) + " |\n" + "|---" * 4 + "|")
         began, before = time.monotonic(), requests[True]
         for job, how in JOBS.items():
-            cells = [f"{ms:.3g} ms" + f", {sent:.2g}" * bool(places[name]) for name, (ms, sent) in measure(memories, *how).items()]
+            cells = [
+                f"{ms:.3g} ms" + f", {sent:.2g}" * bool(places[name])
+                for name, (ms, sent) in measure(memories, *how).items()
+            ]
             print(f"| {job} | {' | '.join(cells)} |")
-        print(f"\nIn the background: {(requests[True] - before) / 2 / (time.monotonic() - began):.1f} requests a second.")
+        print(
+            f"\nIn the background: {(requests[True] - before) / 2 / (time.monotonic() - began):.1f} requests a second."
+        )
 
 
 if __name__ == "__main__":

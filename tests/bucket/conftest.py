@@ -40,7 +40,7 @@ def place(s3, proxy, home):
 
 @pytest.fixture
 def filled(place, clock):
-    with place.open("snapshots=none&timeout=1s", clock=clock) as memory:
+    with place.open(clock=clock) as memory:
         memory.write("a", "secret", subjects=["alice"])
         memory.write("b", "bystander", subjects=["bob"])
         yield memory

@@ -5,11 +5,12 @@ import shutil
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 
 import unghost
-from unghost import admin
+from unghost import KeyringError, admin
 
 from support import DAY, bucket, codes, contents, copy_of, posix_only, problems, put_back
 from support.stores.langgraph_postgres import wait_for
@@ -46,9 +47,9 @@ def test_a_case_that_was_lost_with_the_machine_is_opened_again(place, clock, tmp
     with place.open(clock=clock) as memory:
         memory.finish_restore()
         assert [codes(case) for case in memory.cases()] == [["backup-retained"]]
-        assert [caution.code for caution in memory.forget_subject("alice").cautions] == ["outside-scope"]
+        assert memory.forget_subject("alice").status == "ghost"
         clock.advance(8 * DAY)
-        assert [receipt.status for receipt in memory.sweep().receipts] == ["erased"]
+        assert [receipt.status for receipt in memory.sweep().receipts] == ["erased", "erased"]
 
 
 def test_the_old_machine_serves_nothing_that_the_new_one_forgot(place, proxy, monkeypatch, tmp_path):
@@ -84,6 +85,7 @@ def test_an_ordinary_write_and_a_warm_read_ask_the_bucket_nothing(place, proxy, 
     home = place.home if data == "sqlite" else f"{request.getfixturevalue('postgres').dsn}?schema=b{place.bucket[7:]}"
     with unghost.open(home, keys=place.keys) as memory:
         memory.write("first", 0, namespace="users/alice", subjects=["alice"])
+        memory.read("first", namespace="users/alice")
         proxy.requests.clear()
         for number in range(20):
             memory.write(str(number), number, namespace="users/alice", subjects=["alice"])
@@ -100,8 +102,8 @@ def test_nor_does_a_read_after_a_pause(place, proxy, monkeypatch):
         before = len(heads := memory._home._storage.keyring.lock._readings)
         proxy.requests.clear()
         wait_for(lambda: sum(each.is_a("GET", "head") for each in proxy.requests) > 2 and len(heads) > before)
-        monkeypatch.setattr(Bucket, "read", None)
-        assert memory.read("k") == 1
+        with mock.patch.object(Bucket, "read", side_effect=KeyringError("It is away.")):
+            assert memory.read("k") == 1
 
 
 def test_a_program_that_never_closes_sends_its_labels_as_it_ends(place):

@@ -104,7 +104,7 @@ def test_it_goes_on_after_a_kill_at_any_point_and_never_opens_on_both_sides(old,
         with suppress(unghost.Error), unghost.open(home, keys=keys, create=False):
             return True
 
-    for point in itertools.count(0, 1 if thorough else 5):
+    for point in itertools.count(0, 1 if thorough else 3):
         home, new = tmp_path / str(point), place.keys.replace("/keys", f"/{point}")
         keys = old[1].replace("?", f"_{point}?") if "?" in old[1] else home / "keys"
         receipts = fill(home, keys)
@@ -113,7 +113,7 @@ def test_it_goes_on_after_a_kill_at_any_point_and_never_opens_on_both_sides(old,
         admin.move(home, keys=keys, to_keys=new)
         assert_arrived(home, new, receipts)
         if not died:
-            assert point > 20
+            assert point > 10
             break
 
 

@@ -79,7 +79,7 @@ def test_object_lock_that_came_later_leaves_a_ghost(place, filled, s3):
     ("prefix", "action", "refused"),
     [
         ("", {"Expiration": {"Days": 3650}}, True),
-        ("keys/", {"Transitions": [{"Days": 30, "StorageClass": "GLACIER"}]}, True),
+        ("keys/pages", {"Expiration": {"Days": 1}}, True),
         ("keys/", {"NoncurrentVersionExpiration": {"NoncurrentDays": 1}}, False),
         ("backups/", {"Expiration": {"Days": 30}}, False),
     ],
@@ -95,6 +95,14 @@ def test_a_rule_that_would_take_the_pages_away_is_refused(place, filled, s3, tmp
     for home, keys in ((place.home, place.keys), (tmp_path / "new", place.keys.replace("/keys", "/keys/new"))):
         with pytest.raises(KeyringError, match="lifecycle rule"):
             unghost.open(home, keys=keys)
+
+
+@pytest.mark.parametrize(("storage", "refused"), [("GLACIER", True), ("STANDARD_IA", False)])
+def test_so_is_one_that_archives_them(filled, proxy, storage, refused):
+    rule = f"<Status>Enabled</Status><Transition><Days>9</Days><StorageClass>{storage}</StorageClass></Transition>"
+    body = f"<LifecycleConfiguration><Rule>{rule}</Rule></LifecycleConfiguration>".encode()
+    with proxy.answering("GET", "?lifecycle", (200, {}, body)):
+        assert problems(filled) == ["bucket"] * refused
 
 
 @pytest.mark.parametrize("setting", ["replication", "object-lock", "lifecycle"])

@@ -62,8 +62,8 @@ def test_a_vault_that_keeps_older_versions_earns_no_erased(cluster_home, monkeyp
         with monkeypatch.context() as patch:
             patch.setattr(Client, "_call", deaf)
             receipt = memory.forget("k")
-        assert (receipt.status, "backup-retained" in codes(receipt)) == ("ghost", True)
-        assert (memory.cases(), memory.receipts()[-1].status) == ([], "erased")
+        assert (receipt.status, codes(receipt)) == ("ghost", ["key-retained"])
+        assert [each.status for each in memory.sweep().receipts] == ["erased"]
 
 
 @pytest.mark.parametrize("part", ["data", "destroy"])
@@ -153,8 +153,8 @@ def test_a_rate_limit_is_waited_out(mount, vault):
         memory.doctor()
         vault.client.write_data("sys/quotas/rate-limit/slow", data={"path": mount.path, "rate": 1, "interval": "1s"})
         keyring = memory._home.read(lambda sides: sides.keyring)
-        version, head = keyring.client.read("head")
-        assert keyring.client.write("head", head, version) == version + 1
+        version, head = keyring.store.read("head")
+        assert keyring.store.write("head", head, version) == version + 1
 
 
 def answering(monkeypatch, status, headers):
@@ -237,7 +237,7 @@ def test_the_written_policy_is_enough_and_the_token_is_renewed(cluster_home, vau
 
 @pytest.mark.parametrize(
     "without",
-    [('"create", ', ""), ('"read", ', ""), (', "update"', ""), ("secret/destroy", "x"), ("secret/metadata", "x")],
+    [('"create", ', ""), ('"read", ', ""), (', "update"', "")],
 )
 def test_every_right_in_the_policy_is_needed(cluster_home, vault, monkeypatch, without):
     monkeypatch.setenv("VAULT_TOKEN", token_for(vault, POLICY.replace(*without), cluster_home.name))
@@ -250,6 +250,15 @@ def test_every_right_in_the_policy_is_needed(cluster_home, vault, monkeypatch, w
 
     with pytest.raises(unghost.KeyringError, match="its policy may lack"):
         forget()
+
+
+@pytest.mark.parametrize("without", ["secret/destroy", "secret/metadata"])
+def test_without_the_rights_on_versions_it_serves_but_earns_no_erased(cluster_home, vault, monkeypatch, without):
+    monkeypatch.setenv("VAULT_TOKEN", token_for(vault, POLICY.replace(without, "x"), cluster_home.name))
+    with opened(cluster_home) as memory:
+        memory.write("k", "secret")
+        assert codes(memory.forget("k")) == ["key-retained"]
+        assert problems(memory) == ["cases"]
 
 
 def test_tls_is_verified(tmp_path, monkeypatch):

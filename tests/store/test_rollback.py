@@ -9,7 +9,7 @@ import unghost
 
 from support import DAY, codes, contents, copy_of, posix_only, problems, put_back
 from support.reader import live_keys, recoverable
-from support.sides import needs_folder, on_server
+from support.sides import address, needs_folder, on_server
 
 
 class BackendClient:
@@ -164,7 +164,7 @@ def test_an_older_keyring_and_later_data_of_the_same_age(site):
     site.memory.write("c", "newer")
     newer = copy_of(site.data)
     assert site.swap(keys, site.keys).read("c") == "newer"
-    if on_server("data") and on_server("keys"):
+    if on_server("keys") and (on_server("data") or address(site.data.parent)[1].startswith("s3:")):
         site.memory.doctor()  # There a write moves no stamp, so nothing shows that its label has gone.
     assert site.swap(data, site.data).forget("c").status == "erased"
     assert recoverable(newer, site.keys) == ["bystander", "secret"]

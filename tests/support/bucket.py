@@ -5,7 +5,7 @@ import itertools
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from unittest import mock
@@ -39,10 +39,14 @@ def use(port, monkeypatch, **timing):
 
 class Server(NamedTuple):
     port: int
+    master: int
     s3: object
 
     def new_bucket(self, *, versioned=False, **options):
         self.s3.create_bucket(Bucket=(name := f"bucket-{next(_numbers)}"), **options)
+        with closing(http.client.HTTPConnection("127.0.0.1", self.master)) as master:
+            master.request("GET", f"/vol/grow?collection={name}&count=1")  # By itself it takes up to 20 s for that.
+            assert master.getresponse().status == 200
         if versioned:
             self.set_versioning(name, "Enabled")
         return name
@@ -70,7 +74,7 @@ def seaweedfs(folder):
         missing("SeaweedFS")
     with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as process:
         try:
-            server = Server(ports["s3.port"], local_bucket.client(ports["s3.port"], KEY, SECRET))
+            server = Server(ports["s3.port"], ports["master.port"], local_bucket.client(ports["s3.port"], KEY, SECRET))
             wait_for(lambda: local_bucket.takes_writes(server.s3))
             yield server
         finally:
@@ -98,8 +102,7 @@ class Proxy:
         self._target, self.requests, self.rule = port, [], lambda request, forward: forward(request)
 
     def forward(self, request):
-        with ExitStack() as stack:
-            stack.callback((connection := http.client.HTTPConnection("127.0.0.1", self._target)).close)
+        with closing(http.client.HTTPConnection("127.0.0.1", self._target)) as connection:
             connection.request(request.method, request.path, request.body, request.headers)
             answer = connection.getresponse()
             return answer.status, dict(answer.getheaders()), answer.read()

@@ -112,6 +112,12 @@ def attach(where: Locations, clock: Callable[[], float], policy: LastGood | None
     return storage
 
 
+def require_fit(storage: Storage) -> None:
+    """Refuse a key server that would lose the keys. It is asked once, as a memory is opened."""
+    if isinstance(storage.keyring, PagedKeyring):
+        storage.keyring.store.require_fit(new=False)
+
+
 class DataSide(NamedTuple):
     engine: Engine
     policy: PolicySource
@@ -253,8 +259,6 @@ def _server_key_side(
         lock = (data and data.lock) or cast(Data, _NoLock())
     keyring = PagedKeyring(store, lock, where.unused_key_folder)
     stack.callback(keyring.lock.closed.set)
-    if data:
-        store.require_fit(new=False)
     return keyring, receipts.Signer(
         lambda: receipts.SigningKeys(*paged_signing_key.load(store)), lambda: keyring.follower.head.signer
     )

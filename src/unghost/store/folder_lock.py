@@ -8,7 +8,7 @@ that lacks that turn's last change was swapped, and touching the lock file then 
 import os
 import platform
 import struct
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -24,6 +24,10 @@ NOTE = "lock.note"
 
 _NOTE = struct.Struct("<B8s?qq")  # The format, a nonce for the head, whether a turn is under way, and the last change.
 _FORMAT = 1
+_LOOK = f"""
+SELECT (SELECT max(position) FROM ledger),
+    (SELECT position FROM ledger WHERE event != 'outcome' ORDER BY position DESC LIMIT 1), {SETTLED}
+"""
 
 
 class FolderLock:
@@ -95,8 +99,9 @@ class FolderLock:
     def _view(self, nonce: bytes) -> View:
         if self._engine is None:
             return View(object(), self._run(), 0)
-        last, settled = self._engine.one(f"SELECT (SELECT max(position) FROM ledger), {SETTLED}")
-        return View((last, nonce), self._run(), Tables(self._engine).slots_needed(), settled=settled)
+        last, anchor, settled = self._engine.one(_LOOK)
+        needed = Tables(self._engine).slots_needed()
+        return View((last, nonce), self._run(), needed, anchor=anchor or 0, settled=settled)
 
     def _run(self) -> bytes:
         try:
@@ -106,15 +111,15 @@ class FolderLock:
         return sha256(b"%d/%d/%d/%b" % (found.st_ino, found.st_ctime_ns, found.st_mtime_ns, _boot())).digest()[:12]
 
     def _read_note(self) -> tuple[bytes, bool, tuple[int, int]]:
-        with suppress(FileNotFoundError, struct.error), closing(disk.File(self._note_path, os.O_RDONLY)) as note:
-            _, nonce, in_turn, number, check = _NOTE.unpack(note.read(_NOTE.size, 0))
+        with suppress(FileNotFoundError, struct.error), open(self._note_path, "rb", buffering=0) as note:
+            _, nonce, in_turn, number, check = _NOTE.unpack(note.read(_NOTE.size))
             return nonce, in_turn, (number, check)
         return b"", True, (0, 0)
 
     def _write_note(self, in_turn: bool, change: tuple[int, int]) -> None:
         """It is not synced, since a power cut ends the run."""
-        with closing(disk.File(self._note_path, os.O_RDWR | os.O_CREAT)) as note:
-            note.write(_NOTE.pack(_FORMAT, self._nonce, in_turn, *change), 0)
+        with open(os.open(self._note_path, os.O_RDWR | os.O_CREAT, 0o600), "wb", buffering=0) as note:
+            note.write(_NOTE.pack(_FORMAT, self._nonce, in_turn, *change))
 
 
 @cache

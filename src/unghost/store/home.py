@@ -96,7 +96,7 @@ class Home:
             except OSError as error:
                 raise disk.failure(f"make a home at {where.data_at}", error) from None
         try:
-            self.read(lambda storage: None)
+            self.read((lambda storage: None) if shared else connections.require_fit)
         except BaseException:
             self.close()
             raise

@@ -57,6 +57,10 @@ class Objects(Secrets):
     def dump(self):
         """Only of the head, whose versions all have the same key, the last one will do."""
         below = (self.server.versions(self.bucket, f"{self.name}/{start}") for start in ("pages/", "signing"))
-        found = [(key[len(self.name) + 1 : -5], json.loads(content)) for each in below for (key, _), content in each.items()]
+        found = [
+            (key[len(self.name) + 1 : -5], json.loads(content)) for each in below for (key, _), content in each.items()
+        ]
         found += [("head", head)] if (head := self._stored("head"))["version"] else []
-        return {f"{name.replace('/', '-')}@{each['version']:06}": json.dumps(each["data"]).encode() for name, each in found}
+        return {
+            f"{name.replace('/', '-')}@{each['version']:06}": json.dumps(each["data"]).encode() for name, each in found
+        }

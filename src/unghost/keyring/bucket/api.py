@@ -55,23 +55,21 @@ class Api:
 
     def call(self, operation: str, **arguments: object) -> dict[str, Any]:
         """Make a request, and again while the server is busy or away. So it must be one that can be repeated."""
-        until, problem = self._resting
         deadline, pause, renewed = time.monotonic() + self.address.timeout, 0.02, False
-        while time.monotonic() >= until:
+        while True:
+            if time.monotonic() < self._resting[0]:
+                raise self.error(self._resting[1])
             try:
                 return self._request(operation, arguments)
-            except _Outage as outage:
-                problem = str(outage)
             except _StaleCredentials as stale:
                 if renewed:
                     raise self.error(f"refused the credentials ({stale}). They may have expired") from None
                 self._s3, renewed = self._connect(), True  # An agent may have put new ones in place.
-                continue
-            if time.monotonic() + pause >= deadline:
-                self._resting = (until := time.monotonic() + _REST, problem)
-            else:
+            except _Outage as outage:
+                if time.monotonic() + pause >= deadline:
+                    self._resting = (time.monotonic() + _REST, str(outage))
+                    raise self.error(str(outage)) from None
                 time.sleep(random.uniform(0.5, 1) * (pause := min(2 * pause, 1.0)))
-        raise self.error(problem)
 
     def _request(self, operation: str, arguments: dict[str, object]) -> dict[str, Any]:
         try:

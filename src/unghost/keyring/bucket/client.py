@@ -40,6 +40,7 @@ class _Object(NamedTuple):
 
 class Bucket:
     timing = Timing(trust=5.0, labels=5.0, takeover=6.0, linger=600.0)
+    is_far = True
     name = "keyring in a bucket"
     how = "slots overwritten by a conditional write, older versions deleted and listed again, and the page read back"
     not_covered = "what the bucket's provider keeps of overwritten objects, and copies that others made of the bucket"

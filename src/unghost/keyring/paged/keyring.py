@@ -35,6 +35,7 @@ class PagedKeyring:
         self.follower = Follower(store, self._outdated)
         self.home, self.root_key = self.follower.head.home, self.follower.head.root_key
         self._usual = usual
+        self._labelling = Labelling.SOON if data.shared or store.is_far else Labelling.ON_SYNC
         self.lock = Freshness(self.follower, data, store.timing)
         self._copies: tuple[int, Copies] = (0, Copies())  # With the turn in which they were read.
         self._pages = Pages(store, self.home)
@@ -49,7 +50,7 @@ class PagedKeyring:
     def traits(self) -> Traits:
         store = self.store
         kept = head.longest(store.address.snapshots, self.follower.head.snapshots)
-        return Traits(store.name, store.how, kept, Labelling.SOON, on_server=True, not_covered=(store.not_covered,))
+        return Traits(store.name, store.how, kept, self._labelling, on_server=True, not_covered=(store.not_covered,))
 
     def close(self) -> None:
         self.lock.closed.set()
@@ -204,7 +205,8 @@ class PagedKeyring:
     def label(self, start: int, kind: Kind, tags: Sequence[bytes]) -> None:
         numbered = enumerate(tags, start)
         self._labels.add([Pending(n, self.slot(n).id, slots.label_bytes(n, kind, tag)) for n, tag in numbered])
-        self._labels.send_soon()
+        if self._labelling is Labelling.SOON:
+            self._labels.send_soon()
 
     def sync(self) -> None:
         self._labels.send()

@@ -77,6 +77,7 @@ class PageStore(Protocol):
     """Threads may share it. Each call has a bounded wait, and fails with a `KeyringError`."""
 
     timing: Timing
+    is_far: bool  # A request takes many times as long as a write to a folder, so no ordinary write may wait for one.
     name: str  # These three are for receipts.
     how: str
     not_covered: str

@@ -29,6 +29,7 @@ _reached: dict[str, dict[str, int]] = {}
 
 class Client:
     timing = Timing(trust=0.25, labels=0.25, takeover=1.0, lag=0.7)
+    is_far = False
     how = "slots overwritten by check-and-set, older versions destroyed, and page and metadata read back"
     not_covered = (
         "the key server's own log and free pages, which it encrypts, an audit device that logs raw, and lagging nodes"

@@ -173,7 +173,8 @@ def _half_forgotten(storage: Storage, tag: bytes, kind: Kind) -> list[Entry]:
         return []
     intent = storage.journal.entry(case.intent)
     revised = intent.operation in (Operation.REDACT, Operation.FORGET_MENTIONS, Operation.FORGET_ABOUT) and case.open
-    wanted = intent.operation is _OPERATIONS[kind] or (revised and not _only_held(storage, case.intent))
+    in_its_place = intent.operation is Operation.HELD_OVER and case.open and not intent.held
+    wanted = intent.operation is _OPERATIONS[kind] or in_its_place or (revised and not _only_held(storage, case.intent))
     return [intent] if intent.matched and wanted else []
 
 
