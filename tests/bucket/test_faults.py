@@ -150,8 +150,8 @@ def test_new_credentials_are_picked_up(place, monkeypatch):
 @pytest.mark.parametrize(
     ("method", "part", "answer"),
     [
-        ("DELETE", "versionId", error(403, "AccessDenied")),
-        ("DELETE", "versionId", (204, {}, b"")),
+        ("DELETE POST", "?", error(403, "AccessDenied")),
+        ("DELETE POST", "?", (204, {}, b"")),
         ("GET", "versions", error(403, "AccessDenied")),
         ("GET", "versions", error(501, "NotImplemented")),
         ("GET", "versions", (200, {}, b"<ListVersionsResult/>")),
@@ -170,6 +170,12 @@ def test_an_older_version_that_may_stay_is_a_ghost_and_stops_nothing(place, fill
         assert [each for each in proxy.requests if "version" in each.path] == []
     assert {receipt.status for receipt in filled.sweep().receipts} == {"erased"}
     assert recoverable(place, backup) == ["bystander"]
+
+
+def test_versions_go_one_by_one_where_they_cannot_go_together(place, filled, proxy, s3):
+    with proxy.answering("POST", "?delete", error(400, "MissingContentMD5")):
+        assert filled.forget_subject("alice").status == "erased"
+    assert len(s3.versions(place.bucket, "keys/pages/")) == 1
 
 
 def test_a_late_listing_is_not_believed(place, filled, proxy):

@@ -79,7 +79,7 @@ def test_object_lock_that_came_later_leaves_a_ghost(place, filled, s3):
     ("prefix", "action", "refused"),
     [
         ("", {"Expiration": {"Days": 3650}}, True),
-        ("keys/pages", {"Expiration": {"Days": 1}}, True),
+        ("keys/", {"Expiration": {"Days": 1}}, True),
         ("keys/", {"NoncurrentVersionExpiration": {"NoncurrentDays": 1}}, False),
         ("backups/", {"Expiration": {"Days": 30}}, False),
     ],

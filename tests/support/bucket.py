@@ -45,7 +45,7 @@ class Server(NamedTuple):
     def new_bucket(self, *, versioned=False, **options):
         self.s3.create_bucket(Bucket=(name := f"bucket-{next(_numbers)}"), **options)
         with closing(http.client.HTTPConnection("127.0.0.1", self.master)) as master:
-            master.request("GET", f"/vol/grow?collection={name}&count=1")  # By itself it takes up to 20 s for that.
+            master.request("GET", f"/vol/grow?collection={name}&count=1")  # It waits out the server's first 15 s.
             assert master.getresponse().status == 200
         if versioned:
             self.set_versioning(name, "Enabled")
@@ -88,7 +88,7 @@ class Request(NamedTuple):
     body: bytes
 
     def is_a(self, method, part):
-        return self.method == method and part in self.path
+        return self.method in method.split() and part in self.path
 
 
 def error(status, code):

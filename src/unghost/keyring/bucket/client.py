@@ -6,6 +6,7 @@ share an ETag, and so that a write whose answer was lost can be recognised.
 
 import base64
 import os
+from contextlib import suppress
 from hashlib import md5
 from typing import Any, NamedTuple
 
@@ -16,12 +17,12 @@ from unghost.errors import KeyringError
 from unghost.keyring.bucket import settings
 from unghost.keyring.bucket.address import BucketAddress
 from unghost.keyring.bucket.api import Api, Refused
-from unghost.keyring.paged import parallel
 from unghost.keyring.paged.store import Conflict, Copies, Remark, Secret, Timing, WentBack
 
 FORMAT = 1
 
 _PROBE = "probe"
+_AT_ONCE = 1000  # The most versions that one request deletes.
 _ROUNDS = 4  # Of deleting and listing again. Others may add versions meanwhile.
 
 
@@ -166,7 +167,15 @@ class Bucket:
             place = following
 
     def _delete(self, name: str, ids: list[str]) -> None:
-        parallel.each(lambda n: self._api.call("delete_object", Key=self._key(name), VersionId=ids[n]), range(len(ids)))
+        """A refusal is left for the next listing to show, since another client may only have been first."""
+        versions = [{"Key": self._key(name), "VersionId": each} for each in ids]
+        for batch in (versions[start : start + _AT_ONCE] for start in range(0, len(versions), _AT_ONCE)):
+            with suppress(Refused):  # Not every provider takes the checksum that this request needs.
+                if len(batch) > 1 and not self._api.call("delete_objects", Delete={"Objects": batch}).get("Errors"):
+                    continue
+            with suppress(Refused):
+                for version in batch:
+                    self._api.call("delete_object", **version)
 
     def _refusal(self, refused: Refused, doing: str, right: str) -> KeyringError:
         advice = f"The credentials may lack {right}" if refused.status == 403 else "Check the URL and the AWS settings"
