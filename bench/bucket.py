@@ -86,7 +86,7 @@ def main():
     Api._request = counting
     os.environ.update(AWS_EC2_METADATA_DISABLED="true")
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=".")))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         server = stack.enter_context(bucket.seaweedfs(folder.absolute()))
         os.environ.update(bucket.environment(stack.enter_context(delayed(server.port, ROUND_TRIP))))
         places = {

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import unghost
-from unghost import InvalidInput, KeyringError
+from unghost import InvalidInput, KeyringError, admin
 
 from support import all_bytes, codes, contents, copy_of, everything_in, posix_only, problems, reader
 from support.bucket import SECRET, error
@@ -74,7 +74,7 @@ def test_a_put_whose_answer_is_lost_counts_once(place, proxy):
         memory.write_many([("a", "secret"), ("b", "bystander")], subjects=["both"])
         backup = copy_of(place.home / "data")
         assert memory.forget("a").status == "erased"
-        unghost.admin.rotate(place.home, keys=place.keys)
+        admin.rotate(place.home, keys=place.keys)
         assert problems(memory) == []
     assert recoverable(place, backup) == ["bystander"]
     assert place.objects.read("head")["slots"] == 32

@@ -10,6 +10,7 @@ import botocore.parsers
 import botocore.session
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
+from botocore.handlers import add_expect_header
 from botocore.loaders import create_loader
 
 from unghost.errors import KeyringError
@@ -113,6 +114,7 @@ class Api:
         )
         try:
             maker = boto3.Session(botocore_session=session)
+            maker.events.unregister("before-call.s3", add_expect_header)  # It costs each write a round trip.
             s3 = maker.client("s3", config=config)
             if (endpoint := urlsplit(s3.meta.endpoint_url)).scheme == "https":
                 return s3
