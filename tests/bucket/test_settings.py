@@ -1,12 +1,14 @@
 """A bucket's settings. SeaweedFS has no replication, so the proxy answers for that."""
 
+import json
+
 import pytest
 
 import unghost
 from unghost import KeyringError
 
-from support import DAY, codes, contents, posix_only, problems
-from support.bucket import error
+from support import DAY, ROOT, codes, contents, posix_only, problems
+from support.bucket import GUEST, error
 from support.journal_store import Journaled
 
 pytestmark = posix_only
@@ -129,3 +131,24 @@ def test_doctor_warns_of_a_public_bucket(place, filled, proxy, s3):
     statement = f'"Effect":"Allow","Principal":"*","Action":"s3:GetObject","Resource":"arn:aws:s3:::{place.bucket}/*"'
     s3.s3.put_bucket_policy(Bucket=place.bucket, Policy=f'{{"Version":"2012-10-17","Statement":[{{{statement}}}]}}')
     assert "It is public" in finding(filled, "bucket access").detail
+
+
+@pytest.mark.parametrize(
+    ("without", "signals"),
+    [
+        (None, []),
+        ("s3:DeleteObjectVersion", ["key-retained"]),
+        ("s3:ListBucketVersions", ["key-retained"]),
+        ("s3:GetLifecycleConfiguration", ["backups-unknown"]),
+    ],
+)
+def test_the_smallest_policy_is_enough(place, s3, monkeypatch, without, signals):
+    text = (ROOT / "deploy/bucket-policy.json").read_text().replace("agent-keys", place.bucket)
+    policy = json.loads(text.replace("/memory/", "/keys/"))
+    for statement in policy["Statement"]:
+        statement.update(Principal="*", Action=[each for each in statement["Action"] if each != without])
+    s3.s3.put_bucket_policy(Bucket=place.bucket, Policy=json.dumps(policy))
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", GUEST)
+    with place.open() as memory:
+        memory.write("a", "secret", subjects=["alice"])
+        assert codes(memory.forget_subject("alice")) == signals

@@ -2,6 +2,7 @@
 
 import http.client
 import itertools
+import json
 import subprocess
 import sys
 import threading
@@ -17,6 +18,7 @@ from .stores import missing
 from .stores.langgraph_postgres import wait_for
 
 KEY, SECRET = "test-key", "test-secret"
+GUEST = "guest"  # An access key that has only the rights which a bucket's policy gives.
 _numbers = itertools.count()
 
 
@@ -72,6 +74,9 @@ def seaweedfs(folder):
         command = local_bucket.command(folder, ports, KEY, SECRET)
     except processes.Problem:
         missing("SeaweedFS")
+    users = json.loads((folder / "s3.json").read_text())["identities"]
+    guest = {"name": GUEST, "credentials": [{"accessKey": GUEST, "secretKey": SECRET}], "actions": ["Read:nothing"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [*users, guest]}))
     with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as process:
         try:
             server = Server(ports["s3.port"], ports["master.port"], local_bucket.client(ports["s3.port"], KEY, SECRET))
