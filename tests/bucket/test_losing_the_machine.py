@@ -1,6 +1,7 @@
 """What a bucket is for, and how little it is asked."""
 
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 import unghost
 from unghost import KeyringError, admin
 
-from support import DAY, bucket, codes, contents, copy_of, posix_only, problems, put_back
+from support import DAY, bucket, codes, contents, copy_of, exit_code, posix_only, problems, put_back, start_child
 from support.stores.langgraph_postgres import wait_for
 
 pytestmark = posix_only
@@ -50,6 +51,32 @@ def test_a_case_that_was_lost_with_the_machine_is_opened_again(place, clock, tmp
         assert memory.forget_subject("alice").status == "ghost"
         clock.advance(8 * DAY)
         assert [receipt.status for receipt in memory.sweep().receipts] == ["erased", "erased"]
+
+
+def test_so_is_one_that_waited_for_a_setting(place, filled, proxy, tmp_path):
+    admin.backup(place.home, tmp_path / "monday.db", keys=place.keys)
+    with proxy.answering("GET", "?replication", bucket.error(403, "AccessDenied")):
+        assert filled.forget("a").status == "unverified"
+        filled.close()
+        shutil.rmtree(place.home)
+        admin.restore(place.home, tmp_path / "monday.db", keys=place.keys)
+        with place.open() as memory:
+            memory.finish_restore()
+            assert codes(memory.forget("a")) == ["backups-unknown"]
+
+
+def test_a_record_whose_writer_died_is_found_in_a_newer_backup(place, cli):
+    at = ("--keys", place.keys)
+    cli("write", "b", "bystander", *at)
+    cli("backup", "monday.db", *at)
+    assert exit_code(start_child(lambda: (place.open().write("k", "secret"), os._exit(0)))) == 0
+    cli("backup", "tuesday.db", *at)
+    shutil.rmtree(place.home)
+    cli("restore", "monday.db", "--finish", *at)
+    assert cli("forget", "k", "--json", *at).json["status"] == "erased"
+    cli("restore", "tuesday.db", "--yes", *at)
+    with place.open() as memory:
+        assert contents(memory) == {"b": "bystander"}
 
 
 def test_the_old_machine_serves_nothing_that_the_new_one_forgot(place, proxy, monkeypatch, tmp_path):

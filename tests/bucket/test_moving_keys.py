@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,10 +13,13 @@ import unghost
 from unghost import admin
 from unghost.keyring.paged import arrival
 from unghost.keyring.vault.client import Client
+from unghost.store.key_admin import key_move
 
 from support import DAY, codes, contents, posix_only, problems
+from support.bucket import error, replicating
 from support.crashes import killed_at
 from support.sides.vault import Secrets
+from support.threads import stopped
 
 pytestmark = posix_only
 LEFT = {"b": "bystander", "c": "later"}
@@ -94,6 +99,8 @@ def test_an_undone_move_leaves_no_key_in_the_bucket(old, place, cli, s3, monkeyp
     assert has_keys(s3.versions(place.bucket))
     assert cli(*move, "--undo").code == 0
     assert not has_keys(s3.versions(place.bucket))
+    assert "move that was undone" in cli("write", "k", "v", "--home", "new", "--keys", place.keys).err
+    assert "no unghost home" in cli("move", "--to-keys", place.keys, "--home", "typo", "--keys", old[1]).err
     assert (cli("forget", "b", *at).code, cli("read", "c", *at).out, cli(*move).code) == (0, "later\n", 0)
     assert "too late" in cli(*move, "--undo").err
 
@@ -149,3 +156,38 @@ def test_a_place_that_is_taken_or_unfit_is_refused_and_the_home_serves(home, pla
     assert "two steps" in cli("move", "elsewhere", "--to-keys", place.keys).err
     assert "--to-keys" in cli("move").err
     assert cli("read", "b").out == "bystander\n"
+
+
+@pytest.mark.parametrize("declared_by", ["the old place", "the new place"])
+def test_the_declaration_is_in_the_new_head_at_once(home, place, cluster_home, cli, declared_by):
+    old, new = cluster_home.keys, place.keys
+    cli("write", "a", "secret", "--keys", old)
+    cli("backup", "before.db", "--keys", old)
+    old, new = (old.replace("none", "7d"), new) if declared_by == "the old place" else (old, new.replace("none", "7d"))
+    admin.move(home, keys=old, to_keys=new)
+    shutil.rmtree(home)
+    cli("restore", "before.db", "--finish", "--keys", place.keys)
+    with place.open() as memory:
+        assert codes(memory.forget("a")) == ["backup-retained"]
+
+
+def test_the_replica_of_a_bucket_that_was_left_still_counts(place, filled, proxy, s3):
+    new = f"s3://{s3.new_bucket()}/keys?snapshots=none"
+    denied = proxy.answering("GET", f"{place.bucket}?replication", error(403, "AccessDenied"))
+    with denied, pytest.raises(unghost.InvalidInput, match="does not show its replication"):
+        admin.move(place.home, keys=place.keys, to_keys=new)
+    with replicating(proxy, bucket=place.bucket):
+        assert "replicated" in admin.move(place.home, keys=place.keys, to_keys=new).warnings[0]
+    with unghost.open(place.home, keys=new) as memory:
+        assert codes(memory.forget("a")) == ["backup-retained"]
+
+
+@pytest.mark.parametrize("undo", [False, True])
+def test_a_second_move_waits_for_the_first(home, place, undo):
+    receipts = fill(home, None)
+    with ThreadPoolExecutor() as pool:
+        with stopped(lambda: admin.move(home, to_keys=place.keys), key_move.FromFolder, "fence"):
+            second = pool.submit(admin.move, home, to_keys=place.keys, undo=undo)
+            assert wait([second], timeout=0.5).not_done
+        assert "too late" in str(second.exception()) if undo else second.result().keys_moved
+    assert_arrived(home, place.keys, receipts)

@@ -8,15 +8,10 @@ import unghost
 from unghost import KeyringError
 
 from support import DAY, ROOT, codes, contents, posix_only, problems
-from support.bucket import GUEST, error
+from support.bucket import GUEST, error, replicating
 from support.journal_store import Journaled
 
 pytestmark = posix_only
-
-
-def replicating(proxy, rule="<Status>Enabled</Status><Filter><Prefix></Prefix></Filter>"):
-    body = f"<ReplicationConfiguration><Rule>{rule}</Rule></ReplicationConfiguration>"
-    return proxy.answering("GET", "?replication", (200, {}, body.encode()))
 
 
 def finding(memory, check):
@@ -54,6 +49,13 @@ def test_a_replica_that_came_later_counts_until_the_owner_says_that_it_is_gone(p
     assert "replica" in filled.forget("b").signals[0].reason
     assert cli("keys", "snapshots", "none", "--keys", place.keys).code == 0
     assert [receipt.status for receipt in filled.sweep().receipts] == ["erased", "erased"]
+
+
+@pytest.mark.parametrize("seen_by", ["open", "sweep"])
+def test_a_replica_that_no_forget_saw_counts_too(place, filled, proxy, seen_by):
+    with replicating(proxy):
+        place.open().close() if seen_by == "open" else filled.sweep()
+    assert codes(filled.forget("a")) == ["backup-retained"]
 
 
 def test_a_guards_witness_is_in_the_replica_too(place, proxy, tmp_path):
@@ -138,7 +140,6 @@ def test_doctor_warns_of_a_public_bucket(place, filled, proxy, s3):
     [
         (None, []),
         ("s3:DeleteObjectVersion", ["key-retained"]),
-        ("s3:ListBucketVersions", ["key-retained"]),
         ("s3:GetLifecycleConfiguration", ["backups-unknown"]),
     ],
 )

@@ -156,3 +156,9 @@ def proxied(port):
             yield proxy
         finally:
             server.shutdown()
+
+
+def replicating(proxy, rule="<Status>Enabled</Status><Filter><Prefix></Prefix></Filter>", bucket=""):
+    """SeaweedFS has no replication, so the proxy answers for that."""
+    body = f"<ReplicationConfiguration><Rule>{rule}</Rule></ReplicationConfiguration>"
+    return proxy.answering("GET", f"{bucket}?replication", (200, {}, body.encode()))

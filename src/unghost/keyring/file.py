@@ -191,6 +191,9 @@ class FileKeyring:
     def unconfirmed(self, refs: list[KeyRef]) -> tuple[str, ...]:
         return ()
 
+    def unread_settings(self) -> tuple[str, ...]:
+        return ()
+
     def stray_folder(self) -> Path | None:
         return None
 

@@ -108,6 +108,9 @@ class Keyring(Protocol):
     def unconfirmed(self, refs: list[KeyRef]) -> tuple[str, ...]:
         """Name the other live copies that are away, or on which one of these keys is less forgotten than here."""
 
+    def unread_settings(self) -> tuple[str, ...]:
+        """Look for copies in the storage's settings, once a turn. Returns those that could not be read."""
+
     def stray_folder(self) -> Path | None:
         """Return the home's own key folder, if it has a copy of this keyring that no forget reaches."""
 

@@ -114,8 +114,8 @@ def attach(where: Locations, clock: Callable[[], float], policy: LastGood | None
 
 def require_fit(storage: Storage) -> None:
     """Refuse a key server that would lose the keys. It is asked once, as a memory is opened."""
-    if isinstance(storage.keyring, PagedKeyring):
-        storage.keyring.store.require_fit(new=False)
+    if isinstance(storage.keyring, PagedKeyring) and storage.keyring.store.require_fit(new=False).replicated:
+        storage.keyring.unread_settings()  # It notes the replica.
 
 
 class DataSide(NamedTuple):

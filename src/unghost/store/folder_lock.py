@@ -108,7 +108,9 @@ class FolderLock:
             found = os.stat(self._lock_path)
         except FileNotFoundError:
             return b"unlocked"
-        return sha256(b"%d/%d/%d/%b" % (found.st_ino, found.st_ctime_ns, found.st_mtime_ns, _boot())).digest()[:12]
+        return sha256(
+            repr((found.st_dev, found.st_ino, found.st_ctime_ns, found.st_mtime_ns, _boot())).encode()
+        ).digest()[:12]
 
     def _read_note(self) -> tuple[bytes, bool, tuple[int, int]]:
         with suppress(FileNotFoundError, struct.error), open(self._note_path, "rb", buffering=0) as note:

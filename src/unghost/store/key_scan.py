@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from unghost.keyring.paged import pages
 from unghost.keyring.paged.keyring import OLDER_VERSION
-from unghost.keyring.protocol import STAMP_SIZE
+from unghost.keyring.protocol import STAMP_SIZE, Labelling
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State, linked
 from unghost.ledger.chain import Event, LoggedKey, Operation
 from unghost.store import groups
@@ -80,6 +80,17 @@ def look_ahead(storage: Storage) -> Doubts | None:
     )
 
 
+def sync_labels(storage: Storage) -> None:
+    """Sync the records' labels, also those that their writer has not sent, or never will. This needs no lock."""
+    may_lack = storage.keyring.traits.labelling is Labelling.SOON
+    for numbers in chunks(storage.tables.slots_needed() if may_lack else 0):
+        slots = dict(zip(numbers, storage.keyring.slots(numbers), strict=True))
+        for row in storage.tables.records_in(numbers):
+            if slots[row.slot].id == row.id and slots[row.slot].label is None:
+                storage.keyring.label(row.slot, Kind.RECORD, [row.tag])
+    storage.keyring.sync()
+
+
 def _agree(row: Row | GroupRow | None, slot: Slot, buried: dict[bytes, int]) -> bool:
     """Whether `_compare` would do nothing."""
     if slot.state is State.LIVE:
@@ -97,12 +108,12 @@ def scan_keys(storage: Storage, doubts: Doubts | None = None) -> None:
     with storage.transaction() as allocation:
         for numbers in doubts.runs(count) if doubts else chunks(count):
             slots = dict(zip(numbers, storage.keyring.slots(numbers), strict=True))
-            traits = storage.keyring.traits
-            is_clean = not traits.on_server or _destroy_older_versions(storage, slots)
+            is_clean = not storage.keyring.traits.on_server or _destroy_older_versions(storage, slots)
             _compare(storage, _known(storage, numbers), slots, left)
             if logged is not None:
                 forgotten = _carry_over(storage, slots, logged)
-                left.unsettled += [] if is_clean and traits.snapshots == 0 else forgotten
+                if not is_clean or storage.keyring.unread_settings() or storage.keyring.traits.snapshots != 0:
+                    left.unsettled += forgotten
         for row in _known(storage, range(count, _ENDLESS)).values():
             _drop_if_keyless(storage, row, left)
         storage.tables.add_members([(s, r) for s, r in left.links if _is_ours(storage, s) and _is_ours(storage, r)])

@@ -91,10 +91,11 @@ class Bucket:
             return settings.was_never_versioned(self._api)
         return False
 
-    def require_fit(self, *, new: bool) -> None:
-        settings.require_fit(self._api, new=new)
+    def require_fit(self, *, new: bool) -> Copies:
+        found = settings.require_fit(self._api, new=new)
         if new:
             self._prove_conditions()
+        return Copies(found.replicated, found.unread)
 
     def copies(self) -> Copies:
         found = settings.read(self._api)

@@ -46,12 +46,13 @@ def read(api: Api) -> Settings:
     )
 
 
-def require_fit(api: Api, *, new: bool) -> None:
+def require_fit(api: Api, *, new: bool) -> Settings:
     found = read(api)
     if found.expiring:
         raise api.error(_EXPIRING)
     if new and (found.replicated or found.locked):
         raise api.error(f"{_REPLICATED if found.replicated else _LOCKED}. Use a bucket without that")
+    return found
 
 
 def was_never_versioned(api: Api) -> bool:

@@ -42,6 +42,7 @@ class Contents(NamedTuple):
     stamp: bytes
     signer: signing_key.Keys
     raw: bytes  # Every slot that was handed out, as it is.
+    snapshots: float | None = None  # It is no part of the digest, since the new place may lengthen it.
 
     def digest(self) -> str:
         private, earlier = self.signer
@@ -116,7 +117,8 @@ def fill(store: PageStore, claim: str, contents: Contents) -> None:
     _replace(store, signing_key.NAME, store.read(signing_key.NAME), partial(signing_key.write, store, contents.signer))
     home, count, position, reached = contents.head
     new = head.new_head(home, contents.root_key, contents.stamp)
-    new = replace(new, slots=count, pages=number, position=position, hash=reached)
+    kept = head.longest(contents.snapshots, store.address.snapshots)
+    new = replace(new, slots=count, pages=number, position=position, hash=reached, snapshots=kept)
     secret = _claimed(store, claim)
     put(store, head.NAME, secret, secret.data | {"head": msgspec.to_builtins(new)})
 
@@ -135,7 +137,7 @@ def wrapped_contents(store: PageStore, secret: Secret) -> Contents | None:
     found = parallel.each(Pages(store, wrapped.home).fetch, range(wrapped.pages))
     raw = b"".join(found[number].raw for number in range(wrapped.pages))[: wrapped.slots * slots.SIZE]
     reached = Head(wrapped.home, wrapped.slots, wrapped.position, wrapped.hash)
-    return Contents(reached, wrapped.root_key, wrapped.stamp, signing_key.load(store), raw)
+    return Contents(reached, wrapped.root_key, wrapped.stamp, signing_key.load(store), raw, wrapped.snapshots)
 
 
 def admit(store: PageStore, claim: str) -> None:

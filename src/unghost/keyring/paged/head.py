@@ -157,6 +157,9 @@ class Follower:
             raise self._store.error("has no keyring. Nothing can be read without it, and nothing was forgotten")
         if type(found := secret.data.get("format")) is int and found > FORMAT:
             raise self._store.error(f"has a keyring of format {found}. Upgrade unghost to open it")
+        if "arriving" in secret.data:
+            undone = "was left empty by a move that was undone. For a new home, use another path"
+            raise self._store.error("is waiting for a move. Run that again" if secret.data["arriving"] else undone)
         if LEAVING in secret.data:
             raise self._store.error(str(secret.data.get("told")))
         try:

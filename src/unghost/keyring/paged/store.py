@@ -94,7 +94,7 @@ class PageStore(Protocol):
     def destroy_before(self, name: str, version: int, *, first_try: bool = False) -> bool:
         """Destroy every older version, and return whether the server then shows none. A refusal is no error."""
 
-    def require_fit(self, *, new: bool) -> None:
+    def require_fit(self, *, new: bool) -> Copies:
         """Refuse settings under which the keys would be lost, and for a `new` keyring those that would keep them."""
 
     def copies(self) -> Copies: ...

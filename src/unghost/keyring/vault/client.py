@@ -106,8 +106,9 @@ class Client:
             return self._destroy_before(name, version, first_try)
         return False
 
-    def require_fit(self, *, new: bool) -> None:
-        """Do nothing: every answer shows the one setting that matters."""
+    def require_fit(self, *, new: bool) -> Copies:
+        """Ask nothing, since every answer shows the one setting that matters."""
+        return Copies()
 
     def copies(self) -> Copies:
         return Copies()

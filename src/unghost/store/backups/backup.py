@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from unghost import disk
 from unghost.errors import InvalidInput, StorageError
 from unghost.keyring import mirror_list
+from unghost.store import key_scan
 from unghost.store.backups import soundness
 from unghost.store.engines.sqlite import Damaged
 from unghost.store.engines.sqlite_files import BackupFile, Manifest
@@ -56,7 +57,7 @@ def write(storage: Storage, target: Path) -> Backup:
     try:
         with TemporaryDirectory(prefix=".unghost-backup-", dir=target.parent) as scratch:
             made = Backup(target, *_draft(storage, draft := Path(scratch) / "unfinished"))
-            storage.keyring.sync()  # The labels by which older data finds the records that this copy has.
+            key_scan.sync_labels(storage)  # By them, older data finds the records that this copy has.
             _publish(draft, target)
     except OSError as error:
         raise disk.failure(f"write {target}", error) from None

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from unghost import times
 from unghost.keyring.paged.head import FOREVER
-from unghost.keyring.paged.keyring import PagedKeyring
 from unghost.ledger import chain, receipts
 from unghost.ledger.chain import Entry, Event, Gap, LoggedKey, Operation
 from unghost.ledger.receipts import Case, Check, LedgerPosition, Receipt, Statement, StoreResult
@@ -143,7 +142,7 @@ def findings(
     """Turn a read-back into evidence. `awaited` standbys lack its remainders; `lingering` is about any case's keys."""
     gaps = tuple([gap.reason for gap in intent.gaps if _is_open(storage, gap)])
     attested = seen.confirmed and (seen.keys > 0 or bool(gaps))
-    why = ", until every standby has what remains of the records" if awaited else ""
+    why = ", until every standby is seen to have what remains of the records" if awaited else ""
     evidence = Evidence(
         matched=intent.matched or lingering or bool(gaps),
         held=seen.held > 0,
@@ -210,7 +209,7 @@ def _checks(storage: Storage, intent: Entry, seen: ReadBack) -> list[Check]:
 
 def with_snapshots(storage: Storage, evidence: Evidence, gone_at: float | None) -> Evidence:
     """Add the snapshots that can still hold keys which were destroyed at `gone_at`. None means that none was yet."""
-    if isinstance(storage.keyring, PagedKeyring) and (unread := storage.keyring.unread_settings()):
+    if unread := storage.keyring.unread_settings():
         evidence = replace(evidence, unknown_backups=(f"the bucket does not show its {' or '.join(unread)} settings",))
     if (kept := storage.keyring.traits.snapshots) is None:
         return replace(evidence, backups_declared=False)
@@ -221,6 +220,7 @@ def with_snapshots(storage: Storage, evidence: Evidence, gone_at: float | None) 
 
 def due_for_judging(storage: Storage) -> list[Entry]:
     """List the open cases' intents, but for those that nothing but time can change."""
+    storage.keyring.unread_settings()  # So that a sweep notes a replica, whose rule may be gone by the next forget.
     if not storage.keyring.traits.snapshots or storage.journal.state().restore_pending:
         return list(map(storage.journal.entry, storage.journal.open_cases()))
     revived_at = _revived_at(storage)

@@ -12,19 +12,20 @@ The note says where an interrupted move stopped. Each try checks the copy again 
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from unghost import disk
-from unghost.errors import Error, InvalidInput, StorageError
+from unghost.errors import NO_HOME, Error, InvalidInput, StorageError
 from unghost.keyring import servers
 from unghost.keyring.paged import arrival, departure
 from unghost.keyring.paged.arrival import Contents, Found
 from unghost.keyring.paged.store import Address, PageStore
-from unghost.store import connections, move_markers
+from unghost.store import connections, move_markers, snapshots
 from unghost.store.home import Home
 from unghost.store.key_admin import mirrors, parked_keys
 from unghost.store.locations import Locations
@@ -32,6 +33,7 @@ from unghost.store.move_markers import KEYS_LEFT, KeyMove, Stage
 from unghost.store.storage import Storage
 
 Clock = Callable[[], float]
+Lock = Callable[[], AbstractContextManager[None]]
 
 
 class FromFolder:
@@ -83,6 +85,9 @@ class FromServer:
         departure.leave(self._store, plan, f"is out of use. {move_markers.keys_refusal(plan)}".removesuffix("."))
 
     def planned(self, storage: Storage, plan: KeyMove) -> KeyMove:
+        if unread := storage.keyring.unread_settings():  # That also notes a replica, which would stay.
+            raise InvalidInput(f"The keys' bucket does not show its {' or '.join(unread)} settings. Nothing was moved.")
+        snapshots.settle(storage)
         if (kept := storage.keyring.traits.snapshots) is None:
             raise InvalidInput(
                 "Snapshots of the keys' present place would outlive the move, and nobody has said whether there are "
@@ -116,13 +121,12 @@ Source = FromFolder | FromServer
 
 
 def move(where: Locations, keys: Address, clock: Clock) -> KeyMove:
-    with _ends(where, keys) as (source, target):
+    with _ends(where, keys) as (source, target, locked):
         if (plan := source.note()) and plan.stage is Stage.COPYING and not source.is_fenced(plan):
-            with connections.data_locked(where):  # Running processes were not stopped yet, and may have added a mirror.
-                _turn_back(source, target, _under_way(source, target))
+            _turn_back(source, target, _under_way(source, target))  # Running processes may have added a mirror since.
         if not source.note():
             _begin(where, source, target, clock)
-        with connections.data_locked(where):
+        with locked():
             plan = _under_way(source, target)
             try:
                 return _carry_on(source, target, plan)
@@ -134,27 +138,33 @@ def move(where: Locations, keys: Address, clock: Clock) -> KeyMove:
 
 def undo(where: Locations, keys: Address, clock: Clock) -> list[Path]:
     """Returns the mirrors that are away."""
-    with _ends(where, keys) as (source, target):
+    with _ends(where, keys) as (source, target, locked):
         if not source.note():  # It may have got as far as its claim.
             with closing(Home(where, clock, create=False)) as home, home.exclusive() as storage:
                 arrival.vacate(target, _claim(storage, source))
             return []
-        with connections.data_locked(where):
-            if (plan := _under_way(source, target)).stage is not Stage.COPYING:
-                raise InvalidInput(f"It is too late to undo the move. {move_markers.keys_refusal(plan)}")
-            return _turn_back(source, target, plan)
+        with locked():
+            return _turn_back(source, target, _under_way(source, target))
 
 
 @contextmanager
-def _ends(where: Locations, keys: Address) -> Iterator[tuple[Source, PageStore]]:
+def _ends(where: Locations, keys: Address) -> Iterator[tuple[Source, PageStore, Lock]]:
+    """Moves take turns on the data's lock. For keys on a server that is the home's own, which `_begin` takes too."""
+    if str(old := where.keys_at) == str(keys):
+        raise InvalidInput("The keys are there already. Name their present place with --keys.")
+    if not connections.has_data(where):
+        raise StorageError(NO_HOME.format(where.data_at))
     with ExitStack() as stack:
-        old = where.keys_at
-        if str(old) == str(keys):
-            raise InvalidInput("The keys are there already. Name their present place with --keys.")
-        source = (
-            FromFolder(old) if isinstance(old, Path) else FromServer(stack.enter_context(closing(servers.connect(old))))
-        )
-        yield source, stack.enter_context(closing(servers.connect(keys)))
+        target = stack.enter_context(closing(servers.connect(keys)))
+        try:
+            if isinstance(old, Path):
+                stack.enter_context(connections.data_locked(where))
+                yield FromFolder(old), target, nullcontext
+            else:
+                source = FromServer(stack.enter_context(closing(servers.connect(old))))
+                yield source, target, partial(connections.data_locked, where)
+        except OSError as error:
+            raise move_markers.interrupted(error, Stage.COPYING) from None
 
 
 def _under_way(source: Source, target: PageStore) -> KeyMove:
@@ -210,6 +220,8 @@ def _carry_on(source: Source, target: PageStore, plan: KeyMove) -> KeyMove:
 
 
 def _turn_back(source: Source, target: PageStore, plan: KeyMove) -> list[Path]:
+    if plan.stage is not Stage.COPYING:
+        raise InvalidInput(f"It is too late to undo the move. {move_markers.keys_refusal(plan)}")
     arrival.vacate(target, plan.claim)  # First, or the old keyring could forget a key that the new place keeps.
     return source.stay(plan)
 
