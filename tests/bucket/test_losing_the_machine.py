@@ -158,3 +158,14 @@ def test_a_key_folder_that_came_back_with_a_copy_of_the_home_earns_no_erased(pla
         assert "stray keyring" in problems(memory)
         shutil.rmtree(place.home / "keys")
         assert [receipt.status for receipt in memory.sweep().receipts] == ["erased"]
+
+
+def test_a_hold_outlives_a_rollback_of_the_bucket(place):
+    with place.open() as memory:
+        memory.write("k", "hers")
+    earlier = place.objects.dump()
+    with place.open() as memory:
+        memory.hold(key="k")
+    place.objects.load(earlier)
+    with place.open() as memory:
+        assert (len(memory.holds()), memory.forget("k").status) == (1, "held")

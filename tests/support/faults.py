@@ -26,7 +26,9 @@ def _page_store():
 
 def _steps():
     """On a server an overwrite becomes final when the older versions are destroyed, so that is its "sync"."""
-    yield from ((disk.File, "write", "write"), (disk.File, "sync", "sync"), (disk, "publish", "publish"))
+    if not on_server("keys"):
+        yield from ((disk.File, "write", "write"), (disk.File, "sync", "sync"))
+    yield disk, "publish", "publish"
     yield SqliteEngine, "commit", "commit"
     yield from ((_page_store(), "write", "write"), (_page_store(), "destroy_before", "sync"))
     if on_server("data"):

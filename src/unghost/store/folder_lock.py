@@ -26,7 +26,8 @@ _NOTE = struct.Struct("<B8s?qq")  # The format, a nonce for the head, whether a 
 _FORMAT = 1
 _LOOK = f"""
 SELECT (SELECT max(position) FROM ledger),
-    (SELECT position FROM ledger WHERE event != 'outcome' ORDER BY position DESC LIMIT 1), {SETTLED}
+    (SELECT position FROM ledger WHERE event != 'outcome' ORDER BY position DESC LIMIT 1), {SETTLED},
+    (SELECT max(slot) FROM scopes WHERE stray = 0)
 """
 
 
@@ -99,8 +100,9 @@ class FolderLock:
     def _view(self, nonce: bytes) -> View:
         if self._engine is None:
             return View(object(), self._run(), 0)
-        last, anchor, settled = self._engine.one(_LOOK)
-        needed = Tables(self._engine).slots_needed()
+        last, anchor, settled, group = self._engine.one(_LOOK)
+        # With the keys of holds and blocks, which an older head would hand out again, and so lose.
+        needed = max(Tables(self._engine).slots_needed(), 0 if group is None else group + 1)
         return View((last, nonce), self._run(), needed, anchor=anchor or 0, settled=settled)
 
     def _run(self) -> bytes:

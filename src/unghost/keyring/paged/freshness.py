@@ -90,7 +90,8 @@ class Freshness:
         """Writers go on between a forget's first step and its second, so the data's side of it counts too."""
         head, position = self._follower.head, self._follower.head.position
         standing = b"%d/%d/%d/" % (position, max(position, self.view.anchor), self._behind)
-        return standing + self._follower.edition + head.stamp + self.view.server
+        stamp = head.stamp if self.data.shared else b""  # In a folder every new person changes it.
+        return standing + self._follower.edition + stamp + self.view.server
 
     def check(self, view: View) -> None:
         """Read the head, unless it is trusted and the data stands where it did."""
