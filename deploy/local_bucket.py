@@ -42,13 +42,13 @@ def client(port, key, secret):
 
 
 def takes_writes(s3):
-    """Make the bucket once the server answers, and see whether it has room."""
+    """Make the bucket once the server answers, and write twice: the second write waits out the server's first 15 s."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     with suppress(BotoCoreError, ClientError):
         if not s3.list_buckets()["Buckets"]:
             s3.create_bucket(Bucket=BUCKET)
-        return bool(s3.put_object(Bucket=BUCKET, Key="ready", Body=b"yes"))
+        return all(s3.put_object(Bucket=BUCKET, Key="ready", Body=body) for body in (b"soon", b"yes"))
     return False
 
 

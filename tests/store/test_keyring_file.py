@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from unghost import KeyringError, StorageError, disk
-from unghost.keyring import file, folder, merge, mirror_list, mirrors, protocol, signing_key, slots
+from unghost.keyring import file, folder, merge, mirror_list, protocol, signing_key, slots
 from unghost.keyring.file import FileKeyring
 from unghost.keyring.protocol import Destruction, locked
 from unghost.keyring.slots import Cause, KeyRef, Kind, State
@@ -275,4 +275,4 @@ def test_a_mirror_that_is_behind_heals_damage_only_with_a_marker(keyring, mirror
     ],
 )
 def test_when_a_mirror_still_holds_a_key(here, there, retained):
-    assert mirrors._retains(REF, *(slots.decode(0, HALVES[name] + LABEL) for name in (here, there))) == retained
+    assert merge.retains(REF, *(slots.decode(0, HALVES[name] + LABEL) for name in (here, there))) == retained

@@ -41,14 +41,10 @@ def use(port, monkeypatch, **timing):
 
 class Server(NamedTuple):
     port: int
-    master: int
     s3: object
 
     def new_bucket(self, *, versioned=False, **options):
         self.s3.create_bucket(Bucket=(name := f"bucket-{next(_numbers)}"), **options)
-        with closing(http.client.HTTPConnection("127.0.0.1", self.master)) as master:
-            master.request("GET", f"/vol/grow?collection={name}&count=1")  # It waits out the server's first 15 s.
-            assert master.getresponse().status == 200
         if versioned:
             self.set_versioning(name, "Enabled")
         return name
@@ -79,7 +75,7 @@ def seaweedfs(folder):
     (folder / "s3.json").write_text(json.dumps({"identities": [*users, guest]}))
     with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as process:
         try:
-            server = Server(ports["s3.port"], ports["master.port"], local_bucket.client(ports["s3.port"], KEY, SECRET))
+            server = Server(ports["s3.port"], local_bucket.client(ports["s3.port"], KEY, SECRET))
             wait_for(lambda: local_bucket.takes_writes(server.s3))
             yield server
         finally:

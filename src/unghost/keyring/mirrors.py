@@ -94,7 +94,8 @@ class MirroredKeyring(FileKeyring):
                         self.copies.lose(copy.id, AWAY)
                 except (OSError, Error):
                     self.copies.lose(copy.id, AWAY)
-        behind += stray.behind(self.stray_folder(), self, refs)
+        if refs and (folder := self.stray_folder()):
+            behind += stray.behind(folder, self, refs)
         return (*(f"key mirror {absent.number} {absent.why}" for absent in self.copies.absences()), *behind)
 
     def stray_folder(self) -> Path | None:

@@ -39,10 +39,8 @@ def opened(folder: Path) -> Iterator[FileKeyring]:
         yield keyring
 
 
-def behind(folder: Path | None, main: Keyring, refs: list[KeyRef]) -> tuple[str, ...]:
+def behind(folder: Path, main: Keyring, refs: list[KeyRef]) -> tuple[str, ...]:
     """Say so if a stray keyring has one of these keys less forgotten than `main` has."""
-    if not (folder and refs):
-        return ()
     try:
         with opened(folder) as left:
             kept = any(map(merge.retains, refs, main.read_back(refs), left.read_back(refs)))

@@ -140,7 +140,8 @@ class PagedKeyring:
         doubtful = self._not_in_this_turn(self._clean_in, refs)
         self._cache.drop(doubtful)
         gone = parallel.each(lambda number: self._destroy_older(number, self._pages.fetch(number)), doubtful)
-        return (() if all(gone.values()) else (OLDER_VERSION,)) + stray.behind(self.stray_folder(), self, refs)
+        left = stray.behind(folder, self, refs) if refs and (folder := self.stray_folder()) else ()
+        return left if all(gone.values()) else (OLDER_VERSION, *left)
 
     def mirrors(self) -> int:
         return 0
