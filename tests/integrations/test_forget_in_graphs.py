@@ -3,7 +3,9 @@
 import enum
 import json
 import re
+import threading
 from typing import Annotated, Literal
+from unittest import mock
 
 import pytest
 
@@ -193,6 +195,31 @@ def test_an_agent_that_is_called_as_a_tool_takes_the_outer_request_too(memory, h
     agent.say("Forget the sugar thing.", call("privacy", request="Remove her diabetes"), durability=durability)
     assert not re.search("diabet|sugar", left_in(home))
     assert is_paired(agent.messages())
+
+
+def test_so_it_does_if_the_outer_call_is_not_saved_yet(memory, home):
+    inner, done = create_agent(Scripted(steps=finding()), forget_tools(memory, subjects=user_of)), threading.Event()
+
+    @tool
+    def privacy(request: str) -> str:
+        """Hand over to the agent for privacy."""
+        answer = inner.invoke({"messages": [("user", request)]}, durability="sync")["messages"][-1].text
+        done.set()
+        return answer
+
+    def late(real):
+        def save(saver, config, *saved):
+            if not config["configurable"].get("checkpoint_ns") and "Remove her" in repr(saved):
+                assert done.wait(30)
+            return real(saver, config, *saved)
+
+        return save
+
+    agent = Assistant(memory, [privacy])
+    agent.say("I'm diabetic.")
+    with mock.patch.multiple(UnghostSaver, put=late(UnghostSaver.put), put_writes=late(UnghostSaver.put_writes)):
+        agent.say("Forget the sugar thing.", call("privacy", request="Remove her diabetes"), durability="async")
+    assert not re.search("diabet|sugar", left_in(home))
 
 
 @each_durability

@@ -13,7 +13,7 @@ from unghost.errors import InvalidInput
 from unghost.extension import Extension, Person
 from unghost.integrations import tools
 from unghost.integrations.langgraph import callers
-from unghost.integrations.langgraph.config import Subjects, subjects_of
+from unghost.integrations.langgraph.config import Subjects, configurable, subjects_of
 
 _QUESTION = {"tool": tools.EVERYTHING, "question": "Forget all that is stored about you? This cannot be undone."}
 _DECLINED = "The user did not approve, so nothing was forgotten."
@@ -41,7 +41,9 @@ def forget_tools(
 
     def person(config: RunnableConfig) -> Person:
         own = subjects_of(config, subjects) or ()
-        return Person(home, subjects=own, run=callers.current_run(home), embed_messages=embed_messages)
+        if run := callers.current_run(home):
+            run.is_nested = "|" in configurable(config).get("checkpoint_ns", "")
+        return Person(home, subjects=own, run=run, embed_messages=embed_messages)
 
     def made(tool: tools.Tool) -> BaseTool:
         def call(arguments: dict[str, Any]) -> str:

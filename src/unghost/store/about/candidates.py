@@ -113,7 +113,8 @@ def turns(entries: list[Entry], run: Run | None, ids: Collection[str]) -> set[Na
     for _, conversation in groupby(records, lambda each: each.payload.namespace):
         listed = list(conversation)
         own = _split([each for each in listed if run and each.name in run.wrote])
-        del own[: max((at + 1 for at, turn in enumerate(own[:-1]) if not _waits_for_a_tool(turn)), default=0)]
+        over = (at for at, turn in enumerate(own[:-1], 1) if not _waits_for_a_tool(turn, bool(run and run.is_nested)))
+        del own[: max(over, default=0)]
         asked = [turn for turn in _split(listed) if any(_lists(each, ids) for each in turn)] if ids else []
         found.update(each.name for turn in own + asked for each in turn)
     return found
@@ -129,10 +130,11 @@ def _split(conversation: list[Entry]) -> list[list[Entry]]:
     return split
 
 
-def _waits_for_a_tool(turn: list[Entry]) -> bool:
+def _waits_for_a_tool(turn: list[Entry], may_lag: bool) -> bool:
     """Whether the next turn is part of this one: that of an agent that this one has called as a tool."""
     calls = sum(len(messages.calls_in(each.passage.message)) for each in turn)
-    return calls > sum(each.candidate.role == "tool" for each in turn)
+    is_unanswered = turn[-1].candidate.role in ("user", "tool")  # Then that call may be still on its way to the store.
+    return calls > sum(each.candidate.role == "tool" for each in turn) or (may_lag and is_unanswered)
 
 
 def _lists(entry: Entry, ids: Collection[str]) -> bool:

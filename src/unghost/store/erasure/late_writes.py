@@ -202,6 +202,7 @@ class Run:
 
     def __init__(self, place: object, mark: int, *, open_ended: bool) -> None:
         self.place, self.mark, self.open_ended = place, mark, open_ended
+        self.is_nested = False  # An agent inside it asks for a forget, so the outer one's last step may not be saved.
         self.ended = False  # It has forgotten all of its user's data, and saves nothing more.
         self.wrote: set[tuple[Namespace, str]] = set()
         self.descriptions: list[str] = []  # Of what it has looked for, and not yet forgotten.
