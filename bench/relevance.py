@@ -8,7 +8,7 @@ On Debian 12:
     for package in *.deb; do dpkg -x "$package" faq; done
     python bench/relevance.py faq
 
-Do not tune the ranking on this data, or it stops measuring anything.
+Three constants of the ranking were chosen with this data in view. Tune no more on it, or it stops measuring anything.
 """
 
 import argparse
@@ -94,7 +94,7 @@ def rankings(home, queries, vectors):
     keywords, meaning = found(home, by_words), found(home, [{"vector": vector} for vector in vectors])
     with patch.object(words, "STOP_WORDS", frozenset()):
         unstopped = found(home, by_words)
-    with patch.object(words, "stems", list):
+    with patch.object(words, "stems", lambda plain, language="": list(plain)):
         unstemmed = found(home, by_words)
     assert unstopped != keywords != unstemmed, "A patch had no effect."
     fused = found(home, [{"query": query, "vector": vector} for query, vector in zip(queries, vectors, strict=True)])

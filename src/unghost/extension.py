@@ -287,7 +287,7 @@ class Extension:
             return None
         import numpy as np
 
-        return np.frombuffer(embedder.vectors([text])[0], "<f4")
+        return np.frombuffer(embedder.query(text), "<f4")
 
     def keyed_hash(self, parts: Sequence[Any]) -> str:
         """Hash texts, numbers and lists of them under this home's key. Without the keyring it tells nothing."""

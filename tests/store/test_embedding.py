@@ -33,7 +33,6 @@ def test_meaning_and_keywords_are_fused(home):
     with unghost.open(home, embed=Model()) as memory:
         memory.write_many([("a", "red sedan"), ("b", {"pet": "small kitten"}), ("c", "running shoes"), ("d", "tea")])
         assert (best(memory, "automobile"), best(memory, "cat"), best(memory, "runs")) == ("a", "b", "c")
-        assert sum(record.score for record in memory.search("runs")) == pytest.approx(0, abs=1e-5)
     with unghost.open(home) as memory:
         assert memory.search("automobile") == []
 

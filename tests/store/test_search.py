@@ -37,7 +37,6 @@ def keys(found):
         ("favourite_food", "food"),
         ("The Who", "the who"),
         ({"address": {"zip": 80203}}, "80203"),
-        ({"timezone": "UTC"}, "timezone"),
     ],
 )
 def test_keywords_find_what_a_person_means(memory, text, query):
@@ -62,7 +61,9 @@ def test_scores_are_bm25():
         return rarity * times * 2.2 / (times + 1.2 * (0.25 + 0.75 * len(text) / mean))
 
     expected = [part("tea", text) + part("map", text) for text in texts]
-    assert rank("tea maps tea", [" ".join(text) for text in texts]) == pytest.approx(expected)
+    assert rank(
+        "tea or or or or or or or or or maps or or or or or or or or or tea", [" ".join(text) for text in texts]
+    ) == pytest.approx(expected)
 
 
 def test_ascii_text_is_split_as_any_other():

@@ -2,13 +2,15 @@
 
 import functools
 import time
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterable
+from types import SimpleNamespace
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from unghost.disk import Location
 from unghost.store import memory, workers
 from unghost.store.erasure import late_writes
 from unghost.store.memory import Embed, Memory
+from unghost.store.records import Record
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -88,7 +90,13 @@ class AsyncMemory:
     read = _threaded(Memory.read)
     get = _threaded(Memory.get)
     records = _threaded(Memory.records)
-    search = _threaded(Memory.search)
+
+    @functools.wraps(Memory.search)
+    async def search(self, query: str | None = None, **options: Any) -> list[Record]:
+        if callable(options.get("rerank")):
+            options["rerank"] = workers.on_this_loop(options["rerank"])
+        return await workers.in_thread(self._memory.search, query, **options)
+
     forget = _threaded_forget(Memory.forget)
     forget_namespace = _threaded_forget(Memory.forget_namespace)
     forget_subject = _threaded_forget(Memory.forget_subject)
@@ -147,12 +155,21 @@ def aopen(
     embed: Embed | None = None,
     clock: Callable[[], float] = time.time,
     create: bool = True,
+    languages: Iterable[str] = (),
 ) -> _Opening:
     """`open`, for `await` or `async with`. Here `embed` may be an async function."""
 
     async def opening() -> AsyncMemory:
-        blocking = workers.on_this_loop(embed) if callable(embed) else embed
-        opened = functools.partial(memory.open, home_or_url, keys=keys, embed=blocking, clock=clock, create=create)
-        return AsyncMemory(await workers.in_thread(opened))
+        options: dict[str, Any] = {"keys": keys, "clock": clock, "create": create, "languages": languages}
+        return AsyncMemory(await workers.in_thread(memory.open, home_or_url, embed=_on_this_loop(embed), **options))
 
     return _Opening(opening())
+
+
+def _on_this_loop(embed: Any) -> Any:
+    """Let worker threads call an embedder whose function, or either of whose two sides, may be async."""
+    if not callable(documents := getattr(embed, "embed_documents", embed)):
+        return embed
+    sides = {"embed_documents": documents, "embed_query": getattr(embed, "embed_query", None)}
+    wrapped = {name: functools.wraps(side)(workers.on_this_loop(side)) for name, side in sides.items() if side}
+    return SimpleNamespace(**wrapped)

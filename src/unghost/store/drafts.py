@@ -50,6 +50,7 @@ class Draft(Struct, frozen=True, gc=False):
     if_version: int | None
     since: int | None
     model: bytes | None = None  # Of the embedder that made the vector.
+    pieces: bytes | None = None  # What it made of a long text's pieces. They count only with `model`.
     first_version: int = 1  # A record that gets a new key goes on counting, or an old `if_version` could match it.
     updated_at: float | None = None
     lifetime: float | None = None

@@ -40,7 +40,7 @@ from unghost.store.home import INTERRUPTS, Home, end_blocks
 from unghost.store.read import Opened
 from unghost.store.records import BackendImportResult, Finding, Hold, ImportResult, Judge, Plan, Record, SweepResult
 from unghost.store.retention import sweep
-from unghost.store.search import queries
+from unghost.store.search import queries, words
 from unghost.store.sql import journal
 from unghost.store.storage import Storage
 from unghost.times import checked_clock
@@ -65,18 +65,21 @@ def open(
     embed: Embed | None = None,
     clock: Callable[[], float] = time.time,
     create: bool = True,
+    languages: Iterable[str] = (),
 ) -> "Memory":
     """Open the memory in a folder or at a postgresql:// URL, making it if `create` allows.
 
     `keys` is another folder for the keys, or an s3:// or vault+https:// URL.
     `embed` adds search by meaning: "local", a model's folder, or a function from texts to vectors.
+    `languages` names those whose words a search stems besides English, such as ["de", "ru"].
     """
+    stemmed = words.languages(languages)
     where, now, embedder = locations.locate(home_or_url, keys), checked_clock(clock), None
     if embed is not None:
         from unghost.store.search.embedder import Embedder  # NumPy doubles the time that `import unghost` takes.
 
         embedder = Embedder(embed)
-    return Memory(Home(where, now, create=create), embedder)
+    return Memory(Home(where, now, create=create), embedder, stemmed)
 
 
 def _interruptible(kind: type[_M]) -> type[_M]:
@@ -106,8 +109,9 @@ class Memory:
     Threads may share it, and several processes may open one home.
     """
 
-    def __init__(self, home: Home, embedder: "Embedder | None" = None) -> None:
+    def __init__(self, home: Home, embedder: "Embedder | None" = None, languages: tuple[str, ...] = ()) -> None:
         self._home = home
+        self._languages = languages
         self._embedder = embedder
         self._searcher: Searcher | None = None
         self._passage_vectors: dict[bytes, bytes] = {}  # Of a search for a fact, until the next forget.
@@ -295,17 +299,22 @@ class Memory:
         subject: str | None = None,
         filter: Mapping[str, Any] | None = None,
         limit: int | None = 10,
+        min_similarity: float | None = None,
+        neighbours: bool = False,
+        rerank: queries.Rerank | None = None,
     ) -> list[Record]:
         """Find the best records at or below the namespace, each with a `score`.
 
         A query is matched by keywords, and with an embedder by meaning too. With neither a query nor a
         vector, the most recently written come first. `filter` names fields, as in {"n": {"$gt": 2}}.
+        `min_similarity` is a floor on the cosine. `neighbours` adds a share of the scores of the records that were
+        written just before and after. `rerank(query, hits)` returns a score for each hit, or the hits in its order.
         """
         from unghost.store.search.searcher import Searcher
 
         asked = queries.query(query, vector, namespace, subject, filter, limit)
-        searcher = self._searcher = self._searcher or Searcher(self._home)
-        return searcher.search(asked, self._embedder)
+        searcher = self._searcher = self._searcher or Searcher(self._home, self._languages)
+        return searcher.search(queries.ranked(asked, min_similarity, neighbours, rerank), self._embedder)
 
     def export(
         self, *, subject: str | None = None, namespace: NamespaceLike = (), readable: bool = False

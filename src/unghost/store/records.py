@@ -21,6 +21,7 @@ class Record:
     updated_at: float
     expires_at: float | None
     score: float | None = None  # From a search with a query or a vector. Higher is better.
+    passage: str | None = None  # Likewise, if its text is long: the part that matches best.
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,6 @@ from unghost.store.search import words
 from unghost.store.search.arrays import Scores
 from unghost.store.search.embedder import Embedder
 from unghost.store.search.index import unit
-from unghost.store.search.searcher import fuse
 from unghost.store.storage import Space
 from unghost.store.vector_spaces import require_comparable, space_of
 
@@ -41,7 +40,7 @@ class Vectors:
         """Return a row for each entry, of zeroes if it may not be embedded, and a last one for the description."""
         if self._embedder is None:
             return None
-        [query] = self._embedder.vectors([description])
+        query = self._embedder.query(description)
         ours = Space(len(query) // 4, self._embedder.model)
         own = [each.payload.vector if _is_usable(each, ours) else None for each in entries]
         texts = {
@@ -60,7 +59,8 @@ class Vectors:
         digests = [blake2b(text.encode(), digest_size=16).digest() for text in texts]
         kept = self._kept.copy()  # Another thread's forget may empty it.
         lacking = {digest: text for digest, text in zip(digests, texts, strict=True) if digest not in kept}
-        kept |= dict(zip(lacking, embedder.vectors(list(lacking.values())), strict=True))
+        made = embedder.vectors(list(lacking.values()))
+        kept |= {digest: vector or b"" for digest, vector in zip(lacking, made, strict=True)}
         if len(kept) <= _MOST_KEPT:
             self._kept.update(kept)
         return [kept[digest] for digest in digests]
@@ -112,9 +112,18 @@ class Ranking:
         query = np.bincount(self._terms, self._weights * shares[self._rows])
         by_words = np.bincount(self._rows, self._weights * query[self._terms], self._size + 1)[:-1].astype(float)
         if self._vectors is None:
-            return fuse(by_words, by_words, open_, open_)
+            return 2 * _standardised(by_words, open_)
         own = self._vectors[:-1]
-        return fuse(by_words, own @ (shares @ self._vectors), open_, open_ & own.any(axis=1))
+        by_meaning = _standardised(own @ (shares @ self._vectors), open_ & own.any(axis=1))
+        return _standardised(by_words, open_) + by_meaning
+
+
+def _standardised(scores: Scores, among: NDArray[np.bool_]) -> Scores:
+    """The steered query is no text, so its scores have no scale of their own, as a search's do."""
+    own = scores[among].astype(np.float64)
+    spread = own.std() if len(own) else 0.0
+    # Equal vectors differ in their last bits, and that must not be blown up into a ranking.
+    return np.where(among, (scores - own.mean()) / spread, 0.0) if spread > 1e-6 else np.zeros(len(scores))
 
 
 def _searched(entry: Entry) -> str:

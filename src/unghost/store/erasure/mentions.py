@@ -419,7 +419,7 @@ class Search:
             self._reached.update(late_writes.narrowest(payload.namespace, payload.subjects))
         if left is not None and len(encoded := msgspec.json.encode(left)) <= MAX_VALUE_BYTES:
             # The old value and vector are let go of at once, so that memory does not hold both for every match.
-            old = replace(opened, payload=replace(payload, value=encoded, vector=payload.vector and None))
+            old = replace(opened, payload=replace(payload, value=encoded, vector=payload.vector and None, pieces=None))
             self._note_near(old.row, _suspects(self.matcher, layout, payload.key, left)[0])
             self._rewrite.append((old, remainder(old, encoded)))
         elif layout is layouts.THREAD or layout.indivisible:

@@ -98,7 +98,7 @@ def remainder(old: Opened, value: bytes) -> Draft:
 def _unchanged(old: Opened) -> Draft:
     """Draft the same record, for a new key."""
     kept = replace(remainder(old, old.payload.value), vector=old.payload.vector, model=old.payload.model)
-    return replace(kept, first_version=old.row.version, updated_at=old.payload.updated_at)
+    return replace(kept, pieces=old.payload.pieces, first_version=old.row.version, updated_at=old.payload.updated_at)
 
 
 def _successor(old: Opened, draft: Draft) -> Draft:

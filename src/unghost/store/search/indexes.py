@@ -52,7 +52,8 @@ def scope_of(storage: Storage, namespace: Namespace, subject: str | None) -> Sco
 class Indexes:
     """`files` says which files a connection has. Others may have come with a keyring that opens other rows."""
 
-    def __init__(self, files: Callable[[Storage], object]) -> None:
+    def __init__(self, files: Callable[[Storage], object], languages: tuple[str, ...] = ()) -> None:
+        self._languages = languages
         self._by_scope: dict[Scope, Index] = {}  # The least recently used first.
         self._files, self._basis = files, object()
         self.seen = Change()
@@ -69,7 +70,7 @@ class Indexes:
         index = self._by_scope.pop(scope, None)
         if index is None:
             self._make_room()
-        index = self._by_scope[scope] = _filled(storage, scope, index)
+        index = self._by_scope[scope] = _filled(storage, scope, index, self._languages)
         return index
 
     def load(self, storage: Storage, scope: Scope, prepare: Callable[[Index], object]) -> None:
@@ -84,7 +85,7 @@ class Indexes:
                 index, seen, basis = self._by_scope.pop(scope, None), self.seen, self._basis
                 self._make_room()
             with storage.snapshot():
-                index = _filled(storage, scope, index)
+                index = _filled(storage, scope, index, self._languages)
             prepare(index)
             with self.turn, storage.snapshot():
                 self.follow(storage)
@@ -111,9 +112,9 @@ class Indexes:
             held -= self._by_scope.pop(next(iter(self._by_scope))).size
 
 
-def _filled(storage: Storage, scope: Scope, index: Index | None) -> Index:
+def _filled(storage: Storage, scope: Scope, index: Index | None, languages: tuple[str, ...]) -> Index:
     if index is None:
-        index = Index()
+        index = Index(languages)
         index.add(storage, scope.rows(storage))
     elif index.pending:
         index.add(storage, storage.tables.current_in(sorted(index.pending)))

@@ -1,7 +1,8 @@
 """A search's arguments, checked."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,12 +10,16 @@ import msgspec
 from unghost.errors import InvalidInput
 from unghost.rules import names
 from unghost.store.drafts import encode_value, encode_vector
+from unghost.store.records import Record
 
 MAX_QUERY = 100_000
 
 Test = Callable[[Any], bool]
 
 _ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+
+
+Rerank = Callable[[str, list[Record]], Iterable[Any]]
 
 
 class Query(NamedTuple):
@@ -25,6 +30,9 @@ class Query(NamedTuple):
     test: Test | None
     limit: int | None
     model: bytes | None = None
+    min_similarity: float | None = None
+    neighbours: bool = False
+    rerank: Rerank | None = None
 
 
 def query(text: object, vector: object, namespace: object, subject: object, fields: object, limit: object) -> Query:
@@ -38,6 +46,18 @@ def query(text: object, vector: object, namespace: object, subject: object, fiel
         None if fields is None else compile_filter(fields),
         None if limit is None else min(limit, 1 << 40),
     )
+
+
+def ranked(asked: Query, min_similarity: object, neighbours: object, rerank: Rerank | None) -> Query:
+    """Add the arguments that change how a query is ranked."""
+    floor = float(min_similarity) if isinstance(min_similarity, Real) and not isinstance(min_similarity, bool) else None
+    if min_similarity is not None and (floor is None or not -1 <= floor <= 1):
+        raise InvalidInput("'min_similarity' is a floor on the cosine, so a number from -1 to 1.")
+    if not isinstance(neighbours, bool) or (neighbours and asked.text is None and asked.vector is None):
+        raise InvalidInput("'neighbours' is True or False, and needs a query or a vector.")
+    if rerank is not None and not (callable(rerank) and asked.text is not None):
+        raise InvalidInput("'rerank' is a function of the query and the hits, and needs a query.")
+    return asked._replace(min_similarity=floor, neighbours=neighbours, rerank=rerank)
 
 
 def checked_text(text: object) -> str:
