@@ -11,6 +11,7 @@ from mcp import MCPError
 
 import unghost
 from unghost.integrations.mcp.stores import OwnStore
+from unghost.integrations.tools import Arguments, Tool
 
 from support import DAY, all_bytes, contents, copy_of, put_back
 from support.mcp import in_process
@@ -209,3 +210,70 @@ def test_a_crash_is_reported_without_its_text(alice, memory, monkeypatch, caplog
     assert "KeyError" in refusal
     assert "KeyError" in caplog.text
     assert "Denver" not in refusal + caplog.text
+
+
+# Arguments as clients send them
+
+
+@pytest.mark.parametrize("nothing", [None, "", "null", "None", "undefined"])
+def test_an_optional_argument_that_says_nothing_is_left_out(alice, nothing):
+    alice("write", key="A", value="tea", ttl=nothing)
+    assert alice("read", key="A")["expires_at"] is None
+    assert alice.keys(cursor=nothing) == ["A"]
+    assert alice("about_me", page=nothing)["total"] == 1
+
+
+def test_a_cursor_that_was_made_up_is_refused(alice):
+    assert "not a next_cursor" in alice.refusal("list", cursor="start")
+
+
+def test_a_page_may_end_on_a_key_named_null(alice, memory):
+    memory.write_many([(key, 1) for key in [*map(str, range(49)), "null", "z"]], namespace="users/alice")
+    assert alice.keys(cursor=alice("list")["next_cursor"]) == ["z"]
+
+
+def test_a_list_or_a_number_may_come_as_json_in_a_string(alice):
+    alice("write", key="null", value="Lives in Denver", toolCallId="call_1")
+    assert alice("about_me", page="2")["memories"] == []
+    assert alice("forget_mentions", texts='["Denver"]', toolCallId="call_2")["status"] == "erased"
+    assert alice("read", key="null")["value"] == "Lives in [redacted]"
+
+
+def test_a_text_to_forget_that_looks_like_json_stays_that_text(alice):
+    alice("write", key='"home"', value="quoted")
+    alice("write", key="home", value="Lives in Denver")
+    assert alice("forget", key='"home"')["status"] == "erased"
+    assert alice("forget_mentions", texts=['["Denver", "Oslo"]'])["status"] == "absent"
+    assert alice("read", key="home")["value"] == "Lives in Denver"
+
+
+@pytest.mark.parametrize("texts", ["Denver", '["Denver"', "5550100", "[5550100]", "null", '["\\ud83d"]'])
+def test_a_string_that_is_no_list_of_texts_is_refused(alice, texts):
+    assert "Expected" in alice.refusal("forget_mentions", texts=texts)
+
+
+@pytest.mark.parametrize("extra", [{"dry_run": "true"}, {"sessionId": "7"}, {"before": ""}])
+def test_an_unknown_argument_beside_a_call_id_still_stops_a_forget(alice, extra):
+    alice("write", key="k", value="tea")
+    assert "takes only" in alice.refusal("forget_everything", toolCallId="call_1", **extra)
+    assert alice.keys() == ["k"]
+
+
+@pytest.mark.parametrize("text", ["true", "false"])
+def test_a_boolean_and_an_object_as_text_mean_what_they_say(text):
+    class Takes(Arguments):
+        dry_run: bool = False
+        where: dict[str, int] | None = None
+
+    echo = Tool("echo", "", "", lambda bound, given: given, Takes, Takes)
+    answer, _ = echo.call(lambda: None, {"dry_run": text, "where": '{"n": 1}'})
+    assert json.loads(answer) == {"dry_run": text == "true", "where": {"n": 1}}
+
+
+def test_every_part_of_an_input_schema_has_a_type(alice):
+    def is_typed(part):
+        inner = [*part.get("anyOf", ()), *part.get("properties", {}).values()]
+        inner += [part.get("items", {})] if part.get("type") == "array" else []
+        return ("type" in part or "anyOf" in part) and all(map(is_typed, inner))
+
+    assert [name for name, tool in alice.tools().items() if not is_typed(tool.input_schema)] == []

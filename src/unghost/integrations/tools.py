@@ -6,11 +6,12 @@ Each works on a `Person`, whom no argument can change. The descriptions here are
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, inspect
 
 from unghost import Candidate, Receipt
 from unghost.errors import Error, InvalidInput, WriteRefused
@@ -23,6 +24,9 @@ EVERYTHING = "memory_forget_everything"
 _EXCERPT = 1500  # Characters of one memory.
 _BATCH = 40_000  # Characters that the longer candidates of one answer share.
 _PAGE = 50
+
+_CALL_IDS = ("toolCallId", "tool_call_id")  # A client's own name for the call, which cannot narrow a forget.
+_LEFT_OUT = (None, "", "null", "None", "undefined")
 
 _INCOMPLETE = "NOT COMPLETE. Do not tell the user that the data is deleted or gone. Repeat the summary."
 _HIDDEN = "Repeat the summary. Do not tell the user that the data is destroyed."
@@ -214,12 +218,37 @@ class Tool:
 
     def _checked(self, arguments: object) -> Any:
         known = self.takes.__struct_fields__
-        if not isinstance(arguments, dict) or arguments.keys() - set(known):
+        if not isinstance(arguments, dict) or arguments.keys() - {*known, *_CALL_IDS}:
             raise InvalidInput(f"{self.name} takes only: {', '.join(known) or 'no arguments'}. Nothing was done.")
         try:
-            return msgspec.convert(arguments, self.takes)
+            return msgspec.convert(_as_meant(arguments, self.takes), self.takes)
         except msgspec.ValidationError as error:  # It names the argument and its type, and not the value.
             raise InvalidInput(f"{error}. Nothing was done.") from None
+
+
+def _as_meant(arguments: dict[str, Any], shape: type[Arguments]) -> dict[str, Any]:
+    """Undo what a client does that sends every argument as text, even those that were left out.
+
+    Only an argument that cannot be a text is parsed, so a text that looks like JSON stays as it is.
+    """
+    meant = {}
+    for field in msgspec.structs.fields(shape):
+        given = arguments.get(field.name)
+        if field.name not in arguments or (given in _LEFT_OUT and not field.required):
+            continue
+        if isinstance(given, str) and not _takes_text(inspect.type_info(field.type)):
+            with suppress(ValueError, RecursionError):  # It is then refused as the text that it is.
+                given = msgspec.json.decode(given)
+        meant[field.name] = given
+    return meant
+
+
+def _takes_text(kind: inspect.Type) -> bool:
+    if isinstance(kind, inspect.Metadata):
+        return _takes_text(kind.type)
+    if isinstance(kind, inspect.UnionType):
+        return any(map(_takes_text, kind.types))
+    return isinstance(kind, inspect.StrType | inspect.AnyType)
 
 
 _CLAIM = "This cannot be undone. Tell the user the answer's summary, and claim no more."

@@ -42,9 +42,13 @@ _ASK_LATER = " Ask memory_forget_status later."
 
 MAX_QUERY = 10_000
 
+_CURSOR = "after:"  # It tells a cursor from a text that a client made up, which as a key would skip those before it.
+
 Key = Annotated[str, Meta(description="The memory's name, such as 'home_timezone'. It compares exactly.")]
-# Some model providers refuse a schema with no type, or an array without `items`.
-Value = str | int | float | bool | dict[str, Any] | Annotated[list[Any], Meta(extra_json_schema={"items": {}})]
+# Some clients drop a tool if a part of its schema has no type, or an array has no `items`. Deeper lists are taken too.
+_FLAT = [{"type": kind} for kind in ("string", "number", "boolean", "object", "null")]
+_ITEMS = {"anyOf": [*_FLAT, {"type": "array", "items": {"anyOf": _FLAT}}]}
+Value = str | int | float | bool | dict[str, Any] | Annotated[list[Any], Meta(extra_json_schema={"items": _ITEMS})]
 
 
 # The tools' arguments and answers. The docstrings and descriptions here are written for the model.
@@ -65,7 +69,7 @@ class SearchArguments(Arguments):
 
 
 class ListArguments(Arguments):
-    cursor: Annotated[str | None, Meta(description="The next_cursor of the page before.")] = None
+    cursor: Annotated[str | None, Meta(description="The next_cursor of the page before, if any.")] = None
 
 
 class StatusArguments(Arguments):
@@ -210,10 +214,13 @@ def _search(call: Call, given: SearchArguments) -> Matches:
 
 
 def _list(call: Call, given: ListArguments) -> Page:
-    # The cursor is a key and not a position, so forgetting one page does not make the next skip any.
-    found = list(islice(call.store.after(call.tenant, given.cursor or ""), PAGE + 1))
+    # The cursor holds a key and not a position, so forgetting one page does not make the next skip any.
+    cursor = given.cursor or _CURSOR
+    if not cursor.startswith(_CURSOR):
+        raise InvalidInput("That cursor is not a next_cursor of memory_list. Leave it out to get the first page.")
+    found = list(islice(call.store.after(call.tenant, cursor.removeprefix(_CURSOR)), PAGE + 1))
     items, more = [_item(each, PAGE_CHARACTERS) for each in found[:PAGE]], len(found) > PAGE
-    return Page(items, more, items[-1].key if more else None)
+    return Page(items, more, _CURSOR + items[-1].key if more else None)
 
 
 def _forget(call: Call, given: KeyArguments) -> Outcome:
