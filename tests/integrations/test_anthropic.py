@@ -423,3 +423,19 @@ def test_the_async_tool_clears(tool, memory):
     tool.call(create(NOTE))
     assert "erased" in asyncio.run(AsyncUnghostMemoryTool(memory, namespace="users/alice").clear_all_memory())
     assert contents(memory) == BOB
+
+
+@pytest.mark.parametrize("nothing", [{}, {"new_str": None}])
+def test_a_replacement_without_new_str_erases_the_text(tool, home, nothing):
+    tool.call(create(NOTE, "Likes tea. Is diabetic."))
+    before = copy_of(home / "data")
+    tool.call({"command": "str_replace", "path": NOTE, "old_str": " Is diabetic."} | nothing)
+    assert tool.call(view(NOTE)).endswith("\tLikes tea.")
+    assert "diabetic" not in yielded(before, home)
+
+
+def test_a_replacement_under_another_name_is_no_deletion(tool):
+    tool.call(create(NOTE, "Likes tea."))
+    with pytest.raises(ToolError, match="new_str must be given"):
+        tool.call({"command": "str_replace", "path": NOTE, "old_str": "tea", "new_string": "coffee"})
+    assert tool.call(view(NOTE)).endswith("\tLikes tea.")

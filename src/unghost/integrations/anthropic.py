@@ -201,7 +201,7 @@ class UnghostMemoryTool(BetaAbstractMemoryTool):
 
     def str_replace(self, command: beta.BetaMemoryTool20250818StrReplaceCommand) -> str:
         with self._turn():
-            old, new = _text(command, "old_str"), _text(command, "new_str")
+            old, new = _text(command, "old_str"), _replacement(command)
             file = self._existing(command)
             text, snippet = replaced(file.text, old, new)
             caveat = ""
@@ -339,6 +339,13 @@ def _text(command: object, field: str) -> str:
     if not isinstance(value, str):
         raise InvalidInput(f"{field} must be given, as a string.")
     return value
+
+
+def _replacement(command: object) -> str:
+    """Return `new_str`. Without it the command is a deletion, unless the model gave the text another name."""
+    if getattr(command, "new_str", None) is None and not any((getattr(command, "model_extra", None) or {}).values()):
+        return ""
+    return _text(command, "new_str")
 
 
 def _path(command: object, field: str) -> Path:
