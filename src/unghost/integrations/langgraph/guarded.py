@@ -307,6 +307,7 @@ def _without_the_forgotten(op: PutOp) -> list[PutOp]:
     """Keep out of a foreign store what was forgotten in the home of this run's thread."""
     if saver.calling_node() is None:
         return [op]
-    item = extension.draft(op.key, msgspec.json.decode(msgspec.json.encode(op.value, enc_hook=str)), op.namespace)
+    encoded = msgspec.json.encode(operations.as_stored(op.value), enc_hook=str)
+    item = extension.draft(op.key, msgspec.json.decode(encoded), op.namespace)
     left = callers.cleaned(None, [item], list)
     return [op if each == item else op._replace(value=msgspec.json.decode(each.value)) for each in left]

@@ -1,8 +1,13 @@
 """What both stores do with LangGraph's operations: check them, group them, and page their results."""
 
+import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import date, time
+from enum import Enum
 from itertools import groupby
 from typing import Any, TypeVar
+from uuid import UUID
 
 from langgraph.store.base import GetOp, InvalidNamespaceError, ListNamespacesOp, Op, PutOp, Result, SearchOp
 
@@ -42,6 +47,29 @@ def in_order(
         else:
             results += [read(op) for op in run if not isinstance(op, PutOp)]
     return results
+
+
+def as_stored(value: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return a value as LangGraph's SQL stores give it back, with its dates, UUIDs, enums and dataclasses as JSON."""
+    try:
+        return {name: _plain(part) for name, part in (value or {}).items()}
+    except RecursionError:
+        raise InvalidInput("The value is nested too deeply, or contains itself.") from None
+
+
+def _plain(part: Any) -> Any:
+    if isinstance(part, Enum):
+        return _plain(part.value)
+    if isinstance(part, dict):
+        return {name: _plain(each) for name, each in part.items()}
+    if isinstance(part, list | tuple):
+        return [_plain(each) for each in part]
+    if isinstance(part, date | time | UUID):
+        return str(part) if isinstance(part, UUID) else part.isoformat()
+    if dataclasses.is_dataclass(part) and not isinstance(part, type):
+        names = getattr(part, "__dict__", None) or [field.name for field in dataclasses.fields(part)]
+        return {name: _plain(getattr(part, name)) for name in names if not name.startswith("_")}
+    return None if isinstance(part, float) and not math.isfinite(part) else part
 
 
 def first(count: int, fetch: Callable[[int], Sequence[_T]], keep: Callable[[Sequence[_T]], list[_T]]) -> list[_T]:

@@ -103,7 +103,7 @@ class UnghostStore(BaseStore):
         namespace, value = tuple(op.namespace), dict(op.value or {})
         subjects = self._subjects(namespace, op.key, value) if self._subjects else ()
         how: dict[str, Any] = {"ttl": _duration(op.ttl), "sliding": True, "derived_from": self._sources}
-        return extension.draft(op.key, value, namespace, subjects=subjects, **how)
+        return extension.draft(op.key, operations.as_stored(value), namespace, subjects=subjects, **how)
 
     def _indexed(self, ops: list[PutOp], plain: list[Draft]) -> list[Draft]:
         texts = {at: text for at, op in enumerate(ops) if (text := _chosen_text(op))}
@@ -151,7 +151,8 @@ class UnghostStore(BaseStore):
         # The vector alone, since LangGraph's callers take a score for a cosine, and `index` for all that is matched.
         vector = None if op.query is None else self._home.embed_query(op.query)
         by: dict[str, Any] = {"query": (op.query or "").strip() or None} if vector is None else {"vector": vector}
-        search = partial(self._memory.search, namespace=op.namespace_prefix, filter=op.filter or None, **by)
+        wanted = operations.as_stored(op.filter) if isinstance(op.filter, dict) else op.filter
+        search = partial(self._memory.search, namespace=op.namespace_prefix, filter=wanted or None, **by)
         return operations.first(op.offset + op.limit, lambda size: search(limit=size), _items)[op.offset :]
 
     def _list(self, op: ListNamespacesOp) -> Result:
@@ -180,7 +181,7 @@ def _name(draft: Draft) -> tuple[Namespace, str]:
 
 def _chosen_text(op: PutOp) -> str:
     """A record has one vector, so the texts at all the paths are embedded together."""
-    return "\n".join(text for path in op.index or () for text in get_text_at_path(op.value, path))
+    return "\n".join(text for path in op.index or () for text in get_text_at_path(operations.as_stored(op.value), path))
 
 
 def _may_hold_items(namespace: Sequence[str]) -> bool:
