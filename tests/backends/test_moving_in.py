@@ -377,6 +377,18 @@ def test_what_the_home_has_no_copy_of_stays_until_it_is_given_up(cli, tmp_path):
         assert cli(*purge, "--json").json["status"] == "absent"
 
 
+def test_mem0s_users_do_not_share_a_namespace_unnoticed(cli, tmp_path, caplog):
+    with start("mem0", tmp_path) as store:
+        with store.handles.app() as app:
+            app.add("Drinks oolong", user_id="alice", infer=False)
+            app.add("Keeps bees", user_id="bob", infer=False)
+        assert cli("import", "--backend", store.url, "--ns", "users/{id}").code == 0
+        assert [each["value"]["memory"] for each in cli("list", "--ns", "users/bob", "--json").json] == ["Keeps bees"]
+        assert "share a namespace" not in caplog.text
+        assert cli("import", "--backend", store.url, "--ns", "notes").code == 0
+        assert "share a namespace" in caplog.text
+
+
 def test_mem0s_history_and_messages_go_last(cli, tmp_path):
     with start("mem0", tmp_path) as store:
         with store.handles.app() as app:

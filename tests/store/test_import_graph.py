@@ -94,7 +94,9 @@ def test_a_forks_fields_stay_and_an_ordinary_line_may_come_between(memory):
         (entity("canary") | {"observations": "canary"}, "list of texts"),
         (entity("canary", "\ud83d"), "Unicode"),
         (entity("canary", Name="canary"), "twice"),
-        (entity("Alice", "canary") | {"entityType": "company"}, "earlier line"),
+        ({"memories": ["canary"]}, "valid JSON, but not a record"),
+        ({"entities": {"canary": {}}}, "'entities' must be a list"),
+        ({"entities": [], "canary": ["canary"]}, "would be lost"),
         ({"type": "relation", "from": "canary", "relationType": "knows"}, "no 'to'"),
         (relation("canary" * 400, "knows", "canary" * 400), "longer than 4,096"),
     ],
@@ -118,3 +120,61 @@ def test_a_namespace_that_was_meant_as_a_filter_is_refused(memory):
     with pytest.raises(unghost.InvalidInput, match=r"Line 2: .*selects nothing"):
         run(memory, *lines, namespace="users/alice")
     assert contents(memory) == {}
+
+
+def untyped(item):
+    return {field: part for field, part in item.items() if field != "type"}
+
+
+WHOLE = {"entities": list(map(untyped, GRAPH[:3])), "relations": list(map(untyped, GRAPH[3:]))}
+FORMS = {
+    "lines with no type": saved(*map(untyped, GRAPH)),
+    "every line twice": saved(*GRAPH, *GRAPH),
+    "a graph on one line": saved(WHOLE),
+    "an indented graph": json.dumps(WHOLE, indent=2).encode(),
+    "an indented graph from Windows": ("\n" + json.dumps(WHOLE, indent=2)).replace("\n", "\r\n").encode("utf-16"),
+    "a graph with types and a version": saved({"version": 1, "entities": GRAPH[:3], "relations": GRAPH[3:]}),
+    "a list on one line": saved(GRAPH),
+    "an indented list": json.dumps(GRAPH, indent=2).encode(),
+    "a list with leading commas": b"[" + saved(*GRAPH).replace(b"\n", b"\n,") + b"]",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_the_file_gives_the_same_records(memory, form):
+    assert memory.import_file(io.BytesIO(FORMS[form])).imported == 7
+    assert sorted((record.value for record in memory.records()), key=str) == sorted(map(untyped, GRAPH), key=str)
+    assert memory.forget_subject("Alice").count == 4
+
+
+def test_an_entity_whose_lines_disagree_loses_nothing(memory):
+    later = entity("Alice", "one", "two", entityType="author", born=1990)
+    run(memory, entity("Alice", "one"), later, later)
+    assert memory.read("entity:Alice") == untyped(entity("Alice", "one", "two", born=1990)) | {
+        "also": [{"entityType": "author"}]
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{\n  "results": [{"memory": "canary"}]\n}', "^Line 1: It is valid JSON, but not a record"),
+        ('[\n  {"key": "k", "value": 1},\n  "canary"\n]', "^Item 2: It is not a JSON object"),
+        ('{\n"entities": [{"name": "Bob"}, {"observations": ["canary"]}]}', "^Entity 2: It has no 'name'"),
+        ('{\n\n  "entities": [\n    canary\n  ]\n}', "^The file.* not valid JSON .*line 4, column 5"),
+        ('{\n"canary": 1,\n"canary": 2}', "^The file.* the same field twice"),
+        ('{"key": "canary", "value": 1\n{"key": "k", "value": 1}', "^Line 1: It is not valid JSON"),
+        ("SQLite format 3\0canary", "SQLite database.*--backend"),
+    ],
+)
+def test_a_file_is_refused_for_the_true_reason(memory, content, cause):
+    with pytest.raises(unghost.InvalidInput, match=cause) as caught:
+        memory.import_file(io.BytesIO(content.encode()))
+    assert "canary" not in everything_in(caught.value)
+    assert contents(memory) == {}
+
+
+def test_a_file_is_not_put_under_a_literal_id(cli):
+    ran = cli("import", "-", "--ns", "users/{id}", stdin=saved(*GRAPH))
+    assert ran.code != 0
+    assert "goes with --backend" in ran.err

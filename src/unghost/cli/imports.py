@@ -12,7 +12,7 @@ from unghost import BackendImportResult, ImportResult, connect
 from unghost.cli import options, output, plans
 from unghost.cli.options import declared_backups, given_once, only, open_input, open_memory
 from unghost.errors import InvalidInput
-from unghost.guard import migration
+from unghost.guard import migration, user_ids
 from unghost.rules import names
 from unghost.wording import counted
 
@@ -49,7 +49,7 @@ _PLAINTEXT = "Warning: the source is still plaintext, and no forget reaches it."
 
 
 def import_file(
-    file: Annotated[str | None, typer.Argument(help="JSON lines. With - they are read from standard input.")] = None,
+    file: Annotated[str | None, typer.Argument(help="JSON lines, or one JSON document. - is standard input.")] = None,
     backend: _Source = None,
     ns: _Under = None,
     part: _Only = None,
@@ -62,15 +62,17 @@ def import_file(
     """Import a file or another store, all of it or none.
 
     Each line is {"key": ..., "value": ...} and may add namespace, subjects, ttl, created_at, expires_at and
-    vector; or it is an entity or relation of MCP's reference memory server. Records whose key, namespace or
-    subject was forgotten are skipped, as are those that `export` marked as held. A store's threads and sessions
-    go where UnghostSaver and UnghostSession carry on with them. If a record of a store is left out, it exits with 1.
+    vector; or it is an entity or relation of MCP's reference memory server. The file may also be one list of
+    those, or one object with "entities" and "relations". Records whose key, namespace or subject was forgotten
+    are skipped, as are those that `export` marked as held. A store's threads and sessions go where UnghostSaver
+    and UnghostSession carry on with them. If a record of a store is left out, it exits with 1.
 
     Examples:
       unghost import memories.jsonl
       unghost import memory.jsonl --ns users/alice
       unghost import --backend langgraph+sqlite:///srv/agent/store.db
       unghost import --backend redis://localhost:6379 --only memories
+      unghost import --backend "$MEM0_URL" --ns 'users/{id}'
       unghost import --backend 'checkpoints+sqlite:///srv/agent/threads.db?subject=user_id'
       unghost import --backend openai-sessions+sqlite:///srv/chats.db --id-from 'key={id}' --ns 'users/{id}'
     """
@@ -82,6 +84,8 @@ def import_file(
         _import_store(url, only(ns), only(part), only(id_from), not no_vectors, home, keys, as_json)
     elif part or no_vectors or id_from:
         raise InvalidInput("--only, --no-vectors and --id-from go with --backend.")
+    elif user_ids.has_id(names.namespace(only(ns))):
+        raise InvalidInput("{id} in --ns goes with --backend. In a file, give each record its own 'namespace'.")
     elif file is not None:
         _import_lines(file, only(ns), home, keys, as_json)
 

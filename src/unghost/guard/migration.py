@@ -3,8 +3,9 @@
 It is the guard's work, since only the guard knows which of those records are ghosts.
 """
 
+import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -33,6 +34,14 @@ from unghost.store.memory import Memory
 from unghost.store.records import BackendImportResult, ImportResult
 
 Subjects = Callable[[Namespace, str, Any], Iterable[str]]
+
+_MIXED = (
+    "Warning: the records of several users now share a namespace, so an agent that is given it sees them all."
+    " For a namespace each, import with --ns 'users/{id}', which is namespace= in the library."
+    " That adds copies and moves nothing, so do it in a new home."
+)
+
+_log = logging.getLogger("unghost")
 
 
 class Entry(NamedTuple):
@@ -196,6 +205,7 @@ class OpenCases:
 def move_in(memory: Memory, source: Source) -> BackendImportResult:
     left: Counter[str | Standing] = Counter()
     unfit: Counter[str] = Counter()
+    users: defaultdict[Namespace, set[str]] = defaultdict(set)
 
     def whole(home: HomeState, arrival: Arrival) -> list[Draft]:
         try:
@@ -218,11 +228,15 @@ def move_in(memory: Memory, source: Source) -> BackendImportResult:
             elif entry.draft is None:
                 left["missed"] += 1
             else:
+                if len(entry.draft.subjects) == 1:  # One that is about several people belongs to none of them.
+                    users[entry.draft.namespace].update(entry.draft.subjects)
                 yield entry.draft
 
     recognise(CaseStore(memory), source.client, remember=False)
     with GuardPort(memory).locked() as home:
         done, nobodys = home.import_drafts(wanted(home, OpenCases(home, source.client)), attributed=source.attributed)
+    if done.imported and any(len(each) > 1 for each in users.values()):
+        _log.warning(_MIXED)
     if source.kind:  # The home has counted records, of which a conversation has many.
         done, nobodys = ImportResult(left[Standing.LACKING], left[Standing.FORGOTTEN], 0), left["nobody's"]
     return BackendImportResult(

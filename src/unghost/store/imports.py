@@ -2,8 +2,9 @@
 
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from itertools import chain
 from typing import Any, BinaryIO
 
 from msgspec.structs import replace
@@ -25,7 +26,9 @@ from unghost.store.storage import Storage
 
 _BATCH_BYTES = 4 << 20
 
-_SPELLINGS = {word(field): field for field in ("type", "name", "entityType", "observations")}
+_FIELDS = ("type", "name", "entityType", "observations", "from", "to", "relationType")
+_SPELLINGS = {word(field): field for field in _FIELDS}
+_LISTS = {"entities": "entity", "relations": "relation"}
 
 
 def import_lines(
@@ -94,15 +97,24 @@ def _batches(source: Iterable[Draft]) -> Iterator[list[Draft]]:
 
 def _drafts(source: BinaryIO, under: names.Namespace) -> Iterator[Draft]:
     graph = Graph()
-    for number, line in _lines(source):
-        try:
-            if is_graph_line(item := _object(line)):
-                graph.add(item)
-            else:
-                yield _draft(drafts.named_fields(item, (*drafts.LINE_FIELDS, "held")), under)
-        except InvalidInput as error:
-            raise InvalidInput(f"Line {number}: {error}") from None
+    with closing(_lines(source)) as lines:
+        for place, item in _items(lines):
+            with _at(place):
+                if not isinstance(item, dict):
+                    raise InvalidInput("It is not a JSON object. Give one object on each line, or one list of objects.")
+                if "key" in item or not {"key", "value"}.isdisjoint(map(word, item)):
+                    yield _draft(drafts.named_fields(item, (*drafts.LINE_FIELDS, "held")), under)
+                else:
+                    graph.add(item)
     yield from graph.drafts(under)
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        raise InvalidInput(f"{place}: {error}") from None
 
 
 def _draft(fields: dict[str, Any], under: names.Namespace) -> Draft:
@@ -113,15 +125,56 @@ def _draft(fields: dict[str, Any], under: names.Namespace) -> Draft:
     return replace(draft, held=True) if held else draft
 
 
-def _object(line: str) -> dict[str, Any]:
+def _items(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, Any]]:
+    """Yield each item with its place. The file is JSON lines, or one document that may be spread over many."""
+    if (first := next(lines, None)) is None:
+        return
+    try:
+        start = _parsed(*first)
+    except InvalidInput as error:
+        start = _document(first, lines, error)
+    if isinstance(start, list):
+        yield from ((f"Item {number}", item) for number, item in enumerate(start, 1))
+    else:
+        yield from _unpacked(f"Line {first[0]}", start)
+    for number, line in lines:  # A list is refused here, even one that only opens on this line.
+        yield from _unpacked(f"Line {number}", [] if line == "[" else _parsed(number, line))
+
+
+def _parsed(number: int, line: str) -> Any:
+    try:
+        return documents.parse(_text(line), "It", MAX_LINE)
+    except InvalidInput as error:
+        raise InvalidInput(f"Line {number}: {error}") from None
+
+
+def _text(line: str) -> str:
+    if line.startswith("SQLite format 3\0"):
+        raise InvalidInput("It is the start of a SQLite database. Import a store by its URL, with --backend.")
     names.require_unicode(line, "It is not saved as UTF-8, so it")
-    item = documents.parse(line, "It", MAX_LINE) if line != "[" else []
-    if not isinstance(item, dict):
-        raise InvalidInput("It is not a JSON object. The file must have one object on each line.")
-    return item
+    return line
 
 
-def _lines(source: BinaryIO) -> Iterator[tuple[int, str]]:
+def _document(first: tuple[int, str], rest: Iterator[tuple[int, str]], as_a_line: InvalidInput) -> Any:
+    """Parse the whole file, whose first line is no JSON by itself. That line is blamed unless it plainly goes on."""
+    if not first[1].lstrip().startswith(("{", "[")):
+        raise as_a_line
+    text, last = io.StringIO(), 1
+    try:
+        for number, line in chain([first], rest):
+            with _at(f"Line {number}"):
+                text.write("\n" * (number - last) + _text(line))
+            last = number
+            if text.tell() > MAX_LINE:
+                break
+        return documents.parse(text.getvalue(), "The file, read as one document,", MAX_LINE)
+    except InvalidInput:
+        if last > first[0] and first[1].rstrip().endswith(("{", "[", ",", ":")):
+            raise
+        raise as_a_line from None
+
+
+def _lines(source: BinaryIO) -> Generator[tuple[int, str], None, None]:
     buffered = io.BufferedReader(source)  # type: ignore[type-var]
     number, text = 0, None
     try:
@@ -146,12 +199,26 @@ def _lines(source: BinaryIO) -> Iterator[tuple[int, str]]:
 #
 # An entity is about itself and a relation about both of its ends, so forgetting a name takes its entity and its
 # relations. No other entity's record repeats them.
-_SPELLINGS |= {word(field): field for field in ("from", "to", "relationType")}
 
 
-def is_graph_line(item: dict[str, Any]) -> bool:
-    fields = set(map(word, item))
-    return "type" in fields and fields.isdisjoint(("key", "value"))
+def _unpacked(place: str, item: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the entities and relations of a whole graph, as the server's `read_graph` gives it, or else the item."""
+    is_graph = isinstance(item, dict) and "key" not in item and not _LISTS.keys().isdisjoint(map(word, item))
+    if not is_graph or not {"key", "name", "from"}.isdisjoint(map(word, item)):
+        yield place, item
+        return
+    for field, listed in item.items():
+        if (kind := _LISTS.get(word(field))) and isinstance(listed, list | None):
+            yield from ((f"{kind.title()} {at}", _typed(each, kind)) for at, each in enumerate(listed or (), 1))
+        elif kind:
+            raise InvalidInput(f"{place}: Its '{word(field)}' must be a list.")
+        elif word(field) != "version":
+            raise InvalidInput(f"{place}: It has a field besides 'entities' and 'relations', which would be lost.")
+
+
+def _typed(item: Any, kind: str) -> Any:
+    """Give an item the type of the list that it is in, unless it has one."""
+    return {"type": kind} | item if isinstance(item, dict) and "type" not in map(word, item) else item
 
 
 class Graph:
@@ -165,7 +232,7 @@ class Graph:
         value = {_SPELLINGS.get(word(field), field): part for field, part in item.items()}
         if len(value) != len(item):
             raise InvalidInput("It names the same field twice.")
-        key, subjects = _place(word(value.pop("type")), value)
+        key, subjects = _place(word(value.pop("type")) if "type" in value else _kind(value), value)
         drafts.draft(key, value)  # Now, while the error can name the line.
         if key in self._records:
             _merge(self._records[key][0], value)
@@ -176,10 +243,21 @@ class Graph:
         return (drafts.draft(key, value, namespace, subjects) for key, (value, subjects) in self._records.items())
 
 
+def _kind(value: dict[str, Any]) -> str:
+    """Tell what an item without a type is by its fields."""
+    is_entity, is_relation = "observations" in value or "entityType" in value, "relationType" in value
+    if is_entity == is_relation:
+        raise InvalidInput(
+            "It is valid JSON, but not a record with 'key' and 'value', an entity with 'name' and 'observations',"
+            " or a relation with 'from', 'to' and 'relationType'."
+        )
+    return "entity" if is_entity else "relation"
+
+
 def _place(kind: str, value: dict[str, Any]) -> tuple[str, list[str]]:
     """The key and the subjects."""
     if kind == "entity":
-        name, said = _name(value, "name"), value.get("observations")
+        name, said = _name(value, "name"), value.setdefault("observations", [])
         if not isinstance(said, list) or not all(isinstance(each, str) for each in said):
             raise InvalidInput("An entity's 'observations' must be a list of texts.")
         return f"entity:{name}", [name]
@@ -197,11 +275,17 @@ def _name(value: dict[str, Any], field: str) -> str:
 
 
 def _merge(earlier: dict[str, Any], later: dict[str, Any]) -> None:
-    if _details(earlier) != _details(later):
-        raise InvalidInput("An earlier line has this entity or relation with another type or other fields. Keep one.")
-    if isinstance(later.get("observations"), list) and isinstance(earlier.get("observations"), list):
-        earlier["observations"] += later["observations"]
-
-
-def _details(value: dict[str, Any]) -> dict[str, Any]:
-    return {field: part for field, part in value.items() if field not in ("name", "observations", "from", "to")}
+    """Add what a later item says. Where the two disagree, the earlier stands and the later is kept under `also`."""
+    differing = {}
+    for field, part in later.items():
+        known = earlier.setdefault(field, part)
+        if field == "observations" and isinstance(known, list) and isinstance(part, list):
+            known += [each for each in part if each not in known]
+        elif known != part and field not in ("name", "from", "to"):
+            differing[field] = part
+    if not differing:
+        return
+    if not isinstance(also := earlier.setdefault("also", []), list):
+        raise InvalidInput("It disagrees with an earlier item of the same name, whose 'also' is not a list. Keep one.")
+    if differing not in also:
+        also.append(differing)
