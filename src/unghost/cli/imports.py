@@ -12,7 +12,7 @@ from unghost import BackendImportResult, ImportResult, connect
 from unghost.cli import options, output, plans
 from unghost.cli.options import declared_backups, given_once, only, open_input, open_memory
 from unghost.errors import InvalidInput
-from unghost.guard import migration, user_ids
+from unghost.guard import migration
 from unghost.rules import names
 from unghost.wording import counted
 
@@ -84,7 +84,7 @@ def import_file(
         _import_store(url, only(ns), only(part), only(id_from), not no_vectors, home, keys, as_json)
     elif part or no_vectors or id_from:
         raise InvalidInput("--only, --no-vectors and --id-from go with --backend.")
-    elif user_ids.has_id(names.namespace(only(ns))):
+    elif "{id}" in (only(ns) or ""):
         raise InvalidInput("{id} in --ns goes with --backend. In a file, give each record its own 'namespace'.")
     elif file is not None:
         _import_lines(file, only(ns), home, keys, as_json)
