@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from unghost.store.search.arrays import Mask, Scores
 from unghost.store.search.keywords import Matches
 
-_KEYWORDS = 0.55  # What all of the query's words count beside all of its meaning, if no vector stands out.
+_KEYWORDS = 0.5  # What all of the query's words count beside all of its meaning, if no vector stands out.
 _LEAST, _MOST = 0.2, 2.0
 _BEFORE, _AFTER = 0.4, 0.2  # An answer follows its question more often than it leads.
 
