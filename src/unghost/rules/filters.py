@@ -1,0 +1,290 @@
+"""Filters: conditions on the fields of a value, as LangGraph's users and mem0's write them.
+
+What is not understood is an error, since an empty answer would pass for "there is none". No error quotes the filter.
+"""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from itertools import count
+from typing import Any
+
+from unghost import times
+from unghost.errors import InvalidInput
+from unghost.rules import names
+
+MAX_DEPTH = 100
+MAX_PARTS = 1_000_000
+
+Test = Callable[[Any], bool]
+
+_ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+_OPERATORS = ("$eq", "$ne", *_ORDERS, "$in", "$nin", "$contains", "$icontains")
+_JOINS = {"$and": "$and", "$or": "$or", "$not": "$not", "AND": "$and", "OR": "$or", "NOT": "$not"}
+_USUAL_FIELDS = ("$id", "$ref", "$schema", "$type")  # JSON documents have these, so they are no misspelt operators.
+_ISO_TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([Tt ][0-9]{2}:[0-9]{2}.{0,24})?")
+_INDEX = re.compile("[0-9]{1,9}")
+
+_UNKNOWN = (
+    f"The filter has an unknown or misplaced operator. A field takes {', '.join(_OPERATORS)}. "
+    "Whole conditions are joined by $and, $or and $not."
+)
+_EMPTY = "The filter, or a part of it, is empty and could match every record. Nothing was forgotten."
+
+
+def compile_filter(conditions: object, *, forgetting: bool = False) -> Test:
+    """Return the function that tells whether a value meets a filter.
+
+    With `forgetting`, a part that is empty or a wildcard is refused, since it is usually a variable that was never set.
+    """
+    plain = checked(conditions)
+    test = _Compiler(forgetting).fields(plain)
+    return test if plain else lambda value: True
+
+
+def checked(conditions: object) -> dict[str, Any]:
+    """Copy a filter as plain JSON, in which times are the only other kind of value."""
+    if not isinstance(conditions, Mapping):
+        raise InvalidInput("The filter must be a dict of fields and what they must be.")
+    return dict(_plain(conditions, 1, count(1)))
+
+
+def operands(part: Any) -> Iterator[str]:
+    """Yield as text each text and number that a checked filter compares with."""
+    if isinstance(part, dict | list):
+        for each in part.values() if isinstance(part, dict) else part:
+            yield from operands(each)
+    elif type(part) in (str, int, float):
+        yield str(part)
+
+
+def _plain(part: object, depth: int, seen: Iterator[int]) -> Any:
+    if next(seen) > MAX_PARTS:
+        raise InvalidInput(f"The filter has more than {MAX_PARTS:,} parts.")
+    if not isinstance(part, Mapping | list | tuple):
+        return _scalar(part)
+    if depth > MAX_DEPTH:
+        raise InvalidInput(f"The filter is nested more than {MAX_DEPTH} levels deep, or contains itself.")
+    if not isinstance(part, Mapping):
+        return [_plain(each, depth + 1, seen) for each in part]
+    if not all(isinstance(name, str) for name in part):
+        raise InvalidInput("The names of the filter's fields must be text.")
+    return {_scalar(name): _plain(each, depth + 1, seen) for name, each in part.items()}
+
+
+def _scalar(part: object) -> Any:
+    if part is None or isinstance(part, bool):
+        return part
+    if isinstance(part, str):
+        names.require_unicode(part, "The filter")
+        return str.__str__(part)  # An enum's member stands for its value.
+    if isinstance(part, int) and abs(part) < 10**1000:
+        return int(part)
+    if isinstance(part, float) and math.isfinite(part):
+        return float(part)
+    if isinstance(part, datetime):
+        if part.utcoffset() is None:
+            raise InvalidInput("A datetime in the filter has no time zone.")
+        return part
+    if isinstance(part, date):
+        return datetime(part.year, part.month, part.day, tzinfo=UTC)
+    raise InvalidInput("The filter may hold only what a JSON value can, and dates and datetimes.")
+
+
+class _Compiler:
+    def __init__(self, forgetting: bool) -> None:
+        self._forgetting = forgetting
+
+    def fields(self, conditions: dict[str, Any]) -> Test:
+        """Compile the conditions on an object. No other kind of value meets them, not even negative ones."""
+        self._refuse_empty(conditions)
+        tests = [self._entry(name, wanted) for name, wanted in conditions.items()]
+        return lambda value: isinstance(value, dict) and all(test(value) for test in tests)
+
+    def _entry(self, name: str, wanted: Any) -> Test:
+        if name in _JOINS and (name.startswith("$") or _looks_joined(wanted)):
+            return self._joined(name, wanted)
+        if name.startswith("$") and name not in _USUAL_FIELDS:
+            raise InvalidInput(_UNKNOWN)
+        test = self._condition(wanted)
+        return lambda value: test(_field(value, name))
+
+    def _joined(self, name: str, wanted: Any) -> Test:
+        parts = [wanted] if name == "$not" and isinstance(wanted, dict) else wanted
+        if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
+            field = "" if name.startswith("$") else " For a field of that name, use $eq or a dotted name."
+            raise InvalidInput(f"In a filter, {name} takes a list of one or more conditions.{field}")
+        tests = [self.fields(part) for part in parts]
+        if _JOINS[name] == "$and":
+            return lambda value: all(test(value) for test in tests)
+        return lambda value: any(test(value) for test in tests) == (_JOINS[name] == "$or")
+
+    def _condition(self, wanted: Any) -> Test:
+        if wanted == "*":
+            if self._forgetting:
+                raise InvalidInput('A forget takes no wildcard. Write {"$ne": null} for any value, or use $eq.')
+            return lambda value: value is not None
+        if not isinstance(wanted, dict):
+            return _among([wanted])
+        if any(name.startswith("$") for name in wanted):
+            return self._comparisons(wanted)
+        if any(f"${name}" in _OPERATORS for name in wanted):
+            return self._without_dollars(wanted)
+        return self.fields(wanted)
+
+    def _without_dollars(self, wanted: dict[str, Any]) -> Test:
+        """Compile mem0's {"gte": 1}. For a value that is an object, such names are those of its fields."""
+        nested, compared, problem = self.fields(wanted), None, ""
+        try:
+            compared = self._comparisons({f"${name}": operand for name, operand in wanted.items()})
+        except InvalidInput as error:
+            problem = str(error)
+
+        def test(value: Any) -> bool:
+            if isinstance(value, dict) or (compared is None and value is None):
+                return nested(value)
+            if compared is None:
+                raise InvalidInput(problem)
+            return compared(value)
+
+        return test
+
+    def _comparisons(self, wanted: dict[str, Any]) -> Test:
+        tests = [self._comparison(name, operand) for name, operand in wanted.items()]
+        return lambda value: all(test(value) for test in tests)
+
+    def _comparison(self, name: str, operand: Any) -> Test:
+        if name not in _OPERATORS:
+            raise InvalidInput(_UNKNOWN)
+        if name in _ORDERS:
+            return _ordered(name, operand)
+        if name in ("$contains", "$icontains"):
+            self._refuse_empty(operand)
+            return _containing(name, operand)
+        if name in ("$in", "$nin"):
+            if not isinstance(operand, list):
+                raise InvalidInput(f"In a filter, {name} takes a list.")
+            self._refuse_empty(operand)
+        test = _among(operand if name in ("$in", "$nin") else [operand])
+        return test if name in ("$eq", "$in") else lambda value: not test(value)
+
+    def _refuse_empty(self, part: Any) -> None:
+        if self._forgetting and part in ({}, [], ""):
+            raise InvalidInput(_EMPTY)
+
+
+def _looks_joined(wanted: Any) -> bool:
+    """Whether what follows AND, OR or NOT is meant as conditions, and not as the value of a field of that name."""
+    if isinstance(wanted, dict):
+        return not wanted or not all(name in _OPERATORS for name in wanted)
+    return isinstance(wanted, list) and (not wanted or any(isinstance(each, dict) for each in wanted))
+
+
+def _field(value: Any, name: str) -> Any:
+    """Return a field, or None. A name with dots leads into objects and lists, unless a field has that very name."""
+    if isinstance(value, dict):
+        if name in value or "." not in name:
+            return value.get(name)
+        first, _, rest = name.partition(".")
+        return _field(value.get(first), rest)
+    if not isinstance(value, list):
+        return None
+    first, dot, rest = name.partition(".")
+    if _INDEX.fullmatch(first):
+        item = value[int(first)] if int(first) < len(value) else None
+        return _field(item, rest) if dot else item
+    found = (_field(item, name) for item in value)
+    return [each for part in found for each in _items(part) if each is not None] or None
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _instant(value: Any) -> datetime | None:
+    """Return the moment that a datetime or an ISO 8601 text stands for. A text without a zone is in UTC."""
+    if isinstance(value, str) and _ISO_TIME.fullmatch(value):
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(value.upper())
+            return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return value if isinstance(value, datetime) else None
+
+
+def _from_seconds(value: Any) -> datetime | None:
+    if type(value) in (int, float):
+        with suppress(InvalidInput):
+            return datetime.fromtimestamp(times.parse(value, "A time"), UTC)
+    return None
+
+
+def _among(wanted: list[Any]) -> Test:
+    """Compile the test that a value, or an item of a list, equals one of these."""
+    compound = [each for each in wanted if isinstance(each, dict | list)]
+    if any(map(_has_datetime, compound)):
+        raise InvalidInput("In a filter, a datetime is compared with a field, not inside a list or an object.")
+    simple = {each for each in wanted if not isinstance(each, dict | list)}
+    instants = set(filter(None, map(_instant, simple)))
+
+    def equals(value: Any) -> bool:
+        if isinstance(value, dict | list):
+            return value in compound
+        return value in simple or (bool(instants) and _is_one_of(value, instants, simple))
+
+    def test(value: Any) -> bool:
+        if isinstance(value, list):
+            return value in compound or any(equals(item) for item in value if item is not None)
+        return equals(value)
+
+    return test
+
+
+def _is_one_of(value: Any, instants: set[datetime], given: set[Any]) -> bool:
+    """Whether a value is one of these times. A number counts as a time only beside one that was given as a datetime."""
+    return _instant(value) in instants or ((moment := _from_seconds(value)) is not None and moment in given)
+
+
+def _has_datetime(part: Any) -> bool:
+    if isinstance(part, dict | list):
+        return any(map(_has_datetime, part.values() if isinstance(part, dict) else part))
+    return isinstance(part, datetime)
+
+
+def _ordered(name: str, operand: Any) -> Test:
+    if not isinstance(operand, datetime) and type(operand) not in (str, int, float):
+        raise InvalidInput(f"In a filter, {name} takes a number, a text or a time.")
+    compare, moment = _ORDERS[name], _instant(operand)
+    kinds = (str,) if isinstance(operand, str) else (int, float)
+
+    def holds(value: Any) -> bool:
+        if isinstance(operand, datetime):
+            when = _instant(value) or _from_seconds(value)
+            return when is not None and compare(when, operand)
+        if moment and (when := _instant(value)):
+            return bool(compare(when, moment))
+        return type(value) in kinds and compare(value, operand)
+
+    return lambda value: any(map(holds, _items(value)))
+
+
+def _containing(name: str, operand: Any) -> Test:
+    """Compile the test that a text has this part, or a list this whole item."""
+    if name == "$icontains":
+        if not isinstance(operand, str):
+            raise InvalidInput("In a filter, $icontains takes a text.")
+        folded = operand.casefold()
+        return lambda value: (
+            folded in value.casefold()
+            if isinstance(value, str)
+            else any(isinstance(item, str) and item.casefold() == folded for item in _items(value))
+        )
+    if operand is None or isinstance(operand, dict | list):
+        raise InvalidInput("In a filter, $contains takes one text, number, truth value or time. Join several by $and.")
+    has_item = _among([operand])
+    return lambda value: (
+        isinstance(operand, str) and operand in value
+        if isinstance(value, str)
+        else isinstance(value, list) and has_item(value)
+    )
