@@ -44,6 +44,7 @@ class Operation(StrEnum):
     FORGET_KEY = "forget-key"
     FORGET_NAMESPACE = "forget-namespace"
     FORGET_SUBJECT = "forget-subject"
+    FORGET_MATCHING = "forget-matching"
     REDACT = "redact"  # What remains of each record is sealed under a new key.
     FORGET_MENTIONS = "forget-mentions"
     FORGET_ABOUT = "forget-about"

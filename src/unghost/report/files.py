@@ -34,6 +34,7 @@ _OPERATIONS = {
     "forget-key": "Forget by key",
     "forget-namespace": "Forget a namespace",
     "forget-subject": "Forget a subject",
+    "forget-matching": "Forget by condition",
     "forget-mentions": "Forget mentions",
     "forget-about": "Forget a fact",
     "redact": "Redact",

@@ -5,8 +5,9 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import datetime
 from functools import partial, wraps
-from itertools import count
+from itertools import count, islice
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self, TypeVar, overload
 
 import msgspec
@@ -17,7 +18,7 @@ from unghost.errors import Error, InvalidInput
 from unghost.keyring.paged.keyring import PagedKeyring
 from unghost.keyring.protocol import Keyring
 from unghost.ledger.chain import Entry
-from unghost.ledger.receipts import Case, Receipt, Ref, without_parts
+from unghost.ledger.receipts import Case, Receipt, Ref, statement_of
 from unghost.rules import names
 from unghost.rules.durations import Duration, seconds
 from unghost.rules.names import NamespaceLike
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
 
 _M = TypeVar("_M")
 Fields = str | Iterable[str | Sequence[str | int]]
+Moment = datetime | str | float
 Embed = Location | Callable[[list[str]], Any]
 
 
@@ -277,14 +279,44 @@ class Memory:
         opened = self._find(key, namespace)
         return read.to_record(opened.row, opened.payload) if opened else None
 
-    def records(self, namespace: NamespaceLike = (), *, limit: int | None = None) -> list[Record]:
-        """List the live records at or below the namespace, in order of namespace and key."""
-        labels = names.namespace(namespace)
-        if limit is None:
-            return self._home.read_aside(lambda storage: read.at_or_below(storage, labels))
-        if type(limit) is not int or limit < 0:
-            raise InvalidInput("'limit' must be a whole number, 0 or more.")
-        return self._home.read_aside(lambda storage: namespaces.first_records(storage, labels, limit))
+    def records(
+        self,
+        namespace: NamespaceLike = (),
+        *,
+        limit: int | None = None,
+        after: Record | tuple[NamespaceLike, str] | None = None,
+    ) -> list[Record]:
+        """List the live records at or below the namespace, in order of namespace and key.
+
+        `after` is the last record of the page before, or its namespace and key. It may have been forgotten since.
+        """
+        labels, most = names.namespace(namespace), namespaces.checked_limit(limit)
+        place = namespaces.checked_place(after)
+        return self._home.read_aside(lambda storage: namespaces.page(storage, labels, most, place))
+
+    def count(self, namespace: NamespaceLike = (), *, subject: str | None = None) -> int:
+        """Count the live records at or below the namespace, or those of them that name a subject."""
+        labels, person = names.namespace(namespace), names.optional_name(subject, "The subject")
+        found = self._home.read_aside(lambda storage: namespaces.census(storage, labels))
+        return sum(size for subjects, size in found.items() if person is None or person in subjects)
+
+    def namespaces(
+        self, namespace: NamespaceLike = (), *, limit: int | None = None, after: NamespaceLike = None
+    ) -> list[tuple[str, ...]]:
+        """List in order the namespaces at or below this one that have a live record of their own."""
+        labels, most = names.namespace(namespace), namespaces.checked_limit(limit)
+        last = None if after is None else names.namespace(after)
+        found = namespaces.having(self._home, labels, lambda name: last is None or name > last, lambda record: True)
+        return list(islice(found, most))
+
+    def subjects(
+        self, namespace: NamespaceLike = (), *, limit: int | None = None, after: str | None = None
+    ) -> list[str]:
+        """List in order the subjects of the live records at or below the namespace."""
+        labels, most = names.namespace(namespace), namespaces.checked_limit(limit)
+        last = names.optional_name(after, "'after'") or ""
+        found = self._home.read_aside(lambda storage: namespaces.census(storage, labels))
+        return sorted({name for subjects in found for name in subjects if name > last})[:most]
 
     def search(
         self,
@@ -349,6 +381,64 @@ class Memory:
         """
         target = select.key_target(key, namespace)
         return self._forget(forget.request(target, reference, idempotency_token), dry_run)
+
+    # fmt: off
+    @overload
+    def forget_many(self, keys: Iterable[str], *, namespace: NamespaceLike = ..., reference: str | None = ...,
+                    idempotency_token: str | None = ..., dry_run: Literal[False] = ...) -> Receipt: ...
+    @overload
+    def forget_many(self, keys: Iterable[str], *, namespace: NamespaceLike = ..., reference: str | None = ...,
+                    idempotency_token: str | None = ..., dry_run: Literal[True]) -> Plan: ...
+    # fmt: on
+    def forget_many(
+        self,
+        keys: Iterable[str],
+        *,
+        namespace: NamespaceLike = (),
+        reference: str | None = None,
+        idempotency_token: str | None = None,
+        dry_run: bool = False,
+    ) -> Receipt | Plan:
+        """Forget every version of these records of one namespace, under one receipt. An empty list is refused."""
+        from unghost.store.erasure import matching  # It loads the patterns of mentions, which are slow.
+
+        request = matching.keys_request(keys, namespace, reference, idempotency_token)
+        with self._removing() as storage:
+            return matching.forget_keys(storage, request, dry_run)
+
+    # fmt: off
+    @overload
+    def forget_matching(self, *, namespace: NamespaceLike = ..., subject: str | None = ...,
+                        filter: Mapping[str, Any] | None = ..., before: Moment | None = ...,
+                        reference: str | None = ..., idempotency_token: str | None = ...,
+                        dry_run: Literal[False] = ...) -> Receipt: ...
+    @overload
+    def forget_matching(self, *, namespace: NamespaceLike = ..., subject: str | None = ...,
+                        filter: Mapping[str, Any] | None = ..., before: Moment | None = ...,
+                        reference: str | None = ..., idempotency_token: str | None = ...,
+                        dry_run: Literal[True]) -> Plan: ...
+    # fmt: on
+    def forget_matching(
+        self,
+        *,
+        namespace: NamespaceLike = (),
+        subject: str | None = None,
+        filter: Mapping[str, Any] | None = None,
+        before: Moment | None = None,
+        reference: str | None = None,
+        idempotency_token: str | None = None,
+        dry_run: bool = False,
+    ) -> Receipt | Plan:
+        """Forget the records that meet all that is given, under one receipt. An empty condition is refused.
+
+        `filter` is that of `search`. `before` takes what was last written before that time, and a conversation
+        only if all of it was.
+        """
+        from unghost.store.erasure import matching
+
+        request = matching.condition(namespace, subject, filter, before, reference, idempotency_token)
+        with self._removing() as storage:
+            return matching.forget_matching(storage, request, dry_run)
 
     # fmt: off
     @overload
@@ -609,10 +699,23 @@ class Memory:
         """List the forgets that are not complete, oldest first."""
         return self._home.read_recovered(lambda storage: list(cases.open_cases(storage)))
 
-    def receipts(self, reference: str | None = None) -> list[Receipt]:
-        """List every receipt, or those with one reference, oldest first."""
-        wanted = names.optional_name(reference, "The reference")
-        return self._home.read_recovered(lambda storage: without_parts(storage.journal.receipts(wanted)))
+    def receipts(
+        self, reference: str | None = None, *, limit: int | None = None, after: Receipt | str | None = None
+    ) -> list[Receipt]:
+        """List every receipt, or those with one reference, oldest first. `after` is a receipt, or its id."""
+        wanted, most = names.optional_name(reference, "The reference"), namespaces.checked_limit(limit)
+        last = after if isinstance(after, Receipt) else names.optional_name(after, "'after'")
+
+        def listed(storage: Storage) -> list[Receipt]:
+            if isinstance(last, Receipt):
+                position: int | None = statement_of(last).ledger.position
+            else:
+                position = 0 if last is None else storage.journal.position_of(last)
+            if position is None:
+                raise InvalidInput("'after' names no receipt of this home.")
+            return list(islice(storage.journal.whole_receipts(wanted, position), most))
+
+        return self._home.read_recovered(listed)
 
     def public_key(self) -> str:
         """Return the PEM key that verifies this home's receipts."""

@@ -1,7 +1,7 @@
 """Going through the namespaces in order, without opening every record.
 
 Only records have the names, so one is opened for each namespace. A connection keeps the list until the next forget, and
-adds what the log of changes names.
+adds what the log of changes names. It keeps the order of a large namespace's keys in the same way.
 """
 
 from bisect import bisect_left, bisect_right
@@ -9,9 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain, islice
 
-from unghost.errors import DamagedRecord
+from unghost.errors import DamagedRecord, InvalidInput
 from unghost.keyring.slots import Kind
+from unghost.rules import names
 from unghost.rules.names import Namespace
 from unghost.store import groups, lifetimes, read
 from unghost.store.crypto import Row
@@ -19,9 +21,31 @@ from unghost.store.home import Home
 from unghost.store.read import Opened
 from unghost.store.records import Record
 from unghost.store.sql.tables import Counted
-from unghost.store.storage import Listing, Storage, keep
+from unghost.store.storage import Listing, Order, Storage, keep
 
 _TOGETHER = 16  # So many namespaces' samples are read at once.
+_FEW = 64  # A namespace with no more records is opened whole for each page.
+
+Place = tuple[Namespace, str]
+
+
+def checked_limit(limit: object) -> int | None:
+    if limit is None:
+        return None
+    if type(limit) is not int or limit < 0:
+        raise InvalidInput("'limit' must be a whole number, 0 or more.")
+    return min(limit, 1 << 30)
+
+
+def checked_place(after: object) -> Place | None:
+    """Check the place at which a page of records ended. No record need be there any more."""
+    if after is None:
+        return None
+    if isinstance(after, Record):
+        return after.namespace, after.key
+    if not isinstance(after, tuple | list) or len(after) != 2:
+        raise InvalidInput("'after' must be the last record of a page, or a pair of its namespace and its key.")
+    return names.namespace(after[0]), names.name(after[1], "The key")
 
 
 def having(
@@ -29,7 +53,11 @@ def having(
 ) -> Iterator[Namespace]:
     """Yield in order the namespaces at or below `top` that have a live record which fits."""
     listing = home.read_aside(partial(_current, top=top))
-    if not top and among(()) and home.read_aside(partial(_has_one, namespace=(), fits=fits)):
+    if (
+        not top
+        and among(())
+        and home.read_aside(lambda storage: _root_is_used(storage) and _has_one(storage, (), fits))
+    ):
         yield ()
     sampled: dict[Namespace, bool] = {}
     for at in _places(listing, top):
@@ -42,17 +70,75 @@ def having(
                 yield name
 
 
-def first_records(storage: Storage, top: Namespace, limit: int) -> list[Record]:
-    """List the first records by namespace and key. Damage is reported if it may be among them."""
+def page(storage: Storage, top: Namespace, limit: int | None, after: Place | None) -> list[Record]:
+    """List the next records by namespace and key. Damage is reported if it may be among them."""
     with suppress(DamagedRecord):
-        if (listing := _current(storage, top)).is_whole:
-            found = [] if top or not _root_is_used(storage) else read.at_or_below(storage, (), exactly=True)
-            for at in _places(listing, top):
-                if len(found) >= limit:
-                    break
-                found += read.at_or_below(storage, listing.names[at], exactly=True)
-            return found[:limit]
-    return read.at_or_below(storage, top)[:limit]
+        if limit is not None and (listing := _current(storage, top)).is_whole:
+            places, start = _places(listing, top), after[0] if after else ()
+            later = range(max(places.start, bisect_left(listing.names, start)), places.stop)
+            root: list[Namespace] = [] if top or start or not _root_is_used(storage) else [()]
+            spaces = chain(root, (listing.names[at] for at in later))
+            own = (_own_records(storage, name, after[1] if after and name == start else "") for name in spaces)
+            return list(islice(chain.from_iterable(own), limit))
+    try:
+        return _following(read.at_or_below(storage, top), after)[:limit]
+    except DamagedRecord as error:
+        raise DamagedRecord(str(error), _following(error.whole, after)) from None
+
+
+def _following(records: list[Record], after: Place | None) -> list[Record]:
+    return records if after is None else [each for each in records if (each.namespace, each.key) > after]
+
+
+def _own_records(storage: Storage, namespace: Namespace, after: str) -> Iterator[Record]:
+    """Yield in order a namespace's records whose keys follow this one. Only keys are kept: each record is read anew."""
+    if order := _kept_order(storage, namespace):
+        for at in range(bisect_right(order.keys, after), len(order.keys)):
+            if opened := read.find(storage, order.keys[at], namespace):
+                yield read.to_record(opened.row, opened.payload)
+        return
+    seen, policy = storage.tables.last_change(), storage.policy
+    found = read.at_or_below(storage, namespace, exactly=True)
+    if len(found) > _FEW:
+        keep(storage.cache.orders, namespace, Order([each.key for each in found], seen, storage.clock(), policy))
+    yield from (each for each in found if each.key > after)
+
+
+def _kept_order(storage: Storage, namespace: Namespace) -> Order | None:
+    """Bring the kept order of a namespace's keys up to date. Returns None if it must be made anew."""
+    old = storage.cache.orders.pop(namespace, None)
+    if old is None or old.policy != storage.policy or storage.clock() < old.since:
+        return None
+    with storage.snapshot():
+        seen = storage.tables.last_change()
+        if (changed := storage.tables.changed_since(old.seen)) is None:
+            return None
+        rows = list(read.rows_below(storage, namespace, sorted({slot for slot, _ in changed})))
+        if len(opened := list(_opened(storage, rows))) < len(rows):  # One is damaged, or has just got a new key.
+            return None
+    for key in (each.payload.key for each in opened if each.payload.namespace == namespace):
+        at = bisect_left(old.keys, key)
+        if old.keys[at : at + 1] != [key]:
+            old.keys.insert(at, key)
+    return keep(storage.cache.orders, namespace, old._replace(seen=seen))
+
+
+def census(storage: Storage, top: Namespace) -> Counter[tuple[str, ...]]:
+    """Count the live records by their subjects. One is opened of all that share a namespace and subjects."""
+    if len(path := groups.find(storage, Kind.NAMESPACE, top)) < len(top):
+        return Counter()
+    # Only a record itself tells its age, and restored data may have rows that only their keys show to be forgotten.
+    if not (storage.policy.ages or storage.journal.state().restore_pending):
+        with storage.snapshot():
+            kinds = storage.tables.alike([path[-1].row.slot] if path else None, live_at=storage.clock())
+            sizes = {kind.sample: kind.size for kind in kinds}
+            found: Counter[tuple[str, ...]] = Counter()
+            for each in _opened(storage, storage.tables.whole(sorted(sizes))):
+                size = sizes.pop(each.row.slot)
+                found.update({} if each.reserved else {each.payload.subjects: size})
+        if not sizes:
+            return found
+    return Counter(each.subjects for each in read.at_or_below(storage, top))
 
 
 def _places(listing: Listing, top: Namespace) -> range:
@@ -87,9 +173,9 @@ def _updated(storage: Storage, top: Namespace, old: Listing | None) -> Listing:
             slots = sorted({packed: slot for slot, packed in changed if packed is not None}.values())
             if len(opened := list(_opened(storage, storage.tables.whole(slots)))) == len(slots):
                 new = {each.payload.namespace: each.row.slot for each in opened if _is_listed(each.payload.namespace)}
-                names = sorted(old.names + added) if (added := [n for n in new if n not in old.samples]) else old.names
+                listed = sorted(old.names + added) if (added := [n for n in new if n not in old.samples]) else old.names
                 old.samples.update(new)
-                return old._replace(names=names, seen=seen)
+                return old._replace(names=listed, seen=seen)
         found = _sampled(storage, top)
     samples = {name: slot for name, slot in found.items() if name and _is_listed(name)}
     return Listing(sorted(samples), samples, seen, None not in found)

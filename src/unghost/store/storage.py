@@ -67,6 +67,15 @@ class Listing(NamedTuple):
     is_whole: bool  # Each namespace had a record that opened.
 
 
+class Order(NamedTuple):
+    """The keys of a large namespace's own records, and perhaps some that are no longer live."""
+
+    keys: list[str]  # In order.
+    seen: Change
+    since: float  # What had expired by this time under this policy is left out.
+    policy: Policy
+
+
 class GroupCache:
     def __init__(self) -> None:
         self.head = b""
@@ -76,6 +85,7 @@ class GroupCache:
         self.gates: dict[Address, Gate] = {}
         self.spaces: dict[tuple[str, ...], Space] = {}  # By top-level namespace.
         self.listings: dict[tuple[str, ...], Listing] = {}  # By the namespace that each is of.
+        self.orders: dict[tuple[str, ...], Order] = {}  # Likewise.
 
     def require(self, head: bytes) -> None:
         if head != self.head:
@@ -83,7 +93,7 @@ class GroupCache:
             self.head = head
 
     def clear(self) -> None:
-        for known in (self.paths, self.keys, self.placements, self.gates, self.spaces, self.listings):
+        for known in (self.paths, self.keys, self.placements, self.gates, self.spaces, self.listings, self.orders):
             known.clear()
 
 

@@ -43,6 +43,13 @@ _NOT_COVERED_BY: dict[Operation | None, tuple[str, ...]] = {
     Operation.FORGET_KEY: (_UNLABELLED,),
     Operation.REDACT: (_UNLABELLED,),
     Operation.FORGET_SUBJECT: ("records that were written without this subject",),
+    Operation.FORGET_MATCHING: (
+        "earlier versions that met the condition, of records that no longer do",
+        "conversations, if there was a filter or they went on after the time given",
+        "records outside the scope, and those that a write adds afterwards, even one that was under way",
+        "confirming a guessed condition with the live keyring",
+        _NOT_SEARCHED[-1],
+    ),
     Operation.FORGET_MENTIONS: ("paraphrases, translations and misspellings of the text", *_NOT_SEARCHED),
     Operation.FORGET_ABOUT: (
         "whatever the judge was not shown, or did not choose",

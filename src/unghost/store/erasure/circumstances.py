@@ -29,6 +29,32 @@ def of_forget(storage: Storage, target: Target, selection: Selection) -> Circums
     return None if found == ORDINARY else found
 
 
+def of_keys(storage: Storage, selection: Selection) -> Circumstances | None:
+    """Look around a forget of a list of keys. Returns None if all is ordinary."""
+    tags = {row.tag for row in selection.rows.values()}
+    missed = (each for each in selection.targets if groups.record_tag(storage, each.parents, each.name) not in tags)
+    still_open = not selection.resumes and any(_is_in_open_case(storage, target) for target in missed)
+    found = replace(_around(storage, selection, None, ()), still_open=still_open)
+    return None if found == ORDINARY else found
+
+
+def of_matching(
+    storage: Storage, selection: Selection, namespace: tuple[str, ...], subject: str | None
+) -> Circumstances | None:
+    """Look around a forget by condition. Returns None if all is ordinary."""
+    going = selection.rows.values()
+    found = _around(storage, selection, None if subject is None else Area(Kind.SUBJECT, (subject,)), going)
+    if not selection.found:  # The records of an open case can no longer be compared with a condition.
+        intents = map(storage.journal.entry, storage.journal.open_cases())
+        own = (each for each in intents if each.event is chain.Event.INTENT)
+        found = replace(found, still_open=any({key.slot for key in each.records} - set(each.held) for each in own))
+    if subject is None:
+        found = replace(found, shared=_shared(storage, selection, going, None))
+    if namespace:
+        found = replace(found, similar_names=found.similar_names + _similar(storage, Area(Kind.NAMESPACE, namespace)))
+    return None if found == ORDINARY else found
+
+
 def of_revision(
     storage: Storage,
     selection: Selection,

@@ -202,6 +202,8 @@ class Erasure:
         if logged.operation is Operation.EXPIRE:  # Nobody asked for it, so it refuses no late write and no import.
             return logged
         tags = {row.tag for row in selection.rows.values()}
+        if selection.condition and logged.matched:
+            tags.add(selection.condition)
         # Also when nothing matched, since the write that this overtook may be the name's first.
         for target in selection.targets:
             path = groups.ensure(storage, self.allocation, Kind.NAMESPACE, target.parents)

@@ -105,6 +105,7 @@ class Selection:
     succeeded: set[int] = field(default_factory=set)  # Rows in whose place a new record is written.
     named: dict[int, list[bytes]] = field(default_factory=dict)  # Hold tags, where the target itself is under a hold.
     searched: Area | None = None  # By a forget of mentions.
+    condition: bytes | None = None  # A keyed hash of the one that was asked for. It gets a tombstone, as a name does.
 
     def keys(self) -> tuple[tuple[LoggedKey, ...], tuple[LoggedKey, ...]]:
         """Return the keys of the records and of the groups, with those of the forgets that this one resumes."""

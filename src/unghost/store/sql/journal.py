@@ -168,6 +168,18 @@ class Journal:
             return self._receipts("ORDER BY position")
         return self._receipts("WHERE reference = ? ORDER BY position", reference)
 
+    def position_of(self, receipt_id: str) -> int | None:
+        return self._column("SELECT max(position) FROM receipts WHERE id = ?", receipt_id)[0]  # type: ignore[no-any-return]
+
+    def whole_receipts(self, reference: str | None, after: int) -> Iterator[Receipt]:
+        """Yield the receipts after a position, but for those of a part of a request. Each is verified in turn."""
+        among, given = ("", ()) if reference is None else ("AND reference = ?", (reference,))
+        sql = f"SELECT position, envelope FROM receipts WHERE position > ? {among} ORDER BY position LIMIT {_PAGE}"
+        while page := self._engine.rows(sql, (after, *given)):
+            for _, stored in page:
+                yield from receipts.without_parts([self._verified(stored)])
+            after = page[-1][0]
+
     def receipts_after(self, position: int) -> Iterator[Receipt]:
         return self._receipts("WHERE position > ? ORDER BY position", position)
 

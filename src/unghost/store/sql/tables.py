@@ -112,12 +112,16 @@ class Tables:
     def members(self, group: int) -> list[Row]:
         return self._rows(f"SELECT {_BARE_ROW} FROM members JOIN records ON slot = record WHERE scope = ?", group)
 
-    def alike(self, groups: Sequence[int] | None) -> Iterator[Alike]:
-        """Sort the current records of these groups, or all, by namespace and subjects. Damaged ones are left out."""
-        sql = "SELECT scopes, max(slot), count(*) FROM records WHERE current = 1 {} GROUP BY scopes"
+    def alike(self, groups: Sequence[int] | None, *, live_at: float | None = None) -> Iterator[Alike]:
+        """Sort the current records of these groups, or all, by namespace and subjects. Damaged ones are left out.
+
+        So are those that have expired by `live_at`.
+        """
+        live, now = ("", ()) if live_at is None else ("AND (expires_at IS NULL OR expires_at > ?)", (live_at,))
+        sql = f"SELECT scopes, max(slot), count(*) FROM records WHERE current = 1 {live} {{}} GROUP BY scopes"
         among = "AND slot IN (SELECT record FROM members WHERE scope IN ({}))"
         for page in [()] if groups is None else pages(groups):
-            found = self._engine.rows(sql.format(among.format(marks(len(page))) if page else ""), page)
+            found = self._engine.rows(sql.format(among.format(marks(len(page))) if page else ""), (*now, *page))
             yield from (Alike(*row) for row in found if type(row[0]) is bytes and len(row[0]) % 24 == 0)
 
     def has_records(self, *, outside: int | None) -> bool:

@@ -1,0 +1,205 @@
+"""Forgetting a list of keys, or what meets a condition, under one receipt."""
+
+import asyncio
+
+import pytest
+
+import unghost
+from unghost import InvalidInput
+
+from support import all_bytes, copy_of, damage_slot, everything_in, put_back, sql
+from support.faults import failing
+from support.reader import recoverable
+
+DRAFT, FINAL = {"kind": "draft"}, {"kind": "final"}
+SESSION = "users/alice/openai-sessions/chat"
+
+CALLS = {
+    "matching": lambda memory, **how: memory.forget_matching(namespace="users/alice", filter=DRAFT, **how),
+    "many": lambda memory, **how: memory.forget_many(["a", "b", "b", "none"], namespace="users/alice", **how),
+}
+both = pytest.mark.parametrize("forget", CALLS.values(), ids=CALLS)
+
+
+@pytest.fixture
+def notes(memory):
+    memory.write_many([("a", DRAFT), ("b", DRAFT), ("c", FINAL)], namespace="users/alice", subjects=["alice"])
+    memory.write("a", DRAFT, namespace="users/bob", subjects=["bob"])
+
+
+def left(memory):
+    return ["/".join((*each.namespace[1:], each.key)) for each in memory.records()]
+
+
+def outcome(receipt):
+    return receipt.status, receipt.count
+
+
+@both
+def test_they_go_under_one_receipt_with_what_was_derived(memory, home, notes, forget):
+    memory.write("sum", "of a", namespace="x/y", derived_from=[memory.get("a", namespace="users/alice").ref])
+    old = copy_of(home / "data")
+    assert {step.key for step in forget(memory, dry_run=True).steps} == {"a", "b", "sum"}
+    assert memory.count() == 5
+
+    receipt = forget(memory, reference="DSR-7")
+    assert outcome(receipt) == ("erased", 3)
+    assert receipt.cautions == ()
+    assert memory.receipts() == [receipt]
+    assert left(memory) == ["alice/c", "bob/a"]
+    assert len(recoverable(old, home / "keys")) == 2
+    assert not any(word in all_bytes(home) for word in (b"draft", b"alice"))
+    assert all(finding.ok for finding in memory.doctor())
+    assert outcome(forget(memory)) == ("absent", 0)
+
+
+@both
+def test_a_token_forgets_nothing_more(memory, notes, forget):
+    receipt = forget(memory, idempotency_token="t")
+    memory.write("a", DRAFT, namespace="users/alice")
+    assert forget(memory, idempotency_token="t") == receipt
+    with pytest.raises(InvalidInput, match="different forget"):
+        memory.forget_matching(namespace="users/alice", filter=FINAL, idempotency_token="t")
+    with pytest.raises(InvalidInput, match="different forget"):
+        memory.forget_many(["a", "c"], namespace="users/alice", idempotency_token="t")
+    assert left(memory) == ["alice/a", "alice/c", "bob/a"]
+
+
+@both
+def test_a_hold_keeps_them_however_often_it_is_asked(memory, notes, forget):
+    hold = memory.hold(subject="alice")
+    assert outcome(forget(memory)) == ("held", 2)
+    assert outcome(forget(memory)) == ("held", 2)
+    assert left(memory) == ["alice/c", "bob/a"]
+    assert memory.count() == 2
+    assert {receipt.status for receipt in memory.release(hold)} == {"erased"}
+
+
+@both
+def test_asking_again_after_one_was_cut_short_is_not_absent(memory, notes, forget):
+    with failing("commit", after=1), pytest.raises(unghost.StorageError, match="is recorded"):
+        forget(memory)
+    assert outcome(memory.forget_matching(namespace="users/alice", filter={"kind": "other"})) == ("absent", 0)
+    assert outcome(forget(memory)) == ("erased", 2)
+    assert left(memory) == ["alice/c", "bob/a"]
+
+
+@both
+def test_a_late_write_does_not_bring_one_back(memory, notes, forget):
+    mark = memory.mark()
+    forget(memory)
+    with pytest.raises(unghost.WriteRefused):
+        memory.write("a", DRAFT, namespace="users/alice", since=mark)
+    memory.write("c", FINAL, namespace="users/alice", since=mark)
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {},
+        {"namespace": "users"},
+        {"subject": "alice"},
+        {"namespace": "users", "subject": "alice", "filter": {}},
+        {"filter": {"$and": []}},
+        {"filter": {"$or": [{"kind": "draft"}, {}]}},
+        {"filter": {"kind": {"$nin": []}}},
+        {"filter": {"$not": {"kind": {"$in": []}}}},
+        {"filter": {"kind": {"$contains": ""}}},
+        {"filter": {"kind": {"contains": ""}}},
+        {"filter": {"kind": "*"}},
+        {"before": "2030-01-01T00:00"},
+        {"filter": DRAFT, "reference": "her draft"},
+        {"filter": DRAFT, "subject": "alice", "reference": "for alice"},
+    ],
+)
+def test_a_condition_that_is_empty_or_would_be_signed_is_refused(memory, notes, asked):
+    with pytest.raises(InvalidInput) as raised:
+        memory.forget_matching(**asked)
+    assert not any(word in everything_in(raised.value) for word in ("draft", "alice"))
+    assert memory.count() == 4
+
+
+@pytest.mark.parametrize("keys", [[], "ab", ["a", ""], None])
+def test_keys_must_be_a_list_of_keys(memory, notes, keys):
+    with pytest.raises(InvalidInput):
+        memory.forget_many(keys, namespace="users/alice")
+    assert memory.count() == 4
+
+
+def test_a_record_must_meet_all_that_is_given(memory, notes, clock):
+    memory.write("hers", DRAFT, namespace="users/bob", subjects=["alice"])
+    clock.advance(10)
+    memory.write("b", DRAFT, namespace="users/alice")
+    receipt = memory.forget_matching(namespace="users/alice", subject="alice", filter=DRAFT, before=clock())
+    assert left(memory) == ["alice/b", "alice/c", "bob/a", "bob/hers"]
+    assert any("earlier versions" in each for each in receipt.not_covered)
+    memory.forget_matching(namespace="users/bob", subject="alice")
+    assert left(memory) == ["alice/b", "alice/c", "bob/a"]
+
+
+def test_an_expired_record_goes_and_the_live_one_of_its_name_stays(memory, clock):
+    memory.write("k", DRAFT, ttl="1m")
+    clock.advance(61)
+    memory.write("k", FINAL)
+    assert outcome(memory.forget_matching(filter=DRAFT)) == ("erased", 1)
+    assert memory.read("k") == FINAL
+
+
+def test_a_damaged_record_keeps_the_case_open_until_it_is_forgotten(memory, home):
+    memory.write("damaged", DRAFT)
+    [(slot,)] = sql(home, "SELECT slot FROM records")
+    memory.write_many([("a", DRAFT), ("c", FINAL)])
+    damage_slot(home, slot)
+    assert outcome(memory.forget_matching(filter=DRAFT)) == ("unverified", 1)
+    assert [each.code for each in memory.forget_many(["a", "none"], dry_run=True).cautions] == ["still-open"]
+    memory.forget("damaged")
+    assert memory.sweep().cases == ()
+    assert memory.read("c") == FINAL
+
+
+def test_a_record_that_only_a_newer_copy_has_keeps_the_case_open(memory, home, notes, clock):
+    memory.close()
+    old = copy_of(home / "data")
+    with unghost.open(home, clock=clock) as newer:
+        newer.write("later", DRAFT, namespace="users/alice")
+        newer.forget("nothing")
+    put_back(old, home / "data")
+    with unghost.open(home, clock=clock) as restored:
+        restored.finish_restore()
+        assert outcome(CALLS["matching"](restored)) == ("unverified", 2)
+        assert [each.code for each in restored.forget_matching(filter={"n": 1}).cautions] == ["still-open"]
+        assert left(restored) == ["alice/c", "bob/a"]
+
+
+def test_cautions(memory, notes):
+    memory.write("both", DRAFT, namespace="users/alice", subjects=["alice", "bob"])
+    assert [each.code for each in memory.forget_matching(subject="Alice", filter=DRAFT).cautions] == ["similar-name"]
+    assert [each.code for each in memory.forget_matching(subject="alice", filter=DRAFT).cautions] == ["shared"]
+    assert left(memory) == ["alice/c", "bob/a"]
+
+
+def test_a_conversation_goes_whole_or_stays_whole(memory, clock):
+    def say(session, number):
+        memory.write(f"{number:012}", {"v": 1, "item": {"role": "user", "content": "Hello"}}, namespace=session)
+
+    say(SESSION, 0)
+    say(f"{SESSION}-2", 0)
+    clock.advance(10)
+    say(f"{SESSION}-2", 1)
+    with pytest.raises(InvalidInput, match="part of a conversation"):
+        memory.forget_matching(filter={"item.role": "user"})
+    mark = memory.mark()
+    assert outcome(memory.forget_matching(before=clock())) == ("erased", 1)
+    assert memory.count() == memory.count(f"{SESSION}-2") == 2
+    with pytest.raises(unghost.WriteRefused):
+        memory.write("head", {"v": 1, "length": 1, "epoch": 0}, namespace=SESSION, since=mark)
+
+
+def test_with_asyncio(home, notes):
+    async def main():
+        async with unghost.aopen(home) as memory:
+            assert (await CALLS["matching"](memory)).count == 2
+            assert (await memory.forget_many(["c"], namespace="users/alice")).count == 1
+            return await memory.count(), await memory.namespaces(), await memory.subjects()
+
+    assert asyncio.run(main()) == (1, [("users", "bob")], ["bob"])
