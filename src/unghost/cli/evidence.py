@@ -213,6 +213,8 @@ def pubkey(home: options.Home = None, keys: options.Keys = None, as_json: option
 def receipts(
     receipt_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only this receipt.")] = None,
     reference: Annotated[str | None, typer.Option(metavar="TICKET", help="Only those with this reference.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Show only the first N.")] = None,
+    after: Annotated[str | None, typer.Option(metavar="ID", help="Go on after this receipt.")] = None,
     home: options.Home = None,
     keys: options.Keys = None,
     as_json: options.Json = False,
@@ -223,8 +225,10 @@ def receipts(
       unghost receipts --reference DSR-1042
       unghost receipts 6f1c0e5b9a7d4c38b2e1f0a9d8c7b6a5 --json > receipt.json
     """
+    if receipt_id is not None and (limit, after) != (None, None):
+        raise InvalidInput("An ID takes no --limit or --after.")
     with open_memory(home, keys) as memory, output.working("Verifying"):
-        found = memory.receipts(reference)
+        found = memory.receipts(reference, limit=limit, after=after)
     if receipt_id is not None:
         _print_one(next((receipt for receipt in found if receipt.id == receipt_id), None), as_json)
     elif as_json:

@@ -45,14 +45,27 @@ _Whole = Annotated[bool, typer.Option("--whole", help="Forget the whole of each 
 _MaxRecords = Annotated[int | None, typer.Option(min=1, metavar="N", help="Refuse if --mentions reaches more.")]
 _AllowShort = Annotated[bool, typer.Option("--allow-short", help="Accept --mentions that may match by chance.")]
 
+_MoreKeys = Annotated[list[str] | None, typer.Argument(metavar="[KEY]...", help="More records, under one receipt.")]
+_Filter = Annotated[
+    list[str] | None,
+    typer.Option("--filter", metavar="JSON", callback=given_once, help="Only the records whose fields are so."),
+]
+_Before = Annotated[
+    list[str] | None,
+    typer.Option(metavar="TIME", callback=given_once, help="Only what was last written before 2030-01-31T09:00Z, say."),
+]
+
 _MAX_INPUT = 1 << 20
 _SHOWN = 20
 
 
 def forget(
     key: Annotated[str | None, typer.Argument(help="One record. Without it, all of --ns or --subject.")] = None,
+    more: _MoreKeys = None,
     ns: options.Namespace = None,
     subject: options.Subject = None,
+    fields: _Filter = None,
+    before: _Before = None,
     source: _From = None,
     result: _Result = None,
     column: _Column = None,
@@ -92,6 +105,7 @@ def forget(
       unghost forget tz --ns users/alice
       unghost forget --ns users/alice --dry-run
       unghost forget --subject alice --reference DSR-1042 --yes --json > receipt.json
+      unghost forget --ns users/alice --filter '{"kind": "draft"}' --before 2030-01-31T00:00Z
       unghost forget --mentions '555 0142 998' --subject alice
       unghost forget --about 'her diabetes' --subject alice
       unghost forget --subject u1041 --stores stores.toml --id email=ann@example.com --reference DSR-7 --purge
@@ -102,6 +116,12 @@ def forget(
     target, file = Target(key, only(ns), only(subject)), only(source)
     asking = plans.Asking(dry_run, yes, as_json)
     stores = Setup(home, keys, backend, purge, backup, no_backups, max_wait_ms, only(stores_file))
+    if more or fields or before:
+        searching = (mentions, about, embed, everywhere, whole, max_records, allow_short)
+        if _given(*searching, file, result, column, where, block, backend, stores.file, ids, also, theirs):
+            raise InvalidInput("Several KEYs, --filter and --before work on the home, with nothing else to forget.")
+        several = Several(target, more or [], only(fields), only(before))
+        output.finish(several.forget(stores, reference, idempotency_token, asking).complete)
     if (stores.file is None or file is not None) and _given(ids, also, theirs):
         raise InvalidInput("--id, --also and --theirs go with --subject and --stores. A sheet has columns for them.")
     if stores.file is not None:
@@ -220,6 +240,31 @@ class Target(NamedTuple):
         if self.subject is not None:
             return requests.for_subject(self.subject)
         return requests.for_namespace(self.ns) if self.key is None else requests.for_keys([self.key], self.ns)
+
+
+class Several(NamedTuple):
+    """A list of keys, or a condition."""
+
+    target: Target
+    more: list[str]
+    fields: str | None
+    before: str | None
+
+    def forget(self, stores: Setup, reference: str | None, token: str | None, asking: plans.Asking) -> Receipt:
+        key, ns, subject = self.target
+        if key is not None and _given(subject, self.fields, self.before):
+            raise InvalidInput("A KEY takes no --subject, --filter or --before.")
+        conditions = None if self.fields is None else documents.parse(self.fields, "The filter", _MAX_INPUT)
+        if self.fields is not None and conditions is None:  # It would be taken for no filter at all.
+            raise InvalidInput("The filter must be a JSON object of fields and what they must be.")
+        with stores.opened() as (memory, _):
+            call: Callable[..., Any]
+            if key is None:
+                call = partial(memory.forget_matching, subject=subject, filter=conditions, before=self.before)
+            else:
+                call = partial(memory.forget_many, [key, *self.more])
+            run: Callable[..., Any] = partial(call, namespace=ns, reference=reference, idempotency_token=token)
+            return plans.carry_out(partial(run, dry_run=True), run, asking)
 
 
 @dataclass(frozen=True)

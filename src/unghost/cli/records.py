@@ -2,7 +2,9 @@
 
 import json
 import re
+import shlex
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -90,6 +92,10 @@ def read(
 def list_records(
     ns: options.Namespace = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Show only the first N.")] = None,
+    after: Annotated[str | None, typer.Option(metavar="A/B/KEY", help="Go on after this, the last one shown.")] = None,
+    count: Annotated[bool, typer.Option("--count", help="Print only how many records there are.")] = False,
+    namespaces: Annotated[bool, typer.Option("--namespaces", help="List the namespaces that have records.")] = False,
+    subjects: Annotated[bool, typer.Option("--subjects", help="List whom the records are about.")] = False,
     home: options.Home = None,
     keys: options.Keys = None,
     as_json: options.Json = False,
@@ -99,14 +105,54 @@ def list_records(
     Examples:
       unghost list --ns users/alice
       unghost list --json
+      unghost list --limit 100 --after users/alice/tz
+      unghost list --ns users --subjects
     """
+    if count + namespaces + subjects > 1 or (count and (limit, after) != (None, None)):
+        raise InvalidInput("Give one of --count, --namespaces and --subjects. --count takes no --limit or --after.")
+    with open_memory(home, keys) as memory:
+        if count:
+            print(memory.count(only(ns)))
+        elif namespaces:
+            paths = memory.namespaces(only(ns), limit=limit, after=None if after is None else _labels(after))
+            _print_names(paths, map(_path, paths), as_json)
+        elif subjects:
+            found = memory.subjects(only(ns), limit=limit, after=after)
+            _print_names(found, found, as_json)
+        else:
+            _list_page(memory, only(ns), limit, after, as_json)
+
+
+def _list_page(memory: Memory, ns: str | None, limit: int | None, after: str | None, as_json: bool) -> None:
+    *labels, key = ("",) if after is None else _labels(after) or ("",)
     try:
-        with open_memory(home, keys) as memory, output.working("Reading"):
-            found = memory.records(only(ns), limit=limit and limit + 1)
+        with output.working("Reading"):
+            found = memory.records(ns, limit=limit and limit + 1, after=None if after is None else (labels, key))
     except DamagedRecord as error:
         _print_records(error.whole, limit, as_json)
         raise
     _print_records(found, limit, as_json)
+
+
+def _labels(path: str) -> list[str]:
+    """Read what `_path` writes."""
+    if path.startswith("["):
+        return list(documents.parse(path, "--after", MAX_LINE))
+    return [] if path == "/" else path.split("/")
+
+
+def _path(labels: Sequence[str]) -> str:
+    """Join names with slashes, or as a JSON list if that would not read back the same."""
+    joined = "/".join(labels) or "/"
+    is_plain = joined.isprintable() and not joined.startswith("[") and not any("/" in label for label in labels)
+    return joined if is_plain else json.dumps(list(labels))
+
+
+def _print_names(found: Sequence[object], lines: Iterable[str], as_json: bool) -> None:
+    if as_json:
+        output.print_json(found)
+    else:
+        sys.stdout.writelines(f"{output.harmless(line)}\n" for line in lines)
 
 
 def search(
@@ -159,6 +205,8 @@ def _print_records(found: list[Record], limit: int | None, as_json: bool) -> Non
     if shown:
         output.table(("Namespace", "Key", "Value", "Subjects", "Version", "Expires"), map(_record_row, shown))
     output.note(f"{counted(len(shown), 'record')}{', and there are more' if len(shown) < len(found) else ''}.")
+    if len(shown) < len(found):
+        output.note(f"Go on with --after {shlex.quote(_path((*shown[-1].namespace, shown[-1].key)))}")
 
 
 def _record_row(record: Record) -> tuple[object, ...]:
