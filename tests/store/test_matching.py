@@ -7,7 +7,7 @@ import pytest
 import unghost
 from unghost import InvalidInput
 
-from support import all_bytes, copy_of, damage_slot, everything_in, put_back, sql
+from support import all_bytes, copy_of, everything_in, put_back, sql
 from support.faults import failing
 from support.reader import recoverable
 
@@ -147,9 +147,8 @@ def test_an_expired_record_goes_and_the_live_one_of_its_name_stays(memory, clock
 
 def test_a_damaged_record_keeps_the_case_open_until_it_is_forgotten(memory, home):
     memory.write("damaged", DRAFT)
-    [(slot,)] = sql(home, "SELECT slot FROM records")
+    sql(home, "UPDATE records SET version = 2")  # Its seal no longer fits.
     memory.write_many([("a", DRAFT), ("c", FINAL)])
-    damage_slot(home, slot)
     assert outcome(memory.forget_matching(filter=DRAFT)) == ("unverified", 1)
     assert [each.code for each in memory.forget_many(["a", "none"], dry_run=True).cautions] == ["still-open"]
     memory.forget("damaged")
