@@ -90,6 +90,9 @@ class AsyncMemory:
     read = _threaded(Memory.read)
     get = _threaded(Memory.get)
     records = _threaded(Memory.records)
+    count = _threaded(Memory.count)
+    namespaces = _threaded(Memory.namespaces)
+    subjects = _threaded(Memory.subjects)
 
     @functools.wraps(Memory.search)
     async def search(self, query: str | None = None, **options: Any) -> list[Record]:
@@ -98,6 +101,8 @@ class AsyncMemory:
         return await workers.in_thread(self._memory.search, query, **options)
 
     forget = _threaded_forget(Memory.forget)
+    forget_many = _threaded_forget(Memory.forget_many)
+    forget_matching = _threaded_forget(Memory.forget_matching)
     forget_namespace = _threaded_forget(Memory.forget_namespace)
     forget_subject = _threaded_forget(Memory.forget_subject)
     forget_mentions = _threaded_forget(Memory.forget_mentions)
