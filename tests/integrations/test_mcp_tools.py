@@ -31,7 +31,7 @@ def test_the_tools_their_arguments_and_their_annotations(alice):
     } == {
         "memory_write": (["key", "value", "ttl"], ["key", "value"], False),
         "memory_read": (["key"], ["key"], True),
-        "memory_search": (["query"], ["query"], True),
+        "memory_search": (["query", "filter"], ["query"], True),
         "memory_list": (["cursor"], [], True),
         "memory_forget": (["key"], ["key"], False),
         "memory_forget_status": (["receipt_id"], ["receipt_id"], True),
@@ -132,6 +132,17 @@ def test_a_long_value_is_cut_and_says_so(alice):
     [listed], [match] = alice("list")["items"], alice("search", query="tea")["items"]
     assert [(len(item["value"]), item["truncated"]) for item in (listed, match)] == [(200, True), (2000, True)]
     assert alice("read", key="long")["value"] == "tea " * 1000
+
+
+def test_a_search_shows_scores_and_the_passage_and_takes_a_filter(alice):
+    alice("write", key="long", value={"text": "Nothing of note. " * 200 + "The locker code is 4821.", "stars": 1})
+    alice("write", key="short", value={"text": "Has a locker", "stars": 5})
+    best, other = alice("search", query="locker code")["items"]
+    assert best["score"] > other["score"] > 0
+    assert {each["key"]: "4821" in (each["passage"] or "") for each in (best, other)} == {"long": True, "short": False}
+    for wanted in ({"stars": {"$gte": 4}}, '{"stars": 5}'):
+        assert alice.keys("search", query="locker", filter=wanted) == ["short"]
+    assert "unknown" in alice.refusal("search", query="locker", filter={"stars": {"$near": 4}})
 
 
 def test_search_uses_the_embedder(home):

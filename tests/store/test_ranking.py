@@ -165,6 +165,15 @@ def test_pieces_leave_nothing_out(text):
     assert len(pieces.to_embed(text)) <= 64
 
 
+def test_the_command_takes_the_options(cli):
+    for key, text in (("a", "Wie viele Kinder?"), ("b", "Zwei")):
+        cli("write", key, text)
+    assert cli("search", "Kind").code == 1
+    found = cli("search", "Kind", "--language", "de", "--neighbours", "--json").json
+    assert [hit["key"] for hit in found] == ["a", "b"]
+    assert "needs a vector" in cli("search", "Zwei", "--min-similarity", "0.3").err
+
+
 class Limited:
     """It refuses a batch of over 100 texts, a text of over 3,000 characters, and one word."""
 

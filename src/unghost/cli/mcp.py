@@ -33,6 +33,7 @@ def mcp(
     ] = None,
     no_subjects: Annotated[bool, typer.Option("--no-subjects", help="Declare that writes are about nobody.")] = False,
     embed: options.Embed = None,
+    languages: options.Languages = None,
     max_records: Annotated[
         int, typer.Option(min=0, metavar="N", help="That one memory_forget_mentions may change. 0 leaves it out.")
     ] = 50,
@@ -69,9 +70,11 @@ def mcp(
         raise InvalidInput("With --tokens, the file gives the namespaces and subjects. Leave out --ns and --subject.")
     if subject and no_subjects:
         raise InvalidInput("Give --subject or --no-subjects, not both.")
-    opener: _Opener = partial(_own, home, keys, embed, max_records)
+    opener: _Opener = partial(_own, home, keys, embed, languages, max_records)
     if backend:
         _check_backend(backend, scoped=bool(ns) or tokens is not None)
+        if languages:
+            raise InvalidInput("A guarded store is searched in English only, so --language does not go with --backend.")
         if embed is not None and embed != os.environ.get("UNGHOST_EMBED"):
             raise InvalidInput("A guarded store is searched by keywords only, so --embed does not go with --backend.")
         opener = partial(_guarded, Setup(home, keys, backend, purge, backup, no_backups, max_wait_ms))
@@ -133,12 +136,17 @@ def _warn(store: "Store", tenants: list["Tenant"]) -> None:
 
 @contextmanager
 def _own(
-    home: str | None, keys: str | None, embed: str | None, max_records: int, tenants: list["Tenant"]
+    home: str | None,
+    keys: str | None,
+    embed: str | None,
+    languages: list[str] | None,
+    max_records: int,
+    tenants: list["Tenant"],
 ) -> Iterator["Store"]:
     from unghost.integrations.mcp.stores import OwnStore
 
     with (
-        open_memory(home, keys, create=True, embed=embed) as opened,
+        open_memory(home, keys, create=True, embed=embed, languages=languages) as opened,
         watch.in_background(lambda: watch.Round(opened.sweep()), every=_SWEEP_EVERY),
     ):
         yield OwnStore(opened, max_records)

@@ -50,6 +50,9 @@ Embed = Annotated[
         "--embed", metavar="local|DIR", envvar="UNGHOST_EMBED", help="Search by meaning too. `local` downloads 23 MB."
     ),
 ]
+Languages = Annotated[
+    list[str] | None, typer.Option("--language", metavar="CODE", help="Stem this language's words too. Repeatable.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Namespace = Annotated[
     list[str] | None, typer.Option("--ns", metavar="A/B", callback=given_once, help="A namespace, such as users/alice.")
@@ -79,8 +82,15 @@ def home_folder(home: str | None) -> str:
     return user_data_dir("unghost", appauthor=False)
 
 
-def open_memory(home: str | None, keys: str | None, *, create: bool = False, embed: str | None = None) -> Memory:
-    return unghost.open(home_folder(home), keys=keys, create=create, embed=embed)
+def open_memory(
+    home: str | None,
+    keys: str | None,
+    *,
+    create: bool = False,
+    embed: str | None = None,
+    languages: list[str] | None = None,
+) -> Memory:
+    return unghost.open(home_folder(home), keys=keys, create=create, embed=embed, languages=languages or ())
 
 
 def open_input(path: str) -> BinaryIO:

@@ -162,6 +162,9 @@ def search(
     fields: Annotated[str | None, typer.Option("--filter", metavar="JSON", help="What fields must be.")] = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Show the best N.")] = 10,
     embed: options.Embed = None,
+    floor: Annotated[float | None, typer.Option("--min-similarity", metavar="COSINE", help="With --embed.")] = None,
+    neighbours: Annotated[bool, typer.Option("--neighbours", help="Count the records before and after each.")] = False,
+    languages: options.Languages = None,
     home: options.Home = None,
     keys: options.Keys = None,
     as_json: options.Json = False,
@@ -174,10 +177,20 @@ def search(
       unghost search tea --filter '{"stars": {"$gte": 4}}' --json
     """
     conditions = None if fields is None else documents.parse(fields, "The filter", MAX_LINE)
-    with open_memory(home, keys, embed=embed) as memory, output.working("Searching"):
-        found = memory.search(query, namespace=only(ns), subject=only(subject), filter=conditions, limit=limit)
+    with open_memory(home, keys, embed=embed, languages=languages) as memory, output.working("Searching"):
+        found = memory.search(
+            query,
+            namespace=only(ns),
+            subject=only(subject),
+            filter=conditions,
+            limit=limit,
+            min_similarity=floor,
+            neighbours=neighbours,
+        )
     if as_json:
-        output.print_json([_record_json(record) | {"score": record.score} for record in found])
+        output.print_json(
+            [_record_json(record) | {"score": record.score, "passage": record.passage} for record in found]
+        )
     elif found:
         rows = ((f"{record.score:.2f}", *_record_row(record)[:4]) for record in found)
         output.table(("Score", "Namespace", "Key", "Value", "Subjects"), rows)

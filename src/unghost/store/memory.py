@@ -188,7 +188,7 @@ class Memory:
             return self._put(self._embedded(checked), this_write)
 
     def import_file(self, source: Location | BinaryIO, *, namespace: NamespaceLike = ()) -> ImportResult:
-        """Import JSON lines under a namespace, all or none. It skips those that name something forgotten."""
+        """Import JSON lines or a JSON document under a namespace, all or none. It skips what was forgotten."""
         if not isinstance(source, str | os.PathLike):
             if not hasattr(source, "readinto"):
                 raise InvalidInput("import_file takes a path, or a file that was opened in binary mode.")

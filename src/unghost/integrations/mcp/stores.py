@@ -16,9 +16,10 @@ from unghost import Guard, Memory, Receipt, Record
 from unghost.errors import BackendError, InvalidInput, receipt_of
 from unghost.extension import Extension, GuardExtension, Person, Run, draft, keyword_scores
 from unghost.integrations.mcp.tenants import Tenant, new_reference, own_receipt
-from unghost.rules import names
+from unghost.rules import filters, names
 
 _T = TypeVar("_T")
+Filter = dict[str, Any] | None
 _ADVICE = (
     'Start the server with --subject ID, or give each token "subjects". For nobody: --no-subjects, or "subjects": [].'
 )
@@ -28,6 +29,8 @@ class Stored(NamedTuple):
     key: str
     value: Any
     expires_at: float | None = None
+    score: float | None = None
+    passage: str | None = None
 
 
 class Store(Protocol):
@@ -43,7 +46,7 @@ class Store(Protocol):
 
     def read(self, tenant: Tenant, key: str) -> Stored | None: ...
 
-    def search(self, tenant: Tenant, query: str, limit: int) -> list[Stored]:
+    def search(self, tenant: Tenant, query: str, fields: Filter, limit: int) -> list[Stored]:
         """The best first."""
 
     def after(self, tenant: Tenant, key: str) -> Iterable[Stored]:
@@ -86,11 +89,11 @@ class OwnStore:
         record = self._memory.get(key, namespace=tenant.namespace)
         return _stored(record) if record else None
 
-    def search(self, tenant: Tenant, query: str, limit: int) -> list[Stored]:
+    def search(self, tenant: Tenant, query: str, fields: Filter, limit: int) -> list[Stored]:
         self._run(tenant)
-        found = self._memory.search(query, namespace=tenant.namespace, limit=limit)
+        found = self._memory.search(query, namespace=tenant.namespace, filter=fields, limit=limit)
         if len(_own(tenant, found)) < len(found) == limit:  # Records below the namespace took places.
-            found = self._memory.search(query, namespace=tenant.namespace, limit=None)
+            found = self._memory.search(query, namespace=tenant.namespace, filter=fields, limit=None)
         return _own(tenant, found)[:limit]
 
     def after(self, tenant: Tenant, key: str) -> list[Stored]:
@@ -142,11 +145,12 @@ class GuardedStore:
         value = self._guard.read(self._confined(tenant, key), namespace=tenant.namespace)
         return None if value is None else Stored(key, _as_json(value))
 
-    def search(self, tenant: Tenant, query: str, limit: int) -> list[Stored]:
-        records = list(self.after(tenant, ""))
+    def search(self, tenant: Tenant, query: str, fields: Filter, limit: int) -> list[Stored]:
+        is_wanted = filters.compile_filter(fields or {})
+        records = [each for each in self.after(tenant, "") if is_wanted(each.value)]
         scores = keyword_scores(query, [(each.key, each.value) for each in records])
         ranked = sorted(zip(scores, records, strict=True), key=lambda pair: -pair[0])
-        return [record for score, record in ranked[:limit] if score > 0]
+        return [record._replace(score=score) for score, record in ranked[:limit] if score > 0]
 
     def after(self, tenant: Tenant, key: str) -> Iterator[Stored]:
         listed = self._keys.names(tenant.namespace)
@@ -182,7 +186,7 @@ class GuardedStore:
 
 
 def _stored(record: Record) -> Stored:
-    return Stored(record.key, record.value, record.expires_at)
+    return Stored(record.key, record.value, record.expires_at, record.score, record.passage)
 
 
 def _own(tenant: Tenant, records: list[Record]) -> list[Stored]:

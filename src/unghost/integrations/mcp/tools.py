@@ -42,6 +42,7 @@ _ASK_LATER = " Ask memory_forget_status later."
 
 MAX_QUERY = 10_000
 
+_FILTER = 'What the fields of a value must be, such as {"kind": "note", "stars": {"$gte": 4}}. Usually left out.'
 _CURSOR = "after:"  # It tells a cursor from a text that a client made up, which as a key would skip those before it.
 
 Key = Annotated[str, Meta(description="The memory's name, such as 'home_timezone'. It compares exactly.")]
@@ -66,6 +67,7 @@ class KeyArguments(Arguments):
 
 class SearchArguments(Arguments):
     query: Annotated[str, Meta(min_length=1, max_length=MAX_QUERY, description="A few words, or a question.")]
+    filter: Annotated[dict[str, Any] | None, Meta(description=_FILTER)] = None
 
 
 class ListArguments(Arguments):
@@ -95,8 +97,13 @@ class Item(Struct):
     expires_at: str | None
 
 
+class Match(Item):
+    score: Annotated[float, Meta(description="Higher is better. The best of a search may still be no answer.")]
+    passage: Annotated[str | None, Meta(description="The part of a long text that matched.")]
+
+
 class Matches(Struct):
-    items: list[Item]
+    items: list[Match]
     more: Annotated[bool, Meta(description="Further memories match, less well.")]
 
 
@@ -209,8 +216,13 @@ def _read(call: Call, given: KeyArguments) -> Found:
 
 
 def _search(call: Call, given: SearchArguments) -> Matches:
-    found = call.store.search(call.tenant, given.query, MATCHES + 1)
-    return Matches([_item(each, MATCH_CHARACTERS) for each in found[:MATCHES]], len(found) > MATCHES)
+    found = call.store.search(call.tenant, given.query, given.filter, MATCHES + 1)
+    return Matches(list(map(_match, found[:MATCHES])), len(found) > MATCHES)
+
+
+def _match(found: Stored) -> Match:
+    item = msgspec.structs.asdict(_item(found, MATCH_CHARACTERS))
+    return Match(**item, score=round(found.score or 0.0, 3), passage=found.passage)
 
 
 def _list(call: Call, given: ListArguments) -> Page:
