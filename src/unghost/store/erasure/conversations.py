@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.msgpack import Ext
 
-from unghost.rules.messages import MARKER, is_message, is_prose, is_role, message_with, with_edits_noted
+from unghost.rules.messages import MARKER, is_message, is_prose, is_role, leaves, message_with, with_edits_noted
 
 # An id, a blob's key, a channel's version or a time, as LangGraph and our checkpointer make them.
 _BOOKKEEPING = (
@@ -108,6 +108,10 @@ class Walk:
                 return GONE if items and all(each is GONE for each in items) else list(map(_kept, value, items))
         return self.leaf(value, name)
 
+    def state(self, fields: dict[Any, Any]) -> dict[Any, Any]:
+        """Go through named values, which are no message whatever their names are."""
+        return self._fields(fields)
+
     def _whole(self, value: Any, name: str = "") -> Any:
         return _kept(value, self.data(value, name))
 
@@ -146,6 +150,23 @@ class Walk:
                     edited = self.data(arguments, name)
                 return GONE if edited is GONE else found._replace(body=[module, kind, edited, *method])
         return found._replace(body=self._whole(found.body, name))
+
+    def event_record(self, value: dict[str, Any]) -> dict[str, Any]:
+        """Go through an event of an ADK session, as integrations/adk/events.py writes it."""
+        self.about([each for each in leaves(value["about"]) if isinstance(each, str)])
+        items = [self.message(each) for each in value["item"]]
+        # An agent's `output_key` repeats its answer in the state. That copy goes when the answer is emptied.
+        gone = [_answer(old) for old, new in zip(value["item"], items, strict=True) if _answer(new) == MARKER]
+
+        def without_copies(fields: dict[str, Any]) -> dict[str, Any]:
+            return {name: MARKER if part in gone else part for name, part in fields.items()}
+
+        more = {name: self.data(part, name) for name, part in without_copies(value["more"]).items()}
+        return value | {
+            "item": items,
+            "state": {scope: self.state(without_copies(delta)) for scope, delta in value["state"].items()},
+            "more": {name: part for name, part in more.items() if part is not GONE},
+        }
 
     # The records of a thread
 
@@ -271,6 +292,16 @@ class Walk:
             case _:
                 self.fixed(value)
         return value
+
+
+def _answer(item: Any) -> str:
+    """Return the text of an ADK message, without the model's thoughts."""
+    match item:
+        case {"content": list(blocks)}:
+            texts = [each.get("text") for each in blocks if isinstance(each, dict) and "text" in each]
+            spoken = [each.get("text") for each in blocks if isinstance(each, dict) and each.get("type") == "text"]
+            return "".join(map(str, spoken or texts))
+    return ""
 
 
 def _is_history(part: Any) -> bool:

@@ -17,12 +17,14 @@ import msgspec
 from msgspec.structs import replace
 
 from unghost.errors import InvalidInput
+from unghost.rules.messages import role_of
 from unghost.rules.names import Namespace
 from unghost.store.drafts import Draft
 from unghost.store.erasure.conversations import Parts, Walk
 
 ENTRY_POINTS = "unghost.layouts"
 
+_ADK_SESSIONS = "adk-sessions"
 _SESSION_KEY = re.compile("head|[0-9]{12}")
 _MESSAGE_KEY = re.compile("message/[0-9]{12}")
 _NAMED_PLAINLY = ("thread", "tally")
@@ -119,7 +121,7 @@ def is_encoded(layout: RecordLayout, key: str, value: Any) -> bool:
     """Whether a record may say something that its JSON does not show."""
     if layout is MESSAGE:
         return "rest" in value
-    return layout not in (PLAIN, MEMORY_FILE, SESSION) and not (layout is THREAD and key == "thread")
+    return layout not in (PLAIN, MEMORY_FILE, SESSION, *_ADK) and not (layout is THREAD and key == "thread")
 
 
 def edited(layout: RecordLayout, key: str, value: Any, walk: Walk) -> Any:
@@ -131,16 +133,21 @@ def edited(layout: RecordLayout, key: str, value: Any, walk: Walk) -> Any:
 
 def searchable(namespace: Namespace, key: str, encoded: bytes) -> bool:
     """Whether a search may return a record. An integration's counters and checkpoints are nobody's memory."""
-    if namespace[-2:-1] == (SESSION.label,):
+    if namespace[-2:-1] in ((SESSION.label,), (_ADK_SESSIONS,)):
         return key != "head" or not SESSION.owns(namespace, key, msgspec.json.decode(encoded))
     return not THREAD.owns(namespace, key, msgspec.json.decode(encoded) if key in _NAMED_PLAINLY else None)
 
 
 def message_in(namespace: Namespace, key: str, value: Any) -> Any:
-    """Return the message that a record of a thread or a session holds, or None."""
+    """Return the message that a record of a thread or a session holds, or that ADK remembers, or None."""
     if MESSAGE.owns(namespace, key, value):
         return value["message"]
-    return value.get("item") if SESSION.owns(namespace, key, value) else None
+    if _ADK_MEMORY.owns(namespace, key, value):
+        return {"role": "system", "content": value["said"].get("text", "")}
+    item = value.get("item") if SESSION.owns(namespace, key, value) else None
+    if item and namespace[-2] == _ADK_SESSIONS:
+        return {"role": role_of(item[0]), "content": item}
+    return item
 
 
 class _MemoryFile(RecordLayout):
@@ -172,20 +179,68 @@ class Conversation(RecordLayout):
 
 
 class _Session(Conversation):
-    """An item or the head of an OpenAI session."""
+    """An item or the head of an OpenAI session, or an event or the head of an ADK session."""
 
     label = "openai-sessions"
 
     def owns(self, namespace: Namespace, key: str, value: Any) -> bool:
-        if namespace[-2:-1] != (self.label,) or not _SESSION_KEY.fullmatch(key):
+        if namespace[-2:-1] not in ((self.label,), (_ADK_SESSIONS,)) or not _SESSION_KEY.fullmatch(key):
             return False
+        if namespace[-2] == _ADK_SESSIONS:
+            return _is_of_an_adk_session(value)
         match value:
             case {"v": 1, "item": _, **rest} | {"v": 1, "length": int(), "epoch": int(), **rest}:
                 return not rest
         return False
 
     def walked(self, key: str, value: Any, walk: Walk) -> Any:
+        if "about" in value:
+            return walk.event_record(value)
         return value | {"item": walk.message(value["item"])} if "item" in value else value
+
+
+def _is_of_an_adk_session(value: Any) -> bool:
+    match value:
+        case {"v": 1, "length": int(), "epoch": int(), "updated": float() | int(), **rest}:
+            return not rest
+        case {"v": 1, "item": list(), "about": dict(), "more": dict(), "state": dict(deltas), **rest}:
+            return not rest and all(isinstance(each, dict) for each in deltas.values())
+    return False
+
+
+class _AdkState(Conversation):
+    """The present state of an ADK app, user or session."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+    def owns(self, namespace: Namespace, key: str, value: Any) -> bool:
+        match key, value:
+            case "state", {"v": 1, "state": dict(), **rest}:
+                return self.label in namespace and not rest
+        return False
+
+    def walked(self, key: str, value: Any, walk: Walk) -> Any:
+        return value | {"state": walk.state(value["state"])}
+
+
+class _AdkMemory(RecordLayout):
+    """A memory of ADK's memory service. Its `about` has only what the program made, or the event that it follows."""
+
+    label = "adk-memories"
+    own_keys = True
+
+    def owns(self, namespace: Namespace, key: str, value: Any) -> bool:
+        match namespace[-1:], value:
+            case (self.label,), {"v": 1, "said": dict(), "about": dict(), **rest}:
+                return not rest
+        return False
+
+    def content(self, key: str, value: Any) -> Content:
+        return Content(list(value["said"].values()))
+
+    def redacted(self, key: str, value: Any, clean: Callable[[Any], Any]) -> Any:
+        return value | {"said": {name: clean(part) for name, part in value["said"].items()}}
 
 
 class _Message(Conversation):
@@ -226,4 +281,6 @@ class _Thread(Conversation):
 
 
 MEMORY_FILE, SESSION, MESSAGE, THREAD = _MemoryFile(), _Session(), _Message(), _Thread()
-_OURS = (MESSAGE, THREAD, MEMORY_FILE, SESSION)
+_ADK_MEMORY = _AdkMemory()
+_ADK = (_AdkState(_ADK_SESSIONS), _AdkState("adk"), _ADK_MEMORY)
+_OURS = (MESSAGE, THREAD, MEMORY_FILE, SESSION, *_ADK)
