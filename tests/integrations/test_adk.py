@@ -58,7 +58,7 @@ def in_a_loop(test):
 
 
 class Script(BaseLlm):
-    """Each step is a text, a part, a list of parts, or a function from the last part that it was sent to one."""
+    """Each step is a text, a part, or a function from the last part that it was sent to one."""
 
     model: str = "script"
     steps: list
@@ -66,10 +66,7 @@ class Script(BaseLlm):
     async def generate_content_async(self, llm_request, stream=False):
         step = self.steps.pop(0)
         step = step(llm_request.contents[-1].parts[-1]) if inspect.isfunction(step) else step
-        parts = [
-            Part(text=each) if isinstance(each, str) else each for each in (step if type(step) is list else [step])
-        ]
-        yield LlmResponse(content=types.Content(role="model", parts=parts))
+        yield LlmResponse(content=types.ModelContent(step))
 
 
 def call(name, **args):
@@ -155,11 +152,15 @@ async def remember(callback_context):
 
 def varied_events():
     blob = Part(inline_data=types.Blob(data=b"\xff\x00\xfe", mime_type="image/png"))
+    file = Part.from_bytes(data="Grüße".encode(), mime_type="text/plain")
     called = Part(function_call=types.FunctionCall(id="c", name="f", args={"a": None}), thought_signature=b"\xfb\xff")
     result = Part(function_response=types.FunctionResponse(id="c", name="f", response={"n": 1}, will_continue=False))
     summary = EventCompaction(start_timestamp=1, end_timestamp=2, compacted_content=types.ModelContent("So far"))
     delta = {"n": None, "role": "user", "content": [1], "user:tier": "gold", "app:open": False, "temp:x": 1}
-    contents = [types.ModelContent([Part(text="Hm", thought=True), blob, called, "Then"]), types.UserContent([result])]
+    contents = [
+        types.ModelContent([Part(text="Hm", thought=True), blob, file, called, "Then"]),
+        types.UserContent([result]),
+    ]
     return [
         said("Hello", timestamp=10, actions=EventActions(state_delta=delta)),
         said("Hel", "support", timestamp=11, partial=True),
@@ -319,13 +320,42 @@ async def test_a_response_that_is_chosen_keeps_no_field_s_name(app):
 
 
 @in_a_loop
+async def test_a_text_file_and_a_memory_s_id_are_searched(app):
+    await app.run(Part.from_bytes(data=f"Ring {PHONE}".encode(), mime_type="text/plain"), "Noted.")
+    await app.memories.add_memory(**ALICE, memories=[MemoryEntry(id=PHONE, content=types.UserContent("A number"))])
+    assert app.memory.forget_mentions([PHONE], subject="alice").status == "erased"
+    assert (await app.get()).events[0].content.parts[0].inline_data.data == b"Ring [redacted]"
+    assert await app.recalled("number") == []
+
+
+@in_a_loop
+async def test_a_forget_leaves_the_head_of_a_long_session_in_backups(app):
+    session = await app.sessions.create_session(**CHAT)
+    for at in range(120):
+        await app.sessions.append_event(session, said("Hello" if at else PHONE))
+    head = app.memory.get("head", namespace="adk/shop/alice/adk-sessions/chat")
+    assert app.memory.forget_mentions([PHONE], subject="alice").count == 1
+    assert app.memory.get("head", namespace=head.namespace).ref == head.ref
+
+
+@in_a_loop
+async def test_subjects_keep_one_id_apart_in_two_apps(memory):
+    sessions = UnghostSessionService(memory, namespace="eu", subjects=lambda name, user: [f"{name}:{user}"])
+    for name in ("shop", "bank"):
+        await sessions.create_session(app_name=name, user_id="alice")
+    memory.forget_subject("shop:alice")
+    assert [each.namespace[:3] for each in memory.records()] == [("eu", "adk", "bank")]
+
+
+@in_a_loop
 async def test_the_export_is_readable(app):
+    await app.sessions.create_session(**CHAT, state={"cart": 2})
     await app.tell("I like tea")
     items = app.memory.export(subject="alice", readable=True)
     [chat] = [each for each in items if each.get("conversation") == "chat"]
     assert [each["role"] for each in chat["messages"]] == ["user", "assistant", "tool", "assistant"]
     assert chat["messages"][0]["text"] == "I like tea"
-    assert chat["state"] == ["note: I like tea"]
+    assert chat["state"] == ["cart: 2"]
     assert sorted(each["value"] for each in items if "value" in each) == ["I like tea", "Noted."]
 
 

@@ -17,7 +17,7 @@ BATCH = 500  # A batch's tags are the arguments of one query.
 
 _CHECKPOINT_ID = rb'"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"'
 _TALLY = rb'\[[0-9]{1,12},"[0-9a-f]{32}"\]'
-_SESSION_HEAD = rb'\{"v":1,"length":[0-9]{1,6},"epoch":[0-9]+\}'
+_SESSION_HEAD = rb'\{"v":1,"length":[0-9]{1,6},"epoch":[0-9]+(?:,"updated":[0-9.]+)?\}'
 
 _New = tuple[Draft, Placement, bytes]
 
@@ -160,7 +160,7 @@ def is_bookkeeping(payload: Payload) -> bool:
 
     They change with every turn and say nothing. Without them a backup would lose the conversation.
     """
-    if payload.key == "head" and payload.namespace[-2:-1] == ("openai-sessions",):
+    if payload.key == "head" and payload.namespace[-2:-1] in (("openai-sessions",), ("adk-sessions",)):
         return bool(re.fullmatch(_SESSION_HEAD, payload.value))
     if payload.namespace[-2:-1] != ("langgraph",):
         return False

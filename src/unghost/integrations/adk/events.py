@@ -4,6 +4,7 @@ The parts become items in the shape that `rules.messages` reads. A field that is
 as said. A forget may leave any of that in a shape that ADK refuses, and it is then left out when the event is read.
 """
 
+from base64 import urlsafe_b64decode
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -82,12 +83,19 @@ def _items(parts: list[_Fields], role: str) -> list[_Fields]:
             continue
         if not items or "content" not in items[-1]:
             items.append({"type": "message", "role": role, "content": []})
-        block = {"type": "part"}
-        if "text" in part:
-            block = {"type": "thought" if part.get("thought") and part.pop("thought") else "text"}
-            block["text"] = part.pop("text")
-        items[-1]["content"].append(_with_rest(block, part))
+        items[-1]["content"].append(_with_rest(_block(part), part))
     return items
+
+
+def _block(part: _Fields) -> _Fields:
+    """Take the text out of a part. A file that is UTF-8 is kept as text too, or no forget could search it."""
+    if "text" in part:
+        return {"type": "thought" if part.get("thought") and part.pop("thought") else "text", "text": part.pop("text")}
+    with suppress(KeyError, ValueError):
+        if "\0" not in (text := urlsafe_b64decode(part["inline_data"]["data"]).decode()):
+            del part["inline_data"]["data"]
+            return {"type": "file", "text": text}
+    return {"type": "part"}
 
 
 def _paired(kind: str, part: _Fields) -> _Fields:
@@ -143,9 +151,11 @@ def _parts(item: _Fields) -> list[types.Part]:
 
 def _part(item: _Fields) -> types.Part:
     core: _Fields = {"text": item["text"]} if "text" in item else {}
-    core |= {"thought": True} if item["type"] == "thought" else {}
+    core |= {"thought": True} if item["type"] == "thought" and item.get("text") != MARKER else {}
     core |= {"thought_signature": item["signature"]} if "signature" in item else {}
     rest = item["input"] if isinstance(item.get("input"), dict) else {}
+    if item["type"] == "file" and isinstance(rest.get("inline_data"), dict):
+        rest = rest | {"inline_data": rest["inline_data"] | {"data": core.pop("text", MARKER).encode()}}
     for kind, (item_type, theirs, ours) in _PAIRED.items():
         if item["type"] == item_type:
             core[kind] = {"id": item["call_id"], "name": item["name"]}

@@ -91,7 +91,7 @@ class UnghostMemoryService(BaseMemoryService):
         return SearchMemoryResponse(memories=[_entry(each) for each in found if _fields(each).get("text")])
 
     async def delete_memory(self, *, app_name: str, user_id: str, memory_id: str | None = None) -> None:
-        """Forget one memory, which adding its session again does not bring back. The session keeps the event."""
+        """Forget one memory. Its session keeps the event, which is not remembered again while it stays as it is."""
         if not memory_id:
             raise InvalidInput("Give the id of the memory. Nothing was forgotten.")
         await in_thread(self._delete, (app_name, user_id), memory_id)

@@ -240,7 +240,8 @@ class _AdkMemory(RecordLayout):
         return Content(list(value["said"].values()))
 
     def redacted(self, key: str, value: Any, clean: Callable[[Any], Any]) -> Any:
-        return value | {"said": {name: clean(part) for name, part in value["said"].items()}}
+        said = {name: clean(part) for name, part in value["said"].items()}
+        return value | {"said": said} if said.get("id") == value["said"].get("id") else None  # The key is its hash.
 
 
 class _Message(Conversation):
