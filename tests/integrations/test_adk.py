@@ -331,7 +331,7 @@ async def test_a_text_file_and_a_memory_s_id_are_searched(app):
 @in_a_loop
 async def test_a_forget_leaves_the_head_of_a_long_session_in_backups(app):
     session = await app.sessions.create_session(**CHAT)
-    for at in range(120):
+    for at in range(400):
         await app.sessions.append_event(session, said("Hello" if at else PHONE))
     head = app.memory.get("head", namespace="adk/shop/alice/adk-sessions/chat")
     assert app.memory.forget_mentions([PHONE], subject="alice").count == 1
