@@ -44,7 +44,9 @@ def matching(conditions):
         ({"OR": [{"n": 1}, {"n": 3}]}, "ac"),
         ({"AND": [{"n": {"gte": 2}}, {"NOT": [{"n": 3}, {"n": 4}]}]}, "b"),
         ({"n": {"in": [2, 3], "lt": 3}}, "b"),
-        ({"tags": "*"}, "ab"),
+        ({"AND": [{"tags": "*"}]}, "ab"),
+        ({"tags": "*"}, ""),
+        ({"star": "*"}, "d"),
         ({"star": {"$eq": "*"}}, "d"),
         ({"OR": "Salem"}, "c"),
         ({"clock": {"in": 9, "out": 17}}, "d"),
@@ -132,3 +134,10 @@ def test_the_answers_are_those_of_langgraph_s_sqlite_store():
             assert {key for key, value in values.items() if test(value)} == expected, theirs
             sizes.add(len(expected))
     assert len(sizes) > 15
+
+
+def test_another_stores_operator_is_an_error_and_a_field_of_that_name_is_not():
+    test = compile_filter({"n": {"between": [1, 2]}})
+    assert test({"n": {"between": [1, 2]}})
+    with pytest.raises(InvalidInput, match="unknown"):
+        test({"n": 1})

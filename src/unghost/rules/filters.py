@@ -23,6 +23,8 @@ Test = Callable[[Any], bool]
 
 _ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 _OPERATORS = ("$eq", "$ne", *_ORDERS, "$in", "$nin", "$contains", "$icontains")
+# Other stores' operators. Asked of a field that is no object, they are an error and not a nested field.
+_OTHERS = ("between", "endswith", "exists", "ge", "ilike", "le", "like", "neq", "not", "not_in", "regex", "startswith")
 _JOINS = {"$and": "$and", "$or": "$or", "$not": "$not", "AND": "$and", "OR": "$or", "NOT": "$not"}
 _USUAL_FIELDS = ("$id", "$ref", "$schema", "$type")  # JSON documents have these, so they are no misspelt operators.
 _ISO_TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([Tt ][0-9]{2}:[0-9]{2}.{0,24})?")
@@ -95,8 +97,9 @@ def _scalar(part: object) -> Any:
 
 
 class _Compiler:
-    def __init__(self, forgetting: bool) -> None:
-        self._forgetting = forgetting
+    def __init__(self, forgetting: bool, *, wildcards: bool = False) -> None:
+        """Only inside mem0's AND, OR and NOT is a star a wildcard. Elsewhere it may be a value that a user typed."""
+        self._forgetting, self._wildcards = forgetting, wildcards
 
     def fields(self, conditions: dict[str, Any]) -> Test:
         """Compile the conditions on an object. No other kind of value meets them, not even negative ones."""
@@ -117,13 +120,14 @@ class _Compiler:
         if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
             field = "" if name.startswith("$") else " For a field of that name, use $eq or a dotted name."
             raise InvalidInput(f"In a filter, {name} takes a list of one or more conditions.{field}")
-        tests = [self.fields(part) for part in parts]
+        inner = _Compiler(self._forgetting, wildcards=self._wildcards or not name.startswith("$"))
+        tests = [inner.fields(part) for part in parts]
         if _JOINS[name] == "$and":
             return lambda value: all(test(value) for test in tests)
         return lambda value: any(test(value) for test in tests) == (_JOINS[name] == "$or")
 
     def _condition(self, wanted: Any) -> Test:
-        if wanted == "*":
+        if wanted == "*" and (self._wildcards or self._forgetting):
             if self._forgetting:
                 raise InvalidInput('A forget takes no wildcard. Write {"$ne": null} for any value, or use $eq.')
             return lambda value: value is not None
@@ -131,7 +135,7 @@ class _Compiler:
             return _among([wanted])
         if any(name.startswith("$") for name in wanted):
             return self._comparisons(wanted)
-        if any(f"${name}" in _OPERATORS for name in wanted):
+        if any(f"${name}" in _OPERATORS or name.lower() in _OTHERS for name in wanted):
             return self._without_dollars(wanted)
         return self.fields(wanted)
 
