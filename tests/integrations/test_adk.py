@@ -460,3 +460,40 @@ async def test_a_stale_session_writes_nothing_back(app):
         await app.sessions.append_event(stale, said("Denver"))
     await app.memories.add_session_to_memory(stale)
     assert "Denver" not in app.yielded()
+
+
+def from_alice(*parts):
+    return Event(author="user", content=types.Content(role="user", parts=list(parts)))
+
+
+@in_a_loop
+async def test_a_forget_by_date_spares_a_session_that_went_on_with_its_state_and_memories(memory, clock):
+    sessions, memories = UnghostSessionService(memory), UnghostMemoryService(memory)
+    session = await sessions.create_session(**CHAT, state={"app:theme": "dark", "user:tier": "gold"})
+    deleted = await sessions.append_event(session, from_alice(Part(text="I live in Denver")))
+    await sessions.append_event(session, from_alice(Part(text="I like tea")))
+    await memories.add_session_to_memory(session)
+    await memories.delete_memory(**ALICE, memory_id=deleted.id)
+    with pytest.raises(unghost.InvalidInput, match="part of a conversation"):
+        memory.forget_matching(filter={"said.text": {"$contains": "tea"}})
+    clock.advance(1000)
+    await sessions.append_event(session := await sessions.get_session(**CHAT), from_alice(Part(text="Hello")))
+
+    assert memory.forget_matching(before=clock() - 500).count == 0
+    await memories.add_session_to_memory(session := await sessions.get_session(**CHAT))
+    assert session.state == {"app:theme": "dark", "user:tier": "gold"}
+    assert (await memories.search_memory(**ALICE, query="Denver")).memories == []
+    assert memory.forget_matching(before=clock() + 1).status == "erased"
+    assert memory.records() == []
+
+
+@in_a_loop
+async def test_a_text_file_in_a_response_is_searched(memory):
+    sessions = UnghostSessionService(memory)
+    file = types.FunctionResponsePart.from_bytes(data=b"In Zanzibar now", mime_type="text/plain")
+    response = Part(function_response=types.FunctionResponse(id="1", name="fetch", response={"n": 1}, parts=[file]))
+    await sessions.append_event(await sessions.create_session(**CHAT), from_alice(response))
+    assert (await sessions.get_session(**CHAT)).events[0].content.parts == [response]
+    assert memory.forget_mentions("Zanzibar", subject="alice").status == "erased"
+    [left] = (await sessions.get_session(**CHAT)).events[0].content.parts[0].function_response.parts
+    assert left.inline_data.data == b"In [redacted] now"

@@ -141,3 +141,18 @@ def test_another_stores_operator_is_an_error_and_a_field_of_that_name_is_not():
     assert test({"n": {"between": [1, 2]}})
     with pytest.raises(InvalidInput, match="unknown"):
         test({"n": 1})
+
+
+@pytest.mark.parametrize(
+    ("conditions", "expected"),
+    [
+        ({"messages.text": {"$contains": "Denver"}}, True),
+        ({"messages.text": {"$icontains": "denver"}}, True),
+        ({"messages.tags": {"$contains": "tea"}}, False),
+        ({"messages": {"by": "José"}}, True),
+        ({"messages.by": {"$contains": "sé"}}, True),
+    ],
+)
+def test_a_condition_reaches_into_each_item_of_a_list(conditions, expected):
+    value = {"messages": [{"text": "Hello"}, {"text": "I live in Denver", "tags": ["teapot"], "by": "Jose\u0301"}]}
+    assert compile_filter(conditions)(value) is expected

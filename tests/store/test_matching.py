@@ -107,6 +107,7 @@ def test_a_late_write_does_not_bring_one_back(memory, notes, forget):
         {"filter": {"kind": {"$contains": ""}}},
         {"filter": {"kind": {"contains": ""}}},
         {"filter": {"kind": "*"}},
+        {"filter": {"user_id": None}},
         {"before": "2030-01-01T00:00"},
         {"filter": DRAFT, "reference": "her draft"},
         {"filter": DRAFT, "subject": "alice", "reference": "for alice"},
@@ -192,6 +193,15 @@ def test_a_conversation_goes_whole_or_stays_whole(memory, clock):
     assert memory.count() == memory.count(f"{SESSION}-2") == 2
     with pytest.raises(unghost.WriteRefused):
         memory.write("head", {"v": 1, "length": 1, "epoch": 0}, namespace=SESSION, since=mark)
+
+
+def test_a_redaction_does_not_make_a_record_young(memory, clock):
+    memory.write_many([("old", "Was in Zanzibar"), ("written again", "Was in Zanzibar")])
+    clock.advance(1000)
+    memory.forget_mentions("Zanzibar", everywhere=True)
+    memory.write("written again", "At home")
+    assert outcome(memory.forget_matching(before=clock() - 500)) == ("erased", 1)
+    assert [record.key for record in memory.records()] == ["written again"]
 
 
 def test_with_asyncio(home, notes):

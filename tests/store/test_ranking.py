@@ -207,6 +207,26 @@ def test_one_record_that_fails_fails_no_other(home, caplog, embedded_by):
     assert "poison" not in caplog.text
 
 
+def test_a_passing_failure_cuts_no_text(home):
+    failures = [TimeoutError()]
+
+    def embed(texts):
+        if failures:
+            raise failures.pop()
+        return bag(texts)
+
+    with unghost.open(home, embed=embed) as memory:
+        memory.write("k", "word " * 140 + "zebra")
+        assert keys(memory.search(vector=bag(["zebra"])[0], min_similarity=0.5)) == ["k"]
+
+
+@pytest.mark.parametrize("answer", [[2, 0, 1], {0: 0.5, 1: 0.7, 2: 0.1}])
+def test_a_rerankers_positions_are_not_taken_for_scores(memory, answer):
+    memory.write_many((key, "tea") for key in "abc")
+    with pytest.raises(unghost.InvalidInput):
+        memory.search("tea", rerank=lambda query, hits: answer)
+
+
 def test_an_embedder_that_is_down_fails_the_write_at_once(home):
     model = Limited()
     model.is_down = True

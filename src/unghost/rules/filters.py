@@ -15,6 +15,7 @@ from typing import Any
 from unghost import times
 from unghost.errors import InvalidInput
 from unghost.rules import names
+from unghost.rules.unicode import normalize
 
 MAX_DEPTH = 100
 MAX_PARTS = 1_000_000
@@ -131,13 +132,18 @@ class _Compiler:
             if self._forgetting:
                 raise InvalidInput('A forget takes no wildcard. Write {"$ne": null} for any value, or use $eq.')
             return lambda value: value is not None
+        if wanted is None and self._forgetting:
+            raise InvalidInput(
+                'A null matches every record that lacks the field. If you mean that, write {"$eq": null}.'
+            )
         if not isinstance(wanted, dict):
             return _among([wanted])
         if any(name.startswith("$") for name in wanted):
             return self._comparisons(wanted)
         if any(f"${name}" in _OPERATORS or name.lower() in _OTHERS for name in wanted):
             return self._without_dollars(wanted)
-        return self.fields(wanted)
+        nested = self.fields(wanted)
+        return lambda value: any(map(nested, _items(value)))
 
     def _without_dollars(self, wanted: dict[str, Any]) -> Test:
         """Compile mem0's {"gte": 1}. For a value that is an object, such names are those of its fields."""
@@ -167,7 +173,8 @@ class _Compiler:
             return _ordered(name, operand)
         if name in ("$contains", "$icontains"):
             self._refuse_empty(operand)
-            return _containing(name, operand)
+            test = _containing(name, _composed(operand))
+            return _in_any_part(lambda value: test(_composed(value)))
         if name in ("$in", "$nin"):
             if not isinstance(operand, list):
                 raise InvalidInput(f"In a filter, {name} takes a list.")
@@ -200,8 +207,26 @@ def _field(value: Any, name: str) -> Any:
     if _INDEX.fullmatch(first):
         item = value[int(first)] if int(first) < len(value) else None
         return _field(item, rest) if dot else item
-    found = (_field(item, name) for item in value)
-    return [each for part in found for each in _items(part) if each is not None] or None
+    return _Gathered([_field(item, name) for item in value]) or None
+
+
+class _Gathered(list[Any]):
+    """What a name leads to in each item of a list. `parts` keeps a text apart from a stored list's items."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        super().__init__(each for part in parts for each in _items(part) if each is not None)
+        self.parts = parts
+
+
+def _in_any_part(test: Test) -> Test:
+    def tested(value: Any) -> bool:
+        return any(map(tested, value.parts)) if isinstance(value, _Gathered) else test(value)
+
+    return tested
+
+
+def _composed(value: Any) -> Any:
+    return normalize("NFC", value) if isinstance(value, str) and not value.isascii() else value
 
 
 def _items(value: Any) -> list[Any]:
@@ -229,13 +254,13 @@ def _among(wanted: list[Any]) -> Test:
     compound = [each for each in wanted if isinstance(each, dict | list)]
     if any(map(_has_datetime, compound)):
         raise InvalidInput("In a filter, a datetime is compared with a field, not inside a list or an object.")
-    simple = {each for each in wanted if not isinstance(each, dict | list)}
+    simple = {_composed(each) for each in wanted if not isinstance(each, dict | list)}
     instants = set(filter(None, map(_instant, simple)))
 
     def equals(value: Any) -> bool:
         if isinstance(value, dict | list):
             return value in compound
-        return value in simple or (bool(instants) and _is_one_of(value, instants, simple))
+        return _composed(value) in simple or (bool(instants) and _is_one_of(value, instants, simple))
 
     def test(value: Any) -> bool:
         if isinstance(value, list):

@@ -36,6 +36,7 @@ class Payload(Struct, frozen=True, omit_defaults=True, gc=False):
     reads: int = 0  # Counted only while the policy promotes after so many.
     earlier: bytes | None = None  # What its earlier versions said, from `rules/earlier_words.py`. None if unknown.
     layout: str | None = None  # The name of another package's record layout that owns it, or owned an earlier version.
+    written_at: float | None = None  # When its caller last wrote it, if a forget has changed it since.
     pieces: bytes | None = None  # The vectors of a long text's pieces. They go whenever `vector` does.
 
 

@@ -53,6 +53,7 @@ class Draft(Struct, frozen=True, gc=False):
     pieces: bytes | None = None  # What it made of a long text's pieces. They count only with `model`.
     first_version: int = 1  # A record that gets a new key goes on counting, or an old `if_version` could match it.
     updated_at: float | None = None
+    written_at: float | None = None
     lifetime: float | None = None
     rekeyed_after: int = 0
     held: bool = False  # An exported line that only a hold had kept. Importing it would undo a forget.

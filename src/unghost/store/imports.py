@@ -280,7 +280,8 @@ def _merge(earlier: dict[str, Any], later: dict[str, Any]) -> None:
     for field, part in later.items():
         known = earlier.setdefault(field, part)
         if field == "observations" and isinstance(known, list) and isinstance(part, list):
-            known += [each for each in part if each not in known]
+            had = set(map(repr, known))
+            known += [each for each in part if repr(each) not in had]
         elif known != part and field not in ("name", "from", "to"):
             differing[field] = part
     if not differing:

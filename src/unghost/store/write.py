@@ -135,14 +135,12 @@ def _payload(
     draft: Draft, subjects: tuple[str, ...], created_at: float, now: float, old: Opened | None = None
 ) -> Payload:
     content = (draft.key, draft.namespace, subjects, draft.value, created_at, now, draft.vector, draft.model)
-    pieces = draft.pieces if draft.vector and draft.model else None
+    rest = (draft.written_at, draft.pieces if draft.vector and draft.model else None)
     if old is None:
-        return Payload(
-            *content, draft.first_version, draft.lifetime, draft.rekeyed_after, 0, None, draft.layout, pieces
-        )
+        return Payload(*content, draft.first_version, draft.lifetime, draft.rekeyed_after, 0, None, draft.layout, *rest)
     was = old.payload
     history = (was.reads, _earlier(old, draft.value), draft.layout or was.layout)
-    return Payload(*content, was.first_version, draft.lifetime, draft.rekeyed_after, *history, pieces)
+    return Payload(*content, was.first_version, draft.lifetime, draft.rekeyed_after, *history, *rest)
 
 
 def _earlier(old: Opened, value: bytes) -> bytes | None:

@@ -91,11 +91,25 @@ def _block(part: _Fields) -> _Fields:
     """Take the text out of a part. A file that is UTF-8 is kept as text too, or no forget could search it."""
     if "text" in part:
         return {"type": "thought" if part.get("thought") and part.pop("thought") else "text", "text": part.pop("text")}
+    text = _file_text(part)
+    return {"type": "part"} if text is None else {"type": "file", "text": text}
+
+
+def _file_text(part: _Fields) -> str | None:
+    """Take a text file's content out of a part."""
     with suppress(KeyError, ValueError):
         if "\0" not in (text := urlsafe_b64decode(part["inline_data"]["data"]).decode()):
             del part["inline_data"]["data"]
-            return {"type": "file", "text": text}
-    return {"type": "part"}
+            return text
+    return None
+
+
+def _with_file(part: Any) -> Any:
+    """Put the text of a response's file back."""
+    match part:
+        case {"text": text, "inline_data": dict(blob)}:
+            return {"inline_data": blob | {"data": str(text).encode()}}
+    return part
 
 
 def _paired(kind: str, part: _Fields) -> _Fields:
@@ -104,6 +118,8 @@ def _paired(kind: str, part: _Fields) -> _Fields:
     item = {"type": item_type, "call_id": inner.pop("id", None), "name": inner.pop("name", None)}
     if theirs in inner:
         item[ours] = msgspec.json.encode(inner.pop(theirs)).decode()
+    for each in inner.get("parts", ()):
+        each.update({} if (text := _file_text(each)) is None else {"text": text})
     part.update({kind: inner} if inner else {})
     return item
 
@@ -161,6 +177,8 @@ def _part(item: _Fields) -> types.Part:
             core[kind] = {"id": item["call_id"], "name": item["name"]}
             core[kind] |= {theirs: _data(item[ours], kind)} if ours in item else {}
     both = {name: rest[name] | core[name] for name in _PAIRED if name in core and isinstance(rest.get(name), dict)}
+    for each in both.values():
+        each.update({"parts": list(map(_with_file, each["parts"]))} if isinstance(each.get("parts"), list) else {})
     for fields in filter(None, (rest | core | both, core)):
         with suppress(ValidationError):
             return types.Part.model_validate_json(msgspec.json.encode(fields))

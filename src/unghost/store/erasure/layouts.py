@@ -150,6 +150,11 @@ def message_in(namespace: Namespace, key: str, value: Any) -> Any:
     return item
 
 
+def follows_an_event(namespace: Namespace, key: str, value: Any) -> bool:
+    """Whether ADK would remember this again from its session, or it is the mark that keeps it from doing so."""
+    return _ADK_MEMORY.owns(namespace, key, value) and ("timestamp" in value["about"] or not value["said"])
+
+
 class _MemoryFile(RecordLayout):
     """A file of Anthropic's memory tool."""
 

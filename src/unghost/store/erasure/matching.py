@@ -147,10 +147,13 @@ class _Search:
         asked, found = self._asked, []
         conversations: dict[Namespace, list[Row]] = defaultdict(list)
         for row, payload in self._opened(self._scope()):
-            if asked.before is not None and payload.updated_at >= asked.before:
+            if asked.before is not None and _written_at(payload) >= asked.before:
                 continue
             value = msgspec.json.decode(payload.value)
-            if not self._is_part(payload, value):
+            if layouts.follows_an_event(payload.namespace, payload.key, value) and (asked.test or asked.before):
+                if asked.test and asked.test(value):  # Without a filter, it goes by its lineage when its session does.
+                    raise InvalidInput(_PART_OF_A_CONVERSATION)
+            elif not self._is_part(payload, value):
                 found += [row] if asked.test is None or asked.test(value) else []
             elif asked.test is None:
                 conversations[payload.namespace].append(row)
@@ -202,14 +205,17 @@ class _Search:
         return isinstance(layout, layouts.Conversation) or layout.indivisible
 
     def _went_on(self, namespace: Namespace) -> bool:
-        """Whether any part of a conversation was written too late to match. Then all of it stays."""
+        """Whether any part of a conversation, or of one below it, is too new to match. Then all of it stays."""
         before = self._asked.before
         return before is not None and any(
-            payload.namespace == namespace
-            and payload.updated_at >= before
-            and self._is_part(payload, msgspec.json.decode(payload.value))
+            _written_at(payload) >= before and self._is_part(payload, msgspec.json.decode(payload.value))
             for _, payload in self._opened(mentions.rows_of(self._storage, _area(namespace)))
         )
+
+
+def _written_at(payload: Payload) -> float:
+    """A redaction does not make a record young again."""
+    return payload.written_at or payload.updated_at
 
 
 def _area(namespace: Namespace) -> Area:

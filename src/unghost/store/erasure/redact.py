@@ -92,7 +92,8 @@ def remainder(old: Opened, value: bytes) -> Draft:
     """Draft what remains of a record. The vector is dropped, since it was made from the old value."""
     payload = old.payload
     vector = NEVER_EMBEDDED if payload.vector == NEVER_EMBEDDED else None
-    return _successor(old, Draft(payload.key, value, payload.namespace, (), None, None, None, vector, None, None))
+    rest = Draft(payload.key, value, payload.namespace, (), None, None, None, vector, None, None)
+    return _successor(old, replace(rest, written_at=payload.written_at or payload.updated_at))
 
 
 def _unchanged(old: Opened) -> Draft:

@@ -4,6 +4,7 @@ import inspect
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,6 +93,8 @@ class Embedder:
             pass
         self._ask([_PROBE])
         if len(batch) == 1:
+            with suppress(Exception):  # The failure may have been a passing one, and a text that is cut stays so.
+                return list(self._ask(batch))
             return self._as_far_as_it_goes([batch[0][: len(batch[0]) // 2]]) if len(batch[0]) > _SHORT else [None]
         half, made = (len(batch) + 1) // 2, []
         try:

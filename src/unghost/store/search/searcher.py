@@ -1,10 +1,10 @@
 """One search: bring the index up to date, score, filter, and check each hit's keys."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import compress, count, islice
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import msgspec
@@ -187,7 +187,9 @@ def _passage(payload: Payload, index: Index, query: Query) -> str | None:
 
 def _reordered(hits: list[Record], answer: object) -> list[Record]:
     """Take a reranker's answer: a score for each hit, or those that it keeps, in its order."""
-    given: list[Any] = list(answer) if isinstance(answer, Iterable) else [None]
+    given: list[Any] = list(answer) if isinstance(answer, Iterable) and not isinstance(answer, Mapping) else [None]
+    if len(given) > 2 and all(isinstance(each, Integral) for each in given) and sorted(given) == [*range(len(hits))]:
+        raise InvalidInput("'rerank' seems to return positions. Return the hits at those, or scores as floats.")
     if len(given) == len(hits) and all(isinstance(each, Real) and each == each for each in given):
         scored = (dataclasses.replace(hit, score=float(score)) for hit, score in zip(hits, given, strict=True))
         return sorted(scored, key=lambda hit: -(hit.score or 0.0))
