@@ -160,7 +160,7 @@ def test_the_rules_import_nothing_that_touches_the_world():
     modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     pure = {"collections.abc", "dataclasses", "datetime", "difflib", "enum", "msgspec", "re", "typing", "unicodedata"}
     pure |= {"decimal", "html", "ipaddress", "json", "urllib.parse", "struct", "zlib", "dateutil", "phonenumbers"}
-    plumbing = {"unghost.errors", "unghost.wording"}
+    plumbing = {"unghost.errors", "unghost.times", "unghost.wording"}
     pure |= {
         "ahocorasick_rs",
         "base64",
@@ -172,6 +172,7 @@ def test_the_rules_import_nothing_that_touches_the_world():
         "itertools",
         "math",
         "msgspec.structs",
+        "operator",
         "uuid",
     }
     assert {module for module in modules if not module.startswith("unghost.rules")} <= pure | plumbing

@@ -12,10 +12,10 @@ from datetime import UTC, date, datetime
 from itertools import count
 from typing import Any
 
-from unghost import times
 from unghost.errors import InvalidInput
 from unghost.rules import names
 from unghost.rules.unicode import normalize
+from unghost.times import parse as parse_time
 
 MAX_DEPTH = 100
 MAX_PARTS = 1_000_000
@@ -245,7 +245,7 @@ def _instant(value: Any) -> datetime | None:
 def _from_seconds(value: Any) -> datetime | None:
     if type(value) in (int, float):
         with suppress(InvalidInput):
-            return datetime.fromtimestamp(times.parse(value, "A time"), UTC)
+            return datetime.fromtimestamp(parse_time(value, "A time"), UTC)
     return None
 
 

@@ -177,6 +177,8 @@ class Machine(RuleBasedStateMachine):
     # Forgetting
 
     def _forget(self, name, **options):
+        if name.kind == "key" and len(name.namespace) > 1:  # A list of one key must do just what that key does.
+            return self.memory.forget_many([name.name], namespace=name.namespace, **options)
         if name.kind == "key":
             return self.memory.forget(name.name, namespace=name.namespace, **options)
         call = self.memory.forget_subject if name.kind == "subject" else self.memory.forget_namespace
@@ -369,11 +371,18 @@ class Machine(RuleBasedStateMachine):
         found = {record.ref.id for record in self.memory.search(word, namespace=namespace, limit=None)}
         below = (r for r in self.model.visible().values() if Name("namespace", namespace).covers(r.namespace, "", ()))
         assert found == {record.id for record in below if word in self.model.here[record].value["text"]}
+        wanted = {"text": {"$contains": word}}
+        plan = self.memory.forget_matching(namespace=namespace, filter=wanted, dry_run=True)
+        assert found <= {step.ref.id for step in plan.steps}
 
     @rule(namespace=namespaces, key=keys)
     def read(self, namespace, key):
         record = self.model.visible().get((namespace, key))
         assert self.memory.read(key, namespace=namespace) == (record and self.model.here[record].value)
+        below = [each for (labels, _), each in self.model.visible().items() if labels[: len(namespace)] == namespace]
+        assert self.memory.count(namespace) == len(below)
+        assert self.memory.namespaces(namespace) == sorted({each.namespace for each in below})
+        assert self.memory.subjects(namespace) == sorted({name for r in below for name in self.model.here[r].subjects})
 
     @rule()
     def audit(self):
