@@ -5,6 +5,7 @@ import pytest
 import unghost
 
 from support import DAY, codes, copy_of, posix_only, put_back
+from support.faults import failing
 from support.journal_store import Journaled
 from support.sides.vault import Secrets
 
@@ -177,3 +178,17 @@ def test_only_the_owners_command_shortens_it(cluster_home, cli, tmp_path):
     assert cli("sweep", *short).code == 0
     cli("report", "report.html", *short)
     assert "the owner shortened" in (tmp_path / "report.html").read_text()
+
+
+def test_it_holds_for_a_forget_that_recovery_finishes(cluster_home, tmp_path, vault):
+    urls, secrets = cluster_home._replace(home=tmp_path / "home"), Secrets(vault, cluster_home.name)
+    with opened(urls) as memory:
+        memory.write("k", "secret")
+    snapshot = secrets.dump()
+    with opened(urls, "snapshots=7d") as memory:
+        memory.sweep()
+        with failing("write"):
+            assert not memory.forget("k").complete
+    secrets.load(snapshot)
+    with opened(urls) as careless:
+        assert codes(careless.receipts()[-1]) == ["backup-retained"]

@@ -11,6 +11,7 @@ from unghost.keyring.slots import Cause
 from unghost.ledger import chain
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Receipt
+from unghost.store import snapshots
 from unghost.store.erasure import forget, holds, lineage
 from unghost.store.key_scan import JUST_RESTORED, Doubts, scan_keys
 from unghost.store.replay import advance, destroy, undestroyed
@@ -37,6 +38,7 @@ def recover(storage: Storage, *, thorough: bool = False, doubts: Doubts | None =
     if rolled_back:
         _log_restore(storage, head)
     _require_long_enough(storage, head)
+    snapshots.recall(storage)
     forget.finish(storage)
     if thorough or storage.journal.state().stamp != storage.keyring.stamp():
         scan_keys(storage, doubts)

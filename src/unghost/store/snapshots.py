@@ -17,14 +17,18 @@ from unghost.store.storage import Storage
 _IN_A_RECEIPT = re.compile(r"declared to be kept for ([0-9.e+-]+) days")
 
 
+def recall(storage: Storage) -> None:
+    """Put the ledger's declaration into a head that lacks it, as must be done before any forget is judged."""
+    if isinstance(keyring := storage.keyring, PagedKeyring):
+        logged = _logged(storage)
+        keyring.declare(_in_open_cases(storage) if logged is None else logged)
+
+
 def settle(storage: Storage) -> None:
     """Bring the head and the ledger up to the longest declaration. The caller holds the lock."""
-    if isinstance(keyring := storage.keyring, PagedKeyring):
-        logged = storage.journal.entries(Event.SNAPSHOTS_DECLARED)
-        known = logged[-1].snapshots if logged else _in_open_cases(storage)
-        keyring.declare(known)
-        if (kept := keyring.traits.snapshots) and not (logged and kept == known):
-            _log(storage, kept)
+    recall(storage)
+    if (kept := storage.keyring.traits.snapshots) and kept != _logged(storage):
+        _log(storage, kept)
 
 
 def shorten(storage: Storage, kept: float) -> None:
@@ -50,6 +54,10 @@ def described(kept: float | None) -> str:
     if kept >= FOREVER:
         return "kept without an end, since the bucket was replicated"
     return f"declared to be kept for {kept / 86400:g} days" if kept else "declared as none"
+
+
+def _logged(storage: Storage) -> float | None:
+    return next((entry.snapshots for entry in storage.journal.entries(Event.SNAPSHOTS_DECLARED)[-1:]), None)
 
 
 def _log(storage: Storage, kept: float) -> None:
