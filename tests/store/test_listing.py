@@ -24,7 +24,7 @@ def test_a_limit_and_the_namespaces_agree_with_the_whole_listing(memory, other, 
     for (step, at), top, limit in steps:
         match step:
             case "write" | "brief":
-                ttl, subjects = "1m" if step == "brief" else None, ["ann"] * (limit % 2)
+                ttl, subjects = "1m" if step == "brief" else None, ["ann", f"p{len(top)}"][: limit % 3]
                 other.write(f"k{limit % 3}", 1, namespace=at, ttl=ttl, subjects=subjects)
             case "forget":
                 memory.forget(f"k{limit % 3}", namespace=at)
@@ -37,6 +37,10 @@ def test_a_limit_and_the_namespaces_agree_with_the_whole_listing(memory, other, 
         whole = memory.records(top)
         assert memory.records(top, limit=limit) == whole[:limit]
         assert list(namespaces(memory, top)) == sorted({record.namespace for record in whole})
+        named = sorted({name for record in whole for name in record.subjects})
+        assert memory.subjects(top, limit=limit) == named[:limit]
+        assert memory.subjects(top, limit=2, after="ann") == [name for name in named if name > "ann"][:2]
+        assert memory.count(top, subject="ann") == sum("ann" in record.subjects for record in whole)
 
 
 @pytest.fixture
@@ -58,6 +62,16 @@ def test_listing_the_namespaces_again_opens_only_what_is_new_and_what_is_asked_f
     opened.clear()
     assert next(namespaces(memory, among=bool)) == ("a",)
     assert len(opened) == 1 + 16
+
+
+def test_a_later_page_of_subjects_and_a_persons_count_open_only_their_own(memory, opened):
+    memory.write_many({"key": f"k{n}", "value": n, "subjects": [f"p{n:02}"]} for n in range(50))
+    assert memory.subjects(limit=2) == ["p00", "p01"]
+    memory.write("new", 1, subjects=["p01a"])
+    opened.clear()
+    assert memory.subjects(limit=2, after="p01") == ["p01a", "p02"]
+    assert memory.count(subject="p07") == 1
+    assert len(opened) == 1 + 2 + 1
 
 
 def test_a_limit_does_not_pass_over_a_namespace_whose_only_record_is_damaged(memory, home):

@@ -6,10 +6,12 @@ import pytest
 
 import unghost
 from unghost import InvalidInput
+from unghost.store.erasure import mentions
 
 from support import all_bytes, copy_of, everything_in, put_back, sql
 from support.faults import failing
 from support.reader import recoverable
+from support.threads import stopped
 
 DRAFT, FINAL = {"kind": "draft"}, {"kind": "final"}
 SESSION = "users/alice/openai-sessions/chat"
@@ -212,3 +214,86 @@ def test_with_asyncio(home, notes):
             return await memory.count(), await memory.namespaces(), await memory.subjects()
 
     assert asyncio.run(main()) == (1, [("users", "bob")], ["bob"])
+
+
+def cautions(answer):
+    return {each.code: each.count for each in answer.cautions}
+
+
+@pytest.fixture(params=["under the lock", "ahead"])
+def small_or_large(request, monkeypatch):
+    if request.param == "ahead":
+        monkeypatch.setattr(mentions, "_FEW", 0)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "stored"),
+    [
+        ("42", 42),
+        (42, "42"),
+        ("true", True),
+        ("ann@example.org", "Ann@Example.org "),
+        ({"$in": ["7", "42"]}, [1, 42]),
+        ({"$contains": "tea"}, "Tea, no milk"),
+        ({"$contains": 42}, "order 42"),
+        ({"$lt": "2030-01-01"}, 1_700_000_000),
+        ({"$gte": 4}, "5"),
+    ],
+)
+def test_a_value_of_another_type_or_case_stays_and_is_a_near_miss(memory, small_or_large, wanted, stored):
+    ref = memory.write("near", {"user": {"id": stored}})
+    memory.write("far", {"user": {"id": None}})
+    plan = memory.forget_matching(filter={"user.id": wanted}, dry_run=True)
+    receipt = memory.forget_matching(filter={"user": {"id": wanted}})
+    assert outcome(receipt) == ("absent", 0)
+    assert cautions(receipt) == cautions(plan) == {"near-misses": 1}
+    assert receipt.near_misses == plan.near_misses == (ref,)
+    assert memory.count() == 2
+
+
+def test_a_forget_that_matched_still_names_its_near_misses(memory, small_or_large):
+    memory.write_many([("number", {"id": 42}), ("text", {"id": "42"}), ("other", {"id": 43})])
+    receipt = memory.forget_matching(filter={"id": 42})
+    assert outcome(receipt) == ("erased", 1)
+    assert "This leaves out 1 record" in receipt.summary
+    assert left(memory) == ["other", "text"]
+
+
+@pytest.mark.parametrize("wanted", [{"id": {"$ne": "42"}}, {"id": {"$nin": ["42"]}}, {"$not": {"id": "42"}}])
+def test_a_negation_that_would_take_the_record_it_means_to_spare_is_refused(memory, small_or_large, wanted):
+    memory.write_many([("spared", {"id": 42}), ("other", {"id": 43})])
+    with pytest.raises(InvalidInput, match="negative part"):
+        memory.forget_matching(filter=wanted)
+    assert memory.count() == 2
+
+
+@pytest.mark.parametrize(
+    ("wanted", "unknown"),
+    [
+        ({"kind": "draft"}, 1),
+        ({"meta": {"knid": "draft"}}, 1),
+        ({"$or": [{"meta.kind": "draft"}, {"Meta.kind": "draft"}, {"x": 1}]}, 2),
+        ({"meta.knid": {"$ne": "final"}}, 1),
+        ({"meta.kind": "other", "n": {"gte": 1}}, 0),
+    ],
+)
+def test_a_field_that_no_record_has_is_a_caution(memory, small_or_large, wanted, unknown):
+    memory.write_many([("a", {"meta": DRAFT}), ("b", {"n": 1})], namespace="notes")
+    plan = memory.forget_matching(namespace="notes", filter=wanted, dry_run=True)
+    assert cautions(plan) == ({"unknown-field": unknown} if unknown else {})
+    assert memory.forget_matching(namespace="notes", filter=wanted).cautions == plan.cautions
+
+
+@pytest.mark.parametrize("path", ["pets[0].name", "pets[*].name", "pets[].name", "pets.0.name"])
+def test_brackets_lead_into_a_list(memory, path):
+    memory.write_many([("a", {"pets": [{"name": "Rex"}]}), ("b", {"pets": [{"name": "Tom"}]})])
+    assert outcome(memory.forget_matching(filter={path: "Rex"})) == ("erased", 1)
+    assert left(memory) == ["b"]
+
+
+def test_a_large_scope_is_searched_without_the_lock_and_what_changed_is_searched_again(memory, other, monkeypatch):
+    monkeypatch.setattr(mentions, "_FEW", 1)
+    memory.write_many([("stays", FINAL), ("goes", DRAFT), ("turns", FINAL), ("escapes", DRAFT)])
+    with stopped(lambda: memory.forget_matching(filter=DRAFT), mentions, "Cleared"):
+        other.write_many([("new", DRAFT), ("turns", DRAFT), ("escapes", FINAL)])
+    assert left(memory) == ["escapes", "stays"]

@@ -8,9 +8,11 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
+from functools import partial, reduce
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from unghost.errors import InvalidInput
 from unghost.rules import names
@@ -21,6 +23,7 @@ MAX_DEPTH = 100
 MAX_PARTS = 1_000_000
 
 Test = Callable[[Any], bool]
+Path = tuple[str, ...]
 
 _ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 _OPERATORS = ("$eq", "$ne", *_ORDERS, "$in", "$nin", "$contains", "$icontains")
@@ -30,6 +33,8 @@ _JOINS = {"$and": "$and", "$or": "$or", "$not": "$not", "AND": "$and", "OR": "$o
 _USUAL_FIELDS = ("$id", "$ref", "$schema", "$type")  # JSON documents have these, so they are no misspelt operators.
 _ISO_TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([Tt ][0-9]{2}:[0-9]{2}.{0,24})?")
 _INDEX = re.compile("[0-9]{1,9}")
+_BRACKETS = re.compile(r"\[([0-9]{1,9})\]|\[\*?\]")
+_NUMBER = re.compile(r"[-+]?[0-9]{1,100}(\.[0-9]{1,100})?")
 
 _UNKNOWN = (
     f"The filter has an unknown or misplaced operator. A field takes {', '.join(_OPERATORS)}. "
@@ -38,14 +43,29 @@ _UNKNOWN = (
 _EMPTY = "The filter, or a part of it, is empty and could match every record. Nothing was forgotten."
 
 
-def compile_filter(conditions: object, *, forgetting: bool = False) -> Test:
-    """Return the function that tells whether a value meets a filter.
+class ForgetFilter(NamedTuple):
+    """A forget's filter, with what it takes to notice that it was not written as the data is."""
 
-    With `forgetting`, a part that is empty or a wildcard is refused, since it is usually a variable that was never set.
-    """
+    test: Test
+    loose: Test  # Takes "42" for 42 and "Ann " for "ann", and lets pass what cannot be ordered.
+    fields: frozenset[Path]
+
+
+def compile_filter(conditions: object) -> Test:
+    """Return the function that tells whether a value meets a filter."""
     plain = checked(conditions)
-    test = _Compiler(forgetting).fields(plain)
+    test = _Compiler().fields(plain)
     return test if plain else lambda value: True
+
+
+def compile_for_forget(plain: dict[str, Any]) -> ForgetFilter:
+    """Compile a checked filter. An empty part or a wildcard is refused: it is usually a variable that was never set."""
+    exact = _Compiler(forgetting=True)
+    return ForgetFilter(exact.fields(plain), _Compiler(loose=True).fields(plain), frozenset(exact.named))
+
+
+def has_field(value: Any, path: Path) -> bool:
+    return reduce(_field, path, value) is not None
 
 
 def checked(conditions: object) -> dict[str, Any]:
@@ -97,10 +117,13 @@ def _scalar(part: object) -> Any:
     raise InvalidInput("The filter may hold only what a JSON value can, and dates and datetimes.")
 
 
+@dataclass(frozen=True)
 class _Compiler:
-    def __init__(self, forgetting: bool, *, wildcards: bool = False) -> None:
-        """Only inside mem0's AND, OR and NOT is a star a wildcard. Elsewhere it may be a value that a user typed."""
-        self._forgetting, self._wildcards = forgetting, wildcards
+    forgetting: bool = False
+    loose: bool = False
+    wildcards: bool = False  # Only inside mem0's AND, OR and NOT. Elsewhere a star may be a value that a user typed.
+    path: Path = ()
+    named: set[Path] = field(default_factory=set)
 
     def fields(self, conditions: dict[str, Any]) -> Test:
         """Compile the conditions on an object. No other kind of value meets them, not even negative ones."""
@@ -113,31 +136,33 @@ class _Compiler:
             return self._joined(name, wanted)
         if name.startswith("$") and name not in _USUAL_FIELDS:
             raise InvalidInput(_UNKNOWN)
-        test = self._condition(wanted)
+        self.named.discard(self.path)  # The field inside it says more.
+        self.named.add(path := (*self.path, name))
+        test = replace(self, path=path).condition(wanted)
         return lambda value: test(_field(value, name))
 
     def _joined(self, name: str, wanted: Any) -> Test:
         parts = [wanted] if name == "$not" and isinstance(wanted, dict) else wanted
         if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
-            field = "" if name.startswith("$") else " For a field of that name, use $eq or a dotted name."
-            raise InvalidInput(f"In a filter, {name} takes a list of one or more conditions.{field}")
-        inner = _Compiler(self._forgetting, wildcards=self._wildcards or not name.startswith("$"))
+            advice = "" if name.startswith("$") else " For a field of that name, use $eq or a dotted name."
+            raise InvalidInput(f"In a filter, {name} takes a list of one or more conditions.{advice}")
+        inner = replace(self, wildcards=self.wildcards or not name.startswith("$"))
         tests = [inner.fields(part) for part in parts]
         if _JOINS[name] == "$and":
             return lambda value: all(test(value) for test in tests)
         return lambda value: any(test(value) for test in tests) == (_JOINS[name] == "$or")
 
-    def _condition(self, wanted: Any) -> Test:
-        if wanted == "*" and (self._wildcards or self._forgetting):
-            if self._forgetting:
+    def condition(self, wanted: Any) -> Test:
+        if wanted == "*" and (self.wildcards or self.forgetting):
+            if self.forgetting:
                 raise InvalidInput('A forget takes no wildcard. Write {"$ne": null} for any value, or use $eq.')
             return lambda value: value is not None
-        if wanted is None and self._forgetting:
+        if wanted is None and self.forgetting:
             raise InvalidInput(
                 'A null matches every record that lacks the field. If you mean that, write {"$eq": null}.'
             )
         if not isinstance(wanted, dict):
-            return _among([wanted])
+            return self._equals([wanted])
         if any(name.startswith("$") for name in wanted):
             return self._comparisons(wanted)
         if any(f"${name}" in _OPERATORS or name.lower() in _OTHERS for name in wanted):
@@ -147,7 +172,7 @@ class _Compiler:
 
     def _without_dollars(self, wanted: dict[str, Any]) -> Test:
         """Compile mem0's {"gte": 1}. For a value that is an object, such names are those of its fields."""
-        nested, compared, problem = self.fields(wanted), None, ""
+        nested, compared, problem = replace(self, named=set()).fields(wanted), None, ""
         try:
             compared = self._comparisons({f"${name}": operand for name, operand in wanted.items()})
         except InvalidInput as error:
@@ -170,20 +195,28 @@ class _Compiler:
         if name not in _OPERATORS:
             raise InvalidInput(_UNKNOWN)
         if name in _ORDERS:
-            return _ordered(name, operand)
+            return _ordered(name, operand, otherwise=self.loose)
         if name in ("$contains", "$icontains"):
             self._refuse_empty(operand)
             test = _containing(name, _composed(operand))
+            if self.loose:
+                test = _or(test, partial(_contains_loosely, operand))
             return _in_any_part(lambda value: test(_composed(value)))
         if name in ("$in", "$nin"):
             if not isinstance(operand, list):
                 raise InvalidInput(f"In a filter, {name} takes a list.")
             self._refuse_empty(operand)
-        test = _among(operand if name in ("$in", "$nin") else [operand])
+        test = self._equals(operand if name in ("$in", "$nin") else [operand])
         return test if name in ("$eq", "$in") else lambda value: not test(value)
 
+    def _equals(self, wanted: list[Any]) -> Test:
+        if not self.loose:
+            return _among(wanted)
+        similar = _among(_blurred(wanted))
+        return _or(_among(wanted), lambda value: similar(_blurred(value)))
+
     def _refuse_empty(self, part: Any) -> None:
-        if self._forgetting and part in ({}, [], ""):
+        if self.forgetting and part in ({}, [], ""):
             raise InvalidInput(_EMPTY)
 
 
@@ -195,12 +228,14 @@ def _looks_joined(wanted: Any) -> bool:
 
 
 def _field(value: Any, name: str) -> Any:
-    """Return a field, or None. A name with dots leads into objects and lists, unless a field has that very name."""
+    """Return a field, or None. Dots and brackets lead into objects and lists, unless a field has that very name."""
     if isinstance(value, dict):
-        if name in value or "." not in name:
-            return value.get(name)
-        first, _, rest = name.partition(".")
-        return _field(value.get(first), rest)
+        if name in value:
+            return value[name]
+        if "[" in name:
+            name = _BRACKETS.sub(lambda found: f".{found[1]}" if found[1] else "", name)
+        first, dot, rest = name.partition(".")
+        return _field(value.get(first), rest) if dot else value.get(first)
     if not isinstance(value, list):
         return None
     first, dot, rest = name.partition(".")
@@ -223,6 +258,28 @@ def _in_any_part(test: Test) -> Test:
         return any(map(tested, value.parts)) if isinstance(value, _Gathered) else test(value)
 
     return tested
+
+
+def _or(one: Test, other: Test) -> Test:
+    return lambda value: one(value) or other(value)
+
+
+def _blurred(value: Any) -> Any:
+    """Take from a text its case and outer spaces, and read it as a number or a truth value if it spells one."""
+    if isinstance(value, list):
+        return list(map(_blurred, value))
+    if not isinstance(value, str):
+        return value
+    text = value.strip().casefold()
+    if number := _NUMBER.fullmatch(text):
+        return float(text) if number[1] else int(text)
+    return {"true": True, "false": False}.get(text, text)
+
+
+def _contains_loosely(operand: Any, value: Any) -> bool:
+    if isinstance(value, str):
+        return str(_composed(operand)).casefold() in value.casefold()
+    return _blurred(operand) in _items(_blurred(value))
 
 
 def _composed(value: Any) -> Any:
@@ -281,7 +338,8 @@ def _has_datetime(part: Any) -> bool:
     return isinstance(part, datetime)
 
 
-def _ordered(name: str, operand: Any) -> Test:
+def _ordered(name: str, operand: Any, *, otherwise: bool) -> Test:
+    """Compile a comparison of order. `otherwise` is its answer for a value of another kind than the operand."""
     if not isinstance(operand, datetime) and type(operand) not in (str, int, float):
         raise InvalidInput(f"In a filter, {name} takes a number, a text or a time.")
     compare, moment = _ORDERS[name], _instant(operand)
@@ -290,12 +348,12 @@ def _ordered(name: str, operand: Any) -> Test:
     def holds(value: Any) -> bool:
         if isinstance(operand, datetime):
             when = _instant(value) or _from_seconds(value)
-            return when is not None and compare(when, operand)
+            return otherwise if when is None else compare(when, operand)
         if moment and (when := _instant(value)):
             return bool(compare(when, moment))
-        return type(value) in kinds and compare(value, operand)
+        return compare(value, operand) if type(value) in kinds else otherwise
 
-    return lambda value: any(map(holds, _items(value)))
+    return lambda value: any(holds(each) for each in _items(value) if each is not None)
 
 
 def _containing(name: str, operand: Any) -> Test:

@@ -210,6 +210,18 @@ CAUTIONS = {
         "Something close to the text remains in {}.",
         "Read the near misses, and forget those spellings too if they are the same.",
     ),
+    "near_matches": (
+        "near-misses",
+        "record",
+        "This leaves out {} in which a value differs from the filter's in type, capitals or spaces.",
+        "Read the near misses, and forget them by their keys if they were meant.",
+    ),
+    "unknown_fields": (
+        "unknown-field",
+        "field",
+        "The filter names {} that no record there has, so it may not have picked what was meant.",
+        "Compare the filter's names with a stored value.",
+    ),
     "shared": (
         "shared",
         "record",

@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from unghost.store.search.embedder import Embedder
     from unghost.store.search.searcher import Searcher
 
+_T = TypeVar("_T")
 _M = TypeVar("_M")
 Fields = str | Iterable[str | Sequence[str | int]]
 Moment = datetime | str | float
@@ -301,8 +302,7 @@ class Memory:
     def count(self, namespace: NamespaceLike = (), *, subject: str | None = None) -> int:
         """Count the live records at or below the namespace, or those of them that name a subject."""
         labels, person = names.namespace(namespace), names.optional_name(subject, "The subject")
-        found = self._home.read_aside(lambda storage: namespaces.census(storage, labels))
-        return sum(size for subjects, size in found.items() if person is None or person in subjects)
+        return self._home.read_aside(lambda storage: namespaces.count(storage, labels, person))
 
     def namespaces(
         self, namespace: NamespaceLike = (), *, limit: int | None = None, after: NamespaceLike = None
@@ -319,8 +319,7 @@ class Memory:
         """List in order the subjects of the live records at or below the namespace."""
         labels, most = names.namespace(namespace), namespaces.checked_limit(limit)
         last = names.optional_name(after, "'after'") or ""
-        found = self._home.read_aside(lambda storage: namespaces.census(storage, labels))
-        return sorted({name for subjects in found for name in subjects if name > last})[:most]
+        return self._home.read_aside(lambda storage: namespaces.subjects(storage, labels, most, last))
 
     def search(
         self,
@@ -446,8 +445,9 @@ class Memory:
         from unghost.store.erasure import matching
 
         request = matching.condition(namespace, subject, filter, before, reference, idempotency_token)
+        ahead = self._ahead(request.area, lambda storage: matching.search_ahead(storage, request))
         with self._removing() as storage:
-            return matching.forget_matching(storage, request, dry_run)
+            return matching.forget_matching(storage, request, dry_run, ahead)
 
     # fmt: off
     @overload
@@ -563,15 +563,21 @@ class Memory:
         )
         return self._forget_mentions(request, dry_run)
 
+    def _ahead(self, area: select.Area, search: Callable[[Storage], _T]) -> _T | None:
+        """Search a large area without the lock, so that writers wait less."""
+        from unghost.store.erasure import mentions
+
+        with suppress(Error):  # The search under the lock comes after any recovery, and has the last word.
+            if self._home.read(lambda storage: mentions.is_large(storage, area)):
+                return self._home.read_aside(search)
+        return None
+
     def _forget_mentions(
         self, request: "mentions.Request", dry_run: bool, caller: late_writes.Run | None = None
     ) -> Receipt | Plan:
         from unghost.store.erasure import mentions
 
-        cleared = None
-        with suppress(Error):  # The search under the lock comes after any recovery, and has the last word.
-            if self._home.read(lambda storage: mentions.is_large(storage, request.area)):
-                cleared = self._home.read_aside(lambda storage: mentions.Search(storage, request).ahead())
+        cleared = self._ahead(request.area, lambda storage: mentions.Search(storage, request).ahead())
         with self._removing(mentions.Cleaner(request, caller)) as storage:
             attribution.catch_up(storage)
             return mentions.forget_mentions(storage, request, dry_run, cleared)

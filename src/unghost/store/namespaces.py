@@ -1,7 +1,7 @@
-"""Going through the namespaces in order, without opening every record.
+"""Listing and counting records, namespaces and subjects, without opening every record.
 
-Only records have the names, so one is opened for each namespace. A connection keeps the list until the next forget, and
-adds what the log of changes names. It keeps the order of a large namespace's keys in the same way.
+Only records have the names, so one is opened for each namespace or subject. A connection keeps the list until the next
+forget, and adds what the log of changes names. It keeps the order of a large namespace's keys in the same way.
 """
 
 from bisect import bisect_left, bisect_right
@@ -16,7 +16,7 @@ from unghost.keyring.slots import Kind
 from unghost.rules import names
 from unghost.rules.names import Namespace
 from unghost.store import groups, lifetimes, read
-from unghost.store.crypto import Row
+from unghost.store.crypto import Payload, Row
 from unghost.store.home import Home
 from unghost.store.read import Opened
 from unghost.store.records import Record
@@ -27,6 +27,8 @@ _TOGETHER = 16  # So many namespaces' samples are read at once.
 _FEW = 64  # A namespace with no more records is opened whole for each page.
 
 Place = tuple[Namespace, str]
+_Named = Callable[[Payload], list[Namespace]]
+_Sampled = Callable[[], dict[Namespace | None, int]]
 
 
 def checked_limit(limit: object) -> int | None:
@@ -123,22 +125,64 @@ def _kept_order(storage: Storage, namespace: Namespace) -> Order | None:
     return keep(storage.cache.orders, namespace, old._replace(seen=seen))
 
 
-def census(storage: Storage, top: Namespace) -> Counter[tuple[str, ...]]:
-    """Count the live records by their subjects. One is opened of all that share a namespace and subjects."""
-    if len(path := groups.find(storage, Kind.NAMESPACE, top)) < len(top):
-        return Counter()
+def count(storage: Storage, top: Namespace, subject: str | None) -> int:
+    """Count the live records at or below a namespace, or those of them that name a subject."""
+    return sum(size for named, size in _census(storage, top, subject).items() if subject is None or subject in named)
+
+
+def subjects(storage: Storage, top: Namespace, limit: int | None, after: str) -> list[str]:
+    """List in order the next subjects of the live records at or below a namespace."""
+    if limit is None or not (listing := _kept_subjects(storage, top)).is_whole:
+        return sorted({name for named in _census(storage, top, None) for name in named if name > after})[:limit]
+    later = (listing.names[at] for at in range(bisect_right(listing.names, (after,)), len(listing.names)))
+    found: list[str] = []
+    while some := list(islice(later, limit - len(found))):
+        samples = _live_among(storage, sorted({listing.samples[each] for each in some}))
+        shown = {name for each in samples if _is_under(top, each.namespace) for name in each.subjects}
+        found += [name for (name,) in some if name in shown or count(storage, top, name)]
+    return found
+
+
+def _census(storage: Storage, top: Namespace, subject: str | None) -> Counter[tuple[str, ...]]:
+    """Count the live records by their subjects. With `subject`, those that do not name it may be left out."""
+    kind, labels = (Kind.NAMESPACE, top) if subject is None else (Kind.SUBJECT, (subject,))
     # Only a record itself tells its age, and restored data may have rows that only their keys show to be forgotten.
     if not (storage.policy.ages or storage.journal.state().restore_pending):
+        found: Counter[tuple[str, ...]] = Counter()
         with storage.snapshot():
-            kinds = storage.tables.alike([path[-1].row.slot] if path else None, live_at=storage.clock())
-            sizes = {kind.sample: kind.size for kind in kinds}
-            found: Counter[tuple[str, ...]] = Counter()
-            for each in _opened(storage, storage.tables.whole(sorted(sizes))):
-                size = sizes.pop(each.row.slot)
-                found.update({} if each.reserved else {each.payload.subjects: size})
-        if not sizes:
+            kinds = _alike(storage, kind, labels, storage.clock())
+        if kinds is not None:
+            for each, size in kinds:
+                found.update({each.payload.subjects: size} if _is_under(top, each.payload.namespace) else {})
             return found
     return Counter(each.subjects for each in read.at_or_below(storage, top))
+
+
+def _alike(storage: Storage, kind: Kind, labels: Namespace, live_at: float | None) -> list[tuple[Opened, int]] | None:
+    """Open one of a group's records for all that share a namespace and subjects. Returns None if one does not open."""
+    if len(groups.find(storage, kind, labels)) < len(labels):
+        return []
+    slots = sorted(groups.slots_of(storage, kind, labels)) if labels else None
+    sizes = {each.sample: each.size for each in storage.tables.alike(slots, live_at=live_at)}
+    found = [(each, sizes[each.row.slot]) for each in _opened(storage, storage.tables.whole(sorted(sizes)))]
+    return found if len(found) == len(sizes) else None
+
+
+def _kept_subjects(storage: Storage, top: Namespace) -> Listing:
+    def named(payload: Payload) -> list[Namespace]:
+        return [(name,) for name in payload.subjects] if _is_under(top, payload.namespace) else []
+
+    def sampled() -> dict[Namespace | None, int]:
+        if (kinds := _alike(storage, Kind.NAMESPACE, top, None)) is None:
+            return {None: 0}
+        return {name: each.row.slot for each, _ in kinds for name in named(each.payload)}
+
+    return _kept(storage, storage.cache.subjects, top, named, sampled)
+
+
+def _is_under(top: Namespace, name: Namespace) -> bool:
+    """Whether a namespace is at or below another, and is not one of unghost's own."""
+    return name[: len(top)] == top and name[:1] != ("",)
 
 
 def _places(listing: Listing, top: Namespace) -> range:
@@ -158,13 +202,20 @@ def _root_is_used(storage: Storage) -> bool:
 def _current(storage: Storage, top: Namespace) -> Listing:
     kept = storage.cache.listings
     top = next((top[:depth] for depth in range(len(top)) if top[:depth] in kept), top)
-    listing = _updated(storage, top, kept.get(top))
-    if not listing.is_whole:  # A namespace's only record may have got a new key since the snapshot.
-        listing = _updated(storage, top, None)
+    return _kept(storage, kept, top, lambda payload: [payload.namespace], partial(_sampled, storage, top))
+
+
+def _kept(
+    storage: Storage, kept: dict[Namespace, Listing], top: Namespace, named: _Named, sampled: _Sampled
+) -> Listing:
+    """Bring a kept listing up to date. `named` gives the names that a record adds, and `sampled` finds them all."""
+    listing = _updated(storage, kept.get(top), named, sampled)
+    if not listing.is_whole:  # A name's only record may have got a new key since the snapshot.
+        listing = _updated(storage, None, named, sampled)
     return keep(kept, top, listing)
 
 
-def _updated(storage: Storage, top: Namespace, old: Listing | None) -> Listing:
+def _updated(storage: Storage, old: Listing | None, named: _Named, sampled: _Sampled) -> Listing:
     with storage.snapshot():
         seen = storage.tables.last_change()
         if old and old.seen == seen:
@@ -172,11 +223,11 @@ def _updated(storage: Storage, top: Namespace, old: Listing | None) -> Listing:
         if old and (changed := storage.tables.changed_since(old.seen)) is not None:
             slots = sorted({packed: slot for slot, packed in changed if packed is not None}.values())
             if len(opened := list(_opened(storage, storage.tables.whole(slots)))) == len(slots):
-                new = {each.payload.namespace: each.row.slot for each in opened if _is_listed(each.payload.namespace)}
+                new = {name: each.row.slot for each in opened for name in named(each.payload) if _is_listed(name)}
                 listed = sorted(old.names + added) if (added := [n for n in new if n not in old.samples]) else old.names
                 old.samples.update(new)
                 return old._replace(names=listed, seen=seen)
-        found = _sampled(storage, top)
+        found = sampled()
     samples = {name: slot for name, slot in found.items() if name and _is_listed(name)}
     return Listing(sorted(samples), samples, seen, None not in found)
 

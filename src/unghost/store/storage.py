@@ -59,7 +59,7 @@ class Space(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """The namespaces that have records of their own, and perhaps some that have none left."""
+    """The namespaces that have records of their own, or the subjects, and perhaps some that have none left."""
 
     names: list[tuple[str, ...]]  # In order.
     samples: dict[tuple[str, ...], int]  # The slot of a record that was at or below each.
@@ -85,6 +85,7 @@ class GroupCache:
         self.gates: dict[Address, Gate] = {}
         self.spaces: dict[tuple[str, ...], Space] = {}  # By top-level namespace.
         self.listings: dict[tuple[str, ...], Listing] = {}  # By the namespace that each is of.
+        self.subjects: dict[tuple[str, ...], Listing] = {}  # Likewise.
         self.orders: dict[tuple[str, ...], Order] = {}  # Likewise.
 
     def require(self, head: bytes) -> None:
@@ -93,8 +94,10 @@ class GroupCache:
             self.head = head
 
     def clear(self) -> None:
-        for known in (self.paths, self.keys, self.placements, self.gates, self.spaces, self.listings, self.orders):
+        for known in (self.paths, self.keys, self.placements, self.gates, self.spaces):
             known.clear()
+        for listed in (self.listings, self.subjects, self.orders):
+            listed.clear()
 
 
 def keep(known: dict[_K, _V], name: _K, value: _V) -> _V:

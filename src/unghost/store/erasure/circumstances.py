@@ -39,7 +39,7 @@ def of_keys(storage: Storage, selection: Selection) -> Circumstances | None:
 
 
 def of_matching(
-    storage: Storage, selection: Selection, namespace: tuple[str, ...], subject: str | None
+    storage: Storage, selection: Selection, namespace: tuple[str, ...], subject: str | None, near: int, unknown: int
 ) -> Circumstances | None:
     """Look around a forget by condition. Returns None if all is ordinary."""
     going = selection.rows.values()
@@ -48,6 +48,8 @@ def of_matching(
         intents = map(storage.journal.entry, storage.journal.open_cases())
         own = (each for each in intents if each.event is chain.Event.INTENT)
         found = replace(found, still_open=any({key.slot for key in each.records} - set(each.held) for each in own))
+    # The records that had the field may be those of a forget that is not complete.
+    found = replace(found, near_matches=near, unknown_fields=0 if found.still_open or selection.resumes else unknown)
     if subject is None:
         found = replace(found, shared=_shared(storage, selection, going, None))
     if namespace:

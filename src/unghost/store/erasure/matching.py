@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -21,12 +21,17 @@ from unghost.store.erasure import attribution, circumstances, forget, layouts, m
 from unghost.store.erasure.forget import Intent
 from unghost.store.erasure.select import Area, Selection, Target
 from unghost.store.records import Plan
+from unghost.store.sql.journal import logged_records
 from unghost.store.storage import Storage
 
 MAX_KEYS = 100_000
 
 _DAMAGED = "a damaged record could not be compared with the condition"
 _ORPHANS = "the data was restored, and records that only a newer copy has could not be compared with the condition"
+_SPARED_ONE_MATCHES = (
+    'A record meets a negative part of the filter only because a value differs in type, capitals or spaces, as "42" '
+    "does from 42. Nothing was forgotten. Write the value as it is stored, or forget the records by their keys."
+)
 _PART_OF_A_CONVERSATION = (
     "The filter matches a part of a conversation, which cannot do without it. Nothing was forgotten. Narrow the "
     "namespace or the filter. To reach into a conversation, forget its namespace or the mentions of a text."
@@ -71,11 +76,15 @@ class Condition:
     namespace: Namespace
     subject: str | None
     fields: dict[str, Any] | None
-    test: filters.Test | None
+    filter: filters.ForgetFilter | None
     before: float | None
     reference: str | None
     token: str | None
     layouts: tuple[layouts.RecordLayout, ...]
+
+    @property
+    def area(self) -> Area:
+        return _area(self.namespace) if self.subject is None else Area(Kind.SUBJECT, (self.subject,))
 
     @property
     def words(self) -> list[object]:
@@ -94,35 +103,51 @@ def condition(
             "For all of a namespace or of a subject, forget that by its name."
         )
     plain = None if fields is None else filters.checked(fields)
-    test = None if plain is None else filters.compile_filter(plain, forgetting=True)
+    test = None if plain is None else filters.compile_for_forget(plain)
     moment = None if before is None else times.parse(before, "'before'")
     ticket = names.checked_reference(reference, [person] if person else [], (*labels, *filters.operands(plain)))
     once = names.optional_name(token, "The idempotency token")
     return Condition(labels, person, plain, test, moment, ticket, once, layouts.known())
 
 
-def forget_matching(storage: Storage, asked: Condition, dry_run: bool) -> Receipt | Plan:
+class Ahead(NamedTuple):
+    """What a search of a snapshot has spared the one under the lock."""
+
+    cleared: mentions.Cleared
+    unseen: set[filters.Path]
+
+
+def search_ahead(storage: Storage, asked: Condition) -> Ahead:
+    search = _Search(storage, asked)
+    return Ahead(mentions.clear_ahead(storage, lambda: search.look_through(search.scope(None))), search.unseen)
+
+
+def forget_matching(storage: Storage, asked: Condition, dry_run: bool, ahead: Ahead | None) -> Receipt | Plan:
     """Forget the records that meet a condition, expired and held ones too, or with `dry_run` say what would go."""
     token = forget.tagged_token(storage, asked.token, asked.words)
     if answer := forget.earlier_answer(storage, token, dry_run):
         return answer
     attribution.catch_up(storage)
     search = _Search(storage, asked)
-    rows, emptied = search.through()
+    rows, emptied = search.through(ahead)
     # By row and not by name: an expired record may match while the live one of its name does not.
     selection = select.gather(storage, emptied, rows)
     selection.condition = token_tag(storage.keyring.root_key, [None, *asked.words])
     if earlier := _half_forgotten(storage, selection.condition):
         selection.resumes[earlier.position] = earlier
         selection.found = True
-    around = circumstances.of_matching(storage, selection, asked.namespace, asked.subject)
-    intent = Intent(Operation.FORGET_MATCHING, asked.reference, token, circumstances=around, gaps=search.gaps())
+    near = logged_records(row for row in search.near if row.slot not in selection.rows)
+    unknown = len(search.unseen) if search.has_compared else 0
+    around = circumstances.of_matching(storage, selection, asked.namespace, asked.subject, len(near), unknown)
+    intent = Intent(
+        Operation.FORGET_MATCHING, asked.reference, token, circumstances=around, gaps=search.gaps(), near_misses=near
+    )
     return _carry_out(storage, intent, selection, dry_run)
 
 
 def _carry_out(storage: Storage, intent: Intent, selection: Selection, dry_run: bool) -> Receipt | Plan:
     if dry_run:
-        return select.plan(storage, selection, intent.circumstances)
+        return select.plan(storage, selection, intent.circumstances, near_misses=intent.near_misses)
     with forget.erasing(storage, intent) as erasure:
         erasure.remove(selection)
     return erasure.receipt
@@ -141,24 +166,48 @@ class _Search:
     def __init__(self, storage: Storage, asked: Condition) -> None:
         self._storage, self._asked = storage, asked
         self._damaged: dict[int, Row] = {}
+        self._found: list[Row] = []
+        self._conversations: dict[Namespace, list[Row]] = defaultdict(list)
+        self.near: list[Row] = []
+        self.unseen = set(asked.filter.fields if asked.filter else ())  # The fields that no record has had so far.
+        self.has_compared = False
 
-    def through(self) -> tuple[list[Row], list[Target]]:
-        """Return the rows that match, and the namespaces of the conversations of which that leaves nothing."""
-        asked, found = self._asked, []
-        conversations: dict[Namespace, list[Row]] = defaultdict(list)
-        for row, payload in self._opened(self._scope()):
-            if asked.before is not None and _written_at(payload) >= asked.before:
-                continue
-            value = msgspec.json.decode(payload.value)
-            if layouts.follows_an_event(payload.namespace, payload.key, value) and (asked.test or asked.before):
-                if asked.test and asked.test(value):  # Without a filter, it goes by its lineage when its session does.
-                    raise InvalidInput(_PART_OF_A_CONVERSATION)
-            elif not self._is_part(payload, value):
-                found += [row] if asked.test is None or asked.test(value) else []
-            elif asked.test is None:
-                conversations[payload.namespace].append(row)
-            elif layouts.searchable(payload.namespace, payload.key, payload.value) and asked.test(value):
+    def look_through(self, rows: Iterable[Row]) -> set[int]:
+        """Compare these rows with the condition. Returns the slots of those that give no cause for anything."""
+        return {row.slot for row, payload in self._opened(rows) if not self._look_at(row, payload)}
+
+    def _look_at(self, row: Row, payload: Payload) -> bool:
+        before, wanted, value = self._asked.before, self._asked.filter, msgspec.json.decode(payload.value)
+        self.has_compared = True
+        if self.unseen:
+            self.unseen -= {path for path in self.unseen if filters.has_field(value, path)}
+        if before is not None and _written_at(payload) >= before:
+            return False
+        follows = layouts.follows_an_event(payload.namespace, payload.key, value)
+        if wanted is None:
+            if follows and before is not None:  # It goes by its lineage when its session does.
+                return False
+            (self._conversations[payload.namespace] if self._is_part(payload, value) else self._found).append(row)
+            return True
+        meets, is_near = wanted.test(value), wanted.loose(value)
+        if not (meets or is_near):
+            return False
+        if follows or self._is_part(payload, value):
+            if not (follows or layouts.searchable(payload.namespace, payload.key, payload.value)):
+                return False
+            if meets:
                 raise InvalidInput(_PART_OF_A_CONVERSATION)
+        if not is_near:
+            raise InvalidInput(_SPARED_ONE_MATCHES)
+        (self._found if meets else self.near).append(row)
+        return True
+
+    def through(self, ahead: Ahead | None) -> tuple[list[Row], list[Target]]:
+        """Return the rows that match, and the namespaces of the conversations of which that leaves nothing."""
+        if ahead:
+            self.unseen, self.has_compared = ahead.unseen, bool(ahead.cleared.slots)
+        self.look_through(self.scope(ahead.cleared if ahead else None))
+        found, conversations = self._found, self._conversations
         ended = [namespace for namespace in conversations if not self._went_on(namespace)]
         found += [row for namespace in ended for row in conversations[namespace]]
         slots = {row.slot for row in found}
@@ -177,14 +226,13 @@ class _Search:
             if rows
         )
 
-    def _scope(self) -> Iterator[Row]:
+    def scope(self, cleared: mentions.Cleared | None) -> Iterator[Row]:
         storage, asked = self._storage, self._asked
-        if asked.subject is None:
-            return mentions.rows_of(storage, _area(asked.namespace))
-        slots = mentions.slots_of(storage, Area(Kind.SUBJECT, (asked.subject,)))
-        if asked.namespace:
-            slots &= mentions.slots_of(storage, _area(asked.namespace))
-        return (row for row in storage.tables.whole(sorted(slots)) if not row.is_orphan)
+        rows = mentions.rows_left(storage, asked.area, cleared)
+        if asked.subject is None or not asked.namespace:
+            return rows
+        within = mentions.slots_of(storage, _area(asked.namespace))
+        return (row for row in rows if row.slot in within)
 
     def _opened(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Payload]]:
         for row, key in read.with_keys(self._storage, rows):

@@ -167,7 +167,14 @@ def _groups_of(storage: Storage, area: Area) -> list[int | None]:
     return [group.row.slot for group in groups.kept(storage, area.kind, area.labels)] if area.labels else [None]
 
 
-def _rows_left(storage: Storage, area: Area, cleared: Cleared | None) -> Iterator[Row]:
+def clear_ahead(storage: Storage, search: Callable[[], set[int]]) -> Cleared:
+    """Search a snapshot, so that under the lock only what it found, and what has changed, need be searched."""
+    with storage.snapshot():
+        seen, restored_at = storage.tables.last_change(), storage.journal.state().restored_at
+        return Cleared(search(), seen, restored_at)
+
+
+def rows_left(storage: Storage, area: Area, cleared: Cleared | None) -> Iterator[Row]:
     """Yield the area's rows, but for those that were cleared and are known to be the same still."""
     if cleared is None or cleared.restored_at != storage.journal.state().restored_at:
         return rows_of(storage, area)
@@ -341,10 +348,7 @@ class Search:
         self._named: dict[tuple[Namespace, tuple[str, ...]], list[_Gap]] = {}
 
     def ahead(self) -> Cleared:
-        """Search a snapshot, so that under the lock only what it found, and what has changed, need be searched."""
-        with self.storage.snapshot():
-            seen, restored_at = self.storage.tables.last_change(), self.storage.journal.state().restored_at
-            return Cleared(self._look_through(rows_of(self.storage, self.asked.area)), seen, restored_at)
+        return clear_ahead(self.storage, lambda: self._look_through(rows_of(self.storage, self.asked.area)))
 
     def _look_through(self, rows: Iterable[Row]) -> set[int]:
         """Returns the slots of the records that give no cause for anything."""
@@ -356,7 +360,7 @@ class Search:
         return clear
 
     def through(self, cleared: Cleared | None = None) -> Revision:
-        self._look_through(_rows_left(self.storage, self.asked.area, cleared))
+        self._look_through(rows_left(self.storage, self.asked.area, cleared))
         for namespace, label in self._whole:
             for each in self._opened(rows_of(self.storage, Area(Kind.NAMESPACE, namespace))):
                 if (layout := _read(self.asked, each.payload)[0]) is not layouts.PLAIN and layout.label == label:
