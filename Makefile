@@ -50,6 +50,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet matplotlib
 	$(BIN)/python bench/headline.py
 	$(BIN)/python bench/search.py
+	$(BIN)/python bench/conversations.py
 	$(BIN)/python bench/lifecycle.py
 	$(BIN)/python bench/mentions.py
 	$(BIN)/python bench/waiting.py

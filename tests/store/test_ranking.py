@@ -123,6 +123,21 @@ def test_neighbours_bring_the_answer_that_follows_a_question(memory):
     assert memory.search("holiday", neighbours=True) == []
 
 
+def test_in_a_conversation_a_turn_that_is_like_all_others_counts_for_less(memory):
+    for number in range(20):
+        memory.write(f"thanks{number}", "Thanks, Ann!", namespace=f"chat/{number}", vector=[1, 0])
+    memory.write("fact", "I took up the cello", namespace="chat/fact", vector=[0, 1])
+    assert "fact" not in keys(memory.search(vector=[0.8, 0.6]))
+    assert keys(memory.search(vector=[0.8, 0.6], neighbours=True))[0] == "fact"
+    assert keys(memory.search("hobby", vector=[0.8, 0.6], neighbours=True))[0] == "fact"
+    assert "fact" not in keys(memory.search(vector=[0.8, 0.6], neighbours=True, min_similarity=0.7, limit=None))
+
+
+def test_neighbours_need_no_vectors_in_the_records(memory):
+    memory.write("a", "tea")
+    assert keys(memory.search("tea", vector=[1, 0], neighbours=True)) == ["a"]
+
+
 def test_a_reranker_sees_more_than_the_limit_and_has_the_last_word(memory):
     memory.write_many((f"k{n}", "tea " + "x " * n) for n in range(20))
     assert keys(memory.search("tea", limit=2, rerank=lambda query, hits: hits[::-1])) == ["k19", "k18"]

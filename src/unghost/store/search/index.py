@@ -118,6 +118,10 @@ class Index:
             self._vectors.extend([each.payload if each else None for each in waiting])
         return self._vectors.scores(vector)
 
+    def commonness(self, among: Mask) -> Scores:
+        """Return each row's mean cosine to these rows. It needs a call of `cosines` before it."""
+        return self._vectors.commonness(among) if among.any() else np.zeros(len(among))
+
     def _compact(self) -> None:
         kept = np.array([each is not None for each in self.documents], bool)
         self._facts.keep(kept)
@@ -204,6 +208,10 @@ class Vectors:
         if len(self._owners):
             np.maximum.at(cosines, self._owners.array, _PIECE * (query @ self._pieces.array))
         return np.asarray(cosines)
+
+    def commonness(self, among: Mask) -> Scores:
+        centre = self._columns.array @ (among / among.sum()).astype(np.float32)
+        return np.asarray(centre @ self._columns.array)
 
 
 def rows_of(packed: bytes, dimensions: int) -> NDArray[np.float32]:

@@ -33,6 +33,18 @@ def _weight_of_keywords(cosines: Scores) -> float:
     return float(np.clip(_KEYWORDS / peak**2, _LEAST, _MOST))
 
 
+def without_small_talk(cosines: Scores, commonness: Scores, embedded: Mask) -> Scores:
+    """Take from each cosine what its turn has above the others in `commonness`, which is its mean cosine to them.
+
+    "Thanks, Ann!" is near every question about Ann. Less is taken where some vector stands out all the same.
+    This is only for conversations: among notes, those that are alike are more often a topic than small talk.
+    """
+    if not embedded.any():
+        return cosines
+    share = min(_weight_of_keywords(cosines[embedded]), 1.0)
+    return np.asarray(cosines - share * (commonness - commonness[embedded].mean()))
+
+
 def with_neighbours(scores: Scores, order: NDArray[np.intp], is_same: Mask) -> Scores:
     """`order` has rows as they were written, and `is_same` whether each is in the namespace of the one after it."""
     earlier, later, total = order[:-1][is_same], order[1:][is_same], scores.astype(np.float64)

@@ -162,6 +162,8 @@ def _score(index: Index, query: Query, live: Mask) -> tuple[Scores, Mask]:
         return scores, scores > 0
     cosines, embedded = index.cosines(query.vector, query.model), index.embedded() & live
     near = embedded if query.min_similarity is None else embedded & (cosines >= query.min_similarity)
+    if query.neighbours:
+        cosines = ranking.without_small_talk(cosines, index.commonness(embedded), embedded)
     if words is None:
         return _with_neighbours(index, query, cosines, embedded), near
     scores = _with_neighbours(index, query, ranking.fuse(words, cosines, embedded), live)
