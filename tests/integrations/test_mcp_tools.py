@@ -238,6 +238,24 @@ def test_a_cursor_that_was_made_up_is_refused(alice):
     assert "not a next_cursor" in alice.refusal("list", cursor="start")
 
 
+def test_a_key_is_a_cursor_even_if_its_page_was_forgotten(alice, memory):
+    memory.write_many([(f"k{n:02}", 1) for n in range(52)], namespace="users/alice")
+    assert alice.keys(cursor="k50") == ["k51"]
+    last = alice.keys()[-1]
+    alice("forget", key=last)
+    assert alice.keys(cursor=last) == ["k50", "k51"]
+
+
+@pytest.mark.parametrize(("text", "cause"), [('{"n": {"$gt": 1}, "n": {"$lt": 3}}', "twice"), ("{'n': 1}", "JSON")])
+def test_a_filter_as_text_is_refused_as_on_the_command_line(alice, text, cause):
+    assert cause in alice.refusal("search", query="tea", filter=text)
+
+
+def test_a_wildcard_is_not_answered_as_if_nothing_were_stored(alice):
+    alice("write", key="k", value={"n": 1})
+    assert "memory_list" in alice.refusal("search", query="*", filter={"n": 1})
+
+
 def test_a_page_may_end_on_a_key_named_null(alice, memory):
     memory.write_many([(key, 1) for key in [*map(str, range(49)), "null", "z"]], namespace="users/alice")
     assert alice.keys(cursor=alice("list")["next_cursor"]) == ["z"]
@@ -258,9 +276,13 @@ def test_a_text_to_forget_that_looks_like_json_stays_that_text(alice):
     assert alice("read", key="home")["value"] == "Lives in Denver"
 
 
-@pytest.mark.parametrize("texts", ["Denver", '["Denver"', "5550100", "[5550100]", "null", '["\\ud83d"]'])
+@pytest.mark.parametrize("texts", ["Denver", '["Denver"', "5550100", "[5550100]", "null"])
 def test_a_string_that_is_no_list_of_texts_is_refused(alice, texts):
     assert "Expected" in alice.refusal("forget_mentions", texts=texts)
+
+
+def test_half_a_character_in_such_a_list_is_refused(alice):
+    assert "not valid Unicode" in alice.refusal("forget_mentions", texts='["\\ud83d"]')
 
 
 @pytest.mark.parametrize("extra", [{"dry_run": "true"}, {"sessionId": "7"}, {"before": ""}])

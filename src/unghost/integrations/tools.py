@@ -6,14 +6,13 @@ Each works on a `Person`, whom no argument can change. The descriptions here are
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct, inspect
 
-from unghost import Candidate, Receipt
+from unghost import Candidate, Receipt, documents
 from unghost.errors import Error, InvalidInput, WriteRefused
 from unghost.extension import Person
 from unghost.rules.messages import rendered
@@ -237,10 +236,19 @@ def _as_meant(arguments: dict[str, Any], shape: type[Arguments]) -> dict[str, An
         if field.name not in arguments or (given in _LEFT_OUT and not field.required):
             continue
         if isinstance(given, str) and not _takes_text(inspect.type_info(field.type)):
-            with suppress(ValueError, RecursionError):  # It is then refused as the text that it is.
-                given = msgspec.json.decode(given)
+            given = _parsed(given, field.name)
         meant[field.name] = given
     return meant
+
+
+def _parsed(text: str, name: str) -> Any:
+    """Parse as the command line does, which refuses a filter that names a field twice and would lose a condition."""
+    try:
+        return documents.parse(text, f"`{name}`", documents.MAX_LINE)
+    except InvalidInput as error:
+        if text.lstrip().startswith("{"):
+            raise InvalidInput(f"{error} Nothing was done.") from None
+        return text  # It is then refused as the text that it is.
 
 
 def _takes_text(kind: inspect.Type) -> bool:

@@ -1,5 +1,6 @@
 """The tools that the model sees, with their arguments and answers."""
 
+from collections import deque
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -43,7 +44,8 @@ _ASK_LATER = " Ask memory_forget_status later."
 MAX_QUERY = 10_000
 
 _FILTER = 'What the fields of a value must be, such as {"kind": "note", "stars": {"$gte": 4}}. Usually left out.'
-_CURSOR = "after:"  # It tells a cursor from a text that a client made up, which as a key would skip those before it.
+_CURSOR = "after:"  # Without it, a page that ends on the key "null" could not be told from no cursor.
+_PAGE_ENDS = 1024  # So many are remembered.
 
 Key = Annotated[str, Meta(description="The memory's name, such as 'home_timezone'. It compares exactly.")]
 # Some clients drop a tool if a part of its schema has no type, or an array has no `items`. Deeper lists are taken too.
@@ -164,7 +166,7 @@ def offered(store: Store) -> list[Tool]:
             "memory_list",
             "List memories",
             f"List the memories by key, {PAGE} at a time. While 'more' is true, call again with next_cursor.",
-            _list,
+            partial(_list, deque(maxlen=_PAGE_ENDS)),
             ListArguments,
             Page,
         ),
@@ -217,6 +219,8 @@ def _read(call: Call, given: KeyArguments) -> Found:
 
 def _search(call: Call, given: SearchArguments) -> Matches:
     found = call.store.search(call.tenant, given.query, given.filter, MATCHES + 1)
+    if not found and given.query.strip() in ("*", ".*", "%"):
+        raise InvalidInput("A query has no wildcards, so nothing was looked for. Give words, or use memory_list.")
     return Matches(list(map(_match, found[:MATCHES])), len(found) > MATCHES)
 
 
@@ -225,13 +229,22 @@ def _match(found: Stored) -> Match:
     return Match(**item, score=round(found.score or 0.0, 3), passage=found.passage)
 
 
-def _list(call: Call, given: ListArguments) -> Page:
+def _list(ends: deque[int], call: Call, given: ListArguments) -> Page:
+    """List a page. `ends` has hashes of the keys on which pages ended, and so nothing that a forget should reach."""
     # The cursor holds a key and not a position, so forgetting one page does not make the next skip any.
     cursor = given.cursor or _CURSOR
-    if not cursor.startswith(_CURSOR):
+    if cursor.startswith(_CURSOR):
+        last = cursor.removeprefix(_CURSOR)
+    elif hash((call.tenant, cursor)) in ends:
+        last = cursor
+    elif named := call.store.read(call.tenant, cursor):
+        last = named.key
+    else:  # A client made it up. Taken for a key, it would skip those before it.
         raise InvalidInput("That cursor is not a next_cursor of memory_list. Leave it out to get the first page.")
-    found = list(islice(call.store.after(call.tenant, cursor.removeprefix(_CURSOR)), PAGE + 1))
+    found = list(islice(call.store.after(call.tenant, last), PAGE + 1))
     items, more = [_item(each, PAGE_CHARACTERS) for each in found[:PAGE]], len(found) > PAGE
+    if items:
+        ends.append(hash((call.tenant, items[-1].key)))
     return Page(items, more, _CURSOR + items[-1].key if more else None)
 
 
