@@ -382,10 +382,11 @@ def test_mem0s_users_do_not_share_a_namespace_unnoticed(cli, tmp_path, caplog):
         with store.handles.app() as app:
             app.add("Drinks oolong", user_id="alice", infer=False)
             app.add("Keeps bees", user_id="bob", infer=False)
-        assert cli("import", "--backend", store.url, "--ns", "users/{id}").code == 0
+        assert cli("import", "--backend", store.url, "--ns", "users/{id}", "--json").json["mixed"] == 0
         assert [each["value"]["memory"] for each in cli("list", "--ns", "users/bob", "--json").json] == ["Keeps bees"]
         assert "share a namespace" not in caplog.text
-        assert cli("import", "--backend", store.url, "--ns", "notes").code == 0
+        ran = cli("import", "--backend", store.url, "--ns", "notes", "--json")
+        assert (ran.code, ran.json["mixed"]) == (0, 1)
         assert "share a namespace" in caplog.text
 
 

@@ -1,5 +1,6 @@
 """The memory file of MCP's reference server, and importing under a namespace."""
 
+import gzip
 import io
 import json
 
@@ -134,6 +135,9 @@ FORMS = {
     "an indented graph": json.dumps(WHOLE, indent=2).encode(),
     "an indented graph from Windows": ("\n" + json.dumps(WHOLE, indent=2)).replace("\n", "\r\n").encode("utf-16"),
     "a graph with types and a version": saved({"version": 1, "entities": GRAPH[:3], "relations": GRAPH[3:]}),
+    "a fork's marker first": saved({"type": "_aim", "source": "mcp-knowledge-graph"}, *GRAPH),
+    "relation_type": saved(*GRAPH).replace(b"relationType", b"relation_type"),
+    "a graph with 'type' for both": saved(WHOLE).replace(b"relationType", b"type").replace(b"entityType", b"type"),
     "a list on one line": saved(GRAPH),
     "an indented list": json.dumps(GRAPH, indent=2).encode(),
     "a list with leading commas": b"[" + saved(*GRAPH).replace(b"\n", b"\n,") + b"]",
@@ -164,6 +168,10 @@ def test_an_entity_whose_lines_disagree_loses_nothing(memory):
         ('{\n\n  "entities": [\n    canary\n  ]\n}', "^The file.* not valid JSON .*line 4, column 5"),
         ('{\n"canary": 1,\n"canary": 2}', "^The file.* the same field twice"),
         ('{"key": "canary", "value": 1\n{"key": "k", "value": 1}', "^Line 1: It is not valid JSON"),
+        ('{"name": "canary", "entities": []}', "would be lost"),
+        ('{"results": [{"id": "1", "memory": "canary"}], "relations": []}', "from mem0.*--backend"),
+        ('[{"id": "1", "memory": "canary", "user_id": "canary"}]', "^Item 1: .*from mem0"),
+        ("PK\x03\x04canary", "compressed"),
         ("SQLite format 3\0canary", "SQLite database.*--backend"),
     ],
 )
@@ -178,3 +186,25 @@ def test_a_file_is_not_put_under_a_literal_id(cli):
     ran = cli("import", "-", "--ns", "users/{id}", stdin=saved(*GRAPH))
     assert ran.code != 0
     assert "goes with --backend" in ran.err
+
+
+def test_a_gzipped_file_is_not_blamed_on_its_encoding(memory):
+    with pytest.raises(unghost.InvalidInput, match="compressed"):
+        memory.import_file(io.BytesIO(gzip.compress(saved(*GRAPH))))
+
+
+def test_a_forks_field_may_be_named_value(memory):
+    run(memory, relation("Alice", "knows", "Bob") | {"value": 3})
+    assert memory.read("relation:Alice|knows|Bob")["value"] == 3
+
+
+def test_an_import_says_that_the_files_owner_is_not_its_subject(memory, caplog):
+    run(memory, {"key": "k", "value": 1})
+    assert caplog.text == ""
+    run(memory, *GRAPH, namespace="users/carol")
+    assert "forget the namespace" in caplog.text
+
+
+def test_an_empty_input_brings_no_advice_to_delete_the_source(cli):
+    ran = cli("import", "-")
+    assert (ran.code, "had no records" in ran.err, "Delete it" in ran.err) == (0, True, False)

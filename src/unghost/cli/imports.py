@@ -147,7 +147,10 @@ def _import_lines(file: str, under: str | None, home: str | None, keys: str | No
     ):
         result = memory.import_file(lines, namespace=under)
     _print_result(result, "record", "line", {}, as_json)
-    output.note(f"{_PLAINTEXT} Delete it when you can.")
+    if any(asdict(result).values()):
+        output.note(f"{_PLAINTEXT} Delete it when you can.")
+    else:  # Whatever fed the pipe may have failed, and then the source is the only copy.
+        output.note("Warning: the input had no records. Check it before you delete anything.")
 
 
 def _import_store(

@@ -235,7 +235,7 @@ def move_in(memory: Memory, source: Source) -> BackendImportResult:
     recognise(CaseStore(memory), source.client, remember=False)
     with GuardPort(memory).locked() as home:
         done, nobodys = home.import_drafts(wanted(home, OpenCases(home, source.client)), attributed=source.attributed)
-    if done.imported and any(len(each) > 1 for each in users.values()):
+    if mixed := sum(len(each) > 1 for each in users.values()) if done.imported else 0:
         _log.warning(_MIXED)
     if source.kind:  # The home has counted records, of which a conversation has many.
         done, nobodys = ImportResult(left[Standing.LACKING], left[Standing.FORGOTTEN], 0), left["nobody's"]
@@ -248,6 +248,7 @@ def move_in(memory: Memory, source: Source) -> BackendImportResult:
         present=left[Standing.PRESENT],
         diverged=left[Standing.DIVERGED],
         unattributed=nobodys,
+        mixed=mixed,
     )
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from itertools import chain
@@ -29,20 +30,47 @@ _BATCH_BYTES = 4 << 20
 _FIELDS = ("type", "name", "entityType", "observations", "from", "to", "relationType")
 _SPELLINGS = {word(field): field for field in _FIELDS}
 _LISTS = {"entities": "entity", "relations": "relation"}
+_TYPE_FIELDS = {"entity": "entityType", "relation": "relationType"}
+_MARKER = {"type": "_aim", "source": "mcp-knowledge-graph"}  # That fork starts each of its files with this line.
+
+_PACKED = "It is the start of a compressed file. Unpack it first."
+_OTHER_FILES = {
+    "SQLite format 3\0": "It is the start of a SQLite database. Import a store by its URL, with --backend.",
+    "\x1f\udc8b": _PACKED,
+    "PK\x03\x04": _PACKED,
+}
+_FROM_MEM0 = (
+    "It is valid JSON, but from mem0, whose exports are not read. Import the store itself with --backend mem0://CONFIG,"
+    " or make a line with 'key', 'value' and 'subjects' of each memory."
+)
+_OWN_SUBJECTS = (
+    "Warning: an entity's subject is its own name, and a relation's are its two ends. Forgetting the person whose"
+    " memory this is as a subject leaves all the others. To reach those too, forget the namespace."
+)
+
+_log = logging.getLogger("unghost")
 
 
 def import_lines(
     turn: Callable[[], AbstractContextManager[Storage]], source: BinaryIO, under: names.Namespace, began: Write
 ) -> ImportResult:
     """Read and check the whole source, and only then take the lock to store it."""
+    graph = Graph()
     with closing(Spool()) as spool:
         with _all_or_nothing():
-            for batch in _batches(_drafts(source, under)):
+            for batch in _batches(_drafts(source, under, graph)):
                 spool.add(batch)
         with turn() as storage:
-            with suppress(Overtaken):  # The second time, no writer is admitted.
-                return import_drafts(storage, spool, began=began)[0]
-            return import_drafts(storage, spool, began=began)[0]
+            result = _stored(storage, spool, began)
+    if graph and result.imported:
+        _log.warning(_OWN_SUBJECTS)
+    return result
+
+
+def _stored(storage: Storage, spool: Spool, began: Write) -> ImportResult:
+    with suppress(Overtaken):  # The second time, no writer is admitted.
+        return import_drafts(storage, spool, began=began)[0]
+    return import_drafts(storage, spool, began=began)[0]
 
 
 @contextmanager
@@ -95,18 +123,35 @@ def _batches(source: Iterable[Draft]) -> Iterator[list[Draft]]:
     yield batch
 
 
-def _drafts(source: BinaryIO, under: names.Namespace) -> Iterator[Draft]:
-    graph = Graph()
+def _drafts(source: BinaryIO, under: names.Namespace, graph: "Graph") -> Iterator[Draft]:
     with closing(_lines(source)) as lines:
         for place, item in _items(lines):
             with _at(place):
                 if not isinstance(item, dict):
                     raise InvalidInput("It is not a JSON object. Give one object on each line, or one list of objects.")
-                if "key" in item or not {"key", "value"}.isdisjoint(map(word, item)):
+                if _is_record(item):
                     yield _draft(drafts.named_fields(item, (*drafts.LINE_FIELDS, "held")), under)
-                else:
+                elif _is_from_mem0(item):
+                    raise InvalidInput(_FROM_MEM0)
+                elif item != _MARKER:
                     graph.add(item)
     yield from graph.drafts(under)
+
+
+def _is_record(item: dict[str, Any]) -> bool:
+    """Whether it is meant as a record. An entity or a relation of a fork may have a field 'key' or 'value' too."""
+    if "key" in item and "value" in item:
+        return True
+    return not {"key", "value"}.isdisjoint(map(word, item)) and word(item.get("type")) not in _TYPE_FIELDS
+
+
+def _is_from_mem0(item: dict[str, Any]) -> bool:
+    """Whether it is one of mem0's memories, or a list of them as `get_all` and the exports wrap it."""
+    if not {"name", "from"}.isdisjoint(map(word, item)):
+        return False
+    listed = item.get("results", item.get("memories"))
+    first = listed[0] if isinstance(listed, list) and listed else item
+    return isinstance(first, dict) and first.keys() >= {"id", "memory"}
 
 
 @contextmanager
@@ -149,8 +194,9 @@ def _parsed(number: int, line: str) -> Any:
 
 
 def _text(line: str) -> str:
-    if line.startswith("SQLite format 3\0"):
-        raise InvalidInput("It is the start of a SQLite database. Import a store by its URL, with --backend.")
+    for start, problem in _OTHER_FILES.items():
+        if line.startswith(start):
+            raise InvalidInput(problem)
     names.require_unicode(line, "It is not saved as UTF-8, so it")
     return line
 
@@ -203,8 +249,7 @@ def _lines(source: BinaryIO) -> Generator[tuple[int, str], None, None]:
 
 def _unpacked(place: str, item: Any) -> Iterator[tuple[str, Any]]:
     """Yield the entities and relations of a whole graph, as the server's `read_graph` gives it, or else the item."""
-    is_graph = isinstance(item, dict) and "key" not in item and not _LISTS.keys().isdisjoint(map(word, item))
-    if not is_graph or not {"key", "name", "from"}.isdisjoint(map(word, item)):
+    if not isinstance(item, dict) or not _is_graph(item):
         yield place, item
         return
     for field, listed in item.items():
@@ -216,9 +261,24 @@ def _unpacked(place: str, item: Any) -> Iterator[tuple[str, Any]]:
             raise InvalidInput(f"{place}: It has a field besides 'entities' and 'relations', which would be lost.")
 
 
+def _is_graph(item: dict[str, Any]) -> bool:
+    if "key" in item or _LISTS.keys().isdisjoint(fields := set(map(word, item))):
+        return False
+    if fields & {"key", "from"} or _is_from_mem0(item):
+        return False
+    return "name" not in fields or fields.isdisjoint(("type", "entitytype", "observations"))
+
+
 def _typed(item: Any, kind: str) -> Any:
-    """Give an item the type of the list that it is in, unless it has one."""
-    return {"type": kind} | item if isinstance(item, dict) and "type" not in map(word, item) else item
+    """Give an item the type of the list that it is in. There its own 'type', such as "person", is its entityType."""
+    if not isinstance(item, dict):
+        return item
+    spelt = {word(field): field for field in item}
+    if "type" not in spelt:
+        return {"type": kind} | item
+    if word(own := item[spelt["type"]]) in _TYPE_FIELDS or word(_TYPE_FIELDS[kind]) in spelt:
+        return item
+    return item | {spelt["type"]: kind, _TYPE_FIELDS[kind]: own}
 
 
 class Graph:
@@ -227,11 +287,16 @@ class Graph:
     def __init__(self) -> None:
         self._records: dict[str, tuple[dict[str, Any], list[str]]] = {}
 
+    def __len__(self) -> int:
+        return len(self._records)
+
     def add(self, item: dict[str, Any]) -> None:
         # Forks of the server add fields, which stay in the value.
         value = {_SPELLINGS.get(word(field), field): part for field, part in item.items()}
         if len(value) != len(item):
             raise InvalidInput("It names the same field twice.")
+        if "relation_type" in value and "relationType" not in value and "name" not in value:
+            value["relationType"] = value.pop("relation_type")  # As the ports to Python spell it.
         key, subjects = _place(word(value.pop("type")) if "type" in value else _kind(value), value)
         drafts.draft(key, value)  # Now, while the error can name the line.
         if key in self._records:

@@ -120,6 +120,7 @@ class BackendImportResult(ImportResult):
     present: int = 0  # Threads or sessions that the home already has whole.
     diverged: int = 0  # Those that were left out because the home's own differs.
     unattributed: int = 0  # Those that should have a subject, and that the home has without one.
+    mixed: int = 0  # Namespaces in which the source's records of several users are together.
 
 
 @dataclass(frozen=True)
