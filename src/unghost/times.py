@@ -40,7 +40,8 @@ def parse(value: object, what: str) -> float:
         return _within(value.timestamp(), 253_402_300_800, f"{what} must be between 1970 and 9999.")
     if isinstance(value, int | float) and not isinstance(value, bool):
         return _within(value, _YEAR_5000, f"{what} must be in seconds since 1970, not milliseconds.")
-    raise InvalidInput(f"{what} must be a time like 2030-01-31T09:00:00Z, or seconds since 1970.")
+    seconds = "" if isinstance(value, str) else ", or seconds since 1970"  # As a text, 2030 would be ambiguous.
+    raise InvalidInput(f"{what} must be a time like 2030-01-31T09:00:00Z{seconds}.")
 
 
 def _within(moment: float, limit: int, problem: str) -> float:

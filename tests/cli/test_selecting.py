@@ -41,6 +41,60 @@ def test_a_condition_is_never_dropped(cli, memory, what):
     assert memory.count() == 4
 
 
+@pytest.mark.parametrize("how", [["--yes"], ["--dry-run"], ["--yes", "--json"]])
+def test_a_key_that_finds_nothing_is_named(cli, how):
+    ran = cli("forget", "a", "C", "b/1", "--ns", "u/ann", *how)
+    assert (ran.code, ran.err.splitlines()[1:]) == (0, ["  C"])
+
+
+def test_keys_that_were_all_found_get_no_caution_when_asked_again(cli):
+    asked = ["forget", "a", "c", "--ns", "u/ann", "--yes", "--idempotency-token", "once"]
+    assert [cli(*asked).err for _ in range(2)] == ["", ""]
+
+
+def test_keys_without_their_namespace_get_the_hint(cli):
+    assert "Name another with --ns" in cli("forget", "a", "c").err
+
+
+def test_seconds_as_text_are_not_offered_as_a_time(cli):
+    assert "seconds" not in cli("forget", "--before", "1900000000").err
+
+
+def test_a_search_drops_no_filter_and_takes_no_wildcard(cli):
+    assert cli("search", "a", "--filter", '{"n": 2}', "--filter", '{"n": 1}').code == 2
+    assert "no wildcards" in cli("search", "*", "--filter", '{"n": 1}').err
+
+
+@pytest.mark.parametrize("command", [["list"], ["list", "--namespaces"], ["list", "--subjects"], ["receipts"]])
+def test_pages_of_odd_names_add_up_to_the_whole(cli, memory, command):
+    for name in ("a\tb", "a\\tb", "\x7f", "/", "a/b", "[x]", '["a"]', "-x", " ", "'"):
+        memory.write(name, 1, namespace=[name], subjects=[name])
+        memory.forget("none")
+    whole, seen, after = cli(*command, "--json").json, [], []
+    for _ in whole:
+        page = cli(*command, "--json", "--limit", 1, *after)
+        seen, after = seen + page.json, shlex.split(page.err.partition("Go on with")[2])
+    assert (seen, after) == (whole, [])
+
+
+@pytest.mark.parametrize(
+    ("after", "cause"),
+    [
+        (["a"], "not in --ns"),
+        (["z/a"], "not in --ns"),
+        (["ann", "--namespaces"], "not in --ns"),
+        (["u/ann/b/1"], "slash"),
+    ],
+)
+def test_a_place_that_would_repeat_or_skip_records_is_refused(cli, after, cause):
+    assert cause in cli("list", "--ns", "u/ann", "--after", *after).err
+
+
+def test_a_page_goes_on_after_a_record_that_is_gone(cli, memory):
+    memory.forget("a", namespace="u/ann")
+    assert [each["key"] for each in cli("list", "--ns", "u", "--after", "u/ann/a", "--json").json] == ["b/1", "c", "a"]
+
+
 def test_a_page_says_how_to_go_on(cli):
     after = []
     for expected in ("b/1", "c", "a"):

@@ -228,7 +228,8 @@ def receipts(
     if receipt_id is not None and (limit, after) != (None, None):
         raise InvalidInput("An ID takes no --limit or --after.")
     with open_memory(home, keys) as memory, output.working("Verifying"):
-        found = memory.receipts(reference, limit=limit, after=after)
+        listed = memory.receipts(reference, limit=limit and limit + 1, after=after)
+    found = listed[:limit]
     if receipt_id is not None:
         _print_one(next((receipt for receipt in found if receipt.id == receipt_id), None), as_json)
     elif as_json:
@@ -237,6 +238,8 @@ def receipts(
         output.table(("Issued", "Operation", "Status", "Count", "Reference", "Receipt"), map(_receipt_row, found))
     else:
         print("No receipts.")
+    if len(found) < len(listed):
+        output.go_on_after(found[-1].id)
 
 
 def cases(home: options.Home = None, keys: options.Keys = None, as_json: options.Json = False) -> None:

@@ -7,13 +7,14 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from unghost import Guard, Memory, Receipt, Ref, documents
+from unghost import Guard, Memory, Plan, Receipt, Ref, documents
 from unghost.cli import options, output, people, plans
 from unghost.cli.bulk.run import forget_from
 from unghost.cli.bulk.sheet import Choice
 from unghost.cli.options import Setup, given_once, only, open_memory, read_file
 from unghost.errors import DamagedRecord, InvalidInput, receipt_of
 from unghost.guard import requests
+from unghost.rules import names
 from unghost.rules.vocabulary import Status
 from unghost.wording import counted
 
@@ -57,6 +58,7 @@ _Before = Annotated[
 
 _MAX_INPUT = 1 << 20
 _SHOWN = 20
+_ONLY_THE_ROOT = "Only the root namespace was searched. Name another with --ns."
 
 
 def forget(
@@ -218,7 +220,7 @@ class Target(NamedTuple):
             call = partial(self.call(guard or memory), reference=reference, idempotency_token=token, **how)
             receipt = plans.carry_out(partial(call, dry_run=True), partial(receipt_of, call), asking)
         if receipt.status is Status.ABSENT and self.key is not None and self.ns is None:
-            output.note("Only the root namespace was searched. Name another with --ns.")
+            output.note(_ONLY_THE_ROOT)
         return receipt
 
     def _check(self, block: bool, foreign: bool) -> None:
@@ -264,7 +266,26 @@ class Several(NamedTuple):
             else:
                 call = partial(memory.forget_many, [key, *self.more])
             run: Callable[..., Any] = partial(call, namespace=ns, reference=reference, idempotency_token=token)
+            if key is not None:
+                self._show_misses([key, *self.more], run(dry_run=True))
             return plans.carry_out(partial(run, dry_run=True), run, asking)
+
+    def _show_misses(self, keys: list[str], plan: Plan) -> None:
+        """Name the keys that find nothing, since the others' `erased` would pass for theirs too."""
+        if plan.count and not plan.steps:  # The token was used before.
+            return
+        namespace = names.namespace(self.target.ns)
+        found = {step.key for step in plan.steps if step.namespace == namespace}
+        missed = [key for key in dict.fromkeys(keys) if names.name(key, "A key") not in found]
+        if not missed:
+            return
+        output.note(f"Caution: no live record was found for {counted(len(missed), 'key')}. Check the spelling:")
+        for key in missed[:_SHOWN]:
+            output.note(f"  {output.harmless(key)}")
+        if len(missed) > _SHOWN:
+            output.note(f"  ... and {len(missed) - _SHOWN:,} more.")
+        if not namespace:
+            output.note(_ONLY_THE_ROOT)
 
 
 @dataclass(frozen=True)

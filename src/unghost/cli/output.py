@@ -5,6 +5,7 @@ Rich is imported only where it draws something, which keeps start-up short.
 
 import json
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,11 @@ def harmless(text: str) -> str:
 
 def note(text: str) -> None:
     print(text, file=sys.stderr)
+
+
+def go_on_after(last: str) -> None:
+    """Say that a list was cut short, and how to get the rest."""
+    note(f"Go on with --after {shlex.quote(last)}")
 
 
 def print_json(value: object) -> None:

@@ -2,9 +2,8 @@
 
 import json
 import re
-import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
@@ -14,6 +13,7 @@ from unghost.cli import options, output, people
 from unghost.cli.options import given_once, only, open_memory, read_file
 from unghost.documents import MAX_LINE
 from unghost.errors import DamagedRecord, InvalidInput
+from unghost.rules import names
 from unghost.wording import counted
 
 _PREVIEW = 60
@@ -110,28 +110,64 @@ def list_records(
     """
     if count + namespaces + subjects > 1 or (count and (limit, after) != (None, None)):
         raise InvalidInput("Give one of --count, --namespaces and --subjects. --count takes no --limit or --after.")
+    top = names.namespace(only(ns))
+    wanted = limit and limit + 1  # One more tells whether the list goes on.
     with open_memory(home, keys) as memory:
         if count:
-            print(memory.count(only(ns)))
+            print(memory.count(top))
         elif namespaces:
-            paths = memory.namespaces(only(ns), limit=limit, after=None if after is None else _labels(after))
-            _print_names(paths, map(_path, paths), as_json)
+            paths = memory.namespaces(top, limit=wanted, after=None if after is None else _below(top, _labels(after)))
+            _print_names(paths, list(map(_path, paths)), limit, as_json)
         elif subjects:
-            found = memory.subjects(only(ns), limit=limit, after=after)
-            _print_names(found, found, as_json)
+            found = memory.subjects(top, limit=wanted, after=None if after is None else _subject(after))
+            _print_names(found, list(map(_subject_line, found)), limit, as_json)
         else:
-            _list_page(memory, only(ns), limit, after, as_json)
+            _list_page(memory, top, limit, after, as_json)
 
 
-def _list_page(memory: Memory, ns: str | None, limit: int | None, after: str | None, as_json: bool) -> None:
-    *labels, key = ("",) if after is None else _labels(after) or ("",)
+def _list_page(memory: Memory, top: names.Namespace, limit: int | None, after: str | None, as_json: bool) -> None:
+    place = None if after is None else _place(memory, top, after)
     try:
         with output.working("Reading"):
-            found = memory.records(ns, limit=limit and limit + 1, after=None if after is None else (labels, key))
+            found = memory.records(top, limit=limit and limit + 1, after=place)
     except DamagedRecord as error:
         _print_records(error.whole, limit, as_json)
         raise
     _print_records(found, limit, as_json)
+
+
+def _place(memory: Memory, top: names.Namespace, after: str) -> tuple[names.Namespace, str]:
+    """Read the namespace and the key of the record that a page ended on."""
+    from unghost.extension import Extension
+
+    *labels, key = parts = _labels(after) or [""]
+    namespace, home = _below(top, labels), Extension(memory)
+    other_readings = (("/".join(parts[at:]), parts[:at]) for at in range(len(top), len(labels)))
+    if not (after.startswith("[") or home.peek(key, namespace)) and any(home.peek(*each) for each in other_readings):
+        raise InvalidInput("That key has a slash, so give --after as a JSON list of the labels and the key.")
+    return namespace, key
+
+
+def _below(top: names.Namespace, labels: list[str]) -> names.Namespace:
+    """Refuse a place outside the listing, from which every page would be the first, or empty."""
+    if (namespace := names.namespace(labels))[: len(top)] != top:
+        raise InvalidInput("--after is not in --ns. Give the whole name of the last one shown, with its namespace.")
+    return namespace
+
+
+def _subject(line: str) -> str:
+    """Read what `_subject_line` writes."""
+    if not line.startswith('["'):
+        return line
+    if len(listed := _labels(line)) != 1:
+        raise InvalidInput("--after takes one subject.")
+    return listed[0]
+
+
+def _subject_line(subject: str) -> str:
+    """Return a subject as it is, or in a JSON list if that would not read back the same."""
+    is_plain = output.harmless(subject) == subject and not subject.startswith('["')
+    return subject if is_plain else json.dumps([subject])
 
 
 def _labels(path: str) -> list[str]:
@@ -148,18 +184,23 @@ def _path(labels: Sequence[str]) -> str:
     return joined if is_plain else json.dumps(list(labels))
 
 
-def _print_names(found: Sequence[object], lines: Iterable[str], as_json: bool) -> None:
+def _print_names(found: Sequence[object], lines: list[str], limit: int | None, as_json: bool) -> None:
+    shown = lines[:limit]
     if as_json:
-        output.print_json(found)
+        output.print_json(found[:limit])
     else:
-        sys.stdout.writelines(f"{output.harmless(line)}\n" for line in lines)
+        sys.stdout.writelines(f"{line}\n" for line in shown)
+    if len(shown) < len(found):
+        output.go_on_after(shown[-1])
 
 
 def search(
     query: str,
     ns: options.Namespace = None,
     subject: options.Subject = None,
-    fields: Annotated[str | None, typer.Option("--filter", metavar="JSON", help="What fields must be.")] = None,
+    fields: Annotated[
+        list[str] | None, typer.Option("--filter", metavar="JSON", callback=given_once, help="What fields must be.")
+    ] = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Show the best N.")] = 10,
     embed: options.Embed = None,
     floor: Annotated[float | None, typer.Option("--min-similarity", metavar="COSINE", help="With --embed.")] = None,
@@ -176,7 +217,7 @@ def search(
       unghost search 'where does she live' --embed local
       unghost search tea --filter '{"stars": {"$gte": 4}}' --json
     """
-    conditions = None if fields is None else documents.parse(fields, "The filter", MAX_LINE)
+    conditions = documents.parse(fields[0], "The filter", MAX_LINE) if fields else None
     with open_memory(home, keys, embed=embed, languages=languages) as memory, output.working("Searching"):
         found = memory.search(
             query,
@@ -196,6 +237,8 @@ def search(
         output.table(("Score", "Namespace", "Key", "Value", "Subjects"), rows)
     else:
         output.note("Nothing matched.")
+    if not found and not any(map(str.isalnum, query)):
+        output.note("The query has no word to look for, and there are no wildcards. `unghost list` shows every record.")
     output.finish(bool(found))
 
 
@@ -214,12 +257,12 @@ def _print_records(found: list[Record], limit: int | None, as_json: bool) -> Non
     shown = found[:limit]
     if as_json:
         output.print_json([_record_json(record) for record in shown])
-        return
-    if shown:
-        output.table(("Namespace", "Key", "Value", "Subjects", "Version", "Expires"), map(_record_row, shown))
-    output.note(f"{counted(len(shown), 'record')}{', and there are more' if len(shown) < len(found) else ''}.")
+    else:
+        if shown:
+            output.table(("Namespace", "Key", "Value", "Subjects", "Version", "Expires"), map(_record_row, shown))
+        output.note(f"{counted(len(shown), 'record')}{', and there are more' if len(shown) < len(found) else ''}.")
     if len(shown) < len(found):
-        output.note(f"Go on with --after {shlex.quote(_path((*shown[-1].namespace, shown[-1].key)))}")
+        output.go_on_after(_path((*shown[-1].namespace, shown[-1].key)))
 
 
 def _record_row(record: Record) -> tuple[object, ...]:
