@@ -7,11 +7,13 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import typing
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import unghost
 
@@ -129,3 +131,9 @@ def test_an_import_past_a_door_fails_the_lint(lint):
 def test_a_private_attribute_fails_the_lint(lint):
     found = lint("ruff", "check", "--no-cache", "--output-format", "concise", "src").replace("\\", "/")
     assert set(re.findall(r"src/unghost/(\S+?):.* SLF001", found)) == set(INTRUSIONS)
+
+
+def test_no_typer_is_allowed_with_which_a_command_crashes():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
+    [typer] = [each for each in map(Requirement, listed) if each.name == "typer"]
+    assert list(typer.specifier.filter(["0.16.0", "0.18.0", "0.19.0"])) == []
