@@ -156,3 +156,14 @@ def test_another_stores_operator_is_an_error_and_a_field_of_that_name_is_not():
 def test_a_condition_reaches_into_each_item_of_a_list(conditions, expected):
     value = {"messages": [{"text": "Hello"}, {"text": "I live in Denver", "tags": ["teapot"], "by": "Jose\u0301"}]}
     assert compile_filter(conditions)(value) is expected
+
+
+@pytest.mark.parametrize(
+    "conditions",
+    [{"or": [{"n": 1}]}, {"And": [{"n": 1}]}, {"n": {">": 1}}, {"n": {"GT": 1}}, {"n": {"!=": 1}}, {"n__gt": 1}],
+)
+def test_an_operator_in_another_spelling_is_an_error_unless_a_record_has_that_field(conditions):
+    test = compile_filter(conditions)
+    assert test(conditions)
+    with pytest.raises(InvalidInput, match="unknown"):
+        test({"n": 2})

@@ -208,3 +208,17 @@ def test_an_import_says_that_the_files_owner_is_not_its_subject(memory, caplog):
 def test_an_empty_input_brings_no_advice_to_delete_the_source(cli):
     ran = cli("import", "-")
     assert (ran.code, "had no records" in ran.err, "Delete it" in ran.err) == (0, True, False)
+
+
+def test_a_forget_of_the_files_owner_says_what_it_leaves_until_the_file_is_imported_as_theirs(cli, memory, tmp_path):
+    run(memory, *GRAPH, namespace="users/carol")
+    memory.write("tz", "UTC", namespace="users/carol", subjects=["carol"])
+    assert [(each.code, each.count) for each in memory.forget_subject("carol", dry_run=True).cautions] == [
+        ("unattributed", len(GRAPH))
+    ]
+    assert memory.forget_subject("dave", dry_run=True).cautions == ()
+
+    (tmp_path / "memory.jsonl").write_bytes(saved(*GRAPH))
+    assert cli("import", str(tmp_path / "memory.jsonl"), "--ns", "users/carol", "--subject", "carol").code == 0
+    assert "unattributed" not in [each.code for each in memory.forget_subject("carol").cautions]
+    assert memory.records() == []

@@ -18,7 +18,7 @@ SESSION = "users/alice/openai-sessions/chat"
 
 CALLS = {
     "matching": lambda memory, **how: memory.forget_matching(namespace="users/alice", filter=DRAFT, **how),
-    "many": lambda memory, **how: memory.forget_many(["a", "b", "b", "none"], namespace="users/alice", **how),
+    "many": lambda memory, **how: memory.forget_many(["a", "b", "b"], namespace="users/alice", **how),
 }
 both = pytest.mark.parametrize("forget", CALLS.values(), ids=CALLS)
 
@@ -297,3 +297,11 @@ def test_a_large_scope_is_searched_without_the_lock_and_what_changed_is_searched
     with stopped(lambda: memory.forget_matching(filter=DRAFT), mentions, "Cleared"):
         other.write_many([("new", DRAFT), ("turns", DRAFT), ("escapes", FINAL)])
     assert left(memory) == ["escapes", "stays"]
+
+
+def test_a_key_that_finds_nothing_beside_others_is_a_caution(memory, notes):
+    plan = memory.forget_many(["a", "typo", "other"], namespace="users/alice", dry_run=True)
+    receipt = memory.forget_many(["a", "typo", "other"], namespace="users/alice")
+    assert outcome(receipt) == ("erased", 1)
+    assert cautions(receipt) == cautions(plan) == {"unmatched": 2}
+    assert cautions(memory.forget_many(["a", "typo"], namespace="users/alice")) == {}

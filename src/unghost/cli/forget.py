@@ -268,7 +268,7 @@ class Several(NamedTuple):
             run: Callable[..., Any] = partial(call, namespace=ns, reference=reference, idempotency_token=token)
             if key is not None:
                 self._show_misses([key, *self.more], run(dry_run=True))
-            return plans.carry_out(partial(run, dry_run=True), run, asking)
+            return plans.carry_out(partial(run, dry_run=True), run, asking, partial(_show_near_misses, memory, ns))
 
     def _show_misses(self, keys: list[str], plan: Plan) -> None:
         """Name the keys that find nothing, since the others' `erased` would pass for theirs too."""
@@ -279,7 +279,7 @@ class Several(NamedTuple):
         missed = [key for key in dict.fromkeys(keys) if names.name(key, "A key") not in found]
         if not missed:
             return
-        output.note(f"Caution: no live record was found for {counted(len(missed), 'key')}. Check the spelling:")
+        output.note(f"No live record was found for {counted(len(missed), 'key')}:")
         for key in missed[:_SHOWN]:
             output.note(f"  {output.harmless(key)}")
         if len(missed) > _SHOWN:
@@ -307,21 +307,22 @@ class Mentions:
         with stores.opened() as (memory, _):
             call: Callable[..., Any] = memory.forget_mentions
             run = partial(call, texts, **where, **how, reference=reference, idempotency_token=token)
-            return plans.carry_out(partial(run, dry_run=True), run, asking, partial(self._show_near_misses, memory))
+            return plans.carry_out(partial(run, dry_run=True), run, asking, partial(_show_near_misses, memory, self.ns))
 
-    def _show_near_misses(self, memory: Memory, refs: Sequence[Ref]) -> None:
-        if not refs:
-            return
-        try:
-            records = memory.records(self.ns)
-        except DamagedRecord as error:
-            records = error.whole
-        named = {record.ref.id: "/".join((*record.namespace, record.key)) for record in records}
-        output.note(f"Near misses, which keep something close to a text: {counted(len(refs), 'record')}.")
-        for ref in refs[:_SHOWN]:
-            output.note(f"  {output.harmless(named.get(ref.id, ref.id))}")
-        if len(refs) > _SHOWN:
-            output.note(f"  ... and {len(refs) - _SHOWN:,} more. --dry-run --json has all their ids.")
+
+def _show_near_misses(memory: Memory, ns: str | None, refs: Sequence[Ref]) -> None:
+    if not refs:
+        return
+    try:
+        records = memory.records(ns)
+    except DamagedRecord as error:
+        records = error.whole
+    named = {record.ref.id: "/".join((*record.namespace, record.key)) for record in records}
+    output.note(f"Near misses, which keep something close to what was asked for: {counted(len(refs), 'record')}.")
+    for ref in refs[:_SHOWN]:
+        output.note(f"  {output.harmless(named.get(ref.id, ref.id))}")
+    if len(refs) > _SHOWN:
+        output.note(f"  ... and {len(refs) - _SHOWN:,} more. --dry-run --json has all their ids.")
 
 
 def _input_lines() -> list[str]:

@@ -54,6 +54,7 @@ def import_file(
     ns: _Under = None,
     part: _Only = None,
     id_from: _IdFrom = None,
+    subject: Annotated[list[str] | None, typer.Option(help="Whose the file is. Every record gets it.")] = None,
     no_vectors: Annotated[bool, typer.Option("--no-vectors", help="Leave the store's vectors behind.")] = False,
     home: options.Home = None,
     keys: options.Keys = None,
@@ -69,7 +70,7 @@ def import_file(
 
     Examples:
       unghost import memories.jsonl
-      unghost import memory.jsonl --ns users/alice
+      unghost import memory.jsonl --ns users/alice --subject alice
       unghost import --backend langgraph+sqlite:///srv/agent/store.db
       unghost import --backend redis://localhost:6379 --only memories
       unghost import --backend "$MEM0_URL" --ns 'users/{id}'
@@ -80,6 +81,9 @@ def import_file(
     if (file is None) == (url is None):
         raise InvalidInput("Name either a FILE or a --backend to import.")
     names.namespace(only(ns))  # A refused import must not leave a new home behind.
+    people = names.subjects(subject)
+    if url is not None and people:
+        raise InvalidInput("--subject goes with a FILE. For a store, say where the user's id is with --id-from.")
     if url is not None:
         _import_store(url, only(ns), only(part), only(id_from), not no_vectors, home, keys, as_json)
     elif part or no_vectors or id_from:
@@ -87,7 +91,7 @@ def import_file(
     elif "{id}" in (only(ns) or ""):
         raise InvalidInput("{id} in --ns goes with --backend. In a file, give each record its own 'namespace'.")
     elif file is not None:
-        _import_lines(file, only(ns), home, keys, as_json)
+        _import_lines(file, only(ns), people, home, keys, as_json)
 
 
 def purge_source(
@@ -139,13 +143,15 @@ def purge_source(
     output.finish(receipt.complete and not staying)
 
 
-def _import_lines(file: str, under: str | None, home: str | None, keys: str | None, as_json: bool) -> None:
+def _import_lines(
+    file: str, under: str | None, subjects: tuple[str, ...], home: str | None, keys: str | None, as_json: bool
+) -> None:
     with (
         open_input(file) as source,
         open_memory(home, keys, create=True) as memory,
         output.reading(source, os.fstat(source.fileno()).st_size, "Importing") as lines,
     ):
-        result = memory.import_file(lines, namespace=under)
+        result = memory.import_file(lines, namespace=under, subjects=subjects)
     _print_result(result, "record", "line", {}, as_json)
     if any(asdict(result).values()):
         output.note(f"{_PLAINTEXT} Delete it when you can.")

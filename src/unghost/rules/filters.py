@@ -29,6 +29,7 @@ _ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": 
 _OPERATORS = ("$eq", "$ne", *_ORDERS, "$in", "$nin", "$contains", "$icontains")
 # Other stores' operators. Asked of a field that is no object, they are an error and not a nested field.
 _OTHERS = ("between", "endswith", "exists", "ge", "ilike", "le", "like", "neq", "not", "not_in", "regex", "startswith")
+_BARE = {*(name[1:] for name in _OPERATORS), *_OTHERS, "=", "==", "!=", "<", "<=", ">", ">="}
 _JOINS = {"$and": "$and", "$or": "$or", "$not": "$not", "AND": "$and", "OR": "$or", "NOT": "$not"}
 _USUAL_FIELDS = ("$id", "$ref", "$schema", "$type")  # JSON documents have these, so they are no misspelt operators.
 _ISO_TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([Tt ][0-9]{2}:[0-9]{2}.{0,24})?")
@@ -139,6 +140,11 @@ class _Compiler:
         self.named.discard(self.path)  # The field inside it says more.
         self.named.add(path := (*self.path, name))
         test = replace(self, path=path).condition(wanted)
+        if name.upper() in _JOINS and isinstance(wanted, list) and _looks_joined(wanted):
+            return _only_as_a_field(name, test, lambda value: True)
+        stem, _, ending = name.rpartition("__")
+        if stem and ending in _BARE:  # Django's n__gt.
+            return _only_as_a_field(name, test, lambda value: stem in value)
         return lambda value: test(_field(value, name))
 
     def _joined(self, name: str, wanted: Any) -> Test:
@@ -165,7 +171,7 @@ class _Compiler:
             return self._equals([wanted])
         if any(name.startswith("$") for name in wanted):
             return self._comparisons(wanted)
-        if any(f"${name}" in _OPERATORS or name.lower() in _OTHERS for name in wanted):
+        if any(name.lower() in _BARE for name in wanted):
             return self._without_dollars(wanted)
         nested = self.fields(wanted)
         return lambda value: any(map(nested, _items(value)))
@@ -225,6 +231,17 @@ def _looks_joined(wanted: Any) -> bool:
     if isinstance(wanted, dict):
         return not wanted or not all(name in _OPERATORS for name in wanted)
     return isinstance(wanted, list) and (not wanted or any(isinstance(each, dict) for each in wanted))
+
+
+def _only_as_a_field(name: str, test: Test, is_suspect: Test) -> Test:
+    """Compile a name that looks like another store's operator. It is an error for a suspect record that lacks it."""
+
+    def tested(value: Any) -> bool:
+        if name not in value and is_suspect(value):
+            raise InvalidInput(_UNKNOWN)
+        return test(value.get(name))
+
+    return tested
 
 
 def _field(value: Any, name: str) -> Any:

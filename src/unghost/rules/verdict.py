@@ -101,6 +101,7 @@ class Circumstances(Struct, frozen=True, kw_only=True, omit_defaults=True):
     near_misses: int = 0
     near_matches: int = 0  # Records that would meet a filter but for a value's type, case or spaces.
     unknown_fields: int = 0  # Those of a filter that no record in its scope has.
+    unmatched_keys: int = 0  # Those of a list that found nothing, while others did.
     shared: int = 0  # Records that go, and that name somebody else too.
     anybodys: int = 0  # A person's records that a search of everybody's takes whole.
     rekeyed: int = 0  # Records that stay, and that earlier backups have lost.

@@ -222,6 +222,12 @@ CAUTIONS = {
         "The filter names {} that no record there has, so it may not have picked what was meant.",
         "Compare the filter's names with a stored value.",
     ),
+    "unmatched_keys": (
+        "unmatched",
+        "key",
+        "Nothing was found under {} of the list.",
+        "Check the spelling and the namespace, unless that was forgotten earlier.",
+    ),
     "shared": (
         "shared",
         "record",

@@ -4,7 +4,8 @@ import io
 import json
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO
 
@@ -45,32 +46,39 @@ _FROM_MEM0 = (
 )
 _OWN_SUBJECTS = (
     "Warning: an entity's subject is its own name, and a relation's are its two ends. Forgetting the person whose"
-    " memory this is as a subject leaves all the others. To reach those too, forget the namespace."
+    " memory this is leaves all the others. Import it again with that person as the subject, or forget the namespace."
 )
 
 _log = logging.getLogger("unghost")
 
 
 def import_lines(
-    turn: Callable[[], AbstractContextManager[Storage]], source: BinaryIO, under: names.Namespace, began: Write
+    turn: Callable[[], AbstractContextManager[Storage]],
+    source: BinaryIO,
+    under: names.Namespace,
+    subjects: tuple[str, ...],
+    began: Write,
 ) -> ImportResult:
-    """Read and check the whole source, and only then take the lock to store it."""
+    """Read and check the whole source, and only then take the lock to store it. Every record gets these subjects."""
     graph = Graph()
     with closing(Spool()) as spool:
         with _all_or_nothing():
             for batch in _batches(_drafts(source, under, graph)):
-                spool.add(batch)
+                spool.add([_about(each, subjects) for each in batch] if subjects else batch)
+        unowned = under if graph and not subjects else None
         with turn() as storage:
-            result = _stored(storage, spool, began)
-    if graph and result.imported:
+            store = partial(import_drafts, storage, spool, began=began, unowned=unowned)
+            try:
+                result, _ = store()
+            except Overtaken:  # The second time, no writer is admitted.
+                result, _ = store()
+    if unowned is not None and result.imported:
         _log.warning(_OWN_SUBJECTS)
     return result
 
 
-def _stored(storage: Storage, spool: Spool, began: Write) -> ImportResult:
-    with suppress(Overtaken):  # The second time, no writer is admitted.
-        return import_drafts(storage, spool, began=began)[0]
-    return import_drafts(storage, spool, began=began)[0]
+def _about(draft: Draft, subjects: tuple[str, ...]) -> Draft:
+    return replace(draft, subjects=names.subjects([*draft.subjects, *subjects]))
 
 
 @contextmanager
@@ -82,11 +90,17 @@ def _all_or_nothing() -> Iterator[None]:
 
 
 def import_drafts(
-    storage: Storage, source: Iterable[Draft], *, attributed: bool = False, began: Write | None = None
+    storage: Storage,
+    source: Iterable[Draft],
+    *,
+    attributed: bool = False,
+    began: Write | None = None,
+    unowned: names.Namespace | None = None,
 ) -> tuple[ImportResult, int]:
     """Store the drafts in one transaction. Returns the counts, and how many records are unattributed.
 
     With `attributed` each draft should have a subject. A forget of a person then has a caution for those without.
+    `unowned` is the namespace of a person's memory file, whose records do not name that person.
     """
     imported = skipped = expired = unattributed = 0
     with _all_or_nothing(), storage.transaction() as allocation:
@@ -104,6 +118,7 @@ def import_drafts(
                 unattributed += len(nobodys)
                 skipped += len(batch) - len(wanted)
                 expired += len(wanted) - len(live)
+        attribution.note_unowned(storage, allocation, unowned or ())
     return ImportResult(imported, skipped, expired), unattributed
 
 

@@ -188,17 +188,22 @@ class Memory:
                         raise InvalidInput(f"Item {number}: {error} Nothing was written.") from None
             return self._put(self._embedded(checked), this_write)
 
-    def import_file(self, source: Location | BinaryIO, *, namespace: NamespaceLike = ()) -> ImportResult:
-        """Import JSON lines or a JSON document under a namespace, all or none. It skips what was forgotten."""
+    def import_file(
+        self, source: Location | BinaryIO, *, namespace: NamespaceLike = (), subjects: Iterable[str] = ()
+    ) -> ImportResult:
+        """Import JSON lines or a JSON document under a namespace, all or none. It skips what was forgotten.
+
+        Every record gets `subjects`, besides its own.
+        """
         if not isinstance(source, str | os.PathLike):
             if not hasattr(source, "readinto"):
                 raise InvalidInput("import_file takes a path, or a file that was opened in binary mode.")
             under, turn = names.namespace(namespace), partial(self._home.exclusive, admitting=True)
             with self._writing() as this_write, self._waiting():
-                return imports.import_lines(turn, source, under, this_write)
+                return imports.import_lines(turn, source, under, names.subjects(subjects), this_write)
         try:
             with builtins.open(disk.checked_path(source, "The source"), "rb") as file:
-                return self.import_file(file, namespace=namespace)
+                return self.import_file(file, namespace=namespace, subjects=subjects)
         except OSError as error:
             raise InvalidInput(f"Cannot read {os.fspath(source)}: {error.strerror}.") from None
 

@@ -17,6 +17,7 @@ from unghost.store.sql.tables import Alike
 from unghost.store.storage import KeyAllocation, Storage
 
 _UNATTRIBUTED = ("unattributed",)
+_UNOWNED = "unowned"
 _CAUGHT_UP = ("noted",)
 _ENOUGH = 1000  # Counting stops here, so a caution says "at least".
 _PAGE = 256
@@ -29,14 +30,24 @@ def note(storage: Storage, allocation: KeyAllocation, namespaces: Iterable[Names
             groups.add_note(storage, allocation, Kind.NAMESPACE, slot, _UNATTRIBUTED)
 
 
+def note_unowned(storage: Storage, allocation: KeyAllocation, namespace: Namespace) -> None:
+    """Note that records here have subjects, but not the person whose they are. A label may name that person."""
+    for path in _prefixes([namespace]):
+        for slot in groups.slots_of(storage, Kind.NAMESPACE, path):
+            groups.add_note(storage, allocation, Kind.NAMESPACE, slot, (_UNOWNED, path[-1]))
+
+
 def count(storage: Storage, subject: str) -> int:
     """Count such records, which may be this person's."""
     noted = groups.noted(storage, _UNATTRIBUTED)
-    found = {kind.groups: kind.size for kind in _without_subjects(storage, noted)}
+    found = list(_without_subjects(storage, noted))
     if None in noted:
-        found |= {kind.groups: kind.size for kind in storage.tables.alike(None) if not kind.groups}
-    labelled = groups.noted(storage, (*_UNATTRIBUTED, subject))
-    return sum((found | {kind.groups: kind.size for kind in _without_subjects(storage, labelled, below=True)}).values())
+        found += [kind for kind in storage.tables.alike(None) if not kind.groups]
+    found += _without_subjects(storage, groups.noted(storage, (*_UNATTRIBUTED, subject)), below=True)
+    if unowned := sorted(slot for slot in groups.noted(storage, (_UNOWNED, subject)) if slot is not None):
+        own, kinds = groups.slots_of(storage, Kind.SUBJECT, (subject,)), storage.tables.alike(unowned)
+        found += [kind for kind in kinds if own.isdisjoint(ref.slot for ref in unpack_refs(kind.groups))]
+    return sum({kind.groups: kind.size for kind in found}.values())
 
 
 def count_unplaced(storage: Storage) -> int:

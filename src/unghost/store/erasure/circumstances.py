@@ -32,9 +32,11 @@ def of_forget(storage: Storage, target: Target, selection: Selection) -> Circums
 def of_keys(storage: Storage, selection: Selection) -> Circumstances | None:
     """Look around a forget of a list of keys. Returns None if all is ordinary."""
     tags = {row.tag for row in selection.rows.values()}
-    missed = (each for each in selection.targets if groups.record_tag(storage, each.parents, each.name) not in tags)
+    missed = [each for each in selection.targets if groups.record_tag(storage, each.parents, each.name) not in tags]
     still_open = not selection.resumes and any(_is_in_open_case(storage, target) for target in missed)
-    found = replace(_around(storage, selection, None, ()), still_open=still_open)
+    # If all keys miss, the status says so. Those of a forget that this one resumes have gone already.
+    unmatched = len(missed) if selection.found and not selection.resumes else 0
+    found = replace(_around(storage, selection, None, ()), still_open=still_open, unmatched_keys=unmatched)
     return None if found == ORDINARY else found
 
 
