@@ -26,6 +26,7 @@ _RUN_FIELDS = (
 _OBJECTS = range(6)  # LangGraph's extensions that hold a module, a class, its arguments and maybe a method.
 _REFERENCES = range(100, 103)  # Ours, which hold the numbers of messages.
 _BASE64 = re.compile("[A-Za-z0-9+/]*={0,2}")
+_MEDIA = ("image/", "audio/", "video/")
 _BARE: tuple[Any, ...] = (None, "", MARKER, [], {})  # With such a value, a field's name is all that it says.
 
 BELOW = " > "  # Between the names of the fields on the way to a value.
@@ -110,6 +111,7 @@ class Walk:
 
     def state(self, fields: dict[Any, Any]) -> dict[Any, Any]:
         """Go through named values, which are no message whatever their names are."""
+        self.opaque |= _has_unread_file(fields)
         return self._fields(fields)
 
     def _whole(self, value: Any, name: str = "") -> Any:
@@ -154,6 +156,7 @@ class Walk:
     def event_record(self, value: dict[str, Any]) -> dict[str, Any]:
         """Go through an event of an ADK session, as integrations/adk/events.py writes it."""
         self.about([each for each in leaves(value["about"]) if isinstance(each, str)])
+        self.opaque |= _has_unread_file([value["item"], value["more"]])
         items = [self.message(each) for each in value["item"]]
         # An agent's `output_key` repeats its answer in the state. That copy goes when the answer is emptied.
         gone = [_answer(old) for old, new in zip(value["item"], items, strict=True) if _answer(new) == MARKER]
@@ -162,6 +165,8 @@ class Walk:
             return {name: MARKER if part in gone else part for name, part in fields.items()}
 
         more = {name: self.data(part, name) for name, part in without_copies(value["more"]).items()}
+        if items != value["item"]:
+            more.pop("logprobs_result", None)  # It spells the old text in tokens, where no search finds it.
         return value | {
             "item": items,
             "state": {scope: self.state(without_copies(delta)) for scope, delta in value["state"].items()},
@@ -302,6 +307,19 @@ def _answer(item: Any) -> str:
             spoken = [each.get("text") for each in blocks if isinstance(each, dict) and each.get("type") == "text"]
             return "".join(map(str, spoken or texts))
     return ""
+
+
+def _has_unread_file(value: Any) -> bool:
+    """Whether ADK's data has a document that is still in base64. Images, audio and video have no text to search."""
+    match value:
+        case {"inline_data": {"data": str(data), **rest}} if data not in ("", MARKER):
+            return not str(rest.get("mime_type")).lower().startswith(_MEDIA)
+        case dict() | list():
+            return any(map(_has_unread_file, value.values() if isinstance(value, dict) else value))
+        case str() if '"inline_data"' in value:  # The data of a call or a response is one text.
+            with suppress(ValueError, RecursionError):
+                return _has_unread_file(msgspec.json.decode(value))
+    return False
 
 
 def _is_history(part: Any) -> bool:

@@ -150,6 +150,12 @@ def message_in(namespace: Namespace, key: str, value: Any) -> Any:
     return item
 
 
+def is_needed(value: Any) -> bool:
+    """Whether the rest of a session depends on this record, which is one of a call and its result, or a rewind."""
+    is_paired = isinstance(value["item"], dict) and "call_id" in value["item"]
+    return is_paired or "actions.rewind_before_invocation_id" in value.get("about", ())
+
+
 def follows_an_event(namespace: Namespace, key: str, value: Any) -> bool:
     """Whether ADK would remember this again from its session, or it is the mark that keeps it from doing so."""
     return _ADK_MEMORY.owns(namespace, key, value) and ("timestamp" in value["about"] or not value["said"])
@@ -174,6 +180,10 @@ class Conversation(RecordLayout):
     """One of ours that has messages. A `Walk` both reads and edits it."""
 
     own_keys = True
+    opaque_reason = (
+        "an attached file is not plain UTF-8 text, so it could not be searched; "
+        "delete its session, or forget the namespace whose state has it"
+    )
 
     def walked(self, key: str, value: Any, walk: Walk) -> Any:
         raise NotImplementedError

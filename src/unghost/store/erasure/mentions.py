@@ -248,8 +248,8 @@ def without(asked: Request, layout: RecordLayout, key: str, value: Any) -> Any:
     left = layout.walked(key, value, _Redacting(asked.matcher)) if asked.redact else value
     if is_clean(left) and (layout is not layouts.SESSION or _frame(left["item"]) <= _frame(value["item"])):
         return left
-    if layout is layouts.SESSION and not (isinstance(value["item"], dict) and "call_id" in value["item"]):
-        return None  # No other item needs it.
+    if layout is layouts.SESSION and not layouts.is_needed(value):
+        return None
     left = layout.walked(key, value if layout is layouts.SESSION else left, _Emptying(asked.matcher))
     return left if is_clean(left) else None
 
@@ -396,7 +396,10 @@ class Search:
         left = self._edit(payload, layout, value) if self._edit else value
         noted = suspects is not _NOTHING or left != value
         if _mentions(self.matcher, suspects) or left != value:
-            self._change(opened, layout, None if left is None else without(self.asked, layout, payload.key, left))
+            clean = None if left is None else without(self.asked, layout, payload.key, left)
+            self._change(opened, layout, clean)
+            if opaque and clean is not None and layout is layouts.SESSION:  # A file goes with its message.
+                opaque = layout.content(payload.key, clean).opaque
             self._emptied.update([row.slot] if left != value or not self.asked.redact else [])
         else:
             self._note_near(row, suspects)
