@@ -4,29 +4,34 @@ docs/how-to/integrations.md builds one with it.
 """
 
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import timedelta
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from unghost.errors import InvalidInput
+from unghost.keyring.slots import Kind
+from unghost.ledger import chain
 from unghost.ledger.receipts import Receipt, Ref
 from unghost.rules import names
 from unghost.rules.durations import Duration
 from unghost.rules.names import Namespace, NamespaceLike
-from unghost.store import drafts, namespaces, read, renewal, write
+from unghost.store import drafts, groups, namespaces, read, renewal, write
 from unghost.store.asynchronous import AsyncMemory, write_in_thread
 from unghost.store.crypto import token_tag
 from unghost.store.drafts import MAX_VALUE_BYTES, Draft
-from unghost.store.erasure import late_writes, redact, select
+from unghost.store.erasure import attribution, late_writes, redact, select
 from unghost.store.erasure.late_writes import Run
 from unghost.store.erasure.layouts import Content, RecordLayout
 from unghost.store.memory import Memory, home_of
 from unghost.store.records import Candidate, Record
 from unghost.store.search import queries
+from unghost.store.storage import Storage
 from unghost.store.workers import in_thread
 
 if TYPE_CHECKING:
@@ -122,6 +127,18 @@ class Extension:
             warning = f"Forgetting a person will not reach what is saved without them as a subject. {advice}"
             warnings.warn(warning, stacklevel=3)
 
+    def note_writers(self, key: str, namespace: NamespaceLike, subjects: Iterable[str]) -> None:
+        """Declare that these people are about to write a record that many share, and that has no subject.
+
+        While it exists, every forget of one of them has the caution `unattributed`. Call this outside `atomically`.
+        """
+        name, labels, people = names.name(key, "The key"), names.namespace(namespace), names.subjects(subjects)
+        if not labels:
+            raise InvalidInput("The namespace must not be empty.")
+        if not self._home.read(lambda storage: attribution.has_writers(storage, labels, people)):
+            with self.locked():
+                self._home.change(lambda storage: attribution.note_writers(storage, labels, name, people))
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep all other changes out during a block, so that what it read still holds when it writes.
@@ -190,6 +207,16 @@ class Extension:
         """Raise `WriteRefused` if a block, or a forget after the draft's mark, would refuse it. Nothing is written."""
         listed = _listed([item])
         self._home.change(lambda storage: write.admit(storage, listed))
+
+    def forgotten(self, items: Iterable[tuple[Draft, float]]) -> set[Name]:
+        """Name the drafts that would bring back a forgotten record. Each comes with the time when it was first said.
+
+        A forgotten key counts for ever, unless its record only followed a source that was redacted. A forgotten
+        namespace or subject counts for what was said before that.
+        """
+        pairs = _pairs(items)
+        _listed(new for new, _ in pairs)
+        return self._home.still(lambda storage: _forgotten(storage, pairs)) if pairs else set()
 
     def embed(self, items: Iterable[Draft], texts: Sequence[str] | None = None) -> list[Draft]:
         """Give the drafts vectors now, of their values or of one text each. Without an embedder they get none."""
@@ -404,6 +431,29 @@ class Person:
             return self._memory.forget_subject(scope.labels[0], reference=self._reference)
         with self._memory._removing() as storage:
             return redact.forget_exactly(storage, scope.labels, self._reference)
+
+
+def _forgotten(storage: Storage, items: list[tuple[Draft, float]]) -> set[Name]:
+    @cache
+    def entry(position: int) -> chain.Entry | None:  # A rollback can have lost the entry of a tombstone.
+        return chain.parse(link) if position and (link := storage.journal.link(position)) else None
+
+    @cache
+    def forgotten_at(kind: Kind, labels: tuple[str, ...]) -> float:
+        return logged.at if (logged := entry(groups.forgotten_at(storage, kind, labels))) else -math.inf
+
+    @cache
+    def remainders(position: int) -> set[str]:
+        return {each.id for each in logged.remainders} if (logged := entry(position)) else set()
+
+    tags = [groups.record_tag(storage, new.namespace, new.key) or b"" for new, _ in items]
+    positions, found = storage.tables.forgotten_at(tags), set()
+    for (new, said_at), tag in zip(items, tags, strict=True):
+        around = [(Kind.NAMESPACE, new.namespace), *((Kind.SUBJECT, (each,)) for each in new.subjects)]
+        by_key = tag in positions and remainders(positions[tag]).isdisjoint(source.id for source in new.sources)
+        if by_key or any(said_at < forgotten_at(*group) for group in around):
+            found.add((new.namespace, new.key))
+    return found
 
 
 def _listed(items: Iterable[Draft]) -> list[Draft]:

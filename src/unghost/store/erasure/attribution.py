@@ -18,6 +18,7 @@ from unghost.store.storage import KeyAllocation, Storage
 
 _UNATTRIBUTED = ("unattributed",)
 _CAUGHT_UP = ("noted",)
+_ALL_WRITERS = ("all writers",)  # Everybody who has written this namespace's shared record has a note on it.
 _ENOUGH = 1000  # Counting stops here, so a caution says "at least".
 _PAGE = 256
 
@@ -29,13 +30,45 @@ def note(storage: Storage, allocation: KeyAllocation, namespaces: Iterable[Names
             groups.add_note(storage, allocation, Kind.NAMESPACE, slot, _UNATTRIBUTED)
 
 
+def has_writers(storage: Storage, namespace: Namespace, subjects: Iterable[str]) -> bool:
+    """Whether `note_writers` has nothing to add."""
+    slots = groups.slots_of(storage, Kind.NAMESPACE, namespace)
+    return all(slots & groups.noted(storage, (*_UNATTRIBUTED, subject)) for subject in subjects)
+
+
+def note_writers(storage: Storage, namespace: Namespace, key: str, subjects: Iterable[str]) -> None:
+    """Note that these people are about to write a record that is nobody's. The notes outlast their own records."""
+    with storage.transaction() as allocation:
+        slot = groups.ensure(storage, allocation, Kind.NAMESPACE, namespace)[-1].row.slot
+        if not _has_record(storage, namespace, key):
+            groups.add_note(storage, allocation, Kind.NAMESPACE, slot, _ALL_WRITERS)
+        for subject in subjects:
+            groups.add_note(storage, allocation, Kind.NAMESPACE, slot, (*_UNATTRIBUTED, subject))
+
+
+def _has_record(storage: Storage, namespace: Namespace, key: str) -> bool:
+    return bool((tag := groups.record_tag(storage, namespace, key)) and storage.tables.tagged(tag))
+
+
+def _apps_with_unknown_writers(storage: Storage, subject: str) -> set[int]:
+    """Find the ADK apps that a person uses and whose state was imported, or written by a release without notes."""
+    kinds = storage.tables.alike(sorted(groups.slots_of(storage, Kind.SUBJECT, (subject,))))
+    # The shortest path has "adk", the app, the user and the subject. One of a user's sessions stands for them all.
+    deep = {tuple(refs[:-2]): kind for kind in kinds if len(refs := unpack_refs(kind.groups)) >= 4}
+    paths = [path for path, _ in names_of(storage, deep.values())] if deep else []
+    apps = {path[: at + 2] for path in paths for at, label in enumerate(path[:-2]) if label == "adk"}
+    shared = (app for app in apps if _has_record(storage, app, "state"))
+    slots = {slot for app in shared for slot in groups.slots_of(storage, Kind.NAMESPACE, app)}
+    return slots and slots - groups.noted(storage, _ALL_WRITERS)
+
+
 def count(storage: Storage, subject: str) -> int:
     """Count such records, which may be this person's."""
     noted = groups.noted(storage, _UNATTRIBUTED)
     found = {kind.groups: kind.size for kind in _without_subjects(storage, noted)}
     if None in noted:
         found |= {kind.groups: kind.size for kind in storage.tables.alike(None) if not kind.groups}
-    labelled = groups.noted(storage, (*_UNATTRIBUTED, subject))
+    labelled = groups.noted(storage, (*_UNATTRIBUTED, subject)) | _apps_with_unknown_writers(storage, subject)
     return sum((found | {kind.groups: kind.size for kind in _without_subjects(storage, labelled, below=True)}).values())
 
 
