@@ -4,20 +4,24 @@ import asyncio
 import copy
 import inspect
 import os
-import shutil
 import socket
-from functools import wraps
+import time
+from functools import partial, wraps
 
 import pytest
 
 import unghost
 
+from support import copy_of
 from support.reader import recoverable
 
 os.environ.update(ADK_CAPTURE_MESSAGE_CONTENT_IN_SPANS="false", ADK_EXPERIMENTAL_TELEMETRY="false", NO_GCE_CHECK="true")
 pytest.importorskip("google.adk")
 
 from google.adk import Agent, Runner
+from google.adk.apps import App as AdkApp
+from google.adk.apps.app import EventsCompactionConfig
+from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.events import Event, EventActions
@@ -41,9 +45,11 @@ CHAT = ALICE | {"session_id": "chat"}
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     """Fails a test that looks up a host or asks for Google's credentials, before either happens."""
-    asked = []
+    asked, look_up = [], socket.getaddrinfo
 
     def refuse(*arguments, **options):
+        if arguments[:1] == ("127.0.0.1",):  # The tests' own servers.
+            return look_up(*arguments, **options)
         asked.append(arguments)
         raise OSError
 
@@ -58,7 +64,7 @@ def in_a_loop(test):
 
 
 class Script(BaseLlm):
-    """Each step is a text, a part, or a function from the last part that it was sent to one."""
+    """Each step is a text, a part, a response, or a function from the last part that it was sent to one."""
 
     model: str = "script"
     steps: list
@@ -66,7 +72,7 @@ class Script(BaseLlm):
     async def generate_content_async(self, llm_request, stream=False):
         step = self.steps.pop(0)
         step = step(llm_request.contents[-1].parts[-1]) if inspect.isfunction(step) else step
-        yield LlmResponse(content=types.ModelContent(step))
+        yield step if isinstance(step, LlmResponse) else LlmResponse(content=types.ModelContent(step))
 
 
 def call(name, **args):
@@ -97,11 +103,12 @@ class App:
         self.memory, self.home = memory, home
         self.sessions, self.memories = UnghostSessionService(memory), UnghostMemoryService(memory)
 
-    async def run(self, message, *steps, user="alice", session="chat", tools=None, **options):
+    async def run(self, message, *steps, user="alice", session="chat", tools=None, compaction=None, **options):
         tools = tools or [note, *forget_tools(self.memory)]
         agent = Agent(name="support", model=Script(steps=list(steps)), tools=tools, **options)
         services = {"session_service": self.sessions, "memory_service": self.memories}
-        runner = Runner(app_name="shop", agent=agent, auto_create_session=True, **services)
+        shop = AdkApp(name="shop", root_agent=agent, events_compaction_config=compaction)
+        self.runner = runner = Runner(app=shop, auto_create_session=True, **services)
         new = types.Content(role="user", parts=[Part(text=message) if isinstance(message, str) else message])
         return [each async for each in runner.run_async(user_id=user, session_id=session, new_message=new)]
 
@@ -127,12 +134,8 @@ def app(memory, home):
 
 
 @pytest.fixture
-def backup(memory, tmp_path):
-    def make():
-        shutil.copytree(tmp_path / "home/data", tmp_path / "copy")
-        return tmp_path / "copy"
-
-    return make
+def backup(home):
+    return partial(copy_of, home / "data")
 
 
 def answer(events):
@@ -497,3 +500,263 @@ async def test_a_text_file_in_a_response_is_searched(memory):
     assert memory.forget_mentions("Zanzibar", subject="alice").status == "erased"
     [left] = (await sessions.get_session(**CHAT)).events[0].content.parts[0].function_response.parts
     assert left.inline_data.data == b"In [redacted] now"
+
+
+# Files that cannot be searched
+
+LATIN = f"Grüße, ring {PHONE}".encode("latin-1")
+
+
+def fetch(where: str, tool_context):
+    """Fetch a file."""
+    file = Part.from_bytes(data=LATIN, mime_type="text/csv")
+    if where == "state":
+        tool_context.state["file"] = file
+    return {"files": [{"file": file}]} if where == "result" else {}
+
+
+@pytest.mark.parametrize("where", ["latin-1", "utf-16", "pdf", "result", "state", "response"])
+@in_a_loop
+async def test_a_file_that_cannot_be_searched_keeps_the_case_open(app, where):
+    if where == "response":
+        file = types.FunctionResponsePart.from_bytes(data=LATIN, mime_type="text/plain")
+        response = Part(function_response=types.FunctionResponse(name="fetch", response={}, parts=[file]))
+        await app.sessions.append_event(await app.sessions.create_session(**CHAT), from_alice(response))
+    elif where in ("result", "state"):
+        await app.run("Fetch it", call("fetch", where=where), "Done.", tools=[fetch])
+    else:
+        data = PHONE.encode(where) if where == "utf-16" else LATIN
+        await app.run(Part.from_bytes(data=data, mime_type="application/pdf" if where == "pdf" else "text/plain"), "Ok")
+    receipt = app.memory.forget_mentions([PHONE], subject="alice")
+    assert receipt.status == "unverified"
+    assert "UTF-8" in receipt.signals[0].reason
+    assert app.memory.forget_about("my number", subject="alice", judge=lambda *_: []).status == "unverified"
+    await app.sessions.delete_session(**CHAT)
+    app.memory.sweep()
+    assert app.memory.cases() == []
+
+
+@in_a_loop
+async def test_an_image_or_a_file_that_goes_opens_no_case(app):
+    await app.run(Part.from_bytes(data=b"\x89PNG\0", mime_type="image/png"), "Nice.")
+    await app.run(Part.from_bytes(data=LATIN, mime_type="text/plain"), "Noted.")
+    receipt = app.memory.forget_about("file", subject="alice", judge=lambda _, c: [x for x in c if "plain" in x.text])
+    assert receipt.status == "erased"
+    assert app.memory.forget_mentions([PHONE], subject="alice").status == "absent"
+
+
+# The app's state
+
+
+def sign(text: str, tool_context):
+    """Sign the guest book."""
+    tool_context.state["app:book"] = [*tool_context.state.get("app:book", []), text]
+
+
+def codes(receipt):
+    return [each.code for each in receipt.cautions]
+
+
+@pytest.mark.parametrize("how", ["turn", "created", "deleted"])
+@in_a_loop
+async def test_forgetting_somebody_who_wrote_the_app_s_state_has_a_caution(app, how):
+    if how == "created":
+        await app.sessions.create_session(**CHAT, state={"app:book": [PHONE]})
+    else:
+        await app.run("Sign", call("sign", text=PHONE), "Done.", tools=[sign])
+    if how == "deleted":
+        await app.sessions.delete_session(**CHAT)
+    await app.run("Sign", call("sign", text="Bob"), "Done.", tools=[sign], user="bob")
+    await app.run("Hello", "Hi.", user="carol")
+    assert codes(app.memory.forget_subject("carol")) == []
+    assert "unattributed" in codes(app.memory.forget_mentions([PHONE], subject="alice"))
+    assert "unattributed" in codes(app.memory.forget_about("number", subject="alice", judge=lambda *_: []))
+    for _ in range(2):
+        assert codes(app.memory.forget_subject("alice")) == ["unattributed"]
+    assert (await app.get("bob")).state == {"app:book": [PHONE, "Bob"]}
+    assert app.memory.forget_mentions([PHONE], namespace="adk/shop").status == "erased"
+    assert PHONE not in app.yielded()
+    app.memory.forget("state", namespace="adk/shop")
+    assert codes(app.memory.forget_subject("alice")) == []
+
+
+@in_a_loop
+async def test_app_state_whose_writers_are_not_known_is_a_caution_for_all_its_users(memory):
+    sessions = UnghostSessionService(memory, namespace="eu")
+    memory.write("state", {"v": 1, "state": {"book": [PHONE]}}, namespace="eu/adk/shop")
+    await sessions.create_session(**CHAT)
+    await sessions.create_session(app_name="shop", user_id="bob", state={"app:open": True})
+    await sessions.create_session(app_name="bank", user_id="carol")
+    assert codes(memory.forget_subject("alice")) == ["unattributed"]
+    assert [each.count for each in memory.forget_subject("bob").cautions] == [1]
+    assert codes(memory.forget_subject("carol")) == []
+
+
+@in_a_loop
+async def test_a_run_that_is_cleaned_takes_nothing_of_others_from_the_app_s_state(app):
+    await app.run("Sign", call("sign", text="Bob of Denver"), "Done.", tools=[sign], user="bob")
+    steps = [call("memory_forget_mentions", texts=["Denver"]), call("sign", text="Alice of Denver"), "Done."]
+    await app.run("Forget Denver", *steps, tools=[sign, *forget_tools(app.memory)])
+    assert (await app.get("bob")).state == {"app:book": ["Bob of Denver"]}
+
+
+# Memories that were forgotten
+
+
+def memories_only(request, found):
+    return [each for each in found if each.namespace[-1] == "adk-memories" and "Denver" in each.text]
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+@pytest.mark.parametrize("how", ["key", "namespace", "about", "delete"])
+@in_a_loop
+async def test_a_memory_that_was_forgotten_is_not_made_again(app, clock, how, elsewhere):
+    app.memories = UnghostMemoryService(app.memory, sessions_elsewhere=elsewhere)
+    app.sessions = InMemorySessionService() if elsewhere else app.sessions
+    await app.run(f"I live in Denver, at {PHONE}", "Noted.", after_agent_callback=remember)
+    [record] = [each for each in app.memory.records("adk/shop/alice/adk-memories") if "Denver" in str(each.value)]
+    clock.now = max(clock(), time.time()) + 1
+    if how == "key":
+        app.memory.forget(record.key, namespace=record.namespace)
+    elif how == "namespace":
+        app.memory.forget_namespace(record.namespace)
+    elif how == "about":
+        app.memory.forget_about("Denver", subject="alice", judge=memories_only)
+    else:
+        await app.memories.delete_memory(**ALICE, memory_id=(await app.get()).events[0].id)
+    await app.memories.add_session_to_memory(await app.get())
+    assert await app.recalled("live") == []
+    app.memory.forget_mentions([PHONE], subject="alice")
+    await app.sessions.append_event(session := await app.get(), said("I live for tea", timestamp=clock() + 1))
+    await app.memories.add_session_to_memory(session)
+    assert await app.recalled("live") == ["I live for tea"]
+
+
+@in_a_loop
+async def test_what_is_left_of_a_redacted_event_is_remembered_again(app):
+    await app.tell(f"Ring {PHONE} in Denver")
+    for text, left in [(PHONE, "Ring [redacted] in Denver"), ("Denver", "Ring [redacted] in [redacted]")]:
+        app.memory.forget_mentions([text], subject="alice")
+        await app.memories.add_session_to_memory(await app.get())
+        assert await app.recalled("ring") == [left]
+
+
+@in_a_loop
+async def test_another_service_s_events_from_before_a_user_was_forgotten_are_not_remembered(app, clock):
+    app.memories = UnghostMemoryService(app.memory, sessions_elsewhere=True)
+    app.memory.forget_subject("alice")
+    events = [said("I live in Denver", timestamp=clock() - 1), said("I live for tea", timestamp=clock() + 1)]
+    await app.memories.add_events_to_memory(**CHAT, events=events)
+    assert await app.recalled("live") == ["I live for tea"]
+
+
+# Other ways back
+
+
+def summarizing(text):
+    summarizer = LlmEventSummarizer(llm=Script(steps=[LlmResponse(content=said(text, "support").content)]))
+    return EventsCompactionConfig(summarizer=summarizer, compaction_interval=1, overlap_size=1)
+
+
+@pytest.mark.parametrize("how", ["mentions", "fact", "everything"])
+@in_a_loop
+async def test_the_summary_after_a_run_that_forgot_does_not_repeat_it(app, how):
+    talk = "So it goes. " * 9  # ADK summarizes only what is longer than its last summary.
+    await app.run("I am diabetic", talk, compaction=summarizing("She is diabetic."))
+    assert "She is diabetic" in app.yielded()
+    steps = {
+        "mentions": [call("memory_forget_mentions", texts=["diabetic"])],
+        "fact": [call("memory_find", description="being diabetic"), choose("diabetic")],
+        "everything": [call("memory_forget_everything")],
+    }
+    await app.run("Forget that I am diabetic", *steps[how], talk, compaction=summarizing("She has a sugar illness."))
+    assert "diabetic" not in app.yielded()
+    assert "sugar" not in app.yielded()
+    await app.run("Hello", talk, compaction=summarizing("She said hello."))
+    assert "She said hello" in app.yielded()
+
+
+@in_a_loop
+async def test_an_agent_that_took_over_forgets_for_the_whole_run(app):
+    await app.tell("I am diabetic")
+    steps = [call("memory_find", description="being diabetic"), choose("diabetic"), "No sugar illness now."]
+    clerk = Agent(name="clerk", model=Script(steps=steps), tools=forget_tools(app.memory), output_key="user:last")
+    await app.run("Forget that I am diabetic", call("transfer_to_agent", agent_name="clerk"), sub_agents=[clerk])
+    assert "diabetic" not in app.yielded()
+    assert "sugar" not in app.yielded()
+    clerk = Agent(name="clerk", model=Script(steps=["Hi."]))
+    assert answer(await app.run("Hello", "Hi.", sub_agents=[clerk])) == "Hi."
+
+
+@pytest.mark.parametrize("redact", [True, False])
+@in_a_loop
+async def test_a_rewind_brings_nothing_back_and_outlasts_a_forget(app, redact):
+    await app.tell(f"Ring {PHONE}")
+    for text in ("I like tea", "I like cocoa"):
+        [first, *_] = await app.run(text, call("note", text=text), "Noted.")
+        await app.runner.rewind_async(
+            user_id="alice", session_id="chat", rewind_before_invocation_id=first.invocation_id
+        )
+        app.memory.forget_mentions([PHONE], subject="alice", redact=redact)
+    await app.run("Hello", "Hi.", after_agent_callback=remember)
+    assert PHONE not in app.yielded()
+    assert await app.recalled("like") == []
+
+
+@in_a_loop
+async def test_a_session_runs_after_a_call_went_without_its_response(app):
+    await app.run("Sign", call("sign", text=PHONE), "Done.", tools=[sign])
+    await app.run("Hello", call("fetch", where=PHONE), "Done.", tools=[fetch])
+    app.memory.forget_mentions([PHONE], subject="alice", redact=False)
+    assert answer(await app.run("Hello", "Hi.")) == "Hi."
+
+
+@in_a_loop
+async def test_an_answer_s_tokens_go_with_its_text(app):
+    tokens = types.LogprobsResult(chosen_candidates=[{"token": each} for each in ("In ", "Zan", "zi", "bar")])
+    await app.run("Where?", LlmResponse(content=types.ModelContent("In Zanzibar"), logprobs_result=tokens))
+    assert app.memory.forget_mentions(["Zanzibar"], subject="alice").status == "erased"
+    assert "Zan" not in app.yielded()
+
+
+@pytest.mark.parametrize("how", ["redacted", "whole", "in flight"])
+@in_a_loop
+async def test_a_run_does_not_go_on_from_the_provider_s_copy_after_a_forget(app, how):
+    def reply(text):
+        return LlmResponse(content=types.ModelContent(text), interaction_id="kept-by-the-provider")
+
+    def overtaken(last):
+        app.memory.forget_mentions([PHONE], subject="alice")
+        return reply(f"It is {PHONE}")
+
+    await app.run("Hello", reply("Hi."))
+    assert (await app.get()).events[-1].interaction_id
+    if how == "in flight":
+        await app.run("My number?", overtaken)
+    else:
+        await app.run(f"Ring {PHONE}", reply("Noted."))
+        app.memory.forget_mentions([PHONE], subject="alice", redact=how == "redacted")
+    assert not any(each.interaction_id for each in (await app.get()).events)
+    await app.run("Hello", reply("Hi."))
+    assert (await app.get()).events[-1].interaction_id
+
+
+# On PostgreSQL and Vault
+
+
+@in_a_loop
+async def test_two_machines_share_sessions_memories_and_forgets(cluster_home):
+    opened = partial(unghost.open, cluster_home.home, keys=cluster_home.keys)
+    with opened() as first, opened() as second:
+        here, there = App(first, None), App(second, None)
+        await here.tell(f"Ring {PHONE}")
+        await there.run("Sign", call("sign", text="Bob"), "Done.", tools=[sign], user="bob")
+        forgetting = call("memory_forget_mentions", texts=[PHONE])
+        [result] = results(await there.run(f"Forget {PHONE}", forgetting, f"{PHONE} is gone."))
+        assert result["status"] == "erased"
+        await here.memories.add_session_to_memory(await here.get())
+        assert await there.recalled("ring") == ["Ring [redacted]"]
+        assert PHONE not in str([each.value for each in first.records()])
+        assert codes(first.forget_subject("bob")) == ["unattributed"]
+        assert codes(first.forget_subject("alice")) == []
+        assert [each.key for each in second.records()] == ["state"]

@@ -21,6 +21,9 @@ from unghost.rules.messages import MARKER
 
 PREFIXES = {"app": State.APP_PREFIX, "user": State.USER_PREFIX, "session": ""}
 
+Edits = tuple[int, int]  # How many of a session's numbers have no event, and how often the others were redacted.
+UNEDITED = (0, 0)
+
 _Fields = dict[str, Any]
 _ACTIONS = "actions."
 _ABOUT = frozenset(
@@ -54,8 +57,8 @@ def merged(scopes: Mapping[str, _Fields]) -> _Fields:
     return {PREFIXES[scope] + key: value for scope, values in scopes.items() for key, value in values.items()}
 
 
-def packed(event: Event) -> _Fields:
-    """Return the value that stands for an event."""
+def packed(event: Event, edits: Edits) -> _Fields:
+    """Return the value that stands for an event, whose run read the session after these edits."""
     fields = as_json(event.model_copy(update={"actions": event.actions.model_copy(update={"state_delta": {}})}))
     fields |= {_ACTIONS + name: part for name, part in fields.pop("actions").items() if part != {}}
     about, items = {}, []
@@ -67,6 +70,7 @@ def packed(event: Event) -> _Fields:
         about[_ACTIONS + "compaction"] = summary
     about |= {name: part for name, part in fields.items() if name in _ABOUT or _is_a_setting(name, part)}
     more = {name: part for name, part in fields.items() if name not in about}
+    about |= {"edits": edits} if event.interaction_id and edits != UNEDITED else {}
     return {"v": VERSION, "item": items, "state": by_scope(event.actions.state_delta), "more": more, "about": about}
 
 
@@ -134,10 +138,16 @@ def stored(record: Record) -> _Fields:
     return value_of(record, "item", "state", "more", "about")
 
 
-def unpacked(record: Record) -> Event:
-    """Return the event that a record holds."""
+def unpacked(record: Record, edits: Edits = UNEDITED) -> Event:
+    """Return the event that a record holds, in a session that has had these edits.
+
+    With an `interaction_id`, ADK has the model go on from the provider's own copy of the conversation. That copy has
+    what was forgotten since, so the id is then left out.
+    """
     value = stored(record)
     fields = value["about"] | {name: part for name, part in value["more"].items() if _is_valid(name, part)}
+    if tuple(fields.pop("edits", UNEDITED)) != edits:
+        fields.pop("interaction_id", None)
     event = _event(fields | {_ACTIONS + "state_delta": merged(value["state"])})
     parts = [part for item in value["item"] for part in _parts(item)]
     content = event.content or (event.actions.compaction and event.actions.compaction.compacted_content)

@@ -21,10 +21,12 @@ from unghost.integrations.adk import events, runs
 from unghost.integrations.adk.places import HEAD, VERSION, Places, Subjects, is_event, memory_key, name_of, value_of
 from unghost.integrations.adk.runs import Reading
 from unghost.rules.messages import MARKER
-from unghost.rules.names import NamespaceLike
+from unghost.rules.names import Namespace, NamespaceLike
 
 _User = tuple[str, str]  # The app's name and the user's id.
+_Said = tuple[Draft, float]  # A memory, and the time of its event.
 
+_DELETED = "/deleted"  # After a memory's key, it makes a name that only `delete_memory` forgets.
 _NOT_STORED = (
     "These events are not in a session of this memory, and may have been forgotten, so nothing was saved. "
     "If another service keeps your sessions, give UnghostMemoryService sessions_elsewhere=True."
@@ -49,7 +51,10 @@ class UnghostMemoryService(BaseMemoryService):
         self._home = self._places.home
 
     async def add_session_to_memory(self, session: Session) -> None:
-        """Remember each event of the session that has text, once. Memories of rewound events are forgotten."""
+        """Remember each event of the session that has text, unless its memory was forgotten.
+
+        Memories of rewound events are forgotten.
+        """
         user, reading = (session.app_name, session.user_id), runs.of_session(self._home, session)
         add = partial(self._add_events, user, session.id, list(session.events), reading, is_whole=True)
         await self._home.write_in_thread(add)
@@ -91,7 +96,7 @@ class UnghostMemoryService(BaseMemoryService):
         return SearchMemoryResponse(memories=[_entry(each) for each in found if _fields(each).get("text")])
 
     async def delete_memory(self, *, app_name: str, user_id: str, memory_id: str | None = None) -> None:
-        """Forget one memory. Its session keeps the event, which is not remembered again while it stays as it is."""
+        """Forget one memory. Its session keeps the event, which is not remembered again."""
         if not memory_id:
             raise InvalidInput("Give the id of the memory. Nothing was forgotten.")
         await in_thread(self._delete, (app_name, user_id), memory_id)
@@ -103,18 +108,25 @@ class UnghostMemoryService(BaseMemoryService):
         wanted = [each for each in given if each.id not in rewound and _text(each.content)]
         with self._home.locked():
             if self._elsewhere:
-                new = [self._given(user, _as_entry(each), session_id or "") for each in wanted]
+                new = [(self._given(user, _as_entry(each), session_id or ""), each.timestamp) for each in wanted]
             else:
                 new = self._from_storage(user, session_id, {each.id for each in wanted}, reading, is_whole)
-            known = self._home.get_many([each.key for each in new], namespace)
-            self._put([each for each in new if each.key not in known], reading if self._elsewhere else None)
+            self._put(self._unknown(new, namespace), reading if self._elsewhere else None)
             undone = self._home.get_many([memory_key(session_id or "", each) for each in rewound], namespace)
             if undone:
                 warn_if_incomplete(self._home.revise([(namespace, key) for key in undone]))
 
+    def _unknown(self, said: list[_Said], namespace: Namespace) -> list[Draft]:
+        """Leave out the memories that are stored, and those that were forgotten."""
+        known = self._home.get_many([each.key for each, _ in said], namespace)
+        new = [(each, at) for each, at in said if each.key not in known]
+        gone = self._home.forgotten([*new, *((each.changed(key=each.key + _DELETED), at) for each, at in new)])
+        keys = {key.removesuffix(_DELETED) for _, key in gone}
+        return [each for each, _ in new if each.key not in keys]
+
     def _from_storage(
         self, user: _User, session_id: str | None, ids: set[str], reading: Reading | None, is_whole: bool
-    ) -> list[Draft]:
+    ) -> list[_Said]:
         """Draft memories of the stored events that have these ids. A forget may have taken some of a whole session."""
         where = self._places.session(*user, session_id) if session_id else self._places.user(*user)
         records = self._home.memory.records(where)
@@ -129,7 +141,8 @@ class UnghostMemoryService(BaseMemoryService):
                 about["role"] = about.pop("content").get("role")
                 value = {"v": VERSION, "said": {"text": text}, "about": about}
                 key = memory_key(name_of(record.namespace[-1]), event.id)
-                new.append(draft(key, value, self._places.memories(*user), derived_from=[record.ref]))
+                made = draft(key, value, self._places.memories(*user), derived_from=[record.ref])
+                new.append((made, record.created_at))
         return new
 
     def _given(self, user: _User, entry: MemoryEntry, *within: str) -> Draft:
@@ -152,10 +165,12 @@ class UnghostMemoryService(BaseMemoryService):
         namespace = self._places.memories(*user)
         with self._home.locked():
             found = [each for each in self._home.memory.records(namespace) if _fields(each).get("id") == memory_id]
-            if found:  # An empty record keeps the key, which says that this event is not to be remembered again.
+            if found:
+                # An empty record says that this event is not to be remembered again, in an exported copy too. It goes
+                # when the event is redacted, and the forgotten name says so then.
                 empty = {"v": VERSION, "said": {}, "about": {}}
                 changes = [(each, draft(each.key, empty, namespace, embed=False)) for each in found]
-                warn_if_incomplete(self._home.revise(rewrite=changes))
+                warn_if_incomplete(self._home.revise([(namespace, each.key + _DELETED) for each in found], changes))
 
 
 def _text(content: types.Content | None) -> str:

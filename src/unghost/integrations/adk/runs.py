@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from google.adk.sessions import Session
 
 from unghost.extension import Extension, Run
+from unghost.integrations.adk.events import Edits
 
 
 @dataclass(eq=False)
@@ -17,6 +18,7 @@ class Reading:
     mark: int
     epoch: int
     user: tuple[str, str]
+    edits: Edits
 
     def __deepcopy__(self, memo: object) -> "Reading":
         return self  # A copy of a session is as old as the session.

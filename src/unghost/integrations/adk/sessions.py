@@ -89,9 +89,16 @@ class UnghostSessionService(BaseSessionService):
             return event
         ids, reading = (session.app_name, session.user_id, session.id), runs.of_session(self._home, session)
         runs.enter(reading)
-        new = draft(HEAD, events.packed(event), self._places.session(*ids), embed=False)
-        append = partial(self._append, ids, new, event.timestamp, reading)
-        await self._home.write_in_thread(partial(self._home.atomically, append))
+        value = events.packed(event, reading.edits if reading else events.UNEDITED)
+        new = draft(HEAD, value, self._places.session(*ids), embed=False)
+        is_summary = bool(event.actions.compaction and not (event.content or value["state"]))
+
+        def append() -> None:
+            if "app" in value["state"] and (head := self._home.peek(HEAD, new.namespace)):
+                self._home.note_writers(STATE, self._places.app(ids[0]), head.subjects)
+            self._home.atomically(partial(self._append, ids, new, event.timestamp, reading, is_summary))
+
+        await self._home.write_in_thread(append)
         session.last_update_time = event.timestamp
         return await super().append_event(session, event)
 
@@ -104,21 +111,32 @@ class UnghostSessionService(BaseSessionService):
             if self._home.memory.records(namespace, limit=1):  # Its head alone was forgotten, or has expired.
                 warn_if_incomplete(self._home.memory.forget_namespace(namespace))
             head = _draft(HEAD, fields, namespace, subjects)
+            if "app" in state:
+                self._home.admit(head)
+                self._home.note_writers(STATE, self._places.app(ids[0]), subjects)
             self._home.put([head, *self._changed_states(ids, state, subjects)])
             return self._session(ids, fields, *self._begin())
 
-    def _append(self, ids: _Ids, event: Draft, at: float, reading: Reading | None) -> None:
+    def _append(self, ids: _Ids, event: Draft, at: float, reading: Reading | None, is_summary: bool) -> None:
         record = self._home.peek(HEAD, event.namespace)
         if record is None or (reading and reading.epoch != _head(record)["epoch"]):
             if reading and reading.run.ended:
                 return  # It forgot everything, and this conversation with that.
             raise WriteRefused(_REPLACED) if record else SessionNotFoundError("The session was not found.")
         head, subjects = _head(record), record.subjects
+        if is_summary and reading and reading.edits != _edits(self._home.memory.records(event.namespace), head):
+            return  # It may have what was forgotten in other words. ADK summarizes again after the next turn.
         numbered = event.changed(key=f"{head['length']:012}", subjects=subjects)
         clean = self._home.cleaned(reading.run if reading else None, [numbered])
         # The state takes its changes from the cleaned event, so that it gets nothing that the event lost.
-        deltas = msgspec.json.decode(clean[0].value)["state"] if clean else {}
-        new = _draft(HEAD, head | {"length": head["length"] + 1, "updated": at}, event.namespace, subjects)
+        deltas, length = _deltas(clean[0]) if clean else {}, head["length"] + 1
+        if clean != [numbered]:
+            length += 1  # A missing number shows that the stored conversation is not the one that the model saw.
+            given = _deltas(event).get("app", {})  # The cleaning may have taken other users' words from these.
+            deltas["app"] = {
+                key: value for key, value in deltas.get("app", {}).items() if (key, value) in given.items()
+            }
+        new = _draft(HEAD, head | {"length": length, "updated": at}, event.namespace, subjects)
         marked = new.changed(since=reading.mark if reading else None)
         self._home.put([*clean, *self._changed_states(ids, deltas, subjects), marked])
 
@@ -146,12 +164,13 @@ class UnghostSessionService(BaseSessionService):
         begun, records = self._begin(), self._home.memory.records(self._places.session(*ids))
         if (head := next((each for each in records if each.key == HEAD), None)) is None:
             return None
-        session, own = self._session(ids, _head(head), *begun), list(filter(is_event, records))
+        own, edits = list(filter(is_event, records)), _edits(records, _head(head))
+        session = self._session(ids, _head(head), *begun, edits)
         if config.after_timestamp is not None:
             own = [each for each in own if events.stored(each)["about"]["timestamp"] >= config.after_timestamp]
         if config.num_recent_events is not None:
             own = own[max(len(own) - config.num_recent_events, 0) :]
-        session.events = list(map(events.unpacked, own))
+        session.events = [events.unpacked(each, edits) for each in own]
         return session
 
     def _listed(self, app_name: str, user_id: str | None) -> Iterator[Session]:
@@ -164,14 +183,26 @@ class UnghostSessionService(BaseSessionService):
             if head := self._home.peek(HEAD, namespace):
                 yield self._session((app_name, name_of(namespace[-3]), name_of(namespace[-1])), _head(head), *begun)
 
-    def _session(self, ids: _Ids, head: dict[str, Any], run: Run, mark: int) -> Session:
+    def _session(
+        self, ids: _Ids, head: dict[str, Any], run: Run, mark: int, edits: events.Edits = events.UNEDITED
+    ) -> Session:
         state = events.merged({scope: self._state(place) for scope, place in self._scopes(ids).items()})
         session = ReadSession(app_name=ids[0], user_id=ids[1], id=ids[2], state=state, last_update_time=head["updated"])
-        return session.noting(Reading(run, mark, head["epoch"], ids[:2]))
+        return session.noting(Reading(run, mark, head["epoch"], ids[:2], edits))
 
 
 def _head(record: Record) -> dict[str, Any]:
     return value_of(record, "length", "epoch", "updated")
+
+
+def _edits(records: list[Record], head: dict[str, Any]) -> events.Edits:
+    """Count what forgets have done to a session's events. Every further change gives another answer."""
+    own = list(filter(is_event, records))
+    return head["length"] - len(own), sum(each.ref.version - 1 for each in own)
+
+
+def _deltas(event: Draft) -> dict[str, Any]:
+    return dict(msgspec.json.decode(event.value)["state"])
 
 
 def _draft(key: str, fields: dict[str, Any], namespace: Namespace, subjects: tuple[str, ...]) -> Draft:
