@@ -19,6 +19,7 @@ from unghost.store.storage import KeyAllocation, Storage
 _UNATTRIBUTED = ("unattributed",)
 _UNOWNED = "unowned"
 _CAUGHT_UP = ("noted",)
+_ALL_WRITERS = ("all writers",)  # Everybody who has written this namespace's shared record has a note on it.
 _ENOUGH = 1000  # Counting stops here, so a caution says "at least".
 _PAGE = 256
 
@@ -37,13 +38,46 @@ def note_unowned(storage: Storage, allocation: KeyAllocation, namespace: Namespa
             groups.add_note(storage, allocation, Kind.NAMESPACE, slot, (_UNOWNED, path[-1]))
 
 
+def has_writers(storage: Storage, namespace: Namespace, subjects: Iterable[str]) -> bool:
+    """Whether `note_writers` has nothing to add."""
+    slots = groups.slots_of(storage, Kind.NAMESPACE, namespace)
+    return all(slots & groups.noted(storage, (*_UNATTRIBUTED, subject)) for subject in subjects)
+
+
+def note_writers(storage: Storage, namespace: Namespace, key: str, subjects: Iterable[str]) -> None:
+    """Note that these people are about to write a record that is nobody's. The notes outlast their own records."""
+    with storage.transaction() as allocation:
+        slot = groups.ensure(storage, allocation, Kind.NAMESPACE, namespace)[-1].row.slot
+        if not _has_record(storage, namespace, key):
+            groups.add_note(storage, allocation, Kind.NAMESPACE, slot, _ALL_WRITERS)
+        for subject in subjects:
+            groups.add_note(storage, allocation, Kind.NAMESPACE, slot, (*_UNATTRIBUTED, subject))
+
+
+def _has_record(storage: Storage, namespace: Namespace, key: str) -> bool:
+    return bool((tag := groups.record_tag(storage, namespace, key)) and storage.tables.tagged(tag))
+
+
+def _apps_with_unknown_writers(storage: Storage, subject: str) -> set[int]:
+    """Find the ADK apps that a person uses and whose state was imported, or written by a release without notes."""
+    kinds = storage.tables.alike(sorted(groups.slots_of(storage, Kind.SUBJECT, (subject,))))
+    # The shortest path has "adk", the app, the user and the subject. One of a user's sessions stands for them all.
+    deep = {tuple(refs[:-2]): kind for kind in kinds if len(refs := unpack_refs(kind.groups)) >= 4}
+    paths = [path for path, _ in names_of(storage, deep.values())] if deep else []
+    apps = {path[: at + 2] for path in paths for at, label in enumerate(path[:-2]) if label == "adk"}
+    shared = (app for app in apps if _has_record(storage, app, "state"))
+    slots = {slot for app in shared for slot in groups.slots_of(storage, Kind.NAMESPACE, app)}
+    return slots and slots - groups.noted(storage, _ALL_WRITERS)
+
+
 def count(storage: Storage, subject: str) -> int:
     """Count such records, which may be this person's."""
     noted = groups.noted(storage, _UNATTRIBUTED)
     found = list(_without_subjects(storage, noted))
     if None in noted:
         found += [kind for kind in storage.tables.alike(None) if not kind.groups]
-    found += _without_subjects(storage, groups.noted(storage, (*_UNATTRIBUTED, subject)), below=True)
+    labelled = groups.noted(storage, (*_UNATTRIBUTED, subject)) | _apps_with_unknown_writers(storage, subject)
+    found += _without_subjects(storage, labelled, below=True)
     if unowned := sorted(slot for slot in groups.noted(storage, (_UNOWNED, subject)) if slot is not None):
         own, kinds = groups.slots_of(storage, Kind.SUBJECT, (subject,)), storage.tables.alike(unowned)
         found += [kind for kind in kinds if own.isdisjoint(ref.slot for ref in unpack_refs(kind.groups))]
