@@ -517,7 +517,7 @@ def fetch(where: str, tool_context):
 
 @pytest.mark.parametrize("where", ["latin-1", "utf-16", "pdf", "result", "state", "response"])
 @in_a_loop
-async def test_a_file_that_cannot_be_searched_keeps_the_case_open(app, where):
+async def test_a_file_that_cannot_be_searched_is_a_caution(app, where):
     if where == "response":
         file = types.FunctionResponsePart.from_bytes(data=LATIN, mime_type="text/plain")
         response = Part(function_response=types.FunctionResponse(name="fetch", response={}, parts=[file]))
@@ -528,21 +528,19 @@ async def test_a_file_that_cannot_be_searched_keeps_the_case_open(app, where):
         data = PHONE.encode(where) if where == "utf-16" else LATIN
         await app.run(Part.from_bytes(data=data, mime_type="application/pdf" if where == "pdf" else "text/plain"), "Ok")
     receipt = app.memory.forget_mentions([PHONE], subject="alice")
-    assert receipt.status == "unverified"
-    assert "UTF-8" in receipt.signals[0].reason
-    assert app.memory.forget_about("my number", subject="alice", judge=lambda *_: []).status == "unverified"
-    await app.sessions.delete_session(**CHAT)
-    app.memory.sweep()
-    assert app.memory.cases() == []
+    assert codes(receipt) == ["not-searched"]
+    assert "attached file" in receipt.summary
+    assert codes(app.memory.forget_about("my number", subject="alice", judge=lambda *_: [])) == ["not-searched"]
 
 
 @in_a_loop
-async def test_an_image_or_a_file_that_goes_opens_no_case(app):
+async def test_an_image_or_a_file_that_goes_is_no_caution(app):
     await app.run(Part.from_bytes(data=b"\x89PNG\0", mime_type="image/png"), "Nice.")
     await app.run(Part.from_bytes(data=LATIN, mime_type="text/plain"), "Noted.")
     receipt = app.memory.forget_about("file", subject="alice", judge=lambda _, c: [x for x in c if "plain" in x.text])
     assert receipt.status == "erased"
-    assert app.memory.forget_mentions([PHONE], subject="alice").status == "absent"
+    assert "not-searched" not in codes(receipt)
+    assert codes(app.memory.forget_mentions([PHONE], subject="alice")) == []
 
 
 # The app's state

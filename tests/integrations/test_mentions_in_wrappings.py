@@ -210,3 +210,35 @@ def test_what_an_mcp_client_wrote_reads_back_redacted(memory):
         agent("write", key="note", value=f"met {NAME}")
         assert memory.forget_mentions(NAME, namespace="u").status == "erased"
         assert agent("read", key="note")["value"] == "met [redacted]"
+
+
+ENCODED = base64.b64encode(f"Signed, {NAME}".encode()).decode()
+PDF = f"data:application/pdf;base64,{ENCODED}"
+
+
+@pytest.mark.parametrize(
+    ("block", "is_unread"),
+    [
+        ({"type": "file", "base64": ENCODED, "mime_type": "text/plain"}, True),
+        ({"type": "file", "source_type": "base64", "data": ENCODED, "mime_type": "application/pdf"}, True),
+        ({"type": "file", "file": {"filename": "a.pdf", "file_data": PDF}}, True),
+        ({"type": "input_file", "filename": "a.pdf", "file_data": PDF}, True),
+        ({"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ENCODED}}, True),
+        ({"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Unsigned"}}, False),
+        ({"type": "input_file", "file_id": "file-1"}, False),
+        ({"type": "media", "mime_type": "image/png", "data": ENCODED}, False),
+    ],
+)
+def test_an_attached_document_that_cannot_be_searched_is_a_caution(memory, session, langgraph, block, is_unread):
+    from langgraph.graph import START, MessagesState, StateGraph
+
+    message = {"role": "user", "content": [{"type": "text", "text": f"From {NAME}"}, block]}
+    run(session.add_items([message]))
+    graph = StateGraph(MessagesState).add_node("reply", lambda state: {}).add_edge(START, "reply")
+    saver = langgraph.UnghostSaver(memory, subjects=lambda config: ["ann"])
+    graph.compile(checkpointer=saver).invoke({"messages": [message]}, thread("t"))
+    for where in ({"namespace": "u"}, {"subject": "ann"}):
+        for status in ("erased", "absent"):
+            receipt = memory.forget_mentions(NAME, **where)
+            assert receipt.status == status
+            assert ("not-searched" in [each.code for each in receipt.cautions]) == is_unread

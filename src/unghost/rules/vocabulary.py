@@ -210,6 +210,12 @@ CAUTIONS = {
         "Something close to the text remains in {}.",
         "Read the near misses, and forget those spellings too if they are the same.",
     ),
+    "unread_files": (
+        "not-searched",
+        "record",
+        "An attached file in {} could not be searched, so the data may still be in that file.",
+        "If the file may have it, forget that message or its conversation.",
+    ),
     "near_matches": (
         "near-misses",
         "record",

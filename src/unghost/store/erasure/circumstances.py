@@ -66,6 +66,7 @@ def of_revision(
     staying: Collection[int],
     emptied: Collection[int],
     near_misses: int,
+    unread_files: int,
 ) -> Circumstances | None:
     """Look around a redaction, in which the rows `staying` get successors. Returns None if all is ordinary."""
     going = [row for slot, row in selection.rows.items() if slot not in staying or slot in emptied]
@@ -74,6 +75,7 @@ def of_revision(
     found = replace(
         _around(storage, selection, searched, going),
         near_misses=near_misses,
+        unread_files=unread_files,
         rekeyed=len(staying) if outdated else 0,
         earlier_versions=len(selection.rekeyed),
     )

@@ -80,6 +80,7 @@ class Walk:
         return name
 
     def message(self, item: Any) -> Any:
+        self.files(item)
         noted: list[Any] = []
         edited = message_with(item, self._whole, noted)
         self.about(noted)
@@ -87,6 +88,9 @@ class Walk:
 
     def about(self, part: Any) -> None:
         """Meet what a program noted, such as a model's name."""
+
+    def files(self, part: Any) -> None:
+        """Meet a part that may have an attached file somewhere in it."""
 
     def fixed(self, part: Any) -> None:
         """Meet what may be somebody's data, but cannot be edited."""
@@ -111,7 +115,7 @@ class Walk:
 
     def state(self, fields: dict[Any, Any]) -> dict[Any, Any]:
         """Go through named values, which are no message whatever their names are."""
-        self.opaque |= _has_unread_file(fields)
+        self.files(fields)
         return self._fields(fields)
 
     def _whole(self, value: Any, name: str = "") -> Any:
@@ -156,7 +160,7 @@ class Walk:
     def event_record(self, value: dict[str, Any]) -> dict[str, Any]:
         """Go through an event of an ADK session, as integrations/adk/events.py writes it."""
         self.about([each for each in leaves(value["about"]) if isinstance(each, str)])
-        self.opaque |= _has_unread_file([value["item"], value["more"]])
+        self.files(value["more"])
         items = [self.message(each) for each in value["item"]]
         # An agent's `output_key` repeats its answer in the state. That copy goes when the answer is emptied.
         gone = [_answer(old) for old, new in zip(value["item"], items, strict=True) if _answer(new) == MARKER]
@@ -310,16 +314,28 @@ def _answer(item: Any) -> str:
 
 
 def _has_unread_file(value: Any) -> bool:
-    """Whether ADK's data has a document that is still in base64. Images, audio and video have no text to search."""
+    """Whether some data has a document that is still in base64. Images, audio and video have no text to search."""
     match value:
         case {"inline_data": {"data": str(data), **rest}} if data not in ("", MARKER):
             return not str(rest.get("mime_type")).lower().startswith(_MEDIA)
+        case {"type": "file" | "input_file" | "document" | "media"} if _has_file_data(value):
+            return not str(value.get("mime_type")).lower().startswith(_MEDIA)
         case dict() | list():
             return any(map(_has_unread_file, value.values() if isinstance(value, dict) else value))
         case str() if '"inline_data"' in value:  # The data of a call or a response is one text.
             with suppress(ValueError, RecursionError):
                 return _has_unread_file(msgspec.json.decode(value))
     return False
+
+
+def _has_file_data(block: dict[str, Any]) -> bool:
+    """Whether a block carries its file encoded, and not as text, a link or a provider's id."""
+    if "text" in (block.get("type"), block.get("source_type")):
+        return False
+    is_here = any(block.get(name) not in (None, "", MARKER) for name in ("base64", "data", "file_data"))
+    return is_here or any(
+        isinstance(inner := block.get(name), dict) and _has_file_data(inner) for name in ("file", "source")
+    )
 
 
 def _is_history(part: Any) -> bool:
@@ -362,6 +378,10 @@ class Parts(Walk):
     def __init__(self) -> None:
         self.said: list[Any] = []
         self.noted: list[Any] = []
+        self.has_unread_file = False
+
+    def files(self, part: Any) -> None:
+        self.has_unread_file = self.has_unread_file or _has_unread_file(part)
 
     def leaf(self, value: Any, name: str) -> Any:
         self.said.append(value)

@@ -44,6 +44,9 @@ class Metadata(NamedTuple):
     value: Any
 
 
+UNREAD_FILE = Metadata(())  # Among a record's parts, it stands for an attached document that no search can read.
+
+
 class RecordLayout:
     """How an integration lays out its records. As it stands, it is that of a plain record: all of it is the user's."""
 
@@ -180,17 +183,13 @@ class Conversation(RecordLayout):
     """One of ours that has messages. A `Walk` both reads and edits it."""
 
     own_keys = True
-    opaque_reason = (
-        "an attached file is not plain UTF-8 text, so it could not be searched; "
-        "delete its session, or forget the namespace whose state has it"
-    )
 
     def walked(self, key: str, value: Any, walk: Walk) -> Any:
         raise NotImplementedError
 
     def content(self, key: str, value: Any) -> Content:
         self.walked(key, value, found := Parts())
-        return Content([*found.said, Metadata(found.noted)], found.opaque)
+        return Content([*found.said, Metadata(found.noted), *[UNREAD_FILE] * found.has_unread_file], found.opaque)
 
 
 class _Session(Conversation):

@@ -244,7 +244,7 @@ def without(asked: Request, layout: RecordLayout, key: str, value: Any) -> Any:
     """
 
     def is_clean(left: Any) -> bool:
-        return left is not None and not _mentions(asked.matcher, _suspects(asked.matcher, layout, key, left)[0])
+        return left is not None and not _mentions(asked.matcher, _suspects(asked.matcher, layout, key, left).texts)
 
     if is_clean(value):
         return value
@@ -303,8 +303,13 @@ def _read(asked: Request, record: Payload | Draft) -> tuple[RecordLayout, Any]:
     return layouts.owner(asked.layouts, record.namespace, record.key, value), value
 
 
-def _suspects(matcher: Matcher, layout: RecordLayout, key: str, value: Any) -> tuple[_Texts, bool]:
-    """Return a record's texts if a mention could be among them, and whether a part could not be searched."""
+class _Suspects(NamedTuple):
+    texts: _Texts  # A record's texts, if a mention could be among them.
+    opaque: bool  # A part could not be decoded.
+    has_unread_file: bool
+
+
+def _suspects(matcher: Matcher, layout: RecordLayout, key: str, value: Any) -> _Suspects:
     parts, opaque = layout.content(key, value)
     texts = _Texts("" if layout.own_keys else key, [], [])
     for part in parts:
@@ -312,7 +317,8 @@ def _suspects(matcher: Matcher, layout: RecordLayout, key: str, value: Any) -> t
             (texts.metadata if isinstance(part, Metadata) else texts.said).extend(texts_in(part))
         except (ValueError, TypeError, RecursionError):
             opaque = True
-    return texts if matcher.could_be_in(" ".join([texts.key, *texts.said, *texts.metadata])) else _NOTHING, opaque
+    is_suspect = matcher.could_be_in(" ".join([texts.key, *texts.said, *texts.metadata]))
+    return _Suspects(texts if is_suspect else _NOTHING, opaque, any(part is layouts.UNREAD_FILE for part in parts))
 
 
 def _mentions(matcher: Matcher, texts: _Texts) -> bool:
@@ -342,6 +348,7 @@ class Search:
         self._emptied: set[int] = set()
         self._rekey: list[Opened] = []
         self._near: list[Row] = []
+        self._with_files: set[int] = set()
         self._damaged: dict[int, Row] = {}
         self._gaps: dict[_Gap, list[int]] = {}  # With the slots of the records that keep it open.
         self._whole: set[tuple[Namespace, str]] = set()  # Where all the records go of the layouts with this label.
@@ -373,6 +380,7 @@ class Search:
             rekey=[opened for opened in self._rekey if opened.row.slot not in self._remove],
             gaps=self._open_gaps(),
             near_misses=[row for row in self._near if row.slot not in self._remove],
+            unread_files=len(self._with_files - self._remove.keys()),
             searched=self.asked.area,
             reached=self._reached,
         )
@@ -396,17 +404,15 @@ class Search:
         """Decide whether one record stays, gets a new key, is redacted or goes. Returns whether it is of any note."""
         row, payload = opened.row, opened.payload
         layout, value = _read(self.asked, payload)
-        suspects, opaque = _suspects(self.matcher, layout, payload.key, value)
+        suspects, opaque, has_unread_file = _suspects(self.matcher, layout, payload.key, value)
         left = self._edit(payload, layout, value) if self._edit else value
-        noted = suspects is not _NOTHING or left != value
+        noted = suspects is not _NOTHING or left != value or has_unread_file
         if _mentions(self.matcher, suspects) or left != value:
-            clean = None if left is None else without(self.asked, layout, payload.key, left)
-            self._change(opened, layout, clean)
-            if opaque and clean is not None and layout is layouts.SESSION:  # A file goes with its message.
-                opaque = layout.content(payload.key, clean).opaque
+            self._change(opened, layout, None if left is None else without(self.asked, layout, payload.key, left))
             self._emptied.update([row.slot] if left != value or not self.asked.redact else [])
         else:
             self._note_near(row, suspects)
+            self._with_files.update([row.slot] * has_unread_file)
             # A backup may hold a version that did mention it.
             encoded = bool(payload.layout) or layouts.is_encoded(layout, payload.key, value)
             if history and history.may_have_had(opened, encoded=encoded):
@@ -427,7 +433,9 @@ class Search:
         if left is not None and len(encoded := msgspec.json.encode(left)) <= MAX_VALUE_BYTES:
             # The old value and vector are let go of at once, so that memory does not hold both for every match.
             old = replace(opened, payload=replace(payload, value=encoded, vector=payload.vector and None, pieces=None))
-            self._note_near(old.row, _suspects(self.matcher, layout, payload.key, left)[0])
+            remaining = _suspects(self.matcher, layout, payload.key, left)
+            self._note_near(old.row, remaining.texts)
+            self._with_files.update([old.row.slot] * remaining.has_unread_file)
             self._rewrite.append((old, remainder(old, encoded)))
         elif layout is layouts.THREAD or layout.indivisible:
             self._whole.add((payload.namespace, layout.label))

@@ -52,6 +52,7 @@ class Revision:
     # By reason: what could not be searched or cleaned. The case stays open until those keys are destroyed.
     gaps: Mapping[str, Sequence[Row | GroupRow]] = field(default_factory=dict)
     near_misses: Sequence[Row] = ()
+    unread_files: int = 0  # Records that stay with an attached document which could not be searched.
     searched: Area | None = None  # A write to it that is under way may have what was looked for.
     reached: Collection[Area] = ()  # Where a search of everywhere changed something.
 
@@ -154,7 +155,13 @@ def _circumstances(
 ) -> Circumstances | None:
     staying = {old.row.slot for old, _ in changes}
     around = circumstances.of_revision(
-        storage, selection, revision.searched, staying, revision.emptied, len(revision.near_misses)
+        storage,
+        selection,
+        revision.searched,
+        staying,
+        revision.emptied,
+        len(revision.near_misses),
+        revision.unread_files,
     )
     return replace(around or ORDINARY, judged=True) if revision.operation is Operation.FORGET_ABOUT else around
 
