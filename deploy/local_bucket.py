@@ -17,7 +17,12 @@ def program():
 
 
 def server(folder):
-    return Server(folder, "bucket", folder / "bucket" / "s3.json", signal.SIGTERM)
+    """Describe the server's process, which is stopped by a kill.
+
+    Asked politely, its master ends first, and its filer then tries to reach that for half a minute. A write is in the
+    files before it is answered, so a kill loses none.
+    """
+    return Server(folder, "bucket", folder / "bucket" / "s3.json", signal.SIGKILL)
 
 
 def command(folder, ports, key, secret):

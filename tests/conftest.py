@@ -9,7 +9,7 @@ from unghost.store.erasure import late_writes
 
 from support import Clock, sides
 from support.cli import runner
-from support.servers import cluster_home, either_way, pooler, postgres, s3, vault  # noqa: F401
+from support.servers import cluster_home, either_way, pooler, postgres, s3, start_s3_early, starting_s3, vault  # noqa: F401
 from support.sides.plugin import (  # noqa: F401
     data_server,
     keys_server,

@@ -42,7 +42,7 @@ def deploy(*arguments):
 @pytest.mark.parametrize("keys", ["vault", "bucket"])
 def test_the_cluster_serves_the_commands_and_keeps_its_data_through_a_stop(folder, tmp_path, keys, request):
     if keys == "bucket":
-        request.getfixturevalue("s3")  # For its skip.
+        request.getfixturevalue("starting_s3")  # For its skip.
 
     def shell(script, *options):
         started = deploy("start", folder, *options)

@@ -61,6 +61,13 @@ class Server(NamedTuple):
 
 @contextmanager
 def seaweedfs(folder):
+    with starting_seaweedfs(folder) as when_ready:
+        yield when_ready()
+
+
+@contextmanager
+def starting_seaweedfs(folder):
+    """Start the server, and yield a function that waits until it takes writes and then returns it."""
     pytest.importorskip("boto3")
     with mock.patch.object(sys, "path", [str(ROOT / "deploy"), *sys.path]):
         import local_bucket
@@ -74,10 +81,14 @@ def seaweedfs(folder):
     guest = {"name": GUEST, "credentials": [{"accessKey": GUEST, "secretKey": SECRET}], "actions": ["Read:nothing"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [*users, guest]}))
     with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as process:
-        try:
+
+        def when_ready():
             server = Server(ports["s3.port"], local_bucket.client(ports["s3.port"], KEY, SECRET))
             wait_for(lambda: local_bucket.takes_writes(server.s3))
-            yield server
+            return server
+
+        try:
+            yield when_ready
         finally:
             process.kill()
 

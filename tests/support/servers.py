@@ -1,13 +1,14 @@
 """Fixtures: PostgreSQL, Vault and an S3 server, each started once for all the tests of a process."""
 
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 import pytest
 
 import unghost
 
-from .bucket import seaweedfs
+from .bucket import starting_seaweedfs
 from .pooler import pgbouncer
 from .stores.langgraph_postgres import cluster
 from .vault import TOKEN, dev_server
@@ -35,9 +36,22 @@ def vault():
 
 
 @pytest.fixture(scope="session")
-def s3(tmp_path_factory):
-    with seaweedfs(tmp_path_factory.mktemp("s3")) as started:
-        yield started
+def starting_s3(tmp_path_factory):
+    with starting_seaweedfs(tmp_path_factory.mktemp("s3")) as when_ready:
+        yield when_ready
+
+
+@pytest.fixture(scope="session", autouse=True)
+def start_s3_early(request):
+    """Start the S3 server before the first test, since it refuses writes for 15 s and no setting shortens that."""
+    if any("s3" in item.fixturenames for item in request.session.items):
+        with suppress(pytest.skip.Exception, pytest.fail.Exception):  # Pytest raises it again for the tests that ask.
+            request.getfixturevalue("starting_s3")
+
+
+@pytest.fixture(scope="session")
+def s3(starting_s3):
+    return starting_s3()
 
 
 @pytest.fixture
