@@ -15,14 +15,14 @@ from unghost.keyring.paged import arrival
 from unghost.keyring.vault.client import Client
 from unghost.store.key_admin import key_move
 
-from support import DAY, codes, contents, posix_only, problems
+from support import DAY, codes, posix_only
 from support.bucket import error, replicating
 from support.crashes import killed_at
+from support.moves import assert_arrived, fill
 from support.sides.vault import Secrets
 from support.threads import stopped
 
 pytestmark = posix_only
-LEFT = {"b": "bystander", "c": "later"}
 
 
 @pytest.fixture(params=["sqlite+folder", "sqlite+vault", "postgres+folder", "postgres+vault"])
@@ -32,21 +32,6 @@ def old(request, home, cluster_home, monkeypatch):
     return str(home) if data == "sqlite" else cluster_home.home, str(
         home / "keys"
     ) if keys == "folder" else cluster_home.keys
-
-
-def fill(home, keys):
-    with unghost.open(home, keys=keys) as memory:
-        memory.write_many([("a", "secret"), *LEFT.items()])
-        memory.write("held", 1, subjects=["bob"])
-        memory.hold(subject="bob", reference="CASE-1")
-        return [memory.forget("a"), memory.forget_subject("bob")]
-
-
-def assert_arrived(home, keys, receipts):
-    with unghost.open(home, keys=keys, create=False) as memory:
-        assert (contents(memory), memory.receipts(), problems(memory)) == (LEFT, receipts, ["cases"])
-        assert unghost.verify_receipt(receipts[0].to_json(), memory.public_key()).complete
-        assert [receipt.status for receipt in memory.release(memory.holds()[0].id)] == ["erased"]
 
 
 def has_keys(found):

@@ -15,27 +15,12 @@ from unghost.store import locations
 from unghost.store.engines.postgres import address as postgres_address
 from unghost.store.key_admin import cluster_move
 
-from support import contents, posix_only, problems
+from support import posix_only
 from support.crashes import killed_at
+from support.moves import assert_arrived, fill
 from support.sides.vault import Secrets
 
 pytestmark = posix_only
-LEFT = {"b": "bystander", "c": "later"}
-
-
-def fill(home):
-    with unghost.open(home) as memory:
-        memory.write_many([("a", "secret"), *LEFT.items()])
-        memory.write("held", 1, subjects=["bob"])
-        memory.hold(subject="bob", reference="CASE-1")
-        return [memory.forget("a"), memory.forget_subject("bob")]
-
-
-def assert_arrived(home, keys, receipts):
-    with unghost.open(home, keys=keys, create=False) as memory:
-        assert (contents(memory), memory.receipts(), problems(memory)) == (LEFT, receipts, ["cases"])
-        assert unghost.verify_receipt(receipts[0].to_json(), memory.public_key()).complete
-        assert [receipt.status for receipt in memory.release(memory.holds()[0].id)] == ["erased"]
 
 
 def test_everything_arrives_and_every_old_keyring_is_overwritten(cli, home, cluster_home):
