@@ -114,8 +114,10 @@ def attach(where: Locations, clock: Callable[[], float], policy: LastGood | None
 
 def require_fit(storage: Storage) -> None:
     """Refuse a key server that would lose the keys. It is asked once, as a memory is opened."""
-    if isinstance(storage.keyring, PagedKeyring) and storage.keyring.store.require_fit(new=False).replicated:
-        storage.keyring.unread_settings()  # It notes the replica.
+    if isinstance(keyring := storage.keyring, PagedKeyring):
+        found = keyring.store.require_fit(new=False)
+        with suppress(KeyringError):  # A client that may only read still opens. Each forget looks again.
+            keyring.note_replica(found)
 
 
 class DataSide(NamedTuple):
@@ -265,7 +267,10 @@ def _server_key_side(
 
 
 class _NoLock:
-    """For a cluster's keys without its data, whose lock that is. Every call then reads the head."""
+    """Stands in for a cluster's database while its keys are opened alone, which is only to read them.
+
+    Its view never stays the same, so every call reads the head. Nothing takes the lock, so it has no methods for that.
+    """
 
     shared = True
 

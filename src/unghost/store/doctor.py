@@ -305,7 +305,7 @@ def _last(storage: Storage, event: Event) -> str | None:
 
 
 def _key_server(storage: Storage, keyring: PagedKeyring) -> list[Finding]:
-    keyring.unread_settings()  # It notes a replica.
+    keyring.look_for_copies()
     remarks = [Finding(each.check, each.ok, each.detail, advice=each.advice) for each in keyring.store.remarks()]
     reserve = [_reserve(keyring)] if isinstance(keyring.store.address, VaultAddress) else []
     return [*remarks, *_stray(storage), _snapshots(keyring), *reserve]

@@ -24,6 +24,12 @@ def recall(storage: Storage) -> None:
         keyring.declare(_in_open_cases(storage) if logged is None else logged)
 
 
+def look_for_replica(storage: Storage) -> None:
+    """Note in the head if the key server's settings show a replica, which counts as a snapshot without an end."""
+    if isinstance(keyring := storage.keyring, PagedKeyring):
+        keyring.look_for_copies()
+
+
 def settle(storage: Storage) -> None:
     """Bring the head and the ledger up to the longest declaration. The caller holds the lock."""
     recall(storage)

@@ -95,11 +95,10 @@ class Bucket:
         found = settings.require_fit(self._api, new=new)
         if new:
             self._prove_conditions()
-        return Copies(found.replicated, found.unread)
+        return found.copies
 
     def copies(self) -> Copies:
-        found = settings.read(self._api)
-        return Copies(found.replicated, found.unread)
+        return settings.read(self._api).copies
 
     def remarks(self) -> list[Remark]:
         return settings.remarks(self._api, self._key("head"))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from unghost.errors import KeyringError
 from unghost.keyring.bucket.api import Api, Refused
 from unghost.keyring.paged import parallel
-from unghost.keyring.paged.store import Remark
+from unghost.keyring.paged.store import Copies, Remark
 
 _OPERATIONS = {
     "replication": "get_bucket_replication",
@@ -32,6 +32,10 @@ class Settings(NamedTuple):
     locked: bool
     expiring: bool
     unread: tuple[str, ...]
+
+    @property
+    def copies(self) -> Copies:
+        return Copies(self.replicated, self.unread)
 
 
 def read(api: Api) -> Settings:

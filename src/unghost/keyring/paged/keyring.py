@@ -93,16 +93,24 @@ class PagedKeyring:
         """Note in the head that snapshots are kept at least so long, and as long as this client's URL says."""
         self.follower.declare(head.longest(kept, self.store.address.snapshots))
 
-    def unread_settings(self) -> tuple[str, ...]:
+    def note_replica(self, found: Copies) -> None:
+        """Declare snapshots without an end if the settings show a replica, since it stays when its rule is removed."""
+        if found.replicated:
+            self.declare(head.FOREVER)
+
+    def look_for_copies(self) -> Copies:
+        """Read the server's settings, once in each turn of the lock, and note a replica."""
         if not self.lock.turn or self._copies[0] != self.lock.turn:
             try:
                 found = self.store.copies()
-                if found.replicated:  # The replica stays when its rule is removed.
-                    self.declare(head.FOREVER)
+                self.note_replica(found)
             except KeyringError:
                 found = Copies(unread=("replication",))
             self._copies = (self.lock.turn, found)
-        return self._copies[1].unread
+        return self._copies[1]
+
+    def unread_settings(self) -> tuple[str, ...]:
+        return self.look_for_copies().unread
 
     def stray_folder(self) -> Path | None:
         return self._usual if self._usual and stray.lies_in(self._usual, self.home) else None

@@ -227,7 +227,7 @@ def with_snapshots(storage: Storage, evidence: Evidence, gone_at: float | None) 
 
 def due_for_judging(storage: Storage) -> list[Entry]:
     """List the open cases' intents, but for those that nothing but time can change."""
-    storage.keyring.unread_settings()  # So that a sweep notes a replica, whose rule may be gone by the next forget.
+    snapshots.look_for_replica(storage)  # Its rule may be gone by the next forget.
     if not storage.keyring.traits.snapshots or storage.journal.state().restore_pending:
         return list(map(storage.journal.entry, storage.journal.open_cases()))
     revived_at = _revived_at(storage)
