@@ -17,9 +17,9 @@ from unghost.keyring.paged.keyring import PagedKeyring
 from unghost.keyring.protocol import Destruction, NeedsTurn
 from unghost.keyring.slots import Cause, Kind, key_id
 from unghost.store.attempts.overlay import Overlay
-from unghost.store.attempts.tables import Query, Remembered, Steady
+from unghost.store.attempts.tables import Remembered, Steady
 from unghost.store.crypto import Row
-from unghost.store.engines.protocol import ConnectionLost, Overtaken
+from unghost.store.engines.protocol import ConnectionLost, Overtaken, Query
 from unghost.store.erasure import late_writes
 from unghost.store.sql import journal, tables
 from unghost.store.storage import GROUPS, KeyAllocation, Storage

@@ -11,11 +11,10 @@ from typing import Any, cast
 from unghost.keyring.protocol import NeedsTurn
 from unghost.keyring.slots import Kind
 from unghost.store.crypto import Row
-from unghost.store.engines.protocol import Engine, marks
+from unghost.store.engines.protocol import Engine, Query, marks
 from unghost.store.sql.tables import GROUP, PAGE, ROW, GroupRow, Tables, checked_row, pages
 from unghost.store.storage import keep
 
-Query = tuple[str, Sequence[object]]
 Ask = Callable[[Sequence[Query]], list[list[Any]]]
 
 _MOST_REMEMBERED = 32 << 20  # Bytes.
@@ -121,6 +120,7 @@ class AttemptTables(Tables):
         self.groups_read: dict[bytes, list[GroupRow]] = {}
         self.groups_made: dict[int, GroupRow] = {}
         self._made_by_tag: dict[bytes, list[GroupRow]] = {}
+        self._made_by_parent: dict[int | None, list[GroupRow]] = {}
         self._forgotten: dict[bytes, int] = {}
         self.changes = Changes()
         self._changing = Tables(cast(Engine, self.changes))
@@ -172,7 +172,7 @@ class AttemptTables(Tables):
         return {row.tag for row in self.current_of(tags)}
 
     def newest(self, group: int | None, count: int) -> Iterator[Row]:
-        """It is not noted. Two clients that store a namespace's first vectors at once are not compared."""
+        """Read the newest rows without noting them, so two clients' first vectors in a namespace are not compared."""
         return iter(()) if group in self.groups_made else self._live.newest(group, count)
 
     def insert(self, rows: Iterable[Row]) -> None:
@@ -199,7 +199,7 @@ class AttemptTables(Tables):
         return [*self._made_by_tag.get(tag, ()), *self.groups_read[tag]]
 
     def children(self, group: int) -> list[GroupRow]:
-        made = [row for row in self.groups_made.values() if row.parent == group]
+        made = list(self._made_by_parent.get(group, ()))
         if group in self.groups_made:
             return made
         if group not in self._steady.children:
@@ -209,6 +209,7 @@ class AttemptTables(Tables):
     def add_group(self, group: GroupRow) -> None:
         self.groups_made[group.slot] = group
         self._made_by_tag.setdefault(group.tag, []).append(group)
+        self._made_by_parent.setdefault(group.parent, []).append(group)
 
     def groups_stored(self) -> None:
         """Take the groups that it made for read, now that they are committed."""

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from unghost.errors import StorageError
 from unghost.ledger.receipts import Check
 
+Query = tuple[str, Sequence[object]]  # The SQL and its arguments.
+
 CHANGES = ("INSERT", "UPDATE", "DELETE")
 LANE_BITS = 48  # In the log of changes, a number's higher bits are its lane.
 

@@ -17,11 +17,10 @@ from unghost.ledger.receipts import Check
 from unghost.store.engines.postgres import checks, schema, sessions, turns
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.postgres.pipeline import CONTENTION, Pipeline, Timeout
-from unghost.store.engines.protocol import CHANGES, ConnectionLost, Overtaken
+from unghost.store.engines.protocol import CHANGES, ConnectionLost, Overtaken, Query
 
 STANDBY_WAIT = 2.0
 
-Query = tuple[str, Sequence[object]]
 
 _MOST_QUEUED = 512
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"

@@ -13,8 +13,8 @@ from unghost.errors import StorageError
 from unghost.keyring.paged.freshness import View
 from unghost.store.crypto import Row
 from unghost.store.engines.postgres import checks
-from unghost.store.engines.postgres.engine import PostgresEngine, Query
-from unghost.store.engines.protocol import SETTLED
+from unghost.store.engines.postgres.engine import PostgresEngine
+from unghost.store.engines.protocol import SETTLED, Query
 
 _FILE = "pg_relation_filenode('records')"
 _DATABASE = "(SELECT oid::bigint FROM pg_database WHERE datname = current_database())"
