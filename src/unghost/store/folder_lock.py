@@ -71,25 +71,24 @@ class FolderLock:
         try:
             if self._lock:
                 self._nonce = os.urandom(8) if look else self._nonce
-                with suppress(
-                    Error, OSError
-                ):  # The files may be closed. The next turn then takes this one for cut short.
+                # The files may be closed. The next turn then takes this one for cut short.
+                with suppress(Error, OSError):
                     last = Tables(self._engine).last_change() if self._engine else ()
-                    self._write_note(False, next(iter(last), self._read_note()[2]))
+                    self._write_note(False, next(iter(last)) if last else self._read_note()[2])
                     return self._view(self._nonce) if look else None
             return None
         finally:
             self._unlock()
 
     def admit_writers(self, on_commit: bool) -> bool:
-        """Every writer takes the file's lock."""
+        """Admit none, since every writer takes the file's lock."""
         return False
 
     def exclude_writers(self) -> None:
         """Do nothing, since none was admitted."""
 
     def note_leased(self, lease: range) -> bool:
-        """The rows show which slots are in use."""
+        """Accept the lease without a note, since the rows show which slots are in use."""
         return True
 
     def _unlock(self) -> None:
@@ -121,14 +120,14 @@ class FolderLock:
         return b"", True, (0, 0)
 
     def _write_note(self, in_turn: bool, change: tuple[int, int]) -> None:
-        """It is not synced, since a power cut ends the run."""
+        """Write the note without a sync, since a power cut ends the run."""
         with open(os.open(self._note_path, os.O_RDWR | os.O_CREAT, 0o600), "wb", buffering=0) as note:
             note.write(_NOTE.pack(_FORMAT, self._nonce, in_turn, *change))
 
 
 @cache
 def _boot() -> bytes:
-    """Containers on one machine share its start, but not its name. Other systems than Linux give only the name."""
+    """Identify this start of the machine, which its containers share. Other systems than Linux give only its name."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_bytes()
     return platform.node().encode()

@@ -81,7 +81,8 @@ class Home:
         self._changing = False
         self._kept_locked = False
         self._policy_seen: Policy | None = None
-        self._snapshots_seen: float | None = -1.0
+        self._snapshots_seen: float | None = None
+        self._snapshots_settled = False  # Whether the ledger and the head are known to agree on `_snapshots_seen`.
         self._patient_from = 0.0
         self._marking: threading.Thread | None = None
         self._on_server, self._shared = isinstance(where.data_at, PostgresAddress), shared or _Shared()
@@ -446,9 +447,10 @@ class Home:
         storage.cache.require(storage.keyring.poll_head())
         if recovered := thorough or not storage.in_step():
             recovery.recover(storage, thorough=thorough)
-        if recovered or storage.keyring.traits.snapshots != self._snapshots_seen:
+        if recovered or not self._snapshots_settled or storage.keyring.traits.snapshots != self._snapshots_seen:
             snapshots.settle(storage)
             self._snapshots_seen = storage.keyring.traits.snapshots
+            self._snapshots_settled = True
         if self._shared.unsure:
             adopt(storage, self._shared.unsure)
         if storage.policy is not self._policy_seen:
@@ -471,7 +473,7 @@ class Home:
                 with suppress(StorageError):  # A full disk should not stop reads.
                     if not storage.in_step():
                         recovery.recover(storage)
-                        self._snapshots_seen = -1.0
+                        self._snapshots_settled = False
                 self._head_seen = storage.keyring.poll_head()
             finally:
                 storage.keyring.lock.release()

@@ -86,9 +86,13 @@ def sync_labels(storage: Storage) -> None:
     for numbers in chunks(storage.tables.slots_needed() if may_lack else 0):
         slots = dict(zip(numbers, storage.keyring.slots(numbers), strict=True))
         for row in storage.tables.records_in(numbers):
-            if slots[row.slot].id == row.id and slots[row.slot].label is None:
-                storage.keyring.label(row.slot, Kind.RECORD, [row.tag])
+            _label_if_missing(storage, row, slots[row.slot])
     storage.keyring.sync()
+
+
+def _label_if_missing(storage: Storage, row: Row | GroupRow, slot: Slot) -> None:
+    if slot.id == row.id and slot.label is None:
+        storage.keyring.label(row.slot, Kind.RECORD if isinstance(row, Row) else Kind(row.kind), [row.tag])
 
 
 def _agree(row: Row | GroupRow | None, slot: Slot, buried: dict[bytes, int]) -> bool:
@@ -221,9 +225,8 @@ def _compare(storage: Storage, known: dict[int, Row | GroupRow], slots: dict[int
             _adopt(storage, number, slot, left)
         elif slot.is_destroyed(row.key_ref):
             _bury(storage, row, left)
-        elif slot.id == row.id and slot.label is None:
-            kind = Kind.RECORD if isinstance(row, Row) else Kind(row.kind)
-            storage.keyring.label(number, kind, [row.tag])  # An older keyring has the key but no label.
+        else:
+            _label_if_missing(storage, row, slot)  # An older keyring has the key but no label.
 
 
 def _adopt(storage: Storage, number: int, slot: Slot, left: _Leftovers) -> None:
