@@ -334,9 +334,12 @@ def witness_area(identity: str, name: Name) -> Area:
     return ("witnesses", f"{identity} {_key(name)}")
 
 
+def stored_witness(home: HomeState, member: Member) -> Witness | None:
+    return load(home, witness_area(member.client, member.name), member.item, Witness)
+
+
 def items_of(home: HomeState, identity: str, name: Name) -> list[Item]:
-    raw = home.get(items_area(identity), _key(name))
-    return decode(raw, list[Item]) if raw else []
+    return load(home, items_area(identity), _key(name), list[Item]) or []
 
 
 def all_items(home: HomeState, identity: str) -> list[Item]:
@@ -362,14 +365,12 @@ def discard(home: HomeState, identity: str, names: list[Name], items: list[Item]
 
 
 def case_file(home: HomeState, transaction: str) -> CaseFile | None:
-    raw = home.get(CASES, transaction)
-    return decode(raw, CaseFile) if raw else None
+    return load(home, CASES, transaction, CaseFile)
 
 
 def any_case_file(home: HomeState, transaction: str) -> CaseFile | None:
     """Load a case that is open, or else one that was kept when it closed."""
-    raw = home.get(CASES, transaction) or home.get(_CLOSED, transaction)
-    return decode(raw, CaseFile) if raw else None
+    return case_file(home, transaction) or load(home, _CLOSED, transaction, CaseFile)
 
 
 def put_closed(home: HomeState, case: CaseFile) -> None:
@@ -382,6 +383,11 @@ def case_files(home: HomeState) -> list[CaseFile]:
 
 def put_cases(home: HomeState, cases: Iterable[CaseFile]) -> None:
     home.put({(CASES, case.transaction): encode(case) for case in cases})
+
+
+def load(home: HomeState, area: Area, key: str, kind: type[_T]) -> _T | None:
+    raw = home.get(area, key)
+    return decode(raw, kind) if raw else None
 
 
 def encode(state: object) -> bytes:
@@ -410,8 +416,7 @@ def discard_notes(home: HomeState, identity: str) -> None:
 
 
 def _notes(home: HomeState, identity: str) -> Notes:
-    raw = home.get(_NOTES, identity)
-    notes = decode(raw, Notes) if raw else Notes()
+    notes = load(home, _NOTES, identity, Notes) or Notes()
     return replace(notes, replicas=[], nodes=[*notes.nodes, *map(Node, notes.replicas)])
 
 

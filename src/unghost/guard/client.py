@@ -114,7 +114,7 @@ class BackendClient:
         if not self.has(part):
             by, instead = ("subject", "a namespace or a key") if part == "keys_of" else ("namespace", "a key")
             raise InvalidInput(f"{self.name} cannot list its records by {by} (it has no '{part}'). Name {instead}.")
-        return [self.name_of(key, labels) for labels, key in map(self._name, self.listed(part, within))]
+        return self._as_names(self.listed(part, within))
 
     def places(self, given: Iterable[Named]) -> list[Named]:
         """Turn each pattern that is all of a namespace into that, which the back end can also spell for a scan."""
@@ -133,7 +133,7 @@ class BackendClient:
             return self.names("keys_of", place.subject) if place.subject else self.names("keys", place.namespace)
         found = self.ask("keys_matching", place.pieces) if self.has("keys_matching") else None
         if found is not None:
-            return [self.name_of(key, labels) for labels, key in map(self._name, found)]
+            return self._as_names(found)
         return [name for name in self.names("keys", ()) if fits(self.flat_key(name), place.pieces)]
 
     def flat_key(self, name: Name) -> str:
@@ -249,6 +249,9 @@ class BackendClient:
     def _require(self, holds: bool, otherwise: str) -> None:
         if not holds:
             raise BackendError(f"{self.name} gave {otherwise}.")
+
+    def _as_names(self, given: Iterable[Any]) -> list[Name]:
+        return [self.name_of(key, labels) for labels, key in map(self._name, given)]
 
     def _name(self, given: Any) -> Name:
         match given:

@@ -143,15 +143,7 @@ class Inspection:
                     ):
                         (self.shared if needle in here.shared else self.overlapping).add(needle)
                     else:
-                        found.append(
-                            (
-                                needle,
-                                Found(
-                                    uncovered(client, table),
-                                    needle in here.shared,
-                                ),
-                            )
-                        )
+                        found.append((needle, Found(uncovered(client, table), needle in here.shared)))
         except BackendError:
             self.skipped.append(f"the tables beside {client.label()} could not be searched")
         for needle, find in found:

@@ -6,7 +6,7 @@ records counts only where it looks like a copy: many people say the same things,
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -246,6 +246,11 @@ def in_home(memory: Memory) -> Iterator[Part]:
         yield Part(name, name, value, strings_in(value), item["subjects"])
 
 
+def own_in_home(memory: Memory, subjects: Collection[str]) -> list[Name]:
+    """List the home's records and conversations that have one of these subjects."""
+    return [part.record for part in in_home(memory) if not set(part.subjects).isdisjoint(subjects)]
+
+
 # The open requests of a guard
 
 
@@ -283,7 +288,7 @@ def _sought(store: CaseStore, case: CaseFile, items: Mapping[BackendClient, list
 
     def listed(name: str) -> Iterable[Name]:
         if name == HOME:
-            return [part.record for part in in_home(store.port.memory) if not set(part.subjects).isdisjoint(subjects)]
+            return own_in_home(store.port.memory, subjects)
         client = next(client for client in items if client.name == name)
         try:
             return [each for item in items[client] for place in item.places or () for each in client.listing(place)]

@@ -190,8 +190,8 @@ class OpenCases:
         for member in (member for case in case_store.case_files(home) for member in case.pending):
             if member.client == client.identity:
                 self.names.add(member.name)
-            elif raw := home.get(case_store.witness_area(member.client, member.name), member.item):
-                self._elsewhere.setdefault(member.name, []).append(case_store.decode(raw, Witness))
+            elif witness := case_store.stored_witness(home, member):
+                self._elsewhere.setdefault(member.name, []).append(witness)
 
     def cover(self, name: Name | None) -> bool:
         if name is None or not (self.names or self._elsewhere):

@@ -176,8 +176,7 @@ class People:
 
     def _sought(self, person: Person, found: Sequence[Found]) -> mentions.Sought:
         def in_home(store: str) -> Iterable[Name]:
-            parts = mentions.in_home(self._store.port.memory) if store == HOME else ()
-            return [part.record for part in parts if not set(part.subjects).isdisjoint(person.subjects_in_home)]
+            return mentions.own_in_home(self._store.port.memory, person.subjects_in_home) if store == HOME else []
 
         texts = {
             each.entry.name: mentions.texts_of(each.selection.witnesses.values()) for each in found if each.selection

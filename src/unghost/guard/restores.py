@@ -67,8 +67,8 @@ def tags_of_record(tag: Tagger, name: Name, witness: Witness, parts: Sequence[Pa
 def keep(home: HomeState, transaction: str, client: str, store: str, tags: set[str], at: float | None = None) -> None:
     """Add to what a request keeps of one store, inside a transaction."""
     key = f"{transaction} {store or client}"
-    raw = home.get(_AREA, key)
-    earlier = case_store.decode(raw, Tags).tags if raw else set()
+    stored = case_store.load(home, _AREA, key, Tags)
+    earlier = stored.tags if stored else set()
     kept = Tags(transaction, client, store, time.time() if at is None else at, earlier | tags)
     home.put({(_AREA, key): case_store.encode(kept)})
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from unghost.errors import InvalidInput
 from unghost.guard import case_store, mentions, outcome, restores, webhook
-from unghost.guard.case_store import CaseFile, CaseStore, Item, Witness
+from unghost.guard.case_store import CaseFile, CaseStore, Item
 from unghost.guard.evidence import NOT_YET
 from unghost.guard.names import named_by
 from unghost.ledger.chain import Entry, Event
@@ -98,8 +98,8 @@ def _waive_guarded(home: HomeState, intent: Entry, reason: str, locked: set[str]
         row.finished, row.doubt = combine([accepted, *filter(None, [row.finished])]), ""
     tags: dict[str, set[str]] = defaultdict(set)
     for member, item in items.items() if not case.rows else ():  # A request across stores has had them all along.
-        if raw := home.get(case_store.witness_area(member.client, member.name), item.id):
-            tags[member.client] |= restores.tags_of_record(tag, item.name, case_store.decode(raw, Witness))
+        if witness := case_store.stored_witness(home, member):
+            tags[member.client] |= restores.tags_of_record(tag, item.name, witness)
     with home.transaction():
         for identity, own in tags.items():
             restores.keep(home, case.transaction, identity, "", own)

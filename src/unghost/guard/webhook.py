@@ -50,8 +50,7 @@ def deliver(memory: Memory, sleep: Callable[[float], None], *, insist: bool) -> 
 
 
 def _cursor(home: HomeState) -> _Cursor:
-    raw = home.get(_AREA, _KEY)
-    return case_store.decode(raw, _Cursor) if raw else _Cursor()
+    return case_store.load(home, _AREA, _KEY, _Cursor) or _Cursor()
 
 
 def _post(url: str, receipt: Receipt, sleep: Callable[[float], None]) -> bool:
