@@ -1,12 +1,12 @@
 """Naming the fields of a JSON object, and the object without them. No error repeats a name."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
 from unghost.errors import InvalidInput
+from unghost.rules.names import require_unicode
 from unghost.rules.unicode import normalize
 
 MAX_FIELDS = 1000
@@ -17,8 +17,6 @@ _ALIKE = 0.75  # Two letters that changed places in a name of four.
 Path = tuple[str, ...]
 Field = str | Path  # Dotted text, or the exact names.
 _Place = tuple[str | int, ...]
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def fields(given: object) -> tuple[Field, ...]:
@@ -86,8 +84,8 @@ def _field(given: object) -> Field:
         raise InvalidInput("A field is a text such as 'address.street', or a tuple of names and list positions.")
     if not 0 < len(steps) <= MAX_STEPS:
         raise InvalidInput(f"A field's path has 1 to {MAX_STEPS} names.")
-    if any(_SURROGATE.search(str(step)) for step in steps):
-        raise InvalidInput("A field's name is not valid Unicode text.")
+    for step in steps:
+        require_unicode(str(step), "A field's name")
     if not isinstance(given, str):
         return tuple(_composed(str(step)) for step in steps)
     if "" in steps:

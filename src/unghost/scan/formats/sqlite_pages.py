@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from unghost.scan.model import Unreadable
+from unghost.scan.tokens import field_size
 
 WAL = (b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")
 JOURNAL = b"\xd9\xd5\x05\xf9\x20\xa1\x63\xd7"
@@ -21,7 +22,6 @@ _SIZES = [1 << bits for bits in range(9, 17)]
 Lookup = Callable[[int], bytes]  # A page by its number, or nothing.
 
 _INTERIOR, _LEAF = b"\x05", b"\x0d"
-_INTEGER_SIZES = (0, 1, 2, 3, 4, 6, 8, 8, 0, 0, 0, 0)
 _DAMAGED = "It is a SQLite database that is damaged, or was being written."
 
 Value = int | bytes | str
@@ -263,7 +263,7 @@ def _columns(record: bytes, encoding: str) -> list[Value]:
     found: list[Value] = []
     while at < end:
         kind, at = varint(record, at)
-        size = _INTEGER_SIZES[kind] if kind < 12 else (kind - 12) // 2
+        size = field_size(kind)
         data, body = record[body : body + size], body + size
         if kind >= 12:
             found.append(data.decode(encoding, "replace") if kind % 2 else data)
