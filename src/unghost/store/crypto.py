@@ -51,6 +51,10 @@ class Row(NamedTuple):
     groups: bytes
     sealed: bytes | None
 
+    @classmethod
+    def orphan(cls, slot: int, identity: bytes, tag: bytes) -> "Row":
+        return cls(slot, identity, tag, 0, None, b"", None)
+
     @property
     def key_ref(self) -> KeyRef:
         return KeyRef(self.slot, self.id)

@@ -219,8 +219,8 @@ class HomeState:
 
     def conclude(self, intent: Entry, found: Findings) -> tuple[Verdict, Case | None]:
         """Judge a case. If that signs a new receipt, also return the case with it."""
-        earlier, pending = self.newest_receipt(intent.position), bool(self._storage.journal.state().restore_pending)
-        verdict, receipt = cases.conclude(self._storage, intent, found, earlier, pending)
+        earlier = self.newest_receipt(intent.position)
+        verdict, receipt = cases.conclude(self._storage, intent, found, earlier, self.restore_pending())
         return verdict, cases.case_of(self._storage, intent, receipt) if receipt else None
 
     def close_case(self, position: int) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from unghost.keyring.paged import pages
 from unghost.keyring.paged.keyring import OLDER_VERSION
-from unghost.keyring.protocol import STAMP_SIZE, Labelling
+from unghost.keyring.protocol import STAMP_SIZE, Keyring, Labelling
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State, linked
 from unghost.ledger.chain import Event, LoggedKey, Operation
 from unghost.store import groups
@@ -56,6 +56,10 @@ class Doubts(NamedTuple):
 
 def chunks(count: int, first: int = 0) -> Iterator[range]:
     return (range(start, min(start + _CHUNK, count)) for start in range(first, count, _CHUNK))
+
+
+def all_slots(keyring: Keyring) -> Iterator[Slot]:
+    return (slot for numbers in chunks(keyring.head().slots) for slot in keyring.slots(numbers))
 
 
 def look_ahead(storage: Storage) -> Doubts | None:
@@ -234,7 +238,7 @@ def _adopt(storage: Storage, number: int, slot: Slot, left: _Leftovers) -> None:
         return
     kind, tag = slot.label
     if kind is Kind.RECORD:
-        storage.tables.insert([Row(number, slot.id, tag, 0, None, b"", None)])
+        storage.tables.insert([Row.orphan(number, slot.id, tag)])
     elif kind is Kind.LINK:
         left.links.append(linked(tag))
     elif kind is Kind.LINEAGE:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from unghost.errors import InvalidInput, KeyringError
 from unghost.keyring import slots
 from unghost.keyring.paged import head, parallel, signing_key
-from unghost.keyring.paged.pages import BYTES, SLOTS, Pages
+from unghost.keyring.paged.pages import BYTES, SLOTS, Pages, page_name
 from unghost.keyring.paged.store import Conflict, PageStore, Secret
 from unghost.keyring.protocol import Head
 
@@ -54,7 +54,7 @@ class Contents(NamedTuple):
 def look(store: PageStore, claim: str, home: bytes) -> Found:
     secret = store.read(head.NAME)
     if secret is None:
-        return Found.OTHER if store.read(signing_key.NAME) or store.read(_page(0)) else Found.NOTHING
+        return Found.OTHER if store.read(signing_key.NAME) or store.read(page_name(0)) else Found.NOTHING
     if "arriving" in secret.data:
         return {claim: Found.CLAIM, "": Found.NOTHING}.get(str(secret.data["arriving"]), Found.OTHER)
     return Found.HOME if secret.data.get("home") == msgspec.to_builtins(home) else Found.OTHER
@@ -108,12 +108,12 @@ def fill(store: PageStore, claim: str, contents: Contents) -> None:
     _claimed(store, claim)
     pages, wanted = Pages(store, contents.head.home), -(-(contents.head.slots + store.address.reserve) // SLOTS)
     for number in itertools.count():
-        secret = store.read(_page(number))
+        secret = store.read(page_name(number))
         if secret is None and number >= wanted:  # Past that, there may be pages that an earlier try left.
             break
         raw = contents.raw[number * BYTES : (number + 1) * BYTES]
         raw += slots.fresh(range(number * SLOTS + len(raw) // slots.SIZE, (number + 1) * SLOTS))
-        _replace(store, _page(number), secret, partial(pages.write, number, raw))
+        _replace(store, page_name(number), secret, partial(pages.write, number, raw))
     _replace(store, signing_key.NAME, store.read(signing_key.NAME), partial(signing_key.write, store, contents.signer))
     home, count, position, reached = contents.head
     new = head.new_head(home, contents.root_key, contents.stamp)
@@ -165,7 +165,7 @@ def empty(store: PageStore) -> None:
 
 def _pages(store: PageStore) -> Iterator[tuple[str, Secret]]:
     """They are written in order, so there is no gap."""
-    for name in map(_page, itertools.count()):
+    for name in map(page_name, itertools.count()):
         if (secret := store.read(name)) is None:
             return
         yield name, secret
@@ -190,7 +190,3 @@ def _replace(store: PageStore, name: str, old: Secret | None, write: Callable[[i
         raise store.error("changed in the middle of a write, as it may in a failover") from None
     if after and not store.destroy_before(name, after + 1):
         raise store.error(f"keeps an older version of '{name}', although it was told to destroy it")
-
-
-def _page(number: int) -> str:
-    return f"pages/{number}"

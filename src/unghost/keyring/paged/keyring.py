@@ -309,7 +309,7 @@ def _reaching(reached: tuple[int, bytes] | None, head: StoredHead) -> StoredHead
 def create_keyring(store: PageStore) -> None:
     """The head comes last, so it marks a finished keyring. Nothing that exists is replaced."""
     # In this order, since another client may be making the keyring right now.
-    if store.read("pages/0") and not store.read(head.NAME):
+    if store.read(pages.page_name(0)) and not store.read(head.NAME):
         raise store.error("holds part of a keyring. For a new home, use another path")
     store.require_fit(new=True)
     with suppress(Conflict):

@@ -58,7 +58,7 @@ class Pages:
         self._store, self._home = store, home.hex()
 
     def fetch(self, number: int) -> Page:
-        secret = caught_up(self._store.timing, partial(self._store.read, _name(number)))
+        secret = caught_up(self._store.timing, partial(self._store.read, page_name(number)))
         if secret is None:
             raise self._store.error(f"has lost page {number} of the keyring. Nothing was forgotten by that")
         if (secret.data.get("format"), secret.data.get("home")) != (FORMAT, self._home):
@@ -91,7 +91,7 @@ class Pages:
 
     def destroy_older(self, number: int, page: Page, *, first_try: bool) -> bool:
         try:
-            return self._store.destroy_before(_name(number), page.version, first_try=first_try)
+            return self._store.destroy_before(page_name(number), page.version, first_try=first_try)
         except WentBack as error:
             if error.emptied:  # We took the restored page for an older version, and ours is the only copy left.
                 with suppress(Conflict):
@@ -100,7 +100,7 @@ class Pages:
 
     def write(self, number: int, raw: bytes, after: int) -> Page:
         data = {"format": FORMAT, "home": self._home, "slots": base64.b64encode(raw).decode()}
-        return Page(self._store.write(_name(number), data, after), raw)
+        return Page(self._store.write(page_name(number), data, after), raw)
 
 
 class Cache:
@@ -133,7 +133,7 @@ class Cache:
             self._known.pop(number, None)
 
 
-def _name(number: int) -> str:
+def page_name(number: int) -> str:
     return f"pages/{number}"
 
 

@@ -230,7 +230,7 @@ class _Allocation(KeyAllocation):
             self._labels.append((start, kind, tags[len(taken) : len(taken) + len(keys)]))
             taken += [(number, key_id(key), key) for number, key in enumerate(keys, start)]
         if kind is Kind.RECORD:
-            self.records += [Row(*key[:2], tag, 0, None, b"", None) for key, tag in zip(taken, tags, strict=True)]
+            self.records += [Row.orphan(*key[:2], tag) for key, tag in zip(taken, tags, strict=True)]
         return taken
 
     def sync_groups(self) -> int:

@@ -7,7 +7,7 @@ from unghost.ledger import receipts
 from unghost.ledger.chain import Event
 from unghost.ledger.receipts import Receipt, statement_of
 from unghost.store.backups import soundness
-from unghost.store.key_scan import chunks
+from unghost.store.key_scan import all_slots
 from unghost.store.storage import Storage
 
 
@@ -36,8 +36,7 @@ def _was_lost(storage: Storage, receipt: Receipt) -> bool:
     if not restores and storage.journal.reaches(storage.keyring.head()):
         return False
     ids = {ref.id for ref in receipt.records}
-    slots = (slot for numbers in chunks(storage.keyring.head().slots) for slot in storage.keyring.slots(numbers))
-    states = [slot.state for slot in slots if slot.id.hex() in ids]
+    states = [slot.state for slot in all_slots(storage.keyring) if slot.id.hex() in ids]
     if State.LIVE in states or (receipt.complete and State.HELD in states):
         return False
     if ids and len(states) == len(ids):

@@ -17,7 +17,7 @@ from unghost.ledger.chain import Entry, Event, LoggedKey
 from unghost.store.backups import soundness
 from unghost.store.crypto import Row, pack_refs
 from unghost.store.erasure.holds import ActiveHolds
-from unghost.store.key_scan import chunks
+from unghost.store.key_scan import all_slots
 from unghost.store.read import Opened
 from unghost.store.sql import dump, journal
 from unghost.store.sql.tables import GroupRow
@@ -227,8 +227,8 @@ class _Reverting:
     @cached_property
     def _keys_by_name(self) -> dict[bytes, list[Slot]]:
         """Every key that a record has or had, by its tag."""
-        keyring, found = self.storage.keyring, dict[bytes, list[Slot]]()
-        for slot in (slot for numbers in chunks(keyring.head().slots) for slot in keyring.slots(numbers)):
+        found: dict[bytes, list[Slot]] = {}
+        for slot in all_slots(self.storage.keyring):
             if slot.label and slot.label.kind is Kind.RECORD and slot.state is not State.DAMAGED:
                 found.setdefault(slot.label.tag, []).append(slot)
         return found

@@ -191,7 +191,7 @@ def _carry_on(source: Path, to: Destination, plan: Departure) -> Departure:
         _open(to, plan)
         parked_keys.clear(folders)
         plan = _note(source, replace(plan, stage=Stage.DONE, digest=""))
-    _remove_departed(source, PARKED)
+    _remove_departed(source)
     return plan
 
 
@@ -226,12 +226,12 @@ def _turn_back(source: Path, to: Destination, plan: Departure) -> Undone:
     return Undone(not emptied, away)
 
 
-def _remove_departed(home: Path, data: str) -> None:
+def _remove_departed(home: Path) -> None:
     """A cluster takes only the database, so whatever else lies in the data folder stays."""
     for suffix in ("-wal", "-shm", ""):
-        (home / data / f"{sqlite.FILE}{suffix}").unlink(missing_ok=True)
+        (home / PARKED / f"{sqlite.FILE}{suffix}").unlink(missing_ok=True)
     with suppress(OSError):
-        (home / data).rmdir()
+        (home / PARKED).rmdir()
     shutil.rmtree(home / "locks", ignore_errors=True)
     (home / policy_source.FILE).unlink(missing_ok=True)
     if (home / "keys").is_symlink():

@@ -96,7 +96,7 @@ def _carry_on(source: Path, target: Path) -> Move:
         raise StorageError(f"There is no unghost home at {source}.")
     if not plan.copied:
         _require_claimed(plan, target)
-        _copy_home(source, PARKED, target, with_keys=plan.with_keys)
+        _copy_home(source, target, with_keys=plan.with_keys)
         move_markers.write(source / LEFT, plan := msgspec.structs.replace(plan, copied=True))
     arriving = move_markers.read(target / ARRIVING)
     if arriving and arriving.source == plan.source:
@@ -127,8 +127,8 @@ def _require_claimed(plan: Move, target: Path) -> None:
 # Copying a home's files, and removing them, for a move. Both can be repeated. Other files are left alone.
 
 
-def _copy_home(source: Path, data: str, target: Path, *, with_keys: bool) -> None:
-    _copy_data(source / data, target / "data")
+def _copy_home(source: Path, target: Path, *, with_keys: bool) -> None:
+    _copy_data(source / PARKED, target / "data")
     if with_keys:
         _copy_keys(source / "keys", target / "keys")
     elif (source / "keys").is_symlink() and not (target / "keys").is_symlink():

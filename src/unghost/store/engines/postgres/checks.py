@@ -1,11 +1,12 @@
 """The questions that a home can do without, since a hosted server may refuse any of them, and who its standbys are."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from unghost import grants
+from unghost.store.engines.protocol import Query
 
 Ask = Callable[[str], list[Any]]
 
@@ -51,7 +52,7 @@ class Standby(NamedTuple):
     is_hidden: bool  # The role cannot see how far it got.
 
 
-def asking(sql: str) -> list[tuple[str, Sequence[object]]]:
+def asking(sql: str) -> list[Query]:
     """Return the statements that ask a question. The row of the last one is for `answer`."""
     refusals = " OR ".join(f"SQLSTATE '{state}'" for state in grants.REFUSALS)
     return [(_ASK.format(sql=sql, refusals=refusals), ()), (_ANSWER, ())]

@@ -12,7 +12,7 @@ from typing import Any
 from unghost.errors import StorageError
 from unghost.keyring.paged.freshness import View
 from unghost.store.crypto import Row
-from unghost.store.engines.postgres import checks
+from unghost.store.engines.postgres import checks, schema
 from unghost.store.engines.postgres.engine import PostgresEngine
 from unghost.store.engines.protocol import SETTLED, Query
 
@@ -95,7 +95,7 @@ class PostgresLock:
 
     def _view(self, found: Sequence[Any] | None) -> View:
         if not found or found[0].count("/") != 6:
-            raise StorageError("The database is being restored, or its restore was cut short.")
+            raise StorageError(schema.BEING_RESTORED)
         epoch, last, leased, labelled, settled, *run = found
         _, anchor, _, policy, _, file, _ = epoch.split("/")
         self._policy = f"{policy}/{file}"

@@ -106,6 +106,7 @@ END $$;
 
 STEPS = (_FIRST, _CONCURRENT)
 FORMAT = len(STEPS)
+BEING_RESTORED = "The database is being restored, or its restore was cut short."
 
 
 def version(rows: Callable[[str], list[Any]], schema: str) -> int:
@@ -117,7 +118,7 @@ def version(rows: Callable[[str], list[Any]], schema: str) -> int:
     trigger = f"""EXISTS (SELECT 1 FROM pg_trigger WHERE tgrelid = to_regclass('"{schema}".records'))"""
     [(found, whole)] = rows(f'SELECT max(version), {trigger} FROM "{schema}".unghost_format')
     if found is None or (found <= FORMAT and not whole):
-        raise StorageError("The database is being restored, or its restore was cut short.")
+        raise StorageError(BEING_RESTORED)
     if found > FORMAT:
         raise StorageError(f"The data has format {found}. Upgrade unghost to open it.")
     return int(found)
