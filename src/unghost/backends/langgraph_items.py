@@ -13,7 +13,7 @@ SEPARATOR = "."
 
 
 def prefix(namespace: Namespace) -> str:
-    """The `prefix` column. A label with a period is refused, since it would name somebody else's namespace."""
+    """Return the `prefix` column. A label with a period is refused, since it would name somebody else's namespace."""
     if any(SEPARATOR in label or "\0" in label for label in namespace):
         raise InvalidInput("A LangGraph namespace label cannot hold a period or a NUL.")
     return SEPARATOR.join(namespace)
@@ -28,7 +28,7 @@ def canonical(key: str, namespace: Namespace) -> Name:
 
 
 def writable(value: Any, namespace: Namespace) -> dict[str, Any]:
-    """The value, if LangGraph's own `put` would take it in this namespace. There, None would mean a delete."""
+    """Return the value if LangGraph's own `put` would take it in this namespace. There, None would mean a delete."""
     if not prefix(namespace) or not all(namespace) or namespace[0] == "langgraph":
         raise InvalidInput("A LangGraph item needs a namespace, whose first label is not 'langgraph'.")
     if not isinstance(value, Mapping) or not _is_json(dict(value)):
@@ -37,7 +37,7 @@ def writable(value: Any, namespace: Namespace) -> dict[str, Any]:
 
 
 def one_vector(vectors: Sequence[Sequence[float]]) -> Sequence[float] | None:
-    """An item has a vector for each indexed field and a record has one, so several become their mean direction."""
+    """Merge an item's vectors, one for each indexed field, into their mean direction, since a record has only one."""
     if len(vectors) < 2:
         return vectors[0] if vectors else None
     rows = np.array(vectors, float)

@@ -65,7 +65,10 @@ class Arrival(NamedTuple):
     subjects: tuple[str, ...]
 
     def is_forgotten(self, home: HomeState) -> bool:
-        """A forget of one of its records does not count. That is a prune or a redaction, and the rest is wanted."""
+        """Whether its namespace or a subject was forgotten.
+
+        A forget of one of its records does not count: that is a prune or a redaction, and the rest is wanted.
+        """
         return home.was_forgotten(drafts.draft("(any)", True, self.conversation.namespace, self.subjects))
 
     def is_copied(self, home: HomeState) -> bool:

@@ -209,7 +209,7 @@ def _spellings(request: Sought, text: str) -> list[str]:
 
 
 def _loose_texts(person: Person) -> list[str]:
-    """Those that are matched as a forget of mentions does: a phone number however it is grouped."""
+    """List the texts that are matched as a forget of mentions does: a phone number however it is grouped."""
     return [*person.also, *filter(is_identifying, person.identifiers)]
 
 

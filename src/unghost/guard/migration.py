@@ -310,7 +310,7 @@ def _group(home: HomeState, found: Comparison, entry: Entry) -> set[Name]:
 
 
 def _canonical(value: bytes) -> bytes:
-    """Some stores give a value's fields in another order each time."""
+    """Encode a value with its fields sorted, since some stores give them in another order each time."""
     return msgspec.json.encode(msgspec.json.decode(value), order="sorted")
 
 

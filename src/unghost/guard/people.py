@@ -156,7 +156,10 @@ class People:
     # Step 2
 
     def _forget_in_home(self, transaction: str) -> None:
-        """The token of each forget follows from the case, so one that a crash kept from being noted is found again."""
+        """Forget the person's subjects in the home.
+
+        The token of each forget follows from the case, so one that a crash kept from being noted is found again.
+        """
         case = self._store.case_file(transaction)
         if case is None or case.person is None:
             return
@@ -252,7 +255,7 @@ def _add(home: HomeState, intent: Intent, case: CaseFile, asked: Asked, found: C
 
 
 def _drop_mistaken_row(home: HomeState, case: CaseFile, name: str, identity: str) -> None:
-    """An entry that is corrected may name another store. Leave the first, unless something of the person was there."""
+    """Drop the row of the store that an entry named before it was corrected, unless the person had something there."""
     for row in [row for row in case.rows if row.name == name and row.client not in ("", identity) and not row.count]:
         items = {
             member: item for member, item in outcome.pending_items(home, case).items() if member.client == row.client

@@ -126,7 +126,7 @@ class Backend(Protocol):
     """The least that a guard needs of a store. docs/how-to/adapters.md has the parts that it may add."""
 
     def read(self, key: str, /) -> Any:
-        """The value, or None. It must not renew a TTL."""
+        """Return the value, or None. It must not renew a TTL."""
 
     def write(self, key: str, value: Any, /) -> Any: ...
 
@@ -135,7 +135,7 @@ class Backend(Protocol):
 
 
 def words_in(value: Any) -> list[str]:
-    """The texts in a value with its field names. A live record can mention a name in either."""
+    """List the texts in a value with its field names. A live record can mention a name in either."""
     return texts_in(value, field_names=True)
 
 
@@ -151,7 +151,10 @@ def strings_in(value: Any) -> list[str]:
 
 
 def texts_in(value: Any, *, field_names: bool = False) -> list[str]:
-    """The texts and long numbers in a value. Field names are left out unless asked for, since records share them."""
+    """List the texts and long numbers in a value.
+
+    Field names are left out unless asked for, since records share them.
+    """
     found, waiting, met = [], [value], set()
     while waiting:
         item = waiting.pop()
@@ -226,7 +229,7 @@ def _lag(milliseconds: object) -> float | None:
 
 
 def latest_claims(in_order: list[Evidence]) -> Evidence:
-    """Those of the newest answer that says anything, except that an admission in any of them stands."""
+    """Return the claims of the newest answer that says anything, except that an admission in any of them stands."""
     claims = [each for each in reversed(in_order) if each != _SILENCE]
     admitted = [each for each in claims if judge(each).status is Status.GHOST]
     return (admitted or claims or [_SILENCE])[0]

@@ -18,7 +18,7 @@ Split = tuple[Sequence[Any], Any]  # The parts from before the tombstone, and th
 def plan_repair(
     store: CaseStore, client: BackendClient, nodes: Nodes, name: Name, keep: bool, now: float
 ) -> Selection | None:
-    """Under the key's lock. None if there is nothing that can safely be done."""
+    """Select the items for a repair, or return None if nothing can safely be done. The caller has the key's lock."""
     items = store.items(client, [name])
     if any(item.clean is not None for item in items):
         for item in items:

@@ -163,5 +163,5 @@ def _number(part: Part) -> int | None:
 
 
 def _telling(texts: Iterable[str]) -> Iterator[str]:
-    """A person who returns gives the same address or number again."""
+    """Yield the long texts, but no address or number, since a person who returns gives the same again."""
     return (text for text in strings_in(list(texts)) if len(text) >= TELLING and not is_identifying(text))

@@ -53,7 +53,7 @@ def forget_and_verify(memory: Forgetful, key: str, *, max_wait_ms: float = 2000)
 
 
 def last_run_margin(max_wait: float) -> float:
-    """With an unknown lag, how long before the deadline the reads start."""
+    """Return how long before the deadline the reads start, if the lag is unknown."""
     return min(0.05, max_wait / 10)
 
 

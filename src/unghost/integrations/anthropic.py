@@ -58,7 +58,10 @@ _FORBIDDEN = re.compile("[\\\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def parse(text: str) -> Path:
-    """The root is `()`. Names are composed as the store composes them, so that equal paths compare equal."""
+    """Split a path into its names, of which the root has none.
+
+    They are composed as the store composes them, so that equal paths compare equal.
+    """
     if len(text) > MAX_LENGTH:
         raise InvalidInput(f"A path has at most {MAX_LENGTH:,} characters.")
     if not f"{text}/".startswith(f"{ROOT}/"):
@@ -116,7 +119,7 @@ class Files:
             raise InvalidInput("A part of that path is a file, not a directory.")
 
     def put(self, path: Path, text: str) -> None:
-        """For a text that holds all that the file held, since earlier versions keep their key."""
+        """Store a text that holds all that the file held. Earlier versions keep their key."""
         self.home.put(self.home.cleaned(self.run, [self._draft(path, text)]))
 
     def rewrite(self, file: File, text: str) -> Receipt:
@@ -124,7 +127,10 @@ class Files:
         return self.home.revise(rewrite=[(file.record, new)])
 
     def move(self, files: list[File], old: Path, new: Path) -> Receipt:
-        """Under new keys. A later delete knows only the new name, so nothing may be left under the old one."""
+        """Move files, under new keys.
+
+        A later delete knows only the new name, so nothing may be left under the old one.
+        """
         moves = [(file, within_limits(new + file.path[len(old) :])) for file in files]
         moved = self.home.cleaned(self.run, [self._draft(to, file.text) for file, to in moves])
         return self.home.revise(rewrite=[(file.record, draft) for file, draft in zip(files, moved, strict=True)])
@@ -258,7 +264,7 @@ class UnghostMemoryTool(BetaAbstractMemoryTool):
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """One command at a time in all processes. Faults of the storage pass, so that the runner logs them."""
+        """Let one command run at a time in all processes. Faults of the storage pass, so that the runner logs them."""
         try:
             with self._files.home.locked():
                 yield
@@ -372,7 +378,7 @@ def numbered(text: str, first: int = 1, last: int = -1) -> str:
 
 
 def replaced(text: str, old: str, new: str) -> tuple[str, str]:
-    """The new text, and its lines around the change."""
+    """Return the new text, and its lines around the change."""
     count = text.count(old)
     if count == 0:
         raise InvalidInput("No replacement was performed: old_str does not appear verbatim in the file.")
@@ -395,7 +401,7 @@ def inserted(text: str, after: int, addition: str) -> str:
 
 
 def listing(folder: Path, asked: str, texts: Mapping[Path, str]) -> str:
-    """A folder's size is that of the files below it."""
+    """Show a folder's entries with their sizes. A folder's size is that of the files below it."""
     sizes: Counter[Path] = Counter()
     for path, text in texts.items():
         size = len(text.encode())

@@ -74,7 +74,7 @@ class ReadState:
 
 
 def label(session_id: object) -> str:
-    """A different label for every text, also one that is empty, too long, or equal to another after NFC."""
+    """Return a different label for every text, also one that is empty, too long, or equal to another after NFC."""
     if not isinstance(session_id, str):
         raise InvalidInput(f"The session id must be text, not {type(session_id).__name__}.")
     raw = session_id.encode(errors="surrogatepass")
@@ -103,7 +103,7 @@ class History:
         return list(map(_item, records))
 
     def add(self, items: Sequence[object], seen: ReadState | None) -> None:
-        """All or none, in one transaction with the head."""
+        """Append all of the items or none, in one transaction with the head."""
         checked = [draft(HEAD, {"item": item}, self.namespace) for item in items]  # Encoded before the lock is taken.
         self.home.atomically(lambda: self._append(checked, seen))
 
@@ -157,7 +157,7 @@ class History:
         return Head(int(left[-1].key) + 1, left[-1].subjects, None) if left else Head(0, (), None)
 
     def _head_despite_damage(self) -> Head:
-        """A head that cannot be read must not stand in the way of a forget."""
+        """Read the head, or make up an empty one: a damaged head must not stand in the way of a forget."""
         try:
             return self._head()
         except DamagedRecord as error:
@@ -239,7 +239,7 @@ class UnghostSession:
         self._overtaken = False  # Whether such a read ever found that somebody else had cleared or forgotten it.
 
     async def get_items(self, limit: int | None = None, *, wrapper: _Run = None) -> list[TResponseInputItem]:
-        """The last `limit` items, oldest first. With None, the settings' limit applies."""
+        """Return the last `limit` items, oldest first. With None, the settings' limit applies."""
         limit = resolve_session_limit(limit, self.session_settings)
         if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int)):
             raise InvalidInput("The limit must be an integer or None.")
@@ -286,7 +286,10 @@ class UnghostSession:
         self._history.clear(self._read_state(run))
 
     def _read_state(self, run: _Run) -> ReadState | None:
-        """A run keeps its first, because reading again does not take the old history out of its context."""
+        """Return the state in which a run first read the session.
+
+        Reading again does not take the old history out of its context.
+        """
         if run is None:
             return self._outside
         # Kept on the run, so that it goes along into the copy that a paused run resumes from.
@@ -296,7 +299,7 @@ class UnghostSession:
 
 
 def _runs(wrapper: RunContextWrapper[Any]) -> list[Run]:
-    """A tool gets a context of its own, which shares the run's `usage`. So that is where the run is kept."""
+    """Return the runs that this context has begun. They are kept on its `usage`, which a tool's own context shares."""
     begun: list[Run] = vars(wrapper.usage).setdefault("_unghost_runs", [])
     return begun
 

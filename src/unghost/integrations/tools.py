@@ -321,7 +321,7 @@ def as_text(tool: Tool, bound: Callable[[], Person], arguments: object) -> str:
 
 
 def schema(shape: type) -> dict[str, Any]:
-    """Without references, which not every client follows."""
+    """Return a type's JSON schema without references, which not every client follows."""
     (top,), known = msgspec.json.schema_components([shape], ref_template="{name}")
 
     def inlined(part: Any) -> Any:

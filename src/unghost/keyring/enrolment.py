@@ -34,7 +34,10 @@ def prepare(keyring: MirroredKeyring, folder: Path) -> Copy:
 
 
 def can_destroy(keyring: MirroredKeyring, copy: Copy) -> bool:
-    """A folder that was copied by hand must not wipe the one that it was copied from."""
+    """Whether a mirror is at its path, and is not the keyring in use.
+
+    A folder that was copied by hand must not wipe the one that it was copied from.
+    """
     folder = Path(copy.path)
     if keyring.copies.own is None or mirror_list.id_of(folder) != copy.id:
         return False
@@ -70,7 +73,7 @@ def _require_usable(folder: Path, home: bytes) -> None:
 
 
 def _known_in(mirrors: Mirrors, folder: Path) -> Copy | None:
-    """The folder's entry, brought up to date, if it has one that can be used again."""
+    """Return the folder's entry, brought up to date, if it has one that can be used again."""
     for copy in mirrors.copies:
         if copy.state is not MirrorState.DESTROYED and copy.is_in(folder):
             return copy.now(state=MirrorState.ACTIVE, path=os.path.realpath(folder))
@@ -78,7 +81,10 @@ def _known_in(mirrors: Mirrors, folder: Path) -> Copy | None:
 
 
 def _refuse_taken_place(mirrors: Mirrors, folder: Path) -> None:
-    """An empty mount point looks like an empty folder, and the disk that belongs there still has its keys."""
+    """Refuse a folder in which a mirror belongs.
+
+    An empty mount point looks like an empty folder, and the disk that belongs there still has its keys.
+    """
     for copy in mirrors.others:
         if copy.path == os.path.realpath(folder):
             raise InvalidInput(

@@ -44,7 +44,7 @@ def mark(folder: Path) -> None:
 
 
 def refuse_shared(folder: Path) -> None:
-    """The marks would hide a stranger's files from git and from backups."""
+    """Refuse a folder that holds other files, which the marks would hide from git and from backups."""
     if any(not (is_ours(entry) or entry.name in ("lost+found", ".DS_Store")) for entry in folder.iterdir()):
         raise StorageError(f"{folder} holds other files. The keys need a folder of their own.")
 
@@ -64,7 +64,7 @@ def is_ours(path: Path) -> bool:
 
 
 def shred_keys(folder: Path) -> None:
-    """The keyring goes last, so while it is there the work is not done."""
+    """Overwrite and remove the secrets. The keyring goes last, so while it is there the work is not done."""
     for name in (signing_key.SIGNING_KEY, KEYRING):
         disk.shred(folder / f"{name}.new")
         disk.shred(folder / name)

@@ -39,7 +39,10 @@ class Diverged(KeyringError):
 
 
 def mirrored_stamp(stamp: bytes) -> bytes:
-    """A mirror's labels are not all synced. So its stamp never equals the data's, and opening it starts a key scan."""
+    """Return the stamp that a mirror gets.
+
+    Its labels are not all synced, so this never equals the data's, and opening the mirror starts a key scan.
+    """
     return (int.from_bytes(stamp) ^ ((1 << 8 * len(stamp)) - 1)).to_bytes(len(stamp))
 
 
@@ -58,7 +61,7 @@ def require_ours(folder: Path, home: bytes) -> None:
 
 
 def open_mirror(folder: Path, main: FileKeyring) -> FileKeyring:
-    """For a folder that is known to be a mirror. A bad header is written anew, and the slots that are left stay."""
+    """Open a folder that is known to be a mirror. A bad header is written anew, and the slots that are left stay."""
     require_ours(folder, main.home)
     try:
         return FileKeyring(folder)

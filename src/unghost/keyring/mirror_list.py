@@ -57,7 +57,7 @@ class MirrorList(Struct, frozen=True):
 
 
 def read(folder: Path) -> MirrorList | None:
-    """None if it is missing or damaged. The keyring and the ledger still say how long it was."""
+    """Return the list, or None if it is missing or damaged. The keyring and the ledger still say how long it was."""
     try:
         listed = msgspec.convert(json.loads((folder / LIST).read_bytes()), MirrorList)
     except (OSError, ValueError, RecursionError, msgspec.ValidationError):
@@ -107,6 +107,6 @@ def assign_id(folder: Path, number: int, identity: str | None = None) -> Copy:
 
 
 def birthmark(folder: Path) -> str:
-    """The same after the folder is renamed or mounted elsewhere, and different in any copy of it."""
+    """Return a mark that stays when the folder is renamed or mounted elsewhere, and differs in any copy of it."""
     status = (folder / ID).stat()
     return f"{status.st_ino}:{status.st_ctime_ns}"

@@ -33,7 +33,7 @@ _FILESYSTEMS = {"btrfs": "btrfs", "zfs": "ZFS", "bcachefs": "bcachefs", "nilfs2"
 
 
 def copiers(folder: Path) -> list[str]:
-    """Each as a phrase that can follow "It lies in"."""
+    """List what may copy this folder, each as a phrase that can follow "It lies in"."""
     real = Path(os.path.realpath(folder))
     found = [phrase for place in (real, *real.parents) for phrase in _signs(place)]
     if name := _FILESYSTEMS.get(_filesystem(real)):
@@ -52,7 +52,7 @@ def risk(folder: Path, name: str) -> str:
 
 
 def same_disk(one: Path, other: Path) -> bool:
-    """As far as the system says: two partitions of one drive count as two."""
+    """Whether two paths are on one device. Two partitions of one drive count as two."""
     return one.stat().st_dev == other.stat().st_dev
 
 

@@ -62,7 +62,7 @@ async def write_in_thread(blocking: Memory, work: Callable[[], _T]) -> _T:
 
 
 def _threaded_forget(call: Callable[..., Any]) -> Callable[..., Coroutine[Any, Any, Any]]:
-    """A type checker cannot carry overloads through a wrapper."""
+    """Wrap a forget as `_threaded` does, without its signature: a type checker cannot carry overloads through it."""
     return _threaded(call)
 
 

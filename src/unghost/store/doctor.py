@@ -78,7 +78,7 @@ def examine(home: Home) -> list[Finding]:
 
 
 def _look_ahead(storage: Storage) -> tuple[Doubts | None, bool]:
-    """Also returns whether a slot is damaged. Any that is, is among the doubts."""
+    """Find the doubts, and whether a slot is damaged. Any that is, is among the doubts."""
     doubts = look_ahead(storage)
     return doubts, _damaged(storage, doubts) > 0
 
@@ -90,7 +90,7 @@ def _ledger(storage: Storage) -> Finding:
 
 
 def _receipts(storage: Storage) -> Finding:
-    """Signed positions are what stops someone from rewriting the chain and its hashes together."""
+    """Check the receipts against the ledger. Their signed positions keep anybody from rewriting the whole chain."""
     entries = ((chain.parse(link), link.hash) for link in storage.journal.links())
     outcomes = {(entry.receipt, digest.hex()) for entry, digest in entries if entry and entry.receipt}
     try:
@@ -118,7 +118,7 @@ def _records(storage: Storage) -> Finding:
 
 
 def _count_records(storage: Storage) -> tuple[int, int, list[str]]:
-    """The live ones, those that were forgotten under a hold, and the ids of the unreadable."""
+    """Count the live records and those that were forgotten under a hold, and list the ids of the unreadable."""
     live = held = 0
     damaged, now = [], storage.clock()
     for row in storage.tables.all_sealed():
@@ -212,7 +212,10 @@ def _standbys(ask: checks.Ask) -> Finding:
 
 
 def _slots(storage: Storage, suspect: bool) -> Finding:
-    """The ledger was just replayed, so a slot that is still damaged hides no forget, and may be healed."""
+    """Count the damaged slots, and let a mirror heal them.
+
+    The ledger was just replayed, so a slot that is still damaged hides no forget.
+    """
     count, found = storage.keyring.head().slots, _damaged(storage) if suspect else 0
     if not storage.keyring.traits.on_server:
         mirrors.mirrored(storage).copies.compare()

@@ -88,7 +88,10 @@ def _record(layout: RecordLayout, line: _Line) -> _Line:
 
 
 def _conversation(namespace: Namespace, owned: list[tuple[RecordLayout, _Line]]) -> _Line:
-    """A thread of format 1 has its messages inside its steps, each many times and in several forms."""
+    """Gather one conversation's lines into an item.
+
+    A thread of format 1 has its messages inside its steps, each many times and in several forms.
+    """
     steps = sorted((each for each in owned if each[0] is layouts.THREAD), key=lambda each: each[1]["created_at"])
     found = [
         (passage, layout is layouts.THREAD, line["created_at"])

@@ -255,7 +255,7 @@ def _kind(value: dict[str, Any]) -> str:
 
 
 def _place(kind: str, value: dict[str, Any]) -> tuple[str, list[str]]:
-    """The key and the subjects."""
+    """Return the key and the subjects of an entity or a relation."""
     if kind == "entity":
         name, said = _name(value, "name"), value.setdefault("observations", [])
         if not isinstance(said, list) or not all(isinstance(each, str) for each in said):

@@ -95,7 +95,7 @@ class AdvisoryLocks:
 
     @contextmanager
     def _transaction(self) -> Iterator["PostgresEngine"]:
-        """A thread has one for all of its locks."""
+        """Yield the engine of this thread's transaction, which holds all of its locks."""
         thread = threading.get_ident()
         if outer := [session for session, owner in list(self._held.items()) if owner == thread]:
             yield outer[0].engine
@@ -127,7 +127,7 @@ class AdvisoryLocks:
             time.sleep(random.uniform(0, pause := min(2 * pause, 0.1)))
 
     def require(self, data: Engine) -> None:
-        """Asked of the data's own session, so a lock on a primary that was deposed does not count."""
+        """Raise if this thread has lost its locks. The data's own session is asked, since a primary may be deposed."""
         for session, thread in list(self._held.items()):
             mine = thread == threading.get_ident()
             if mine and data.one("SELECT pg_try_advisory_xact_lock(?)", (session.token,)) != (False,):
@@ -155,7 +155,7 @@ def _close_all(idle: list[_Session]) -> None:
 
 
 def _before_fork() -> None:
-    """A session that parent and child shared would give both the same lock."""
+    """Close the idle sessions, since one that parent and child shared would give both the same lock."""
     for locks in list(_in_use):
         locks.close()
 

@@ -99,7 +99,7 @@ def _copy(storage: Storage, errors: list[str]) -> Snapshot:
 
 
 def _stored_receipts(storage: Storage) -> list[StoredReceipt]:
-    """The journal's own reader stops at the first that is damaged."""
+    """Read every receipt unchecked, since the journal's own reader stops at the first that is damaged."""
     # In SQLite, damage can turn it into text that does not decode.
     column = "CAST(envelope AS BLOB)" if isinstance(storage.engine, SqliteEngine) else "envelope"
     rows = storage.engine.rows(f"SELECT position, intent, {column} FROM receipts ORDER BY position")

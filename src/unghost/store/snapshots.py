@@ -73,7 +73,10 @@ def _log(storage: Storage, kept: float) -> None:
 
 
 def _in_open_cases(storage: Storage) -> float | None:
-    """A home from before the ledger kept declarations has them only in its receipts."""
+    """Find the longest declaration in the open cases' receipts.
+
+    A home from before the ledger kept declarations has them only there.
+    """
     statements = (statement_of(receipt) for _, receipt in storage.journal.open_intents() if receipt)
     found = (_IN_A_RECEIPT.fullmatch(check.result) for each in statements for check in each.checked)
     return longest(*(float(match[1]) * 86400 for match in found if match))

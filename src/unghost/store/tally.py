@@ -58,7 +58,7 @@ class Erasures:
         self._position, self._hash = home_of(memory).read(lambda storage: storage.journal.tip())
 
     def since_last_time(self, memory: Memory) -> Iterator[float]:
-        """The seconds that each took."""
+        """Yield the seconds that each new erasure took."""
         home = home_of(memory)
         home.read(self._step_back_if_restored)
         while page := home.read(partial(_rows, _OUTCOMES, self._position)):

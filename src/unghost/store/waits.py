@@ -46,7 +46,10 @@ def thread(identity: int) -> str:
 
 
 def process(locked: Path) -> str | None:
-    """Only Linux lists the locks on files. A line ends in the holder, the file's device and inode, and a range."""
+    """Name the process that has locked this file.
+
+    Only Linux lists the locks on files. A line ends in the holder, the file's device and inode, and a range.
+    """
     status = locked.stat()
     file = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}" if os.name == "posix" else ""
     lines = (line.split() for line in Path("/proc/locks").read_text().splitlines())

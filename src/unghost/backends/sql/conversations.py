@@ -106,7 +106,7 @@ class _Gathered:
         return Conversation(value, texts, _moment(began), serial)
 
     def _once_each(self) -> Iterator[dict[str, Any]]:
-        """A graph's input has no id yet, and the same message is in the next step with one."""
+        """Yield each message once. A graph's input has no id yet, and the same message is in the next step with one."""
         numbered = {(role, text) for role, text, identity in self._messages if identity is not None}
         for (role, text, identity), message in self._messages.items():
             if text and (identity is not None or (role, text) not in numbered):
@@ -122,7 +122,7 @@ def _unpacked(raw: bytes | memoryview) -> Any:
 
 
 def _moment(written: Any) -> float | None:
-    """Both frameworks write UTC, and only LangGraph says so."""
+    """Parse a time as UTC, which both frameworks write although only LangGraph says so."""
     with suppress(ValueError, TypeError):
         moment = datetime.fromisoformat(written)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -211,5 +211,8 @@ def is_plain_vector(cell: Any) -> bool:
 
 
 def _words(cells: Iterable[Any]) -> list[str]:
-    """A text that is mostly an id, such as a column of integers, must explain a find of that id too."""
+    """List the words of these cells.
+
+    A text that is mostly an id, such as a column of integers, must explain a find of that id too.
+    """
     return [word for cell in cells for word in ([str(cell)] if isinstance(cell, int | str) else words_in(cell))]

@@ -107,7 +107,7 @@ class ForeignKeys:
         return list(_without_rows_that_go(found, seen))
 
     def _is_foreign(self, key: ForeignKey) -> bool:
-        """A framework's own keys join the rows of one record."""
+        """Whether a key leads out of the record. A framework's own keys join the rows of one record."""
         return self._layout.read is None or key.child not in self._own
 
     def _table(self, name: str) -> Table:
@@ -157,7 +157,7 @@ def refuse_harm(reached: Sequence[Reach]) -> None:
 
 
 def _without_rows_that_go(found: list[Reach], going: set[tuple[str, str]]) -> Iterator[Reach]:
-    """A row that one key would change, or that it protects, may go by another."""
+    """Leave out the rows that one key would change or protect, but that go by another."""
     for each in found:
         rows = [r for r in each.rows if each.key.on_delete == "cascade" or (each.table.name, repr(r)) not in going]
         if rows:

@@ -113,7 +113,10 @@ def _in_sqlite(packed: bytes) -> tuple[dict[str, Any], dict[str, Serialized]]:
 def _in_postgres(
     fields: dict[str, Any], ns: str, blobs: Mapping[tuple[str, str, str], Row], parents_writes: list[Write]
 ) -> tuple[dict[str, Any], dict[str, Serialized]]:
-    """A text or a number is in the checkpoint itself, and any other value in a row of its own."""
+    """Return a PostgreSQL checkpoint's fields and values.
+
+    A text or a number is in the checkpoint itself, and any other value in a row of its own.
+    """
     inline, versions = fields.pop("channel_values", None) or {}, fields["channel_versions"]
     values = {name: ("msgpack", msgspec.msgpack.encode(value)) for name, value in inline.items()}
     for name, version in versions.items():

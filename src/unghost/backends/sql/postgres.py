@@ -118,7 +118,10 @@ class Postgres(Database):
         return f"({column}{'' if field.column.type == 'jsonb' else '::json'} #>> ARRAY[{path}])"
 
     def equals(self, field: Field, text: str) -> Condition:
-        """A number or a UUID is compared as one, so that its index serves. It must be written as the server does."""
+        """Match an id.
+
+        A number or a UUID is compared as one, so that its index serves, and must be written as the server does.
+        """
         own, column = "" if field.path else field.column.type, quoted(field.column.name)
         if own in _INTEGERS:
             return Condition(f"{column} = $1::{own}", [owners.integer(text, _INTEGERS[own], signed=True)])
@@ -250,7 +253,7 @@ def _query_on(node: Node, sql: str, values: Sequence[Any]) -> list[tuple[Any, ..
 
 
 def _fetched(connection: Any, sql: str, values: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """With the server's own placeholders, so that a percent sign in a column's name is only that."""
+    """Run a query with the server's own placeholders, so that a percent sign in a column's name is only that."""
     with driver().RawCursor(connection) as cursor:
         return list(cursor) if cursor.execute(sql, values).description else []
 

@@ -88,7 +88,7 @@ class Sqlite(Database):
         return f"(CAST(CASE WHEN {is_whole} THEN CAST({value} AS INTEGER) ELSE {value} END AS TEXT) COLLATE BINARY)"
 
     def equals(self, field: Field, text: str) -> Condition:
-        """An integer column would take `007` for 7, and one with NOCASE `Ann` for `ann`. So the texts decide."""
+        """Match an id as text, since an integer column would take `007` for 7, and one with NOCASE `Ann` for `ann`."""
         exact = f"{self.as_text(field)} = ?1"
         if field.path:
             return Condition(exact, [text])
@@ -140,7 +140,7 @@ class Sqlite(Database):
         return [sqlite_names.in_column(name, place, len(table.columns), after_row_id=is_row_id)]
 
     def hides(self, field: Field) -> str:
-        """A delete may have overwritten the very byte that says how long the id is."""
+        """Say that deleted rows may hide an id, since a delete may overwrite the byte that says how long it is."""
         return "" if field.path else "deleted"
 
     def identity(self, scheme: str, part: str) -> str:
@@ -156,29 +156,29 @@ class Sqlite(Database):
         return self._file.files()
 
     def flush(self) -> None:
-        """Every commit writes whole pages."""
+        """Do nothing, since every commit writes whole pages."""
 
     def table_at(self, file: str) -> None:
-        """All tables share the one file."""
+        """Name no table, since all share the one file."""
 
     def doubts(self, name: str) -> list[str]:
         return []
 
     def purge(self, tables: Sequence[Table]) -> None:
-        """A full-text index keeps the words of deleted rows until its segments are merged."""
+        """Rewrite the file. Each full-text index is merged too, since it keeps the words of deleted rows until then."""
         indexes = [quoted(name) for name, sql in self.query(_TABLES) if _FULL_TEXT.match(sql)]
         with self._file.open() as db:
             rewrite(db, *(f"INSERT INTO {index} ({index}) VALUES ('optimize')" for index in indexes))
 
     def check_purge(self, tables: Sequence[Table]) -> None:
-        """Only a transaction that is open at that moment stands in its way."""
+        """Do nothing, since only a transaction that is open at the moment of a purge stands in its way."""
 
     def close(self) -> None:
-        """No connection outlives a call."""
+        """Do nothing, since no connection outlives a call."""
 
 
 def _lenient(db: sqlite3.Connection) -> sqlite3.Connection:
-    """One row that is not UTF-8 must not keep everybody else's from being read."""
+    """Let a connection read text that is not UTF-8, so that one such row does not hide everybody else's."""
     db.text_factory = lambda raw: raw.decode(errors="replace")
     return db
 

@@ -18,7 +18,7 @@ def current_run(home: Extension) -> Run | None:
 
 
 def saved_run(home: Extension) -> Run | None:
-    """The same, if this home keeps its thread."""
+    """Return the run of the graph whose node is calling, if this home keeps its thread."""
     run = node.run(False) if (node := calling_node()) else None
     return run if run and home.has_run(run) else None
 

@@ -40,7 +40,7 @@ def address(config: RunnableConfig) -> Address:
 
 
 def identifier(value: object, what: str) -> str:
-    """As text, which is how LangGraph itself passes on an int or a UUID."""
+    """Check an id and return it as text, which is how LangGraph itself passes on an int or a UUID."""
     if value is None:
         raise InvalidInput(f"The {what} is missing.")
     text = str(value)
@@ -56,7 +56,10 @@ def identifiers(values: object, what: str) -> list[str]:
 
 
 def subjects_of(config: RunnableConfig, subjects: Subjects | None) -> tuple[str, ...] | None:
-    """None if the config does not say. That is usual: a snapshot's config has no custom fields."""
+    """Return the subjects that a config names, or None if it does not say.
+
+    That is usual: a snapshot's config has no custom fields.
+    """
     if subjects is None:
         return ()
     try:

@@ -118,7 +118,10 @@ class GuardedStore(BaseStore):
             self._require_same_store(free)
 
     def _require_same_store(self, names: Sequence[Name]) -> None:
-        """Under the keys' locks: the back end must have whatever the store has, if only as an expired row."""
+        """Require that the back end has whatever the store has, if only as an expired row.
+
+        The caller holds the keys' locks.
+        """
         for name in names if self._has_own_backend else ():
             if not (self._keys.is_live(name) or self._keys.has_remains(name)) and self._fetch(name):
                 raise BackendError("The store has an item that the back end lacks. 'backend' must name the same store.")
@@ -158,7 +161,10 @@ class GuardedStore(BaseStore):
         return operations.listing(op, every(fetch), self._in_use)
 
     def _in_use(self, namespace: Namespace) -> bool:
-        """A store may list a namespace, which is often a person's name, after its last item has gone."""
+        """Whether a namespace has a visible item.
+
+        A store may list a namespace, which is often a person's name, after its last item has gone.
+        """
         own = (name for name in names_below(self._store, namespace) if name[0] == namespace)
         return translated("search the wrapped store", any, (self._visible([name]) for name in own))
 
@@ -170,7 +176,7 @@ class GuardedStore(BaseStore):
             return live
 
     def _is_live(self, name: Name) -> bool:
-        """Of an item that the store returned. Only a back end of its own can tell that it has expired."""
+        """Whether an item that the store returned is live. Only a back end of its own can tell that it has expired."""
         if not self._has_own_backend or self._keys.is_live(name):
             return True
         self._require_same_store([name])
@@ -247,7 +253,7 @@ class ThroughStore:
 
 class InThisProcess(ThroughStore):
     def replicas(self) -> list[Replica]:
-        """There are none, so a forget has no lag to wait for."""
+        """List none, so a forget has no lag to wait for."""
         return []
 
 
@@ -281,7 +287,10 @@ def names_below(store: BaseStore, namespace: Namespace) -> Iterator[Name]:
 
 
 def every(fetch: Callable[[int, int], Sequence[_T]]) -> Iterator[_T]:
-    """All results of `fetch(offset, limit)`. Ties make offsets unreliable, so they are only for a store that caps."""
+    """Yield all results of `fetch(offset, limit)`.
+
+    Ties make offsets unreliable, so they are only for a store that caps.
+    """
     seen: set[_T] = set()
     offset, size = 0, _FIRST_PAGE
     while page := fetch(offset, size):

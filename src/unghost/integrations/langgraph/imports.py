@@ -97,7 +97,7 @@ class ImportedThread:
         return [*(thread_format.draft(*each, self.namespace) for each in own.items()), *drafts, *packer.others()]
 
     def _checkpoint(self, packer: Packer, step: Step, saved: Mapping[tuple[str, str], Saved]) -> Draft:
-        """A value that its parent has too is stored once."""
+        """Draft a checkpoint. A value that its parent has too is stored once."""
         parent = step.saved.ns, step.saved.parent or ""
         earlier = self._steps[parent].values if parent in saved else {}
         new = {name: value for name, value in step.values.items() if earlier.get(name) != value}
@@ -133,7 +133,10 @@ class _Copy:
         return msgspec.structs.replace(saved, values={}) == step.saved and all(same_values)
 
     def lacking_writes(self, checkpoint: Checkpoint) -> list[Write]:
-        """An interrupt that a later one has replaced is still in its batch, and counts."""
+        """List a checkpoint's writes that the home lacks.
+
+        An interrupt that a later one has replaced is still in its batch, and counts.
+        """
         kept = defaultdict(list)
         for batch in self.batches(checkpoint.ns, checkpoint.id):
             for number, channel, value in batch.writes:
@@ -173,7 +176,10 @@ def _step(thread_id: str, checkpoint: Checkpoint) -> Step:
 
 
 def _batches(writes: list[Write], saved: Saved, child: Saved | None) -> Iterator[Batch]:
-    """The source does not say which run made a write. It is taken for the run that went on from it, if one did."""
+    """Group writes by their task and run.
+
+    The source does not say which run made a write. It is taken for the run that went on from it, if one did.
+    """
     found = defaultdict[tuple[str, str, str | None], list[tuple[int, str, Value]]](list)
     for each in writes:
         run_id = child.run_id if child and each.channel not in (INTERRUPT, ERROR) else saved.run_id

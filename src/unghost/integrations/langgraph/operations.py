@@ -24,7 +24,7 @@ class _InvalidNamespace(InvalidInput, InvalidNamespaceError):
 
 
 def checked(ops: Iterable[Op]) -> list[Op]:
-    """A batch does not pass through the checks in `BaseStore.put` and its siblings."""
+    """Check each operation, since a batch does not pass through the checks in `BaseStore.put` and its siblings."""
     listed = list(ops)
     for op in listed:
         _check(op)
@@ -38,7 +38,10 @@ def in_order(
     delete: Callable[[list[PutOp]], None],
     read: Callable[[GetOp | SearchOp | ListNamespacesOp], Result],
 ) -> list[Result]:
-    """Each operation sees those before it. Neighbouring puts share one call, and so do neighbouring deletes."""
+    """Run the operations so that each sees those before it.
+
+    Neighbouring puts share one call, and so do neighbouring deletes.
+    """
     results: list[Result] = []
     for change, run in groupby(ops, lambda op: isinstance(op, PutOp) and (delete if op.value is None else put)):
         if change:
@@ -73,7 +76,10 @@ def _plain(part: Any) -> Any:
 
 
 def first(count: int, fetch: Callable[[int], Sequence[_T]], keep: Callable[[Sequence[_T]], list[_T]]) -> list[_T]:
-    """The first results that `keep` lets through. It asks again from the top, since ties make offsets unreliable."""
+    """Return the first results that `keep` lets through.
+
+    It asks again from the top, since ties make offsets unreliable.
+    """
     size = count
     while size:
         found = fetch(size)
@@ -85,7 +91,7 @@ def first(count: int, fetch: Callable[[int], Sequence[_T]], keep: Callable[[Sequ
 
 
 def listing(op: ListNamespacesOp, namespaces: Iterable[Namespace], in_use: Callable[[Namespace], bool]) -> Result:
-    """The page that was asked for, of these matching namespaces."""
+    """Return the page that was asked for, of these matching namespaces."""
     found: list[Namespace] = []
     for shortened, whole in _by_depth(namespaces, op.max_depth):
         if len(found) == op.offset + op.limit:

@@ -25,7 +25,7 @@ def cancel_edited(values: Collection[Any]) -> None:
 
 
 def _waiting(value: Any) -> set[str | None]:
-    """All the open calls of an edited message, since one approval may have covered them all."""
+    """Return the ids of all the open calls of an edited message, since one approval may have covered them all."""
     answered: set[str | None] = set()
     for item in reversed(value) if isinstance(value, list) else [value]:
         if not isinstance(item, ToolMessage):

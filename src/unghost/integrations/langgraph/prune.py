@@ -83,7 +83,10 @@ def _differs(record: Record, draft: Draft) -> bool:
 
 
 def _delta_channels(records: list[Record]) -> dict[str, set[str]]:
-    """By ns. Any checkpoint's word counts, since a channel that is no longer one may still be rebuilt as one."""
+    """Find the DeltaChannels of each ns.
+
+    Any checkpoint's word counts, since a channel that is no longer one may still be rebuilt as one.
+    """
     saved = [each for _, each in checkpoints(records)]
     pasts = {each.key: each.value for each in records if thread_format.kind(each.key) == "past"}
     found: dict[str, set[str]] = {}
@@ -107,7 +110,7 @@ def _pasts(thread: Thread, kept: list[Saved], deltas: dict[str, set[str]]) -> di
 def _batches(
     thread: Thread, kept: list[Saved], run_ids: Collection[str], deltas: dict[str, set[str]]
 ) -> tuple[dict[str, Batch], list[str]]:
-    """What stays of the kept checkpoints' writes, and which batches that changes.
+    """Return what stays of the kept checkpoints' writes, and which batches that changes.
 
     A run also writes on the checkpoint that it starts from: a resume value, say. Such a batch is emptied
     and not removed, so that the numbers have no gap.

@@ -110,7 +110,10 @@ class Runs:
         return None if writer is None else self._by_writer.get(writer, {}).get(at.thread_id)
 
     def _around(self, control: object, at: Address) -> Run | None:
-        """A subgraph's run. Two runs may share a control, or take turns in one context; seldom both."""
+        """Find the run that a subgraph is in.
+
+        Two runs may share a control, or take turns in one context; seldom both.
+        """
         root = _root_writer.get()
         run = self._of(root and root(), at)
         return run if run and run.control is control else self._by_control.get((id(control), at.thread_id))

@@ -90,7 +90,7 @@ def put_writes(thread: Thread, run: Run, at: Address, pending: Pending) -> Pendi
 
 
 def require_current(thread: Thread, run: Run, subjects: tuple[str, ...]) -> None:
-    """What the run's next checkpoint will have to pass, without writing anything."""
+    """Raise `WriteRefused` if the run's next checkpoint would be refused. Nothing is written."""
     if run.flight is None or run.flight.ended:
         return
     header, had = thread.header() or (None, ())

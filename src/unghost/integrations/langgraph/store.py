@@ -115,7 +115,7 @@ class UnghostStore(BaseStore):
         return [embedded.get(at) or draft.unembedded() for at, draft in enumerate(plain)]
 
     def _losing_expiry(self, written: list[Draft]) -> set[tuple[Namespace, str]]:
-        """In LangGraph a put without a TTL makes the item durable."""
+        """Find the items that lose their expiry, since in LangGraph a put without a TTL makes an item durable."""
         last = {_name(draft): draft for draft in written}
         earlier = {_name(draft) for draft in written if draft.ttl}
         return {name for name, draft in last.items() if not draft.ttl and (name in earlier or self._expires(*name))}
@@ -180,7 +180,7 @@ def _name(draft: Draft) -> tuple[Namespace, str]:
 
 
 def _chosen_text(op: PutOp) -> str:
-    """A record has one vector, so the texts at all the paths are embedded together."""
+    """Join the texts at all the indexed paths, since a record has only one vector."""
     return "\n".join(text for path in op.index or () for text in get_text_at_path(operations.as_stored(op.value), path))
 
 
@@ -189,7 +189,10 @@ def _may_hold_items(namespace: Sequence[str]) -> bool:
 
 
 def _items(records: Sequence[Record]) -> list[Record]:
-    """A memory also has checkpoints, and records that LangGraph could not have written."""
+    """Keep the records that are items.
+
+    A memory also has checkpoints, and records that LangGraph could not have written.
+    """
     shaped = (record for record in records if _may_hold_items(record.namespace) and isinstance(record.value, dict))
     return [record for record in shaped if not _is_a_threads(record)]
 

@@ -80,7 +80,10 @@ Past = dict[str, History]  # It stands in for a deleted checkpoint whose child w
 
 
 def namespace(within: names.Namespace, thread_id: str) -> names.Namespace:
-    """In ASCII, because the store would take two spellings of one accent for the same label."""
+    """Return a thread's namespace.
+
+    Its label is ASCII, because the store would take two spellings of one accent for the same label.
+    """
     label = quote(thread_id, safe="") or "%"
     return *within, ROOT, label if len(label) <= names.MAX_NAME_BYTES else f"%%{_digest(thread_id)}"
 
@@ -132,7 +135,7 @@ def parse_header(value: Any) -> Header:
 
 
 def _digest(*parts: str) -> str:
-    """A subgraph's checkpoint_ns grows with its depth, and a key may not."""
+    """Hash the parts of a key, since a subgraph's checkpoint_ns grows with its depth and a key may not."""
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
 
 

@@ -95,12 +95,15 @@ class Thread:
         return self._read_ahead[key]
 
     def header(self) -> tuple[thread_format.Header, tuple[str, ...]] | None:
-        """With the thread's subjects. Without a header there is no thread, whatever else is left."""
+        """Return the header with the thread's subjects. Without a header there is no thread, whatever else is left."""
         record = self.record(HEADER)
         return (thread_format.parse_header(record.value), record.subjects) if record else None
 
     def tally(self) -> Tally:
-        """A thread of format 1 has none. Nor may a number be used again where the record alone was lost."""
+        """Read the count of messages, or work it out from their records.
+
+        A thread of format 1 has none. Nor may a number be used again where the record alone was lost.
+        """
         if found := self._read(TALLY, Tally):
             return found
         keys = [record.key for record in self.records() if thread_format.kind(record.key) == "message"]
@@ -133,7 +136,7 @@ class Thread:
         return found[0].life if found else None
 
     def records(self) -> list[Record]:
-        """Without any that somebody else put there."""
+        """List the thread's records, without any that somebody else put there."""
         found = self.memory.records(self.namespace)
         return [
             each
@@ -168,7 +171,10 @@ class Thread:
         return found
 
     def batch_count(self, ns: str, checkpoint_id: str) -> int:
-        """Their numbers have no gaps. Counting one by one would be quadratic in a wide fan-out."""
+        """Count a checkpoint's batches by bisection, since their numbers have no gaps.
+
+        Counting one by one would be quadratic in a wide fan-out.
+        """
 
         def free(number: int) -> bool:
             return not self.has(thread_format.batch_key(ns, checkpoint_id, number))
@@ -179,7 +185,10 @@ class Thread:
         return bisect_left(range(bound - 1), True, lo=bound // 2, key=free)
 
     def writes(self, saved: Saved) -> list[Write]:
-        """A task's first word on an index stands, except for an error, interrupt or resume, whose last does."""
+        """List a checkpoint's writes in order.
+
+        A task's first word on an index stands, except for an error, interrupt or resume, whose last does.
+        """
         found: dict[tuple[str, int], tuple[tuple[str, str, int], Write]] = {}
         for batch in self.batches(saved):
             for index, channel, value in batch.writes:
@@ -189,7 +198,7 @@ class Thread:
         return [write for _, write in sorted(found.values(), key=lambda each: each[0])]
 
     def history(self, ns: str, checkpoint_id: str | None, channels: Iterable[str]) -> Past:
-        """What rebuilds these channels in a child of this checkpoint."""
+        """Gather what rebuilds these channels in a child of this checkpoint."""
         found = {channel: History(None, []) for channel in channels}
         wanted, seen = dict(found), set()
         while wanted and checkpoint_id and checkpoint_id not in seen:
@@ -224,7 +233,7 @@ class Thread:
 
 
 def checkpoints(records: Iterable[Record]) -> list[tuple[str, Saved]]:
-    """With their threads' ids, newest first."""
+    """List the checkpoints among these records with their threads' ids, newest first."""
     listed = list(records)
     ids = {
         each.namespace: thread_format.parse_header(each.value).thread_id
@@ -282,7 +291,10 @@ def matching(
     before: RunnableConfig | None,
     limit: int | None,
 ) -> Iterator[Address]:
-    """Newest first. A config without a checkpoint_ns takes in the subgraphs, and no config every thread."""
+    """Yield the checkpoints that match, newest first.
+
+    A config without a checkpoint_ns takes in the subgraphs, and no config every thread.
+    """
     at = address(config) if config else None
     one_ns = configurable(config).get("checkpoint_ns") is not None
     bound = configurable(before).get("checkpoint_id")

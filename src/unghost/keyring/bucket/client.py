@@ -74,7 +74,10 @@ class Bucket:
         return stored.version
 
     def destroy_before(self, name: str, version: int, *, first_try: bool = False) -> bool:
-        """Only a read tells which version is the current one: a listing can be late, or call two of them the latest."""
+        """Delete every older version, and return whether a listing then shows none.
+
+        Only a read tells which version is the current one: a listing can be late, or call two of them the latest.
+        """
         seen, etag = self._seen.get(name, (0, ""))
         later = {etag} if seen >= version else set()  # The ETags of this version and of its successors.
         try:
@@ -167,7 +170,10 @@ class Bucket:
             place = following
 
     def _delete(self, name: str, ids: list[str]) -> None:
-        """A refusal is left for the next listing to show, since another client may only have been first."""
+        """Delete these versions.
+
+        A refusal is left for the next listing to show, since another client may only have been first.
+        """
         versions = [{"Key": self._key(name), "VersionId": each} for each in ids]
         for batch in (versions[start : start + _AT_ONCE] for start in range(0, len(versions), _AT_ONCE)):
             with suppress(Refused):  # Not every provider takes the checksum that this request needs.

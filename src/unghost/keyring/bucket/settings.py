@@ -60,7 +60,7 @@ def require_fit(api: Api, *, new: bool) -> Settings:
 
 
 def was_never_versioned(api: Api) -> bool:
-    """A bucket that has had versions says `Enabled` or `Suspended` from then on."""
+    """Whether the bucket never had versions. One that has had them says `Enabled` or `Suspended` from then on."""
     found = _setting(api, "get_bucket_versioning")
     return found is not None and "Status" not in found
 

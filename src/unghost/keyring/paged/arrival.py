@@ -147,7 +147,7 @@ def admit(store: PageStore, claim: str) -> None:
 
 
 def vacate(store: PageStore, claim: str) -> None:
-    """The claim goes last, so while it is there the work is not done."""
+    """Empty a place that this move has claimed. The claim goes last, so while it is there the work is not done."""
     secret = store.read(head.NAME)
     if secret is None or secret.data.get("arriving") != claim:
         return
@@ -164,7 +164,7 @@ def empty(store: PageStore) -> None:
 
 
 def _pages(store: PageStore) -> Iterator[tuple[str, Secret]]:
-    """They are written in order, so there is no gap."""
+    """Yield every page with its name. They are written in order, so there is no gap."""
     for name in map(page_name, itertools.count()):
         if (secret := store.read(name)) is None:
             return

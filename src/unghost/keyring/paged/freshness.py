@@ -172,7 +172,7 @@ class Freshness:
             self._tip = self._tip_when_locked = view.tip if view else None if moved else self.view.tip
 
     def release_on_commit(self) -> None:
-        """The transaction that is open is the last change of this turn."""
+        """Release the lock with the commit of this turn's last transaction, unless the head has moved."""
         if self._follower.nonce == self._nonce_when_locked:
             self.data.release_on_commit()
 
@@ -200,7 +200,10 @@ class Freshness:
             self._follower.change(lambda head: replace(head, server=view.server, stamp=os.urandom(STAMP_SIZE)), None)
 
     def _lease_again(self, view: View) -> None:
-        """A restored snapshot has the keys that were made ahead, but neither their labels nor that they are in use."""
+        """Bring a restored head's leases and count of labels up to the data's, and start a key scan.
+
+        A restored snapshot has the keys that were made ahead, but neither their labels nor that they are in use.
+        """
         if self.lags(view):
             self._follower.refresh()
         if self.lags(view):

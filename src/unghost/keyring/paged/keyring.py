@@ -131,7 +131,7 @@ class PagedKeyring:
         return slots.decode(number, self._raw(number))
 
     def slots(self, numbers: range) -> list[Slot]:
-        """With every label that has reached the server, which a cached page may lack."""
+        """Read these slots anew, with every label that has reached the server, which a cached page may lack."""
         self.sync()
         self._cache.drop({number // SLOTS for number in numbers})
         self._cache.fill(self._pages_of(numbers))
@@ -302,12 +302,12 @@ def _marked(key: Destruction, raw: bytes) -> bytes | None:
 
 
 def _reaching(reached: tuple[int, bytes] | None, head: StoredHead) -> StoredHead:
-    """Never backwards: a client that lost the lock without knowing it may still get here."""
+    """Move the head to this entry, but never backwards: a client that lost the lock unawares may still get here."""
     return replace(head, position=reached[0], hash=reached[1]) if reached and reached[0] >= head.position else head
 
 
 def create_keyring(store: PageStore) -> None:
-    """The head comes last, so it marks a finished keyring. Nothing that exists is replaced."""
+    """Make a keyring, replacing nothing that exists. The head comes last, so it marks a finished one."""
     # In this order, since another client may be making the keyring right now.
     if store.read(pages.page_name(0)) and not store.read(head.NAME):
         raise store.error("holds part of a keyring. For a new home, use another path")

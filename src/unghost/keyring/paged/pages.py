@@ -72,14 +72,17 @@ class Pages:
         return Page(secret.version, raw)
 
     def create(self, number: int, raw: bytes) -> Page:
-        """One that a crash left behind is kept, since a key must never be replaced."""
+        """Make a page. One that a crash left behind is kept, since a key must never be replaced."""
         try:
             return self.write(number, raw, 0)
         except Conflict:
             return self.fetch(number)
 
     def change(self, number: int, edit: Callable[[Page, bytearray], object]) -> Page:
-        """Never from a cached page: a restored snapshot uses the same version numbers again."""
+        """Edit a page by check-and-set.
+
+        It is never taken from a cache, since a restored snapshot uses the same version numbers again.
+        """
         for tried in range(_TRIES):
             page = self.fetch(number)
             edit(page, raw := bytearray(page.raw))
@@ -128,7 +131,7 @@ class Cache:
         return page
 
     def drop(self, numbers: Iterable[int] | None) -> None:
-        """None is all."""
+        """Drop these pages, or for None all of them."""
         for number in list(self._known) if numbers is None else numbers:
             self._known.pop(number, None)
 
@@ -168,7 +171,7 @@ class Labels:
                     self._timer = timer
 
     def send(self) -> None:
-        """What fails stays for the next time."""
+        """Write the pending labels to their pages. Those that fail stay for the next time."""
         with self._sending:
             for number in list(self._pending):
                 with self._adding:
@@ -180,7 +183,10 @@ class Labels:
                     raise
 
     def take_along(self, number: int, page: Page, raw: bytearray) -> None:
-        """For a page that is being written anyway. They stay pending, and sending them then changes nothing."""
+        """Add the pending labels to a page that is being written anyway.
+
+        They stay pending, and sending them then changes nothing.
+        """
         _apply(list(self._pending.get(number, ())), page, raw)
 
     def close(self) -> None:

@@ -164,7 +164,10 @@ class Client:
         return {int(number): about["destroyed"] is True for number, about in listed if int(number) < version}
 
     def _vet_redirect(self, answer: Any, **_: object) -> None:
-        """A standby sends us to the leader's `api_addr`, and the token and the keys would follow anywhere."""
+        """Refuse a redirect that would turn a write into a read, or send the keys unencrypted.
+
+        A standby sends us to the leader's `api_addr`, and the token and the keys would follow anywhere.
+        """
         if answer.is_redirect:
             if answer.status_code not in (307, 308):  # The others turn a write into a read.
                 raise self.error(_FOREIGN)
@@ -176,7 +179,10 @@ class Client:
             raise self.error("would delete the keys by itself. Set delete_version_after to 0 for the mount and path")
 
     def _call(self, method: str, part: str, name: str, body: object = None, *, repeat: bool = True) -> Any:
-        """A call that names a version is not repeated: the outage may be a restore, which uses the numbers again."""
+        """Make a request, and again while the server is away.
+
+        A call that names a version is not repeated: the outage may be a restore, which uses the numbers again.
+        """
         path = f"{self.address.mount}/{part}/{self.address.path}/{name}"
         until, problem = self._resting
         deadline, pause = time.monotonic() + self.address.timeout, 0.02
@@ -234,7 +240,10 @@ class Client:
         raise self.error(problem)
 
     def _keep_token(self) -> None:
-        """Also while the program is idle. A token that cannot be renewed is asked about rarely, in case it changes."""
+        """Renew the token until the client is closed, also while the program is idle.
+
+        One that cannot be renewed is asked about rarely, in case it changes.
+        """
         wait = 0.0
         while not self._closed.wait(wait):
             wait = min(max(wait / 2, 1.0), 60.0)

@@ -119,7 +119,10 @@ class Ranking:
 
 
 def _standardised(scores: Scores, among: NDArray[np.bool_]) -> Scores:
-    """The steered query is no text, so its scores have no scale of their own, as a search's do."""
+    """Express scores in standard deviations.
+
+    The steered query is no text, so its scores have no scale of their own, as a search's do.
+    """
     own = scores[among].astype(np.float64)
     spread = own.std() if len(own) else 0.0
     # Equal vectors differ in their last bits, and that must not be blown up into a ranking.
@@ -127,7 +130,7 @@ def _standardised(scores: Scores, among: NDArray[np.bool_]) -> Scores:
 
 
 def _searched(entry: Entry) -> str:
-    """A key or a file's name can say as much as the text."""
+    """Return the text by which an entry is ranked. A key or a file's name can say as much as the text."""
     if isinstance(entry.layout, layouts.Conversation):
         return entry.passage.text
     fields = words.texts(msgspec.json.decode(entry.payload.value), fields=True) if entry.layout is layouts.PLAIN else []

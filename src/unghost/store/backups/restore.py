@@ -129,7 +129,7 @@ class PostgresTarget:
         return str(self._address)
 
     def data(self) -> AbstractContextManager[Engine | None]:
-        """Tables without a row are no data."""
+        """Give the engine, or None if no table has a row."""
         engine = self._engine
         return nullcontext(engine if engine and any(_has_rows(engine, table) for table in dump.TABLES) else None)
 
@@ -156,7 +156,10 @@ _Target = SqliteTarget | PostgresTarget
 
 @contextmanager
 def checked(where: Locations, file: Path, clock: Callable[[], float], save_in: Path | None = None) -> Iterator[Source]:
-    """What is replaced is saved under the home, or beside the backup if the home is no folder."""
+    """Check a private copy of a backup, and yield it as the source of a restore.
+
+    What is replaced is saved under the home, or beside the backup if the home is no folder.
+    """
     file, folder = _backup_at(where, file), where.data_at if isinstance(where.data_at, Path) else None
     with ExitStack() as stack:
         keyring, signer = connections.key_side(where, stack, None)
@@ -201,7 +204,7 @@ def _require_restorable(storage: Storage, engine: BackupFile, file: Path) -> flo
 
 
 def plan(source: Source) -> Restore:
-    """What `restore` would do."""
+    """Say what `restore` would do."""
     with _locked(source, create=False) as target:
         found = _examine(source, target)
         if found is not Found.WHOLE:
@@ -257,7 +260,7 @@ def _log(storage: Storage, pending: bool) -> None:
 
 
 def _save(source: Source) -> Path:
-    """Another connection still sees the data as it was before the open transaction."""
+    """Back up the data as it was before the open transaction, which another connection still sees."""
     target = _unused_name(source, ".db")
     disk.make_folder(target.parent)
     with closing(connections.attach(source.where, source.storage.clock)) as before:
@@ -304,7 +307,7 @@ def _examine(source: Source, target: _Target) -> Found:
 
 
 def _rebuild(source: Source, target: _Target, draft: Path) -> int:
-    """Returns how much of the ledger is lost."""
+    """Build a database from the backup and what is left of the data. Returns how much of the ledger is lost."""
     draft.unlink(missing_ok=True)
     with closing(SqliteEngine(draft, new=True)) as engine, target.wreck() as wreck:
         storage = source.storage.beside(engine)
@@ -315,7 +318,7 @@ def _rebuild(source: Source, target: _Target, draft: Path) -> int:
 
 @contextmanager
 def _locked_database(address: PostgresAddress, scratch: Path, *, create: bool) -> Iterator[PostgresTarget]:
-    """Under the lock that clients take turns on. With `create`, an empty database gets its tables."""
+    """Open the database under the lock that clients take turns on. With `create`, an empty one gets its tables."""
     from unghost.store.engines.postgres.engine import Missing, PostgresEngine
 
     try:
@@ -335,7 +338,7 @@ def _has_rows(engine: Engine, table: dump.Table) -> bool:
 
 
 def _set_aside(old: Engine, aside: Path) -> None:
-    """As the rows are, and so unchecked and without a manifest."""
+    """Copy the rows to a file as they are, and so unchecked and without a manifest."""
     disk.make_folder(aside.parent)
     with closing(BackupFile(aside, new=True)) as file:
         file.begin()

@@ -97,7 +97,7 @@ def _succession(storage: Storage, ids: Collection[str]) -> Succession:
 
 
 def _pairs(storage: Storage, entry: Entry) -> Iterator[tuple[list[LoggedKey], LoggedKey]]:
-    """Each successor, with the records that it may stand for. Their names' tags outlive the keys."""
+    """Yield each successor, with the records that it may stand for. Their names' tags outlive the keys."""
     if not entry.remainders:
         return
     olds: dict[bytes, list[LoggedKey]] = {}
@@ -186,7 +186,7 @@ class _Reverting:
             self._count_back(old, new, merged, bool(waits))
 
     def _give_way(self, there: _Stored | None) -> None:
-        """A record that stays has the name."""
+        """Retire this record, since one that stays has its name."""
         if there and there.current:
             self.storage.tables.retire(there.row.slot)
 
@@ -246,7 +246,10 @@ def _content(opened: Opened) -> tuple[object, ...]:
 
 
 def _merged(old: Opened, new: Opened | None, unsure: bool) -> Row:
-    """The backup's value. Subjects only accumulate, and a sweep must not follow from an undone renewal."""
+    """Return the backup's record, with the subjects of both and the later expiry.
+
+    Subjects only accumulate, and a sweep must not follow from an undone renewal.
+    """
     row, payload, keys = old.row, old.payload, old.keys
     if new and new is not old:
         within = {
@@ -265,7 +268,7 @@ def _merged(old: Opened, new: Opened | None, unsure: bool) -> Row:
 
 
 def _take_groups(storage: Storage, backup: Storage) -> None:
-    """The home has each one whose key exists, but perhaps only as an orphan, or damaged."""
+    """Store the backup's groups whose keys exist. The home has each, but perhaps only as an orphan, or damaged."""
     for group in map(GroupRow._make, dump.rows(backup.engine, dump.SCOPES)):
         exists = storage.keyring.slot(group.slot).state is not State.DESTROYED
         if exists and not group.orphan and soundness.agrees(storage, group):
@@ -279,7 +282,7 @@ def _take_edges(storage: Storage, backup: Storage) -> None:
 
 
 def _take_from_branch(storage: Storage, backup: Storage) -> None:
-    """Entries that an earlier rollback lost cannot rejoin the chain. What they still demand is logged anew."""
+    """Log anew what the entries that an earlier rollback lost still demand, since they cannot rejoin the chain."""
     holds = {hold.id.hex(): hold.id for hold in storage.tables.holds() if not storage.journal.intent_of(hold.id)}
     for link in backup.journal.links():
         if storage.journal.link(link.position) == link:

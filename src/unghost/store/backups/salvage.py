@@ -25,7 +25,7 @@ from unghost.store.storage import Storage
 
 
 def rebuild(draft: Storage, backup: Storage, wreck: Engine | None) -> None:
-    """`draft` is empty. The keyring is only read."""
+    """Fill the empty `draft` from the backup and the wreck. The keyring is only read."""
     with draft.transaction():
         for table in (dump.STATE, dump.RECORDS, dump.SCOPES, dump.MEMBERS, dump.EDGES):
             dump.insert(draft.engine, table, dump.rows(backup.engine, table))
@@ -59,7 +59,7 @@ def _take_rows(draft: Storage, wreck: Engine) -> None:
 
 
 def _take_ledger(draft: Storage, sources: list[Engine]) -> list[Entry]:
-    """As far as the chain holds, and has its receipts."""
+    """Copy the ledger as far as its chain holds and it has its receipts."""
     following: dict[str, tuple[Entry, Values]] = {}
     for source in sources:
         for row in _numbered(source, dump.LEDGER, draft.keyring.head().position):
@@ -85,7 +85,7 @@ def _take_receipt(draft: Storage, sources: list[Engine], outcome: Values) -> boo
 
 
 def _take_cases(draft: Storage, sources: list[Engine], entries: list[Entry]) -> None:
-    """The ledger says which are open, so that no case is closed by an outcome that was lost."""
+    """Rebuild the cases. The ledger says which are open, so that no case is closed by an outcome that was lost."""
     last = entries[-1].position
     stored = {row[0]: CaseRow(*row) for source in sources for row in _numbered(source, dump.CASES, last)}
     for entry in entries:
@@ -99,7 +99,10 @@ def _take_cases(draft: Storage, sources: list[Engine], entries: list[Entry]) -> 
 
 
 def _take_waiting(draft: Storage, sources: list[Engine], entries: list[Entry]) -> None:
-    """A case would destroy a held key that does not wait. One whose forget is lost gets a new case in the key scan."""
+    """Make every held key wait, or a case would destroy it.
+
+    One whose forget is lost gets a new case in the key scan.
+    """
     slots = draft.keyring.head().slots
     stored = {row[0]: Waiting(*row) for source in sources for row in _numbered(source, dump.WAITING, slots)}
     causes: dict[int, int] = {}
@@ -111,7 +114,7 @@ def _take_waiting(draft: Storage, sources: list[Engine], entries: list[Entry]) -
 
 
 def _numbered(engine: Engine, table: Table, at_least: int) -> Iterator[Values]:
-    """The readable rows of a table with a number for its key, also those beyond a damaged page."""
+    """Yield the readable rows of a table with a number for its key, also those beyond a damaged page."""
     for start in count(0, PAGE):
         found = _between(engine, table, start, start + PAGE)
         if found is None:
@@ -130,7 +133,7 @@ def _between(engine: Engine, table: Table, start: int, stop: int) -> list[Values
 
 
 def _goes_on(engine: Engine, table: Table, start: int) -> bool:
-    """Positions jump at a restore. The bound keeps a damaged key from being counted up to."""
+    """Whether the table has later rows, as after a restore. The bound keeps a damaged key from being counted up to."""
     with suppress(Damaged):
         sql = f"SELECT 1 FROM {table.name} WHERE {table.key} BETWEEN ? AND ? LIMIT 1"
         return engine.one(sql, (start, start + (1 << 20))) is not None
@@ -138,6 +141,6 @@ def _goes_on(engine: Engine, table: Table, start: int) -> bool:
 
 
 def _leading(engine: Engine, table: Table) -> Iterator[list[Values]]:
-    """Up to the first damage. The keyring's labels give the rest."""
+    """Yield a table's pages up to the first damage. The keyring's labels give the rest."""
     with suppress(Damaged):
         yield from dump.pages(engine, table)

@@ -20,14 +20,14 @@ from unghost.store.storage import Storage
 
 
 def is_foreign(storage: Storage) -> bool:
-    """The first entry has a hash, so damage is not taken for another home."""
+    """Whether the data is another home's. The first entry has a hash, so damage is not taken for another home."""
     first = storage.journal.link(1)
     created = chain.parse(first) if first else None
     return created is not None and created.home != storage.keyring.home.hex()
 
 
 def require_sound(storage: Storage) -> bytes:
-    """All but the sealed values. Returns the digest of the rows."""
+    """Check all of the data but the sealed values. Returns the digest of the rows."""
     if not storage.engine.is_intact():
         raise Damaged("It fails the database's integrity check.")
     digest = dump.digest(storage.engine)
@@ -64,7 +64,7 @@ def is_receipt_of(storage: Storage, outcome: Values, row: Values | None) -> bool
 
 
 def require_whole_rows(storage: Storage) -> None:
-    """For a copy without a checksum: whatever the keyring can vouch for."""
+    """Check the records and groups against the keyring, for a copy that has no checksum."""
     for values in dump.rows(storage.engine, dump.RECORDS):
         row = Row(*values[:-1])
         if not row.is_orphan and opened(storage, row) is None and not lacks_key(storage, row):
@@ -75,7 +75,7 @@ def require_whole_rows(storage: Storage) -> None:
 
 
 def opened(storage: Storage, row: Row) -> Opened | None:
-    """With held keys too. None for an orphan, and for a row that is damaged or forgotten."""
+    """Decrypt a row, with held keys too. Returns None for an orphan, and for a row that is damaged or forgotten."""
     with suppress(DamagedRecord, struct.error, OverflowError, OSError):  # A damaged row can name any slot.
         return None if row.is_orphan else read.open_kept(storage, row)
     return None

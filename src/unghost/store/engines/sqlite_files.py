@@ -28,7 +28,7 @@ class BackupFile(SqliteEngine):
         self.rows("INSERT INTO manifest VALUES (?, ?, ?)", manifest)
 
     def manifest(self) -> Manifest | None:
-        """A copy of a data folder has none."""
+        """Return the manifest, or None for a copy of a data folder, which has none."""
         if not self.one("SELECT 1 FROM sqlite_master WHERE name = 'manifest'"):
             return None
         match self.rows("SELECT format, made_at, digest FROM manifest"):
@@ -47,12 +47,12 @@ class Wreck(SqliteEngine):
 
 
 def database_in(path: Path) -> Path:
-    """A copy may be named by its file, its data folder or its home."""
+    """Find the database of a copy that is named by its file, its data folder or its home."""
     return next((each for each in (path / FILE, path / "data" / FILE) if each.is_file()), path)
 
 
 def copy_with_log(source: Path, target: Path) -> None:
-    """The last commits of a copied data folder may be in its log alone."""
+    """Copy a database with its log, in which alone the last commits of a copied data folder may be."""
     shutil.copyfile(source, target)
     for suffix in ("-wal", "-journal"):
         with suppress(FileNotFoundError):
@@ -60,12 +60,15 @@ def copy_with_log(source: Path, target: Path) -> None:
 
 
 def successor(database: Path) -> Path:
-    """Where a whole database waits until the one that it replaces is out of the way."""
+    """Return the path at which a whole database waits until the one that it replaces is out of the way."""
     return database.with_name(f"{FILE}.restored")
 
 
 def swap(database: Path, aside: Path) -> None:
-    """It can be repeated. Nobody can open the home in the middle, and so no log meets the wrong database."""
+    """Move the database aside, and put its successor in its place.
+
+    It can be repeated. Nobody can open the home in the middle, and so no log meets the wrong database.
+    """
     for suffix in ("", *_LOGS):
         if (old := Path(f"{database}{suffix}")).exists():
             disk.make_folder(aside)

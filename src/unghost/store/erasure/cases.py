@@ -173,7 +173,10 @@ def findings(
 
 
 def with_copies_behind(storage: Storage, evidence: Evidence, seen: ReadBack) -> Evidence:
-    """On a server they count as keys that are not gone yet, since its snapshots go on taking them in."""
+    """Add the copies of the keyring that are behind to the evidence.
+
+    On a server they count as keys that are not gone yet, since its snapshots go on taking them in.
+    """
     if storage.keyring.traits.on_server:
         return replace(evidence, retained_keys=evidence.retained_keys + seen.copies_behind)
     return replace(evidence, retained_backups=seen.copies_behind)

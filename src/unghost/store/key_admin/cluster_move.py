@@ -78,7 +78,7 @@ class Destination:
 
     @property
     def names(self) -> tuple[str, str | None]:
-        """For a note or a message, so without a user or a password."""
+        """The two URLs for a note or a message, so without a user or a password."""
         schema = "" if self.data.schema == PostgresAddress.schema else f"?schema={self.data.schema}"
         return f"{self.data}{schema}", self.keys.address.url if self.keys else None
 
@@ -89,7 +89,10 @@ class Destination:
         return arrival.look(self.keys, plan.claim, bytes.fromhex(plan.home)) if self.keys else None
 
     def is_that_of(self, plan: Departure) -> bool:
-        """After a failover a server may have another name. The claim then shows that it is the same."""
+        """Whether this is the plan's destination.
+
+        After a failover a server may have another name. The claim then shows that it is the same.
+        """
         (data, keys), ours = self.names, (Found.CLAIM, Found.HOME)
         same_keys = keys == plan.target_keys or (plan.target_keys is not None and self.keys_found(plan) in ours)
         return same_keys and (data == plan.target or self.data_found(plan) in ours)
@@ -108,7 +111,7 @@ class Destination:
             arrival.vacate(self.keys, plan.claim)
 
     def vacate_data(self, plan: Departure) -> bool:
-        """Whether it could. The rows are only ciphertext, so a database that is lost need not keep a home shut."""
+        """Delete the copied rows, and return whether that worked. They are only ciphertext, so the undo goes on."""
         with suppress(Error):
             if self.data_found(plan) is Found.CLAIM:
                 _vacate_data(self.data, plan.claim)
@@ -227,7 +230,10 @@ def _turn_back(source: Path, to: Destination, plan: Departure) -> Undone:
 
 
 def _remove_departed(home: Path) -> None:
-    """A cluster takes only the database, so whatever else lies in the data folder stays."""
+    """Remove the old home's files.
+
+    A cluster takes only the database, so whatever else lies in the data folder stays.
+    """
     for suffix in ("-wal", "-shm", ""):
         (home / PARKED / f"{sqlite.FILE}{suffix}").unlink(missing_ok=True)
     with suppress(OSError):
@@ -265,7 +271,7 @@ def _stake_data(address: PostgresAddress, claim: str) -> None:
 
 
 def _fill_data(address: PostgresAddress, claim: str, source: Engine, policy: str) -> None:
-    """In one transaction, unless it is all there. Then every row is read back."""
+    """Copy the rows and the policy in one transaction, unless they are all there. Then read every row back."""
     with closing(PostgresEngine(address)) as engine:
         if _holds(engine, claim, source, policy):
             return
@@ -287,14 +293,14 @@ def _admit_data(address: PostgresAddress, claim: str, home: bytes) -> None:
 
 
 def _vacate_data(address: PostgresAddress, claim: str) -> None:
-    """The empty tables stay, and any home can be made in them."""
+    """Delete the rows of a claimed schema. The empty tables stay, and any home can be made in them."""
     with closing(PostgresEngine(address)) as engine:
         _empty(engine, claim)
         engine.commit()
 
 
 def _empty(engine: PostgresEngine, claim: str) -> None:
-    """Begins a transaction, once that of a move which was killed has ended."""
+    """Begin a transaction, once that of a move which was killed has ended, and delete every row in it."""
     engine.begin()
     engine.one("SELECT pg_advisory_xact_lock(?)::text", (engine.turns.turn,))
     _require_claimed(engine, claim)
@@ -311,7 +317,7 @@ def _holds(engine: Engine, claim: str, source: Engine, policy: str) -> bool:
 
 
 def _rows(source: Engine, table: Table, claim: str) -> Iterator[Values]:
-    """As PostgreSQL will have them."""
+    """Yield a table's rows as PostgreSQL will have them."""
     for row in dump.rows(source, table):
         if table is STATE:
             yield (_id(claim), *row[1:])

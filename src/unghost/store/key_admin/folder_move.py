@@ -68,7 +68,7 @@ def _planned(where: Locations, source: Path, target: Path) -> Move:
 
 
 def _fence(where: Locations, plan: Move, clock: Callable[[], float]) -> None:
-    """Processes that have the home open look for their database at each call, and then find the note."""
+    """Leave the markers and park the data. Running processes miss their database at each call, and find the note."""
     source, target = Path(plan.source), Path(plan.target)
     (source / LEFT).unlink(missing_ok=True)  # From a try that got no further.
     with closing(Home(where, clock, create=False)) as home, home.exclusive() as storage:

@@ -52,7 +52,7 @@ class FromFolder:
         return replace(plan, key_folders=tuple(map(str, folders)), abandoned=storage.keyring.abandoned())
 
     def fence(self, plan: KeyMove) -> None:
-        """The keyring in use goes last. Until then the home serves, and a further try starts again."""
+        """Park the key folders, the one in use last. Until then the home serves, and a further try starts again."""
         parked_keys.park(_folders(plan)[::-1])
 
     def is_fenced(self, plan: KeyMove) -> bool:
@@ -137,7 +137,7 @@ def move(where: Locations, keys: Address, clock: Clock) -> KeyMove:
 
 
 def undo(where: Locations, keys: Address, clock: Clock) -> list[Path]:
-    """Returns the mirrors that are away."""
+    """Undo a move that is still copying. Returns the mirrors that are away."""
     with _ends(where, keys) as (source, target, locked):
         if not source.note():  # It may have got as far as its claim.
             with closing(Home(where, clock, create=False)) as home, home.exclusive() as storage:
@@ -177,7 +177,7 @@ def _under_way(source: Source, target: PageStore) -> KeyMove:
 
 
 def _claim(storage: Storage, source: Source) -> str:
-    """It is not random, since it comes before the note."""
+    """Derive the claim from the home and its keys' place. It cannot be random, since it comes before the note."""
     return sha256(storage.keyring.home + source.identity).hexdigest()[:32]
 
 

@@ -58,7 +58,7 @@ def accept(where: Locations, clock: Callable[[], float], agreed: Loss) -> None:
 
 @contextmanager
 def _locked(where: Locations, clock: Callable[[], float]) -> Iterator[Storage]:
-    """A `Home` would refuse to open."""
+    """Open and lock the storage without a `Home`, which would refuse a keyring that lacks keys."""
     with closing(connections.attach(where, clock)) as storage, locked(storage.keyring):
         if storage.was_replaced():
             raise KeyringError("The home's files were replaced just now. Try again.")

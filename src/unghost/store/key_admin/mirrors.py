@@ -36,7 +36,7 @@ def mirrored(storage: Storage) -> MirroredKeyring:
 
 
 def folders(storage: Storage) -> list[KeyFolder]:
-    """The open one first, then the others by number."""
+    """List the key folders: the open one first, then the others by number."""
     mirrors = mirrored(storage).copies
     others = [KeyFolder(each.number, each.path, "away", each.why) for each in mirrors.absences()]
     for copy in mirrors.copies:

@@ -23,7 +23,7 @@ _SECRETS = (f"{signing_key.SIGNING_KEY}.new", signing_key.SIGNING_KEY, f"{KEYRIN
 
 
 def all_folders(keyring: MirroredKeyring) -> list[Path]:
-    """The one in use comes first. The caller holds the lock."""
+    """List the key folders, the one in use first, or refuse if one cannot be destroyed. The caller holds the lock."""
     mirrors = keyring.copies
     mirrors.compare()  # A mirror may have the last whole copy of a slot.
     for absent in mirrors.absences():
@@ -86,7 +86,10 @@ def contents(folder: Path) -> Contents:
 
 
 def overwrite(folders: list[Path]) -> None:
-    """The files stay, full of zeroes, so that the next try can tell this folder from an empty mount point."""
+    """Overwrite the secrets in these folders, the one in use last.
+
+    The files stay, full of zeroes, so that the next try can tell this folder from an empty mount point.
+    """
     for folder in reversed(folders):
         require_parked([folder])
         for path in filter(Path.exists, (folder / name for name in _SECRETS)):
@@ -95,7 +98,7 @@ def overwrite(folders: list[Path]) -> None:
 
 
 def clear(folders: list[Path]) -> None:
-    """Only tidies up after `overwrite`. Other files are left alone."""
+    """Remove the files that `overwrite` has left. Other files are left alone."""
     for folder in folders:
         with suppress(OSError):  # It may be a mount point, or hold someone's files.
             if (folder / _KEYRING).exists():

@@ -60,7 +60,7 @@ def _install(where: Locations, storage: Storage, key: Ed25519PrivateKey) -> None
 
 
 def signers(storage: Storage) -> list[Entry]:
-    """The entries that name a signing key, oldest first."""
+    """List the ledger's entries that name a signing key, oldest first."""
     sql = "SELECT position FROM ledger WHERE event IN (?, ?) ORDER BY position"
     positions = storage.engine.rows(sql, (Event.CREATED.value, Event.SIGNER_CHANGED.value))
     links = (storage.journal.link(position) for (position,) in positions)
@@ -68,18 +68,21 @@ def signers(storage: Storage) -> list[Entry]:
 
 
 def is_retired(storage: Storage) -> bool:
-    """Older data does not know the current key at all, which is no fault."""
+    """Whether the signing key in use was replaced. Older data does not know the current key, which is no fault."""
     return storage.signer.fingerprint in [entry.signer for entry in signers(storage)[:-1]]
 
 
 def missing_public_keys(storage: Storage) -> list[str]:
-    """Those that the ledger has and the key folder lacks. The data cannot vouch for them; only the owner can."""
+    """List the public keys that the ledger has and the key folder lacks.
+
+    The data cannot vouch for them; only the owner can.
+    """
     known = set(map(receipts.fingerprint, storage.signer.trusted()))
     return [entry.public_key for entry in signers(storage) if entry.public_key and entry.signer not in known]
 
 
 def _replace_if_lost(where: Locations) -> Ed25519PrivateKey | None:
-    """No home opens without a signing key."""
+    """Install and return a new signing key if the folder's is lost, since no home opens without one."""
     if not ((where.keys / file.KEYRING).exists() and connections.has_data(where)):
         return None
     with closing(FileKeyring(where.keys)) as keyring, locked(keyring):

@@ -71,14 +71,14 @@ def insert(engine: Engine, table: Table, new: Iterable[Values]) -> None:
 
 
 def put(engine: Engine, table: Table, new: Iterable[Values]) -> None:
-    """Each replaces the row with its key."""
+    """Store these rows, each in the place of any that has its key."""
     updates = ", ".join(f"{column} = excluded.{column}" for column in list(table.columns)[table.keyed :])
     action = f"UPDATE SET {updates}" if updates else "NOTHING"
     engine.many(f"{_insert(table)} ON CONFLICT ({table.key}) DO {action}", new)
 
 
 def digest(source: Engine, *, copy_to: Engine | None = None) -> bytes:
-    """Of every row. Call it inside a snapshot, if others may write."""
+    """Return a digest of every row. Call it inside a snapshot, if others may write."""
     running, encode = sha256(), msgspec.msgpack.Encoder().encode
     for table in TABLES:
         running.update(encode(table.name))

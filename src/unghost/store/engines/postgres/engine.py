@@ -95,7 +95,7 @@ class PostgresEngine:
         return rows[0] if rows else None
 
     def many(self, sql: str, arguments: Iterable[Sequence[object]]) -> None:
-        """Inside a transaction, they go with the next query."""
+        """Run a statement once for each set of arguments. Inside a transaction, they are sent with the next query."""
         self._known.clear()
         if alone := not self._in_transaction:
             self.begin()
@@ -235,7 +235,7 @@ class PostgresEngine:
         yield  # Readers lock nothing here, and writers have taken turns already.
 
     def index_ids(self) -> None:
-        """It is always there, since a client's role may not own the table."""
+        """Do nothing. The index is always there, since a client's role may not own the table."""
 
     def is_intact(self) -> bool:
         try:

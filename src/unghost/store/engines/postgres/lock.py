@@ -83,11 +83,14 @@ class PostgresLock:
         self._leaving = self._has_turn = self._is_open = False
 
     def look(self) -> View:
-        """Every call begins with this, so no answer that an earlier one did not use is left."""
+        """Ask where the data stands.
+
+        Every call begins with this, so no answer that an earlier one did not use is left.
+        """
         return self._view(next(iter(self.engine.with_expected(self._look)), None))
 
     def policy_edition(self) -> str:
-        """From this call's look, if it has had one."""
+        """Return what identifies the stored policy, from this call's look if it has had one."""
         if self._policy is None:
             self.look()
         edition, self._policy = self._policy, None

@@ -47,7 +47,7 @@ class Pipeline:
         self._connection.close()
 
     def is_broken(self) -> bool:
-        """An idle session has something to read only when the server is ending it."""
+        """Whether the connection is lost. An idle session has something to read only when the server is ending it."""
         return self._pg.status != ConnStatus.OK or (not self.queued and bool(self._selector.select(0)))
 
     def queue(self, sql: str, arguments: Sequence[object] = ()) -> None:
@@ -120,7 +120,7 @@ class Pipeline:
 
 
 def _dumped(value: object) -> bytes | None:
-    """The server knows each argument's type from where it stands."""
+    """Encode an argument. The server knows its type from where it stands."""
     if value is None or isinstance(value, bytes):
         return value
     if isinstance(value, str):

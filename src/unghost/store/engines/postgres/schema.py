@@ -110,7 +110,7 @@ BEING_RESTORED = "The database is being restored, or its restore was cut short."
 
 
 def version(rows: Callable[[str], list[Any]], schema: str) -> int:
-    """0 if there are no tables yet. A schema's name has only letters, digits and _."""
+    """Return the format, or 0 if there are no tables yet. A schema's name has only letters, digits and _."""
     # A query on the catalogue sees what was committed just now, which a look-up by name may not.
     if not rows(f"SELECT 1 FROM pg_tables WHERE schemaname = '{schema}' AND tablename = 'unghost_format'"):
         return 0
@@ -125,7 +125,7 @@ def version(rows: Callable[[str], list[Any]], schema: str) -> int:
 
 
 def upgrade(connection: Any, schema: str, lock: int, settings: str) -> None:
-    """In one transaction and under the home's lock, so that several clients may start at once."""
+    """Make or migrate the tables in one transaction, under the home's lock, since clients may start at once."""
     with connection.transaction():
         connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         connection.execute(settings)

@@ -18,7 +18,7 @@ def lock_number(address: PostgresAddress, name: str = "") -> int:
 
 
 def connect(address: PostgresAddress) -> Any:
-    """It keeps trying until the timeout, since a restart or a failover takes some seconds."""
+    """Connect to the primary, trying until the timeout, since a restart or a failover takes some seconds."""
     psycopg = extras.require("psycopg", "postgres")
     deadline, pause = time.monotonic() + address.timeout, 0.02
     while True:
@@ -32,7 +32,7 @@ def connect(address: PostgresAddress) -> Any:
 
 
 def first_line(error: Exception) -> str:
-    """The later lines can quote a row."""
+    """Return an error's first line, since the later ones can quote a row."""
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 
