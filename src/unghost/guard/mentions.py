@@ -6,7 +6,7 @@ records counts only where it looks like a copy: many people say the same things,
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -209,7 +209,7 @@ def _spellings(request: Sought, text: str) -> list[str]:
 
 
 def _loose_texts(person: Person) -> list[str]:
-    """Those that are matched as a forget of mentions does: a phone number however it is grouped."""
+    """List the texts that are matched as a forget of mentions does: a phone number however it is grouped."""
     return [*person.also, *filter(is_identifying, person.identifiers)]
 
 
@@ -244,6 +244,11 @@ def in_home(memory: Memory) -> Iterator[Part]:
         name = name if name[1] else (name[0][:-1], name[0][-1])
         value = item["value"] if "value" in item else [item["messages"], item["state"]]
         yield Part(name, name, value, strings_in(value), item["subjects"])
+
+
+def own_in_home(memory: Memory, subjects: Collection[str]) -> list[Name]:
+    """List the home's records and conversations that have one of these subjects."""
+    return [part.record for part in in_home(memory) if not set(part.subjects).isdisjoint(subjects)]
 
 
 # The open requests of a guard
@@ -283,7 +288,7 @@ def _sought(store: CaseStore, case: CaseFile, items: Mapping[BackendClient, list
 
     def listed(name: str) -> Iterable[Name]:
         if name == HOME:
-            return [part.record for part in in_home(store.port.memory) if not set(part.subjects).isdisjoint(subjects)]
+            return own_in_home(store.port.memory, subjects)
         client = next(client for client in items if client.name == name)
         try:
             return [each for item in items[client] for place in item.places or () for each in client.listing(place)]

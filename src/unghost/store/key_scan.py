@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from unghost.keyring.paged import pages
 from unghost.keyring.paged.keyring import OLDER_VERSION
-from unghost.keyring.protocol import STAMP_SIZE, Labelling
+from unghost.keyring.protocol import STAMP_SIZE, Keyring, Labelling
 from unghost.keyring.slots import Cause, KeyRef, Kind, Slot, State, linked
 from unghost.ledger.chain import Event, LoggedKey, Operation
 from unghost.store import groups
@@ -58,6 +58,10 @@ def chunks(count: int, first: int = 0) -> Iterator[range]:
     return (range(start, min(start + _CHUNK, count)) for start in range(first, count, _CHUNK))
 
 
+def all_slots(keyring: Keyring) -> Iterator[Slot]:
+    return (slot for numbers in chunks(keyring.head().slots) for slot in keyring.slots(numbers))
+
+
 def look_ahead(storage: Storage) -> Doubts | None:
     """Find the slots that a scan might act on, or None if it must read all and the whole ledger must be replayed."""
     keyring, found = storage.keyring, []
@@ -86,9 +90,13 @@ def sync_labels(storage: Storage) -> None:
     for numbers in chunks(storage.tables.slots_needed() if may_lack else 0):
         slots = dict(zip(numbers, storage.keyring.slots(numbers), strict=True))
         for row in storage.tables.records_in(numbers):
-            if slots[row.slot].id == row.id and slots[row.slot].label is None:
-                storage.keyring.label(row.slot, Kind.RECORD, [row.tag])
+            _label_if_missing(storage, row, slots[row.slot])
     storage.keyring.sync()
+
+
+def _label_if_missing(storage: Storage, row: Row | GroupRow, slot: Slot) -> None:
+    if slot.id == row.id and slot.label is None:
+        storage.keyring.label(row.slot, Kind.RECORD if isinstance(row, Row) else Kind(row.kind), [row.tag])
 
 
 def _agree(row: Row | GroupRow | None, slot: Slot, buried: dict[bytes, int]) -> bool:
@@ -221,9 +229,8 @@ def _compare(storage: Storage, known: dict[int, Row | GroupRow], slots: dict[int
             _adopt(storage, number, slot, left)
         elif slot.is_destroyed(row.key_ref):
             _bury(storage, row, left)
-        elif slot.id == row.id and slot.label is None:
-            kind = Kind.RECORD if isinstance(row, Row) else Kind(row.kind)
-            storage.keyring.label(number, kind, [row.tag])  # An older keyring has the key but no label.
+        else:
+            _label_if_missing(storage, row, slot)  # An older keyring has the key but no label.
 
 
 def _adopt(storage: Storage, number: int, slot: Slot, left: _Leftovers) -> None:
@@ -231,7 +238,7 @@ def _adopt(storage: Storage, number: int, slot: Slot, left: _Leftovers) -> None:
         return
     kind, tag = slot.label
     if kind is Kind.RECORD:
-        storage.tables.insert([Row(number, slot.id, tag, 0, None, b"", None)])
+        storage.tables.insert([Row.orphan(number, slot.id, tag)])
     elif kind is Kind.LINK:
         left.links.append(linked(tag))
     elif kind is Kind.LINEAGE:

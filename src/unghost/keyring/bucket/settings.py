@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from unghost.errors import KeyringError
 from unghost.keyring.bucket.api import Api, Refused
 from unghost.keyring.paged import parallel
-from unghost.keyring.paged.store import Remark
+from unghost.keyring.paged.store import Copies, Remark
 
 _OPERATIONS = {
     "replication": "get_bucket_replication",
@@ -33,6 +33,10 @@ class Settings(NamedTuple):
     expiring: bool
     unread: tuple[str, ...]
 
+    @property
+    def copies(self) -> Copies:
+        return Copies(self.replicated, self.unread)
+
 
 def read(api: Api) -> Settings:
     names, prefix = list(_OPERATIONS), api.address.prefix
@@ -56,7 +60,7 @@ def require_fit(api: Api, *, new: bool) -> Settings:
 
 
 def was_never_versioned(api: Api) -> bool:
-    """A bucket that has had versions says `Enabled` or `Suspended` from then on."""
+    """Whether the bucket never had versions. One that has had them says `Enabled` or `Suspended` from then on."""
     found = _setting(api, "get_bucket_versioning")
     return found is not None and "Status" not in found
 

@@ -93,16 +93,24 @@ class PagedKeyring:
         """Note in the head that snapshots are kept at least so long, and as long as this client's URL says."""
         self.follower.declare(head.longest(kept, self.store.address.snapshots))
 
-    def unread_settings(self) -> tuple[str, ...]:
+    def note_replica(self, found: Copies) -> None:
+        """Declare snapshots without an end if the settings show a replica, since it stays when its rule is removed."""
+        if found.replicated:
+            self.declare(head.FOREVER)
+
+    def look_for_copies(self) -> Copies:
+        """Read the server's settings, once in each turn of the lock, and note a replica."""
         if not self.lock.turn or self._copies[0] != self.lock.turn:
             try:
                 found = self.store.copies()
-                if found.replicated:  # The replica stays when its rule is removed.
-                    self.declare(head.FOREVER)
+                self.note_replica(found)
             except KeyringError:
                 found = Copies(unread=("replication",))
             self._copies = (self.lock.turn, found)
-        return self._copies[1].unread
+        return self._copies[1]
+
+    def unread_settings(self) -> tuple[str, ...]:
+        return self.look_for_copies().unread
 
     def stray_folder(self) -> Path | None:
         return self._usual if self._usual and stray.lies_in(self._usual, self.home) else None
@@ -123,7 +131,7 @@ class PagedKeyring:
         return slots.decode(number, self._raw(number))
 
     def slots(self, numbers: range) -> list[Slot]:
-        """With every label that has reached the server, which a cached page may lack."""
+        """Read these slots anew, with every label that has reached the server, which a cached page may lack."""
         self.sync()
         self._cache.drop({number // SLOTS for number in numbers})
         self._cache.fill(self._pages_of(numbers))
@@ -294,14 +302,14 @@ def _marked(key: Destruction, raw: bytes) -> bytes | None:
 
 
 def _reaching(reached: tuple[int, bytes] | None, head: StoredHead) -> StoredHead:
-    """Never backwards: a client that lost the lock without knowing it may still get here."""
+    """Move the head to this entry, but never backwards: a client that lost the lock unawares may still get here."""
     return replace(head, position=reached[0], hash=reached[1]) if reached and reached[0] >= head.position else head
 
 
 def create_keyring(store: PageStore) -> None:
-    """The head comes last, so it marks a finished keyring. Nothing that exists is replaced."""
+    """Make a keyring, replacing nothing that exists. The head comes last, so it marks a finished one."""
     # In this order, since another client may be making the keyring right now.
-    if store.read("pages/0") and not store.read(head.NAME):
+    if store.read(pages.page_name(0)) and not store.read(head.NAME):
         raise store.error("holds part of a keyring. For a new home, use another path")
     store.require_fit(new=True)
     with suppress(Conflict):

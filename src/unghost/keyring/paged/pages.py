@@ -58,7 +58,7 @@ class Pages:
         self._store, self._home = store, home.hex()
 
     def fetch(self, number: int) -> Page:
-        secret = caught_up(self._store.timing, partial(self._store.read, _name(number)))
+        secret = caught_up(self._store.timing, partial(self._store.read, page_name(number)))
         if secret is None:
             raise self._store.error(f"has lost page {number} of the keyring. Nothing was forgotten by that")
         if (secret.data.get("format"), secret.data.get("home")) != (FORMAT, self._home):
@@ -72,14 +72,17 @@ class Pages:
         return Page(secret.version, raw)
 
     def create(self, number: int, raw: bytes) -> Page:
-        """One that a crash left behind is kept, since a key must never be replaced."""
+        """Make a page. One that a crash left behind is kept, since a key must never be replaced."""
         try:
             return self.write(number, raw, 0)
         except Conflict:
             return self.fetch(number)
 
     def change(self, number: int, edit: Callable[[Page, bytearray], object]) -> Page:
-        """Never from a cached page: a restored snapshot uses the same version numbers again."""
+        """Edit a page by check-and-set.
+
+        It is never taken from a cache, since a restored snapshot uses the same version numbers again.
+        """
         for tried in range(_TRIES):
             page = self.fetch(number)
             edit(page, raw := bytearray(page.raw))
@@ -91,7 +94,7 @@ class Pages:
 
     def destroy_older(self, number: int, page: Page, *, first_try: bool) -> bool:
         try:
-            return self._store.destroy_before(_name(number), page.version, first_try=first_try)
+            return self._store.destroy_before(page_name(number), page.version, first_try=first_try)
         except WentBack as error:
             if error.emptied:  # We took the restored page for an older version, and ours is the only copy left.
                 with suppress(Conflict):
@@ -100,7 +103,7 @@ class Pages:
 
     def write(self, number: int, raw: bytes, after: int) -> Page:
         data = {"format": FORMAT, "home": self._home, "slots": base64.b64encode(raw).decode()}
-        return Page(self._store.write(_name(number), data, after), raw)
+        return Page(self._store.write(page_name(number), data, after), raw)
 
 
 class Cache:
@@ -128,12 +131,12 @@ class Cache:
         return page
 
     def drop(self, numbers: Iterable[int] | None) -> None:
-        """None is all."""
+        """Drop these pages, or for None all of them."""
         for number in list(self._known) if numbers is None else numbers:
             self._known.pop(number, None)
 
 
-def _name(number: int) -> str:
+def page_name(number: int) -> str:
     return f"pages/{number}"
 
 
@@ -168,7 +171,7 @@ class Labels:
                     self._timer = timer
 
     def send(self) -> None:
-        """What fails stays for the next time."""
+        """Write the pending labels to their pages. Those that fail stay for the next time."""
         with self._sending:
             for number in list(self._pending):
                 with self._adding:
@@ -180,7 +183,10 @@ class Labels:
                     raise
 
     def take_along(self, number: int, page: Page, raw: bytearray) -> None:
-        """For a page that is being written anyway. They stay pending, and sending them then changes nothing."""
+        """Add the pending labels to a page that is being written anyway.
+
+        They stay pending, and sending them then changes nothing.
+        """
         _apply(list(self._pending.get(number, ())), page, raw)
 
     def close(self) -> None:

@@ -17,9 +17,9 @@ from unghost.keyring.paged.keyring import PagedKeyring
 from unghost.keyring.protocol import Destruction, NeedsTurn
 from unghost.keyring.slots import Cause, Kind, key_id
 from unghost.store.attempts.overlay import Overlay
-from unghost.store.attempts.tables import Query, Remembered, Steady
+from unghost.store.attempts.tables import Remembered, Steady
 from unghost.store.crypto import Row
-from unghost.store.engines.protocol import ConnectionLost, Overtaken
+from unghost.store.engines.protocol import ConnectionLost, Overtaken, Query
 from unghost.store.erasure import late_writes
 from unghost.store.sql import journal, tables
 from unghost.store.storage import GROUPS, KeyAllocation, Storage
@@ -230,7 +230,7 @@ class _Allocation(KeyAllocation):
             self._labels.append((start, kind, tags[len(taken) : len(taken) + len(keys)]))
             taken += [(number, key_id(key), key) for number, key in enumerate(keys, start)]
         if kind is Kind.RECORD:
-            self.records += [Row(*key[:2], tag, 0, None, b"", None) for key, tag in zip(taken, tags, strict=True)]
+            self.records += [Row.orphan(*key[:2], tag) for key, tag in zip(taken, tags, strict=True)]
         return taken
 
     def sync_groups(self) -> int:

@@ -17,7 +17,7 @@ from unghost.ledger.chain import Entry, Event, LoggedKey
 from unghost.store.backups import soundness
 from unghost.store.crypto import Row, pack_refs
 from unghost.store.erasure.holds import ActiveHolds
-from unghost.store.key_scan import chunks
+from unghost.store.key_scan import all_slots
 from unghost.store.read import Opened
 from unghost.store.sql import dump, journal
 from unghost.store.sql.tables import GroupRow
@@ -97,7 +97,7 @@ def _succession(storage: Storage, ids: Collection[str]) -> Succession:
 
 
 def _pairs(storage: Storage, entry: Entry) -> Iterator[tuple[list[LoggedKey], LoggedKey]]:
-    """Each successor, with the records that it may stand for. Their names' tags outlive the keys."""
+    """Yield each successor, with the records that it may stand for. Their names' tags outlive the keys."""
     if not entry.remainders:
         return
     olds: dict[bytes, list[LoggedKey]] = {}
@@ -186,7 +186,7 @@ class _Reverting:
             self._count_back(old, new, merged, bool(waits))
 
     def _give_way(self, there: _Stored | None) -> None:
-        """A record that stays has the name."""
+        """Retire this record, since one that stays has its name."""
         if there and there.current:
             self.storage.tables.retire(there.row.slot)
 
@@ -227,8 +227,8 @@ class _Reverting:
     @cached_property
     def _keys_by_name(self) -> dict[bytes, list[Slot]]:
         """Every key that a record has or had, by its tag."""
-        keyring, found = self.storage.keyring, dict[bytes, list[Slot]]()
-        for slot in (slot for numbers in chunks(keyring.head().slots) for slot in keyring.slots(numbers)):
+        found: dict[bytes, list[Slot]] = {}
+        for slot in all_slots(self.storage.keyring):
             if slot.label and slot.label.kind is Kind.RECORD and slot.state is not State.DAMAGED:
                 found.setdefault(slot.label.tag, []).append(slot)
         return found
@@ -246,7 +246,10 @@ def _content(opened: Opened) -> tuple[object, ...]:
 
 
 def _merged(old: Opened, new: Opened | None, unsure: bool) -> Row:
-    """The backup's value. Subjects only accumulate, and a sweep must not follow from an undone renewal."""
+    """Return the backup's record, with the subjects of both and the later expiry.
+
+    Subjects only accumulate, and a sweep must not follow from an undone renewal.
+    """
     row, payload, keys = old.row, old.payload, old.keys
     if new and new is not old:
         within = {
@@ -265,7 +268,7 @@ def _merged(old: Opened, new: Opened | None, unsure: bool) -> Row:
 
 
 def _take_groups(storage: Storage, backup: Storage) -> None:
-    """The home has each one whose key exists, but perhaps only as an orphan, or damaged."""
+    """Store the backup's groups whose keys exist. The home has each, but perhaps only as an orphan, or damaged."""
     for group in map(GroupRow._make, dump.rows(backup.engine, dump.SCOPES)):
         exists = storage.keyring.slot(group.slot).state is not State.DESTROYED
         if exists and not group.orphan and soundness.agrees(storage, group):
@@ -279,7 +282,7 @@ def _take_edges(storage: Storage, backup: Storage) -> None:
 
 
 def _take_from_branch(storage: Storage, backup: Storage) -> None:
-    """Entries that an earlier rollback lost cannot rejoin the chain. What they still demand is logged anew."""
+    """Log anew what the entries that an earlier rollback lost still demand, since they cannot rejoin the chain."""
     holds = {hold.id.hex(): hold.id for hold in storage.tables.holds() if not storage.journal.intent_of(hold.id)}
     for link in backup.journal.links():
         if storage.journal.link(link.position) == link:

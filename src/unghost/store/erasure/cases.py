@@ -173,7 +173,10 @@ def findings(
 
 
 def with_copies_behind(storage: Storage, evidence: Evidence, seen: ReadBack) -> Evidence:
-    """On a server they count as keys that are not gone yet, since its snapshots go on taking them in."""
+    """Add the copies of the keyring that are behind to the evidence.
+
+    On a server they count as keys that are not gone yet, since its snapshots go on taking them in.
+    """
     if storage.keyring.traits.on_server:
         return replace(evidence, retained_keys=evidence.retained_keys + seen.copies_behind)
     return replace(evidence, retained_backups=seen.copies_behind)
@@ -227,7 +230,7 @@ def with_snapshots(storage: Storage, evidence: Evidence, gone_at: float | None) 
 
 def due_for_judging(storage: Storage) -> list[Entry]:
     """List the open cases' intents, but for those that nothing but time can change."""
-    storage.keyring.unread_settings()  # So that a sweep notes a replica, whose rule may be gone by the next forget.
+    snapshots.look_for_replica(storage)  # Its rule may be gone by the next forget.
     if not storage.keyring.traits.snapshots or storage.journal.state().restore_pending:
         return list(map(storage.journal.entry, storage.journal.open_cases()))
     revived_at = _revived_at(storage)

@@ -17,11 +17,10 @@ from unghost.ledger.receipts import Check
 from unghost.store.engines.postgres import checks, schema, sessions, turns
 from unghost.store.engines.postgres.address import PostgresAddress
 from unghost.store.engines.postgres.pipeline import CONTENTION, Pipeline, Timeout
-from unghost.store.engines.protocol import CHANGES, ConnectionLost, Overtaken
+from unghost.store.engines.protocol import CHANGES, ConnectionLost, Overtaken, Query
 
 STANDBY_WAIT = 2.0
 
-Query = tuple[str, Sequence[object]]
 
 _MOST_QUEUED = 512
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
@@ -96,7 +95,7 @@ class PostgresEngine:
         return rows[0] if rows else None
 
     def many(self, sql: str, arguments: Iterable[Sequence[object]]) -> None:
-        """Inside a transaction, they go with the next query."""
+        """Run a statement once for each set of arguments. Inside a transaction, they are sent with the next query."""
         self._known.clear()
         if alone := not self._in_transaction:
             self.begin()
@@ -236,7 +235,7 @@ class PostgresEngine:
         yield  # Readers lock nothing here, and writers have taken turns already.
 
     def index_ids(self) -> None:
-        """It is always there, since a client's role may not own the table."""
+        """Do nothing. The index is always there, since a client's role may not own the table."""
 
     def is_intact(self) -> bool:
         try:

@@ -12,9 +12,9 @@ from typing import Any
 from unghost.errors import StorageError
 from unghost.keyring.paged.freshness import View
 from unghost.store.crypto import Row
-from unghost.store.engines.postgres import checks
-from unghost.store.engines.postgres.engine import PostgresEngine, Query
-from unghost.store.engines.protocol import SETTLED
+from unghost.store.engines.postgres import checks, schema
+from unghost.store.engines.postgres.engine import PostgresEngine
+from unghost.store.engines.protocol import SETTLED, Query
 
 _FILE = "pg_relation_filenode('records')"
 _DATABASE = "(SELECT oid::bigint FROM pg_database WHERE datname = current_database())"
@@ -83,11 +83,14 @@ class PostgresLock:
         self._leaving = self._has_turn = self._is_open = False
 
     def look(self) -> View:
-        """Every call begins with this, so no answer that an earlier one did not use is left."""
+        """Ask where the data stands.
+
+        Every call begins with this, so no answer that an earlier one did not use is left.
+        """
         return self._view(next(iter(self.engine.with_expected(self._look)), None))
 
     def policy_edition(self) -> str:
-        """From this call's look, if it has had one."""
+        """Return what identifies the stored policy, from this call's look if it has had one."""
         if self._policy is None:
             self.look()
         edition, self._policy = self._policy, None
@@ -95,7 +98,7 @@ class PostgresLock:
 
     def _view(self, found: Sequence[Any] | None) -> View:
         if not found or found[0].count("/") != 6:
-            raise StorageError("The database is being restored, or its restore was cut short.")
+            raise StorageError(schema.BEING_RESTORED)
         epoch, last, leased, labelled, settled, *run = found
         _, anchor, _, policy, _, file, _ = epoch.split("/")
         self._policy = f"{policy}/{file}"

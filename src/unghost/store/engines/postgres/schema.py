@@ -106,10 +106,11 @@ END $$;
 
 STEPS = (_FIRST, _CONCURRENT)
 FORMAT = len(STEPS)
+BEING_RESTORED = "The database is being restored, or its restore was cut short."
 
 
 def version(rows: Callable[[str], list[Any]], schema: str) -> int:
-    """0 if there are no tables yet. A schema's name has only letters, digits and _."""
+    """Return the format, or 0 if there are no tables yet. A schema's name has only letters, digits and _."""
     # A query on the catalogue sees what was committed just now, which a look-up by name may not.
     if not rows(f"SELECT 1 FROM pg_tables WHERE schemaname = '{schema}' AND tablename = 'unghost_format'"):
         return 0
@@ -117,14 +118,14 @@ def version(rows: Callable[[str], list[Any]], schema: str) -> int:
     trigger = f"""EXISTS (SELECT 1 FROM pg_trigger WHERE tgrelid = to_regclass('"{schema}".records'))"""
     [(found, whole)] = rows(f'SELECT max(version), {trigger} FROM "{schema}".unghost_format')
     if found is None or (found <= FORMAT and not whole):
-        raise StorageError("The database is being restored, or its restore was cut short.")
+        raise StorageError(BEING_RESTORED)
     if found > FORMAT:
         raise StorageError(f"The data has format {found}. Upgrade unghost to open it.")
     return int(found)
 
 
 def upgrade(connection: Any, schema: str, lock: int, settings: str) -> None:
-    """In one transaction and under the home's lock, so that several clients may start at once."""
+    """Make or migrate the tables in one transaction, under the home's lock, since clients may start at once."""
     with connection.transaction():
         connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         connection.execute(settings)
