@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime
 import pytest
 
 from unghost import InvalidInput
-from unghost.rules.filters import compile_filter
+from unghost.rules.filters import compile_filter, compile_for_forget
 
 VALUES = {
     "a": {"n": 1, "plan": {"tier": "gold"}, "tags": ["tea", "Cats"], "at": "2030-01-01T23:30:00-02:00"},
@@ -167,3 +167,27 @@ def test_an_operator_in_another_spelling_is_an_error_unless_a_record_has_that_fi
     assert test(conditions)
     with pytest.raises(InvalidInput, match="unknown"):
         test({"n": 2})
+
+
+def test_a_forget_takes_only_what_a_search_finds_and_all_of_that_is_taken_or_a_near_miss():
+    chance, scalars = random.Random(0), [1, "1", 2.5, "a", "A ", True, "2030-01-01", "2031-01-01T00:00Z"]
+
+    def condition(depth):
+        if depth and chance.random() < 0.6:
+            return {chance.choice(["$and", "$or", "$not"]): [condition(depth - 1) for _ in range(chance.randint(1, 2))]}
+        name = chance.choice(["$eq", "$ne", "$lt", "$gte", "$contains", "$in", "$nin"])
+        operand = chance.choice([each for each in scalars if each is not True])
+        return {chance.choice(["a_b", "c"]): {name: [operand] if name in ("$in", "$nin") else operand}}
+
+    seen = set()
+    for _ in range(3000):
+        wanted = condition(2)
+        value = {name: chance.choice([*scalars, scalars[:2]]) for name in chance.sample(["a_b", "aB", "c"], 2)}
+        forget = compile_for_forget(wanted)
+        seen.add(answers := (forget.surely(value), compile_filter(wanted)(value), forget.maybe(value)))
+        assert list(answers) == sorted(answers), (wanted, value)
+    assert len(seen) == 4
+
+
+def test_a_usual_dollar_field_may_be_nested():
+    assert compile_filter({"schema": {"$ref": "x"}})({"schema": {"$ref": "x"}})

@@ -1,6 +1,7 @@
 """Forgetting a list of keys, or what meets a condition, under one receipt."""
 
 import asyncio
+from typing import TypedDict
 
 import pytest
 
@@ -238,6 +239,12 @@ def small_or_large(request, monkeypatch):
         ({"$contains": 42}, "order 42"),
         ({"$lt": "2030-01-01"}, 1_700_000_000),
         ({"$gte": 4}, "5"),
+        (["ann", "bob"], "ann"),
+        ({"$contains": "diabetes"}, [{"text": "has diabetes"}]),
+        ({"$contains": "5550100"}, 15550100),
+        ("Ann Lee", "Ann\u00a0 Lee"),
+        ({"$eq": {"n": "42"}}, {"n": 42}),
+        ({"$lt": "2030-01-01"}, "12/31/2099"),
     ],
 )
 def test_a_value_of_another_type_or_case_stays_and_is_a_near_miss(memory, small_or_large, wanted, stored):
@@ -259,12 +266,53 @@ def test_a_forget_that_matched_still_names_its_near_misses(memory, small_or_larg
     assert left(memory) == ["other", "text"]
 
 
-@pytest.mark.parametrize("wanted", [{"id": {"$ne": "42"}}, {"id": {"$nin": ["42"]}}, {"$not": {"id": "42"}}])
-def test_a_negation_that_would_take_the_record_it_means_to_spare_is_refused(memory, small_or_large, wanted):
-    memory.write_many([("spared", {"id": 42}), ("other", {"id": 43})])
-    with pytest.raises(InvalidInput, match="negative part"):
-        memory.forget_matching(filter=wanted)
-    assert memory.count() == 2
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"id": {"$ne": "42"}},
+        {"id": {"$nin": ["4 2"]}},
+        {"id": {"$ne": [41, 42]}},
+        {"$not": {"id": "42"}},
+        {"$not": {"$not": {"id": {"$ne": "42"}}}},
+        {"$or": [{"id": {"$ne": "42"}}, {"size": {"$lt": 3}}]},
+        {"$not": {"size": {"$gte": 3}}},
+        {"userName": {"$ne": "ann"}},
+    ],
+)
+def test_a_negation_leaves_the_record_that_it_means_to_spare(memory, small_or_large, wanted):
+    spared = memory.write("spared", {"id": 42, "size": "big", "user_name": "ann"})
+    memory.write("other", {"id": 43, "size": 1, "userName": "bob"})
+    assert memory.forget_matching(filter=wanted).near_misses == (spared,)
+    assert left(memory) == ["spared"]
+
+
+def test_a_field_in_another_spelling_or_in_a_list_is_a_near_miss_and_a_number_that_is_too_small_is_not(memory):
+    near = memory.write_many([("case", {"Stars": 5}), ("list", [{"stars": 5}]), ("text", {"stars": "5"})])
+    memory.write_many([("small", {"stars": "4"}), ("goes", {"stars": 5})])
+    receipt = memory.forget_matching(filter={"stars": {"$gte": 5}})
+    assert outcome(receipt) == ("erased", 1)
+    assert set(receipt.near_misses) == set(near)
+
+
+def test_a_message_or_a_graphs_state_that_a_filter_may_mean_is_a_near_miss(memory):
+    graphs = pytest.importorskip("langgraph.graph")
+    from unghost.integrations.langgraph import UnghostSaver
+
+    said = memory.write("0" * 12, {"v": 1, "item": {"role": "user", "content": "I have Diabetes"}}, namespace=SESSION)
+    graph = graphs.StateGraph(TypedDict("State", {"email": str})).add_node("n", lambda state: {}).set_entry_point("n")
+    saver = UnghostSaver(memory, subjects=lambda config: ["ann"])
+    graph.compile(checkpointer=saver).invoke({"email": "ann@example.org"}, {"configurable": {"thread_id": "t"}})
+    assert memory.forget_matching(filter={"content": {"$contains": "diabetes"}}).near_misses == (said,)
+    assert "near-misses" in cautions(memory.forget_matching(filter={"email": "ann@example.org"}))
+    assert "near-misses" not in cautions(memory.forget_matching(filter={"email": "bob@example.org"}))
+
+
+def test_a_null_in_a_list_or_a_reference_that_repeats_a_field_is_refused(memory, notes):
+    with pytest.raises(InvalidInput, match="null"):
+        memory.forget_matching(filter={"user": {"$in": ["ann", None]}})
+    with pytest.raises(InvalidInput, match="reference"):
+        memory.forget_matching(filter={"emails": {"ann@example.org": True}}, reference="for ann@example.org")
+    assert memory.count() == 4
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from unghost.errors import InvalidInput
-from unghost.rules import names
+from unghost.rules import likeness, names
 from unghost.rules.unicode import normalize
 from unghost.times import parse as parse_time
 
@@ -35,20 +35,21 @@ _USUAL_FIELDS = ("$id", "$ref", "$schema", "$type")  # JSON documents have these
 _ISO_TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([Tt ][0-9]{2}:[0-9]{2}.{0,24})?")
 _INDEX = re.compile("[0-9]{1,9}")
 _BRACKETS = re.compile(r"\[([0-9]{1,9})\]|\[\*?\]")
-_NUMBER = re.compile(r"[-+]?[0-9]{1,100}(\.[0-9]{1,100})?")
+_PLAIN_NAME = re.compile(r"[$_A-Za-z][_.A-Za-z0-9]*")
 
 _UNKNOWN = (
     f"The filter has an unknown or misplaced operator. A field takes {', '.join(_OPERATORS)}. "
     "Whole conditions are joined by $and, $or and $not."
 )
+_NULL = 'A null matches every record that lacks the field. If you mean that, write {"$eq": null}.'
 _EMPTY = "The filter, or a part of it, is empty and could match every record. Nothing was forgotten."
 
 
 class ForgetFilter(NamedTuple):
-    """A forget's filter, with what it takes to notice that it was not written as the data is."""
+    """A forget's filter, which may not be written as the data is: "42" for 42, say, or "Ann" for "ann"."""
 
-    test: Test
-    loose: Test  # Takes "42" for 42 and "Ann " for "ann", and lets pass what cannot be ordered.
+    surely: Test  # A value meets it however it is read.
+    maybe: Test  # A value meets it in some reading.
     fields: frozenset[Path]
 
 
@@ -61,8 +62,8 @@ def compile_filter(conditions: object) -> Test:
 
 def compile_for_forget(plain: dict[str, Any]) -> ForgetFilter:
     """Compile a checked filter. An empty part or a wildcard is refused: it is usually a variable that was never set."""
-    exact = _Compiler(forgetting=True)
-    return ForgetFilter(exact.fields(plain), _Compiler(loose=True).fields(plain), frozenset(exact.named))
+    strict, loose = _Compiler(lenient=False), _Compiler(lenient=True).fields(plain)
+    return ForgetFilter(strict.fields(plain), lambda value: any(map(loose, _items(value))), frozenset(strict.named))
 
 
 def has_field(value: Any, path: Path) -> bool:
@@ -77,7 +78,9 @@ def checked(conditions: object) -> dict[str, Any]:
 
 
 def operands(part: Any) -> Iterator[str]:
-    """Yield as text each text and number that a checked filter compares with."""
+    """Yield as text each text and number that a checked filter compares with, and each name that looks like data."""
+    if isinstance(part, dict):
+        yield from (name for name in part if not _PLAIN_NAME.fullmatch(name))
     if isinstance(part, dict | list):
         for each in part.values() if isinstance(part, dict) else part:
             yield from operands(each)
@@ -120,11 +123,18 @@ def _scalar(part: object) -> Any:
 
 @dataclass(frozen=True)
 class _Compiler:
-    forgetting: bool = False
-    loose: bool = False
+    lenient: bool | None = None  # In a forget, the answer for a doubtful value. A negation turns it around.
     wildcards: bool = False  # Only inside mem0's AND, OR and NOT. Elsewhere a star may be a value that a user typed.
     path: Path = ()
     named: set[Path] = field(default_factory=set)
+
+    @property
+    def forgetting(self) -> bool:
+        return self.lenient is not None
+
+    @property
+    def negated(self) -> "_Compiler":
+        return replace(self, lenient=not self.lenient) if self.forgetting else self
 
     def fields(self, conditions: dict[str, Any]) -> Test:
         """Compile the conditions on an object. No other kind of value meets them, not even negative ones."""
@@ -145,14 +155,17 @@ class _Compiler:
         stem, _, ending = name.rpartition("__")
         if stem and ending in _BARE:  # Django's n__gt.
             return _only_as_a_field(name, test, lambda value: stem in value)
-        return lambda value: test(_field(value, name))
+        if not self.forgetting:
+            return lambda value: test(_field(value, name))
+        return lambda value: (any if self.lenient else all)(map(test, _readings(value, name)))
 
     def _joined(self, name: str, wanted: Any) -> Test:
         parts = [wanted] if name == "$not" and isinstance(wanted, dict) else wanted
         if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
             advice = "" if name.startswith("$") else " For a field of that name, use $eq or a dotted name."
             raise InvalidInput(f"In a filter, {name} takes a list of one or more conditions.{advice}")
-        inner = replace(self, wildcards=self.wildcards or not name.startswith("$"))
+        reading = self.negated if _JOINS[name] == "$not" else self
+        inner = replace(reading, wildcards=self.wildcards or not name.startswith("$"))
         tests = [inner.fields(part) for part in parts]
         if _JOINS[name] == "$and":
             return lambda value: all(test(value) for test in tests)
@@ -164,12 +177,10 @@ class _Compiler:
                 raise InvalidInput('A forget takes no wildcard. Write {"$ne": null} for any value, or use $eq.')
             return lambda value: value is not None
         if wanted is None and self.forgetting:
-            raise InvalidInput(
-                'A null matches every record that lacks the field. If you mean that, write {"$eq": null}.'
-            )
+            raise InvalidInput(_NULL)
         if not isinstance(wanted, dict):
-            return self._equals([wanted])
-        if any(name.startswith("$") for name in wanted):
+            return self.equals([wanted])
+        if any(name.startswith("$") and name not in _USUAL_FIELDS for name in wanted):
             return self._comparisons(wanted)
         if any(name.lower() in _BARE for name in wanted):
             return self._without_dollars(wanted)
@@ -201,25 +212,34 @@ class _Compiler:
         if name not in _OPERATORS:
             raise InvalidInput(_UNKNOWN)
         if name in _ORDERS:
-            return _ordered(name, operand, otherwise=self.loose)
+            return _ordered(name, operand, self.lenient)
         if name in ("$contains", "$icontains"):
             self._refuse_empty(operand)
             test = _containing(name, _composed(operand))
-            if self.loose:
-                test = _or(test, partial(_contains_loosely, operand))
+            if self.lenient:
+                test = _or(test, partial(likeness.contains, operand))
             return _in_any_part(lambda value: test(_composed(value)))
         if name in ("$in", "$nin"):
             if not isinstance(operand, list):
                 raise InvalidInput(f"In a filter, {name} takes a list.")
             self._refuse_empty(operand)
-        test = self._equals(operand if name in ("$in", "$nin") else [operand])
-        return test if name in ("$eq", "$in") else lambda value: not test(value)
+            if name == "$in" and None in operand and self.forgetting:
+                raise InvalidInput(_NULL)
+        wanted = operand if name in ("$in", "$nin") else [operand]
+        if name in ("$eq", "$in"):
+            return self.equals(wanted)
+        test = self.negated.equals(wanted)
+        return lambda value: not test(value)
 
-    def _equals(self, wanted: list[Any]) -> Test:
-        if not self.loose:
+    def equals(self, wanted: list[Any]) -> Test:
+        if not self.lenient:
             return _among(wanted)
-        similar = _among(_blurred(wanted))
-        return _or(_among(wanted), lambda value: similar(_blurred(value)))
+        alike = likeness.blurred(wanted)
+        # A list as the operand is often an $in that was left out.
+        similar = _among(
+            alike + [item for each in alike if isinstance(each, list) for item in each if item is not None]
+        )
+        return _or(_among(wanted), lambda value: similar(likeness.blurred(value)))
 
     def _refuse_empty(self, part: Any) -> None:
         if self.forgetting and part in ({}, [], ""):
@@ -242,6 +262,13 @@ def _only_as_a_field(name: str, test: Test, is_suspect: Test) -> Test:
         return test(value.get(name))
 
     return tested
+
+
+def _readings(value: Any, name: str) -> list[Any]:
+    """Return a field. If it is missing, also return one whose name differs only in case or separators."""
+    if (found := _field(value, name)) is not None:
+        return [found]
+    return [None, _field(likeness.with_plain_names(value), likeness.plain_name(name))]
 
 
 def _field(value: Any, name: str) -> Any:
@@ -279,24 +306,6 @@ def _in_any_part(test: Test) -> Test:
 
 def _or(one: Test, other: Test) -> Test:
     return lambda value: one(value) or other(value)
-
-
-def _blurred(value: Any) -> Any:
-    """Take from a text its case and outer spaces, and read it as a number or a truth value if it spells one."""
-    if isinstance(value, list):
-        return list(map(_blurred, value))
-    if not isinstance(value, str):
-        return value
-    text = value.strip().casefold()
-    if number := _NUMBER.fullmatch(text):
-        return float(text) if number[1] else int(text)
-    return {"true": True, "false": False}.get(text, text)
-
-
-def _contains_loosely(operand: Any, value: Any) -> bool:
-    if isinstance(value, str):
-        return str(_composed(operand)).casefold() in value.casefold()
-    return _blurred(operand) in _items(_blurred(value))
 
 
 def _composed(value: Any) -> Any:
@@ -355,8 +364,8 @@ def _has_datetime(part: Any) -> bool:
     return isinstance(part, datetime)
 
 
-def _ordered(name: str, operand: Any, *, otherwise: bool) -> Test:
-    """Compile a comparison of order. `otherwise` is its answer for a value of another kind than the operand."""
+def _ordered(name: str, operand: Any, lenient: bool | None) -> Test:
+    """Compile a comparison of order. A value of another kind than the operand meets it only if that is `lenient`."""
     if not isinstance(operand, datetime) and type(operand) not in (str, int, float):
         raise InvalidInput(f"In a filter, {name} takes a number, a text or a time.")
     compare, moment = _ORDERS[name], _instant(operand)
@@ -365,10 +374,13 @@ def _ordered(name: str, operand: Any, *, otherwise: bool) -> Test:
     def holds(value: Any) -> bool:
         if isinstance(operand, datetime):
             when = _instant(value) or _from_seconds(value)
-            return otherwise if when is None else compare(when, operand)
+            return bool(lenient) if when is None else compare(when, operand)
         if moment and (when := _instant(value)):
             return bool(compare(when, moment))
-        return compare(value, operand) if type(value) in kinds else otherwise
+        if type(value) in kinds and not (moment and lenient is not None):  # No forget orders "12/31/2099" as a text.
+            return bool(compare(value, operand))
+        numbers = likeness.blurred([value, operand]) if lenient else ()
+        return bool(lenient and (compare(*numbers) if all(type(each) in (int, float) for each in numbers) else True))
 
     return lambda value: any(holds(each) for each in _items(value) if each is not None)
 

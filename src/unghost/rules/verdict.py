@@ -100,7 +100,7 @@ class Circumstances(Struct, frozen=True, kw_only=True, omit_defaults=True):
     similar_names: int = 0
     near_misses: int = 0
     unread_files: int = 0  # Records that stay with an attached document which could not be searched.
-    near_matches: int = 0  # Records that would meet a filter but for a value's type, case or spaces.
+    near_matches: int = 0  # Records that a filter may have meant, and that stay.
     unknown_fields: int = 0  # Those of a filter that no record in its scope has.
     unmatched_keys: int = 0  # Those of a list that found nothing, while others did.
     shared: int = 0  # Records that go, and that name somebody else too.

@@ -219,8 +219,8 @@ CAUTIONS = {
     "near_matches": (
         "near-misses",
         "record",
-        "This leaves out {} in which a value differs from the filter's in type, capitals or spaces.",
-        "Read the near misses, and forget them by their keys if they were meant.",
+        "This leaves out {} that the filter may have meant: written in another way, or part of a conversation.",
+        "Read the near misses. Forget a record by its key, and what a conversation says by its mentions.",
     ),
     "unknown_fields": (
         "unknown-field",

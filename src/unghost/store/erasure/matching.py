@@ -13,7 +13,8 @@ from unghost.errors import DamagedRecord, InvalidInput
 from unghost.keyring.slots import Kind
 from unghost.ledger.chain import Entry, Gap, LoggedKey, Operation
 from unghost.ledger.receipts import Receipt
-from unghost.rules import filters, names
+from unghost.rules import filters, likeness, names
+from unghost.rules.messages import leaves
 from unghost.rules.names import Namespace
 from unghost.store import read
 from unghost.store.crypto import Payload, Row, token_tag
@@ -28,10 +29,6 @@ MAX_KEYS = 100_000
 
 _DAMAGED = "a damaged record could not be compared with the condition"
 _ORPHANS = "the data was restored, and records that only a newer copy has could not be compared with the condition"
-_SPARED_ONE_MATCHES = (
-    'A record meets a negative part of the filter only because a value differs in type, capitals or spaces, as "42" '
-    "does from 42. Nothing was forgotten. Write the value as it is stored, or forget the records by their keys."
-)
 _PART_OF_A_CONVERSATION = (
     "The filter matches a part of a conversation, which cannot do without it. Nothing was forgotten. Narrow the "
     "namespace or the filter. To reach into a conversation, forget its namespace or the mentions of a text."
@@ -171,6 +168,7 @@ class _Search:
         self.near: list[Row] = []
         self.unseen = set(asked.filter.fields if asked.filter else ())  # The fields that no record has had so far.
         self.has_compared = False
+        self._operands = set(likeness.blurred(list(filters.operands(asked.fields))))
 
     def look_through(self, rows: Iterable[Row]) -> set[int]:
         """Compare these rows with the condition. Returns the slots of those that give no cause for anything."""
@@ -189,18 +187,28 @@ class _Search:
                 return False
             (self._conversations[payload.namespace] if self._is_part(payload, value) else self._found).append(row)
             return True
-        meets, is_near = wanted.test(value), wanted.loose(value)
-        if not (meets or is_near):
-            return False
         if follows or self._is_part(payload, value):
-            if not (follows or layouts.searchable(payload.namespace, payload.key, payload.value)):
-                return False
-            if meets:
+            if wanted.surely(value) and (follows or layouts.searchable(payload.namespace, payload.key, payload.value)):
                 raise InvalidInput(_PART_OF_A_CONVERSATION)
-        if not is_near:
-            raise InvalidInput(_SPARED_ONE_MATCHES)
-        (self._found if meets else self.near).append(row)
-        return True
+            is_near = self._is_near_in_conversation(payload, value, wanted)
+        elif wanted.surely(value):
+            self._found.append(row)
+            return True
+        else:
+            is_near = wanted.maybe(value)
+        self.near += [row] * is_near
+        return is_near
+
+    def _is_near_in_conversation(self, payload: Payload, value: Any, wanted: filters.ForgetFilter) -> bool:
+        """Whether a record has a message that meets the filter, or a value that it names, as a graph's state may."""
+        message = layouts.message_in(payload.namespace, payload.key, value)
+        if message is not None and wanted.maybe(message):
+            return True
+        parts = (
+            layouts.owner(self._asked.layouts, payload.namespace, payload.key, value).content(payload.key, value).parts
+        )
+        said = leaves([part for part in parts if not isinstance(part, layouts.Metadata)])
+        return any(type(each) in (str, int) and likeness.blurred(each) in self._operands for each in said)
 
     def through(self, ahead: Ahead | None) -> tuple[list[Row], list[Target]]:
         """Return the rows that match, and the namespaces of the conversations of which that leaves nothing."""
