@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import unghost
+from unghost import admin
 from unghost.extension import Extension
 from unghost.store import read
 
@@ -87,3 +88,35 @@ def test_a_limit_does_not_pass_over_a_namespace_whose_only_record_is_damaged(mem
 def test_a_limit_is_a_whole_number(memory, limit):
     with pytest.raises(unghost.InvalidInput, match="'limit'"):
         memory.records(limit=limit)
+
+
+def test_a_page_has_the_roots_records_after_a_restore(memory, home, tmp_path):
+    memory.write("root", 1)
+    memory.write("a", 1, namespace="u")
+    admin.backup(home, tmp_path / "backup")
+    memory.write("b", 1, namespace="u")
+    admin.restore(home, tmp_path / "backup")
+    assert [record.key for record in memory.records(limit=10)] == ["root", "a"]
+    assert memory.namespaces() == [(), ("u",)]
+
+
+def test_a_hold_is_no_record_of_the_root(memory):
+    memory.hold(subject="carol")
+    memory.write("root", 1)
+    assert memory.namespaces() == [()]
+
+
+def test_a_namespace_whose_only_record_is_redacted_meanwhile_is_listed(memory, other, clock, monkeypatch):
+    memory.write("k", {"a": 1, "b": 1}, namespace="u")
+    memory.write("brief", 1, namespace="u", ttl="1s")
+    clock.advance(2)
+    real = read.rows_below
+
+    def overtaken(*arguments):
+        rows = list(real(*arguments))
+        monkeypatch.setattr(read, "rows_below", real)
+        other.redact("k", ["b"], namespace="u")
+        return iter(rows)
+
+    monkeypatch.setattr(read, "rows_below", overtaken)
+    assert memory.namespaces() == [("u",)]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import unghost
-from unghost.store.search import pieces
+from unghost.store.search import pieces, searcher
 
 from support import copy_of
 from support.reader import payloads
@@ -268,3 +268,22 @@ def test_both_sides_and_a_reranker_may_be_async(home):
             return await memory.search("drink", rerank=first)
 
     assert keys(asyncio.run(main())) == ["a"]
+
+
+def test_a_hit_that_is_redacted_at_every_try_is_still_found(memory, other, monkeypatch):
+    memory.write("k", {"text": "tea", "a": 1, "b": 1, "c": 1})
+    fields, real = ["a", "b", "c"], searcher._hits
+
+    def overtaken(*arguments):
+        if fields:
+            other.redact("k", [fields.pop()])
+        return real(*arguments)
+
+    monkeypatch.setattr(searcher, "_hits", overtaken)
+    assert [hit.value for hit in memory.search("tea")] == [{"text": "tea"}]
+
+
+def test_a_floor_of_one_finds_the_same_vector(memory):
+    vectors = np.random.default_rng(0).normal(size=(20, 384))
+    memory.write_many({"key": f"k{n}", "value": n, "vector": each} for n, each in enumerate(vectors))
+    assert [keys(memory.search(vector=each, min_similarity=1)) for each in vectors] == [[f"k{n}"] for n in range(20)]

@@ -58,7 +58,7 @@ def having(
     if (
         not top
         and among(())
-        and home.read_aside(lambda storage: _root_is_used(storage) and _has_one(storage, (), fits))
+        and home.read_aside(lambda storage: storage.tables.has_root_records() and _has_one(storage, (), fits))
     ):
         yield ()
     sampled: dict[Namespace, bool] = {}
@@ -78,7 +78,7 @@ def page(storage: Storage, top: Namespace, limit: int | None, after: Place | Non
         if limit is not None and (listing := _current(storage, top)).is_whole:
             places, start = _places(listing, top), after[0] if after else ()
             later = range(max(places.start, bisect_left(listing.names, start)), places.stop)
-            root: list[Namespace] = [] if top or start or not _root_is_used(storage) else [()]
+            root: list[Namespace] = [] if top or start or not storage.tables.has_root_records() else [()]
             spaces = chain(root, (listing.names[at] for at in later))
             own = (_own_records(storage, name, after[1] if after and name == start else "") for name in spaces)
             return list(islice(chain.from_iterable(own), limit))
@@ -192,13 +192,6 @@ def _places(listing: Listing, top: Namespace) -> range:
     return range(bisect_left(listing.names, top, key=start), bisect_right(listing.names, top, key=start))
 
 
-def _root_is_used(storage: Storage) -> bool:
-    """Whether any record may be in no namespace. One that a key scan found has no parent, and would count twice."""
-    with storage.snapshot():
-        tops = [each for each in storage.tables.namespaces(None) if each.parent is None]
-        return any(each.orphan for each in tops) or storage.tables.count_sealed() > sum(each.size for each in tops)
-
-
 def _current(storage: Storage, top: Namespace) -> Listing:
     kept = storage.cache.listings
     top = next((top[:depth] for depth in range(len(top)) if top[:depth] in kept), top)
@@ -273,7 +266,7 @@ def _opened(storage: Storage, rows: Iterable[Row]) -> Iterator[Opened]:
 def _live(storage: Storage, rows: Iterable[Row]) -> Iterator[Record]:
     now = storage.clock()
     for each in _opened(storage, (row for row in rows if not row.expired(now))):
-        if not lifetimes.too_old(storage.policy, each.payload, now):
+        if not (each.reserved or lifetimes.too_old(storage.policy, each.payload, now)):
             yield read.to_record(each.row, each.payload)
 
 
@@ -282,6 +275,12 @@ def _live_among(storage: Storage, slots: list[int]) -> list[Record]:
 
 
 def _has_one(storage: Storage, namespace: Namespace, fits: Callable[[Record], bool]) -> bool:
-    return any(
-        each.namespace == namespace and fits(each) for each in _live(storage, read.rows_below(storage, namespace))
-    )
+    seen = storage.tables.last_change()
+    if any(each.namespace == namespace and fits(each) for each in _live(storage, read.rows_below(storage, namespace))):
+        return True
+    if storage.tables.last_change() == seen:
+        return False
+    try:  # Its only record may have got a new key meanwhile.
+        return any(map(fits, read.at_or_below(storage, namespace, exactly=True)))
+    except DamagedRecord as error:
+        return any(map(fits, error.whole))

@@ -26,8 +26,13 @@ from unghost.store.storage import Space, Storage
 
 _T = TypeVar("_T")
 _TRIES = 3
+_ROUNDING = 1e-5  # A vector's cosine with itself can fall short of 1 by less than this.
 _RERANKED = 30  # The fewest hits that a reranker is given.
 _WITH_A_PASSAGE = 50  # So many of the best hits.
+
+
+class _Overtaken(Exception):
+    """At each try a hit lost its key. A redaction may have kept it under a new one, so the search takes the lock."""
 
 
 class Searcher:
@@ -69,11 +74,20 @@ class Searcher:
                 self._indexes.load(storage, scope, prepare)
             return self._in_turn(storage, query, work, insist=True) or []
 
-        found = self._home.read(lambda storage: self._in_turn(storage, query, work, insist=False))
-        return self._home.read_aside(after_loading) if found is None else found
+        with suppress(_Overtaken):
+            found = self._home.read(lambda storage: self._in_turn(storage, query, work, insist=False))
+            return self._home.read_aside(after_loading) if found is None else found
+        with self._home.exclusive() as storage:
+            return self._in_turn(storage, query, work, insist=True, is_locked=True) or []
 
     def _in_turn(
-        self, storage: Storage, query: Query, work: Callable[[Storage, Index], list[_T]], *, insist: bool
+        self,
+        storage: Storage,
+        query: Query,
+        work: Callable[[Storage, Index], list[_T]],
+        *,
+        insist: bool,
+        is_locked: bool = False,
     ) -> list[_T] | None:
         indexes = self._indexes
         with indexes.turn:
@@ -86,9 +100,9 @@ class Searcher:
                         return None
                     index = indexes.of(storage, scope)
                 found, overtaken, index.overtaken = work(storage, index), index.overtaken, False
-                if not overtaken or storage.tables.last_change() == indexes.seen:
-                    break
-            return found
+                if is_locked or not overtaken or storage.tables.last_change() == indexes.seen:
+                    return found
+        raise _Overtaken
 
     def _embed_the_rest(self, query: Query, embedder: Embedder, dimensions: int) -> None:
         """Records that came without a vector get one now, and keep it. The embedder runs outside the lock."""
@@ -161,7 +175,7 @@ def _score(index: Index, query: Query, live: Mask) -> tuple[Scores, Mask]:
         scores = _with_neighbours(index, query, words.scores, live)
         return scores, scores > 0
     cosines, embedded = index.cosines(query.vector, query.model), index.embedded() & live
-    near = embedded if query.min_similarity is None else embedded & (cosines >= query.min_similarity)
+    near = embedded if query.min_similarity is None else embedded & (cosines >= query.min_similarity - _ROUNDING)
     if query.neighbours:
         cosines = ranking.without_small_talk(cosines, index.commonness(embedded), embedded)
     if words is None:

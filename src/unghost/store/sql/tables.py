@@ -297,9 +297,11 @@ class Tables:
         """
         return list(map(Counted._make, self._engine.rows(sql, (-1 if top is None else top,))))
 
-    def count_sealed(self) -> int:
-        sql = "SELECT (SELECT count(*) FROM records) - (SELECT count(*) FROM records WHERE version = 0)"
-        return int(self._engine.one(sql)[0])
+    def has_root_records(self) -> bool:
+        """Whether any current record is in no namespace."""
+        tops = f"SELECT slot FROM scopes WHERE kind = {Kind.NAMESPACE.value} AND parent IS NULL"
+        placed = f"SELECT record FROM members WHERE scope IN ({tops})"
+        return self._engine.one(f"SELECT slot FROM records WHERE current = 1 EXCEPT {placed} LIMIT 1") is not None
 
     def groups_in(self, slots: range) -> list[GroupRow]:
         return self._groups("slot >= ? AND slot < ?", slots.start, slots.stop)
