@@ -81,6 +81,10 @@ def first_and_second(opening, call):
 CALLS = {
     "a search by a subject of 100 records": lambda memory: memory.search("tea", subject="person-7"),
     "`list_namespaces(limit=10)`": lambda memory: UnghostStore(memory, subjects=[]).list_namespaces(limit=10),
+    "`records(limit=10)`": lambda memory: memory.records(limit=10),
+    "`subjects(limit=10)`": lambda memory: memory.subjects(limit=10),
+    "`count()`": lambda memory: memory.count(),
+    "`count(subject=...)` of 100 records": lambda memory: memory.count(subject="person-7"),
 }
 
 

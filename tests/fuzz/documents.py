@@ -88,7 +88,7 @@ def policy(data, folder):
 
 
 def import_file(data, folder):
-    list(imports._drafts(io.BytesIO(data), ()))  # Most inputs end here, without the cost of a home.
+    list(imports._drafts(io.BytesIO(data), (), imports.Graph()))  # Most inputs end here, without the cost of a home.
     homes.reset(folder)
     with homes.opened(folder) as memory:
         try:
