@@ -65,14 +65,15 @@ def test_listing_the_namespaces_again_opens_only_what_is_new_and_what_is_asked_f
     assert len(opened) == 1 + 16
 
 
-def test_a_later_page_of_subjects_and_a_persons_count_open_only_their_own(memory, opened):
+def test_a_later_page_of_subjects_opens_only_its_own_and_a_count_opens_nothing(memory, opened):
     memory.write_many({"key": f"k{n}", "value": n, "subjects": [f"p{n:02}"]} for n in range(50))
     assert memory.subjects(limit=2) == ["p00", "p01"]
     memory.write("new", 1, subjects=["p01a"])
     opened.clear()
     assert memory.subjects(limit=2, after="p01") == ["p01a", "p02"]
     assert memory.count(subject="p07") == 1
-    assert len(opened) == 1 + 2 + 1
+    assert memory.count() == 1051
+    assert len(opened) == 1 + 2
 
 
 def test_a_limit_does_not_pass_over_a_namespace_whose_only_record_is_damaged(memory, home):
@@ -120,3 +121,13 @@ def test_a_namespace_whose_only_record_is_redacted_meanwhile_is_listed(memory, o
 
     monkeypatch.setattr(read, "rows_below", overtaken)
     assert memory.namespaces() == [("u",)]
+
+
+def test_a_subject_that_joined_after_the_backup_does_not_count_in_restored_data(memory, home, tmp_path):
+    memory.write("k", 1)
+    memory.write("hers", 1, subjects=["ann"])
+    admin.backup(home, tmp_path / "backup")
+    memory.write("k", 2, subjects=["ann"])
+    admin.restore(home, tmp_path / "backup")
+    memory.finish_restore()
+    assert memory.count(subject="ann") == sum("ann" in record.subjects for record in memory.records())

@@ -16,7 +16,7 @@ from unghost.keyring.slots import Kind
 from unghost.rules import names
 from unghost.rules.names import Namespace
 from unghost.store import groups, lifetimes, read
-from unghost.store.crypto import Payload, Row
+from unghost.store.crypto import Payload, Row, unpack_refs
 from unghost.store.home import Home
 from unghost.store.read import Opened
 from unghost.store.records import Record
@@ -55,12 +55,6 @@ def having(
 ) -> Iterator[Namespace]:
     """Yield in order the namespaces at or below `top` that have a live record which fits."""
     listing = home.read_aside(partial(_current, top=top))
-    if (
-        not top
-        and among(())
-        and home.read_aside(lambda storage: storage.tables.has_root_records() and _has_one(storage, (), fits))
-    ):
-        yield ()
     sampled: dict[Namespace, bool] = {}
     for at in _places(listing, top):
         if among(name := listing.names[at]):
@@ -78,8 +72,7 @@ def page(storage: Storage, top: Namespace, limit: int | None, after: Place | Non
         if limit is not None and (listing := _current(storage, top)).is_whole:
             places, start = _places(listing, top), after[0] if after else ()
             later = range(max(places.start, bisect_left(listing.names, start)), places.stop)
-            root: list[Namespace] = [] if top or start or not storage.tables.has_root_records() else [()]
-            spaces = chain(root, (listing.names[at] for at in later))
+            spaces = (listing.names[at] for at in later)
             own = (_own_records(storage, name, after[1] if after and name == start else "") for name in spaces)
             return list(islice(chain.from_iterable(own), limit))
     try:
@@ -127,45 +120,44 @@ def _kept_order(storage: Storage, namespace: Namespace) -> Order | None:
 
 def count(storage: Storage, top: Namespace, subject: str | None) -> int:
     """Count the live records at or below a namespace, or those of them that name a subject."""
-    return sum(size for named, size in _census(storage, top, subject).items() if subject is None or subject in named)
+    if _must_open_all(storage):
+        return sum(subject is None or subject in each.subjects for each in read.at_or_below(storage, top))
+    with storage.snapshot():
+        if len(path := groups.find(storage, Kind.NAMESPACE, top)) < len(top):
+            return 0
+        group, now = path[-1].row.slot if path else None, storage.clock()
+        reserved = set() if path else groups.slots_of(storage, Kind.NAMESPACE, ("",))
+        if subject is None:
+            return storage.tables.count_live(group, now) - sum(
+                storage.tables.count_live(each, now) for each in reserved
+            )
+        # After a restore, a subject's members include records that it joined only in a later version.
+        own = groups.slots_of(storage, Kind.SUBJECT, (subject,))
+        rows = {
+            row.slot: row.groups for slot in own for row in storage.tables.all_current(slot) if not row.expired(now)
+        }
+    sets = ({ref.slot for ref in unpack_refs(packed)} for packed in rows.values())
+    return sum(bool(each & own) and not each & reserved and (group is None or group in each) for each in sets)
 
 
 def subjects(storage: Storage, top: Namespace, limit: int | None, after: str) -> list[str]:
     """List in order the next subjects of the live records at or below a namespace."""
-    if limit is None or not (listing := _kept_subjects(storage, top)).is_whole:
-        return sorted({name for named in _census(storage, top, None) for name in named if name > after})[:limit]
+    if _must_open_all(storage) or not (listing := _kept_subjects(storage, top)).is_whole:
+        return sorted({name for each in read.at_or_below(storage, top) for name in each.subjects if name > after})[
+            :limit
+        ]
     later = (listing.names[at] for at in range(bisect_right(listing.names, (after,)), len(listing.names)))
     found: list[str] = []
-    while some := list(islice(later, limit - len(found))):
+    while some := list(islice(later, None if limit is None else limit - len(found))):
         samples = _live_among(storage, sorted({listing.samples[each] for each in some}))
         shown = {name for each in samples if _is_under(top, each.namespace) for name in each.subjects}
         found += [name for (name,) in some if name in shown or count(storage, top, name)]
     return found
 
 
-def _census(storage: Storage, top: Namespace, subject: str | None) -> Counter[tuple[str, ...]]:
-    """Count the live records by their subjects. With `subject`, those that do not name it may be left out."""
-    kind, labels = (Kind.NAMESPACE, top) if subject is None else (Kind.SUBJECT, (subject,))
-    # Only a record itself tells its age, and restored data may have rows that only their keys show to be forgotten.
-    if not (storage.policy.ages or storage.journal.state().restore_pending):
-        found: Counter[tuple[str, ...]] = Counter()
-        with storage.snapshot():
-            kinds = _alike(storage, kind, labels, storage.clock())
-        if kinds is not None:
-            for each, size in kinds:
-                found.update({each.payload.subjects: size} if _is_under(top, each.payload.namespace) else {})
-            return found
-    return Counter(each.subjects for each in read.at_or_below(storage, top))
-
-
-def _alike(storage: Storage, kind: Kind, labels: Namespace, live_at: float | None) -> list[tuple[Opened, int]] | None:
-    """Open one of a group's records for all that share a namespace and subjects. Returns None if one does not open."""
-    if len(groups.find(storage, kind, labels)) < len(labels):
-        return []
-    slots = sorted(groups.slots_of(storage, kind, labels)) if labels else None
-    sizes = {each.sample: each.size for each in storage.tables.alike(slots, live_at=live_at)}
-    found = [(each, sizes[each.row.slot]) for each in _opened(storage, storage.tables.whole(sorted(sizes)))]
-    return found if len(found) == len(sizes) else None
+def _must_open_all(storage: Storage) -> bool:
+    """Whether rows do not show what is live. Only a record tells its age, and only its keys that it was restored."""
+    return bool(storage.policy.ages or storage.journal.state().restore_pending)
 
 
 def _kept_subjects(storage: Storage, top: Namespace) -> Listing:
@@ -173,16 +165,20 @@ def _kept_subjects(storage: Storage, top: Namespace) -> Listing:
         return [(name,) for name in payload.subjects] if _is_under(top, payload.namespace) else []
 
     def sampled() -> dict[Namespace | None, int]:
-        if (kinds := _alike(storage, Kind.NAMESPACE, top, None)) is None:
-            return {None: 0}
-        return {name: each.row.slot for each, _ in kinds for name in named(each.payload)}
+        if len(path := groups.find(storage, Kind.NAMESPACE, top)) < len(top):
+            return {}
+        kinds = storage.tables.alike([path[-1].row.slot] if path else None)
+        slots = sorted(set({ref: kind.sample for kind in kinds for ref in unpack_refs(kind.groups)}.values()))
+        opened = list(_opened(storage, storage.tables.whole(slots)))
+        found: dict[Namespace | None, int] = {name: each.row.slot for each in opened for name in named(each.payload)}
+        return found if len(opened) == len(slots) else {None: 0}
 
     return _kept(storage, storage.cache.subjects, top, named, sampled)
 
 
 def _is_under(top: Namespace, name: Namespace) -> bool:
     """Whether a namespace is at or below another, and is not one of unghost's own."""
-    return name[: len(top)] == top and name[:1] != ("",)
+    return name[: len(top)] == top and _is_listed(name)
 
 
 def _places(listing: Listing, top: Namespace) -> range:
@@ -221,12 +217,13 @@ def _updated(storage: Storage, old: Listing | None, named: _Named, sampled: _Sam
                 old.samples.update(new)
                 return old._replace(names=listed, seen=seen)
         found = sampled()
-    samples = {name: slot for name, slot in found.items() if name and _is_listed(name)}
+    samples = {name: slot for name, slot in found.items() if name is not None and _is_listed(name)}
     return Listing(sorted(samples), samples, seen, None not in found)
 
 
 def _is_listed(name: Namespace) -> bool:
-    return bool(name and name[0])
+    """Whether a namespace is not one of unghost's own."""
+    return name[:1] != ("",)
 
 
 def _sampled(storage: Storage, top: Namespace) -> dict[Namespace | None, int]:
@@ -239,7 +236,12 @@ def _sampled(storage: Storage, top: Namespace) -> dict[Namespace | None, int]:
         below[each.parent] += each.size
     used = {each: each.sample for each in counted if each.sample is not None and each.size > below[each.slot]}
     known = _names(_opened(storage, storage.tables.whole(sorted(set(used.values())))))
-    return {known.get(each.slot) or _searched(storage, each): sample for each, sample in used.items()}
+    found = {known.get(each.slot) or _searched(storage, each): sample for each, sample in used.items()}
+    # The sizes are quicker to ask, but orphans and what a restore leaves can swell them.
+    is_swollen = storage.journal.state().restored_at or any(each.orphan for each in counted)
+    if not top and (is_swollen or storage.tables.has_more_than(below[None], None)):
+        found |= {(): slot} if (slot := storage.tables.in_no_namespace()) is not None else {}
+    return found
 
 
 def _searched(storage: Storage, group: Counted) -> Namespace | None:

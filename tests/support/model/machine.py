@@ -382,7 +382,9 @@ class Machine(RuleBasedStateMachine):
         below = [each for (labels, _), each in self.model.visible().items() if labels[: len(namespace)] == namespace]
         assert self.memory.count(namespace) == len(below)
         assert self.memory.namespaces(namespace) == sorted({each.namespace for each in below})
-        assert self.memory.subjects(namespace) == sorted({name for r in below for name in self.model.here[r].subjects})
+        named = Counter(name for each in below for name in self.model.here[each].subjects)
+        assert self.memory.subjects(namespace) == sorted(named)
+        assert {name: self.memory.count(namespace, subject=name) for name in named} == named
 
     @rule()
     def audit(self):

@@ -112,16 +112,22 @@ class Tables:
     def members(self, group: int) -> list[Row]:
         return self._rows(f"SELECT {_BARE_ROW} FROM members JOIN records ON slot = record WHERE scope = ?", group)
 
-    def alike(self, groups: Sequence[int] | None, *, live_at: float | None = None) -> Iterator[Alike]:
-        """Sort the current records of these groups, or all, by namespace and subjects. Damaged ones are left out.
+    def count_live(self, group: int | None, now: float) -> int:
+        """Count a group's current records that have not expired, or the home's."""
+        source, arguments = (
+            ("records WHERE", [])
+            if group is None
+            else ("members JOIN records ON slot = record WHERE scope = ? AND", [group])
+        )
+        sql = f"SELECT count(*) FROM {source} current = 1 AND (expires_at IS NULL OR expires_at > ?)"
+        return int(self._engine.one(sql, [*arguments, now])[0])
 
-        So are those that have expired by `live_at`.
-        """
-        live, now = ("", ()) if live_at is None else ("AND (expires_at IS NULL OR expires_at > ?)", (live_at,))
-        sql = f"SELECT scopes, max(slot), count(*) FROM records WHERE current = 1 {live} {{}} GROUP BY scopes"
+    def alike(self, groups: Sequence[int] | None) -> Iterator[Alike]:
+        """Sort the current records of these groups, or all, by namespace and subjects. Damaged ones are left out."""
+        sql = "SELECT scopes, max(slot), count(*) FROM records WHERE current = 1 {} GROUP BY scopes"
         among = "AND slot IN (SELECT record FROM members WHERE scope IN ({}))"
         for page in [()] if groups is None else pages(groups):
-            found = self._engine.rows(sql.format(among.format(marks(len(page))) if page else ""), (*now, *page))
+            found = self._engine.rows(sql.format(among.format(marks(len(page))) if page else ""), page)
             yield from (Alike(*row) for row in found if type(row[0]) is bytes and len(row[0]) % 24 == 0)
 
     def has_records(self, *, outside: int | None) -> bool:
@@ -297,11 +303,12 @@ class Tables:
         """
         return list(map(Counted._make, self._engine.rows(sql, (-1 if top is None else top,))))
 
-    def has_root_records(self) -> bool:
-        """Whether any current record is in no namespace."""
+    def in_no_namespace(self) -> int | None:
+        """Return the slot of a current record that is in the root, if there is one."""
         tops = f"SELECT slot FROM scopes WHERE kind = {Kind.NAMESPACE.value} AND parent IS NULL"
         placed = f"SELECT record FROM members WHERE scope IN ({tops})"
-        return self._engine.one(f"SELECT slot FROM records WHERE current = 1 EXCEPT {placed} LIMIT 1") is not None
+        found = self._engine.one(f"SELECT slot FROM records WHERE current = 1 EXCEPT {placed} LIMIT 1")
+        return int(found[0]) if found else None
 
     def groups_in(self, slots: range) -> list[GroupRow]:
         return self._groups("slot >= ? AND slot < ?", slots.start, slots.stop)
