@@ -18,12 +18,12 @@ def join(key: str, namespace: Namespace) -> str:
 
 
 def prefix(namespace: Namespace) -> str:
-    """What the id of every record at or below the namespace starts with, and no other."""
+    """Return the text that starts the id of every record at or below the namespace, and of no other."""
     return "".join(f"{_escape(label)}/" for label in namespace)
 
 
 def split(flat: str) -> Name:
-    """The one name of an id. An id that `join` would not have made in a namespace is a key in the root."""
+    """Return the one name of an id. An id that `join` would not have made in a namespace is a key in the root."""
     *labels, key = (_ESCAPE.sub(lambda match: "/" if match[0] == "%2F" else "%", part) for part in flat.split("/"))
     return (tuple(labels), key) if key and all(labels) and join(key, tuple(labels)) == flat else ((), flat)
 

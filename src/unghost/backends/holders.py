@@ -15,7 +15,7 @@ from unghost.errors import BackendError
 
 
 def holders(*paths: Path, extra: str) -> set[int]:
-    """The ids of the processes, this one included, that have one of these files open, or one below these folders.
+    """Return the ids of the processes, this one included, that have open one of these files or one in these folders.
 
     Only processes that this user may inspect are seen, and none on another machine or in another container.
     `extra` is the one to name if psutil is missing.
@@ -61,7 +61,7 @@ def has_other_opener(opened: IO[bytes]) -> bool:
 
 
 def _grants_leases(folder: Path) -> bool:
-    """Some network filesystems refuse every lease."""
+    """Whether this folder's filesystem grants leases at all. Some network filesystems refuse every one."""
     with tempfile.NamedTemporaryFile(dir=folder) as control:
         control.file.close()
         return not _lease_is_refused(Path(control.name))

@@ -59,7 +59,10 @@ class JsonLines:
         self.forget_many([(namespace, key)])
 
     def forget_many(self, names: Sequence[Name]) -> None:
-        """Rewrite each log once. One that is refused does not keep the others from it."""
+        """Remove these records' lines, rewriting each log once.
+
+        If one log is refused, the others are still rewritten before that is raised.
+        """
         wanted = {parts.split(key, namespace) for namespace, key in names}
 
         def goes(line: _Line) -> bool:
@@ -121,11 +124,14 @@ class JsonLines:
         return [Token((subject or (namespace[0] if namespace else key),))]
 
     def live_traces(self) -> Iterator[Traces]:
-        """Not the lines that are no JSON: nothing says whose they are, so what they have is residue."""
+        """Yield the words of each line that is a JSON object.
+
+        Nothing says whose the other lines are, so what they have is residue.
+        """
         return (Traces(words_in(line.value)) for log in self._logs() for line in self._lines(log) if line.value)
 
     def origin(self) -> Origin:
-        """By its path alone, since a rewrite gives a log another inode."""
+        """Identify the store by its path alone, since a rewrite gives a log another inode."""
         return Origin(kind="jsonl://", part=f"/{self._field}", address=str(self._path), run=str(self._path))
 
     def replicas(self) -> list[Replica]:
@@ -135,7 +141,10 @@ class JsonLines:
         return [self._path, *(draft for draft in [_draft_of(self._path)] if draft.exists())]
 
     def purge(self) -> None:
-        """A forget has rewritten the logs. Only the draft of one that was cut short can be left."""
+        """Remove the drafts of rewrites that were cut short.
+
+        Nothing else can be left, since a forget rewrites the logs.
+        """
         drafts = self._path.rglob(f".*{_DRAFT}") if self._path.is_dir() else [_draft_of(self._path)]
         for draft in drafts:
             draft.unlink(missing_ok=True)
@@ -232,7 +241,10 @@ class JsonLines:
             packed.writelines(kept)
 
     def _take_late_lines(self, old: IO[bytes], size: int, log: Path, goes: Callable[[_Line], bool]) -> None:
-        """A program that opens the log for each line may have done so in the instant before it was replaced."""
+        """Append to the new log the lines that reached the old one after it was copied, except those that go.
+
+        A program that opens the log for each line may have done so in the instant before it was replaced.
+        """
         deadline = time.monotonic() + _LATE_WRITER_SECONDS
         while holders.has_other_opener(old) and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -284,7 +296,7 @@ def _draft_of(log: Path) -> Path:
 
 
 def _like(status: os.stat_result, draft: Path) -> None:
-    """Give it the old log's owner, permissions and time, by which a rotation may decide when it goes."""
+    """Give a draft the old log's owner, permissions and times. A rotation may go by the time to decide when it goes."""
     if hasattr(os, "chown") and (draft.stat().st_uid, draft.stat().st_gid) != (status.st_uid, status.st_gid):
         os.chown(draft, status.st_uid, status.st_gid)
     draft.chmod(stat.S_IMODE(status.st_mode))

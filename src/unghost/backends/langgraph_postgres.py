@@ -143,7 +143,7 @@ class LangGraphPostgres:
     def _paged(
         self, table: str, order: Sequence[str], column: str, only: str = "true", *values: Any
     ) -> Iterator[tuple[Any, ...]]:
-        """Page by page, so that no snapshot stays open to hold back a purge."""
+        """Yield a table's rows page by page, so that no snapshot stays open to hold back a purge."""
         by, marks, after = ", ".join(order), ", ".join(["%s"] * len(order)), tuple[Any, ...]()
         while True:
             where = f"WHERE {only}" + (f" AND ({by}) > ({marks})" if after else "")
@@ -191,13 +191,19 @@ def connect(location: Location) -> LangGraphPostgres:
 
 
 def _read(node: Node, key: str, *, namespace: Namespace = ()) -> Any:
-    """Not LangGraph's `get`, which is an UPDATE: it fails on a standby, and can revive an expired item."""
+    """Read an item's value from one node, unless it has expired.
+
+    LangGraph's own `get` is an UPDATE: it fails on a standby, and can revive an expired item.
+    """
     query = "SELECT value FROM store WHERE prefix = %s AND key = %s AND (expires_at IS NULL OR expires_at > now())"
     return node.one(query, items.prefix(namespace), key)
 
 
 def _at_or_below(namespace: Namespace) -> tuple[str, str, str]:
-    """A condition and its two values. Unlike LIKE, it has no wildcards."""
+    """Return the condition for the rows at or below a namespace, and its two values.
+
+    Unlike LIKE, it has no wildcards.
+    """
     top = items.prefix(namespace)
     return "(prefix = %s OR starts_with(prefix, %s))", top, top + items.SEPARATOR if namespace else ""
 

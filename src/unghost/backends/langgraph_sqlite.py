@@ -69,7 +69,7 @@ class LangGraphSqlite:
         return json.loads(row[0]) if row else None
 
     def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
-        """A live item keeps its expiry. Its vectors go, since they describe the old value."""
+        """Write an item. A live one keeps its expiry, and loses its vectors, since they describe the old value."""
         name, encoded = (items.prefix(namespace), key), _encode(items.writable(value, namespace))
         with self._file.transaction() as db:
             db.execute(f"DELETE FROM store WHERE {_NAMED} AND {_EXPIRED}", name)
@@ -101,13 +101,13 @@ class LangGraphSqlite:
             db.execute(f"UPDATE store SET expires_at = NULL, ttl_minutes = NULL WHERE {_NAMED}", name)
 
     def keys(self, namespace: Namespace) -> list[Name]:
-        """Also those of which only a vector is left."""
+        """List the items at or below a namespace, including those of which only a vector is left."""
         with self._file.open() as db:
             query = " UNION ".join(f"SELECT prefix, key FROM {table} WHERE {_AT_OR_BELOW}" for table in _tables(db))
             return [(items.namespace_of(at), key) for at, key in db.execute(query, {"top": items.prefix(namespace)})]
 
     def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
-        """Page by page, so that the application's writes need not wait."""
+        """Yield the items at or below a namespace, page by page, so that the application's writes need not wait."""
         start, beyond = {"top": items.prefix(namespace), "prefix": "", "key": ""}, ">="
         with self._file.open() as db:
             while rows := db.execute(_EXPORT.format(beyond), start).fetchall():
@@ -130,7 +130,10 @@ class LangGraphSqlite:
             return Traces(texts_in(values), list(_vectors(db, _NAMED, name)))
 
     def live_traces(self) -> Iterator[Traces]:
-        """Only the store's items. A copy in a checkpointer's tables is no bystander, and must count as residue."""
+        """Yield the traces of the store's items, and of no other table.
+
+        A copy in a checkpointer's tables is no bystander, and must count as residue.
+        """
         with self._file.open() as db:
             for prefix, key, value in db.execute("SELECT prefix, key, value FROM store"):
                 yield Traces([prefix, key, *words_in(json.loads(value))], list(_vectors(db, _NAMED, (prefix, key))))
@@ -145,7 +148,10 @@ class LangGraphSqlite:
             return [_FORMS[table] for table in found]
 
     def purge(self) -> None:
-        """Each step is a transaction of SQLite's own, so an interruption loses nothing."""
+        """Delete the vectors that have lost their items, and rewrite the file.
+
+        Each step is a transaction of SQLite's own, so an interruption loses nothing.
+        """
         with self._file.open() as db:
             orphans = [f"DELETE FROM store_vectors WHERE {_ORPHAN}"] if _has_vectors(db) else []
             rewrite(db, *orphans)
@@ -160,7 +166,7 @@ class LangGraphSqlite:
         return value
 
     def close(self) -> None:
-        """No connection outlives a call."""
+        """Do nothing, since no connection outlives a call."""
 
 
 def _has_vectors(db: sqlite3.Connection) -> bool:
@@ -192,7 +198,7 @@ def _exported(
 
 
 def _encode(value: dict[str, Any]) -> bytes:
-    """As the store does, so that it can load whatever is written here."""
+    """Encode a value as the store does, so that it can load whatever is written here."""
     orjson = extras.require("orjson", _EXTRA)
     try:
         return bytes(orjson.dumps(value))

@@ -14,7 +14,10 @@ OPTIONS = ("secure_delete",)
 
 
 class SqliteFile:
-    """No connection outlives a call, so that threads share nothing and no snapshot of ours can hold up a purge."""
+    """A database file that each call opens anew.
+
+    No connection outlives a call, so that threads share nothing and no snapshot of ours can hold up a purge.
+    """
 
     def __init__(self, path: Path, secure_delete: bool | None = None) -> None:
         self.path, self._secure_delete = path, secure_delete
@@ -30,7 +33,7 @@ class SqliteFile:
         return Origin(kind=kind, part=part, address=str(self.path), folder=self.path)
 
     def files(self) -> list[Path]:
-        """Not the `-shm` file, which holds only page numbers."""
+        """List the database and its logs. The `-shm` file is left out, since it holds only page numbers."""
         return [path for suffix in ("", "-wal", "-journal") if (path := Path(f"{self.path}{suffix}")).exists()]
 
     @contextmanager

@@ -39,7 +39,10 @@ class Location:
     options: dict[str, list[str]] = field(repr=False)
 
     def existing_path(self) -> Path:
-        """A mistyped path must not become a new, empty store in which everything is `absent`."""
+        """Return the URL's path, and raise if it does not exist.
+
+        A mistyped path must not become a new, empty store in which everything is `absent`.
+        """
         path = Path(self.rest).expanduser()
         if not self.rest or not path.exists():
             raise Missing(f"The path in the {self.scheme} URL does not exist.")
@@ -58,7 +61,7 @@ class Location:
 
 
 def connect(url: str) -> Any:
-    """The back end that a URL names, for a `Guard`. The caller closes it."""
+    """Connect to the back end that a URL names, for a `Guard`. The caller closes it."""
     location = parse(url)
     if module := _MODULES.get(location.scheme):
         opener = partial(importlib.import_module(f"unghost.backends.{module}").connect, location)

@@ -69,7 +69,7 @@ class Chroma:
             return [flat_names.split(flat) for flat in collection.ids() if flat.startswith(prefix)]
 
     def keys_of(self, subject: str) -> list[Name]:
-        """With the subject's records that Chroma has deleted, as long as its log has them."""
+        """List a subject's records, including those that Chroma has deleted, as long as its log has them."""
         if not (field := self._subject):
             raise InvalidInput("To forget a subject, name the metadata field that holds it: add &subject=FIELD.")
         spellings = [each for each in (subject, owners.integer(subject, 64, signed=True)) if each is not None]
@@ -192,7 +192,10 @@ def _traces(record: engine.Record, *more: str) -> Traces:
 
 
 def _check_value(value: Any, size: int | None) -> None:
-    """The engine trusts its client to do this, and one bad entry in its log stops the whole collection."""
+    """Refuse a value that Chroma cannot hold.
+
+    The engine trusts its client to check, and one bad entry in its log stops the whole collection.
+    """
     if not isinstance(value, dict) or "embedding" not in value or value.keys() - set(engine.FIELDS):
         raise InvalidInput("A Chroma value is a dict with 'embedding', and optionally 'document', 'metadata', 'uri'.")
     if not _is_vector(value["embedding"], size):

@@ -24,9 +24,10 @@ class Collection:
     folder: Path
 
     def blank(self) -> bool:
-        """Each engine that reads an empty collection writes it a new index, with the unused room taken from the heap.
+        """Tell from the files whether the collection is empty, without asking the engine.
 
-        This process's heap holds what it has just forgotten, so it must not ask.
+        Each engine that reads an empty collection writes it a new index, with the unused room taken from the heap. This
+        process's heap holds what it has just forgotten, so it must not ask.
         """
         return layout.is_blank(self.folder, self.model.id)
 
@@ -35,7 +36,10 @@ class Collection:
         return getattr(self.api, method)(collection_id=self.model.id, **place, **arguments)
 
     def ids(self, where: dict[str, Any] | None = None) -> list[str]:
-        """In one query, since pages by offset skip records when another thread deletes."""
+        """List the ids that meet `where`.
+
+        It takes one query, since pages by offset skip records when another thread deletes.
+        """
         return [] if self.blank() else list(self.call("_get", where=where, include=[])["ids"])
 
     def get(self, ids: Sequence[str]) -> dict[str, Record]:
@@ -96,9 +100,10 @@ class Session:
 
     @contextmanager
     def api(self) -> Iterator[Any]:
-        """An engine caches its vector indexes, and a stale one would later be saved over another's writes.
+        """Yield the API of an engine whose caches are up to date.
 
-        So this uses the application's engine if it has one, and else restarts its own after anyone else wrote.
+        An engine caches its vector indexes, and a stale one would later be saved over another's writes. So this uses
+        the application's engine if it has one, and else restarts its own after anyone else wrote.
         """
         with self._lock:
             theirs = _application_system(self.folder)
@@ -134,7 +139,10 @@ def session(folder: Path) -> Session:
 
 
 def _start(folder: Path) -> Any:
-    """Not through a client, which would register its settings and make an application's later client fail."""
+    """Start an engine on a folder without a client.
+
+    A client would register its settings and make an application's later client fail.
+    """
     config = extras.require("chromadb.config", "chroma")
     [(digits,)] = layout.query(folder, "SELECT max(length(hash)) FROM migrations")
     # All that could reach the network is spelled out, or the environment and `.env` would decide it.

@@ -23,7 +23,10 @@ _UPDATE, _DELETE = 1, 3  # Operations in the log.
 
 
 def reader(folder: Path) -> sqlite3.Connection:
-    """Read-only, because this SQLite cannot see the locks of Chroma's own, and might roll back a live journal."""
+    """Open the database read-only.
+
+    This SQLite cannot see the locks of Chroma's own, and might roll back a live journal.
+    """
     return sqlite3.connect(f"{(folder / DATABASE).as_uri()}?mode=ro", uri=True)
 
 
@@ -33,13 +36,13 @@ def query(folder: Path, sql: str, *parameters: object) -> list[Any]:
 
 
 def stamp(folder: Path) -> tuple[int, int, int]:
-    """It changes whenever anyone writes, and opening a client is a write."""
+    """Return a value that changes whenever anyone writes to the database. Opening a client is a write."""
     status = (folder / DATABASE).stat()
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def collections(folder: Path) -> list[tuple[str, str, str]]:
-    """The name, tenant and database of each. Chroma's API cannot list tenants."""
+    """List the name, tenant and database of each collection. Chroma's API cannot list tenants."""
     sql = "SELECT c.name, d.tenant_id, d.name FROM collections c JOIN databases d ON d.id = c.database_id ORDER BY c.id"
     return query(folder, sql)
 
@@ -52,7 +55,7 @@ def is_blank(folder: Path, collection_id: object) -> bool:
 
 
 def logged(folder: Path, collection_id: object, flat: str) -> Traces:
-    """The versions of a record that the write log still holds, with their vectors exactly as they were given."""
+    """Return the traces of a record's versions in the write log, with their vectors exactly as they were given."""
     sql = "SELECT metadata, vector FROM embeddings_queue WHERE topic LIKE ? AND id = ?"
     rows = query(folder, sql, f"%/{collection_id}", flat)
     texts = texts_in([json.loads(fields) for fields, _ in rows if fields])
@@ -65,7 +68,7 @@ def logged_ids(folder: Path, collection_id: object) -> set[str]:
 
 
 def logged_metadata(folder: Path, collection_id: object) -> list[tuple[str, dict[str, Any]]]:
-    """The id and metadata of each write that the log still holds."""
+    """List the id and metadata of each write that the log still holds."""
     sql = "SELECT id, metadata FROM embeddings_queue WHERE topic LIKE ? AND metadata IS NOT NULL"
     return [(flat, json.loads(metadata)) for flat, metadata in query(folder, sql, f"%/{collection_id}")]
 
@@ -96,7 +99,10 @@ def _census(folder: Path, _stamp: object) -> tuple[int, int, int, set[str]]:
 
 
 def fields(folder: Path, collection_id: object) -> set[str]:
-    """The metadata fields that a collection has or had. The schema remembers them, but an old one has no schema."""
+    """Return the metadata fields that a collection has or had.
+
+    The schema remembers them, but an old collection has no schema.
+    """
     sql = """SELECT k.key FROM collections c, json_each(c.schema_str, '$.keys') k WHERE c.id = ?1
              UNION SELECT m.key FROM segments s JOIN embeddings e ON e.segment_id = s.id
                    JOIN embedding_metadata m ON m.id = e.id WHERE s.collection = ?1"""
@@ -104,14 +110,14 @@ def fields(folder: Path, collection_id: object) -> set[str]:
 
 
 def indexes(folder: Path) -> Iterator[Path]:
-    """The folders of vector indexes. Chroma leaves those of deleted collections behind, and these are included."""
+    """Yield the folders of the vector indexes, including those of deleted collections, which Chroma leaves behind."""
     for path in folder.iterdir():
         if _UUID.fullmatch(path.name) and any((path / name).is_file() for name in INDEX_FILES):
             yield path
 
 
 def remove_index(index: Path) -> None:
-    """Only Chroma's own files go."""
+    """Remove Chroma's own files from an index's folder, and then the folder if it is empty or a link."""
     for name in INDEX_FILES:
         (index / name).unlink(missing_ok=True)
     if index.is_symlink():
@@ -121,7 +127,10 @@ def remove_index(index: Path) -> None:
 
 
 def zero_unused(index: Path, *, normalised: bool) -> None:
-    """hnswlib saves the room it has not used yet straight from the heap, which may hold what was just forgotten."""
+    """Fill the unused room in an index's files with zeros.
+
+    hnswlib saves the room it has not used yet straight from the heap, which may hold what was just forgotten.
+    """
     version, _, _, count, size = _INDEX_HEADER.unpack_from((index / "header.bin").read_bytes())
     if version != 1:
         raise BackendError("Cannot purge: this version of Chroma has an unknown index format.")

@@ -65,7 +65,10 @@ def _refuse_if_open(folder: Path) -> None:
 
 
 def _wait_for_closing(folder: Path) -> None:
-    """A stopped engine closes its database a moment later, on another thread."""
+    """Wait briefly until this process has closed the database.
+
+    A stopped engine closes it a moment later, on another thread.
+    """
     deadline = time.monotonic() + _CLOSING_SECONDS
     while os.getpid() in holders(folder / layout.DATABASE, extra="chroma") and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -73,7 +76,10 @@ def _wait_for_closing(folder: Path) -> None:
 
 @contextmanager
 def _write_lock(folder: Path) -> Iterator[None]:
-    """Keeps out other purges, and writers that cannot be seen from here, such as one in another container."""
+    """Hold the database's write lock.
+
+    It keeps out other purges, and writers that cannot be seen from here, such as one in another container.
+    """
     with closing(sqlite3.connect(folder / layout.DATABASE, timeout=1, isolation_level=None)) as database:
         try:
             # Chroma never sets WAL mode. If somebody did, the old log must not be applied to the new database.
@@ -85,7 +91,10 @@ def _write_lock(folder: Path) -> Iterator[None]:
 
 
 def _verified_copy(folder: Path, indexes: list[Path], work: Path) -> Path:
-    """Chroma writes even to read, so it reads a snapshot, and the store itself stays locked and untouched."""
+    """Build a copy of the live records in `work`, check it, and return its folder.
+
+    Chroma writes even to read, so it reads a snapshot, and the store itself stays locked and untouched.
+    """
     snapshot, draft = work / "old", work / "new"
     _copy_database(folder, snapshot)
     for index in indexes:
@@ -137,7 +146,10 @@ def _empty(draft: Path) -> None:
 
 
 def _fill(old: engine.Collection, new: engine.Collection) -> None:
-    """Leave the index saved. One that never was is written again, heap and all, by each process that opens it."""
+    """Copy a collection's records, and leave the new index saved.
+
+    An index that was never saved is written again, heap and all, by each process that opens it.
+    """
     model = new.model
     new.api._modify(  # noqa: SLF001
         model.id, new_configuration={"hnsw": {"sync_threshold": 1}}, tenant=model.tenant, database=model.database
@@ -161,7 +173,10 @@ def _restore_settings(source: Path, draft: Path) -> None:
 
 
 def _verify_copy(source: Path, draft: Path) -> None:
-    """With new engines, so that it is the files that are compared."""
+    """Raise unless the copy has the store's records and settings.
+
+    It starts new engines, so that it is the files that are compared.
+    """
     with engine.opened(source) as old, engine.opened(draft) as new:
         for place in layout.collections(source):
             pages = zip_longest(engine.collection(old, *place).pages(), engine.collection(new, *place).pages())
@@ -182,7 +197,10 @@ def _same(before: dict[str, engine.Record], after: dict[str, engine.Record]) -> 
 
 
 def _exact_parts(record: engine.Record) -> tuple[Any, ...]:
-    """By `repr`, since 1, 1.0 and True are equal here and not in Chroma."""
+    """Return the parts of a record that a copy must keep exactly.
+
+    The metadata is given by `repr`, since 1, 1.0 and True are equal here and not in Chroma.
+    """
     return record.get("document"), record.get("uri"), repr(sorted(record.get("metadata", {}).items()))
 
 
@@ -198,7 +216,10 @@ def _switch(draft: Path, folder: Path) -> None:
 
 
 def _hand_over(path: Path, like: os.stat_result) -> None:
-    """The application must still be able to write after a purge by root, and nobody new to read."""
+    """Give a new file the owner and permissions of an old one, and sync it.
+
+    The application must still be able to write after a purge by root, and nobody new may be able to read.
+    """
     if hasattr(os, "chown"):
         with suppress(PermissionError):
             os.chown(path, -1, like.st_gid)

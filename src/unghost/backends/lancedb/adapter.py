@@ -35,7 +35,7 @@ class LanceDB:
         self._live, self._history = reader.Live(key), reader.History(table, key)
 
     def read(self, key: str, *, namespace: Namespace = ()) -> rows.Row | list[rows.Row] | None:
-        """Lance does not keep keys unique, so several rows with one key come as a list."""
+        """Return a key's row, or None. Lance does not keep keys unique, so several rows with one key come as a list."""
         dataset = reader.latest(self._table)
         keys = self._stored(dataset, [(namespace, key)])
         values = [self._value(row) for stored in keys for row in self._live.find(dataset, stored)]
@@ -69,14 +69,14 @@ class LanceDB:
         return flat_names.split(flat_names.join(key, namespace))
 
     def keys(self, namespace: Namespace) -> list[Name]:
-        """With the rows that only a branch has."""
+        """List the keys at or below a namespace, including those of rows that only a branch has."""
         prefix, dataset = flat_names.prefix(namespace), reader.latest(self._table)
         versions = (dataset, *self._branches(dataset))
         stored = dict.fromkeys(str(key) for version in versions for key in self._select(version, None))
         return [flat_names.split(flat) for flat in stored if flat.startswith(prefix)]
 
     def keys_of(self, subject: str) -> list[Name]:
-        """With the subject's rows that were deleted, which older versions still show, and those of branches."""
+        """List a subject's rows, including those of branches and the deleted ones that older versions still show."""
         if not self._subject:
             raise InvalidInput("To forget a subject, name the column that holds it: add &subject=COLUMN.")
         dataset = reader.latest(self._table)
@@ -120,7 +120,10 @@ class LanceDB:
             yield from (rows.traces([row]) for row in rows.listed(batch))
 
     def remains(self, key: str, namespace: Namespace) -> list[str]:
-        """Of the latest version and the branches. Older ones are for the scan, since they stay until the purge."""
+        """Say whether the latest version or a branch still has the row.
+
+        Older versions are for the scan, since they stay until the purge.
+        """
         found = [] if self.read(key, namespace=namespace) is None else ["row"]
         for branch in self._branches(reader.latest(self._table)):
             keys = self._stored(branch, [(namespace, key)])
@@ -154,7 +157,7 @@ class LanceDB:
         return rows.canary(text, sorted(fields, key=lambda field: field.name == self._subject))
 
     def close(self) -> None:
-        """Each call opens the latest version, so only the cached keys are left to release."""
+        """Release the cached keys. Nothing else is kept, since each call opens the latest version."""
         self._live, self._history = reader.Live(self._key), reader.History(self._table, self._key)
 
     def _branches(self, dataset: Any) -> list[Any]:

@@ -99,13 +99,13 @@ def _blob_uris(item: Any) -> Iterator[str]:
 
 
 def _is_gone(uri: str) -> bool:
-    """Only of a local file can that be told."""
+    """Whether a blob's file is known to be gone, which can only be told of a local file."""
     parts = urlsplit(uri)
     return parts.scheme == "file" and not Path(url2pathname(parts.path)).exists()
 
 
 def _rewrite(table: Path, key: str) -> int:
-    """Returns a version that shares no file with those before the purge."""
+    """Rewrite every row and index, and return a version that shares no file with those before the purge."""
     dataset = reader.latest(table)
     before = _tracked(dataset, since=dataset.version)
     # With stable row ids, an index is only rebuilt if its column was updated.
@@ -126,7 +126,7 @@ def _has_words(field: Any) -> bool:
 
 
 def _indexed_columns(dataset: Any) -> set[str]:
-    """The top-level columns that have an index on them, or on a field inside them."""
+    """Return the top-level columns that have an index on them, or on a field inside them."""
     indexed = {field for index in dataset.describe_indices() for field in index.fields}
     return {field.name() for field in dataset.lance_schema.fields() if indexed & _field_ids(field)}
 
@@ -136,7 +136,10 @@ def _field_ids(field: Any) -> set[int]:
 
 
 def _rebuild_indexes(dataset: Any, old_files: set[str]) -> None:
-    """Every row is new by now, so optimising starts from scratch, with the settings that each index has."""
+    """Build every index anew.
+
+    Every row is new by now, so optimising starts from scratch, with the settings that each index has.
+    """
     dataset.optimize.optimize_indices(num_indices_to_merge=_ALL_SEGMENTS, retrain=True)
     dataset.checkout_latest()
     old = {name.split("/")[1] for name in old_files if name.startswith("_indices/")}
@@ -186,7 +189,10 @@ def _files(table: Path) -> set[str]:
 
 
 def _strays(table: Path, files: set[str]) -> dict[str, float]:
-    """Those of the files that no version refers to, and their ages. Large blobs lie in their data file's folder."""
+    """Return the age of each of these files that no version refers to.
+
+    Large blobs lie in their data file's folder, and count as part of that file.
+    """
     tracked, ages = _tracked(reader.latest(table)), {}
     for name in files - tracked:
         if f"{name.rpartition('/')[0]}.lance" not in tracked and not name.endswith(".json"):
@@ -198,10 +204,11 @@ def _strays(table: Path, files: set[str]) -> dict[str, float]:
 
 
 def _release_strays(table: Path, files: set[str], abandoned_after: float) -> None:
-    """A stray is from a write that failed, or from one that is yet to commit, and only age tells them apart.
+    """Remove unfinished files that nobody has open, and let Lance's cleanup take the abandoned strays.
 
-    Lance's `delete_unverified` would take both. So this backdates the abandoned ones, and Lance's own cleanup,
-    which knows best what is still referred to, removes them.
+    A stray is from a write that failed, or from one that is yet to commit, and only age tells them apart. Lance's
+    `delete_unverified` would take both. So this backdates the abandoned ones, and Lance's own cleanup, which knows best
+    what is still referred to, removes them.
     """
     strays = _strays(table, files)
     quiet = all(age >= abandoned_after for age in strays.values())  # A long write has old files as well as new.

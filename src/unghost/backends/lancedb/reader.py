@@ -29,12 +29,12 @@ def latest(table: Path) -> Any:
 
 
 def stored_elsewhere(dataset: Any) -> bool:
-    """A shallow clone, or a table with several storage locations."""
+    """Whether a table has files outside its folder, as a shallow clone or one with several storage locations does."""
     return bool(dataset.base_paths())
 
 
 def data_files(table: Path) -> list[Path]:
-    """List those of every version and every branch."""
+    """List the data files of every version and every branch."""
     return [*table.glob("data/*.lance"), *filter(Path.is_file, table.glob("tree/**/data/*.lance"))]
 
 
@@ -61,7 +61,10 @@ def _has_nameless_rows(table: Path, columns: frozenset[str], _at: object, files:
 
 
 def read_file(path: Path, columns: Iterable[str]) -> Any:
-    """None for a file without one of the columns, or one that cannot be read, which a scan reports by itself."""
+    """Read these columns of a data file.
+
+    It returns None for a file without one of them, and for one that cannot be read, which a scan reports by itself.
+    """
     try:
         return _open_file(path, columns=[rows.quoted(column) for column in columns]).read_all().to_table()
     except (OSError, ValueError):
@@ -69,7 +72,7 @@ def read_file(path: Path, columns: Iterable[str]) -> Any:
 
 
 def file_schema(path: Path) -> Any:
-    """Empty for a file that cannot be read."""
+    """Return a data file's schema, or an empty one if the file cannot be read."""
     try:
         return _open_file(path).metadata().schema
     except (OSError, ValueError):
@@ -180,7 +183,7 @@ def stored_keys(table: Path, key: str) -> set[str | int]:
 
 
 def stored_keys_of(table: Path, key: str, path: str, subject: str) -> set[str | int]:
-    """Of every row that was ever the subject's and is still on disk."""
+    """Return the key of every row that was ever the subject's and is still on disk."""
     column, *inside = path.split(".")
     field_of = extras.require("pyarrow.compute", "lancedb").struct_field
     found: set[Any] = set()

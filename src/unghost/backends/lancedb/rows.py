@@ -38,14 +38,17 @@ def is_list(kind: Any) -> bool:
 
 
 def stored(name: str, kind: Any) -> str | int | None:
-    """A key or subject as a column of this type holds it, or None if it cannot."""
+    """Return a key or subject as a column of this type holds it, or None if it cannot."""
     if is_text(kind):
         return name
     return owners.integer(name, kind.bit_width, signed=arrow().types.is_signed_integer(kind))
 
 
 def one_of(column: str, values: Iterable[str | int]) -> str:
-    """A predicate. In Lance's SQL only the quote is special inside a text: a backslash is not."""
+    """Return the predicate that a column has one of these values.
+
+    In Lance's SQL only the quote is special inside a text: a backslash is not.
+    """
     literals = ("'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(value) for value in values)
     return f"{quoted(column)} IN ({', '.join(literals)})"
 
@@ -58,7 +61,10 @@ def listed(table: Any) -> list[Row]:
 
 
 def _plain(scalar: Any) -> Any:
-    """Python's times end at microseconds and the year 9999. One that Arrow alone can hold becomes text."""
+    """Convert an Arrow scalar to Python.
+
+    Python's times end at microseconds and the year 9999, so one that Arrow alone can hold becomes text.
+    """
     try:
         return scalar.as_py()
     except (ValueError, OverflowError):
@@ -70,7 +76,7 @@ def _plain(scalar: Any) -> Any:
 
 
 def vector_column(schema: Any) -> str | None:
-    """The one that LanceDB searches by default, or else the first."""
+    """Return the vector column that LanceDB searches by default, or else the first, or None if there is none."""
     columns = [str(field.name) for field in schema if _is_vector(field.type)]
     return "vector" if "vector" in columns else next(iter(columns), None)
 
@@ -83,7 +89,7 @@ def part_at(row: Row, path: str) -> Any:
 
 
 def as_json(item: Any) -> Any:
-    """Times and decimals become text, which loses nothing. Binary data stays, for the import to refuse."""
+    """Turn a value's times and decimals into text, which loses nothing. Binary data stays, for the import to refuse."""
     if isinstance(item, dict):
         return {name: as_json(part) for name, part in item.items()}
     if isinstance(item, list | tuple):
@@ -115,7 +121,10 @@ def _leaves(item: Any) -> Iterator[Any]:
 
 
 def canary(text: str, fields: list[Any]) -> Row:
-    """The text goes in the first text column. Every vector column gets a vector, and required ones a blank."""
+    """Make a row with this text in its first text column.
+
+    Every vector column gets a vector, and every other required column a filler.
+    """
     column = next((field.name for field in fields if is_text(field.type)), None)
     if column is None:
         raise InvalidInput("The table has no text column, other than its key, for a canary.")

@@ -41,7 +41,7 @@ class Mem0:
         return None if point is None or values.expired(point) else point.text
 
     def write(self, key: str, value: Any, *, namespace: Namespace = ()) -> None:
-        """Like mem0's `update`, this keeps the owner and metadata that the value does not replace."""
+        """Write a memory. Like mem0's `update`, this keeps the owner and metadata that the value does not replace."""
         if namespace == CONVERSATIONS:
             raise InvalidInput("mem0's messages can be read and forgotten, but not written.")
         fields, vector = values.unpack(value, self._dimensions)
@@ -60,7 +60,10 @@ class Mem0:
             erasure.forget(self._parts, ids, {key for namespace, key in records if namespace == CONVERSATIONS})
 
     def native_forget(self, key: str, namespace: Namespace) -> None:
-        """What `Memory.delete` runs, without its telemetry. A whole `Memory` would need an LLM's API key."""
+        """Delete a memory as `Memory.delete` does, without its telemetry.
+
+        A whole `Memory` would need an LLM's API key.
+        """
         memory = object.__new__(extras.require("mem0", "mem0").Memory)
         memory.vector_store, memory.db, memory._entity_store = self._parts.memories, self._parts.history, None
         with LOCK:
@@ -75,7 +78,10 @@ class Mem0:
         return values.name_of(key.lower(), point.payload if point else {})
 
     def keys(self, namespace: Namespace) -> list[Name]:
-        """With the memories that mem0 deleted, which live on in its history."""
+        """List the records at or below a namespace.
+
+        That includes the memories that mem0 deleted, which live on in its history.
+        """
         with LOCK:
             stored = {point.id: point.payload for point in self._parts.memories.all()}
             stored = {memory_id: {} for memory_id in self._parts.history.deleted_ids()} | stored
@@ -84,7 +90,7 @@ class Mem0:
         return [name for name in listed if name[0][: len(namespace)] == namespace] + self._unstored(namespace)
 
     def keys_of(self, subject: str) -> list[Name]:
-        """A user's memories and conversations, and deleted memories that an entity of theirs still names."""
+        """List a user's memories and conversations, and the deleted memories that an entity of theirs still names."""
         subject = subject.strip()  # As mem0 does before it stores one.
         with LOCK:
             stored, entities = self._parts.memories.all(), self._parts.entities.all()
@@ -95,7 +101,10 @@ class Mem0:
         return found + [(CONVERSATIONS, s) for s in scopes if values.parse_scope(s).get("user_id") == subject]
 
     def export_records(self, namespace: Namespace) -> Iterator[dict[str, Any]]:
-        """Memories only. A saved message can quote one that was deleted, and no forget of a copy would find it."""
+        """Yield the memories at or below a namespace, and no saved messages.
+
+        A message can quote a memory that was deleted, and no forget of a copy would find it.
+        """
         pages = self._parts.memories.pages()
         while True:
             with LOCK:
@@ -115,7 +124,10 @@ class Mem0:
             return Traces(texts, list(self._parts.memories.vectors([memory_id]).values()))
 
     def live_traces(self) -> list[Traces]:
-        """The memories, their entities and the sessions. `remains` tells of any that gives a forgotten one away."""
+        """Return the traces of the memories, their entities and the sessions.
+
+        `remains` tells of any that gives a forgotten memory away.
+        """
         with LOCK:
             stored = {point.id: point for point in self._parts.memories.all()}
             changes, vectors = self._parts.history.changes(stored), self._parts.memories.vectors(list(stored))
@@ -189,7 +201,10 @@ class Mem0:
         return [((), memory_id) for memory_id in sorted(deleted if namespace == DELETED else missing)]
 
     def _derived(self, memory_id: str) -> list[str]:
-        """All that there is to look for once the memory and its history are gone."""
+        """Return the texts of the messages and entities that outlived a memory.
+
+        They are all that there is to look for once the memory and its history are gone.
+        """
         kept = [text for _, text in erasure.kept_for_others(self._parts, memory_id)]
         return kept + [entity.text for entity in self._parts.entities.linked_to([memory_id])]
 

@@ -44,7 +44,7 @@ def connect(location: Location) -> Mem0:
 
 
 def wrap(memory: Any, *, trust_history: bool = False) -> Mem0:
-    """The back end for a `mem0.Memory` that this process has open. Closing it leaves the `Memory` open."""
+    """Return the back end for a `mem0.Memory` that this process has open. Closing it leaves the `Memory` open."""
     return translated("wrap the mem0 memory", _wrap, memory, trust_history)
 
 
@@ -109,7 +109,10 @@ def _configuration(path: Path) -> Any:
 
 
 def _history(config: Any) -> History:
-    """mem0 always makes this file, so a missing one means that the real one is elsewhere."""
+    """Open mem0's history database.
+
+    mem0 always makes this file, so a missing one means that the real one is elsewhere.
+    """
     path = Path(config.history_db_path)
     if path.is_file():
         with ExitStack() as opened:
@@ -126,7 +129,10 @@ def _is_qdrant(config: Any) -> bool:
 
 @contextmanager
 def _qdrant(settings: Any) -> Iterator[Any]:
-    """As in mem0, any of these settings means a server, whatever `path` says."""
+    """Yield a client for Qdrant's server, or the one that this process shares for a local folder.
+
+    As in mem0, any setting for a server means a server, whatever `path` says.
+    """
     remote = {option: getattr(settings, option) for option in ("api_key", "url") if getattr(settings, option)}
     remote |= {"host": settings.host, "port": settings.port} if settings.host and settings.port else {}
     remote |= {} if getattr(settings, "https", None) is None else {"https": settings.https}
@@ -178,7 +184,7 @@ def _embedder(config: Any) -> Any:
 
 
 def _address(settings: Any) -> dict[str, Any]:
-    """The settings that say where a store is. A new password must not make it another store."""
+    """Return the settings that say where a store is, without secrets. A new password must not make it another store."""
     plain = {name: value for name, value in settings if isinstance(value, str | int) and not _SECRET.search(name)}
     return {name: re.sub(r"//.*@|password=[^\s&]*", "", str(value)) for name, value in plain.items()}
 

@@ -31,7 +31,10 @@ def about_subject(parts: Parts, subject: str) -> Iterator[str]:
 
 
 def about_namespace(parts: Parts, namespace: Namespace) -> Iterator[str]:
-    """Only a memory that was written through a guard has a namespace, and its id shows that."""
+    """Yield the doubts that remain after a namespace is forgotten.
+
+    Only a memory that was written through a guard has a namespace, and its id shows that.
+    """
     if namespace not in (values.CONVERSATIONS, values.DELETED, values.MISSING):
         deleted, missing = (set(filter(values.is_derived, ids)) for ids in erasure.unstored(parts))
         elsewhere = parts.memories.in_other_collections(missing)

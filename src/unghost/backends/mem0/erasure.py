@@ -23,7 +23,7 @@ class Parts:
 
 
 def find(parts: Parts, ids: Many[str]) -> dict[str, tuple[Point | None, list[Change]]]:
-    """Each memory and its history, which must agree.
+    """Return each memory with its history, and raise if the two disagree.
 
     Every configuration shares one history file by default, and each user of a machine has their own. With
     the wrong pair, a forget would clean one half, find nothing left, and call the other half erased.
@@ -46,7 +46,10 @@ def unstored(parts: Parts) -> tuple[set[str], set[str]]:
 
 
 def forget(parts: Parts, ids: Many[str], conversations: Many[str]) -> None:
-    """The memory itself goes last: until then it can be listed, so an interrupted forget can be run again."""
+    """Remove these memories and conversations, with the history, messages and entities that go with them.
+
+    The memory itself goes last: until then it can be listed, so an interrupted forget can be run again.
+    """
     found, unlinked = find(parts, ids), _unlinked(parts, ids)
     users = {key: values.user_of(entity) for entity, _ in unlinked for key in entity.links}
     made = {key: messages.provenance(*found[key], users.get(key)) for key in found if any(found[key])}
@@ -74,7 +77,7 @@ def purge(parts: Parts, vector_files: Iterable[Path]) -> None:
 
 
 def kept_for_others(parts: Parts, memory_id: str) -> list[tuple[str, str]]:
-    """The form and text of each message and entity that outlived this memory and has its text."""
+    """List the form and text of each message and entity that outlived this memory and has its text."""
     notes = (note for note in parts.history.kept(memory_id) if note.form in (MESSAGE, ENTITY))
     return [(note.form, text) for note in notes if (text := holder_text(parts, note)) is not None]
 
@@ -88,7 +91,7 @@ def holder_text(parts: Parts, note: Kept) -> str | None:
 
 
 def _unlinked(parts: Parts, ids: Many[str]) -> list[tuple[Point, list[str]]]:
-    """Each entity of these memories, with the links that it keeps: none, unless a stored memory needs it."""
+    """List each entity of these memories, with the links that it keeps: none, unless a stored memory needs it."""
     found = []
     for entity in parts.entities.linked_to(list(ids)) if ids else ():
         others = [key for key in entity.links if key not in ids]

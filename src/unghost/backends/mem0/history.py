@@ -47,7 +47,7 @@ class History:
         return self._db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone() is not None
 
     def changes(self, ids: Collection[str]) -> dict[str, list[Change]]:
-        """Oldest first. mem0 has no index on the id, so many are read in one pass."""
+        """Return each memory's changes, oldest first. mem0 has no index on the id, so many are read in one pass."""
         query = "SELECT memory_id, old_memory, new_memory, is_deleted, created_at, role FROM history"
         where, values = ("WHERE memory_id = ?", list(ids)) if len(ids) == 1 else ("", [])
         found: dict[str, list[Change]] = {memory_id: [] for memory_id in ids}
@@ -64,12 +64,12 @@ class History:
         return {row[0] for row in self._db.execute(query)}
 
     def live_ids(self) -> set[str]:
-        """Those whose last change was not a delete."""
+        """Return the ids of the memories whose last change was not a delete."""
         query = "SELECT memory_id, is_deleted, max(rowid) FROM history GROUP BY memory_id"
         return {memory_id for memory_id, deleted, _ in self._db.execute(query) if not deleted}
 
     def add_history(self, memory_id: str, old: str | None, new: str | None, event: str, /, **columns: Any) -> None:
-        """Named and called like mem0's own, so that its delete can use it."""
+        """Add a row to the history. It is named and called like mem0's own, so that mem0's delete can use it."""
         with self._db:
             self._insert(memory_id, old, new, event, **columns)
 
@@ -94,7 +94,10 @@ class History:
         return [Kept(*row) for row in self._db.execute(f"SELECT * FROM unghost_kept {where}", ids)]
 
     def begin_forget(self, ids: Collection[str], messages: Iterable[str], kept: Collection[Kept]) -> None:
-        """One row without text stays for each id, so that an interrupted forget can be listed and run again."""
+        """Delete these memories' history and these messages, and store the notes on what stays.
+
+        One row without text stays for each id, so that an interrupted forget can be listed and run again.
+        """
         with self._db:
             self._remove(ids)
             for memory_id in ids:

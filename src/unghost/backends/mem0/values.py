@@ -81,7 +81,7 @@ def parse_scope(session_scope: str) -> Scope:
 
 
 def unpack(value: Any, dimensions: int | None) -> tuple[dict[str, Any], list[float] | None]:
-    """The payload fields that a value sets, and its vector if it has one."""
+    """Check a value, and return the payload fields that it sets, and its vector if it has one."""
     value = {"memory": value} if isinstance(value, str) else value
     if not isinstance(value, dict) or not value.keys() <= {"memory", "vector", "metadata", *_OWNERS}:
         raise InvalidInput(_SHAPE)
@@ -119,7 +119,7 @@ def expired(point: Point) -> bool:
 
 
 def exported(point: Point, vector: list[float] | None) -> dict[str, Any]:
-    """An import line, whose value has the shape that `unpack` takes."""
+    """Return a memory as an import line, whose value has the shape that `unpack` takes."""
     times = {"created_at": _creation(point), "expiration_date": _expiry(point)}
     apart = {"data", "hash", "text_lemmatized", NAME_FIELD, *_OWNERS, *(field for field in times if times[field])}
     metadata = {field: part for field, part in point.payload.items() if field not in apart}
@@ -136,7 +136,7 @@ def exported(point: Point, vector: list[float] | None) -> dict[str, Any]:
 
 
 def _expiry(point: Point) -> datetime | None:
-    """As in mem0, a memory lasts to the end of its day in UTC."""
+    """Return when a memory expires, if it does. As in mem0, it lasts to the end of its day in UTC."""
     try:
         day = date.fromisoformat(str(point.payload.get("expiration_date")))
     except ValueError:
@@ -145,7 +145,7 @@ def _expiry(point: Point) -> datetime | None:
 
 
 def _creation(point: Point) -> datetime | None:
-    """An application can set it to anything."""
+    """Return when a memory was made, or None if that is no usable time. An application can set it to anything."""
     try:
         moment = datetime.fromisoformat(str(point.payload.get("created_at")))
     except ValueError:
@@ -159,7 +159,10 @@ def versions(point: Point | None, changes: Iterable[Change]) -> list[str]:
 
 
 def texts(point: Point | None, changes: Iterable[Change]) -> list[str]:
-    """Every version, its MD5, which confirms a guess, its lemmas, and metadata that is long enough to tell apart."""
+    """List the texts by which a scan finds a memory.
+
+    They are every version, its MD5, which confirms a guess, its lemmas, and metadata that is long enough to tell apart.
+    """
     said = versions(point, changes)
     rest = {field: value for field, value in (point.payload if point else {}).items() if field not in _BOOKKEEPING}
     # A hash that is stored nowhere must not take the place of a short text as the thing to look for.
@@ -168,7 +171,7 @@ def texts(point: Point | None, changes: Iterable[Change]) -> list[str]:
 
 
 def conversation_texts(scope: str, conversations: Mapping[str, Sequence[Message]]) -> list[str]:
-    """A conversation's texts. Those that others have too, such as a greeting, are left out if any remain."""
+    """Return a conversation's texts. Those that others have too, such as a greeting, are left out if any remain."""
     own = [str(message.content) for message in conversations.get(scope, []) if message.content]
     others = "\0".join(str(message.content) for key, said in conversations.items() if key != scope for message in said)
     return [text for text in own if text not in others] or own

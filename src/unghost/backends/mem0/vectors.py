@@ -47,7 +47,10 @@ class Collection(Protocol):
 
 
 class QdrantCollection:
-    """Qdrant's own client. mem0's wrapper cannot page, creates what is missing, and downloads a BM25 model."""
+    """A collection that is reached through Qdrant's own client.
+
+    mem0's wrapper cannot page, creates what is missing, and downloads a BM25 model.
+    """
 
     def __init__(self, client: Any, name: str, *, local: bool) -> None:
         self._client, self._name, self._local = client, name, local
@@ -74,7 +77,10 @@ class QdrantCollection:
         return self._scroll(self._models.Filter(must=[condition]))
 
     def in_other_collections(self, ids: Set[str]) -> list[Point]:
-        """Look in the rest of a folder. On a server, other collections may be other people's."""
+        """Find these ids in a local folder's other collections.
+
+        On a server, those may be other people's, and are not read.
+        """
         listed = self._client.get_collections().collections if ids and self._local else ()
         others = (each.name for each in listed if each.name != self._name)
         return [_point(row) for name in others for row in self._client.retrieve(name, list(ids))]
@@ -99,7 +105,7 @@ class QdrantCollection:
 
 
 class OtherCollection:
-    """Any other provider, through mem0's wrapper, which returns no vectors."""
+    """A collection of any other provider, reached through mem0's wrapper, which returns no vectors."""
 
     def __init__(self, store: Any, expected: Callable[[], set[str]] = set, *, trust: bool = False) -> None:
         """`expected` gives the ids that the history calls live. With `trust`, none of them need be here."""
@@ -110,7 +116,10 @@ class OtherCollection:
         return _point(found) if found else None
 
     def all(self) -> list[Point]:
-        """Some wrappers cap a listing, and several answer an error with an empty one, so the history checks it."""
+        """List every point, and check the listing against the history.
+
+        Some wrappers cap a listing, and several answer an error with an empty one.
+        """
         expected, listed = self._expected(), self._listed()
         found = listed + [
             point for key in sorted(expected - {point.id for point in listed}) if (point := self.get(key))
@@ -147,7 +156,10 @@ class OtherCollection:
         self._store.delete(vector_id=vector_id)
 
     def _listed(self) -> list[Point]:
-        """There is no offset, so ask for more until a page is not full. Asking for too many may give none."""
+        """List what the wrapper shows, asking for more until a page is not full.
+
+        There is no offset, and asking for too many at once may give none.
+        """
         found: dict[str, Point] = {}
         limit = _FIRST_LIMIT
         while True:

@@ -48,14 +48,17 @@ class Cluster:
         self._standbys.check_declared()
 
     def identity(self, part: str) -> str:
-        """A restored copy has the same system identifier, so the address counts too."""
+        """Return a name for one part of this cluster, from its system identifier and its address.
+
+        A restored copy has the same system identifier, so the address counts too.
+        """
         return f"{self.kind}{self.address}/{part}"
 
     def origin(self, part: str) -> Origin:
         return origin.of_primary(self.primary, self._options.data, self.kind, part)
 
     def standbys(self) -> list[Standby]:
-        """List those that a forget waits for. The provider's own, on a hosted server, are only a doubt."""
+        """List the standbys that a forget waits for. The provider's own, on a hosted server, are only a doubt."""
         return [standby for standby in self._all_standbys() if not self._is_the_providers(standby)]
 
     def replicas(self, read: Callable[..., Any]) -> list[Replica]:
@@ -117,7 +120,10 @@ class Cluster:
         return found
 
     def _is_the_providers(self, standby: Standby) -> bool:
-        """Whether it is out of an ordinary user's reach. One that the URL names is the user's, and may be down."""
+        """Whether a standby is out of an ordinary user's reach.
+
+        One that the URL names is the user's, and may be down.
+        """
         return standby.node is None and not self._options.replicas and not self.primary.is_superuser()
 
     def _replica(self, standby: Standby, position: str | None, read: Callable[..., Any]) -> Replica:

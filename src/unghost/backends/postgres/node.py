@@ -38,7 +38,7 @@ class Node:
         self._refused: dict[str, str] = {}  # By query.
 
     def at(self, address: Address) -> "Node":
-        """Another server of the cluster, with the same user, database and options."""
+        """Return a node for another server of the cluster, with the same user, database and options."""
         same = {name: value for name, value in self._libpq.items() if name != "hostaddr"}
         return Node(same | {"host": address[0], "port": str(address[1]), "target_session_attrs": "any"})
 
@@ -49,7 +49,7 @@ class Node:
         return closing(Node(self._libpq | {"dbname": name}, self._session))
 
     def run(self, work: Callable[[Any], _T]) -> _T:
-        """`work` gets the connection. It runs again if that had been lost, so it must be idempotent."""
+        """Call `work` with the connection. It runs again if the connection had been lost, so it must be idempotent."""
         with self._lock:
             if self._connection is not None and not self._connection.closed:
                 try:
@@ -99,13 +99,19 @@ class Node:
         return rows[0][0] if rows else None
 
     def one_if_allowed(self, query: str, *values: Any) -> Any:
-        """Return None where a hosted server refuses the function. It is for what a verdict can do without."""
+        """Return a query's first value, or None where a hosted server refuses the function.
+
+        It is for what a verdict can do without.
+        """
         with suppress(*refusals()):
             return self.one(query, *values)
         return None
 
     def check(self, query: str, *values: Any, or_else: str | None = None) -> list[tuple[Any, ...]] | None:
-        """Return None if the server refuses the query and its stand-in. It is among `refused` until it is answered."""
+        """Return a query's rows, or None if the server refuses both it and its stand-in, `or_else`.
+
+        The refusal is then among `refused` until the query is answered.
+        """
         with self._lock:
             self._refused.pop(query, None)
             try:
@@ -133,7 +139,7 @@ class Node:
             yield from cursor.execute(query)
 
     def setting(self, name: str) -> Any:
-        """In its base unit. None if this version lacks it, or the user may not see it."""
+        """Return a setting in its base unit, or None if this version lacks it or the user may not see it."""
         rows = self.check("SELECT setting FROM pg_settings WHERE name = %s", name)
         return rows[0][0] if rows else None
 
@@ -141,7 +147,7 @@ class Node:
         return self.run(lambda connection: (connection.info.host, connection.info.port))
 
     def system(self) -> int:
-        """The identifier that a primary shares with its standbys."""
+        """Return the identifier that a primary shares with its standbys."""
         return int(self.one_if_allowed("SELECT system_identifier FROM pg_control_system()") or 0) % 2**64
 
     def started(self) -> str:
@@ -172,7 +178,10 @@ class Node:
         return bool(self.one("SELECT current_setting('is_superuser') = 'on'"))
 
     def flush_pages(self) -> None:
-        """The WAL holds only the bytes that an update changed, so until a checkpoint no file need have the value."""
+        """Make a checkpoint, if the user is a superuser.
+
+        The WAL holds only the bytes that an update changed, so until a checkpoint no file need have the value.
+        """
         if self.is_superuser():
             self.execute("CHECKPOINT")
 
@@ -188,14 +197,20 @@ def refusals() -> tuple[Any, ...]:
 
 
 def _backend_pid(connection: Any) -> Any:
-    """Return None if it is refused. What works through a pooler works without one too."""
+    """Return the session's process id, or None if that is refused.
+
+    The connection then counts as pooled, and what works through a pooler works without one too.
+    """
     with suppress(*refusals()):
         return connection.execute("SELECT pg_backend_pid()").fetchone()[0]
     return None
 
 
 def data_folder(node: Node, declared: Sequence[Path]) -> Path | None:
-    """A folder is the server's if it has the very lock file that the server sees. A copy has another change time."""
+    """Return the server's data folder, or None if it cannot be found on this machine.
+
+    A folder is the server's if it has the very lock file that the server sees. A copy has another change time.
+    """
     try:
         ((path, content, changed),) = node.rows(
             "SELECT current_setting('data_directory'), pg_read_binary_file(%s),"
@@ -213,7 +228,10 @@ def data_folder(node: Node, declared: Sequence[Path]) -> Path | None:
 
 
 def server_files(node: Node, declared: Sequence[Path]) -> list[Path] | None:
-    """The data folder, and the WAL, tablespaces and logs that are outside it. None unless all of them are here."""
+    """List the data folder, and the WAL, tablespaces and logs that are outside it.
+
+    It returns None unless all of them are on this machine.
+    """
     folder = data_folder(node, declared)
     if folder is None or (own_path := node.setting("data_directory")) is None:
         return None
@@ -239,7 +257,10 @@ def logs_values_out_of_sight(node: Node, declared: Sequence[Path]) -> bool:
 
 
 def _standard_error(folder: Path) -> Iterator[Path]:
-    """The log of a server without a collector. A failed statement's text goes there."""
+    """Yield the file that has the server's standard error, if there is one.
+
+    That is the log of a server without a collector, and a failed statement's text goes there.
+    """
     with suppress(OSError):
         process = PROCESSES / (folder / PID_FILE).read_text().partition("\n")[0]
         log = Path(os.readlink(process / "fd" / "2"))
@@ -248,7 +269,7 @@ def _standard_error(folder: Path) -> Iterator[Path]:
 
 
 def is_loopback(host: str | None) -> bool:
-    """Also true of a Unix socket, which has a path or no address."""
+    """Whether a host is a loopback address or a Unix socket, which has a path or no address."""
     if not host or host == "localhost" or host[0] in "/@":
         return True
     try:

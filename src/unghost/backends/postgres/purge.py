@@ -115,7 +115,10 @@ class _Purge:
         return None
 
     def _renew_statistics(self, connection: Any) -> None:
-        """ANALYZE alone would keep the old samples of a table that is now empty."""
+        """Delete the tables' statistics and take them again.
+
+        ANALYZE alone would keep the old samples of a table that is now empty.
+        """
         tables, values = ", ".join(self._tables), {"t": list(self._tables)}
         with connection.transaction():
             # This waits out an automatic ANALYZE that sampled the rows before they were deleted.
@@ -129,7 +132,10 @@ class _Purge:
             connection.execute(f"ANALYZE {tables}")
 
     def _await_old_snapshots(self) -> None:
-        """VACUUM FULL copies a dead row that anybody might still see, and reports success."""
+        """Wait until no older transaction, query or slot can see the deleted rows.
+
+        VACUUM FULL copies a dead row that anybody might still see, and reports success.
+        """
         now = self._primary.one("SELECT pg_current_xact_id()::text")
 
         def obstacle() -> str | None:
@@ -153,14 +159,20 @@ class _Purge:
         self._until_clear(obstacle)
 
     def _overwrite_recycled_log(self) -> None:
-        """A retired segment is only renamed, to be used later. A switch fills the rest of a segment with zeros."""
+        """Switch segments until each recycled one has been overwritten.
+
+        A retired segment is only renamed, to be used later. A switch fills the rest of a segment with zeros.
+        """
         last = max(self._segments())
         while self._switch() < last:
             pass
         self._await_replay()
 
     def _check_archives(self) -> None:
-        """A wrong folder would scan clean."""
+        """Raise unless the URL's archive folders have the segment that each node archived last.
+
+        A wrong folder would scan clean.
+        """
         for node in self._archivers() if self._options.archives else ():
             name = node.one("SELECT left(last_archived_wal, 24) FROM pg_stat_archiver")
             if not name or not any(any(folder.rglob(f"{name}*")) for folder in self._options.archives or ()):

@@ -45,7 +45,7 @@ class Standby:
 
 @dataclass(frozen=True)
 class _Follower:
-    """As its upstream lists it."""
+    """A follower, as its upstream lists it."""
 
     slot: str | None
     application: str | None
@@ -57,7 +57,10 @@ class _Follower:
 
     @property
     def name(self) -> str:
-        """A slot does not say whose it is once its follower has gone, so an archiver's is named as a standby's."""
+        """Return the follower's lasting name.
+
+        A slot does not say whose it is once its follower has gone, so an archiver's is named as a standby's.
+        """
         if self.slot:
             return f"{'subscriber' if self.logical else 'standby'} on slot {self.slot}"
         return f"standby {self.application}"
@@ -65,7 +68,7 @@ class _Follower:
 
 @dataclass(frozen=True)
 class _Server:
-    """As it describes itself."""
+    """A standby server, as it describes itself."""
 
     node: Node
     started: str  # Tells two addresses of one server from two servers.
@@ -103,7 +106,10 @@ class Standbys:
                 raise InvalidInput(f"The replica at {spelled(address)} belongs to another cluster.")
 
     def find(self) -> list[Standby]:
-        """Names never depend on whether a standby is up, since the guard takes a vanished name for a lost node."""
+        """List the standbys, whether they are up or down.
+
+        Their names never depend on that, since the guard takes a vanished name for a lost node.
+        """
         declared = self._declared()
         unmatched = {server.started: server for server in declared.values() if server}
         found = list(self._followers(self._primary, "", unmatched, set(unmatched)))
@@ -149,7 +155,10 @@ class Standbys:
             yield from self._followers(server.node, f" behind {name}", unmatched, met)
 
     def _is_the_primary_s_old_slot(self, follower: _Follower) -> bool:
-        """An old primary that is now a standby can still have the slot through which its successor followed it."""
+        """Whether this is the idle slot that the present primary once used.
+
+        An old primary that is now a standby can still have the slot through which its successor followed it.
+        """
         return not follower.connected and follower.slot == self._primary.setting("primary_slot_name")
 
     def _local(self) -> Iterator[_Server]:
@@ -160,7 +169,10 @@ class Standbys:
         return self._nodes.setdefault(address, self._primary.at(address))
 
     def _describe(self, address: Address) -> _Server | None:
-        """None if it is down, of another cluster, or promoted: none of those will apply a forget."""
+        """Describe the standby at an address.
+
+        It returns None if that is down, of another cluster, or promoted: none of those will apply a forget.
+        """
         node, psycopg = self._node(address), driver()
         try:
             rows = node.check(_ITSELF)
@@ -194,7 +206,10 @@ def _match(follower: _Follower, ports: set[int], servers: Iterable[_Server]) -> 
 
 
 def _local_standbys(system: int, owner: int) -> Iterator[Address]:
-    """Where this cluster's standbys on this machine listen. Only the owner's count, as they will get the password."""
+    """Yield where this cluster's standbys on this machine listen.
+
+    Only the owner's count, as they will get the password.
+    """
     for process in PROCESSES.glob("[0-9]*"):
         with suppress(OSError, ValueError, IndexError):
             if process.stat().st_uid != owner or b"walreceiver" not in (process / "cmdline").read_bytes():

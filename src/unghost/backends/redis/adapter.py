@@ -107,7 +107,7 @@ class Redis:
         return None if subject else spellings.tokens(self._primary.settings["db"], key, namespace)
 
     def live_traces(self) -> Iterator[Traces]:
-        """Of every database, since they share the files."""
+        """Yield the traces of the live keys in every database, since the databases share the files."""
         for database in self._primary.info("keyspace"):
             settings = self._primary.settings | {"db": int(database.removeprefix("db"))}
             with closing(Node(self._primary.host, self._primary.port, settings)) as node:
@@ -121,7 +121,10 @@ class Redis:
         return ["key"] if self._primary.call("EXISTS", values.full_key(key, namespace)) else []
 
     def purge(self) -> None:
-        """Redis writes each new file beside the old one and then renames it, so an interruption loses nothing."""
+        """Clear the replication backlog, and have the primary and each replica rewrite their files.
+
+        Redis writes each new file beside the old one and then renames it, so an interruption loses nothing.
+        """
         deadline = time.monotonic() + self._purge_seconds
         history, offset, nodes = self._topology()
         if down := [node.name for node, up in nodes if not up]:
@@ -141,7 +144,7 @@ class Redis:
             node.close()
 
     def _topology(self) -> tuple[str, int, list[tuple[Node, bool]]]:
-        """The primary's replication id and offset, and each replica with whether it answers as one of ours."""
+        """Return the primary's replication id and offset, and each replica with whether it answers as one of ours."""
         top = self._primary.info()
         if top.get("role") != "master":
             raise BackendError("The server is no longer the primary. Connect to the one that is.")

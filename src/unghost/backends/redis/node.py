@@ -30,7 +30,7 @@ class Node:
         return self._client.execute_command(*command)
 
     def call_if_allowed(self, *command: Any) -> Any:
-        """None if the server refuses, as managed ones do."""
+        """Run a command and return its reply, or None if the server refuses it, as managed ones do."""
         try:
             return self.call(*command)
         except self._redis.ResponseError as error:
@@ -39,7 +39,7 @@ class Node:
             return None
 
     def atomically(self, *commands: tuple[Any, ...]) -> bool:
-        """False if the server refuses."""
+        """Run these commands in one transaction. It returns False if the server refuses."""
         try:
             self._all(commands, transaction=True)
         except self._redis.ResponseError:
@@ -60,7 +60,7 @@ class Node:
         return self.typed([values.full_key(key, namespace)])[0][1]
 
     def typed(self, keys: Sequence[bytes]) -> list[tuple[bytes, Any]]:
-        """Each key's type and value. A missing key has the type `none`."""
+        """Return each key's type and value. A missing key has the type `none`."""
         kinds = self._all([("TYPE", key) for key in keys])
         present = {
             key: values.READINGS.get(kind, values.OPAQUE)
@@ -83,7 +83,10 @@ class Node:
         return self._all([("PTTL", key) for key in keys])
 
     def persist(self, key: bytes) -> None:
-        """Since Redis 7.4 each field of a hash can have an expiry too, which PERSIST leaves."""
+        """Remove the expiry of a key and of its fields.
+
+        Since Redis 7.4 each field of a hash can have an expiry too, which PERSIST leaves.
+        """
         self.call("PERSIST", key)
         fields = self.call("HKEYS", key) if self.call("TYPE", key) == b"hash" else []
         try:
@@ -116,7 +119,10 @@ class Node:
         return info.get("master_replid") == history and int(info.get("slave_repl_offset", -1)) >= offset
 
     def rewrite(self, command: str, deadline: float) -> None:
-        """A rewrite that is already running may have forked before the forget, so only our own counts."""
+        """Start BGSAVE or BGREWRITEAOF, and wait until it has succeeded.
+
+        A rewrite that is already running may have forked before the forget, so only our own counts.
+        """
         wait(partial(self._starts, command), deadline, f"{self.name} to start {command}")
         wait(self._is_idle, deadline, f"{self.name} to finish {command}")
         if self.info("persistence").get(_OUTCOMES[command]) != "ok":

@@ -73,7 +73,10 @@ def purge(node: Node, deadline: float) -> None:
 
 
 def clear_backlog(primary: Node, replicas: Sequence[Node], offset: int, deadline: float) -> None:
-    """Drop all up to `offset`. Without CONFIG the files cannot be checked either, so nothing will be called erased."""
+    """Drop all up to `offset` from each node's replication backlog.
+
+    A node that refuses CONFIG is passed over: its files cannot be checked either, so nothing will be called erased.
+    """
     nodes = [node for node in (primary, *replicas) if node.call_if_allowed("CONFIG", "GET", _BACKLOG_SIZE)]
 
     def cleared() -> bool:
@@ -115,7 +118,10 @@ def _files(node: Node, settings: dict[str, str] | None) -> Files | None:
 
 
 def _log(node: Node, folder: Path, name: str) -> Path:
-    """Without a name it goes to standard output, which may have been redirected to a file."""
+    """Return the path of the server's log.
+
+    Without a name it goes to standard output, which may have been redirected to a file.
+    """
     if not (stream := _DESCRIPTOR.fullmatch(name)):
         return folder / name
     number = stream["number"] or (2 if stream["error"] else 1)
@@ -154,13 +160,16 @@ def _works_in(node: Node, folder: Path) -> bool:
 
 
 def _command_logs(node: Node) -> list[tuple[str, ...]]:
-    """Valkey 8.1 added two."""
+    """List the server's logs of commands: the slow log, and the two that Valkey 8.1 added."""
     more = node.call_if_allowed("CONFIG", "GET", "commandlog-request-larger-than")
     return [("SLOWLOG",), *(("COMMANDLOG", kind) for kind in ("large-request", "large-reply") if more)]
 
 
 def _logged_commands(node: Node) -> list[bytes] | None:
-    """They are in memory, but a client can ask for the start of each argument. None if we may not."""
+    """Return the arguments in each log of commands, or None if we may not read one.
+
+    The logs are in memory, but a client can ask for the start of each argument.
+    """
     logs = [node.call_if_allowed(command, "GET", -1, *kind) for command, *kind in _command_logs(node)]
     if None in logs:
         return None
@@ -169,7 +178,11 @@ def _logged_commands(node: Node) -> list[bytes] | None:
 
 
 def _trim(node: Node, offset: int) -> bool:
-    """Shrinking drops the oldest blocks, a few at a time. In one transaction, so that the setting is never lost."""
+    """Shrink the backlog until it starts after `offset`, and return whether that succeeded.
+
+    Shrinking drops the oldest blocks, a few at a time. The size is set back in the same transaction, so that the
+    setting is never lost.
+    """
     previous = None
     while (first := _first_offset(node)) is not None and first <= offset:
         if first == previous:
@@ -183,7 +196,10 @@ def _trim(node: Node, offset: int) -> bool:
 
 
 def _push_filler(primary: Node, replicas: Sequence[Node], deadline: float) -> None:
-    """Even the smallest backlog keeps the newest bytes. No client can ever read this key."""
+    """Push filler through the backlog, since even the smallest one keeps the newest bytes.
+
+    Its key is set and deleted in one transaction, so no client can ever read it.
+    """
     if _would_evict(primary):
         raise BackendError(f"{primary.name} is so full that the purge would evict keys. Raise maxmemory for it.")
     key = f"unghost-purge:{secrets.token_hex(16)}"

@@ -20,7 +20,10 @@ def full_key(key: str, namespace: Namespace) -> bytes:
 
 
 def name_of(stored: bytes) -> Name:
-    """Neither a label nor a key may be empty, so a colon that would make one so stays in the key."""
+    """Split a stored key into its namespace and its key.
+
+    Neither a label nor a key may be empty, so a colon that would make one so stays in the key.
+    """
     text = stored.decode(errors="surrogateescape")
     end = match.end() if (match := _LABELS.match(text)) else 0
     return tuple(text[:end].split(":")[:-1]), text[end:]
@@ -68,7 +71,10 @@ OPAQUE: Reading = ("DUMP", (), bytes)  # A module's type. It counts as readable,
 
 
 def writing(value: Any) -> tuple[str, list[Any]]:
-    """The command that builds a collection. What would not read back as it was written is refused."""
+    """Return the command that builds a collection, and its arguments.
+
+    What would not read back as it was written is refused.
+    """
     if isinstance(value, dict):
         command, parts = "HSET", [part for pair in value.items() for part in pair]
     else:
@@ -79,7 +85,7 @@ def writing(value: Any) -> tuple[str, list[Any]]:
 
 
 def exported(kind: bytes, value: Any) -> dict[str, Any]:
-    """An import line's value, and its vector if a hash has one field of packed floats."""
+    """Return an import line's value, and its vector if a hash has one field of packed floats."""
     if kind == b"set":
         return {"value": sorted(value, key=str)}
     binary = [field for field, part in value.items() if isinstance(part, bytes)] if kind == b"hash" else []
@@ -106,7 +112,7 @@ def field_names(kind: bytes, value: Any) -> list[str]:
 
 
 def _parts(kind: bytes, value: Any) -> Iterator[str | bytes]:
-    """Field names are left out, since records share them."""
+    """Yield the texts and bytes in a value. Field names are left out, since records share them."""
     if kind == b"string":
         yield value
     elif kind == b"hash":
@@ -120,7 +126,10 @@ def _parts(kind: bytes, value: Any) -> Iterator[str | bytes]:
 
 
 def _as_vector(data: bytes) -> list[float] | None:
-    """Embeddings are kept as packed floats. Other bytes, read that way, soon give an absurd number."""
+    """Read bytes as packed floats, which is how embeddings are kept, or return None.
+
+    Other bytes, read that way, soon give an absurd number.
+    """
     for width in (4, 8):
         if len(data) >= 8 * width and len(data) % width == 0:
             numbers = np.frombuffer(data, f"<f{width}").tolist()
