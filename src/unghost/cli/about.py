@@ -55,7 +55,7 @@ class About:
 
 
 class _Person:
-    """Asks about each candidate once."""
+    """A judge that asks the person at the terminal about each candidate once."""
 
     def __init__(self) -> None:
         self._judged: set[str] = set()

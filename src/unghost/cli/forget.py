@@ -197,12 +197,15 @@ def unblock(
 
 
 def _given(*options: object) -> bool:
-    """An empty text counts."""
+    """Whether any of these options was given. An empty text counts."""
     return any(option is not None and option is not False for option in options)
 
 
 class Target(NamedTuple):
-    """Compared with None throughout: an empty KEY must be refused, not read as "the whole namespace"."""
+    """The key, namespace or subject that a command names.
+
+    Each is compared with None throughout: an empty KEY must be refused, not read as "the whole namespace".
+    """
 
     key: str | None
     ns: str | None

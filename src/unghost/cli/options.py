@@ -25,7 +25,10 @@ Wait = Annotated[
 
 
 def given_once(values: list[str] | None) -> list[str] | None:
-    """The parser would quietly keep only the last, and the user would think that all were done."""
+    """Refuse an option that is given more than once.
+
+    The parser would quietly keep only the last, and the user would think that all were done.
+    """
     if values and len(values) > 1:
         raise typer.BadParameter("give it only once.")
     return values
@@ -94,7 +97,7 @@ def open_memory(
 
 
 def open_input(path: str) -> BinaryIO:
-    """A file, or standard input for `-`."""
+    """Open a file, or standard input for `-`."""
     return open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-")
 
 
@@ -107,7 +110,7 @@ def read_file(path: str, limit: int) -> bytes:
 
 
 def declared_backups(backup: list[str] | None, no_backups: bool) -> list[str] | None:
-    """None is unknown, which keeps a forget from `erased`."""
+    """Return the declared backup folders. None means that they are unknown, which keeps a forget from `erased`."""
     if backup and no_backups:
         raise InvalidInput("Give --backup or --no-backups, not both.")
     return [] if no_backups else backup or None

@@ -24,7 +24,7 @@ _SHORT_TABLE = 20
 
 
 def harmless(text: str) -> str:
-    """Stored text must not be able to steer the terminal."""
+    """Escape a text's control characters, so that stored text cannot steer the terminal."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -64,7 +64,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def short_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """For rows that lead up to a summary, which must stay in sight."""
+    """Print a table of only the first few rows, so that the summary which follows stays in sight."""
     if rows:
         table(headings, rows[:_SHORT_TABLE])
         print(f"... and {len(rows) - _SHORT_TABLE:,} more. --json has all.\n" if len(rows) > _SHORT_TABLE else "")
@@ -103,7 +103,7 @@ def print_receipt(receipt: Receipt, as_json: bool = False) -> None:
 
 @contextmanager
 def working(what: str) -> Iterator[None]:
-    """A moving bar for work of unknown length. It is shown only on a terminal."""
+    """Show a moving bar during work of unknown length. It is shown only on a terminal."""
     if not sys.stderr.isatty():
         yield
         return
@@ -117,7 +117,7 @@ def working(what: str) -> Iterator[None]:
 
 @contextmanager
 def progress(what: str, total: int) -> Iterator[Callable[[], None]]:
-    """A bar on a terminal, and the function that moves it one step."""
+    """Show a bar on a terminal, and yield the function that moves it one step."""
     if not sys.stderr.isatty():
         yield lambda: None
         return
@@ -132,7 +132,7 @@ def progress(what: str, total: int) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def reading(file: BinaryIO, size: int, what: str) -> Iterator[BinaryIO]:
-    """The file, with a bar that follows the reads if its size is known."""
+    """Yield the file, and show a bar that follows the reads if its size is known."""
     if not (size and sys.stderr.isatty()):
         with working(what):
             yield file

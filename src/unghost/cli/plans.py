@@ -26,7 +26,7 @@ def carry_out(
     asking: Asking,
     show_near_misses: Callable[[Sequence[Ref]], None] = lambda refs: None,
 ) -> Receipt:
-    """Print the receipt and return it. A dry run prints the plan and exits."""
+    """Ask if that is needed, run the forget, and print and return its receipt. A dry run prints the plan and exits."""
     dry_run, yes, as_json = asking
     if dry_run or not yes:
         with output.working("Looking"):

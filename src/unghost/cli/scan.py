@@ -91,7 +91,7 @@ def _vector(given: str) -> tuple[float, ...]:
 
 
 def _masked(result: ScanResult, needles: Sequence[Needle]) -> ScanResult:
-    """A file or a table may be named after the value."""
+    """Mask the sought texts in a result's paths and places, since a file or a table may be named after the value."""
     texts = {
         spelled for text in needles if isinstance(text, str) for spelled in (text, quote(text, "", errors="replace"))
     }

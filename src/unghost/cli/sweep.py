@@ -165,7 +165,10 @@ def _as_round(result: SweepResult, undelivered: int, *problems: str) -> Round:
 
 
 def _watch(one_round: Callable[[], Round], pause: float, as_json: bool) -> None:
-    """The rounds run in a thread, so a signal lets the one under way finish. A second one does not wait."""
+    """Sweep at intervals and print what is new, until a signal comes.
+
+    The rounds run in a thread, so a signal lets the one under way finish. A second one does not wait.
+    """
     news: SimpleQueue[Round] = SimpleQueue()
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -24,7 +24,10 @@ def overdue(result: SweepResult, now: float) -> tuple[Case, ...]:
 
 
 def explain(error: Exception) -> str:
-    """Only unghost's own messages are known to quote no data."""
+    """Describe a failed sweep.
+
+    Only unghost's own messages are known to quote no data, so others give just their type.
+    """
     return str(error) if isinstance(error, Error) else f"The sweep failed with {type(error).__name__}."
 
 
@@ -83,7 +86,7 @@ def _attempt(sweep: Callable[[], Round], clock: Callable[[], float]) -> Round:
 
 
 def _lasting(state: Round) -> object:
-    """What is told once, and again only when it changes."""
+    """Return the part of a round that is told once, and again only when it changes."""
     result = state.result
     left = result and (result.waiting, result.held, {case.id for case in result.cases})
     return left, state.problems, {case.id for case in state.overdue}

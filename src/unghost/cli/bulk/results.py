@@ -139,7 +139,10 @@ def _is_result(path: Path) -> bool:
 
 
 def _records(outcomes: list[Outcome]) -> int:
-    """Rows can share a receipt, and the receipts of held or open rows can share a record."""
+    """Count the records in the rows' receipts, each once.
+
+    Rows can share a receipt, and the receipts of held or open rows can share a record.
+    """
     receipts = {each.receipt.id: statement_of(each.receipt) for each in outcomes if each.receipt}.values()
     repeats = sum(len(each.records) for each in receipts) - len({ref for each in receipts for ref in each.records})
     return sum(each.count for each in receipts) - repeats

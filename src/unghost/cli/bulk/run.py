@@ -28,7 +28,7 @@ _NOTHING = "MATCHED NOTHING."
 def forget_from(
     file: str, result: str | None, choice: Choice, block: bool, stores: Setup, asking: plans.Asking
 ) -> bool:
-    """Returns whether every row is complete."""
+    """Forget each subject in a sheet, print the outcome, and return whether every row is complete."""
     if block and stores.backends:
         raise InvalidInput("--block does not go with --backend.")
     content, path = read_file(file, MAX_BYTES), results.result_path(file, result)
@@ -73,7 +73,10 @@ def _say_what_was_ignored(sheet: Sheet) -> None:
 
 
 def _check(requests: Requests, rows: list[Row]) -> tuple[list[Outcome], int]:
-    """Also returns how many records are to go, of which several rows may name the same."""
+    """Look up what each row matches, and count the records that are to go.
+
+    A record that several rows name counts once.
+    """
     padded = "The store has this subject with its unseen spaces or marks. Use `forget --subject` for that one."
     refuse([f"Row {row.number}: {padded}" for row in rows if _also_known(requests, row.cell, row)])
     outcomes = []

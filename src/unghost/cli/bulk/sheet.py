@@ -191,7 +191,10 @@ def _is_picked(cells: list[str], wanted: dict[int, set[str]]) -> bool:
 
 
 def _require_one_column(text: str, header: _Header, separators: str) -> None:
-    """Such a header does not show the separator, so `Doe; Jane` could be one subject or two."""
+    """Refuse the rows with a separator under a header of one column.
+
+    Such a header does not show the separator, so `Doe; Jane` could be one subject or two.
+    """
     split = {
         number
         for separator in separators
@@ -271,7 +274,7 @@ def checked_subject(cell: str, what: str = "The subject") -> str:
 
 
 def respellings(subject: str) -> Iterator[tuple[str, str]]:
-    """What a subject that matches nothing may have been, each with how it differs. None of them is forgotten."""
+    """Yield what a subject that matches nothing may have been, each with how it differs. None of them is forgotten."""
     for other in (subject.lower(), subject.upper(), subject.title()):
         yield other, "in another letter case"
     yield subject.removeprefix("'"), "without the apostrophe in front"
