@@ -30,11 +30,14 @@ def declared(statement: Statement) -> tuple[str, ...]:
 
 
 def _is_of_a_store(check: Check) -> bool:
-    """A guard says of each store whether it was purged, also if it was not."""
+    """Whether a check names a guarded store. A guard says of each store whether it was purged, also if it was not."""
     return check.how.startswith("purge")
 
 
 def _is_declaration(check: Check) -> bool:
-    """Besides a guard's, the home has its own: a key server's snapshots, and key mirrors that are gone."""
+    """Whether a check rests on the owner's word.
+
+    Besides a guard's, the home has its own: a key server's snapshots, and key mirrors that are gone.
+    """
     by_the_home = check.how == "not read" and "declared" in check.result and check.result != "not declared"
     return by_the_home or check.how == "declared, not observed"

@@ -169,7 +169,10 @@ def _archive(source: BinaryIO) -> zipfile.ZipFile:
 
 
 def _has_true_header(source: BinaryIO, info: zipfile.ZipInfo) -> bool:
-    """A zip describes each member twice. `zipfile` goes by the directory, and some programs by the header."""
+    """Whether a member's own header agrees with the zip's directory.
+
+    A zip describes each member twice. `zipfile` goes by the directory, and some programs by the header.
+    """
     source.seek(info.header_offset)
     header = source.read(_LOCAL_HEADER)
     described = (info.flag_bits, info.compress_type, info.CRC, info.compress_size, info.file_size, 0)
@@ -177,7 +180,10 @@ def _has_true_header(source: BinaryIO, info: zipfile.ZipInfo) -> bool:
 
 
 def _has_short_directory(source: BinaryIO, size: int) -> bool:
-    """`zipfile` loads the whole directory, however many millions of members that lists."""
+    """Whether the zip ends plainly, with a directory that is small enough to load.
+
+    `zipfile` loads the whole directory, however many millions of members that lists.
+    """
     source.seek(max(0, size - _ZIP64_LOCATOR - _END_RECORD))
     locator, end = source.read(_ZIP64_LOCATOR), source.read(_END_RECORD)
     is_plain = end.startswith(b"PK\5\6") and end[20:] == b"\0\0" and not locator.startswith(b"PK\6\7")
@@ -253,7 +259,7 @@ def _require_ledger_of(manifest: _Manifest, links: list[Link]) -> None:
 
 
 def _receipts(content: bytes) -> Iterator[StoredReceipt]:
-    """Check that each shows what its envelope holds. The audit checks the signatures."""
+    """Yield the receipts, checking that each shows what its envelope holds. The audit checks the signatures."""
     for number, line in _lines(content):
         receipt = None
         with suppress(InvalidInput):

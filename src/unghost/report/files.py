@@ -83,7 +83,10 @@ def write(memory: Memory, file: Location) -> Report:
 
 
 def _require_replaceable(path: Path, mark: bytes) -> None:
-    """One slip of the shell's completion would otherwise cost the spreadsheet of requests, or a receipt."""
+    """Refuse to overwrite a file that is neither empty nor a report.
+
+    One slip of the shell's completion would otherwise cost the spreadsheet of requests, or a receipt.
+    """
     if path.is_file():
         with path.open("rb") as file:
             start = file.read(_MARK_WITHIN)
@@ -131,7 +134,7 @@ def _page(report: Report) -> bytes:
 
 
 def _by_urgency(report: Report, outcome: Outcome) -> list[Forget]:
-    """The earliest deadline first, then the oldest."""
+    """List the forgets with this outcome: the earliest deadline first, then the oldest."""
     found = [each for each in (*report.requests, *report.expiries) if each.outcome is outcome]
     return sorted(found, key=lambda each: (each.deadline or _NEVER, each.requested_at or _NEVER))
 
@@ -156,7 +159,7 @@ def _operation(forget: Forget) -> str:
 
 
 def _line(forget: Forget) -> str:
-    """The reference comes last, where its length moves nothing."""
+    """Return a forget as one line of plain text. The reference comes last, where its length moves nothing."""
     asked = f"{wording.when(forget.requested_at):16}  {_operation(forget):18}"
     outcome = f"{forget.outcome}{'!' if forget.cautions else ''}"
     return f"{asked}  {outcome:7}  {forget.records:7,}  {wording.visible(forget.reference or '')}"

@@ -84,12 +84,15 @@ def build(taken: Snapshot) -> Report:
 
 
 def _forgets(audit: Audit, state: State) -> list[Forget]:
-    """In the ledger's order."""
+    """List the forgets in the ledger's order."""
     return sorted(_newest_first(audit, state), key=lambda forget: forget.position)
 
 
 def _newest_first(audit: Audit, state: State) -> Iterator[Forget]:
-    """A forget that resumes another names its records again, and a guard's cases can share theirs."""
+    """Yield the forgets, newest first, each with how many of its records a newer one counts.
+
+    A forget that resumes another names its records again, and a guard's cases can share theirs.
+    """
     seen: set[str] = set()
     parts: dict[str, list[Forget]] = defaultdict(list)
     for trail in (trail for trail in audit.trails.values() if trail.part_of):
@@ -109,7 +112,7 @@ def _newest_first(audit: Audit, state: State) -> Iterator[Forget]:
 
 
 def _record_ids(statement: Statement) -> set[str]:
-    """The ones that `chain.count` counts."""
+    """Return the ids of the records that `chain.count` counts."""
     return {ref.id for ref in statement.records if ref.version} or {ref.id for ref in statement.records}
 
 
@@ -142,7 +145,7 @@ def _with_parts(whole: Forget, trail: Trail, parts: list[Forget]) -> Forget:
 
 
 def _asked(trail: Trail) -> Forget:
-    """Failed, until its evidence says otherwise."""
+    """Return what a forget asked for. Its outcome is `failed` until its evidence says otherwise."""
     if signed := trail.statement:
         reference, operation, at = signed.reference, signed.operation, datetime.fromisoformat(signed.requested_at)
     elif intent := trail.intent:
@@ -236,7 +239,7 @@ def _shadows(state: State) -> Shadows | None:
 def _attention(
     requests: list[Forget], expiries: list[Forget], ledger: Ledger, shadows: Shadows | None
 ) -> Iterator[str]:
-    """The worst first."""
+    """Yield a sentence for each thing that needs attention, the worst first."""
     if any(check.result is Result.FAILED and check.name != "Restore" for check in ledger.checks):
         yield "The ledger failed verification, so this report may be missing requests."
     if ledger.restore_pending:

@@ -162,7 +162,7 @@ def _receipt_problem(signed: Statement | None, outcome: _Outcome | None) -> str 
 
 
 def _slim(statement: Statement | None, trail: Trail, found: Audit) -> Statement | None:
-    """Most of a receipt's text is the same in all of them, so it is kept once."""
+    """Return a statement without the text that most receipts share. What it does not cover is kept once, in `found`."""
     if statement is None:
         return None
     if trail.intent:
