@@ -96,7 +96,7 @@ class _Email(Wanted):
 
     @cached_property
     def _variant(self) -> re.Pattern[str]:
-        """ann+shop@example.com, and ann at example dot com."""
+        """The pattern for near misses such as ann+shop@example.com and ann at example dot com."""
         mailbox, _, domain = self.text.partition("@")
         spelt = "(?:\\.| dot )".join(map(_pattern, domain.split(".")))
         return re.compile(rf"{_pattern(mailbox.partition('+')[0] or mailbox)}(?:\+[^@\s]{{1,64}}+)?(?:@| at ){spelt}")
@@ -114,7 +114,7 @@ class _IPv4(Wanted):
 
     @cached_property
     def _exact(self) -> re.Pattern[str]:
-        """With dots, or as a host's name or a log has it: ip-10-0-0-7, 10[.]0[.]0[.]7."""
+        """The pattern for the address with dots, or as a host's name or a log has it: ip-10-0-0-7, 10[.]0[.]0[.]7."""
         parts = [f"0{{0,{3 - len(part)}}}{part}" for part in self.tokens]
         forms = (rf"(?<![0-9]{sign}){sign.join(parts)}(?!{sign}[0-9])" for sign in (r"\.", "-", "_", r"\[\.\]"))
         return re.compile("|".join(forms))

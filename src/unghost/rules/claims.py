@@ -64,7 +64,7 @@ def claimed_evidence(forget_response: object, audit_trail: object, now: float = 
 
 
 def fields(value: object, what: str) -> Fields:
-    """An object's fields by lower-case name, so that `Original_Value` cannot slip past."""
+    """Return an object's fields by lower-case name, so that `Original_Value` cannot slip past."""
     if _missing(value):
         return {}
     if not isinstance(value, Mapping):
@@ -84,13 +84,16 @@ def _items(value: object, what: str) -> list[Any]:
 
 
 def _objects(value: object, what: str) -> list[Fields]:
-    """The objects in a field that may also be opaque, such as a receipt number."""
+    """List the objects in a field that may also be opaque, such as a receipt number."""
     items = value if isinstance(value, list | tuple) else [value]
     return [fields(item, what) for item in items if not _opaque(item)]
 
 
 def _opaque(value: object) -> bool:
-    """Anything else could hold fields that we would not see, so `fields` gets to refuse it."""
+    """Whether a value can hold no fields.
+
+    Anything else could hold fields that we would not see, so `fields` gets to refuse it.
+    """
     if isinstance(value, str):
         return not value.lstrip().startswith("{")
     return value is None or isinstance(value, int | float | bytes | date | UUID)

@@ -45,5 +45,5 @@ class Contract:
 
 
 def allows_fast_path(contract: Contract, lag: float | None) -> bool:
-    """Unknown lag (`None`) is not zero lag."""
+    """Whether a contract is met in full and there is no lag. Unknown lag (`None`) is not zero lag."""
     return not contract.unmet and lag == 0

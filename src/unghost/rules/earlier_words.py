@@ -68,7 +68,10 @@ def after_update(earlier: bytes, old: bytes, new: bytes) -> bytes:
 
 
 class Question:
-    """Asks of many records whether an earlier version could have had one of some needles, as `Wanted` makes them."""
+    """A test of whether a record's earlier versions could have had one of some needles, as `Wanted` makes them.
+
+    It is built once and asked of many records.
+    """
 
     def __init__(self, needles: Iterable[str]) -> None:
         self._hashes = cache(_cuts)

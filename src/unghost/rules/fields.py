@@ -30,7 +30,7 @@ def fields(given: object) -> tuple[Field, ...]:
 
 
 def without(value: dict[str, Any], named: Iterable[Field]) -> dict[str, Any] | None:
-    """None if it has none of them."""
+    """Return an object without these fields, or None if it has none of them."""
     places = {place for field in named for place in _places_of(value, field)}
     return _pruned(value, (), places) if places else None
 
@@ -45,7 +45,10 @@ def needles(named: Iterable[Field]) -> set[str]:
 
 
 def refuse_slips(value: dict[str, Any], rest: dict[str, Any], named: Sequence[Field]) -> None:
-    """A field that is missing may be one that is optional. If it resembles one that would stay, it was meant."""
+    """Raise if a named field is missing and resembles one that would stay.
+
+    A missing field may just be optional, but if one like it stays, that one was meant.
+    """
     missing = {number: field for number, field in enumerate(named, 1) if not _places_of(value, field)}
     staying = set(_paths_in(rest, ())) if missing else set()
     for number, field in missing.items():
@@ -68,7 +71,10 @@ def _paths_in(value: Any, above: Path) -> Iterator[Path]:
 
 
 def _names(dotted: str) -> Path:
-    """Without the positions on the way. One at the end names an item, which is no field's name misspelt."""
+    """Split a dotted path into caseless names, without the list positions on the way.
+
+    A position at the end is kept: it names an item, which is no field's name misspelt.
+    """
     *way, last = _composed(dotted).casefold().split(".")
     return (*(step for step in way if not step.isdecimal()), last)
 
@@ -105,7 +111,7 @@ def _places_of(value: Any, field: Field) -> list[_Place]:
 
 
 def _places(value: Any, path: Path, dotted: bool) -> list[_Place]:
-    """With `dotted`, one name may use up several steps."""
+    """List the places in a value to which a path leads. With `dotted`, one name may use up several steps."""
     if not path:
         return [()]
     steps: Sequence[tuple[str | int, Path]] = []

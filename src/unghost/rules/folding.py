@@ -51,7 +51,10 @@ class _Table(dict[int, str]):
         self._dropped = bytes(code for code in range(128) if not self[code])
 
     def applied(self, text: str) -> str:
-        """ASCII goes as bytes, which is many times faster than `str.translate` in a text with one accent."""
+        """Convert each character of a text.
+
+        ASCII goes as bytes, which is many times faster than `str.translate` in a text with one accent.
+        """
         encoded = text.encode()
         if len(encoded) > 1.1 * len(text):
             return text.translate(self)
@@ -63,7 +66,10 @@ class _Table(dict[int, str]):
 
 
 def _is_mark(character: str) -> bool:
-    """Accents and vowel signs belong to their word. The selector that follows an emoji does not."""
+    """Whether a character belongs to its word, as accents and vowel signs do.
+
+    The selector that follows an emoji does not.
+    """
     return unicodedata.category(character) in ("Mn", "Mc") and "VARIATION" not in unicodedata.name(character, "")
 
 

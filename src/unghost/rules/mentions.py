@@ -39,7 +39,10 @@ _ID = re.compile(r"\A[0-9a-f]++(?:[^0-9a-z]++[0-9a-f]++)++\Z|(?:[0-9][a-z]{1,4}+
 
 
 class Matcher:
-    """Finds the mentions of some texts. It refuses one that would match far too much, and no error repeats a text."""
+    """A finder of the mentions of some texts.
+
+    It refuses a text that would match far too much, and no error repeats one.
+    """
 
     def __init__(self, texts: Sequence[str], *, allow_short: bool = False) -> None:
         which = ["The text"] if len(texts) == 1 else [f"Text {number}" for number in range(1, len(texts) + 1)]
@@ -141,7 +144,7 @@ def _encoded(folded: str) -> list[Span]:
 
 
 class _Sieve:
-    """Tells in one pass which of the wanted texts have one of their clues in a text."""
+    """A search that tells in one pass which of the wanted texts have one of their clues in a text."""
 
     def __init__(self, every: list[Wanted], clues: Callable[[Wanted], set[str]]) -> None:
         owners = defaultdict(list)

@@ -52,7 +52,7 @@ def role_of(item: Any) -> str:
 
 
 def _is_a_summary(item: dict[Any, Any]) -> bool:
-    """LangChain gives its summary of earlier turns to the model as a message of the user's."""
+    """Whether a message is LangChain's summary of earlier turns, which it gives to the model as one of the user's."""
     return bool(item.get("additional_kwargs") == {"lc_source": "summarization"})
 
 
@@ -91,7 +91,7 @@ def _is_signed(block: Any) -> bool:
 
 
 def _is_metadata(item: dict[Any, Any], name: Any) -> bool:
-    """The name of a person is content. That of a tool or an agent is not."""
+    """Whether a message's field is metadata. The name of a person is content, and that of a tool or an agent is not."""
     if name == "name":
         return item.get("type", "message") not in ("human", "chat", "message") and item.get("role") != "user"
     return name in _ABOUT or (name == "additional_kwargs" and _is_a_summary(item))

@@ -17,7 +17,7 @@ _URL = re.compile(r"https?://(\w[\w-]{0,62}(\.[\w-]{1,63})*|\[[0-9a-fA-F:]+\])(:
 
 
 class Settings(NamedTuple):
-    """Durations are in seconds."""
+    """The settings that hold in a namespace. Durations are in seconds."""
 
     ttl: float | None = None
     renew_on_read: bool = False
@@ -40,7 +40,10 @@ Table = Mapping[str, Any]  # Only the settings that it names. One that it switch
 
 
 class Resolver:
-    """It remembers patterns only, so that the name of a forgotten namespace does not linger in it."""
+    """A lookup of the settings for each namespace.
+
+    It remembers patterns only, so that the name of a forgotten namespace does not linger in it.
+    """
 
     def __init__(self, top: Settings, tables: Mapping[Labels, Table]) -> None:
         self._tables = tables
@@ -78,7 +81,7 @@ def _specificity(pattern: Labels) -> tuple[int, int, list[bool]]:
 
 
 class Terms(NamedTuple):
-    """For one forget. `deadline` is how many seconds its case may stay open."""
+    """The terms for one forget. `deadline` is how many seconds its case may stay open."""
 
     scope: Scope
     owner: str | None
@@ -87,7 +90,7 @@ class Terms(NamedTuple):
 
 @dataclass(frozen=True)
 class Policy:
-    """The fields are the top of the file. Ask `settings` for what holds in a namespace."""
+    """A parsed policy, whose fields are the top of the file. Ask `settings` for what holds in a namespace."""
 
     scope: Scope = Scope.ERASURE
     owner: str | None = None
@@ -151,7 +154,10 @@ def parse_policy(settings: Mapping[str, object]) -> Policy:
 
 
 def _meets(pattern: Labels, others: Collection[Labels]) -> bool:
-    """Itself and those above it are looked up first, or a table for each user would be compared with every other."""
+    """Whether a pattern overlaps any of the others.
+
+    It and those above it are looked up first, or a table for each user would be compared with every other.
+    """
     above = (pattern[:end] for end in range(len(pattern) + 1))
     return any(each in others for each in above) or any(overlap(pattern, other) for other in others)
 

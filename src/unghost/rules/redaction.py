@@ -25,7 +25,7 @@ class Matcher(Protocol):
 
 
 def texts_in(value: Any, depth: int = 0) -> list[str]:
-    """Return its texts, field names and numbers, and those of any JSON that one of its texts holds."""
+    """Return a value's texts, field names and numbers, and those of any JSON that one of its texts holds."""
     found, waiting = [], [value]
     while waiting:
         item = waiting.pop()
@@ -58,7 +58,7 @@ def without_mentions(value: Any, matcher: Matcher, depth: int = 0) -> Any:
 
 
 def _text_without(text: str, matcher: Matcher, depth: int) -> str:
-    """JSON inside a text, such as a tool call's arguments, stays JSON."""
+    """Return a text with a marker for each mention. JSON inside it, such as a tool call's arguments, stays JSON."""
     if (inner := _nested(text, depth)) is not None:
         with suppress(RecursionError):  # It is then redacted as the text that it also is.
             if (clean := without_mentions(inner, matcher, depth + 1)) != inner:
@@ -67,7 +67,10 @@ def _text_without(text: str, matcher: Matcher, depth: int) -> str:
 
 
 def _names_without(fields: dict[str, Any], matcher: Matcher, depth: int) -> Iterator[str]:
-    """Numbered where two would become the same, since one field would then replace the other."""
+    """Yield an object's field names without their mentions.
+
+    They are numbered where two would become the same, since one field would then replace the other.
+    """
     taken, numbers = set(fields), count(2)
     for name in fields:
         new = clean = _text_without(name, matcher, depth)

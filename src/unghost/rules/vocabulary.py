@@ -264,5 +264,5 @@ VISIBILITY_SIGNALS = frozenset({"readable", "within-lag", "replica-unconfirmed"}
 
 
 def word(value: object) -> str:
-    """A word as the rules compare it: without case or surrounding space."""
+    """Return a word as the rules compare it: without case or surrounding space."""
     return value.strip().casefold() if isinstance(value, str) else ""

@@ -168,7 +168,10 @@ class Words(Wanted):
 
     @cached_property
     def _rearranged(self) -> re.Pattern[str]:
-        """Smith, Alice; Alice J. Smith; A. Smith; and with other endings, as many languages decline a name."""
+        """The pattern for other forms of a name.
+
+        They are Smith, Alice; Alice J. Smith; A. Smith; and with other endings, as many languages decline a name.
+        """
         first, last, initial = map(re.escape, (self._name[0], self._name[-1], self._name[0][0]))
         gap = f"{SEPARATOR}{{1,3}}+"
         middle = f"{gap}(?:[^{SEPARATORS}]{{1,30}}+{gap}){{0,2}}?"
@@ -179,7 +182,10 @@ class Words(Wanted):
 
     @cached_property
     def _respellings(self) -> set[str]:
-        """Mueller for Müller and St for Street, both ways round, and UTF-8 that was read as Windows-1252."""
+        """The other spellings of the text that count as near misses.
+
+        They are Mueller for Müller and St for Street, both ways round, and UTF-8 that was read as Windows-1252.
+        """
         forms = [
             self.text.translate(_SPELT_OUT),
             re.sub("(?<=[aou])e(?=[a-z])", "", self.letters),
@@ -211,7 +217,10 @@ def _is_a_group(found: re.Match[str]) -> bool:
 
 
 def _may_touch(before: str, after: str) -> bool:
-    """With no separator at all: `bridge28` and `#AcmeCorp`, but not 12 for `1 2`, or Anna for `Ann A`."""
+    """Whether two tokens may stand with no separator between them.
+
+    `bridge28` and `#AcmeCorp` may, but not 12 for `1 2`, or Anna for `Ann A`.
+    """
     if not _MID_TOKEN.match(before[-1] + after[0], 1):
         return True
     digits = before[-1].isdigit() + after[0].isdigit()
