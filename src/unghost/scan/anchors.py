@@ -19,7 +19,7 @@ class Anchors:
         self._longest = max(map(len, self._patterns), default=0)
 
     def find(self, data: bytes) -> Iterator[tuple[bytes, int]]:
-        """Each pattern that occurs, with where it starts. An occurrence may come twice."""
+        """Yield each pattern that occurs, with where it starts. An occurrence may come twice."""
         if len(self._patterns) * (len(data) + 1000) < _SMALL or not self._patterns:
             for pattern in self._patterns:
                 at = -1
@@ -31,7 +31,10 @@ class Anchors:
                 yield self._patterns[index], start + at
 
     def _stretches(self, data: bytes) -> list[tuple[int, int]]:
-        """Where an occurrence can start: a screen passes one over only inside a match that it reports."""
+        """List the stretches in which an occurrence can start.
+
+        A screen passes one over only inside a match that it reports.
+        """
         whole = [(start, start + _SLICE) for start in range(0, len(data), _SLICE)]
         if len(self._patterns) > _GROUP * _MOST_GROUPS:
             return whole

@@ -140,7 +140,10 @@ def decompressed(kind: str, file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _frames(file: IO[bytes], start: Callable[[], Any], step: int) -> Iterator[bytes]:
-    """zstandard's own reader takes a cut-off frame for the end. A small step bounds what one call gives."""
+    """Decompress one frame after another, and raise if the last is cut off.
+
+    zstandard's own reader takes a cut-off frame for the end. A small step bounds what one call gives.
+    """
     frame = start()
     while data := (frame.unused_data if frame.eof else b"") or file.read(step):
         frame = start() if frame.eof else frame
@@ -150,7 +153,10 @@ def _frames(file: IO[bytes], start: Callable[[], Any], step: int) -> Iterator[by
 
 
 def _streams(packed: Iterable[bytes], start: Callable[[], Any]) -> Iterator[bytes]:
-    """`bz2.open` and `lzma.open` take a damaged later stream, and the zeros that xz allows before one, for the end."""
+    """Decompress one bzip2 or xz stream after another, and raise if one is damaged or cut off.
+
+    `bz2.open` and `lzma.open` take a damaged later stream, and the zeros that xz allows before one, for the end.
+    """
     stream = start()
     for data in packed:
         while data := data.lstrip(b"\0") if stream.eof else data:
@@ -164,7 +170,7 @@ def _streams(packed: Iterable[bytes], start: Callable[[], Any]) -> Iterator[byte
 
 
 def _gathered(parts: Iterator[bytes]) -> Iterator[bytes]:
-    """In full chunks. What came before any damage is still given."""
+    """Regroup parts into full chunks. What came before any damage is still given."""
     waiting = bytearray()
     try:
         for part in parts:
@@ -179,7 +185,7 @@ def _gathered(parts: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def members(kind: str, file: IO[bytes]) -> Members:
-    """The name and bytes of each file in an archive. Links are left out: they hold nothing."""
+    """Yield the name and bytes of each file in an archive. Links are left out: they hold nothing."""
     return _tar(file) if kind == "tar" else _zip(file)
 
 
@@ -246,7 +252,10 @@ def _data_start(file: IO[bytes], info: zipfile.ZipInfo) -> int:
 
 
 def _unpacked(file: IO[bytes], start: int, info: zipfile.ZipInfo) -> Iterator[bytes]:
-    """With these two methods `zipfile` unpacks in one call all that it reads, and a few kilobytes can be gigabytes."""
+    """Decompress a zip member that is packed with bzip2 or LZMA, a little at a time.
+
+    With these two methods `zipfile` unpacks in one call all that it reads, and a few kilobytes can be gigabytes.
+    """
     packed = _stretch(file, start, info.compress_size)
     if info.compress_type == zipfile.ZIP_BZIP2:
         return _streams(packed, bz2.BZ2Decompressor)

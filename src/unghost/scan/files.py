@@ -81,7 +81,7 @@ class Walk:
                 self.skipped.append(Skip(str(path), cannot_read(error)))
 
     def _logs(self) -> list[Path]:
-        """Whoever names a database means its log too."""
+        """List the SQLite logs beside the given paths, since whoever names a database means its log too."""
         beside = (f"{top}{suffix}" for top in self._tops for suffix in ("-wal", "-journal"))
         return [Path(name) for name in beside if os.path.isfile(name)]
 
@@ -97,7 +97,7 @@ class Walk:
 
 
 class Opener:
-    """Opens files for one scan. The child starts with the first of them."""
+    """An opener of the files of one scan. The child process starts with the first of them."""
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None

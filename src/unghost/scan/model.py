@@ -114,7 +114,10 @@ class Format(Protocol):
     """
 
     def recognises(self, path: Path, head: bytes) -> bool:
-        """`head` is the file's first 4,096 bytes. For bytes in memory or in a stream, `path` does not exist."""
+        """Whether a file is in this format.
+
+        `head` is the file's first 4,096 bytes. For bytes in memory or in a stream, `path` does not exist.
+        """
 
     def decode(self, path: Path) -> Iterator[Piece]:
         """Stream what the raw bytes hide, without changing any file. Pieces before an `Unreadable` count."""

@@ -44,7 +44,10 @@ _IMAGE = _NOWHERE / "image"
 
 
 def searchable(needle: Needle) -> bool:
-    """A text must not be empty. A vector must be finite, with two elements or more that are not zero."""
+    """Whether a scan can look for this needle.
+
+    A text must not be empty. A vector must be finite, with two elements or more that are not zero.
+    """
     if isinstance(needle, str | RecordName):
         return bool(needle)
     if isinstance(needle, Token):
@@ -76,7 +79,7 @@ def scan(
 
 
 def _ignore(count: int) -> None:
-    """The progress of a scan that nobody watches."""
+    """Do nothing with the progress of a scan that nobody watches."""
 
 
 class _Run:
@@ -92,9 +95,10 @@ class _Run:
         self.skipped[name], self.sizes[name] = examination.skipped, len(data)
 
     def folders(self, tops: Sequence[Path]) -> list[Skip]:
-        """A server may move bytes from a file not yet read to one that was, or that was not there.
+        """Search every file at or below these paths, and return the skips for what could not be listed or kept moving.
 
-        So a second pass reads what is new or changed, and more follow while files vanish before they are read.
+        A server may move bytes from a file not yet read to one that was, or that was not there. So a second pass reads
+        what is new or changed, and more follow while files vanish before they are read.
         """
         for number in range(_PASSES):
             walk = Walk(tops)
@@ -104,7 +108,10 @@ class _Run:
         return walk.skipped + [Skip(str(path), "Files kept moving while they were read.") for path in walk.vanished]
 
     def _file(self, path: Path, before: Stamp, walk: Walk) -> bool:
-        """False if it is worth another try, because it changed while a decoder failed on it."""
+        """Search one file.
+
+        It returns False if that is worth another try, because the file changed while a decoder failed on it.
+        """
         name, size = str(path), before[1]
         examination = Examination(self.search, self._opener, size, _ignore if path in self._read else self._progress)
         log = _stamp(f"{path}-wal")  # A SQLite database is decoded with its log.
@@ -120,7 +127,7 @@ class _Run:
 
 
 def _is_gone(path: Path) -> bool:
-    """Being refused a look at it is not the same."""
+    """Whether a path no longer exists. Being refused a look at it is not the same."""
     try:
         path.lstat()
     except OSError as error:
@@ -224,14 +231,17 @@ class Examination:
             self._unknown(unpacked.suffix, head, inner)
 
     def _spool(self, chunks: Iterable[bytes], name: str, place: Place) -> None:
-        """Decoders need a file that they can seek in."""
+        """Write bytes to a temporary file and search that, since decoders need a file that they can seek in."""
         with tempfile.TemporaryDirectory(prefix="unghost-") as folder:
             with self._skipping(place):
                 _write(Path(folder, name), chunks)
             self.file(Path(folder, name), place)
 
     def _extract(self, kind: str, file: BinaryIO, place: Place) -> None:
-        """All members at once, since a database is decoded with the files beside it."""
+        """Search an archive's members.
+
+        All are unpacked at once, since a database is decoded with the files beside it.
+        """
         with tempfile.TemporaryDirectory(prefix="unghost-") as folder:
             names: dict[Path, str] = {}
             with self._skipping(place):
@@ -267,7 +277,7 @@ def _formats() -> list[Format]:
 
 
 def _has_decoder(name: Path, head: bytes) -> bool:
-    """For bytes that are not yet in a file."""
+    """Whether a format recognises these bytes, which are not yet in a file."""
     return any(module.recognises(name, head) for module in _formats())
 
 

@@ -30,7 +30,7 @@ class Search:
         self._parts: dict[tuple[int, str, str], Hit] = {}
 
     def hits(self) -> tuple[Hit, ...]:
-        """A fragment is news only where the whole was not found."""
+        """Return the hits, sorted. A fragment is reported only where the whole was not found."""
         found = [hit for forms in self._whole.values() for hit in forms.values()]
         found += [hit for key, hit in self._parts.items() if key not in self._whole]
         return tuple(sorted({hit[:3]: hit for hit in found}.values()))
@@ -70,7 +70,10 @@ class Search:
             yield from _moved(tokens.find(data[skipped:], first=not start + skipped, last=True), start + skipped)
 
     def _overlapping(self, chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
-        """Each chunk after the end of the last, so that whatever crosses a border is whole in one."""
+        """Yield each chunk with the end of the one before in front of it, and the offset of the two.
+
+        Whatever crosses a border is then whole in one.
+        """
         start, tail = 0, b""
         for chunk in chunks:
             data = tail + chunk

@@ -59,7 +59,7 @@ def utf8(text: str) -> bytes:
 
 
 def spellings(text: str) -> list[Spelling]:
-    """Each different spelling, under the plainest form that gives it."""
+    """List each different spelling of a text, under the plainest form that gives it."""
     found: dict[tuple[bytes, ...], Spelling] = {}
     for spelling in _all(text):
         found.setdefault(spelling[1:], spelling)
@@ -104,7 +104,10 @@ def _base64(form: str, raw: bytes) -> Iterator[Spelling]:
 
 
 def folded(text: str) -> str:
-    """Without case and accents. It drops all that a text index may, so both sides of a comparison get it."""
+    """Return a text without case and accents.
+
+    That drops all that a text index may, so both sides of a comparison get it.
+    """
     if text.isascii():
         return text.lower()
     return "".join(c for c in unicodedata.normalize("NFD", text.casefold()) if not unicodedata.combining(c))
@@ -115,7 +118,7 @@ def words(text: str) -> list[str]:
 
 
 def as_indexed(text: str, trigrams: bool) -> str:
-    """What an index with positions keeps of a text. The outer spaces make a match one of whole words."""
+    """Return what an index with positions keeps of a text. The outer spaces make a match one of whole words."""
     if trigrams:
         return folded(text)
     found = words(text)
@@ -123,7 +126,7 @@ def as_indexed(text: str, trigrams: bool) -> str:
 
 
 def terms(text: str, trigrams: bool) -> frozenset[str]:
-    """What an index keeps of a text when the positions are gone."""
+    """Return what an index keeps of a text when the positions are gone."""
     if trigrams:
         return frozenset(folded(text[at : at + 3]) for at in range(len(text) - 2))
     return frozenset(words(text))

@@ -83,7 +83,10 @@ class IndexedTexts:
         self._fewest = 24 if trigrams else 6
 
     def among(self, present: frozenset[str]) -> Iterator[Match]:
-        """A fragment here is most of a text's terms and no others: the rest were overwritten."""
+        """Yield the texts whose terms are among these.
+
+        A fragment here is most of a text's terms and no others: the rest were overwritten.
+        """
         for needle in {needle for term in self._by_rarest.keys() & present for needle in self._by_rarest[term]}:
             wanted = self._terms[needle]
             if wanted <= present or (present < wanted and len(present) >= max(self._fewest, 0.75 * len(wanted))):
@@ -110,7 +113,7 @@ class Fragments:
         return hashes[order], owners[order]
 
     def find(self, data: bytes) -> list[tuple[int, int]]:
-        """The index of each text that has a fragment here, in order, and where one starts."""
+        """List the index of each text that has a fragment here, in order, and where one starts."""
         if len(data) < _WINDOW:
             return []
         starts = self._screen.passed(_heads(data, self._step)) * self._step
@@ -159,13 +162,16 @@ def _width_for(spelled: int, plain: int) -> int:
 
 
 def _distinctive(window: bytes) -> bool:
-    """Runs, rules and short repeats are in many texts, and say nothing about this one."""
+    """Whether a window is varied enough to point to one text.
+
+    Runs, rules and short repeats are in many texts, and say nothing about this one.
+    """
     runs = {window[at : at + 8] for at in range(len(window) - 7)}
     return len(set(window)) >= 8 and len(runs) >= 0.75 * (len(window) - 7)
 
 
 def _heads(data: bytes, stride: int) -> Hashes:
-    """A cheap hash of 16 bytes of every window, which rules most of a file out."""
+    """Return a cheap hash of 16 bytes of every window, which rules most of a file out."""
     count = (len(data) - _WINDOW) // stride + 1
     mixed: Hashes = np.ndarray(count, "<u8", data, 0, (stride,)) * _ODD
     mixed += np.ndarray(count, "<u8", data, 24, (stride,))

@@ -64,7 +64,10 @@ class _Probe(NamedTuple):
 
 
 def searchable(vector: Sequence[float]) -> bool:
-    """A lone number among zeros is in any file, and in every other vector of that kind."""
+    """Whether a vector is finite and has two or more elements that are not zero.
+
+    A lone number among zeros is in any file, and in every other vector of that kind.
+    """
     try:
         return all(map(math.isfinite, vector)) and sum(value != 0 for value in vector) >= 2
     except (TypeError, OverflowError):

@@ -41,7 +41,10 @@ def _windows(path: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def _other_segments(path: Path) -> list[Path]:
-    """A table is split into files of 1 GB, and a value's chunks can be in any of them."""
+    """List the other files of the same table.
+
+    A table is split into files of 1 GB, and a value's chunks can be in any of them.
+    """
     if not _RELATION.fullmatch(path.name):
         return []
     segments = [path.with_name(path.stem)]

@@ -29,7 +29,7 @@ _LONGEST_GROUP = 25  # In pglz: a control byte, and the eight items that it desc
 
 
 class Values:
-    """Decodes one file's bytes, window by window, and joins TOAST chunks across them."""
+    """A decoder of one file's bytes, window by window, which joins TOAST chunks across the windows."""
 
     def __init__(self, form: str) -> None:
         self._form = form
@@ -82,7 +82,10 @@ class Values:
             yield from self._decode(oldest)
 
     def _decode(self, chunks: dict[int, bytes]) -> Iterator[bytes]:
-        """Only the pointer to a value says whether it is compressed, and that is in another file: try both."""
+        """Yield each run of a value's chunks, as it is and decompressed.
+
+        Only the pointer to a value says whether it is compressed, and that is in another file.
+        """
         for first, data in _runs(chunks):
             yield data
             info = int.from_bytes(data[:4], "little")
@@ -96,7 +99,7 @@ class Values:
 
 
 def batched(form: str, where: str, values: Iterable[bytes]) -> Iterator[Piece]:
-    """Few large pieces are searched faster than many small ones."""
+    """Join values into large pieces, since a few of those are searched faster than many small ones."""
     batch, size = [], 0
     for value in values:
         batch.append(value)
@@ -109,7 +112,7 @@ def batched(form: str, where: str, values: Iterable[bytes]) -> Iterator[Piece]:
 
 
 def _compressed_values(data: bytes, end: int) -> Iterator[bytes]:
-    """Those stored inside a tuple, that start before `end`."""
+    """Decompress the values that are stored inside a tuple and start before `end`."""
     octets = np.frombuffer(data, np.uint8)
     count = max(0, min(end, len(data) - 15))
     starts = np.flatnonzero((octets[:count] & 3 == 2) & (octets[2 : count + 2] | octets[3 : count + 3] == 0))
@@ -164,14 +167,15 @@ def _decompress(data: bytes, info: int) -> bytes:
 
 
 def pglz(data: bytes, size: int) -> bytes:
-    """About `size` bytes at most."""
+    """Decompress pglz data, to about `size` bytes at most."""
     return _pglz(data, size, 0, None)
 
 
 def _pglz_without_start(data: bytes, size: int) -> Iterator[bytes]:
-    """Any of the first bytes may begin a group, so each is tried until it falls into step with an earlier try.
+    """Decompress pglz data whose start is lost.
 
-    What refers to the lost start becomes zeros.
+    Any of the first bytes may begin a group, so each is tried until it falls into step with an earlier try. What refers
+    to the lost start becomes zeros.
     """
     visited = bytearray(len(data))
     return (_pglz(data, size, at, visited) for at in range(_LONGEST_GROUP))
@@ -211,7 +215,7 @@ def _pglz(data: bytes, size: int, at: int, visited: bytearray | None) -> bytes:
 
 
 def lz4(data: bytes, size: int) -> bytes:
-    """An LZ4 block, about `size` bytes at most."""
+    """Decompress an LZ4 block, to about `size` bytes at most."""
     out, at, end = bytearray(), 0, len(data)
     while at < end and len(out) < size:
         token = data[at]

@@ -115,7 +115,7 @@ def _is_segment(head: bytes) -> bool:
 
 
 def _pages(path: Path) -> Iterator[Page]:
-    """A page that was never written has no body."""
+    """Yield a segment's pages. One that was never written has no body."""
     try:
         with gzip.open(path) if ".gz" in path.suffixes else path.open("rb") as file:
             data = file.read(PAGE)
@@ -134,7 +134,10 @@ def _parse_page(data: bytes) -> Page:
 
 
 def _windows(pages: Iterator[Page]) -> Iterator[tuple[list[Page], bytes, int]]:
-    """Some pages; their bodies, followed by enough to complete any tuple; and where their own bytes end."""
+    """Yield the pages in groups, each with its bytes and where its own bytes end.
+
+    The bytes are the pages' bodies, followed by enough to complete any tuple.
+    """
     groups = iter(lambda: list(islice(pages, WINDOW // PAGE)), [])
     for group, following in pairwise(chain(groups, [[]])):
         own = b"".join(each.body for each in group)
@@ -142,7 +145,7 @@ def _windows(pages: Iterator[Page]) -> Iterator[tuple[list[Page], bytes, int]]:
 
 
 def _pages_after(last: Page, path: Path) -> Iterator[Page]:
-    """The log from where this file ends, as far as it is in the same folder."""
+    """Yield the log's pages from where this file ends, as far as they are in the same folder."""
     while last.body and (following := _segment_at(last.address + PAGE, path)):
         address, path = last.address, following
         with suppress(OSError, Unreadable):  # That file's own scan says so.
@@ -153,7 +156,10 @@ def _pages_after(last: Page, path: Path) -> Iterator[Page]:
 
 
 def _segment_at(address: int, beside: Path) -> Path | None:
-    """Recycling renames a segment, so only its first page says where it belongs. Most often it is the next by name."""
+    """Find the segment in the same folder that starts at this address.
+
+    Recycling renames a segment, so only its first page says where it belongs. Most often it is the next by name.
+    """
     others = sorted(
         (other for other in beside.parent.iterdir() if _NAME.fullmatch(other.name)),
         key=lambda other: (other.name <= beside.name, other.name),
@@ -179,7 +185,7 @@ def _compressed_images(records: Iterable[bytes], magic: int) -> Iterator[bytes]:
 
 
 def _layout(record: bytes, magic: int) -> tuple[int, list[tuple[int, str | None]]]:
-    """Where the blocks' data starts, and each part's length and compression."""
+    """Return where a record's block data starts, and each part's length and compression."""
     total = int.from_bytes(record[:4], "little")
     methods = {4: "pglz", 8: "lz4", 16: "zstd"} if magic >= _VERSION_15 else {2: "pglz"}
     at, data = _HEADER, 0

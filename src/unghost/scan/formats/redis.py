@@ -88,7 +88,7 @@ def decode(path: Path) -> Iterator[Piece]:
 
 
 def _pieces(file: BinaryIO) -> Iterator[Piece]:
-    """Many small values make one piece, which is much faster to search."""
+    """Join what the file hides into large pieces, which are much faster to search than many small values."""
     batches: dict[str, bytearray] = {}
     failure = None
     try:
@@ -176,7 +176,10 @@ def _payload(file: BinaryIO, size: int) -> Found:
 
 
 def _count(file: BinaryIO, mark: bytes) -> int | None:
-    """None at the end, which may come anywhere: a running server is always in the middle of this file."""
+    """Read the count on a `*` or `$` line, or return None at the end.
+
+    The end may come anywhere: a running server is always in the middle of this file.
+    """
     while (line := file.readline(64)).startswith(b"#"):
         pass
     if len(line) < 64 and not line.endswith(b"\n") and line[:1] in (b"", mark):
@@ -188,7 +191,7 @@ def _count(file: BinaryIO, mark: bytes) -> int | None:
 
 
 class Reader:
-    """Walks serialised objects, and yields what they hide."""
+    """A reader that walks serialised objects, and yields what they hide."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -233,7 +236,7 @@ class Reader:
             self.skip(max(size - _LONGEST_KEY, 0))
 
     def string(self, integers: Integers | None = None, *, head: int | None = None) -> Found:
-        """`integers` reads the container that the string holds, if it holds one."""
+        """Yield what the next string hides. `integers` reads the container that the string holds, if it holds one."""
         head = self.byte() if head is None else head
         if head in _INTEGER_WIDTHS:
             yield _INTEGER, b"%d" % _signed(self.take(_INTEGER_WIDTHS[head]))
@@ -319,7 +322,7 @@ class Reader:
             self.skip(16 * self.length())  # Ids that were handed back.
 
     def _producers(self) -> Found:
-        """A stream's idempotency ids, between its settings and its counters for them."""
+        """Yield what a stream's idempotency ids hide. They lie between its settings and its counters for them."""
         self.lengths(2)
         for _ in range(self.length()):
             yield from self.string()
@@ -336,7 +339,7 @@ def _bounded(size: int) -> int:
 
 
 def _lzf(packed: bytes) -> bytes:
-    """As much as there is, since a file that is still being written can end anywhere."""
+    """Decompress as much LZF data as there is, since a file that is still being written can end anywhere."""
     out, at, end = bytearray(), 0, len(packed)
     while at < end:
         control = packed[at]
@@ -375,7 +378,7 @@ def _listpack_integers(data: bytes) -> Iterator[int]:
 
 
 def _ziplist_integers(data: bytes) -> Iterator[int]:
-    """The listpack's predecessor, up to Redis 6."""
+    """Yield the integers in a ziplist, which is the listpack's predecessor, up to Redis 6."""
     at = 10
     while (previous := _byte(data, at)) != _LIST_END:
         at += 5 if previous == 0xFE else 1

@@ -63,7 +63,7 @@ def read(file: BinaryIO, path: Path | None, opener: Opener) -> Iterator[Piece | 
 
 
 def _free_pages(database: Database) -> Iterator[Piece]:
-    """The raw bytes have these too. This says that no row holds them."""
+    """Yield the pages on the free list. The raw bytes have them too, but a hit here says that no row holds it."""
     for trunk, leaves in database.trunks():
         for number in (trunk, *leaves):
             yield Piece("SQLite free page", f"page {number:,}", database.page(number))
@@ -72,7 +72,10 @@ def _free_pages(database: Database) -> Iterator[Piece]:
 
 
 def _across_trunk(database: Database, trunk: int, leaf: int) -> Piece:
-    """A freed page that becomes a trunk loses the number of its next. That one is freed next, so it is listed first."""
+    """Join the end of a free list's trunk to the start of its first leaf.
+
+    A freed page that becomes a trunk loses the number of its next. That one is freed next, so it is listed first.
+    """
     seam = database.page(trunk)[-_SEAM:] + database.page(leaf)[4 : 4 + _SEAM]
     return Piece(f"{database.form} overflow pages", database.where(trunk - 1), seam)
 
@@ -108,7 +111,10 @@ def _overflow_values(pages: Pages) -> Iterator[Piece]:
 
 
 def _may_have_cells(page: bytes) -> bool:
-    """A trunk of the free list looks like an overflow page, and may have been a leaf before."""
+    """Whether a page that looks like an overflow page may still have cells.
+
+    A trunk of the free list looks like an overflow page, and may have been a leaf before.
+    """
     return u32(page, 4) < len(page) // 4
 
 

@@ -168,7 +168,10 @@ def _fts3_segments(
 
 
 def _carved_indexes(pages: Pages, owned: Container[int], *, fts3: bool) -> Iterator[Index]:
-    """`owned` has the hash of each leaf that was read through its table."""
+    """Yield the indexes made of the leaves that no table owns.
+
+    `owned` has the hash of each leaf that was read through its table.
+    """
     leaves: dict[bool, list[_Leaf]] = {False: [], True: []}
     older: list[tuple[int, int]] = []
     sizes, met = {3: 0, 5: 0}, set()
@@ -228,7 +231,10 @@ def _term_lengths(leaf: bytes) -> set[int]:
 
 
 def _fts5_runs(pages: Pages, leaves: list[_Leaf]) -> Iterator[Iterator[Entry]]:
-    """Leaves are read together only where it is plain which follows which, since segment ids are used again."""
+    """Yield the entries of each run of carved leaves.
+
+    Leaves are read together only where it is plain which follows which, since segment ids are used again.
+    """
     named: dict[tuple[bytes, int], list[_Leaf]] = defaultdict(list)
     for leaf in leaves:
         named[leaf.segment, leaf.number].append(leaf)
@@ -246,7 +252,7 @@ def _fts5_runs(pages: Pages, leaves: list[_Leaf]) -> Iterator[Iterator[Entry]]:
 
 
 def _fts3_entries(leaf: bytes, at: int = 0, descending: bool = False) -> Iterator[Entry]:
-    """The leaf's height, which is zero, serves as the first term's shared prefix."""
+    """Parse an FTS3 or FTS4 leaf. The leaf's height, which is zero, serves as the first term's shared prefix."""
     term = b""
     while at < len(leaf):
         shared, at = _low_varint(leaf, at)
@@ -265,7 +271,7 @@ def _fts3_entries(leaf: bytes, at: int = 0, descending: bool = False) -> Iterato
 
 
 def _fts5_entries(leaves: Iterable[bytes]) -> Iterator[Entry]:
-    """Leaves that follow one another in a segment. A term's rows, and a row's positions, run on over them."""
+    """Parse leaves that follow one another in a segment. A term's rows, and a row's positions, run on over them."""
     term, rowid, deleted = b"", 0, False
     owed, gathered = 0, b""  # Of positions that began on an earlier leaf.
     for leaf in leaves:
@@ -315,7 +321,7 @@ def _term_offsets(leaf: bytes, size: int) -> Iterator[int]:
 
 
 def _positions(encoded: bytes, version: int) -> Iterator[tuple[int, int]]:
-    """Each column and position. A list that was cut short gives what it has."""
+    """Yield each column and position in an encoded list. A list that was cut short gives what it has."""
     read = varint if version == 5 else _low_varint
     at = column = position = 0
     try:
@@ -331,7 +337,7 @@ def _positions(encoded: bytes, version: int) -> Iterator[tuple[int, int]]:
 
 
 def _low_varint(data: bytes, at: int) -> tuple[int, int]:
-    """FTS3 and FTS4 write the low bits first."""
+    """Read an FTS3 or FTS4 varint, which has its low bits first, and return it with where it ends."""
     value = 0
     for shift in range(0, 70, 7):
         value |= (data[at] & 0x7F) << shift
@@ -342,7 +348,7 @@ def _low_varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def _entries_hash(entries: Iterable[Entry]) -> int:
-    """A hash of them all, without holding them: terms that share a prefix are far longer than their leaf."""
+    """Hash all the entries without holding them, since terms that share a prefix are far longer than their leaf."""
     return hash(tuple(map(hash, entries)))
 
 
@@ -350,7 +356,10 @@ def _entries_hash(entries: Iterable[Entry]) -> int:
 
 
 def _rebuild(index: Index, live: Container[int]) -> Iterator[IndexedText | IndexedTerms]:
-    """`live` has the `_fingerprint` of each text that a table still has."""
+    """Yield the texts and terms of an index's rows, except live texts.
+
+    `live` has the `_fingerprint` of each text that a table still has.
+    """
     shares = index.size // _SHARE + 1
     for share in range(shares):
         by_row: dict[int, bytearray] = defaultdict(bytearray)
@@ -390,7 +399,10 @@ def _row(index: Index, where: str, packed: bytes, live: Container[int]) -> Itera
 
 
 def _versions(layouts: list[Layout]) -> list[Layout]:
-    """An unfinished merge splits a text over segments, and an update puts another under the same rowid."""
+    """Merge the layouts of one row that agree into the versions of its text.
+
+    An unfinished merge splits a text over segments, and an update puts another under the same rowid.
+    """
     merged: list[Layout] = []
     for layout in layouts:
         fitting = [other for other in merged if all(other.get(place, term) == term for place, term in layout.items())]
@@ -402,7 +414,7 @@ def _versions(layouts: list[Layout]) -> list[Layout]:
 
 
 def _texts(layout: Layout, trigrams: bool) -> Iterator[str]:
-    """A text for each column. One with gaps is given in parts, so that no match spans a gap."""
+    """Yield a text for each column. One with gaps is given in parts, so that no match spans a gap."""
     parts: list[str] = []
     last = (-1, 0)
     for place in sorted(layout):

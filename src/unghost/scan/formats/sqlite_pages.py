@@ -32,7 +32,7 @@ def u32(data: bytes, at: int = 0) -> int:
 
 
 def varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number, and where the next thing starts."""
+    """Read a variable-length integer, and return it with where the next thing starts."""
     value = data[at]
     if value < 0x80:
         return value, at + 1
@@ -90,7 +90,7 @@ class Pages:
         return f"{self.unit} {slot + 1:,}"
 
     def slot_of(self, number: int, seen_from: int) -> int | None:
-        """The image in this file that a pointer in another slot means."""
+        """Return the slot of the page image in this file that a pointer in another slot means."""
         raise NotImplementedError
 
     def lookup(self, seen_from: int) -> Lookup:
@@ -122,7 +122,7 @@ class Database(Pages):
         return self.at(number - 1) if number in self.numbers else b""
 
     def trunks(self) -> Iterator[tuple[int, list[int]]]:
-        """Each trunk of the free list, with the free pages that it names."""
+        """Yield each trunk of the free list, with the free pages that it names."""
         trunk, met = u32(self.header, 32), set()
         while trunk not in met and (page := self.page(trunk)):
             met.add(trunk)
@@ -131,7 +131,7 @@ class Database(Pages):
 
 
 class Log(Pages):
-    """Every frame counts, also those from before the log last started over."""
+    """The pages of a write-ahead log. Every frame counts, also those from before the log last started over."""
 
     form, unit = "SQLite WAL", "frame"
 
@@ -154,7 +154,7 @@ class Log(Pages):
                 self._commits.append(slot)
 
     def slot_of(self, number: int, seen_from: int) -> int | None:
-        """The newest as of the commit that wrote the pointer."""
+        """Return the slot of the page's newest image, as of the commit that wrote the pointer."""
         later = bisect_left(self._commits, seen_from)
         commit = self._commits[later] if later < len(self._commits) else len(self.offsets)
         slots = self._slots.get((self._salts[seen_from], number), [])
@@ -162,7 +162,7 @@ class Log(Pages):
         return slots[count - 1] if count else None
 
     def current(self) -> Lookup:
-        """The database as a reader would see it."""
+        """Return a lookup of the database's pages as a reader would see them."""
         assert self.behind
         commits = [slot for slot in self._commits if self._salts[slot] == self._salt]
         return self.lookup(commits[-1]) if commits else self.behind.page
@@ -198,7 +198,7 @@ class Journal(Pages):
 
 
 def rows(lookup: Lookup, root: int) -> Iterator[tuple[int, list[Value]]]:
-    """Each rowid with its columns, in order. Null and floats are given as 0."""
+    """Yield each rowid of a table with its columns, in order. Null and floats are given as 0."""
     encoding = {2: "utf-16-le", 3: "utf-16-be"}.get(u32(lookup(1), 56), "utf-8")
     waiting, met = [root], set()
     room = 0  # Cells that overlap would make a page yield far more than it holds.
@@ -234,7 +234,7 @@ def rows(lookup: Lookup, root: int) -> Iterator[tuple[int, list[Value]]]:
 
 
 def payload(page: bytes, at: int, size: int, lookup: Lookup) -> bytes:
-    """Of a table's cell. It is shorter than `size` if the chain is broken."""
+    """Return the payload of a table's cell. It is shorter than `size` if the overflow chain is broken."""
     most, least = len(page) - 35, (len(page) - 12) * 32 // 255 - 23
     if size <= most:
         return page[at : at + size]
@@ -249,7 +249,7 @@ def payload(page: bytes, at: int, size: int, lookup: Lookup) -> bytes:
 
 
 def overflow_chain(lookup: Lookup, number: int) -> Iterator[bytes]:
-    """The contents of an overflow page and of those that follow it."""
+    """Yield the contents of an overflow page and of those that follow it."""
     met = set()
     while number not in met and (page := lookup(number)):
         met.add(number)
