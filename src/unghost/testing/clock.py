@@ -2,7 +2,7 @@
 
 
 class FakeClock:
-    """Pass it as `clock=`. A guard then waits by moving it, so that tests take no time."""
+    """A clock to pass as `clock=`. A guard then waits by moving it, so that tests take no time."""
 
     def __init__(self, now: float = 1_800_000_000.0) -> None:
         self.now = now

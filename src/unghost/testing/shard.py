@@ -119,7 +119,7 @@ class LaggingShard:
     # As an agent sees it
 
     def read(self, key: str, *, replica: int | None = None) -> Any:
-        """From the next replica in turn, or from replica 0, 1 or 2."""
+        """Read a value from the next replica in turn, or from replica 0, 1 or 2."""
         stored = self._node(replica).live(key, self.clock())
         return stored.value if stored else None
 
@@ -143,7 +143,10 @@ class LaggingShard:
     # For the test's author
 
     def sweep(self) -> None:
-        """Each replica reclaims what has expired and renews the rest. A blind one renews forgotten values too."""
+        """Have each replica reclaim what has expired and renew the rest.
+
+        A blind sweeper renews forgotten values too.
+        """
         now = self.clock()
         for node in (node for node in self._caught_up() if node.up):
             for key, stored in list(node.records.items()):
@@ -243,7 +246,7 @@ class LaggingShard:
         return [*(node.image() for node in nodes), json.dumps(list(self._payloads.values())).encode()]
 
     def purge(self) -> None:
-        """It also clears what a ghost left, once that ghost is taken out of `ghosts`."""
+        """Compact every replica's log. It also clears what a ghost left, once that ghost is taken out of `ghosts`."""
         nodes = self._members()
         if not all(node.up for node in nodes):
             raise BackendError("A replica is down.")
@@ -255,7 +258,7 @@ class LaggingShard:
             node.compact()
 
     def _replicas(self) -> list[Replica]:
-        """The leader too, since `read` is balanced and may never ask it."""
+        """List the replicas and the leader too, since `read` is balanced and may never ask it."""
         return [
             Replica(node.name, partial(self._read_on, node), node.lag * 1000, [node.image()], origin=self._origin(node))
             if node.up
