@@ -32,6 +32,9 @@ def test_a_sweep_reopens_the_request_and_erases_again_only_when_told(made, cli):
     first = estate.forget("u1041", reference="DSR-7")
     assert "u1041" not in estate.in_home()
     assert cli(*SWEEP).code == 0
+    (estate.folder / "first.json").write_text(first.to_json())
+    verify = ["verify", str(estate.folder / "first.json"), "--home", str(estate.home), "--require", "erased", "--json"]
+    assert cli(*verify).code == 0
     copy.restore()
 
     noticed = cli(*SWEEP, "--purge", "--json")
@@ -44,6 +47,8 @@ def test_a_sweep_reopens_the_request_and_erases_again_only_when_told(made, cli):
     )
     assert [each["status"] for each in receipt["stores"]] == ["ghost"] * len(ON_DISK) + ["absent"]
     assert estate.counts("u1041") == before
+    outdated = cli(*verify)
+    assert (outdated.code, outdated.json["in_ledger"]) == (1, "reopened")
     again = cli(*SWEEP)
     assert (again.code, "--erase-restored" in again.out) == (1, True)
     assert cli("waive", "DSR-7", "--reason", "Never mind").code == 2

@@ -37,6 +37,7 @@ _MAX_ANSWER = 64 << 20
 # By a receipt's provenance.
 _IN_LEDGER = {
     "listed": "The home's ledger has it.",
+    "reopened": "The home's ledger has it, but the case was opened again: the data may be back. See `unghost cases`.",
     "lost-in-restore": "The home's ledger lost it in a restore, and none of its records has a live key there.",
     "unchecked": "Its home is not at hand, so a copy of that home could have signed it.",
 }
@@ -92,8 +93,10 @@ def verify(
     results: list[dict[str, Any]] = []
     for signed, provenance in zip(verified, found, strict=True):
         lacks = [] if signed.id in superseded else _shortcomings(signed, require, strict)
+        if provenance is admin.Provenance.REOPENED and (require or strict) and signed.id not in superseded:
+            lacks.append("it no longer holds")
         signer = signer_among(envelope_of(signed), trusted)
-        if signer != trusted[0] and provenance is not admin.Provenance.LISTED:
+        if signer != trusted[0] and provenance not in (admin.Provenance.LISTED, admin.Provenance.REOPENED):
             output.note(
                 "An earlier key signed it. If that key leaked, check that `unghost receipts` lists this receipt."
             )

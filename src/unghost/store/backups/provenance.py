@@ -13,6 +13,7 @@ from unghost.store.storage import Storage
 
 class Provenance(StrEnum):
     LISTED = "listed"  # The ledger has it.
+    REOPENED = "reopened"  # The ledger has it, and a later receipt says that the forget is no longer complete.
     RESTORED = "lost-in-restore"  # A restore lost that part of the ledger, and the keyring bears the receipt out.
     MISSING = "missing"
     UNCHECKED = "unchecked"  # The home that it names is not at hand.
@@ -26,7 +27,8 @@ def of(storage: Storage, receipt: Receipt) -> Provenance:
     row = soundness.receipt_at(storage.engine, signed.ledger.position)
     stored = receipts.from_stored(row[4], storage.signer) if row else None
     if stored and statement_of(stored) == signed:
-        return Provenance.LISTED
+        newest = storage.journal.newest_receipt(row[1]) if row and receipt.complete else None
+        return Provenance.REOPENED if newest and not newest.complete else Provenance.LISTED
     return Provenance.RESTORED if _was_lost(storage, receipt) else Provenance.MISSING
 
 
