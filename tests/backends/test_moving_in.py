@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import unghost
+from unghost.cli.imports import _how_to_purge
 from unghost.guard import probe
 from unghost.guard.client import BackendClient
 from unghost.guard.protocol import texts_in
@@ -458,3 +459,15 @@ def test_no_password_is_echoed_and_a_record_that_was_left_out_is_reported_and_ke
 )
 def test_a_refused_command_makes_no_home(cli, home, arguments):
     assert (cli(*arguments.split()).code, home.exists()) == (2, False)
+
+
+def test_the_advice_shows_no_password_of_the_home_or_of_a_plugins_store():
+    options = {
+        "--ns": "ann@example.org",
+        "--home": "postgresql://app:hunter2@db/memory",
+        "--keys": "s3://keys/a?snapshots=none",
+    }
+    advice = _how_to_purge("mysql://app:hunter2@db/old", options)
+    assert "hunter2" not in advice
+    assert '--backend "$SOURCE_URL" --ns ann@example.org --home "$UNGHOST_HOME"' in advice
+    assert "s3://keys/a?snapshots=none" in advice

@@ -45,6 +45,7 @@ _IdFrom = Annotated[
     ),
 ]
 
+_VARIABLES = {"--backend": "SOURCE_URL", "--home": "UNGHOST_HOME", "--keys": "UNGHOST_KEYS"}
 _PLAINTEXT = "Warning: the source is still plaintext, and no forget reaches it."
 
 
@@ -212,17 +213,27 @@ def _print_result(result: ImportResult, stored: str, noun: str, also_skipped: di
 
 
 def _how_to_purge(url: str, options: dict[str, str | None]) -> str:
-    # A server's URL can have a password before the host or among its options.
-    scheme = url.lower().partition(":")[0]
-    secret = ("redis" in scheme or "postgres" in scheme) and ("@" in url or "?" in url)
-    shown = '"$SOURCE_URL"' if secret else shlex.quote(url)
-    rest = "".join(f" {option} {shlex.quote(value)}" for option, value in options.items() if value is not None)
+    given = {option: value for option, value in ({"--backend": url} | options).items() if value is not None}
+    hidden = {option: name for option, name in _VARIABLES.items() if _may_have_a_password(given.get(option, ""))}
+    shown = (
+        f'{option} "${hidden[option]}"' if option in hidden else f"{option} {shlex.quote(value)}"
+        for option, value in given.items()
+    )
     return (
         f"{_PLAINTEXT} Once nothing uses it, erase what was copied:\n"
-        f"  unghost purge-source --backend {shown}{rest} --no-backups\n"
+        f"  unghost purge-source {' '.join(shown)} --no-backups\n"
         "If the store has backups, give --backup DIR for each instead of --no-backups."
-        + (" Set SOURCE_URL to the URL, which is not shown because it may hold a password." if secret else "")
+        + "".join(
+            f" Set {name} to the URL, which is not shown because it may hold a password." for name in hidden.values()
+        )
     )
+
+
+def _may_have_a_password(url: str) -> bool:
+    """Whether it is a server's URL with something before the host, or with options that could be a password."""
+    scheme, _, rest = url.lower().partition("://")
+    has_options = "?" in rest and ("redis" in scheme or "postgres" in scheme or "password" in rest or "token" in rest)
+    return has_options or ("@" in rest.partition("?")[0] and not rest.startswith("/"))
 
 
 def _plan(found: migration.Comparison, everything: bool) -> str:
