@@ -1,7 +1,11 @@
 import base64
+import csv
+import io
 import json
 import random
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -53,6 +57,17 @@ RAW = json.dumps(TEXT, ensure_ascii=False)
 def test_each_spelling_is_found_and_named(written, form):
     assert forms(b"before" + written + b"after", TEXT) == {form}
     assert forms(b"before" + written + b"after", TEXT.replace("left", "went")) == set()
+
+
+@pytest.mark.parametrize("text", ["Ann O'Brien of Denver", 'Zoë "Z" O\'Brien'])
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_text_is_found_in_a_sql_dump_and_in_a_csv_file(text, as_json):
+    stored, sheet = json.dumps({"name": text}) if as_json else text, io.StringIO()
+    csv.writer(sheet).writerow([stored])
+    assert forms(sheet.getvalue().encode(), text)
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.execute("CREATE TABLE people AS SELECT ? AS name", [stored])
+        assert forms("\n".join(database.iterdump()).encode(), text) == {"SQL or CSV quotes"}
 
 
 @pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode])

@@ -80,6 +80,9 @@ def _all(text: str) -> Iterator[Spelling]:
         escaped.setdefault(dialect.escape(text), dialect)
     for once in escaped:
         yield Spelling("JSON escapes", utf8(once))
+    for inner in dict.fromkeys((text, _MINIMAL.escape(text), _ASCII.escape(text))):
+        yield Spelling("SQL or CSV quotes", utf8(inner.replace("'", "''")))
+        yield Spelling("SQL or CSV quotes", utf8(inner.replace('"', '""')))
     for once, dialect in escaped.items():
         for outer in dict.fromkeys((dialect, _MINIMAL, _ASCII)):
             yield Spelling("JSON inside JSON", utf8(outer.escape(once)))
