@@ -246,3 +246,10 @@ def test_an_async_judge(home):
             return await memory.forget_about(ABOUT, subject="alice", judge=judge)
 
     assert asyncio.run(main()).count == 2
+
+
+def test_an_emptied_result_keeps_no_fields_name_or_flag(memory):
+    item = {"type": "function_call_output", "call_id": "c1", "output": {"diabetic": True}}
+    memory.write("0" * 12, {"v": 1, "item": item}, namespace="openai-sessions/chat", subjects=["alice"])
+    assert memory.forget_about("diabetic", subject="alice", judge=lambda request, batch: batch).status == "erased"
+    assert "diabetic" not in str(memory.export(subject="alice"))

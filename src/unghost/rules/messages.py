@@ -182,11 +182,16 @@ def emptied(item: Any, marker: str = MARKER) -> Any:
             fields[name] = {"name": part.get("name"), "arguments": "{}"}
         elif name in _ARGUMENTS:
             fields[name] = "{}" if isinstance(part, str) else {}
-        elif name == "output" and isinstance(part, list):
+        elif name in ("output", "content") and _is_data(part):
             fields[name] = marker
         elif part is None or name not in _SEALED | {"name", "artifact"}:
             fields[name] = _marked(part, marker)
     return fields
+
+
+def _is_data(part: Any) -> bool:
+    """Whether a part is somebody's list or object, in which even a field's name or a flag may say something."""
+    return isinstance(part, list) or (isinstance(part, dict) and bool(part) and "type" not in part)
 
 
 def _emptied_blocks(blocks: list[Any], marker: str) -> Any:
