@@ -281,3 +281,8 @@ def test_the_command_shows_them_before_during_and_after(cli):
     assert "also named somebody else" in ran.out
     assert "caution shared" in ran.out
     assert cli("forget", "--subject", "Bob", "--json").json["status"] == "absent"
+
+
+def test_a_name_in_a_script_without_spaces_does_not_reach_a_receipt_by_its_reference(memory):
+    with pytest.raises(unghost.InvalidInput, match="contains a name"):
+        memory.forget_subject("김민수", reference="김민수님 요청")

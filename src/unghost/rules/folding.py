@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from unghost.rules.unicode import normalize
+from unghost.rules.unicode import UNSPACED, normalize
 
 Span = tuple[int, int]
 _Change = tuple[int, int, str]  # What takes the place of a span.
@@ -21,7 +21,6 @@ _Change = tuple[int, int, str]  # What takes the place of a span.
 # For character classes. A folded text keeps ASCII's punctuation, and has no other.
 SEPARATORS = r"\x00-/:-`{-\x7f"
 # Thai, Lao, Burmese, Khmer, kana and Han have no spaces, and Korean joins particles to a name.
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
 NAME_HYPHEN = "\x1f"  # In a folded text, the hyphen between two capitalised words, as in Mary-Ann.
 
 MAX_NESTING = 24  # Of JSON inside a text. Each level doubles its backslashes, so no value has room for more.

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 from unghost.errors import InvalidInput
+from unghost.rules.unicode import UNSPACED
 
 MAX_NAME_BYTES = 4096
 MAX_LABELS = 100
@@ -16,9 +17,7 @@ NamespaceLike = str | Sequence[str] | None
 _STRUCK_THROUGH = str.maketrans("øłđħı", "oldhi")  # Unicode does not take these apart.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-# Thai, kana and Han are written without spaces, so there each character counts as a word.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+_WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")  # Without spaces, each character counts as a word.
 
 
 def require_unicode(text: str, what: str) -> None:

@@ -4,6 +4,9 @@ import re
 import unicodedata
 from typing import Literal
 
+# Scripts that put no spaces between words: Thai and Lao, Myanmar, Khmer, kana, Han, and Hangul for its particles.
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
+
 _MOST_MARKS = 30  # In a row. It is the limit of UAX #15's stream-safe format, and no language comes near it.
 # `re` has no class for marks, but none is a word character, except two that only NFKD makes marks of.
 _MAYBE_MARKS = re.compile(rf"[^\w\x00-\x7f]{{{_MOST_MARKS}}}")

@@ -10,7 +10,8 @@ from functools import cached_property
 from itertools import pairwise
 
 from unghost.rules import folding
-from unghost.rules.folding import NAME_HYPHEN, SEPARATORS, UNSPACED, Span
+from unghost.rules.folding import NAME_HYPHEN, SEPARATORS, Span
+from unghost.rules.unicode import UNSPACED
 
 SEPARATOR = f"[{SEPARATORS}]"
 LETTER = f"[^{SEPARATORS}{UNSPACED}]"  # Or a digit, of a script that has spaces.
