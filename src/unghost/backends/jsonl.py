@@ -23,6 +23,7 @@ from unghost.backends.urls import Location
 from unghost.errors import BackendError, InvalidInput
 from unghost.guard.protocol import Name, Namespace, Origin, Part, Refused, Replica, Traces, strings_in, words_in
 from unghost.rules.contract import Contract
+from unghost.scan import files
 from unghost.scan.model import Token
 
 _DRAFT = ".unghost-new"
@@ -182,7 +183,7 @@ class JsonLines:
 
     def _index(self, log: Path) -> dict[str, list[int]]:
         with suppress(FileNotFoundError):
-            stamp = _stamp(log.stat())
+            stamp = files.stamp(log.stat())
             if log not in self._indexes or self._indexes[log][0] != stamp:
                 starts: dict[str, list[int]] = {}
                 at = 0
@@ -219,7 +220,7 @@ class JsonLines:
                     new.flush()
                     _like(before, draft)
                     os.fsync(new.fileno())
-                if _stamp(log.stat()) != _stamp(before) or holders.has_other_opener(old):
+                if files.stamp(log.stat()) != files.stamp(before) or holders.has_other_opener(old):
                     raise Refused(_OPEN)
                 disk.publish(draft, log)
                 self._take_late_lines(old, before.st_size, log, goes)
@@ -285,10 +286,6 @@ def _whole_lines(file: IO[bytes]) -> Iterator[bytes]:
 
 def _stem(log: Path) -> str:
     return _SUFFIXES.sub("", log.name)
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _draft_of(log: Path) -> Path:

@@ -33,6 +33,7 @@ class About:
     def forget(self, stores: options.Setup, reference: str | None, token: str | None, asking: plans.Asking) -> Receipt:
         if [self.ns is not None, self.subject is not None, self.everywhere].count(True) != 1:
             raise InvalidInput("Say where to look for --about, with one of --ns, --subject and --everywhere.")
+        options.require_backend(stores.purge, stores.backup, stores.no_backups)
         output.note(_HELP)
         judge = _Person()
         with options.open_memory(stores.home, stores.keys, embed=self.embed) as memory:
