@@ -31,7 +31,7 @@ def fill(folder: Path, megabytes: int, ending: bytes) -> None:
     draw = random.Random(1)
     blocks = [block for _ in range(4) for block in (lines(draw), draw.randbytes(BLOCK))]
     for number in range(FILES):
-        with open(folder / f"{number}.dat", "wb") as file:
+        with open(folder / f"{number}.log", "wb") as file:
             file.writelines(blocks[n % len(blocks)] for n in range(megabytes // FILES))
             file.write(ending if number == FILES - 1 else b"")
             os.fsync(file.fileno())
@@ -66,7 +66,7 @@ def main() -> None:
         size = sum(path.stat().st_size for path in Path(folder).iterdir()) / 1e6
         scan = [sys.executable, "-m", "unghost", "scan", folder]
         commands = {
-            "grep -c -F, a short text": (["grep", "-a", "-r", "-c", "-F", short, folder], b".dat:1"),
+            "grep -c -F, a short text": (["grep", "-a", "-r", "-c", "-F", short, folder], b".log:1"),
             "unghost scan, a short text": ([*scan, "--text", short], b"Found in 1 file"),
             "unghost scan, a text of 5 KB": ([*scan, "--text", long], b"Found in 1 file"),
             "unghost scan, a vector of 384": ([*scan, "--vector", vector], b"Found in 1 file"),

@@ -128,14 +128,12 @@ def count(storage: Storage, top: Namespace, subject: str | None) -> int:
         group, now = path[-1].row.slot if path else None, storage.clock()
         reserved = set() if path else groups.slots_of(storage, Kind.NAMESPACE, ("",))
         if subject is None:
-            return storage.tables.count_live(group, now) - sum(
-                storage.tables.count_live(each, now) for each in reserved
-            )
-        # After a restore, a subject's members include records that it joined only in a later version.
+            ours = sum(storage.tables.count_live(each, now) for each in reserved)
+            return storage.tables.count_live(group, now) - ours
         own = groups.slots_of(storage, Kind.SUBJECT, (subject,))
-        rows = {
-            row.slot: row.groups for slot in own for row in storage.tables.all_current(slot) if not row.expired(now)
-        }
+        members = (row for slot in own for row in storage.tables.all_current(slot))
+        rows = {row.slot: row.groups for row in members if not row.expired(now)}
+    # After a restore, a subject's members include records that it joined only in a later version.
     sets = ({ref.slot for ref in unpack_refs(packed)} for packed in rows.values())
     return sum(bool(each & own) and not each & reserved and (group is None or group in each) for each in sets)
 
@@ -143,9 +141,8 @@ def count(storage: Storage, top: Namespace, subject: str | None) -> int:
 def subjects(storage: Storage, top: Namespace, limit: int | None, after: str) -> list[str]:
     """List in order the next subjects of the live records at or below a namespace."""
     if _must_open_all(storage) or not (listing := _kept_subjects(storage, top)).is_whole:
-        return sorted({name for each in read.at_or_below(storage, top) for name in each.subjects if name > after})[
-            :limit
-        ]
+        named = {name for each in read.at_or_below(storage, top) for name in each.subjects}
+        return sorted(name for name in named if name > after)[:limit]
     later = (listing.names[at] for at in range(bisect_right(listing.names, (after,)), len(listing.names)))
     found: list[str] = []
     while some := list(islice(later, None if limit is None else limit - len(found))):

@@ -175,6 +175,7 @@ class _Search:
         return {row.slot for row, payload in self._opened(rows) if not self._look_at(row, payload)}
 
     def _look_at(self, row: Row, payload: Payload) -> bool:
+        """Decide whether one record goes, is a near miss or simply stays. Returns whether it is of any note."""
         before, wanted, value = self._asked.before, self._asked.filter, msgspec.json.decode(payload.value)
         self.has_compared = True
         if self.unseen:
@@ -204,9 +205,8 @@ class _Search:
         message = layouts.message_in(payload.namespace, payload.key, value)
         if message is not None and wanted.maybe(message):
             return True
-        parts = (
-            layouts.owner(self._asked.layouts, payload.namespace, payload.key, value).content(payload.key, value).parts
-        )
+        layout = layouts.owner(self._asked.layouts, payload.namespace, payload.key, value)
+        parts = layout.content(payload.key, value).parts
         said = leaves([part for part in parts if not isinstance(part, layouts.Metadata)])
         return any(type(each) in (str, int) and likeness.blurred(each) in self._operands for each in said)
 
