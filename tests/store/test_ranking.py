@@ -280,7 +280,7 @@ def test_a_hit_that_is_redacted_at_every_try_is_still_found(memory, other, monke
         return real(*arguments)
 
     monkeypatch.setattr(searcher, "_hits", overtaken)
-    assert [hit.value for hit in memory.search("tea")] == [{"text": "tea"}]
+    assert keys(memory.search("tea")) == ["k"]
 
 
 def test_a_floor_of_one_finds_the_same_vector(memory):
