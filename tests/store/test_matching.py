@@ -321,7 +321,6 @@ def test_a_null_in_a_list_or_a_reference_that_repeats_a_field_is_refused(memory,
         ({"kind": "draft"}, 1),
         ({"meta": {"knid": "draft"}}, 1),
         ({"$or": [{"meta.kind": "draft"}, {"Meta.kind": "draft"}, {"x": 1}]}, 2),
-        ({"meta.knid": {"$ne": "final"}}, 1),
         ({"meta.kind": "other", "n": {"gte": 1}}, 0),
     ],
 )
@@ -353,3 +352,15 @@ def test_a_key_that_finds_nothing_beside_others_is_a_caution(memory, notes):
     assert outcome(receipt) == ("erased", 1)
     assert cautions(receipt) == cautions(plan) == {"unmatched": 2}
     assert cautions(memory.forget_many(["a", "typo"], namespace="users/alice")) == {}
+
+
+@pytest.mark.parametrize(
+    "wanted", [{"knid": {"$ne": "final"}}, {"knid": {"$nin": ["final"]}}, {"$not": {"knid": "final"}}]
+)
+def test_the_negation_of_a_misspelt_field_takes_nothing(memory, notes, small_or_large, wanted):
+    receipt = memory.forget_matching(namespace="users/alice", filter=wanted)
+    assert outcome(receipt) == ("absent", 0)
+    assert cautions(receipt) == {"near-misses": 3, "unknown-field": 1}
+    assert outcome(memory.forget_matching(namespace="users/alice", filter={"$or": [wanted, DRAFT]})) == ("erased", 2)
+    lacking = {"$or": [wanted, {"knid": {"$eq": None}}]}
+    assert outcome(memory.forget_matching(namespace="users/alice", filter=lacking)) == ("erased", 1)

@@ -6,7 +6,7 @@ What is not understood is an error, since an empty answer would pass for "there 
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
@@ -64,6 +64,11 @@ def compile_for_forget(plain: dict[str, Any]) -> ForgetFilter:
     """Compile a checked filter. An empty part or a wildcard is refused: it is usually a variable that was never set."""
     strict, loose = _Compiler(lenient=False), _Compiler(lenient=True).fields(plain)
     return ForgetFilter(strict.fields(plain), lambda value: any(map(loose, _items(value))), frozenset(strict.named))
+
+
+def compile_without(plain: dict[str, Any], unknown: Collection[Path]) -> Test:
+    """Compile the test that a value surely meets a forget's filter, whatever these fields were meant to be."""
+    return _Compiler(lenient=False, unknown=unknown).fields(plain)
 
 
 def has_field(value: Any, path: Path) -> bool:
@@ -125,6 +130,7 @@ def _scalar(part: object) -> Any:
 class _Compiler:
     lenient: bool | None = None  # In a forget, the answer for a doubtful value. A negation turns it around.
     wildcards: bool = False  # Only inside mem0's AND, OR and NOT. Elsewhere a star may be a value that a user typed.
+    unknown: Collection[Path] = ()  # Fields that may be misspelt, so that every value is doubtful.
     path: Path = ()
     named: set[Path] = field(default_factory=set)
 
@@ -150,6 +156,8 @@ class _Compiler:
         self.named.discard(self.path)  # The field inside it says more.
         self.named.add(path := (*self.path, name))
         test = replace(self, path=path).condition(wanted)
+        if path in self.unknown and wanted not in ({"$eq": None}, {"$ne": None}):
+            return lambda value: bool(self.lenient)
         if name.upper() in _JOINS and isinstance(wanted, list) and _looks_joined(wanted):
             return _only_as_a_field(name, test, lambda value: True)
         stem, _, ending = name.rpartition("__")

@@ -226,7 +226,7 @@ CAUTIONS = {
         "unknown-field",
         "field",
         "The filter names {} that no record there has, so it may not have picked what was meant.",
-        "Compare the filter's names with a stored value.",
+        "Compare the filter's names with a stored value. To take the records that lack a field, compare it with null.",
     ),
     "unmatched_keys": (
         "unmatched",

@@ -215,6 +215,8 @@ class _Search:
         if ahead:
             self.unseen, self.has_compared = ahead.unseen, bool(ahead.cleared.slots)
         self.look_through(self.scope(ahead.cleared if ahead else None))
+        if self.unseen and self._asked.fields:
+            self._spare_those_that_only_lack_a_field(filters.compile_without(self._asked.fields, self.unseen))
         found, conversations = self._found, self._conversations
         ended = [namespace for namespace in conversations if not self._went_on(namespace)]
         found += [row for namespace in ended for row in conversations[namespace]]
@@ -222,6 +224,12 @@ class _Search:
         # Without its namespace's tombstone, a step that is under way could still add to it.
         emptied = [each for each in ended if each and mentions.slots_of(self._storage, _area(each)) <= slots]
         return found, [select.namespace_target(each) for each in emptied]
+
+    def _spare_those_that_only_lack_a_field(self, still_matches: filters.Test) -> None:
+        """Make near misses of them, since the negation of a misspelt field would take the whole scope."""
+        rows, self._found = self._storage.tables.whole(sorted(row.slot for row in self._found)), []
+        for row, payload in self._opened(rows):
+            (self._found if still_matches(msgspec.json.decode(payload.value)) else self.near).append(row)
 
     def gaps(self) -> tuple[Gap, ...]:
         """List what could not be compared. The case stays open until those keys are destroyed."""
