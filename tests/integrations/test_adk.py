@@ -569,6 +569,8 @@ async def test_forgetting_somebody_who_wrote_the_app_s_state_has_a_caution(app, 
     assert codes(app.memory.forget_subject("carol")) == []
     assert "unattributed" in codes(app.memory.forget_mentions([PHONE], subject="alice"))
     assert "unattributed" in codes(app.memory.forget_about("number", subject="alice", judge=lambda *_: []))
+    assert codes(app.memory.forget_namespace("adk/shop/alice", dry_run=True)) == ["unattributed"]
+    assert codes(app.memory.forget_namespace("adk/shop/carol", dry_run=True)) == []
     for _ in range(2):
         assert codes(app.memory.forget_subject("alice")) == ["unattributed"]
     assert (await app.get("bob")).state == {"app:book": [PHONE, "Bob"]}

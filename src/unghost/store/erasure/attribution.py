@@ -5,6 +5,7 @@ No forget of a person reaches those, so each must say that they exist. Their nam
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from urllib.parse import unquote
 
 from unghost.errors import InvalidInput, StorageError
 from unghost.keyring.slots import Kind
@@ -82,6 +83,15 @@ def count(storage: Storage, subject: str) -> int:
         own, kinds = groups.slots_of(storage, Kind.SUBJECT, (subject,)), storage.tables.alike(unowned)
         found += [kind for kind in kinds if own.isdisjoint(ref.slot for ref in unpack_refs(kind.groups))]
     return sum({kind.groups: kind.size for kind in found}.values())
+
+
+def count_app_state(storage: Storage, namespace: Namespace) -> int:
+    """Count the shared state that stays above a namespace, if that is an ADK user's and the user wrote some."""
+    if namespace[-3:-2] != ("adk",):
+        return 0
+    written = groups.noted(storage, (*_UNATTRIBUTED, unquote(namespace[-1])))
+    app = written & groups.slots_of(storage, Kind.NAMESPACE, namespace[:-1])
+    return sum(kind.size for kind in _without_subjects(storage, app))
 
 
 def count_unplaced(storage: Storage) -> int:

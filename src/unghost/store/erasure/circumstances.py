@@ -100,7 +100,7 @@ def _around(storage: Storage, selection: Selection, area: Area | None, going: Co
             shared=_shared(storage, selection, going, own),
         )
     if attribution.integration_labels().intersection(area.labels):  # Whoever names a conversation means just that.
-        return ORDINARY
+        return Circumstances(unattributed=attribution.count_app_state(storage, area.labels))
     found = Circumstances(shared=_shared(storage, selection, going, None))
     if not (area.labels or area.exact):
         return found
